@@ -1,0 +1,10 @@
+//! Models for Fashion-MNIST. The classifiers have the tensor names and shapes of their twins in
+//! `benchmarks/workloads.py`, so weights pass between the two.
+
+mod classifier;
+mod cnn;
+mod gan;
+mod vit;
+
+pub use classifier::{Arch, Classifier, Hparams};
+pub use gan::{Gan, GanHparams};

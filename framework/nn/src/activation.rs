@@ -1,0 +1,118 @@
+//! Activations as layers.
+
+use candle_core::{Module, Result, Tensor, bail};
+use candle_nn::{Init, VarBuilder};
+use serde::{Deserialize, Serialize};
+
+use crate::kernels::pointwise::Function;
+use crate::ops;
+
+/// An activation function, under the names that model configurations use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Activation {
+    /// The exact GELU.
+    #[default]
+    Gelu,
+    /// GELU's tanh approximation.
+    #[serde(alias = "gelu_new")]
+    NewGelu,
+    /// max(x, 0).
+    Relu,
+    /// max(x, 0)².
+    Relu2,
+    /// x clamped to 0..=6.
+    Relu6,
+    /// x · σ(x).
+    Silu,
+    /// σ(x).
+    Sigmoid,
+    /// (x + 3) / 6, clamped to 0..=1.
+    HardSigmoid,
+    /// [`ops::swiglu`], which halves the last axis.
+    Swiglu,
+    /// The same as `Silu`.
+    Swish,
+    /// x · tanh(softplus(x)).
+    Mish,
+    /// x times the hard sigmoid.
+    HardSwish,
+    /// [`ops::elu`] with this alpha.
+    Elu(f64),
+    /// [`ops::leaky_relu`] with this slope.
+    LeakyRelu(f64),
+    /// The same as `NewGelu`.
+    #[serde(alias = "gelu_pytorch_tanh")]
+    GeluPytorchTanh,
+}
+
+impl Module for Activation {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        match *self {
+            Self::Gelu => ops::gelu_erf(x),
+            Self::NewGelu | Self::GeluPytorchTanh => ops::gelu(x),
+            Self::Relu => ops::relu(x),
+            Self::Relu2 => ops::pointwise::apply("relu2", Function::Relu2, x),
+            Self::Relu6 => ops::pointwise::apply("relu6", Function::Relu6, x),
+            Self::Silu | Self::Swish => ops::silu(x),
+            Self::Sigmoid => ops::sigmoid(x),
+            Self::HardSigmoid => ops::hard_sigmoid(x),
+            Self::Swiglu => ops::swiglu(x),
+            Self::Mish => ops::mish(x),
+            Self::HardSwish => ops::pointwise::apply("hard_swish", Function::HardSwish, x),
+            Self::Elu(alpha) => ops::elu(x, alpha),
+            Self::LeakyRelu(slope) => ops::leaky_relu(x, slope),
+        }
+    }
+}
+
+/// A leaky ReLU that learns its slope: one for all elements, one per channel, or one per element.
+#[derive(Clone, Debug)]
+pub struct PReLU {
+    weight: Tensor,
+    is_scalar: bool,
+}
+
+impl PReLU {
+    /// A layer with the given slopes.
+    pub fn new(weight: Tensor, is_scalar: bool) -> Self {
+        Self { weight, is_scalar }
+    }
+
+    /// The slopes.
+    pub fn weight(&self) -> &Tensor {
+        &self.weight
+    }
+
+    /// Whether all channels share one slope.
+    pub fn is_scalar(&self) -> bool {
+        self.is_scalar
+    }
+}
+
+impl Module for PReLU {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let dims = match self.weight.elem_count() {
+            1 => Vec::new(),
+            _ if !self.is_scalar && self.weight.dims() == x.dims() => x.dims().to_vec(),
+            channels if !self.is_scalar && x.dims().get(1) == Some(&channels) => {
+                [vec![channels], vec![1; x.rank() - 2]].concat()
+            }
+            _ => bail!(
+                "prelu: weight {:?} does not fit the channels of input {:?}",
+                self.weight.dims(),
+                x.dims()
+            ),
+        };
+        let wide = crate::op::widened(x.dtype());
+        let positive = ops::relu(x)?.to_dtype(wide)?;
+        let slopes = self.weight.reshape(dims)?.to_dtype(wide)?;
+        ((x.to_dtype(wide)? - &positive)?.broadcast_mul(&slopes)? + positive)?.to_dtype(x.dtype())
+    }
+}
+
+/// A [`PReLU`] whose slopes start at 0.25; `None` gives it a single one.
+pub fn prelu(num_channels: Option<usize>, vb: VarBuilder) -> Result<PReLU> {
+    let weight = vb.get_with_hints(num_channels.unwrap_or(1), "weight", Init::Const(0.25))?;
+    Ok(PReLU::new(weight, num_channels.is_none()))
+}

@@ -1,0 +1,186 @@
+//! Batch normalisation.
+
+mod op;
+
+use candle_core::{ModuleT, Result, Tensor, Var, bail};
+pub use candle_nn::BatchNormConfig;
+use candle_nn::VarBuilder;
+
+use crate::image::Image;
+use crate::op::{check_vector, widened};
+use crate::pool::MaxPool2d;
+use crate::{buffer, init};
+
+/// Normalises each channel of (batch, channels, ...): over the batch in training, and by the
+/// running statistics otherwise.
+#[derive(Clone, Debug)]
+pub struct BatchNorm {
+    running_mean: Var,
+    running_var: Var,
+    weight_and_bias: Option<(Tensor, Tensor)>,
+    config: BatchNormConfig,
+}
+
+impl BatchNorm {
+    /// A layer with a weight and a bias, and a momentum of 0.1.
+    pub fn new(
+        num_features: usize,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: f64,
+    ) -> Result<Self> {
+        Self::new_with_momentum(num_features, running_mean, running_var, weight, bias, eps, 0.1)
+    }
+
+    /// A layer without a weight and a bias, and a momentum of 0.1.
+    pub fn new_no_bias(
+        num_features: usize,
+        running_mean: Tensor,
+        running_var: Tensor,
+        eps: f64,
+    ) -> Result<Self> {
+        Self::new_no_bias_with_momentum(num_features, running_mean, running_var, eps, 0.1)
+    }
+
+    /// [`Self::new`] with the share that each batch has in the running statistics.
+    pub fn new_with_momentum(
+        num_features: usize,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: f64,
+        momentum: f64,
+    ) -> Result<Self> {
+        let config = BatchNormConfig { eps, momentum, ..Default::default() };
+        Self::checked(num_features, [&running_mean, &running_var], Some((weight, bias)), config)
+    }
+
+    /// [`Self::new_no_bias`] with the share that each batch has in the running statistics.
+    pub fn new_no_bias_with_momentum(
+        num_features: usize,
+        running_mean: Tensor,
+        running_var: Tensor,
+        eps: f64,
+        momentum: f64,
+    ) -> Result<Self> {
+        let config = BatchNormConfig { eps, momentum, ..Default::default() };
+        Self::checked(num_features, [&running_mean, &running_var], None, config)
+    }
+
+    fn checked(
+        channels: usize,
+        [mean, var]: [&Tensor; 2],
+        weight_and_bias: Option<(Tensor, Tensor)>,
+        config: BatchNormConfig,
+    ) -> Result<Self> {
+        let BatchNormConfig { eps, momentum, .. } = config;
+        if !((0.0..).contains(&eps) && (0.0..=1.0).contains(&momentum)) {
+            bail!(
+                "batch_norm: eps must be at least 0 and momentum within 0..=1, got {eps} and {momentum}"
+            )
+        }
+        let (weight, bias) = weight_and_bias.as_ref().map(|(weight, bias)| (weight, bias)).unzip();
+        for named in [
+            ("running_mean", Some(mean)),
+            ("running_var", Some(var)),
+            ("weight", weight),
+            ("bias", bias),
+        ] {
+            check_vector("batch_norm", named, channels, &[channels])?;
+        }
+        let (running_mean, running_var) = (Var::from_tensor(mean)?, Var::from_tensor(var)?);
+        Ok(Self { running_mean, running_var, weight_and_bias, config })
+    }
+
+    /// The running mean of each channel.
+    pub fn running_mean(&self) -> &Tensor {
+        &self.running_mean
+    }
+
+    /// The running unbiased variance of each channel.
+    pub fn running_var(&self) -> &Tensor {
+        &self.running_var
+    }
+
+    /// What is added to the variance.
+    pub fn eps(&self) -> f64 {
+        self.config.eps
+    }
+
+    /// The share that each batch has in the running statistics.
+    pub fn momentum(&self) -> f64 {
+        self.config.momentum
+    }
+
+    /// The learned scale and shift, if the layer has them.
+    pub fn weight_and_bias(&self) -> Option<(&Tensor, &Tensor)> {
+        self.weight_and_bias.as_ref().map(|(weight, bias)| (weight, bias))
+    }
+
+    /// Normalises over the batch, and updates the running statistics.
+    pub fn forward_train(&self, x: &Tensor) -> Result<Tensor> {
+        self.forward_t(x, true)
+    }
+
+    /// This layer, then a ReLU and a pooling if given, as one op.
+    pub(crate) fn apply(
+        &self,
+        x: Image,
+        train: bool,
+        relu: bool,
+        pool: Option<&MaxPool2d>,
+    ) -> Result<Image> {
+        let (dims, channels) = (x.dims(), self.running_mean.elem_count());
+        if dims.get(1) != Some(&channels) || channels == 0 {
+            bail!(
+                "batch_norm: input {dims:?} is not (batch, channels, ...) for statistics of [{channels}]"
+            )
+        }
+        let count = x.tensor().elem_count() / channels;
+        if train && count < 2 {
+            bail!(
+                "batch_norm: input {dims:?} has too few values per channel for a variance; \
+                 use a larger batch, or drop a short last one"
+            )
+        }
+        let pool = pool.map(|pool| pool.plan(&dims)).transpose()?;
+        let norm = op::Norm { layer: self, train, count, relu, pool };
+        x.run("batch_norm", &norm, self.weight_and_bias().into_iter().flat_map(<[_; 2]>::from))
+    }
+
+    /// Moves the running statistics towards a batch's mean and biased variance over `count` values.
+    fn track(&self, mean: &Tensor, variance: &Tensor, count: usize) -> Result<()> {
+        let momentum = crate::context::NORM_MOMENTUM.get().unwrap_or(self.config.momentum);
+        let blend = |running: &Var, batch: &Tensor, factor: f64| {
+            let kept = (running.detach().to_dtype(batch.dtype())? * (1. - momentum))?;
+            running
+                .set(&(kept + (batch.detach() * (momentum * factor))?)?.to_dtype(running.dtype())?)
+        };
+        if self.config.remove_mean {
+            blend(&self.running_mean, mean, 1.)?;
+        }
+        blend(&self.running_var, variance, count as f64 / (count - 1) as f64)
+    }
+}
+
+impl ModuleT for BatchNorm {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.apply(x.into(), train, false, None)?.into_channels_first()
+    }
+}
+
+/// A batch norm whose running statistics are [buffers](crate::buffer), in at least f32.
+pub fn batch_norm<C: Into<BatchNormConfig>>(
+    num_features: usize,
+    config: C,
+    vb: VarBuilder,
+) -> Result<BatchNorm> {
+    let (config, wide) = (config.into(), vb.to_dtype(widened(vb.dtype())));
+    let mean = buffer(&wide, num_features, "running_mean", init::ZERO)?;
+    let var = buffer(&wide, num_features, "running_var", init::ONE)?;
+    let affine = config.affine.then(|| init::gain_and_shift(&vb, num_features)).transpose()?;
+    BatchNorm::checked(num_features, [&mean, &var], affine, config)
+}

@@ -1,0 +1,96 @@
+//! Thread-scoped settings that layers read, since Candle's signatures carry no context.
+//!
+//! ```
+//! use candle_lightning_nn::{candle::*, context, ops};
+//!
+//! let x = Var::new(&[-1f32, 2.], &Device::Cpu)?;
+//! assert!(!context::no_grad(|| ops::relu(&x))?.track_op());
+//! # Ok::<(), Error>(())
+//! ```
+
+use std::cell::Cell;
+use std::thread::LocalKey;
+
+use crate::Rng;
+use crate::kernels::simd::Isa;
+
+/// Which implementation layers use. Pool threads inherit it from whoever gives them work.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Backend {
+    /// `None` is the best that this processor has.
+    pub isa: Option<Isa>,
+    pub composed: bool,
+}
+
+thread_local! {
+    pub(crate) static BACKEND: Cell<Backend> = Cell::default();
+    static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) };
+    pub(crate) static NORM_MOMENTUM: Cell<Option<f64>> = const { Cell::new(None) };
+    static RNG: Cell<Option<Rng>> = const { Cell::new(None) };
+}
+
+/// Runs `f` with `key` set to `value`, and restores it afterwards, on a panic too.
+pub(crate) fn scoped<T, R>(key: &'static LocalKey<Cell<T>>, value: T, f: impl FnOnce() -> R) -> R {
+    struct Restore<T: 'static>(&'static LocalKey<Cell<T>>, Option<T>);
+    impl<T> Drop for Restore<T> {
+        fn drop(&mut self) {
+            if let Some(previous) = self.1.take() {
+                self.0.set(previous);
+            }
+        }
+    }
+    let _restore = Restore(key, Some(key.replace(value)));
+    f()
+}
+
+/// Lends `f` the value of a thread-local that is not `Copy`.
+pub(crate) fn peek<T, R>(
+    key: &'static LocalKey<Cell<Option<T>>>,
+    f: impl FnOnce(&mut Option<T>) -> R,
+) -> R {
+    let mut value = key.take();
+    let result = f(&mut value);
+    key.set(value);
+    result
+}
+
+/// Runs `f` while this crate's tuned layers record nothing for a backward pass.
+pub fn no_grad<R>(f: impl FnOnce() -> R) -> R {
+    scoped(&GRAD_ENABLED, false, f)
+}
+
+/// False inside [`no_grad`].
+pub fn is_grad_enabled() -> bool {
+    GRAD_ENABLED.get()
+}
+
+/// Runs `f` with `rng` as the source of dropout masks and of [`fork_rng`].
+pub fn with_rng<R>(rng: Rng, f: impl FnOnce() -> R) -> R {
+    scoped(&RNG, Some(rng), f)
+}
+
+/// Splits an independent generator off this thread's stream, which starts from seed 0 unless
+/// [`with_rng`] says otherwise.
+pub fn fork_rng() -> Rng {
+    peek(&RNG, |rng| rng.get_or_insert_with(|| Rng::new(0)).fork())
+}
+
+/// Runs `f` with every batch norm using `momentum`. Passing 1/n for the nth batch makes the running
+/// statistics plain averages.
+pub fn with_batch_norm_momentum<R>(momentum: f64, f: impl FnOnce() -> R) -> R {
+    scoped(&NORM_MOMENTUM, Some(momentum), f)
+}
+
+/// Runs `f` with layers composed of Candle's own ops, as they are on CUDA and Metal.
+pub fn composed<R>(f: impl FnOnce() -> R) -> R {
+    scoped(&BACKEND, Backend { composed: true, ..BACKEND.get() }, f)
+}
+
+/// Runs `f` on the kernels that processors without vector instructions use.
+pub fn portable<R>(f: impl FnOnce() -> R) -> R {
+    with_isa(Isa::Portable, f)
+}
+
+pub(crate) fn with_isa<R>(isa: Isa, f: impl FnOnce() -> R) -> R {
+    scoped(&BACKEND, Backend { isa: Some(isa), ..BACKEND.get() }, f)
+}

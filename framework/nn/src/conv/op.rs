@@ -1,0 +1,171 @@
+//! Shape checks and the tuned form, for all four convolutions.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::composed;
+use crate::autograd::record;
+use crate::data::Data;
+use crate::image::Image;
+use crate::kernels::conv::Conv;
+use crate::kernels::simd::Real;
+use crate::kernels::window::{Sweep, Window};
+use crate::kernels::{columns, elementwise};
+use crate::op::{self, Op};
+
+/// What the four configs have in common.
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    pub name: &'static str,
+    pub axes: usize,
+    /// Its size comes from the weight.
+    pub window: Window,
+    pub groups: usize,
+    /// Set for a transposed convolution.
+    pub output_padding: Option<usize>,
+}
+
+impl Settings {
+    pub fn new(
+        axes: usize,
+        [padding, stride, dilation]: [usize; 3],
+        groups: usize,
+        output_padding: Option<usize>,
+    ) -> Self {
+        Self {
+            name: "",
+            axes,
+            window: Window { size: 1, stride, padding, dilation },
+            groups,
+            output_padding,
+        }
+    }
+
+    pub fn weight_dims(&self, inputs: usize, outputs: usize, size: usize) -> Result<Vec<usize>> {
+        let Self { name, groups, .. } = *self;
+        if groups == 0 || !inputs.is_multiple_of(groups) || !outputs.is_multiple_of(groups) {
+            bail!(
+                "{name}: {inputs} input and {outputs} output channels do not divide into {groups} groups"
+            )
+        }
+        let channels = match self.output_padding {
+            None => [outputs, inputs / groups],
+            Some(_) => [inputs, outputs / groups],
+        };
+        Ok([&channels[..], &[size; 2][..self.axes]].concat())
+    }
+
+    pub fn apply(&self, x: Image, weight: &Tensor, bias: Option<&Tensor>) -> Result<Image> {
+        let (name, dims) = (self.name, x.dims());
+        let convolution = match self.plan(&dims, weight.dims()) {
+            Ok(convolution) => convolution,
+            Err(why) => {
+                bail!("{name}: cannot apply weight {:?} to input {dims:?}: {why}", weight.dims())
+            }
+        };
+        op::check_size(name, &convolution.shape)?;
+        let Sweep { batch, input, windows, .. } = convolution.conv.sweep;
+        let [height, width] =
+            [0, 1].map(|i| windows[i].padding.saturating_mul(2).saturating_add(input[i]));
+        op::check_size(name, &[batch, convolution.conv.in_channels, height, width])?;
+        op::check_vector(name, ("bias", bias), convolution.channels(), &dims)?;
+        x.run(name, &convolution, std::iter::once(weight).chain(bias))
+    }
+
+    fn plan(&self, x: &[usize], weight: &[usize]) -> std::result::Result<Convolution, String> {
+        let Self { axes, groups, window, output_padding, .. } = *self;
+        if x.len() != axes + 2 || weight.len() != axes + 2 {
+            return Err(format!("both must have {} dimensions", axes + 2));
+        }
+        if x[1..].contains(&0) || weight.contains(&0) || window.stride == 0 || window.dilation == 0
+        {
+            return Err("channels, sizes, stride and dilation must be at least 1".into());
+        }
+        if groups == 0 || !weight[0].is_multiple_of(groups) {
+            return Err(format!("{} channels do not divide into {groups} groups", weight[0]));
+        }
+        let (in_channels, out_channels) = (weight[1] * groups, weight[0]);
+        let (takes, gives) = if output_padding.is_some() {
+            (out_channels, in_channels)
+        } else {
+            (in_channels, out_channels)
+        };
+        if x[1] != takes {
+            return Err(format!("it takes {takes} channels, not {}", x[1]));
+        }
+        let mut sweep =
+            Sweep { batch: x[0], input: [1; 2], output: [1; 2], windows: [Window::IDENTITY; 2] };
+        let mut shape = vec![x[0]];
+        for (axis, (&len, &size)) in (2 - axes..).zip(x[2..].iter().zip(&weight[2..])) {
+            let window = Window { size, ..window };
+            sweep.windows[axis] = window;
+            let result = match output_padding {
+                None => window.places(len).ok_or("the kernel is larger than the padded input")?,
+                Some(extra) => transposed_len(window, len, extra)?,
+            };
+            (sweep.input[axis], sweep.output[axis]) =
+                if output_padding.is_some() { (result, len) } else { (len, result) };
+            shape.push(result);
+        }
+        shape.push(gives);
+        let conv = Conv { sweep, in_channels, out_channels, groups };
+        Ok(Convolution { conv, is_transposed: output_padding.is_some(), shape })
+    }
+}
+
+fn transposed_len(
+    window: Window,
+    len: usize,
+    extra: usize,
+) -> std::result::Result<usize, &'static str> {
+    if extra >= window.stride.max(window.dilation) {
+        return Err("the output padding must be smaller than the stride or the dilation");
+    }
+    let spread =
+        || (len - 1).checked_mul(window.stride)?.checked_add(window.extent()?)?.checked_add(extra);
+    let cropped = || spread()?.checked_sub(window.padding.checked_mul(2)?);
+    cropped().filter(|&len| len > 0).ok_or("the padding leaves no output")
+}
+
+/// A transposed convolution is `conv` run backwards: from its output to its input.
+pub(super) struct Convolution {
+    pub conv: Conv,
+    pub is_transposed: bool,
+    /// Of the result, with channels last.
+    pub shape: Vec<usize>,
+}
+
+impl Convolution {
+    pub fn channels(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+}
+
+impl Op for Convolution {
+    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let (conv, is_transposed, channels) = (self.conv, self.is_transposed, self.channels());
+        let (x, weight) = (Data::<T>::of(inputs[0])?, Data::<T>::of(inputs[1])?);
+        let bias = Data::<T>::optional(inputs.get(2))?;
+        let bias = bias.as_ref().map(Data::read);
+        let y = if is_transposed {
+            let mut y = conv.input_gradient(&x.read(), &weight.read());
+            bias.inspect(|bias| elementwise::add_to_rows(&mut y, bias));
+            y
+        } else {
+            conv.forward(&x.read(), &weight.read(), bias.as_deref())
+        };
+        record(inputs, y, &self.shape[..], move |dy, back| {
+            back.give(2, || columns::sums(&dy, channels));
+            if is_transposed {
+                back.give(1, || conv.weight_gradient(&dy, &x.read()));
+                back.give(0, || conv.forward(&dy, &weight.read(), None));
+            } else {
+                back.give(1, || conv.weight_gradient(&x.read(), &dy));
+                back.give(0, || conv.input_gradient(&dy, &weight.read()));
+            }
+        })
+    }
+
+    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        composed::convolve(self, inputs[0], inputs[1], inputs.get(2).copied())
+    }
+}

@@ -1,0 +1,103 @@
+//! Access to a CPU tensor's elements as a slice.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+
+use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail};
+use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
+
+/// A tensor's elements in row-major order, without its history.
+pub(crate) struct Data<T>(Tensor, PhantomData<T>);
+
+impl<T: WithDType> Data<T> {
+    /// Shares the storage of a contiguous tensor, and copies a strided one.
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        if tensor.dtype() != T::DTYPE || !tensor.device().is_cpu() {
+            bail!(
+                "expected {:?} on the CPU, got {:?} on {:?}",
+                T::DTYPE,
+                tensor.dtype(),
+                tensor.device()
+            )
+        }
+        Ok(Self(tensor.detach().contiguous()?, PhantomData))
+    }
+
+    pub fn optional(tensor: Option<&&Tensor>) -> Result<Option<Self>> {
+        tensor.map(|tensor| Self::of(tensor)).transpose()
+    }
+
+    pub fn read(&self) -> MappedRwLockReadGuard<'_, [T]> {
+        let (storage, layout) = self.0.storage_and_layout();
+        RwLockReadGuard::map(storage, |storage| {
+            let Storage::Cpu(storage) = storage else { unreachable!("`of` checked the device") };
+            let all = T::cpu_storage_as_slice(storage).expect("`of` checked the dtype");
+            match layout.shape().elem_count() {
+                0 => &all[..0],
+                len => &all[layout.start_offset()..][..len],
+            }
+        })
+    }
+}
+
+/// Lends `f` the elements of a CPU tensor in row-major order, copying only a strided one.
+pub fn with_slice<T: WithDType, R>(tensor: &Tensor, f: impl FnOnce(&[T]) -> R) -> Result<R> {
+    Ok(f(&Data::of(tensor)?.read()))
+}
+
+/// Write-locks all `tensors`, which must be distinct, contiguous, f32 and on the CPU, and lends
+/// their elements to `f`. Any `Tensor` method called on them meanwhile would block.
+pub fn with_slices_mut<R>(tensors: &[&Tensor], f: impl FnOnce(Vec<&mut [f32]>) -> R) -> Result<R> {
+    let (mut f, mut result) = (Some(f), None);
+    lock_next(tensors, Vec::with_capacity(tensors.len()), &mut |slices| {
+        result = f.take().map(|f| f(slices));
+    })?;
+    Ok(result.expect("the innermost lock calls back"))
+}
+
+type Borrower<'a> = &'a mut dyn FnMut(Vec<&mut [f32]>);
+
+/// Candle lends storage only to a callback, so holding many locks takes one frame for each.
+fn lock_next(tensors: &[&Tensor], held: Vec<&mut [f32]>, f: Borrower) -> Result<()> {
+    let Some((first, rest)) = tensors.split_first() else {
+        f(held);
+        return Ok(());
+    };
+    stacker::maybe_grow(256 << 10, 16 << 20, || {
+        first.inplace_op1(&Lock { rest, state: Cell::new(Some((held, f))) })
+    })
+}
+
+struct Lock<'a, 'b, 'c> {
+    rest: &'a [&'a Tensor],
+    state: Cell<Option<(Vec<&'b mut [f32]>, Borrower<'c>)>>,
+}
+
+impl InplaceOp1 for Lock<'_, '_, '_> {
+    fn name(&self) -> &'static str {
+        "with_slices_mut"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+        let (CpuStorage::F32(values), Some((start, end)), Some((mut held, f))) =
+            (storage, layout.contiguous_offsets(), self.state.take())
+        else {
+            bail!("only contiguous f32 tensors can be updated in place")
+        };
+        held.push(&mut values[start..end]);
+        lock_next(self.rest, held, f)
+    }
+}
+
+/// The elements of a short vector, such as one with a value per channel.
+pub(crate) fn to_f64(vector: &Tensor) -> Result<Vec<f64>> {
+    vector.detach().to_dtype(candle_core::DType::F64)?.to_vec1()
+}
+
+/// The elements of a tensor of labels or ids, of any integer type.
+pub(crate) fn to_indices(layer: &str, indices: &Tensor) -> Result<Vec<i64>> {
+    if !indices.dtype().is_int() {
+        bail!("{layer}: indices {:?} are {:?}, not integers", indices.dims(), indices.dtype())
+    }
+    indices.flatten_all()?.to_dtype(candle_core::DType::I64)?.to_vec1()
+}

@@ -1,0 +1,102 @@
+//! The embedding layer.
+
+use candle_core::{Module, Result, Tensor, bail};
+use candle_nn::{Init, VarBuilder};
+
+use crate::autograd::record;
+use crate::data::{Data, to_indices};
+use crate::kernels::elementwise::{add_serial, for_row_runs};
+use crate::kernels::simd::Real;
+use crate::kernels::unfilled;
+use crate::op::{self, Op};
+
+/// Looks up a row for each id. Ids have any shape and any integer type.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    embeddings: Tensor,
+    hidden_size: usize,
+}
+
+impl Embedding {
+    /// A layer with a table of (ids, `hidden_size`).
+    pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
+        Self { embeddings, hidden_size }
+    }
+
+    /// The table.
+    pub fn embeddings(&self) -> &Tensor {
+        &self.embeddings
+    }
+
+    /// The length of a row.
+    pub fn hidden_size(&self) -> usize {
+        self.hidden_size
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        let (table, width) = (self.embeddings.dims(), self.hidden_size);
+        if table.len() != 2 || table[1] != width {
+            bail!("embedding: the table {table:?} for ids {:?} is not (ids, {width})", ids.dims())
+        }
+        let row_of = |id: i64| match u32::try_from(id) {
+            Ok(row) if (row as usize) < table[0] => Ok(row),
+            _ => bail!("embedding: id {id} among {:?} is outside the table {table:?}", ids.dims()),
+        };
+        let rows = to_indices("embedding", ids)?.into_iter().map(row_of).collect::<Result<_>>()?;
+        op::run(
+            "embedding",
+            &Lookup { rows, shape: [ids.dims(), &[width]].concat() },
+            [&self.embeddings],
+        )
+    }
+}
+
+/// An embedding of `in_size` ids, drawn from the standard normal distribution.
+pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
+    let table =
+        vb.get_with_hints((in_size, out_size), "weight", Init::Randn { mean: 0., stdev: 1. })?;
+    Ok(Embedding::new(table, out_size))
+}
+
+struct Lookup {
+    rows: Vec<u32>,
+    shape: Vec<usize>,
+}
+
+impl Op for Lookup {
+    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let (table, width, rows) =
+            (Data::<T>::of(inputs[0])?, inputs[0].dim(1)?, self.rows.clone());
+        let (table, mut y) = (&*table.read(), unfilled(rows.len() * width));
+        for_row_runs(&mut y, (width, 1), |first, run| {
+            for (y, &row) in run.chunks_exact_mut(width).zip(&rows[first..]) {
+                y.copy_from_slice(&table[row as usize * width..][..width]);
+            }
+        });
+        record(inputs, y, &self.shape[..], move |dy, back| {
+            back.write(0, |table, accumulate| {
+                // Each task owns a part of the table, so repeated ids add up in a fixed order.
+                for_row_runs(table, (width, 1), |first, run| {
+                    if !accumulate {
+                        run.fill(T::zero());
+                    }
+                    for (dy, &row) in dy.chunks_exact(width).zip(&rows) {
+                        let own = (row as usize)
+                            .checked_sub(first)
+                            .and_then(|row| run.chunks_exact_mut(width).nth(row));
+                        if let Some(sum) = own {
+                            add_serial(sum, dy);
+                        }
+                    }
+                });
+            });
+        })
+    }
+
+    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let rows = Tensor::new(&self.rows[..], inputs[0].device())?;
+        inputs[0].contiguous()?.index_select(&rows, 0)?.reshape(&self.shape[..])
+    }
+}

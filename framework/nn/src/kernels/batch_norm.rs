@@ -1,0 +1,135 @@
+//! Normalisation per channel, on a matrix with a column for each.
+
+use super::columns::{Terms, sum_terms};
+use super::simd::{Real, Simd, Span, Vector, simd, spans};
+use super::unfilled;
+use crate::parallel;
+
+/// `(x - mean) * scale + shift`, per channel.
+pub(crate) struct ChannelMap<T> {
+    pub mean: Vec<T>,
+    pub scale: Vec<T>,
+    pub shift: Vec<T>,
+}
+
+impl<T: Real> ChannelMap<T> {
+    pub fn normalising(mean: &[f64], inverse_std: &[f64], gain: &[f64], shift: &[f64]) -> Self {
+        Self {
+            mean: per_channel(mean.len(), |c| mean[c]),
+            scale: per_channel(mean.len(), |c| gain[c] * inverse_std[c]),
+            shift: per_channel(mean.len(), |c| shift[c]),
+        }
+    }
+
+    #[inline(always)]
+    fn at<S: Simd>(&self, columns: Span<T, S>, x: Vector<T, S>) -> Vector<T, S> {
+        (x - columns.load(&self.mean)).mul_add(columns.load(&self.scale), columns.load(&self.shift))
+    }
+
+    /// Maps every row of `x`, then applies ReLU if asked to.
+    pub fn apply(&self, x: &[T], relu: bool) -> Vec<T> {
+        let mut y = unfilled(x.len());
+        let chunk = self.task_len(x);
+        parallel::for_each(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
+            self.apply_serial(x, y, relu);
+        });
+        y
+    }
+
+    pub fn apply_serial(&self, x: &[T], y: &mut [T], relu: bool) {
+        let channels = self.mean.len();
+        let (mean, scale, shift) =
+            (&self.mean[..], &self.scale[..channels], &self.shift[..channels]);
+        simd!(|s| for (x, y) in x.chunks_exact(channels).zip(y.chunks_exact_mut(channels)) {
+            spans!(s, T, channels, |at| {
+                let value = (at.load(x) - at.load(mean)).mul_add(at.load(scale), at.load(shift));
+                at.store(y, if relu { value.where_positive(value) } else { value });
+            });
+        });
+    }
+
+    /// The sums of `g` and of `g * (x - mean)` per channel, where `g` is `dy` behind the ReLU.
+    pub fn gradient_sums(&self, x: &[T], dy: &[T], relu: bool) -> [Vec<f64>; 2] {
+        let channels = self.mean.len();
+        sum_terms(&GradientTerms { map: self, x, dy, relu }, x.len() / channels, channels)
+    }
+
+    /// Turns `dy` into the gradient of `x` through this map, plus `through_statistics` of `x`.
+    pub fn backward(&self, x: &[T], dy: &mut [T], relu: bool, through_statistics: Option<&Self>) {
+        let (channels, chunk) = (self.mean.len(), self.task_len(x));
+        parallel::for_each(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
+            simd!(|s| for (x, dy) in x.chunks_exact(channels).zip(dy.chunks_exact_mut(channels)) {
+                spans!(s, T, channels, |at| {
+                    let (x, mut dx) = (at.load(x), at.load(dy) * at.load(&self.scale));
+                    if relu {
+                        dx = dx.where_positive(self.at(at, x));
+                    }
+                    if let Some(statistics) = through_statistics {
+                        dx = dx + statistics.at(at, x);
+                    }
+                    at.store(dy, dx);
+                });
+            });
+        });
+    }
+
+    fn task_len(&self, x: &[T]) -> usize {
+        let channels = self.mean.len();
+        parallel::items_per_task(x.len() / channels, channels) * channels
+    }
+}
+
+struct GradientTerms<'a, T> {
+    map: &'a ChannelMap<T>,
+    x: &'a [T],
+    dy: &'a [T],
+    relu: bool,
+}
+
+impl<T: Real> Terms<T, 2> for GradientTerms<'_, T> {
+    #[inline(always)]
+    fn at<S: Simd>(&self, columns: Span<T, S>, row: usize) -> [Vector<T, S>; 2] {
+        let (x, dy) = (columns.shift(row).load(self.x), columns.shift(row).load(self.dy));
+        let g = if self.relu { dy.where_positive(self.map.at(columns, x)) } else { dy };
+        [g, g * (x - columns.load(&self.map.mean))]
+    }
+}
+
+/// The mean and the biased variance of each channel, in one pass.
+pub(crate) fn statistics<T: Real>(x: &[T], channels: usize) -> [Vec<f64>; 2] {
+    // Deviations from a rough mean do not cancel, as the squares of large values would.
+    const SAMPLES: usize = 16;
+    let rows = x.len() / channels;
+    let mut pivot = vec![T::zero(); channels];
+    for sample in 0..SAMPLES {
+        let row = &x[(2 * sample + 1) * rows / (2 * SAMPLES) * channels..];
+        pivot
+            .iter_mut()
+            .zip(row)
+            .for_each(|(sum, &x)| *sum += x * T::from_f64(1. / SAMPLES as f64));
+    }
+    let [mut mean, mut variance] = sum_terms(&Deviations { x, pivot: &pivot }, rows, channels);
+    for ((mean, variance), pivot) in mean.iter_mut().zip(&mut variance).zip(pivot) {
+        let offset = *mean / rows as f64;
+        *mean = pivot.to_f64() + offset;
+        *variance = (*variance / rows as f64 - offset * offset).abs();
+    }
+    [mean, variance]
+}
+
+struct Deviations<'a, T> {
+    x: &'a [T],
+    pivot: &'a [T],
+}
+
+impl<T: Real> Terms<T, 2> for Deviations<'_, T> {
+    #[inline(always)]
+    fn at<S: Simd>(&self, columns: Span<T, S>, row: usize) -> [Vector<T, S>; 2] {
+        let deviation = columns.shift(row).load(self.x) - columns.load(self.pivot);
+        [deviation, deviation * deviation]
+    }
+}
+
+pub(crate) fn per_channel<T: Real>(channels: usize, value: impl Fn(usize) -> f64) -> Vec<T> {
+    (0..channels).map(|channel| T::from_f64(value(channel))).collect()
+}

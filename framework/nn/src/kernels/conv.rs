@@ -1,0 +1,197 @@
+//! Convolution of channels-last images as matrix products, with weights in PyTorch's layout.
+
+use std::borrow::Cow;
+
+use super::depthwise;
+use super::gemm::{Axis, FMAS_PER_OPERATION, Matrix, Start, gemm, product};
+use super::simd::{Real, simd, spans};
+use super::transpose::{transpose, transpose_each};
+use super::unfilled;
+use super::window::Sweep;
+use crate::parallel;
+
+/// The gradients of this many patch elements are held at a time, so that they stay in L2.
+const PATCH_BLOCK: usize = 48 << 10;
+
+/// The sizes of one convolution.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Conv {
+    pub sweep: Sweep,
+    pub in_channels: usize,
+    pub out_channels: usize,
+    pub groups: usize,
+}
+
+/// The input as a matrix with a row for each output pixel and a column for each weight of a filter.
+struct Patches<'a, T: Real> {
+    padded: Cow<'a, [T]>,
+    corners: Vec<usize>,
+    taps: Vec<usize>,
+    group_channels: usize,
+}
+
+impl<T: Real> Patches<'_, T> {
+    fn of_group(&self, group: usize) -> Matrix<'_, T> {
+        let data = self.padded.get(group * self.group_channels..).unwrap_or_default();
+        Matrix::new(data, Axis::Listed(&self.corners), Axis::Listed(&self.taps))
+    }
+}
+
+impl Conv {
+    fn group_inputs(&self) -> usize {
+        self.in_channels / self.groups
+    }
+
+    fn group_outputs(&self) -> usize {
+        self.out_channels / self.groups
+    }
+
+    /// One filter per channel leaves a matrix product nothing to vectorise over.
+    fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.groups == self.in_channels && self.groups == self.out_channels
+    }
+
+    fn filter_len(&self) -> usize {
+        self.group_inputs() * self.sweep.taps()
+    }
+
+    /// One group's columns of `pixels` rows of the output or its gradient.
+    fn output_of_group<'a, T: Real>(
+        &self,
+        y: &'a [T],
+        pixels: usize,
+        group: usize,
+    ) -> Matrix<'a, T> {
+        let y = y.get(group * self.group_outputs()..).unwrap_or_default();
+        Matrix::with_stride(y, pixels, self.group_outputs(), self.out_channels)
+    }
+
+    fn patches<'a, T: Real>(&self, x: &'a [T]) -> Patches<'a, T> {
+        let Sweep { batch, input, output, windows: [down, across] } = self.sweep;
+        let pixel = self.in_channels;
+        let line = (input[1] + 2 * across.padding) * pixel;
+        let image = (input[0] + 2 * down.padding) * line;
+        let padded = if down.padding == 0 && across.padding == 0 {
+            Cow::Borrowed(x)
+        } else {
+            let mut padded = unfilled(batch * image);
+            let images = parallel::items_per_task(batch, image);
+            let x_line = input[1] * pixel;
+            let parts = padded.chunks_mut(images * image).zip(x.chunks(images * input[0] * x_line));
+            parallel::for_each(parts, |(padded, x)| {
+                for (padded, x) in padded.chunks_mut(image).zip(x.chunks(input[0] * x_line)) {
+                    padded.fill(T::zero());
+                    let inside =
+                        padded[down.padding * line + across.padding * pixel..].chunks_mut(line);
+                    inside
+                        .zip(x.chunks(x_line))
+                        .for_each(|(to, x)| to[..x_line].copy_from_slice(x));
+                }
+            });
+            Cow::Owned(padded)
+        };
+        Patches {
+            padded,
+            corners: grid([
+                (batch, image),
+                (output[0], down.stride * line),
+                (output[1], across.stride * pixel),
+            ]),
+            taps: grid([
+                (self.group_inputs(), 1),
+                (down.size, down.dilation * line),
+                (across.size, across.dilation * pixel),
+            ]),
+            group_channels: self.group_inputs(),
+        }
+    }
+
+    pub fn forward<T: Real>(&self, x: &[T], weight: &[T], bias: Option<&[T]>) -> Vec<T> {
+        if self.is_depthwise() {
+            return depthwise::forward(&self.sweep, x, weight, bias);
+        }
+        let (patches, filters) = (self.patches(x), self.group_outputs());
+        let mut y = unfilled(patches.corners.len() * self.out_channels);
+        if y.is_empty() {
+            return y;
+        }
+        for (group, weight) in weight.chunks(filters * self.filter_len()).enumerate() {
+            gemm(
+                patches.of_group(group),
+                Matrix::dense(weight, filters, self.filter_len()).t(),
+                (&mut y[group * filters..], self.out_channels),
+                Start::bias(bias.map(|bias| &bias[group * filters..])),
+            );
+        }
+        y
+    }
+
+    pub fn weight_gradient<T: Real>(&self, x: &[T], dy: &[T]) -> Vec<T> {
+        if self.is_depthwise() {
+            return depthwise::weight_gradient(&self.sweep, self.groups, x, dy);
+        }
+        let (patches, filters, filter_len) =
+            (self.patches(x), self.group_outputs(), self.filter_len());
+        let mut dw = unfilled(self.out_channels * filter_len);
+        for (group, dw) in dw.chunks_mut(filters * filter_len).enumerate() {
+            let dy = self.output_of_group(dy, patches.corners.len(), group);
+            let transposed = product(patches.of_group(group).t(), dy, Start::Zero);
+            transpose((&transposed, filters), (dw, filter_len), filter_len, filters);
+        }
+        dw
+    }
+
+    /// Also the forward pass of a transposed convolution.
+    pub fn input_gradient<T: Real>(&self, dy: &[T], weight: &[T]) -> Vec<T> {
+        let sweep = &self.sweep;
+        if self.is_depthwise() {
+            return depthwise::input_gradient(sweep, dy, weight);
+        }
+        let (channels, filter_len) = (self.group_inputs(), self.filter_len());
+        let (x_image, pixels) = (sweep.input_pixels() * self.in_channels, sweep.output_pixels());
+        // With channels last, each tap of a patch's gradient is one run to add to the image.
+        let weight = transpose_each(weight, channels, sweep.taps());
+        let table = sweep.tap_table();
+        let mut dx = unfilled(sweep.batch * x_image);
+        let cost = pixels * filter_len * self.out_channels / FMAS_PER_OPERATION;
+        let images = parallel::items_per_task(sweep.batch, cost);
+        let parts =
+            dx.chunks_mut(images * x_image).zip(dy.chunks(images * pixels * self.out_channels));
+        parallel::for_each(parts, |(dx, dy)| {
+            dx.fill(T::zero());
+            let rows = dy.len() / self.out_channels;
+            let block = rows.div_ceil(rows.div_ceil((PATCH_BLOCK / filter_len).max(192)));
+            let mut patches = unfilled(block * filter_len);
+            for (group, weight) in weight.chunks(self.group_outputs() * filter_len).enumerate() {
+                let weight = Matrix::dense(weight, self.group_outputs(), filter_len);
+                for first in (0..rows).step_by(block) {
+                    let range = first..rows.min(first + block);
+                    let dy = self.output_of_group(dy, rows, group).row_range(range.clone());
+                    gemm(dy, weight, (&mut patches, filter_len), Start::Zero);
+                    simd!(|s| for (row, patch) in range.clone().zip(patches.chunks(filter_len)) {
+                        let dx = &mut dx[row / pixels * x_image + group * channels..];
+                        for &(tap, pixel) in table.of(row % pixels) {
+                            spans!(s, T, channels, |at| {
+                                let term = at.shift(tap * channels).load(patch);
+                                at.shift(pixel * self.in_channels).add_to(dx, term);
+                            });
+                        }
+                    });
+                }
+            }
+        });
+        dx
+    }
+}
+
+/// The offsets of a three-dimensional grid, given each axis's length and step.
+fn grid([outer, middle, inner]: [(usize, usize); 3]) -> Vec<usize> {
+    let mut offsets = Vec::with_capacity(outer.0 * middle.0 * inner.0);
+    for i in 0..outer.0 {
+        for j in 0..middle.0 {
+            let first = i * outer.1 + j * middle.1;
+            offsets.extend((0..inner.0).map(|k| first + k * inner.1));
+        }
+    }
+    offsets
+}

@@ -1,0 +1,47 @@
+//! Dropout masks as a hash of each element's index, so that they take no memory and do not depend
+//! on how the work is divided.
+
+use rand::RngCore;
+
+use super::simd::{Real, simd};
+use crate::{context, parallel};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DropMask {
+    key: [u32; 2],
+    /// Elements whose hash is below this are dropped.
+    threshold: u32,
+    scale: f64,
+}
+
+impl DropMask {
+    /// The next mask of this thread's random stream.
+    pub fn draw(probability: f64) -> Self {
+        let mut rng = context::fork_rng();
+        Self {
+            key: [rng.next_u32(), rng.next_u32()],
+            threshold: (probability * 2f64.powi(32)) as u32,
+            scale: if probability < 1. { 1. / (1. - probability) } else { 0. },
+        }
+    }
+
+    pub fn apply<T: Real>(&self, values: &mut [T]) {
+        let chunk = parallel::items_per_task(values.len(), 2);
+        parallel::for_each(values.chunks_mut(chunk).enumerate(), |(task, values)| {
+            self.apply_serial(values, task * chunk);
+        });
+    }
+
+    /// Masks `values`, which start at index `first` of their tensor.
+    pub fn apply_serial<T: Real>(&self, values: &mut [T], first: usize) {
+        let (scale, Self { key, threshold, .. }) = (T::from_f64(self.scale), *self);
+        simd!(|_s| for (offset, value) in values.iter_mut().enumerate() {
+            // Odd multipliers and shifts spread every bit of the index over the whole hash.
+            let mut hash =
+                ((first as u32).wrapping_add(offset as u32) ^ key[0]).wrapping_mul(0x9e37_79b1);
+            hash = (hash ^ (hash >> 16)).wrapping_add(key[1]).wrapping_mul(0x85eb_ca6b);
+            hash = (hash ^ (hash >> 13)).wrapping_mul(0xc2b2_ae35);
+            *value *= if hash < threshold { T::zero() } else { scale };
+        });
+    }
+}

@@ -1,0 +1,250 @@
+//! One thread's matrix product, blocked for the caches.
+//!
+//! A block of `b` is packed to stay in L2. Six rows of `a` at a time stay in L1 and meet each of its
+//! panels in a tile of registers. Elements of `a` are broadcast from wherever they lie, so `a` is
+//! packed only when its stride would make its cache lines evict each other.
+
+use super::matrix::Matrix;
+use super::{Start, pack, ranges};
+use crate::kernels::buffer::Aligned;
+use crate::kernels::simd::{Real, Simd, Span, Vector, simd};
+
+pub(super) const TILE_ROWS: usize = 6;
+const MAX_DEPTH: usize = 384;
+const PACKED_B_BYTES: usize = 192 << 10;
+const PACKED_A_ROWS: usize = 8 * TILE_ROWS;
+const L1_BYTES: usize = 32 << 10;
+
+/// The top left of an output matrix that tasks share.
+#[derive(Clone, Copy)]
+pub(super) struct Target<T> {
+    pub first: *mut T,
+    pub stride: usize,
+}
+
+// SAFETY: a target is only an address; `multiply` makes its callers keep their writes apart.
+unsafe impl<T: Send> Sync for Target<T> {}
+
+impl<T> Target<T> {
+    #[inline(always)]
+    pub fn at(&self, row: usize, col: usize) -> Self {
+        Self { first: self.first.wrapping_add(row * self.stride + col), stride: self.stride }
+    }
+}
+
+/// A block of `b`: element (p, j) of panel `i` is at `first + i * panel_step + p * row_step + j`,
+/// and each row of a panel can be read up to the end of its last vector.
+#[derive(Clone, Copy)]
+struct Panels<T> {
+    first: *const T,
+    panel_step: usize,
+    row_step: usize,
+    cols: usize,
+}
+
+/// Up to `TILE_ROWS` rows of `a`: element (i, p) is at `rows[i] + offsets[p]`. Entries from `len`
+/// on repeat the last row.
+#[derive(Clone, Copy)]
+struct Strip<'a, T> {
+    rows: [*const T; TILE_ROWS],
+    len: usize,
+    offsets: &'a [usize],
+}
+
+/// As many vectors as leave room in the register file for a row of `b` and a broadcast.
+const fn panel_vectors<S: Simd>() -> usize {
+    if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+}
+
+/// Writes `start + a · b` to `out`.
+///
+/// # Safety
+/// No dimension is zero, a bias has a value for every column, and the caller alone may write the
+/// `a.rows() × b.cols()` matrix at `out`.
+#[inline(always)]
+pub(super) unsafe fn multiply<T: Real, S: Simd>(
+    s: S,
+    a: Matrix<T>,
+    b: Matrix<T>,
+    out: Target<T>,
+    start: Start<T>,
+) {
+    let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
+    let width = panel_vectors::<S>() * Vector::<T, S>::LANES;
+    let max_depth = k.div_ceil(k.div_ceil(MAX_DEPTH));
+    let column_blocks = (n * max_depth * size_of::<T>()).div_ceil(PACKED_B_BYTES);
+    let max_cols = n.div_ceil(column_blocks).next_multiple_of(width);
+    let spreads_past_l1 = |stride: usize| stride * max_depth * size_of::<T>() > L1_BYTES;
+    let b_in_place = b.rows().stride().filter(|&stride| {
+        let is_whole_vectors = b.cols().stride() == Some(1) && n % Vector::<T, S>::LANES == 0;
+        is_whole_vectors && (m <= TILE_ROWS || stride <= 2 * width || !spreads_past_l1(stride))
+    });
+    let packs_a =
+        n > width && a.rows().stride() == Some(1) && a.cols().stride().is_some_and(spreads_past_l1);
+    let mut packed_b = b_in_place.is_none().then(|| Aligned::new(max_depth * max_cols));
+    let mut packed_a = packs_a.then(|| Aligned::new(max_depth * PACKED_A_ROWS));
+    let mut offsets = Vec::with_capacity(max_depth);
+
+    for cols in ranges(n, column_blocks, width) {
+        for depth in ranges(k, k.div_ceil(MAX_DEPTH), 1) {
+            let start =
+                if depth.start == 0 { start.skip_columns(cols.start) } else { Start::Output };
+            let (a, b) = (a.col_range(depth.clone()), b.row_range(depth.clone()));
+            let (b, depth) = (b.col_range(cols.clone()), depth.len());
+            let (first, panel_step, row_step) = match &mut packed_b {
+                Some(packed) => {
+                    pack::panels(s, b, width, packed.as_mut_slice());
+                    (packed.as_mut_slice().as_ptr(), width * depth, width)
+                }
+                None => (b.data().as_ptr(), width, b_in_place.unwrap_or_default()),
+            };
+            let panels = Panels { first, panel_step, row_step, cols: cols.len() };
+            offsets.clear();
+            offsets.extend(
+                (0..depth).map(|p| if packs_a { p * TILE_ROWS } else { a.cols().offset(p) }),
+            );
+
+            for row in (0..m).step_by(TILE_ROWS) {
+                let len = TILE_ROWS.min(m - row);
+                let mut rows = [a.data().as_ptr(); TILE_ROWS];
+                if let Some(packed) = &mut packed_a {
+                    let packed = packed.as_mut_slice();
+                    if row % PACKED_A_ROWS == 0 {
+                        pack::strips(a.row_range(row..m.min(row + PACKED_A_ROWS)), packed);
+                    }
+                    for (i, first) in rows.iter_mut().enumerate() {
+                        *first = packed[row % PACKED_A_ROWS * depth + i.min(len - 1)..].as_ptr();
+                    }
+                } else {
+                    for (i, first) in rows.iter_mut().enumerate() {
+                        *first = first.wrapping_add(a.rows().offset(row + i.min(len - 1)));
+                    }
+                }
+                let (strip, out) =
+                    (Strip { rows, len, offsets: &offsets }, out.at(row, cols.start));
+                // SAFETY: a `Matrix` is in bounds, the packed copies were just filled, and these
+                // rows and columns are a part of the caller's output.
+                unsafe {
+                    match len {
+                        ..=2 => sweep::<T, S, 2>(s, &strip, &panels, out, start),
+                        3..=4 => sweep::<T, S, 4>(s, &strip, &panels, out, start),
+                        _ => sweep::<T, S, TILE_ROWS>(s, &strip, &panels, out, start),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Multiplies one strip with every panel. It is a function of its own so that the tile gets all the
+/// registers.
+///
+/// # Safety
+/// The operands are as their types describe, and `out` has room for their product.
+#[inline(never)]
+unsafe fn sweep<T: Real, S: Simd, const ROWS: usize>(
+    s: S,
+    strip: &Strip<T>,
+    panels: &Panels<T>,
+    out: Target<T>,
+    start: Start<T>,
+) {
+    let lanes = Vector::<T, S>::LANES;
+    let width = panel_vectors::<S>() * lanes;
+    simd!(s, |s| {
+        let (mut col, mut first) = (0, panels.first);
+        while col < panels.cols {
+            let panel = Panels { first, cols: width.min(panels.cols - col), ..*panels };
+            let (out, start) = (out.at(0, col), start.skip_columns(col));
+            // SAFETY: the tile has exactly the vectors that this panel's columns need.
+            unsafe {
+                match panel.cols.div_ceil(lanes) {
+                    1 => tile::<T, S, ROWS, 1>(s, strip, panel, out, start),
+                    3 if panel_vectors::<S>() > 2 => {
+                        tile::<T, S, ROWS, 3>(s, strip, panel, out, start)
+                    }
+                    4 if panel_vectors::<S>() > 2 => {
+                        tile::<T, S, ROWS, 4>(s, strip, panel, out, start)
+                    }
+                    _ => tile::<T, S, ROWS, 2>(s, strip, panel, out, start),
+                }
+            }
+            (col, first) = (col + width, first.wrapping_add(panels.panel_step));
+        }
+    });
+}
+
+/// # Safety
+/// As for `sweep`, with one panel whose columns end in its vector number `VECTORS`.
+#[inline(always)]
+#[allow(
+    clippy::needless_range_loop,
+    reason = "constant ranges unroll, which keeps sums in registers"
+)]
+unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    strip: &Strip<T>,
+    panel: Panels<T>,
+    out: Target<T>,
+    start: Start<T>,
+) {
+    let lanes = Vector::<T, S>::LANES;
+    let mut sums = [[Vector::<T, S>::zero(s); VECTORS]; ROWS];
+    let (rows, mut b_row) = (strip.rows, panel.first);
+    for &offset in strip.offsets {
+        let mut b = [Vector::zero(s); VECTORS];
+        for v in 0..VECTORS {
+            // SAFETY: a panel's rows can be read in whole vectors.
+            b[v].1 = unsafe { b_row.add(v * lanes).cast::<T::Lanes<S>>().read_unaligned() };
+        }
+        for i in 0..ROWS {
+            // SAFETY: every row of a strip has an element at each of its offsets.
+            let a = Vector::splat(s, unsafe { *rows[i].add(offset) });
+            for v in 0..VECTORS {
+                sums[i][v] = a.mul_add(b[v], sums[i][v]);
+            }
+        }
+        b_row = b_row.wrapping_add(panel.row_step);
+    }
+
+    if panel.cols == VECTORS * lanes && strip.len == ROWS {
+        // SAFETY: the caller gave us these rows and columns.
+        unsafe { store(s, &sums, VECTORS * lanes, out, start) }
+    } else {
+        // A copy, so that only edge tiles spill their sums to memory.
+        let sums = std::hint::black_box(sums);
+        // SAFETY: as above.
+        unsafe { store(s, &sums[..strip.len], panel.cols, out, start) }
+    }
+}
+
+/// # Safety
+/// `out` has `sums.len()` rows of `cols` columns.
+#[inline(always)]
+unsafe fn store<T: Real, S: Simd, const VECTORS: usize>(
+    s: S,
+    sums: &[[Vector<T, S>; VECTORS]],
+    cols: usize,
+    out: Target<T>,
+    start: Start<T>,
+) {
+    let lanes = Vector::<T, S>::LANES;
+    macro_rules! store_each {
+        (|$at:ident, $row:ident, $sum:ident| $value:expr) => {
+            for i in 0..sums.len() {
+                // SAFETY: as the caller promised.
+                let $row = unsafe { std::slice::from_raw_parts_mut(out.at(i, 0).first, cols) };
+                for v in 0..VECTORS {
+                    let ($at, $sum) =
+                        (Span::new(s, v * lanes, lanes.min(cols - v * lanes)), sums[i][v]);
+                    $at.store($row, $value);
+                }
+            }
+        };
+    }
+    match start {
+        Start::Zero => store_each!(|at, row, sum| sum),
+        Start::Bias(bias) => store_each!(|at, row, sum| sum + at.load(bias)),
+        Start::Output => store_each!(|at, row, sum| sum + at.load(row)),
+    }
+}

@@ -1,0 +1,108 @@
+use std::ops::Range;
+
+/// Where a matrix's rows, or its columns, lie in memory.
+#[derive(Clone, Copy)]
+pub(crate) enum Axis<'a> {
+    Strided {
+        len: usize,
+        stride: usize,
+    },
+    /// An offset for each: this is how a convolution reads its patches without copying them.
+    Listed(&'a [usize]),
+}
+
+impl Axis<'_> {
+    pub fn len(self) -> usize {
+        match self {
+            Self::Strided { len, .. } => len,
+            Self::Listed(offsets) => offsets.len(),
+        }
+    }
+
+    pub fn stride(self) -> Option<usize> {
+        match self {
+            Self::Strided { stride, .. } => Some(stride),
+            Self::Listed(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn offset(self, index: usize) -> usize {
+        match self {
+            Self::Strided { stride, .. } => index * stride,
+            Self::Listed(offsets) => offsets[index],
+        }
+    }
+
+    fn largest_offset(self) -> Option<usize> {
+        match self {
+            Self::Strided { len, stride } => len.checked_sub(1).map(|i| i.saturating_mul(stride)),
+            // Offsets are listed in any order.
+            Self::Listed(offsets) => offsets.iter().copied().max(),
+        }
+    }
+
+    /// A part of the axis, and the offset at which that part starts.
+    fn part(self, range: Range<usize>) -> (Self, usize) {
+        assert!(range.start < range.end && range.end <= self.len());
+        match self {
+            Self::Strided { stride, .. } => {
+                (Self::Strided { len: range.len(), stride }, range.start * stride)
+            }
+            Self::Listed(offsets) => (Self::Listed(&offsets[range]), 0),
+        }
+    }
+}
+
+/// A view whose element (i, j) is `data[rows.offset(i) + cols.offset(j)]`, always in bounds.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a, T> {
+    data: &'a [T],
+    rows: Axis<'a>,
+    cols: Axis<'a>,
+}
+
+impl<'a, T: Copy> Matrix<'a, T> {
+    pub fn new(data: &'a [T], rows: Axis<'a>, cols: Axis<'a>) -> Self {
+        if let (Some(row), Some(col)) = (rows.largest_offset(), cols.largest_offset()) {
+            assert!(row.saturating_add(col) < data.len(), "matrix out of bounds");
+        }
+        Self { data, rows, cols }
+    }
+
+    /// A matrix with contiguous rows that lie `stride` apart.
+    pub fn with_stride(data: &'a [T], rows: usize, cols: usize, stride: usize) -> Self {
+        Self::new(data, Axis::Strided { len: rows, stride }, Axis::Strided { len: cols, stride: 1 })
+    }
+
+    pub fn dense(data: &'a [T], rows: usize, cols: usize) -> Self {
+        Self::with_stride(data, rows, cols, cols)
+    }
+
+    pub fn data(&self) -> &'a [T] {
+        self.data
+    }
+
+    pub fn rows(&self) -> Axis<'a> {
+        self.rows
+    }
+
+    pub fn cols(&self) -> Axis<'a> {
+        self.cols
+    }
+
+    pub fn t(self) -> Self {
+        Self { data: self.data, rows: self.cols, cols: self.rows }
+    }
+
+    /// The rows in `range`, which must not be empty.
+    pub fn row_range(self, range: Range<usize>) -> Self {
+        let (rows, skip) = self.rows.part(range);
+        Self { data: &self.data[skip..], rows, cols: self.cols }
+    }
+
+    /// The columns in `range`, which must not be empty.
+    pub fn col_range(self, range: Range<usize>) -> Self {
+        self.t().row_range(range).t()
+    }
+}

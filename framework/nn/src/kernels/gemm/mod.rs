@@ -1,0 +1,149 @@
+//! Matrix multiplication.
+//!
+//! The `gemm` crate cannot run on our threads, add a bias, or read a convolution's patches in
+//! place, and at the sizes of a training step those decide the speed. This file spreads a product
+//! over threads; `block` computes each thread's part.
+#![allow(unsafe_code)]
+
+mod block;
+mod matrix;
+mod pack;
+
+use std::ops::Range;
+
+use super::simd::{Real, simd};
+use super::{elementwise, unfilled};
+use crate::parallel;
+use block::{TILE_ROWS, Target};
+pub(crate) use matrix::{Axis, Matrix};
+
+/// Multiply-adds that take as long as one elementwise operation.
+pub(crate) const FMAS_PER_OPERATION: usize = 8;
+
+/// What the product is added to.
+#[derive(Clone, Copy)]
+pub(crate) enum Start<'a, T> {
+    Zero,
+    /// One value for each column.
+    Bias(&'a [T]),
+    /// What the output already holds.
+    Output,
+}
+
+impl<'a, T> Start<'a, T> {
+    pub fn accumulating(accumulate: bool) -> Self {
+        if accumulate { Self::Output } else { Self::Zero }
+    }
+
+    pub fn bias(bias: Option<&'a [T]>) -> Self {
+        bias.map_or(Self::Zero, Self::Bias)
+    }
+
+    fn skip_columns(self, columns: usize) -> Self {
+        match self {
+            Self::Bias(bias) => Self::Bias(&bias[columns..]),
+            other => other,
+        }
+    }
+}
+
+/// `start + a · b` as a new dense matrix.
+pub(crate) fn product<T: Real>(a: Matrix<T>, b: Matrix<T>, start: Start<T>) -> Vec<T> {
+    let mut out = unfilled(a.rows().len() * b.cols().len());
+    gemm(a, b, (&mut out, b.cols().len()), start);
+    out
+}
+
+/// Writes `start + a · b` to `out`, whose rows lie `stride` apart.
+pub(crate) fn gemm<T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    (out, stride): (&mut [T], usize),
+    start: Start<T>,
+) {
+    let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
+    assert_eq!(k, b.rows().len());
+    if m == 0 || n == 0 {
+        return;
+    }
+    assert!(n <= stride && (m - 1) * stride + n <= out.len());
+    assert!(!matches!(start, Start::Bias(bias) if bias.len() < n));
+    let tasks = parallel::task_count((m * n).saturating_mul(k) / FMAS_PER_OPERATION);
+    if k == 0 {
+        out.chunks_mut(stride).take(m).for_each(|row| match start {
+            Start::Zero => row[..n].fill(T::zero()),
+            Start::Bias(bias) => row[..n].copy_from_slice(&bias[..n]),
+            Start::Output => {}
+        });
+    } else if tasks > 1 && k >= tasks * m.max(n) && k >= tasks * 128 {
+        split_depth(a, b, (out, stride), start, tasks);
+    } else {
+        split_output(a, b, Target { first: out.as_mut_ptr(), stride }, start, tasks);
+    }
+}
+
+/// Cuts `0..len` into at most `parts` ranges that start at multiples of `unit`.
+fn ranges(len: usize, parts: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let step = len.div_ceil(parts).next_multiple_of(unit);
+    (0..len).step_by(step).map(move |start| start..len.min(start + step))
+}
+
+/// Gives each task a rectangle of the output.
+fn split_output<T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    out: Target<T>,
+    start: Start<T>,
+    tasks: usize,
+) {
+    let (m, n) = (a.rows().len(), b.cols().len());
+    let compute = |a, b, out, start| {
+        // SAFETY: `gemm` checked the output and the bias, and the rectangles do not overlap.
+        simd!(|s| unsafe { block::multiply(s, a, b, out, start) });
+    };
+    if tasks == 1 {
+        return compute(a, b, out, start);
+    }
+    // A task reads its rows of `a` and packs its columns of `b`, which costs about twice as much.
+    let traffic = |down: &usize| m.div_ceil(*down) + 2 * n.div_ceil(tasks / down).max(32);
+    let down =
+        (1..=tasks).filter(|down| tasks.is_multiple_of(*down)).min_by_key(traffic).unwrap_or(1);
+    let rectangles = ranges(m, down, TILE_ROWS)
+        .flat_map(|rows| ranges(n, tasks / down, 16).map(move |cols| (rows.clone(), cols)));
+    parallel::for_each(rectangles, |(rows, cols)| {
+        let (out, start) = (out.at(rows.start, cols.start), start.skip_columns(cols.start));
+        compute(a.row_range(rows), b.col_range(cols), out, start);
+    });
+}
+
+/// Gives each task a part of the sum, for products such as a weight gradient, whose operands are
+/// much larger than their output.
+fn split_depth<T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    (out, stride): (&mut [T], usize),
+    start: Start<T>,
+    tasks: usize,
+) {
+    let n = b.cols().len();
+    let first = std::iter::once(Some(&mut *out)).chain(std::iter::repeat_with(|| None));
+    let partials = parallel::map(ranges(a.cols().len(), tasks, 1).zip(first), |(depth, out)| {
+        let (a, b) = (a.col_range(depth.clone()), b.row_range(depth));
+        match out {
+            Some(out) => {
+                gemm(a, b, (out, stride), start);
+                Vec::new()
+            }
+            None => product(a, b, Start::Zero),
+        }
+    });
+    let rows = parallel::items_per_task(a.rows().len(), n * (tasks - 1));
+    let parts = out.chunks_mut(rows * stride).zip((0..a.rows().len()).step_by(rows));
+    parallel::for_each(parts, |(out, first_row)| {
+        for partial in &partials[1..] {
+            for (out, row) in out.chunks_mut(stride).zip(partial[first_row * n..].chunks_exact(n)) {
+                elementwise::add_serial(&mut out[..n], row);
+            }
+        }
+    });
+}

@@ -1,0 +1,125 @@
+//! Max pooling of channels-last images.
+
+use std::ops::Range;
+
+use super::simd::{Real, Simd, Vector, simd, spans};
+use super::unfilled;
+use crate::parallel;
+
+/// The windows of one pooling. Pairs are (height, width).
+#[derive(Clone)]
+pub(crate) struct MaxPooling {
+    pub batch: usize,
+    pub input: [usize; 2],
+    /// The input positions behind each output position; none is empty.
+    pub windows: [Vec<Range<usize>>; 2],
+}
+
+/// Which element won each window: what the backward pass needs.
+pub(crate) struct Winners<T> {
+    pooling: MaxPooling,
+    channels: usize,
+    /// Numbered row by row within the window; floats, so that they share the lanes of the values.
+    numbers: Vec<T>,
+}
+
+impl MaxPooling {
+    /// Of the result, with channels last.
+    pub fn shape(&self, channels: usize) -> Vec<usize> {
+        vec![self.batch, self.windows[0].len(), self.windows[1].len(), channels]
+    }
+
+    /// The lengths of an input and an output image, and how many images a task takes.
+    fn layout(&self, channels: usize) -> (usize, usize, usize) {
+        let x_image = self.input[0] * self.input[1] * channels;
+        let y_image = self.windows[0].len() * self.windows[1].len() * channels;
+        (x_image, y_image, parallel::items_per_task(self.batch, x_image))
+    }
+
+    /// Picks from each window the element whose product with its channel's sign is largest. As in
+    /// PyTorch the first of equals wins, and a NaN makes the result NaN.
+    ///
+    /// The signs let a batch norm be applied after the pooling, to a fraction of the elements.
+    pub fn forward<T: Real>(&self, x: &[T], signs: &[T]) -> (Vec<T>, Winners<T>) {
+        let (x_image, y_image, images) = self.layout(signs.len());
+        let (mut y, mut numbers) = (unfilled(self.batch * y_image), unfilled(self.batch * y_image));
+        let outputs = y.chunks_mut(images * y_image).zip(numbers.chunks_mut(images * y_image));
+        parallel::for_each(x.chunks(images * x_image).zip(outputs), |(x, (y, numbers))| {
+            let outputs = y.chunks_mut(y_image).zip(numbers.chunks_mut(y_image));
+            for (x, (y, numbers)) in x.chunks(x_image).zip(outputs) {
+                simd!(|s| self.pick(s, x, signs, &mut *y, &mut *numbers));
+            }
+        });
+        (y, Winners { pooling: self.clone(), channels: signs.len(), numbers })
+    }
+
+    #[inline(always)]
+    fn pick<T: Real, S: Simd>(&self, s: S, x: &[T], signs: &[T], y: &mut [T], numbers: &mut [T]) {
+        let (channels, mut out) = (signs.len(), 0);
+        let line = self.input[1] * channels;
+        for rows in &self.windows[0] {
+            for cols in &self.windows[1] {
+                spans!(s, T, channels, |at| {
+                    let (sign, zero) = (at.load(signs), Vector::zero(s));
+                    let mut picked = at.shift(rows.start * line + cols.start * channels).load(x);
+                    let (mut best, mut winner, mut number, mut size) =
+                        (picked * sign, zero, zero, zero);
+                    for row in rows.clone() {
+                        for col in cols.clone() {
+                            let value = at.shift(row * line + col * channels).load(x);
+                            let wins = best.lt(value * sign);
+                            best = best.max(value * sign);
+                            picked = wins.select(value, picked);
+                            winner = wins.select(number, winner);
+                            number = number + 1.;
+                            // Only a NaN makes a sum of magnitudes NaN.
+                            size = size + value.abs();
+                        }
+                    }
+                    at.shift(out).store(y, size.eq(size).select(picked, size));
+                    at.shift(out).store(numbers, winner);
+                });
+                out += channels;
+            }
+        }
+    }
+}
+
+impl<T: Real> Winners<T> {
+    /// The gradient of the input: `dy` at the winners, on top of what `fill` writes. It is called
+    /// with each image and the image's offset, so that the two passes share a cache.
+    pub fn backward(&self, dy: &[T], fill: impl Fn(&mut [T], usize) + Sync) -> Vec<T> {
+        let (x_image, y_image, images) = self.pooling.layout(self.channels);
+        let mut dx = unfilled(self.pooling.batch * x_image);
+        parallel::for_each(dx.chunks_mut(images * x_image).enumerate(), |(task, dx)| {
+            for (image, dx) in (task * images..).zip(dx.chunks_mut(x_image)) {
+                fill(dx, image * x_image);
+                let (dy, numbers) = (&dy[image * y_image..], &self.numbers[image * y_image..]);
+                simd!(|s| self.scatter(s, dy, numbers, &mut *dx));
+            }
+        });
+        dx
+    }
+
+    #[inline(always)]
+    fn scatter<S: Simd>(&self, s: S, dy: &[T], numbers: &[T], dx: &mut [T]) {
+        let (channels, mut out) = (self.channels, 0);
+        let line = self.pooling.input[1] * channels;
+        for rows in &self.pooling.windows[0] {
+            for cols in &self.pooling.windows[1] {
+                spans!(s, T, channels, |at| {
+                    let (gradient, zero) = (at.shift(out).load(dy), Vector::zero(s));
+                    let mut countdown = at.shift(out).load(numbers);
+                    for row in rows.clone() {
+                        for col in cols.clone() {
+                            let term = countdown.eq(zero).select(gradient, zero);
+                            at.shift(row * line + col * channels).add_to(dx, term);
+                            countdown = countdown - 1.;
+                        }
+                    }
+                });
+                out += channels;
+            }
+        }
+    }
+}

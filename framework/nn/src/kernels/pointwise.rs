@@ -1,0 +1,154 @@
+//! Functions of one element, and their derivatives. At a kink they take PyTorch's choice.
+
+use super::simd::{Real, Simd, Vector, simd, spans};
+use super::unfilled;
+use crate::parallel;
+
+/// √(2/π) doubled, and the cubic's factor, in the tanh form of GELU written as x · σ(u).
+pub(crate) const GELU_TANH: (f64, f64) = (1.595_769_121_605_730_8, 0.044_715);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Function {
+    Relu,
+    Relu2,
+    Relu6,
+    LeakyRelu(f64),
+    Elu { alpha: f64, scale: f64 },
+    Gelu,
+    GeluTanh,
+    Silu,
+    Sigmoid,
+    Tanh,
+    HardSigmoid,
+    HardSwish,
+    Mish,
+    Softplus,
+    Abs,
+    Huber(f64),
+}
+
+/// Runs the body with `$f` bound to a constant for the common functions, whose loops then have no
+/// branch.
+macro_rules! specialised {
+    ($function:expr, |$f:ident| $body:expr) => {
+        match $function {
+            Function::Relu => specialised!(@ Function::Relu, $f, $body),
+            Function::Gelu => specialised!(@ Function::Gelu, $f, $body),
+            Function::GeluTanh => specialised!(@ Function::GeluTanh, $f, $body),
+            Function::Silu => specialised!(@ Function::Silu, $f, $body),
+            $f => $body,
+        }
+    };
+    (@ $constant:expr, $f:ident, $body:expr) => {{
+        let $f = $constant;
+        $body
+    }};
+}
+
+impl Function {
+    /// Whether the output tells the slope as well as the input does, which can then be freed.
+    pub fn has_slope_from_output(self) -> bool {
+        self == Self::Relu
+    }
+
+    fn task_len(self, len: usize) -> usize {
+        parallel::items_per_task(len, if self == Self::Relu { 1 } else { 4 })
+    }
+
+    pub fn forward<T: Real>(self, x: &[T]) -> Vec<T> {
+        let (mut y, chunk) = (unfilled(x.len()), self.task_len(x.len()));
+        parallel::for_each(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
+            simd!(|s| specialised!(self, |f| {
+                spans!(s, T, x.len(), |at| at.store(y, f.value_and_slope(at.load(x)).0));
+            }));
+        });
+        y
+    }
+
+    /// Turns the output's gradient into the input's.
+    pub fn backward<T: Real>(self, x: &[T], dy: &mut [T]) {
+        let chunk = self.task_len(x.len());
+        parallel::for_each(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
+            simd!(|s| specialised!(self, |f| {
+                spans!(s, T, x.len(), |at| at
+                    .store(dy, at.load(dy) * f.value_and_slope(at.load(x)).1));
+            }));
+        });
+    }
+
+    #[inline(always)]
+    fn value_and_slope<T: Real, S: Simd>(self, x: Vector<T, S>) -> (Vector<T, S>, Vector<T, S>) {
+        let (zero, one) = (x.of(0.), x.of(1.));
+        let (positive_part, not_positive) = (x.where_positive(x), x.le(zero));
+        match self {
+            Self::Relu => (positive_part, one.where_positive(x)),
+            Self::Relu2 => (positive_part * positive_part, positive_part * 2.),
+            Self::Relu6 => ramp(x, 6.),
+            Self::LeakyRelu(slope) => {
+                (not_positive.select(x * slope, x), not_positive.select(x.of(slope), one))
+            }
+            Self::Elu { alpha, scale } => {
+                let below = (-x.abs()).exp_m1_of_negative() * alpha;
+                (
+                    not_positive.select(below, x) * scale,
+                    not_positive.select(below + alpha, one) * scale,
+                )
+            }
+            Self::Gelu => {
+                let (cdf, pdf) = x.normal_cdf_and_pdf();
+                (x * cdf, x.mul_add(pdf, cdf))
+            }
+            Self::GeluTanh => {
+                let (linear, cubic) = (GELU_TANH.0, GELU_TANH.0 * GELU_TANH.1);
+                let (gate, rest) = (x * (x * x).mul_add(x.of(cubic), x.of(linear))).sigmoids();
+                let growth = (x * x).mul_add(x.of(3. * cubic), x.of(linear));
+                (x * gate, (x * gate * rest).mul_add(growth, gate))
+            }
+            Self::Silu => {
+                let (gate, rest) = x.sigmoids();
+                (x * gate, (x * gate).mul_add(rest, gate))
+            }
+            Self::Sigmoid => {
+                let (gate, rest) = x.sigmoids();
+                (gate, gate * rest)
+            }
+            Self::Tanh => (x.tanh(), one - x.tanh() * x.tanh()),
+            Self::HardSigmoid => {
+                let (value, slope) = ramp(x + 3., 6.);
+                (value / 6., slope / 6.)
+            }
+            Self::HardSwish => {
+                let (value, slope) = ramp(x + 3., 6.);
+                (x * value / 6., x.mul_add(slope, value) / 6.)
+            }
+            Self::Mish => {
+                let gate = softplus(x).tanh();
+                (x * gate, (x * x.sigmoids().0).mul_add(one - gate * gate, gate))
+            }
+            Self::Softplus => (softplus(x), x.sigmoids().0),
+            Self::Abs => (x.abs(), one.where_positive(x) - one.where_positive(-x)),
+            Self::Huber(delta) => {
+                let slope = x
+                    .abs()
+                    .le(x.of(delta))
+                    .select(x, not_positive.select(x.of(-delta), x.of(delta)));
+                (slope * (x - slope * 0.5), slope)
+            }
+        }
+    }
+}
+
+/// `x` clamped to `0..=top`, and its slope.
+#[inline(always)]
+fn ramp<T: Real, S: Simd>(x: Vector<T, S>, top: f64) -> (Vector<T, S>, Vector<T, S>) {
+    let is_above = x.of(top).le(x);
+    (
+        is_above.select(x.of(top), x.where_positive(x)),
+        is_above.select(x.of(0.), x.of(1.).where_positive(x)),
+    )
+}
+
+#[inline(always)]
+fn softplus<T: Real, S: Simd>(x: Vector<T, S>) -> Vector<T, S> {
+    x.where_positive(x) + (-x.abs()).exp_of_negative().ln_1p_of_fraction()
+}

@@ -1,0 +1,359 @@
+//! Vectors of f32 or f64 on the instruction set chosen at run time.
+//!
+//! A kernel is written once, over [`Vector`], inside [`simd!`]. Everything that it calls must be
+//! `#[inline(always)]`, or it is compiled without the chosen instructions.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+use std::sync::LazyLock;
+
+use bytemuck::Pod;
+use candle_core::WithDType;
+pub(crate) use pulp::Simd;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isa {
+    Portable,
+    /// Sixteen lanes in plain Rust: the shapes of AVX-512 on any test machine.
+    #[cfg(test)]
+    PortableWide,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(pulp::x86::V3),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(pulp::x86::V4),
+    #[cfg(target_arch = "aarch64")]
+    Neon(pulp::aarch64::Neon),
+}
+
+impl Isa {
+    /// From the slowest to the fastest.
+    pub fn available() -> Vec<Self> {
+        let candidates = [
+            #[cfg(test)]
+            Some(Self::PortableWide),
+            Some(Self::Portable),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V3::try_new().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V4::try_new().map(Self::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            pulp::aarch64::Neon::try_new().map(Self::Neon),
+        ];
+        candidates.into_iter().flatten().collect()
+    }
+
+    pub fn current() -> Self {
+        static BEST: LazyLock<Isa> =
+            LazyLock::new(|| Isa::available().pop().unwrap_or(Isa::Portable));
+        crate::context::BACKEND.get().isa.unwrap_or_else(|| *BEST)
+    }
+}
+
+/// Evaluates the body with `$s` bound to the current instruction set, compiled for it.
+macro_rules! simd {
+    (|$s:ident| $body:expr) => {{
+        use $crate::kernels::simd::{Isa, simd};
+        match Isa::current() {
+            Isa::Portable => simd!(pulp::Scalar, |$s| $body),
+            #[cfg(test)]
+            Isa::PortableWide => simd!(pulp::Scalar512b, |$s| $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2(token) => simd!(token, |$s| $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(token) => simd!(token, |$s| $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon(token) => simd!(token, |$s| $body),
+        }
+    }};
+    ($token:expr, |$s:ident| $body:expr) => {{
+        let $s = $token;
+        pulp::Simd::vectorize(
+            $s,
+            #[inline(always)]
+            || $body,
+        )
+    }};
+}
+pub(crate) use simd;
+
+/// Runs the body for each [`Span`] of `0..$len`: whole vectors, then a partial one.
+macro_rules! spans {
+    ($s:expr, $real:ty, $len:expr, |$at:ident| $body:expr) => {{
+        let (len, lanes) = ($len, $crate::kernels::simd::lanes::<$real, _>($s));
+        let mut start = 0;
+        while start + lanes <= len {
+            let $at = $crate::kernels::simd::Span::<$real, _>::new($s, start, lanes);
+            $body;
+            start += lanes;
+        }
+        if start < len {
+            let $at = $crate::kernels::simd::Span::<$real, _>::new($s, start, len - start);
+            $body;
+        }
+    }};
+}
+pub(crate) use spans;
+
+/// The most lanes that any vector has.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// f32 or f64. The methods are plumbing for [`Vector`].
+pub(crate) trait Real: WithDType + Pod + num_traits::Float + std::fmt::Debug {
+    type Lanes<S: Simd>: Pod;
+    type Mask<S: Simd>: Copy;
+    const LANE_NUMBERS: [Self; MAX_LANES];
+
+    fn splat<S: Simd>(s: S, value: Self) -> Self::Lanes<S>;
+    fn load_partial<S: Simd>(s: S, from: &[Self]) -> Self::Lanes<S>;
+    fn store_partial<S: Simd>(s: S, to: &mut [Self], a: Self::Lanes<S>);
+    fn add_lanes<S: Simd>(s: S, a: Self::Lanes<S>, b: Self::Lanes<S>) -> Self::Lanes<S>;
+    fn sub_lanes<S: Simd>(s: S, a: Self::Lanes<S>, b: Self::Lanes<S>) -> Self::Lanes<S>;
+    fn mul_lanes<S: Simd>(s: S, a: Self::Lanes<S>, b: Self::Lanes<S>) -> Self::Lanes<S>;
+    fn div_lanes<S: Simd>(s: S, a: Self::Lanes<S>, b: Self::Lanes<S>) -> Self::Lanes<S>;
+    fn max_lanes<S: Simd>(s: S, a: Self::Lanes<S>, b: Self::Lanes<S>) -> Self::Lanes<S>;
+    fn fma<S: Simd>(s: S, abc: [Self::Lanes<S>; 3]) -> Self::Lanes<S>;
+    fn neg_lanes<S: Simd>(s: S, a: Self::Lanes<S>) -> Self::Lanes<S>;
+    fn abs_lanes<S: Simd>(s: S, a: Self::Lanes<S>) -> Self::Lanes<S>;
+    fn sqrt_lanes<S: Simd>(s: S, a: Self::Lanes<S>) -> Self::Lanes<S>;
+    fn less<S: Simd>(s: S, a: Self::Lanes<S>, b: Self::Lanes<S>) -> Self::Mask<S>;
+    fn at_most<S: Simd>(s: S, a: Self::Lanes<S>, b: Self::Lanes<S>) -> Self::Mask<S>;
+    fn equal<S: Simd>(s: S, a: Self::Lanes<S>, b: Self::Lanes<S>) -> Self::Mask<S>;
+    fn select<S: Simd>(s: S, mask: Self::Mask<S>, ab: [Self::Lanes<S>; 2]) -> Self::Lanes<S>;
+    fn sum_of<S: Simd>(s: S, a: Self::Lanes<S>) -> Self;
+    fn max_of<S: Simd>(s: S, a: Self::Lanes<S>) -> Self;
+}
+
+macro_rules! impl_real {
+    ($real:ident, $lanes:ident, $mask:ident) => {
+        pastey::paste! {
+            impl Real for $real {
+                type Lanes<S: Simd> = S::$lanes;
+                type Mask<S: Simd> = S::$mask;
+                const LANE_NUMBERS: [Self; MAX_LANES] =
+                    [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+
+                impl_real!(splat = [<splat_ $lanes>](value: Self) -> S::$lanes);
+                impl_real!(load_partial = [<partial_load_ $lanes>](from: &[Self]) -> S::$lanes);
+                impl_real!(store_partial = [<partial_store_ $lanes>](to: &mut [Self], a: S::$lanes) -> ());
+                impl_real!(add_lanes = [<add_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$lanes);
+                impl_real!(sub_lanes = [<sub_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$lanes);
+                impl_real!(mul_lanes = [<mul_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$lanes);
+                impl_real!(div_lanes = [<div_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$lanes);
+                impl_real!(max_lanes = [<max_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$lanes);
+                impl_real!(neg_lanes = [<neg_ $lanes>](a: S::$lanes) -> S::$lanes);
+                impl_real!(abs_lanes = [<abs_ $lanes>](a: S::$lanes) -> S::$lanes);
+                impl_real!(sqrt_lanes = [<sqrt_ $lanes>](a: S::$lanes) -> S::$lanes);
+                impl_real!(less = [<less_than_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$mask);
+                impl_real!(at_most = [<less_than_or_equal_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$mask);
+                impl_real!(equal = [<equal_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$mask);
+                impl_real!(sum_of = [<reduce_sum_ $lanes>](a: S::$lanes) -> Self);
+                impl_real!(max_of = [<reduce_max_ $lanes>](a: S::$lanes) -> Self);
+
+                #[inline(always)]
+                fn fma<S: Simd>(s: S, [a, b, c]: [S::$lanes; 3]) -> S::$lanes {
+                    s.[<mul_add_e_ $lanes>](a, b, c)
+                }
+
+                #[inline(always)]
+                fn select<S: Simd>(s: S, mask: S::$mask, [a, b]: [S::$lanes; 2]) -> S::$lanes {
+                    s.[<select_ $lanes>](mask, a, b)
+                }
+            }
+        }
+    };
+    ($name:ident = $method:ident($($arg:ident: $type:ty),*) -> $result:ty) => {
+        #[inline(always)]
+        fn $name<S: Simd>(s: S, $($arg: $type),*) -> $result {
+            s.$method($($arg),*)
+        }
+    };
+}
+impl_real!(f32, f32s, m32s);
+impl_real!(f64, f64s, m64s);
+
+/// How many `T` a vector of `S` holds.
+#[inline(always)]
+pub(crate) fn lanes<T: Real, S: Simd>(_: S) -> usize {
+    Vector::<T, S>::LANES
+}
+
+/// One register of `T`.
+#[derive(Clone, Copy)]
+pub(crate) struct Vector<T: Real, S: Simd>(pub S, pub T::Lanes<S>);
+
+/// The outcome of comparing two vectors, lane by lane.
+#[derive(Clone, Copy)]
+pub(crate) struct Mask<T: Real, S: Simd>(S, T::Mask<S>);
+
+impl<T: Real, S: Simd> Mask<T, S> {
+    #[inline(always)]
+    pub fn select(self, yes: Vector<T, S>, no: Vector<T, S>) -> Vector<T, S> {
+        Vector(self.0, T::select(self.0, self.1, [yes.1, no.1]))
+    }
+}
+
+impl<T: Real, S: Simd> Vector<T, S> {
+    pub const LANES: usize = size_of::<T::Lanes<S>>() / size_of::<T>();
+
+    #[inline(always)]
+    pub fn splat(s: S, value: T) -> Self {
+        Self(s, T::splat(s, value))
+    }
+
+    #[inline(always)]
+    pub fn zero(s: S) -> Self {
+        Self::splat(s, T::zero())
+    }
+
+    /// `value` in every lane of a vector like this one.
+    #[inline(always)]
+    pub fn of(self, value: f64) -> Self {
+        Self::splat(self.0, T::from_f64(value))
+    }
+
+    /// `self * factor + addend`, fused where the processor can.
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(self.0, T::fma(self.0, [self.1, factor.1, addend.1]))
+    }
+
+    /// What comes of a NaN differs between processors.
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        Self(self.0, T::max_lanes(self.0, self.1, other.1))
+    }
+
+    #[inline(always)]
+    pub fn abs(self) -> Self {
+        Self(self.0, T::abs_lanes(self.0, self.1))
+    }
+
+    #[inline(always)]
+    pub fn sqrt(self) -> Self {
+        Self(self.0, T::sqrt_lanes(self.0, self.1))
+    }
+
+    #[inline(always)]
+    pub fn lt(self, other: Self) -> Mask<T, S> {
+        Mask(self.0, T::less(self.0, self.1, other.1))
+    }
+
+    #[inline(always)]
+    pub fn le(self, other: Self) -> Mask<T, S> {
+        Mask(self.0, T::at_most(self.0, self.1, other.1))
+    }
+
+    #[inline(always)]
+    pub fn eq(self, other: Self) -> Mask<T, S> {
+        Mask(self.0, T::equal(self.0, self.1, other.1))
+    }
+
+    /// Zero where `gate` is at most zero. A NaN gate lets the value through, as in PyTorch.
+    #[inline(always)]
+    pub fn where_positive(self, gate: Self) -> Self {
+        gate.le(self.of(0.)).select(self.of(0.), self)
+    }
+
+    #[inline(always)]
+    pub fn sum(self) -> T {
+        T::sum_of(self.0, self.1)
+    }
+
+    #[inline(always)]
+    pub fn largest(self) -> T {
+        T::max_of(self.0, self.1)
+    }
+}
+
+macro_rules! impl_operator {
+    ($trait:ident, $method:ident, $lanes:ident) => {
+        impl<T: Real, S: Simd> $trait for Vector<T, S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(self.0, T::$lanes(self.0, self.1, other.1))
+            }
+        }
+
+        impl<T: Real, S: Simd> $trait<f64> for Vector<T, S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: f64) -> Self {
+                self.$method(self.of(other))
+            }
+        }
+    };
+}
+impl_operator!(Add, add, add_lanes);
+impl_operator!(Sub, sub, sub_lanes);
+impl_operator!(Mul, mul, mul_lanes);
+impl_operator!(Div, div, div_lanes);
+
+impl<T: Real, S: Simd> Neg for Vector<T, S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn neg(self) -> Self {
+        Self(self.0, T::neg_lanes(self.0, self.1))
+    }
+}
+
+/// Up to one vector's worth of positions in a slice. Its loads and stores are bounds-checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<T, S> {
+    s: S,
+    pub start: usize,
+    len: usize,
+    real: std::marker::PhantomData<T>,
+}
+
+impl<T: Real, S: Simd> Span<T, S> {
+    #[inline(always)]
+    pub fn new(s: S, start: usize, len: usize) -> Self {
+        Self { s, start, len, real: std::marker::PhantomData }
+    }
+
+    /// The same lanes, `offset` elements further on.
+    #[inline(always)]
+    pub fn shift(self, offset: usize) -> Self {
+        Self { start: self.start + offset, ..self }
+    }
+
+    /// Lanes beyond the span are zero.
+    #[inline(always)]
+    pub fn load(self, from: &[T]) -> Vector<T, S> {
+        let from = &from[self.start..self.start + self.len];
+        if self.len == Vector::<T, S>::LANES {
+            Vector(self.s, bytemuck::pod_read_unaligned(bytemuck::must_cast_slice(from)))
+        } else {
+            Vector(self.s, T::load_partial(self.s, from))
+        }
+    }
+
+    #[inline(always)]
+    pub fn store(self, to: &mut [T], value: Vector<T, S>) {
+        let to = &mut to[self.start..self.start + self.len];
+        if self.len == Vector::<T, S>::LANES {
+            to.copy_from_slice(bytemuck::must_cast_slice(std::slice::from_ref(&value.1)));
+        } else {
+            T::store_partial(self.s, to, value.1);
+        }
+    }
+
+    #[inline(always)]
+    pub fn add_to(self, to: &mut [T], value: Vector<T, S>) {
+        self.store(to, self.load(to) + value);
+    }
+
+    /// Replaces the lanes beyond the span, so that they drop out of a reduction.
+    #[inline(always)]
+    pub fn pad(self, value: Vector<T, S>, padding: f64) -> Vector<T, S> {
+        if self.len == Vector::<T, S>::LANES {
+            return value;
+        }
+        let numbers = Self::new(self.s, 0, Vector::<T, S>::LANES).load(&T::LANE_NUMBERS);
+        numbers.lt(value.of(self.len as f64)).select(value, value.of(padding))
+    }
+}

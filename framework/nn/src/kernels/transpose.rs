@@ -1,0 +1,95 @@
+//! Matrix transposition, for packing operands and for moving channels first or last.
+#![allow(unsafe_code)]
+
+use super::simd::Real;
+use super::unfilled;
+use crate::parallel;
+
+const TILE: usize = 8;
+
+/// Transposes each `rows × cols` matrix of `from`.
+pub(crate) fn transpose_each<T: Real>(from: &[T], rows: usize, cols: usize) -> Vec<T> {
+    if rows == 1 || cols == 1 || from.is_empty() {
+        return from.to_vec();
+    }
+    let size = rows * cols;
+    let mut to = unfilled(from.len());
+    let chunk = parallel::items_per_task(from.len() / size, size) * size;
+    parallel::for_each(from.chunks(chunk).zip(to.chunks_mut(chunk)), |(from, to)| {
+        for (from, to) in from.chunks_exact(size).zip(to.chunks_exact_mut(size)) {
+            transpose((from, cols), (to, rows), rows, cols);
+        }
+    });
+    to
+}
+
+/// Writes the transpose of a `rows × cols` matrix. Each slice comes with its row stride.
+pub(crate) fn transpose<T: Real>(
+    (from, from_stride): (&[T], usize),
+    (to, to_stride): (&mut [T], usize),
+    rows: usize,
+    cols: usize,
+) {
+    if rows == 0 || cols == 0 {
+        return;
+    }
+    assert!((rows - 1) * from_stride + cols <= from.len());
+    assert!((cols - 1) * to_stride + rows <= to.len());
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<T>() == 4 && rows.min(cols) >= TILE && avx::is_enabled() {
+        let (from, to) = (from.as_ptr().cast(), to.as_mut_ptr().cast());
+        // SAFETY: AVX is there, `T` is f32, and both matrices were just found to be in bounds.
+        return unsafe { avx::transpose((from, from_stride), (to, to_stride), rows, cols) };
+    }
+    for first_row in (0..rows).step_by(TILE) {
+        for col in 0..cols {
+            for row in first_row..rows.min(first_row + TILE) {
+                to[col * to_stride + row] = from[row * from_stride + col];
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx {
+    use std::arch::x86_64::*;
+
+    use super::TILE;
+    use crate::kernels::simd::Isa;
+
+    pub fn is_enabled() -> bool {
+        matches!(Isa::current(), Isa::Avx2(_) | Isa::Avx512(_))
+    }
+
+    /// # Safety
+    /// Both matrices are in bounds, and at least a tile high and wide.
+    #[target_feature(enable = "avx")]
+    pub unsafe fn transpose(
+        (from, from_stride): (*const f32, usize),
+        (to, to_stride): (*mut f32, usize),
+        rows: usize,
+        cols: usize,
+    ) {
+        // The last tile of a side overlaps the one before it instead of being partial.
+        let tiles = |len: usize| (0..len.div_ceil(TILE)).map(move |i| (i * TILE).min(len - TILE));
+        for row in tiles(rows) {
+            for col in tiles(cols) {
+                for col in [col, col + 4] {
+                    // SAFETY: rows `row..row + 8` and columns `col..col + 4` lie in the matrix.
+                    unsafe {
+                        let at = |r: usize| from.add((row + r) * from_stride + col);
+                        let pair = |r: usize| _mm256_loadu2_m128(at(r + 4), at(r));
+                        let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
+                        let low = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+                        let high = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+                        let out = |c: usize| to.add((col + c) * to_stride + row);
+                        _mm256_storeu_ps(out(0), _mm256_shuffle_ps::<0x44>(low.0, low.1));
+                        _mm256_storeu_ps(out(1), _mm256_shuffle_ps::<0xEE>(low.0, low.1));
+                        _mm256_storeu_ps(out(2), _mm256_shuffle_ps::<0x44>(high.0, high.1));
+                        _mm256_storeu_ps(out(3), _mm256_shuffle_ps::<0xEE>(high.0, high.1));
+                    }
+                }
+            }
+        }
+    }
+}

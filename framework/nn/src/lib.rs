@@ -1,0 +1,75 @@
+//! Layers and losses for Candle that train correctly, under candle-nn's names and signatures.
+//!
+//! On the CPU each layer is a tuned kernel with a backward pass of its own. On other devices it is
+//! composed of those Candle ops whose gradients are right. What candle-nn already gets right is
+//! re-exported.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, Module, candle::*};
+//!
+//! let store = nn::ParamStore::new(0);
+//! let norm = store.build(|vb| nn::layer_norm(4, 1e-5, vb))?;
+//! let x = nn::Rng::new(0).randn((2, 4), &Device::Cpu)?;
+//! let gradients = norm.forward(&x)?.sum_all()?.backward()?;
+//! assert_eq!(gradients.get(norm.bias().unwrap()).unwrap().to_vec1::<f32>()?, [2.; 4]);
+//! # Ok::<(), Error>(())
+//! ```
+
+pub mod activation;
+mod autograd;
+pub mod batch_norm;
+pub mod context;
+pub mod conv;
+mod data;
+pub mod embedding;
+mod gradients;
+pub mod group_norm;
+mod image;
+pub mod init;
+mod kernels;
+pub mod layer_norm;
+pub mod linear;
+pub mod loss;
+mod op;
+pub mod ops;
+pub mod parallel;
+mod params;
+pub mod pool;
+mod process;
+mod random;
+pub mod rotary_emb;
+pub mod sequential;
+#[cfg(test)]
+mod tests;
+
+pub use activation::{Activation, PReLU, prelu};
+pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
+pub use candle_core as candle;
+pub use candle_core::{Module, ModuleT};
+pub use candle_nn::{
+    AdamW, Func, FuncT, GRU, GRUConfig, Init, LSTM, LSTMConfig, Optimizer, ParamsAdamW, RNN, SGD,
+    VarBuilder, VarMap, encoding, func, func_t, gru, kv_cache, lstm, optim, rnn, sampling,
+    var_builder, var_map,
+};
+pub use conv::{
+    Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d, ConvTranspose1dConfig,
+    ConvTranspose2d, ConvTranspose2dConfig, conv_transpose1d, conv_transpose1d_no_bias,
+    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
+};
+pub use data::{with_slice, with_slices_mut};
+pub use embedding::{Embedding, embedding};
+pub use gradients::Gradients;
+pub use group_norm::{GroupNorm, group_norm};
+pub use kernels::update;
+pub use layer_norm::{
+    LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
+};
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use ops::Dropout;
+pub use params::{ParamStore, Parameter, buffer};
+pub use pool::{
+    AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, Interpolation, MaxPool2d, Upsample2d,
+};
+pub use process::tune_process;
+pub use random::Rng;
+pub use sequential::{Flatten, Sequential, SequentialT, seq, seq_t};

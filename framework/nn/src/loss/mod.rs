@@ -1,0 +1,66 @@
+//! Losses. Each is the mean over its batch, as a scalar.
+//!
+//! ```
+//! use candle_lightning_nn::{candle::*, loss};
+//!
+//! let logits = Tensor::zeros((2, 4), DType::F32, &Device::Cpu)?;
+//! let labels = Tensor::new(&[3i64, -100], &Device::Cpu)?;
+//! assert_eq!(loss::cross_entropy(&logits, &labels)?.to_scalar::<f32>()?, 4f32.ln());
+//! # Ok::<(), Error>(())
+//! ```
+
+mod classification;
+
+use candle_core::{Result, Tensor, bail};
+pub use classification::{CrossEntropy, Reduction, cross_entropy, nll};
+
+use crate::kernels::pointwise::Function;
+use crate::op::widened;
+use crate::ops;
+
+/// The mean squared error.
+pub fn mse(input: &Tensor, target: &Tensor) -> Result<Tensor> {
+    mean_of("mse", input, target, |input, target| (input - target)?.sqr())
+}
+
+/// The mean absolute error.
+pub fn l1(input: &Tensor, target: &Tensor) -> Result<Tensor> {
+    mean_of("l1", input, target, |input, target| ops::abs(&(input - target)?))
+}
+
+/// Half the squared error up to `delta`, and linear beyond.
+pub fn huber(input: &Tensor, target: &Tensor, delta: f64) -> Result<Tensor> {
+    if delta.is_nan() || delta <= 0. {
+        bail!("huber: delta must be positive, got {delta}")
+    }
+    mean_of("huber", input, target, |input, target| {
+        ops::pointwise::apply("huber", Function::Huber(delta), &(input - target)?)
+    })
+}
+
+/// Binary cross-entropy of logits against probabilities; finite for every finite logit.
+pub fn binary_cross_entropy_with_logit(input: &Tensor, target: &Tensor) -> Result<Tensor> {
+    mean_of("binary_cross_entropy_with_logit", input, target, |logit, target| {
+        (ops::softplus(logit)? * target.affine(-1., 1.)?)?
+            + (ops::softplus(&logit.neg()?)? * target)?
+    })
+}
+
+fn mean_of(
+    name: &str,
+    input: &Tensor,
+    target: &Tensor,
+    loss: impl Fn(&Tensor, &Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let wide = widened(input.dtype());
+    if input.dims() != target.dims() || !wide.is_float() || widened(target.dtype()) != wide {
+        bail!(
+            "{name}: input {:?} of {:?} and target {:?} of {:?} must have one shape and one float type",
+            input.dims(),
+            input.dtype(),
+            target.dims(),
+            target.dtype()
+        )
+    }
+    ops::mean_all(&loss(&input.to_dtype(wide)?, &target.to_dtype(wide)?)?)?.to_dtype(input.dtype())
+}

@@ -1,0 +1,123 @@
+//! Between (batch, tokens, width) and attention's (batch, heads, tokens, depth).
+
+use candle_core::{Result, Tensor, bail};
+
+use crate::autograd::record;
+use crate::data::Data;
+use crate::kernels::elementwise::for_row_runs;
+use crate::kernels::simd::{Real, simd, spans};
+use crate::kernels::unfilled;
+use crate::op::{self, Op};
+
+/// Cuts (batch, tokens, `N` · width) into `N` tensors of (batch, heads, tokens, width / heads):
+/// `let [q, k, v] = split_heads(&qkv, heads)?`.
+pub fn split_heads<const N: usize>(x: &Tensor, heads: usize) -> Result<[Tensor; N]> {
+    let pieces = N.saturating_mul(heads);
+    let (batch, tokens, depth) = match *x.dims() {
+        [batch, tokens, width] if pieces > 0 && width.is_multiple_of(pieces) => {
+            (batch, tokens, width / pieces)
+        }
+        _ => bail!(
+            "split_heads: input {:?} is not (batch, tokens, {N} × {heads} heads × depth)",
+            x.dims()
+        ),
+    };
+    let split = |part| {
+        op::run("split_heads", &Split(Heads { batch, heads, tokens, depth, parts: N, part }), [x])
+    };
+    let parts = (0..N).map(split).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|part| parts[part].clone()))
+}
+
+/// Joins (batch, heads, tokens, depth) into (batch, tokens, heads · depth).
+pub fn merge_heads(x: &Tensor) -> Result<Tensor> {
+    let &[batch, heads, tokens, depth] = x.dims() else {
+        bail!("merge_heads: input {:?} is not (batch, heads, tokens, depth)", x.dims())
+    };
+    op::run("merge_heads", &Merge(Heads { batch, heads, tokens, depth, parts: 1, part: 0 }), [x])
+}
+
+/// One of the `parts` of a (batch, tokens, parts, heads, depth) array.
+#[derive(Clone, Copy)]
+struct Heads {
+    batch: usize,
+    heads: usize,
+    tokens: usize,
+    depth: usize,
+    parts: usize,
+    part: usize,
+}
+
+impl Heads {
+    fn gather<T: Real>(self, merged: &[T]) -> Vec<T> {
+        let Self { batch, heads, tokens, depth, parts, part } = self;
+        let mut split = unfilled(batch * heads * tokens * depth);
+        for_row_runs(&mut split, (tokens * depth, 1), |first, run| {
+            simd!(|s| for (index, head) in (first..).zip(run.chunks_exact_mut(tokens * depth)) {
+                let merged = &merged
+                    [((index / heads * tokens * parts + part) * heads + index % heads) * depth..];
+                for (to, from) in
+                    head.chunks_exact_mut(depth).zip(merged.chunks(parts * heads * depth))
+                {
+                    spans!(s, T, depth, |at| at.store(to, at.load(from)));
+                }
+            });
+        });
+        split
+    }
+
+    /// Without `accumulate`, the other parts become zero.
+    fn scatter<T: Real>(self, split: &[T], merged: &mut [T], accumulate: bool) {
+        let Self { heads, tokens, depth, parts, part, .. } = self;
+        let width = heads * depth;
+        for_row_runs(merged, (parts * width, 1), |first, run| {
+            simd!(|s| for (index, row) in (first..).zip(run.chunks_exact_mut(parts * width)) {
+                if !accumulate {
+                    row.fill(T::zero());
+                }
+                let split = &split[(index / tokens * heads * tokens + index % tokens) * depth..];
+                for (to, from) in row[part * width..][..width]
+                    .chunks_exact_mut(depth)
+                    .zip(split.chunks(tokens * depth))
+                {
+                    spans!(s, T, depth, |at| at.add_to(to, at.load(from)));
+                }
+            });
+        });
+    }
+}
+
+struct Split(Heads);
+
+impl Op for Split {
+    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
+        let y = layout.gather(&Data::<T>::of(inputs[0])?.read());
+        record(inputs, y, (batch, heads, tokens, depth), move |dy, back| {
+            back.write(0, |dx, accumulate| layout.scatter(&dy, dx, accumulate));
+        })
+    }
+
+    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let Heads { batch, heads, tokens, depth, part, .. } = self.0;
+        let part = inputs[0].narrow(2, part * heads * depth, heads * depth)?;
+        part.reshape((batch, tokens, heads, depth))?.transpose(1, 2)?.contiguous()
+    }
+}
+
+struct Merge(Heads);
+
+impl Op for Merge {
+    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
+        let mut y = unfilled(inputs[0].elem_count());
+        layout.scatter(&Data::<T>::of(inputs[0])?.read(), &mut y, false);
+        record(inputs, y, (batch, tokens, heads * depth), move |dy, back| {
+            back.give(0, || layout.gather(&dy))
+        })
+    }
+
+    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        inputs[0].transpose(1, 2)?.flatten_from(2)
+    }
+}

@@ -1,0 +1,40 @@
+//! Functions on tensors, all with right gradients: those of `candle_nn::ops`, and stand-ins for the
+//! `Tensor` methods that train wrongly.
+//!
+//! ```
+//! use candle_lightning_nn::{candle::*, ops};
+//!
+//! let x = Var::new(&[[[[1f32, 2.], [3., 4.]]]], &Device::Cpu)?;
+//! let gradients = ops::max_pool2d(&x, 2)?.sum_all()?.backward()?;
+//! assert_eq!(gradients.get(&x).unwrap().flatten_all()?.to_vec1::<f32>()?, [0., 0., 0., 1.]);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod attention;
+mod dropout;
+mod heads;
+mod matmul;
+pub(crate) mod pointwise;
+mod reduce;
+mod shape;
+mod softmax;
+mod spatial;
+
+pub use attention::{Attention, sdpa};
+pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
+pub use dropout::{Dropout, dropout};
+pub use heads::{merge_heads, split_heads};
+pub use matmul::matmul;
+pub use pointwise::{
+    abs, elu, gelu, gelu_erf, hard_sigmoid, leaky_relu, mish, relu, selu, sigmoid, silu, softplus,
+    swiglu, tanh,
+};
+pub use reduce::{max, mean, mean_all, min, norm, sum, sum_all};
+pub use shape::{add, flatten_from, reshape, transpose};
+pub use softmax::{log_softmax, softmax, softmax_last_dim};
+pub use spatial::{
+    avg_pool2d, avg_pool2d_with_stride, max_pool2d, max_pool2d_with_stride, upsample_bilinear2d,
+    upsample_nearest1d, upsample_nearest2d,
+};
+
+pub use crate::layer_norm::functional::{layer_norm, layer_norm_slow, rms_norm, rms_norm_slow};

@@ -1,0 +1,78 @@
+use candle_core::shape::Dim;
+use candle_core::{D, Result, Tensor};
+
+use crate::autograd::record_keeping_output;
+use crate::data::Data;
+use crate::kernels::elementwise::{copy, for_row_runs};
+use crate::kernels::simd::{Real, simd};
+use crate::kernels::softmax as rows;
+use crate::op::{self, Op};
+
+/// eˣ divided by its sum along `dim`.
+pub fn softmax<I: Dim>(x: &Tensor, dim: I) -> Result<Tensor> {
+    Softmax { log: false }.along("softmax", x, dim)
+}
+
+/// [`softmax`] along the last axis.
+pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
+    softmax(x, D::Minus1)
+}
+
+/// The logarithm of [`softmax`], without overflow or underflow.
+pub fn log_softmax<I: Dim>(x: &Tensor, dim: I) -> Result<Tensor> {
+    Softmax { log: true }.along("log_softmax", x, dim)
+}
+
+/// Along the last axis.
+struct Softmax {
+    log: bool,
+}
+
+impl Softmax {
+    fn along(&self, name: &'static str, x: &Tensor, dim: impl Dim) -> Result<Tensor> {
+        let dim = dim.to_index(x.shape(), name)?;
+        // Transposing an axis with itself gives back the same tensor.
+        op::run(name, self, [&x.transpose(dim, D::Minus1)?])?
+            .transpose(dim, D::Minus1)?
+            .contiguous()
+    }
+}
+
+impl Op for Softmax {
+    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let (log, cols) = (self.log, inputs[0].dim(D::Minus1)?);
+        let mut y = copy(&Data::<T>::of(inputs[0])?.read());
+        for_row_runs(&mut y, (cols, 4), |_, run| {
+            simd!(|s| for row in run.chunks_exact_mut(cols) {
+                if log { rows::log_softmax(s, row) } else { rows::softmax(s, row, T::nan()) }
+            });
+        });
+        record_keeping_output(inputs, y, inputs[0].shape(), move |mut dy, back| {
+            let y = back.output().read();
+            let y = &*y;
+            for_row_runs(&mut dy, (cols, 2), |first, run| {
+                simd!(|s| for (y, dy) in
+                    y[first * cols..].chunks_exact(cols).zip(run.chunks_exact_mut(cols))
+                {
+                    if log {
+                        rows::log_softmax_backward(s, y, dy)
+                    } else {
+                        rows::softmax_backward(s, y, dy, T::one())
+                    }
+                });
+            });
+            back.give(0, || dy);
+        })
+    }
+
+    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let shifted = inputs[0].broadcast_sub(&inputs[0].detach().max_keepdim(D::Minus1)?)?;
+        let exponentials = shifted.exp()?;
+        let sums = exponentials.sum_keepdim(D::Minus1)?;
+        if self.log {
+            shifted.broadcast_sub(&sums.log()?)
+        } else {
+            exponentials.broadcast_div(&sums)
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Fork-join parallelism for steps that last a millisecond.
+//!
+//! Work runs on the [`ThreadPool`] that the calling thread has entered, or else on a process-wide
+//! one with a thread per core. How work is cut up depends on the thread budget and never on timing,
+//! so results repeat bit for bit.
+//!
+//! ```
+//! use candle_lightning_nn::parallel::{self, ThreadPool};
+//!
+//! let squares = ThreadPool::new(2)?.enter(|| parallel::map(1..4, |n| n * n));
+//! assert_eq!(squares, [1, 4, 9]);
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod pool;
+
+use std::cell::Cell;
+use std::sync::{Arc, LazyLock};
+
+use parking_lot::Mutex;
+
+use crate::context::{peek, scoped};
+pub use pool::ThreadPool;
+
+/// The stack of every thread that runs a model. Candle walks and drops its graph recursively, and
+/// this fits about a million chained ops; only the pages that get used cost memory.
+pub const STACK_BYTES: usize = 512 << 20;
+
+/// Below this many elementwise operations, handing work to another core costs more than it saves.
+const MIN_TASK_COST: usize = 12_000;
+
+thread_local! {
+    static POOL: Cell<Option<Arc<pool::Shared>>> = const { Cell::new(None) };
+    static BUDGET: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+static DEFAULT_POOL: LazyLock<ThreadPool> =
+    LazyLock::new(|| ThreadPool::new(available_cores()).unwrap_or_else(|_| ThreadPool::inline()));
+
+/// The cores that this process may use.
+pub fn available_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// How many threads kernels called from this thread spread over.
+pub fn threads() -> usize {
+    BUDGET.get().unwrap_or_else(|| DEFAULT_POOL.threads())
+}
+
+/// Runs `f` with a budget of `threads`. A task of [`map`] starts with a budget of one.
+pub fn with_threads<R>(threads: usize, f: impl FnOnce() -> R) -> R {
+    scoped(&BUDGET, Some(threads.max(1)), f)
+}
+
+/// Applies `f` to the items in parallel and returns the results in order. A panic in `f` resumes
+/// here once every task has ended.
+pub fn map<I: Send, R: Send>(
+    items: impl IntoIterator<Item = I>,
+    f: impl Fn(I) -> R + Sync,
+) -> Vec<R> {
+    let mut items = items.into_iter().peekable();
+    let first = items.next();
+    let threads = threads();
+    if threads == 1 || items.peek().is_none() {
+        return first.into_iter().chain(items).map(f).collect();
+    }
+    let tasks: Vec<_> =
+        first.into_iter().chain(items).map(|item| Mutex::new((Some(item), None))).collect();
+    let pool = peek(&POOL, |pool| pool.clone()).unwrap_or_else(|| DEFAULT_POOL.shared());
+    pool.run(tasks.len(), threads, &|index| {
+        let (item, result) = &mut *tasks[index].lock();
+        *result = item.take().map(&f);
+    });
+    tasks.into_iter().filter_map(|task| task.into_inner().1).collect()
+}
+
+/// [`map`] for tasks without a result.
+pub fn for_each<I: Send>(items: impl IntoIterator<Item = I>, f: impl Fn(I) + Sync) {
+    map(items, f);
+}
+
+/// How many tasks are worth making of `cost` elementwise operations.
+pub fn task_count(cost: usize) -> usize {
+    (cost / MIN_TASK_COST).clamp(1, threads())
+}
+
+/// How many of `items` each task should take when one costs `cost` operations; at least 1.
+pub fn items_per_task(items: usize, cost: usize) -> usize {
+    items.div_ceil(task_count(items.saturating_mul(cost))).max(1)
+}

@@ -1,0 +1,220 @@
+//! The threads behind [`super::map`].
+//!
+//! Rayon's workers go to sleep between the kernels of a step, and waking one costs as much as a
+//! kernel. Ours poll for a moment first, yielding the core to anyone who wants it. A job never
+//! waits for a worker that has not joined it, so a busy machine only makes it serial.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+use parking_lot::{Condvar, Mutex};
+
+use super::{POOL, STACK_BYTES, with_threads};
+use crate::context::{BACKEND, Backend, scoped};
+
+/// How long a thread polls before it sleeps.
+const PATIENCE: Duration = Duration::from_millis(1);
+
+/// A fixed number of compute threads, counting the one that enters it.
+#[derive(Debug)]
+pub struct ThreadPool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+impl ThreadPool {
+    /// Starts `threads - 1` workers.
+    pub fn new(threads: usize) -> std::io::Result<Self> {
+        let mut pool = Self::with_slots(threads);
+        for index in 1..threads {
+            let shared = pool.shared();
+            let worker = thread::Builder::new()
+                .name(format!("compute-{index}"))
+                .stack_size(STACK_BYTES)
+                .spawn(move || scoped(&POOL, Some(shared.clone()), || shared.serve(index)))?;
+            pool.workers.push(worker);
+        }
+        Ok(pool)
+    }
+
+    pub(super) fn inline() -> Self {
+        Self::with_slots(1)
+    }
+
+    fn with_slots(threads: usize) -> Self {
+        // Every thread may publish a job from inside the one that spreads the replicas.
+        let slots = (0..=threads).map(|_| CachePadded::default()).collect();
+        Self { shared: Arc::new(Shared { slots, ..Shared::default() }), workers: Vec::new() }
+    }
+
+    /// The number of threads, counting the caller's.
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Runs `f` on this thread, with the whole pool as its budget and a stack as deep as a worker's.
+    pub fn enter<R>(&self, f: impl FnOnce() -> R) -> R {
+        stacker::maybe_grow(STACK_BYTES / 2, STACK_BYTES, || {
+            scoped(&POOL, Some(self.shared()), || with_threads(self.threads(), f))
+        })
+    }
+
+    pub(super) fn shared(&self) -> Arc<Shared> {
+        self.shared.clone()
+    }
+}
+
+impl Drop for ThreadPool {
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, SeqCst);
+        self.shared.announce();
+        for worker in self.workers.drain(..) {
+            // Workers catch their tasks' panics, so there is nothing to report.
+            let _ = worker.join();
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Shared {
+    slots: Vec<CachePadded<Slot>>,
+    announcements: CachePadded<AtomicUsize>,
+    sleepers: AtomicUsize,
+    stopping: AtomicBool,
+    sleep: Mutex<()>,
+    wake: Condvar,
+}
+
+/// Where a job is offered. `state` is `OWNED | OPEN` plus `HELPER` for each worker inside it.
+#[derive(Debug, Default)]
+struct Slot {
+    state: AtomicUsize,
+    job: AtomicPtr<()>,
+}
+
+const OWNED: usize = 1;
+const OPEN: usize = 2;
+const HELPER: usize = 4;
+
+struct Job<'a> {
+    task: &'a (dyn Fn(usize) + Sync),
+    /// The next task and the end of each thread's share. A thread starts on its own, so that
+    /// consecutive kernels find their part of a tensor in its cache, and then helps the others.
+    shares: Vec<CachePadded<(AtomicUsize, usize)>>,
+    backend: Backend,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    fn work(&self, thread: usize) {
+        let run_tasks = || {
+            for turn in 0..self.shares.len() {
+                let (next, end) = &*self.shares[(thread + turn) % self.shares.len()];
+                while let Some(index) = Some(next.fetch_add(1, Relaxed)).filter(|i| i < end) {
+                    (self.task)(index);
+                }
+            }
+        };
+        let in_context = || scoped(&BACKEND, self.backend, || with_threads(1, run_tasks));
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(in_context)) {
+            self.panic.lock().get_or_insert(panic);
+        }
+    }
+}
+
+impl Shared {
+    /// Runs `task(0..tasks)` here and on whichever workers are free.
+    pub(super) fn run(&self, tasks: usize, threads: usize, task: &(dyn Fn(usize) + Sync)) {
+        let parts = threads.min(tasks);
+        let share = |part| (AtomicUsize::new(part * tasks / parts), (part + 1) * tasks / parts);
+        let job = Job {
+            task,
+            shares: (0..parts).map(|part| share(part).into()).collect(),
+            backend: BACKEND.get(),
+            panic: Mutex::new(None),
+        };
+        let claim = |slot: &Slot| slot.state.compare_exchange(0, OWNED, Acquire, Relaxed).is_ok();
+        let slot = self.slots.iter().find(|slot| claim(slot));
+        if let Some(slot) = slot {
+            slot.job.store((&raw const job).cast_mut().cast(), Relaxed);
+            slot.state.store(OWNED | OPEN, Release);
+            self.announce();
+        }
+        job.work(0);
+        if let Some(slot) = slot {
+            slot.state.fetch_and(!OPEN, Relaxed);
+            let helpers_left = || slot.state.load(Acquire) == OWNED;
+            if !poll(helpers_left) {
+                while !helpers_left() {
+                    thread::sleep(Duration::from_micros(20));
+                }
+            }
+            slot.state.store(0, Release);
+        }
+        if let Some(panic) = job.panic.into_inner() {
+            resume_unwind(panic);
+        }
+    }
+
+    fn announce(&self) {
+        self.announcements.fetch_add(1, SeqCst);
+        if self.sleepers.load(SeqCst) > 0 {
+            let _no_one_is_falling_asleep = self.sleep.lock();
+            self.wake.notify_all();
+        }
+    }
+
+    fn serve(&self, thread: usize) {
+        loop {
+            let seen = self.announcements.load(SeqCst);
+            if self.stopping.load(SeqCst) {
+                return;
+            }
+            self.slots.iter().for_each(|slot| slot.help(thread));
+            let has_news = || self.announcements.load(SeqCst) != seen;
+            if !poll(has_news) {
+                let mut sleep = self.sleep.lock();
+                self.sleepers.fetch_add(1, SeqCst);
+                self.wake.wait_while(&mut sleep, |()| !has_news());
+                self.sleepers.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+}
+
+impl Slot {
+    fn help(&self, thread: usize) {
+        let join = |state| (state & OPEN != 0).then_some(state + HELPER);
+        if self.state.fetch_update(Acquire, Relaxed, join).is_err() {
+            return;
+        }
+        // SAFETY: the job was stored before the slot opened, and `Shared::run` keeps it alive until
+        // the helper count is back to zero; `Job::work` never unwinds, here or there.
+        unsafe { &*self.job.load(Relaxed).cast::<Job>() }.work(thread);
+        self.state.fetch_sub(HELPER, Release);
+    }
+}
+
+/// Waits for `ready` without sleeping; false if patience ran out first.
+fn poll(ready: impl Fn() -> bool) -> bool {
+    let mut start = None;
+    loop {
+        for _ in 0..128 {
+            if ready() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        if start.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            return false;
+        }
+        thread::yield_now();
+    }
+}

@@ -1,0 +1,245 @@
+//! The seeded store behind a model's `VarBuilder`.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, Var, bail};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::context::{peek, scoped};
+use crate::{Rng, init, op};
+
+thread_local! {
+    static REGISTERING_BUFFER: Cell<bool> = const { Cell::new(false) };
+    static ACTIVE: Cell<Option<Arc<FxHashMap<TensorId, Parameter>>>> = const { Cell::new(None) };
+}
+
+/// Gets a *buffer* from `vb`: state that is saved with the model but not trained, such as running
+/// statistics. Each replica has its own. Read it through `detach()`, and change it with `set`.
+pub fn buffer(vb: &VarBuilder, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Var> {
+    Var::from_tensor(&scoped(&REGISTERING_BUFFER, true, || vb.get_with_hints(shape, name, init))?)
+}
+
+/// A named tensor that training changes. Clones share the values and the trainable flag.
+#[derive(Clone, Debug)]
+pub struct Parameter(Arc<(String, Var, AtomicBool)>);
+
+impl Parameter {
+    /// The dotted name, such as `conv1.weight`.
+    pub fn name(&self) -> &str {
+        &self.0.0
+    }
+
+    /// The values.
+    pub fn tensor(&self) -> &Var {
+        &self.0.1
+    }
+
+    /// False while the parameter is frozen.
+    pub fn is_trainable(&self) -> bool {
+        self.0.2.load(Ordering::Relaxed)
+    }
+
+    /// Freezes or thaws the parameter. Call it between updates.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.0.2.store(trainable, Ordering::Relaxed);
+    }
+}
+
+pub(crate) fn is_frozen(tensor: &Tensor) -> bool {
+    let find = |active: &mut Option<Arc<FxHashMap<TensorId, Parameter>>>| {
+        active
+            .as_ref()
+            .and_then(|active| active.get(&tensor.id()))
+            .is_some_and(|p| !p.is_trainable())
+    };
+    tensor.is_variable() && peek(&ACTIVE, find)
+}
+
+/// A model's parameters and buffers, in the order in which the model asked for them.
+///
+/// Initial values depend on the seed and the name alone. Each call of [`Self::build`] makes a
+/// replica, which shares the parameters and has buffers of its own.
+///
+/// ```
+/// use candle_lightning_nn::{self as nn, ParamStore};
+///
+/// let store = ParamStore::new(0);
+/// let layer = store.build(|vb| nn::linear(4, 2, vb.pp("fc")))?;
+/// assert_eq!(store.parameters()[1].name(), "fc.bias");
+/// # Ok::<(), nn::candle::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ParamStore {
+    seed: u64,
+    dtype: DType,
+    entries: Arc<Mutex<Entries>>,
+}
+
+#[derive(Debug, Default)]
+struct Entries {
+    /// A parameter's entry is replaced by the parameter once it is made, to free the memory.
+    pretrained: HashMap<String, Tensor>,
+    parameters: Vec<Parameter>,
+    positions: HashMap<String, usize>,
+    by_id: Arc<FxHashMap<TensorId, Parameter>>,
+    /// For each replica.
+    buffers: Vec<Vec<(String, Var)>>,
+    /// The replica under construction.
+    building: Option<usize>,
+}
+
+impl ParamStore {
+    /// An empty store of f32 tensors on the CPU.
+    pub fn new(seed: u64) -> Self {
+        Self { seed, dtype: DType::F32, entries: Arc::default() }
+    }
+
+    /// Builds models in `dtype`; f64 suits gradient checks.
+    pub fn with_dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// Starts the tensors named in `pretrained` from copies of those values.
+    pub fn with_pretrained(self, pretrained: HashMap<String, Tensor>) -> Self {
+        self.entries.lock().pretrained = pretrained;
+        self
+    }
+
+    /// Builds one more replica of the model.
+    pub fn build<M, E>(
+        &self,
+        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
+    ) -> std::result::Result<M, E> {
+        let replica = {
+            let mut entries = self.entries.lock();
+            entries.buffers.push(Vec::new());
+            let replica = entries.buffers.len() - 1;
+            *entries.building.insert(replica)
+        };
+        let backend = Box::new(Backend { store: self.clone(), replica });
+        let vb = VarBuilder::from_backend(backend, self.dtype, Device::Cpu);
+        let model = crate::context::with_rng(Rng::keyed(self.seed, "build", [0, 0]), || new(vb));
+        self.entries.lock().building = None;
+        model
+    }
+
+    /// The parameters, frozen ones included.
+    pub fn parameters(&self) -> Vec<Parameter> {
+        self.entries.lock().parameters.clone()
+    }
+
+    /// The buffers of one replica.
+    pub fn buffers(&self, replica: usize) -> Vec<(String, Var)> {
+        self.entries.lock().buffers.get(replica).cloned().unwrap_or_default()
+    }
+
+    /// The parameters and the first replica's buffers: PyTorch's `state_dict`.
+    pub fn named_tensors(&self) -> Vec<(String, Var)> {
+        let parameters =
+            self.parameters().into_iter().map(|p| (p.name().to_owned(), p.tensor().clone()));
+        parameters.chain(self.buffers(0)).collect()
+    }
+
+    /// Runs a forward pass in which layers record nothing for this store's frozen parameters.
+    pub fn skipping_frozen<R>(&self, forward: impl FnOnce() -> R) -> R {
+        let by_id = self.entries.lock().by_id.clone();
+        scoped(&ACTIVE, Some(by_id), forward)
+    }
+
+    fn initial(
+        &self,
+        name: &str,
+        shape: &Shape,
+        init: Init,
+        pretrained: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        op::check_size(name, shape.dims())?;
+        match pretrained {
+            Some(values) if values.shape() == shape => Ok(values.detach()),
+            Some(values) => {
+                bail!(
+                    "{name} is {:?} in the weights but {:?} in the model",
+                    values.dims(),
+                    shape.dims()
+                )
+            }
+            None => init::draw(init, shape, &mut Rng::keyed(self.seed, name, [0, 0])),
+        }
+    }
+}
+
+struct Backend {
+    store: ParamStore,
+    replica: usize,
+}
+
+impl Backend {
+    fn find(&self, entries: &Entries, name: &str) -> Option<Tensor> {
+        let buffer = || entries.buffers[self.replica].iter().find(|entry| entry.0 == name);
+        let parameter = entries.positions.get(name).map(|&i| entries.parameters[i].tensor());
+        parameter.or_else(|| buffer().map(|entry| &entry.1)).map(|var| var.as_tensor().clone())
+    }
+}
+
+impl SimpleBackend for Backend {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let mut entries = self.store.entries.lock();
+        if let Some(tensor) = self.find(&entries, name) {
+            if tensor.shape() != &shape {
+                bail!("{name} was asked for as {:?} and again as {:?}", tensor.dims(), shape.dims())
+            }
+            return Ok(tensor);
+        }
+        if entries.building != Some(self.replica) {
+            bail!(
+                "{name} was asked for after the model was built; create every tensor in its constructor"
+            )
+        }
+        let values = self.store.initial(name, &shape, init, entries.pretrained.get(name))?;
+        let var = Var::from_tensor(&values.to_dtype(dtype)?.to_device(device)?)?;
+        // candle-nn's own batch norm cannot say that these are buffers.
+        let is_statistic = matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"));
+        if REGISTERING_BUFFER.get() || is_statistic {
+            entries.buffers[self.replica].push((name.to_owned(), var.clone()));
+        } else {
+            let parameter =
+                Parameter(Arc::new((name.to_owned(), var.clone(), AtomicBool::new(true))));
+            if let Some(pretrained) = entries.pretrained.get_mut(name) {
+                *pretrained = var.detach();
+            }
+            let position = entries.parameters.len();
+            entries.positions.insert(name.to_owned(), position);
+            Arc::make_mut(&mut entries.by_id).insert(var.id(), parameter.clone());
+            entries.parameters.push(parameter);
+        }
+        Ok(var.into_inner())
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        let entries = self.store.entries.lock();
+        let known = self.find(&entries, name).or_else(|| entries.pretrained.get(name).cloned());
+        drop(entries);
+        match known {
+            Some(tensor) => self.get(tensor.shape().clone(), name, init::ZERO, dtype, device),
+            None => bail!("{name} is not among the weights, so it needs a shape: use `get`"),
+        }
+    }
+
+    /// Only pretrained tensors count, so that every replica gets the same answer.
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.store.entries.lock().pretrained.contains_key(name)
+    }
+}

@@ -1,0 +1,53 @@
+//! The op behind average pooling and upsampling.
+
+use candle_core::{Result, Tensor};
+
+use crate::autograd::record;
+use crate::data::Data;
+use crate::kernels::resample::{AxisMap, resample};
+use crate::kernels::simd::Real;
+use crate::op::Op;
+
+/// Maps for the height and the width.
+pub(super) struct Resample(pub [AxisMap; 2]);
+
+impl Op for Resample {
+    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let (batch, _, _, channels) = inputs[0].dims4()?;
+        let y = resample(&Data::<T>::of(inputs[0])?.read(), &self.0, channels);
+        let maps = self.0.clone();
+        record(
+            inputs,
+            y,
+            (batch, maps[0].sources.len(), maps[1].sources.len(), channels),
+            move |dy, back| {
+                back.give(0, || resample(&dy, &maps.each_ref().map(AxisMap::transposed), channels));
+            },
+        )
+    }
+
+    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let mut x = inputs[0].clone();
+        for (axis, map) in (2..).zip(&self.0) {
+            let size = map.sources.iter().map(Vec::len).max().unwrap_or(1);
+            let term = |terms: &[(usize, f64)], i: usize| {
+                terms.get(i).copied().unwrap_or((terms[0].0, 0.))
+            };
+            let terms = map.sources.iter().flat_map(|terms| (0..size).map(|i| term(terms, i)));
+            let (positions, weights): (Vec<_>, Vec<_>) =
+                terms.map(|(at, weight)| (at as u32, weight)).unzip();
+            let weights = Tensor::from_vec(
+                weights,
+                &[positions.len(), 1][..4 - axis],
+                &candle_core::Device::Cpu,
+            )?;
+            let taps = x.contiguous()?.index_select(&Tensor::new(positions, x.device())?, axis)?;
+            let weighted =
+                taps.broadcast_mul(&weights.to_dtype(x.dtype())?.to_device(x.device())?)?;
+            let mut dims = x.dims().to_vec();
+            dims.splice(axis..=axis, [map.sources.len(), size]);
+            x = weighted.reshape(dims)?.sum(axis + 1)?;
+        }
+        Ok(x)
+    }
+}

@@ -1,0 +1,74 @@
+use candle_core::{Device, Result, Shape, Tensor};
+use rand::{Rng as _, RngCore, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::StandardNormal;
+
+/// A seeded random generator. It stands in for `Tensor::rand` and `Tensor::randn`, which cannot be
+/// seeded on the CPU, and works with the `rand` crate's distributions.
+///
+/// ```
+/// use candle_lightning_nn::{Rng, candle::*};
+///
+/// let draw = || Rng::new(7).randn(3, &Device::Cpu)?.to_vec1::<f32>();
+/// assert_eq!(draw()?, draw()?);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rng(ChaCha8Rng);
+
+impl Rng {
+    /// The stream of `seed`.
+    pub fn new(seed: u64) -> Self {
+        Self::keyed(seed, "", [0, 0])
+    }
+
+    /// The stream that `seed` has for one `purpose` at one `position`, such as (epoch, sample).
+    /// Streams with different keys are independent.
+    pub fn keyed(seed: u64, purpose: &str, position: [u64; 2]) -> Self {
+        // FNV-1a: unlike the standard library's hashers it never changes between releases.
+        let purpose = purpose.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        let key = [seed, purpose, position[0], position[1]].map(u64::to_le_bytes);
+        Self(ChaCha8Rng::from_seed(bytemuck::cast(key)))
+    }
+
+    /// Splits off an independent generator.
+    pub fn fork(&mut self) -> Self {
+        Self(ChaCha8Rng::from_rng(&mut self.0))
+    }
+
+    /// An f32 tensor, uniform in [0, 1).
+    pub fn rand(&mut self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
+        self.tensor(shape.into(), device, |rng| rng.random())
+    }
+
+    /// An f32 tensor from the standard normal distribution.
+    pub fn randn(&mut self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
+        self.tensor(shape.into(), device, |rng| rng.sample(StandardNormal))
+    }
+
+    fn tensor(
+        &mut self,
+        shape: Shape,
+        device: &Device,
+        draw: impl Fn(&mut ChaCha8Rng) -> f32,
+    ) -> Result<Tensor> {
+        let values = (0..shape.elem_count()).map(|_| draw(&mut self.0)).collect();
+        Tensor::from_vec(values, shape, device)
+    }
+}
+
+impl RngCore for Rng {
+    fn next_u32(&mut self) -> u32 {
+        self.0.next_u32()
+    }
+
+    fn next_u64(&mut self) -> u64 {
+        self.0.next_u64()
+    }
+
+    fn fill_bytes(&mut self, bytes: &mut [u8]) {
+        self.0.fill_bytes(bytes);
+    }
+}

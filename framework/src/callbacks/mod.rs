@@ -1,0 +1,96 @@
+//! Code that runs at fixed points of a run.
+//!
+//! ```
+//! use candle_lightning::{Callback, Result, Run, typetag};
+//!
+//! #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+//! struct GoodEnough {
+//!     accuracy: f64,
+//! }
+//!
+//! #[typetag::serde(name = "good_enough")]
+//! impl Callback for GoodEnough {
+//!     fn on_validation_end(&mut self, run: &mut Run) -> Result<()> {
+//!         if run.metrics().get("val_acc") >= Some(self.accuracy) {
+//!             run.request_stop();
+//!         }
+//!         Ok(())
+//!     }
+//! }
+//! ```
+
+mod averaging;
+mod checkpoint;
+mod early_stopping;
+mod monitors;
+mod summary;
+mod unfreezing;
+
+use std::any::Any;
+use std::fmt::Debug;
+
+pub use averaging::{Ema, Swa};
+pub use checkpoint::ModelCheckpoint;
+use dyn_clone::DynClone;
+pub use early_stopping::EarlyStopping;
+pub use monitors::{GradientNorms, LearningRateMonitor, Throughput, Timer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+pub use summary::ModelSummary;
+pub use unfreezing::GradualUnfreezing;
+
+use crate::checkpoint::Tensors;
+use crate::hooks::{declare_hooks, for_all_hooks};
+use crate::{Result, json};
+
+/// Hooks into a run. They are called on the Trainer's own thread, once however many replicas there
+/// are, and before the module's hooks of the same name.
+///
+/// Each run works on a clone. What serde sees of it is its configuration: mark fields that change
+/// `#[serde(skip)]`, and keep them in checkpoints with the two hooks for that.
+#[typetag::serde(tag = "type")]
+pub trait Callback: Any + Debug + DynClone + Send + Sync {
+    /// Whether it judges the run by its metrics. If so it is called after the module, which may
+    /// still log some, and `fast_dev_run` leaves it out.
+    fn is_monitor(&self) -> bool {
+        false
+    }
+
+    /// Adds to a checkpoint what it needs to carry on.
+    fn on_save_checkpoint(&self, _state: &mut CallbackState) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes that back, before the weights are restored. It is not called if the checkpoint was
+    /// saved without this callback.
+    fn on_load_checkpoint(&mut self, _state: &mut CallbackState) -> Result<()> {
+        Ok(())
+    }
+
+    for_all_hooks!(declare_hooks, &mut Self);
+}
+
+dyn_clone::clone_trait_object!(Callback);
+
+/// A callback's part of a checkpoint.
+#[derive(Debug)]
+pub struct CallbackState<'a> {
+    pub(crate) value: Value,
+    /// Its own tensors.
+    pub tensors: Tensors,
+    /// The weights being saved or restored.
+    pub weights: &'a mut Tensors,
+}
+
+impl CallbackState<'_> {
+    /// Stores plain data, as JSON.
+    pub fn set(&mut self, value: &impl Serialize) -> Result<()> {
+        json::to_value(value).map(|value| self.value = value)
+    }
+
+    /// What was stored.
+    pub fn get<T: DeserializeOwned>(&self) -> Result<T> {
+        json::from_value(&self.value)
+    }
+}

@@ -1,0 +1,143 @@
+//! Callbacks that log how training goes.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Callback;
+use crate::nn::update::sum_of_squares;
+use crate::settings::settings;
+use crate::trainer::Time;
+use crate::{Result, Run};
+
+/// Logs each optimizer's rate as `lr-adam`, and a group's own as `lr-adam/pg1`. Its type is
+/// `lr_monitor`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LearningRateMonitor {}
+
+impl LearningRateMonitor {
+    /// Logs as often as the Trainer does.
+    pub fn new() -> Self {
+        Self {}
+    }
+}
+
+#[typetag::serde(name = "lr_monitor")]
+impl Callback for LearningRateMonitor {
+    fn on_train_batch_end(&mut self, run: &mut Run) -> Result<()> {
+        run.learning_rates()
+            .into_iter()
+            .try_for_each(|(name, lr)| run.log(&format!("lr-{name}"), lr))
+    }
+}
+
+settings! {
+    /// Logs the Euclidean norm of the gradient, before clipping, as `grad_norm`. Its type is
+    /// `gradient_norms`.
+    pub struct GradientNorms {
+        /// Whether to log each parameter's as well, as `grad_norm/NAME`.
+        per_parameter: bool = false,
+    }
+}
+
+impl GradientNorms {
+    /// Logs the norm over all parameters.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+#[typetag::serde(name = "gradient_norms")]
+impl Callback for GradientNorms {
+    fn on_before_optimizer_step(&mut self, run: &mut Run) -> Result<()> {
+        if !run.is_logging_step() {
+            return Ok(());
+        }
+        let squares: Vec<_> = run
+            .gradients()
+            .map(|(name, gradient)| (name.to_owned(), sum_of_squares(gradient)))
+            .collect();
+        let total = match run.optimizer_idx() {
+            0 => "grad_norm".to_owned(),
+            later => format!("grad_norm-{later}"),
+        };
+        run.log(&total, squares.iter().map(|(_, square)| square).sum::<f64>().sqrt())?;
+        let mut each = squares.iter().filter(|_| self.per_parameter);
+        each.try_for_each(|(name, square)| run.log(&format!("grad_norm/{name}"), square.sqrt()))
+    }
+}
+
+/// Logs `samples_per_s` and `steps_per_s` since it last did, without the time spent validating. Its
+/// type is `throughput`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Throughput {
+    /// Samples, steps and training time at the last reading.
+    #[serde(skip)]
+    last: (usize, usize, Duration),
+}
+
+impl Throughput {
+    /// Logs as often as the Trainer does.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+#[typetag::serde(name = "throughput")]
+impl Callback for Throughput {
+    fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
+        self.last = (run.samples(), run.global_step(), run.training_time());
+        Ok(())
+    }
+
+    fn on_train_batch_end(&mut self, run: &mut Run) -> Result<()> {
+        if !run.is_logging_step() {
+            return Ok(());
+        }
+        let now = (run.samples(), run.global_step(), run.training_time());
+        let last = std::mem::replace(&mut self.last, now);
+        let seconds = (now.2 - last.2).as_secs_f64();
+        run.log("samples_per_s", (now.0 - last.0) as f64 / seconds)?;
+        run.log("steps_per_s", (now.1 - last.1) as f64 / seconds)
+    }
+}
+
+settings! {
+    /// Logs the run's time, resumes included, as `elapsed_s` after each epoch. Its type is `timer`.
+    pub struct Timer {
+        /// Also stops at the end of the first epoch that finishes after this long. To stop at once,
+        /// use the Trainer's `max_time`.
+        duration: Option<Time> => Duration = None,
+    }
+}
+
+impl Timer {
+    /// Only logs.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn stop_if_late(&self, run: &mut Run) {
+        if self.duration.is_some_and(|duration| run.elapsed() >= duration.0)
+            && run.is_at_epoch_end()
+        {
+            run.stop();
+        }
+    }
+}
+
+#[typetag::serde(name = "timer")]
+impl Callback for Timer {
+    fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
+        self.stop_if_late(run);
+        Ok(())
+    }
+
+    fn on_train_epoch_end(&mut self, run: &mut Run) -> Result<()> {
+        self.stop_if_late(run);
+        run.log("elapsed_s", run.elapsed().as_secs_f64())
+    }
+}

@@ -1,0 +1,64 @@
+use serde::{Deserialize, Serialize};
+
+use super::Callback;
+use crate::optim::{check_patterns, matches_name};
+use crate::{Result, Run};
+
+/// Keeps layers frozen until given epochs. Its type is `gradual_unfreezing`.
+///
+/// ```
+/// use candle_lightning::callbacks::GradualUnfreezing;
+///
+/// let thaw = GradualUnfreezing::new().thaw("encoder.layer.5", 1).thaw("encoder", 3);
+/// ```
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GradualUnfreezing {
+    stages: Vec<Stage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stage {
+    names: Vec<String>,
+    epoch: usize,
+}
+
+impl GradualUnfreezing {
+    /// Freezes nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Freezes what matches this [pattern](crate::optim::ParamGroup::named) until `epoch` starts. A
+    /// parameter that matches several thaws at the earliest.
+    pub fn thaw(mut self, pattern: impl Into<String>, epoch: usize) -> Self {
+        self.stages.push(Stage { names: vec![pattern.into()], epoch });
+        self
+    }
+
+    fn apply(&self, run: &Run) -> Result<()> {
+        let parameters = run.store().parameters();
+        self.stages.iter().try_for_each(|stage| check_patterns(&stage.names, &parameters))?;
+        for parameter in parameters {
+            let stages =
+                self.stages.iter().filter(|stage| matches_name(&stage.names, parameter.name()));
+            stages
+                .map(|stage| stage.epoch)
+                .min()
+                .inspect(|&epoch| parameter.set_trainable(run.current_epoch() >= epoch));
+        }
+        Ok(())
+    }
+}
+
+#[typetag::serde(name = "gradual_unfreezing")]
+impl Callback for GradualUnfreezing {
+    fn on_fit_start(&mut self, run: &mut Run) -> Result<()> {
+        self.apply(run)
+    }
+
+    fn on_train_epoch_start(&mut self, run: &mut Run) -> Result<()> {
+        self.apply(run)
+    }
+}

@@ -1,0 +1,177 @@
+//! Reading and writing safetensors files, with or without a checkpoint's header.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use candle_core::safetensors::Load;
+use candle_core::{Device, Tensor};
+use safetensors::View;
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{FORMAT_VERSION, Header, Tensors};
+use crate::{Error, Result, files};
+
+const VERSION_KEY: &str = "format_version";
+const HEADER_KEY: &str = "candle_lightning";
+const CHECKSUM_KEY: &str = "checksum";
+/// What stands in for the checksum while it is computed.
+const BLANK_CHECKSUM: &str = "0000000000000000";
+/// The limit of the safetensors format.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// Where the digits of the checksum start in the JSON of a header. Quotes inside other strings are
+/// escaped, so the key cannot be mistaken.
+fn checksum_offset(json: &[u8]) -> Option<usize> {
+    let key = format!("\"{CHECKSUM_KEY}\":\"");
+    let start = json.windows(key.len()).position(|window| window == key.as_bytes())? + key.len();
+    (start + BLANK_CHECKSUM.len() <= json.len()).then_some(start)
+}
+
+/// Writes atomically, a tensor at a time. Without a `header` the result is plain weights.
+pub(crate) fn write(path: &Path, header: Option<&Header>, tensors: &Tensors) -> Result<()> {
+    let mut metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    if let Some(header) = header {
+        metadata.insert(VERSION_KEY.into(), FORMAT_VERSION.to_string());
+        metadata.insert(HEADER_KEY.into(), serde_json::to_string(header).map_err(Error::other)?);
+        metadata.insert(CHECKSUM_KEY.into(), BLANK_CHECKSUM.into());
+    }
+    // Wider elements first, so that every tensor is aligned.
+    let mut ordered: Vec<_> = tensors.iter().collect();
+    ordered.sort_by_key(|(_, tensor)| std::cmp::Reverse(Tensor::dtype(tensor).size_in_bytes()));
+    let mut end = 0;
+    let mut describe = |&(name, tensor): &(&String, &Tensor)| {
+        let start = end;
+        end += tensor.data_len();
+        (
+            name.clone(),
+            TensorInfo {
+                dtype: View::dtype(tensor),
+                shape: tensor.dims().to_vec(),
+                data_offsets: (start, end),
+            },
+        )
+    };
+    let layout = Metadata::new(Some(metadata), ordered.iter().map(&mut describe).collect())
+        .map_err(Error::other)?;
+    let mut json = serde_json::to_vec(&layout).map_err(Error::other)?;
+    json.resize(json.len().next_multiple_of(8), b' ');
+    if json.len() as u64 > MAX_HEADER_BYTES {
+        return Err(Error::checkpoint(
+            path,
+            "its header would exceed 100 MB; keep a callback's large state in tensors",
+        ));
+    }
+
+    files::write_atomically(path, |file| {
+        let mut hash = Xxh3::new();
+        let mut put = |bytes: &[u8]| {
+            hash.update(bytes);
+            file.write_all(bytes)
+        };
+        put(&(json.len() as u64).to_le_bytes())?;
+        put(&json)?;
+        ordered.iter().try_for_each(|(_, tensor)| put(&tensor.detach().data()))?;
+        if let Some(offset) = checksum_offset(&json) {
+            file.seek(SeekFrom::Start(8 + offset as u64))?;
+            write!(file, "{:016x}", hash.digest())?;
+        }
+        Ok(())
+    })
+}
+
+/// A file whose header has been read.
+struct Opened {
+    reader: BufReader<File>,
+    json: Vec<u8>,
+    layout: Metadata,
+    header: Option<Header>,
+}
+
+fn open(path: &Path) -> Result<Opened> {
+    let refuse = |reason: String| Error::checkpoint(path, reason);
+    let file = File::open(path).map_err(Error::io("open", path))?;
+    let (len, mut reader) =
+        (file.metadata().map_err(Error::io("open", path))?.len(), BufReader::new(file));
+    let mut prefix = [0; 8];
+    reader
+        .read_exact(&mut prefix)
+        .map_err(|error| refuse(format!("it is truncated or not a safetensors file: {error}")))?;
+    let json_len = u64::from_le_bytes(prefix);
+    if json_len > MAX_HEADER_BYTES.min(len.saturating_sub(8)) {
+        return Err(refuse(format!(
+            "it is truncated or not a safetensors file: it has {len} bytes and claims a header of {json_len}"
+        )));
+    }
+    let mut json = vec![0; json_len as usize];
+    reader.read_exact(&mut json).map_err(Error::io("read", path))?;
+    let layout: Metadata = serde_json::from_slice(&json)
+        .map_err(|error| refuse(format!("its header is damaged: {error}")))?;
+    let expected = (8 + json_len).saturating_add(layout.data_len() as u64);
+    if len != expected {
+        return Err(refuse(format!(
+            "it is truncated or damaged: it has {len} bytes instead of {expected}"
+        )));
+    }
+    let entry = |key| layout.metadata().as_ref().and_then(|metadata| metadata.get(key));
+    let header = match (
+        entry(VERSION_KEY).and_then(|version| version.parse::<u32>().ok()),
+        entry(HEADER_KEY),
+    ) {
+        (Some(version), Some(_)) if version > FORMAT_VERSION => {
+            return Err(refuse(format!(
+                "it has format version {version}, newer than this release's {FORMAT_VERSION}; upgrade candle-lightning"
+            )));
+        }
+        (Some(_), Some(header)) => Some(
+            serde_json::from_str(header)
+                .map_err(|error| refuse(format!("its header is damaged: {error}")))?,
+        ),
+        (None, Some(_)) => {
+            return Err(refuse("its header is damaged: it has no format version".into()));
+        }
+        (Some(_), None) if entry(CHECKSUM_KEY).is_some() => {
+            return Err(refuse("its header is damaged: the run's state is missing".into()));
+        }
+        (_, None) => None,
+    };
+    Ok(Opened { reader, json, layout, header })
+}
+
+/// The header alone, which is quick but does not verify the checksum.
+pub(crate) fn read_header(path: &Path) -> Result<Option<Header>> {
+    open(path).map(|opened| opened.header)
+}
+
+/// The header, if it is a checkpoint, and the tensors.
+pub(crate) fn read(path: &Path) -> Result<(Option<Header>, Tensors)> {
+    let Opened { mut reader, mut json, layout, header } = open(path)?;
+    let recorded = checksum_offset(&json).map(|at| {
+        json.splice(at..at + BLANK_CHECKSUM.len(), BLANK_CHECKSUM.bytes()).collect::<Vec<_>>()
+    });
+    let (mut hash, mut tensors) = (Xxh3::new(), Tensors::new());
+    hash.update(&(json.len() as u64).to_le_bytes());
+    hash.update(&json);
+    let mut infos: Vec<_> = layout.tensors().into_iter().collect();
+    infos.sort_by_key(|(_, info)| info.data_offsets);
+    for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in infos {
+        let mut bytes = vec![0; end.saturating_sub(*start)];
+        reader.read_exact(&mut bytes).map_err(Error::io("read", path))?;
+        hash.update(&bytes);
+        let view = TensorView::new(*dtype, shape.clone(), &bytes).map_err(io::Error::other);
+        let tensor = view.and_then(|view| view.load(&Device::Cpu).map_err(io::Error::other));
+        let tensor = tensor.map_err(|error| {
+            Error::checkpoint(path, format!("tensor {name:?} is unreadable: {error}"))
+        })?;
+        tensors.insert(name, tensor);
+    }
+    if header.is_some() && recorded != Some(format!("{:016x}", hash.digest()).into_bytes()) {
+        return Err(Error::checkpoint(
+            path,
+            "it is damaged: its checksum does not match its content",
+        ));
+    }
+    Ok((header, tensors))
+}

@@ -1,0 +1,145 @@
+//! Checkpoints: one safetensors file with a versioned JSON header and a checksum.
+//!
+//! ```no_run
+//! let checkpoint = candle_lightning::checkpoint::Checkpoint::read("epoch=0-step=938.ckpt")?;
+//! println!("step {}:\n{}", checkpoint.global_step(), checkpoint.metrics());
+//! # Ok::<(), candle_lightning::Error>(())
+//! ```
+
+pub(crate) mod file;
+pub(crate) mod search;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::metrics::{Metrics, Tally};
+use crate::optim::updater::UpdaterState;
+use crate::trainer::Progress;
+use crate::{Error, Result};
+
+/// The version of the format that this release writes, and the newest that it reads.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// The group of tensors that holds the parameters and the first replica's buffers.
+pub(crate) const WEIGHTS: &str = "state_dict";
+
+/// Tensors by name.
+pub type Tensors = BTreeMap<String, Tensor>;
+
+/// A checkpoint that has been read and verified.
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub(crate) path: PathBuf,
+    pub(crate) header: Header,
+    pub(crate) tensors: Tensors,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub run: RunId,
+    /// Counts the saves of a run, across resumes.
+    pub sequence: u64,
+    /// What must be the same to resume at all.
+    pub identity: Value,
+    /// What else must be the same to be the same run.
+    pub recipe: Value,
+    pub config: Value,
+    pub progress: Progress,
+    pub metrics: Metrics,
+    /// The best checkpoint so far.
+    pub best: Option<String>,
+    /// `None` in a checkpoint of weights only.
+    pub training: Option<TrainingState>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct RunId {
+    pub id: String,
+    /// N of its `version_N` folder.
+    pub version: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct TrainingState {
+    pub epoch_metrics: Tally,
+    pub optimizers: Vec<UpdaterState>,
+    pub frozen: Vec<String>,
+    pub callbacks: BTreeMap<String, Value>,
+    pub loggers: BTreeMap<String, Value>,
+}
+
+impl Checkpoint {
+    /// Reads a checkpoint. One that is truncated, altered or of a newer format is refused.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let (header, tensors) = file::read(path)?;
+        let header = header.ok_or_else(|| {
+            Error::checkpoint(
+                path,
+                "it holds only weights, with no run to resume; pass it as `weights`",
+            )
+        })?;
+        Ok(Self { path: path.to_owned(), header, tensors })
+    }
+
+    /// The updates that had been made.
+    pub fn global_step(&self) -> usize {
+        self.header.progress.global_step
+    }
+
+    /// The epoch that was under way or had just ended, from 0.
+    pub fn epoch(&self) -> usize {
+        self.header.progress.epoch
+    }
+
+    /// The latest value of every metric.
+    pub fn metrics(&self) -> &Metrics {
+        &self.header.metrics
+    }
+
+    /// The resolved configuration of the run.
+    pub fn config(&self) -> &Value {
+        &self.header.config
+    }
+
+    /// All tensors, under their names in the file.
+    pub fn tensors(&self) -> &Tensors {
+        &self.tensors
+    }
+}
+
+/// Removes and returns the tensors named `GROUP/NAME`, under `NAME`.
+pub(crate) fn take_group(tensors: &mut Tensors, group: &str) -> Tensors {
+    let prefix = format!("{group}/");
+    let names = tensors
+        .range(prefix.clone()..)
+        .map(|(name, _)| name)
+        .take_while(|name| name.starts_with(&prefix));
+    let names: Vec<_> = names.cloned().collect();
+    names
+        .iter()
+        .filter_map(|name| Some((name[prefix.len()..].to_owned(), tensors.remove(name)?)))
+        .collect()
+}
+
+pub(crate) fn put_group(
+    tensors: &mut Tensors,
+    group: &str,
+    members: impl IntoIterator<Item = (String, Tensor)>,
+) {
+    tensors.extend(members.into_iter().map(|(name, tensor)| (format!("{group}/{name}"), tensor)));
+}
+
+/// Keys for the state of things of the given `kinds`, with repeats numbered.
+pub(crate) fn keys<'a>(kinds: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut seen = BTreeMap::new();
+    let key = |kind| match *seen.entry(kind).and_modify(|count| *count += 1).or_insert(1) {
+        1 => String::from(kind),
+        count => format!("{kind}#{count}"),
+    };
+    kinds.map(key).collect()
+}

@@ -1,0 +1,70 @@
+//! The text of `--help`.
+
+use serde_json::Value;
+
+use crate::json;
+use crate::trainer::Settings;
+
+const USAGE: &str = "\
+[fit|validate|test|predict] [--config FILE]... [--KEY=VALUE]... [--print-config]
+
+Later values win, and `--KEY VALUE` works too. A file is YAML or JSON with the same keys.
+Giving a section another `type` resets its other keys; `--SECTION.type=NAME --help` lists them.
+`--trainer.callbacks+=early_stopping` adds to a list, and `--trainer.callbacks.0.patience=5` reaches into it.
+Exit status: 0 done, 1 failed, 2 bad configuration, 130 or 143 stopped by a signal after saving.";
+
+const HELP: &[(&str, &str)] = &[
+    ("data.batch_size", "The micro batch: what one replica takes at a time."),
+    ("data.mode", "sync, async or rebatched."),
+    ("optimizer.type", "sgd, adam, adamw, lamb or rmsprop."),
+    ("scheduler.type", "constant, linear, cosine, step, exponential, one_cycle or plateau."),
+    ("weight_decay_scheduler.type", "The same, for the weight decay."),
+    (
+        "param_groups",
+        "Such as [{names: [encoder], lr_scale: 0.1}, {up_to_rank: 1, weight_decay: 0}].",
+    ),
+    ("parameters", "The layers to train; all if empty."),
+    (
+        "optimizers",
+        "Those that take turns. --optimizer.lr sets all, --optimizers.0.optimizer.lr one.",
+    ),
+    ("strategy.type", "single_device, data_parallel or ipu."),
+    ("strategy.gradient_accumulation", "The micro batches of each replica in an update."),
+    ("strategy.replicas", "The copies of the model that run at once."),
+    ("strategy.device_iterations", "The updates in a call."),
+    ("strategy.strict", "Whole calls only, with one rate and fixed shapes, as in PopTorch."),
+    ("checkpoint.monitor", "The metric that ranks checkpoints; without one the newest are kept."),
+    (
+        "checkpoint.save_top_k",
+        "How many to keep, or -1 for all; by default the best one or the newest two.",
+    ),
+    ("weights", "Start from this safetensors file or checkpoint (weights only)."),
+    ("resume", "A checkpoint, or `last` or `best` of this run."),
+    ("export", "At the end, write the weights to this safetensors file."),
+    ("summary", "At the end, write the step, the speed and the metrics to this JSON file."),
+    ("predictions", "The .csv or .safetensors file that `predict` writes."),
+];
+
+/// Lists every key of `config` with its value.
+pub(super) fn text(config: &Value) -> String {
+    let program = std::env::args_os().next().map(std::path::PathBuf::from).unwrap_or_default();
+    let mut text =
+        format!("Usage: {} {USAGE}\n", program.file_name().unwrap_or_default().display());
+    let mut last_section = None;
+    for (key, value) in json::leaves(config) {
+        let section = Some(key.split_once('.').map_or("", |(section, _)| section).to_owned());
+        if std::mem::replace(&mut last_section, section.clone()) != section {
+            text.push('\n');
+        }
+        let flag =
+            format!("--{key}={}", value.as_str().map_or_else(|| value.to_string(), String::from));
+        let help = Settings::HELP
+            .iter()
+            .chain(HELP)
+            .find(|(known, _)| *known == key)
+            .map_or("", |(_, help)| help.trim());
+        text += format!("  {flag:42}  {help}").trim_end();
+        text.push('\n');
+    }
+    text
+}

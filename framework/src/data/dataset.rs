@@ -1,0 +1,263 @@
+use std::sync::Arc;
+
+use candle_core::Tensor;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::permutation::Permutation;
+use crate::nn::Rng;
+use crate::{Error, Result, ensure_config};
+
+/// Samples that can be fetched by index, from any thread.
+///
+/// An `Arc` of a dataset is one too, which is how to use it twice.
+pub trait Dataset: Send + Sync + 'static {
+    /// One sample.
+    type Item;
+
+    /// The number of samples.
+    fn len(&self) -> usize;
+
+    /// The sample at `index`. Take any randomness from `rng`, which depends on the seed, the epoch
+    /// and the sample, and on nothing else.
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Item>;
+
+    /// Whether there are no samples.
+    fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// A number that changes with the content, so that resuming on other data of the same length is
+    /// refused. It should be cheap; 0 says nothing.
+    fn fingerprint(&self) -> u64 {
+        0
+    }
+
+    /// Applies `f` to each sample as it is loaded.
+    fn map<T, F>(self, f: F) -> impl Dataset<Item = T>
+    where
+        Self: Sized,
+        F: Fn(Self::Item) -> Result<T> + Send + Sync + 'static,
+    {
+        self.augment(move |item, _| f(item))
+    }
+
+    /// [`Self::map`] with the sample's random generator.
+    fn augment<T, F>(self, f: F) -> Mapped<Self, F>
+    where
+        Self: Sized,
+        F: Fn(Self::Item, &mut Rng) -> Result<T> + Send + Sync + 'static,
+    {
+        Mapped(self, f)
+    }
+
+    /// The samples at `indices`, in that order.
+    fn subset(self, indices: impl IntoIterator<Item = usize>) -> Result<Subset<Self>>
+    where
+        Self: Sized,
+    {
+        let check = |index: usize| {
+            ensure_config!(
+                index < self.len(),
+                "index {index} of a subset is beyond its {} samples",
+                self.len()
+            );
+            Ok(index)
+        };
+        let indices = indices.into_iter().map(check).collect::<Result<_>>()?;
+        Ok(Subset { all: Arc::new(self), indices })
+    }
+
+    /// Splits at random into the rest and a held-out `fraction`, each with at least one sample.
+    fn split(self, fraction: f64, seed: u64) -> Result<(Subset<Self>, Subset<Self>)>
+    where
+        Self: Sized,
+    {
+        let len = self.len();
+        ensure_config!(
+            0. < fraction && fraction < 1.,
+            "a split's fraction must lie between 0 and 1, got {fraction}"
+        );
+        if len < 2 {
+            return Err(Error::Data(format!("a dataset of {len} samples cannot be split")));
+        }
+        let held_out = ((len as f64 * fraction).round() as usize).clamp(1, len - 1);
+        let (order, all) =
+            (Permutation::new(len, Rng::keyed(seed, "split", [0, 0])), Arc::new(self));
+        let part = |positions: std::ops::Range<usize>| {
+            let mut indices: Vec<_> = positions.map(|position| order.get(position)).collect();
+            indices.sort_unstable();
+            Subset { all: all.clone(), indices: indices.into() }
+        };
+        Ok((part(held_out..len), part(0..held_out)))
+    }
+
+    /// These samples, then those of `other`.
+    fn concat<D: Dataset<Item = Self::Item>>(self, other: D) -> Concat<Self, D>
+    where
+        Self: Sized,
+    {
+        Concat(self, other)
+    }
+}
+
+pub(super) fn check_index(index: usize, len: usize) -> Result<()> {
+    if index < len {
+        Ok(())
+    } else {
+        Err(Error::Data(format!("index {index} is beyond the dataset's {len} samples")))
+    }
+}
+
+/// Samples that are already in memory. Make one with `from` a `Vec`, or with `collect`.
+#[derive(Clone, Debug)]
+pub struct InMemory<T>(Vec<T>);
+
+impl<T> From<Vec<T>> for InMemory<T> {
+    fn from(samples: Vec<T>) -> Self {
+        Self(samples)
+    }
+}
+
+impl<T> FromIterator<T> for InMemory<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(samples: I) -> Self {
+        Self(samples.into_iter().collect())
+    }
+}
+
+impl<T: Clone + Send + Sync + 'static> Dataset for InMemory<T> {
+    type Item = T;
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn get(&self, index: usize, _: &mut Rng) -> Result<T> {
+        check_index(index, self.len()).map(|()| self.0[index].clone())
+    }
+}
+
+impl<D: Dataset + ?Sized> Dataset for Arc<D> {
+    type Item = D::Item;
+
+    fn len(&self) -> usize {
+        D::len(self)
+    }
+
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<D::Item> {
+        D::get(self, index, rng)
+    }
+
+    fn fingerprint(&self) -> u64 {
+        D::fingerprint(self)
+    }
+}
+
+/// Inputs and targets that are already in memory, with the samples along their first axes.
+#[derive(Clone, Debug)]
+pub struct TensorDataset(Tensor, Tensor);
+
+impl TensorDataset {
+    /// Pairs up the rows of the two tensors.
+    pub fn new(inputs: Tensor, targets: Tensor) -> Result<Self> {
+        if inputs.rank() == 0 || inputs.dims().first() != targets.dims().first() {
+            let (inputs, targets) = (inputs.dims(), targets.dims());
+            return Err(Error::Data(format!(
+                "inputs {inputs:?} and targets {targets:?} differ in their first axis"
+            )));
+        }
+        Ok(Self(inputs.detach(), targets.detach()))
+    }
+}
+
+impl Dataset for TensorDataset {
+    type Item = (Tensor, Tensor);
+
+    fn len(&self) -> usize {
+        self.0.dims()[0]
+    }
+
+    fn get(&self, index: usize, _: &mut Rng) -> Result<Self::Item> {
+        Ok((self.0.get(index)?, self.1.get(index)?))
+    }
+}
+
+/// See [`Dataset::augment`].
+#[derive(Clone, Debug)]
+pub struct Mapped<D, F>(D, F);
+
+impl<D: Dataset, T, F: Fn(D::Item, &mut Rng) -> Result<T> + Send + Sync + 'static> Dataset
+    for Mapped<D, F>
+{
+    type Item = T;
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<T> {
+        self.1(self.0.get(index, rng)?, rng)
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.0.fingerprint()
+    }
+}
+
+/// See [`Dataset::subset`] and [`Dataset::split`].
+#[derive(Debug)]
+pub struct Subset<D> {
+    all: Arc<D>,
+    indices: Arc<[usize]>,
+}
+
+impl<D> Clone for Subset<D> {
+    fn clone(&self) -> Self {
+        Self { all: self.all.clone(), indices: self.indices.clone() }
+    }
+}
+
+impl<D: Dataset> Dataset for Subset<D> {
+    type Item = D::Item;
+
+    fn len(&self) -> usize {
+        self.indices.len()
+    }
+
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<D::Item> {
+        check_index(index, self.len())?;
+        self.all.get(self.indices[index], rng)
+    }
+
+    fn fingerprint(&self) -> u64 {
+        hash_numbers(self.indices.iter().map(|&index| index as u64).chain([self.all.fingerprint()]))
+    }
+}
+
+/// See [`Dataset::concat`].
+#[derive(Clone, Debug)]
+pub struct Concat<A, B>(A, B);
+
+impl<A: Dataset, B: Dataset<Item = A::Item>> Dataset for Concat<A, B> {
+    type Item = A::Item;
+
+    fn len(&self) -> usize {
+        self.0.len() + self.1.len()
+    }
+
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<A::Item> {
+        match index.checked_sub(self.0.len()) {
+            None => self.0.get(index, rng),
+            Some(index) => self.1.get(index, rng),
+        }
+    }
+
+    fn fingerprint(&self) -> u64 {
+        xxh3_64([self.0.fingerprint(), self.1.fingerprint()].map(u64::to_le_bytes).as_flattened())
+    }
+}
+
+pub(super) fn hash_numbers(numbers: impl IntoIterator<Item = u64>) -> u64 {
+    let mut hash = Xxh3::new();
+    numbers.into_iter().for_each(|number| hash.update(&number.to_le_bytes()));
+    hash.digest()
+}

@@ -1,0 +1,322 @@
+//! The loader: `order` decides which samples make each batch, and `workers` loads them.
+
+mod feed;
+mod order;
+mod workers;
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::stream::{Pass, Pending};
+use super::{Batch, Collate, Dataset, Stream};
+use crate::error::catch;
+use crate::nn::Rng;
+use crate::{Error, Result, check_count, ensure_config};
+pub use feed::{Batches, LoaderState};
+pub(crate) use feed::{Feed, Position};
+pub(crate) use order::Order;
+use order::Ticket;
+
+const MAX_BATCH_SIZE: usize = 1 << 20;
+const MAX_WORKERS: usize = 256;
+const DEFAULT_SHUFFLE_BUFFER: usize = 10_000;
+
+/// How a loader's workers divide the work. The batches are the same in every mode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// The workers share each batch when it is asked for, and load nothing ahead.
+    Sync,
+    /// Each worker loads whole batches ahead, on into the next epoch.
+    #[default]
+    Async,
+    /// The workers load ahead in pieces, which are regrouped. Large batches come sooner this way,
+    /// and fewer are in memory.
+    Rebatched,
+}
+
+/// A value whose type only the functions of the same [`Loader`] know.
+type Erased = Box<dyn Any + Send>;
+
+fn restore<T: 'static>(erased: Erased) -> T {
+    *erased.downcast().expect("a loader's functions agree on their types")
+}
+
+#[derive(Clone)]
+enum Source {
+    Indexed { len: usize, fingerprint: u64 },
+    Stream(Arc<dyn Fn() -> Result<Pass<Erased>> + Send + Sync>),
+}
+
+type Load = dyn Fn(Vec<Ticket>, u64, usize) -> Result<Erased> + Send + Sync;
+type Join = dyn Fn(Vec<Erased>) -> Result<Box<dyn Batch>> + Send + Sync;
+type WorkerInit = dyn Fn(usize, &mut Rng) -> Result<()> + Send + Sync;
+
+/// A [`DataLoader`] without its types.
+#[derive(Clone)]
+pub(crate) struct Loader {
+    source: Source,
+    /// From tickets, the seed and the epoch to a piece: a vector of samples.
+    load: Arc<Load>,
+    /// From pieces to a batch.
+    join: Arc<Join>,
+    worker_init: Option<Arc<WorkerInit>>,
+    workers: usize,
+    mode: Mode,
+    /// Rank and number of ranks.
+    shard: (usize, usize),
+    pub batch_size: usize,
+    pub order: Order,
+    pub drop_last: bool,
+    pub seed: Option<u64>,
+    pub prefetch: Option<usize>,
+    /// The most batches in an epoch.
+    pub limit: usize,
+    /// An epoch is cut down to a multiple of this many batches.
+    pub multiple: usize,
+    /// Whether every epoch is the first again, as for evaluation.
+    pub repeats_first_epoch: bool,
+}
+
+impl Loader {
+    pub fn samples(&self) -> Option<usize> {
+        match self.source {
+            Source::Indexed { len, .. } => Some(len),
+            Source::Stream(_) => None,
+        }
+    }
+
+    /// Batches in an epoch, over all ranks; unknown for a stream.
+    pub fn len(&self) -> Option<usize> {
+        let (samples, size) = (self.samples()?, self.batch_size.max(1));
+        let batches = if self.drop_last { samples / size } else { samples.div_ceil(size) };
+        Some(batches.min(self.limit) / self.multiple * self.multiple)
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        check_count("data.batch_size", self.batch_size, MAX_BATCH_SIZE)?;
+        ensure_config!(
+            self.workers <= MAX_WORKERS,
+            "data.workers must be at most {MAX_WORKERS}, got {}",
+            self.workers
+        );
+        self.prefetch
+            .map_or(Ok(()), |batches| check_count("a loader's prefetch", batches, 1 << 16))?;
+        let (rank, ranks) = self.shard;
+        ensure_config!(
+            rank < ranks,
+            "a loader's rank must be below the number of ranks, got {rank} of {ranks}"
+        );
+        self.order.validate(self.samples())
+    }
+
+    /// Everything that decides which samples are in which batch, except the seed.
+    pub fn identity(&self) -> Value {
+        let fingerprint = match self.source {
+            Source::Indexed { fingerprint, .. } => fingerprint,
+            Source::Stream(_) => 0,
+        };
+        json!({
+            "samples": self.samples(),
+            "fingerprint": format!("{fingerprint:016x}"),
+            "batch_size": self.batch_size,
+            "order": self.order.describe(self.samples().is_none()),
+            "shard": format!("{} of {}", self.shard.0, self.shard.1),
+        })
+    }
+}
+
+/// Turns a dataset or a stream into batches of type `B`.
+///
+/// By default it keeps the order, keeps a short last batch, and loads ahead on one worker thread.
+pub struct DataLoader<B> {
+    pub(crate) inner: Loader,
+    batch: PhantomData<fn() -> B>,
+}
+
+impl<B> Clone for DataLoader<B> {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.clone(), batch: PhantomData }
+    }
+}
+
+impl<B: Batch> DataLoader<B> {
+    /// Batches of `batch_size` samples: the micro batch that one replica takes at a time.
+    pub fn new<D: Dataset<Item: Collate<Batch = B>>>(dataset: D, batch_size: usize) -> Self {
+        Self::with_collate(dataset, batch_size, Collate::collate)
+    }
+
+    /// [`Self::new`] with a function that makes a batch of samples.
+    pub fn with_collate<D: Dataset<Item: Send + 'static>>(
+        dataset: D,
+        batch_size: usize,
+        collate: impl Fn(Vec<D::Item>) -> Result<B> + Send + Sync + 'static,
+    ) -> Self {
+        let source = Source::Indexed { len: dataset.len(), fingerprint: dataset.fingerprint() };
+        Self::assemble(
+            source,
+            batch_size,
+            move |ticket, rng| dataset.get(ticket.index, rng),
+            collate,
+        )
+    }
+
+    /// Batches of `batch_size` samples from a stream.
+    pub fn from_stream<T: Collate<Batch = B>>(stream: Stream<T>, batch_size: usize) -> Self {
+        let erase =
+            |pending: Result<Pending<T>>| pending.map(|pending| Box::new(pending) as Erased);
+        let source = Source::Stream(Arc::new(move || Ok(Box::new((stream.open)()?.map(erase)))));
+        let finish = |ticket: Ticket, rng: &mut Rng| {
+            restore::<Pending<T>>(ticket.record.expect("streams fill tickets"))(rng)
+        };
+        Self::assemble(source, batch_size, finish, T::collate)
+    }
+
+    /// Gives the same batch `batches` times an epoch without loading anything: synthetic data that
+    /// stays on the device, for timing a model alone.
+    pub fn repeating(batch: B, batches: usize) -> Self
+    where
+        B: Clone,
+    {
+        let source = Source::Indexed { len: batches, fingerprint: 0 };
+        Self::assemble(source, 1, |_, _| Ok(()), move |_| Ok(batch.clone())).workers(0)
+    }
+
+    fn assemble<T: Send + 'static>(
+        source: Source,
+        batch_size: usize,
+        get: impl Fn(Ticket, &mut Rng) -> Result<T> + Send + Sync + 'static,
+        collate: impl Fn(Vec<T>) -> Result<B> + Send + Sync + 'static,
+    ) -> Self {
+        let load = move |tickets: Vec<Ticket>, seed, epoch: usize| -> Result<Erased> {
+            let load_one = |ticket: Ticket| {
+                let (index, mut rng) =
+                    (ticket.index, Rng::keyed(seed, "sample", [epoch as u64, ticket.key]));
+                catch(|| get(ticket, &mut rng))
+                    .map_err(|source| Error::Sample { index, source: source.into() })
+            };
+            Ok(Box::new(tickets.into_iter().map(load_one).collect::<Result<Vec<T>>>()?))
+        };
+        let join = move |pieces: Vec<Erased>| -> Result<Box<dyn Batch>> {
+            Ok(Box::new(collate(pieces.into_iter().flat_map(restore::<Vec<T>>).collect())?))
+        };
+        let inner = Loader {
+            source,
+            load: Arc::new(load),
+            join: Arc::new(join),
+            worker_init: None,
+            workers: 1,
+            mode: Mode::default(),
+            shard: (0, 1),
+            batch_size,
+            order: Order::Sequential,
+            drop_last: false,
+            seed: None,
+            prefetch: None,
+            limit: usize::MAX,
+            multiple: 1,
+            repeats_first_epoch: false,
+        };
+        Self { inner, batch: PhantomData }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Loader)) -> Self {
+        change(&mut self.inner);
+        self
+    }
+
+    /// Applies `f` to each batch as part of loading it.
+    pub fn map_batch<C: Batch>(
+        self,
+        f: impl Fn(B) -> Result<C> + Send + Sync + 'static,
+    ) -> DataLoader<C> {
+        let join = self.inner.join.clone();
+        let join =
+            move |pieces| -> Result<Box<dyn Batch>> { Ok(Box::new(f(restore(join(pieces)?))?)) };
+        DataLoader { inner: Loader { join: Arc::new(join), ..self.inner }, batch: PhantomData }
+    }
+
+    /// Whether each epoch has a new order. A stream is shuffled through a buffer of 10,000 samples.
+    pub fn shuffle(self, shuffle: bool) -> Self {
+        let order = if shuffle { Order::Shuffled { buffer: None } } else { Order::Sequential };
+        self.with(|loader| loader.order = order)
+    }
+
+    /// Shuffles a stream through a buffer of this many samples.
+    pub fn shuffle_buffer(self, samples: usize) -> Self {
+        self.with(|loader| loader.order = Order::Shuffled { buffer: Some(samples) })
+    }
+
+    /// Draws samples with replacement, in proportion to `weights`, one for each sample. An epoch
+    /// has as many draws as the dataset has samples.
+    pub fn weighted(self, weights: &[f64]) -> Self {
+        self.with(|loader| loader.order = Order::weighted(weights))
+    }
+
+    /// Shuffles, but puts samples of similar `lengths` in one batch, so that there is little
+    /// padding. Samples are sorted within pools of 64 batches.
+    pub fn bucket_by_length(self, lengths: &[usize]) -> Self {
+        self.with(|loader| loader.order = Order::Bucketed(lengths.into()))
+    }
+
+    /// Whether to leave out a short last batch.
+    pub fn drop_last(self, drop_last: bool) -> Self {
+        self.with(|loader| loader.drop_last = drop_last)
+    }
+
+    /// The number of threads that load; with 0, whoever asks for a batch loads it.
+    pub fn workers(self, workers: usize) -> Self {
+        self.with(|loader| loader.workers = workers)
+    }
+
+    /// How the workers divide the work.
+    pub fn mode(self, mode: Mode) -> Self {
+        self.with(|loader| loader.mode = mode)
+    }
+
+    /// The most batches to load ahead. By default that is two for each worker, and more while they
+    /// fit in 32 MiB.
+    pub fn prefetch(self, batches: usize) -> Self {
+        self.with(|loader| loader.prefetch = Some(batches))
+    }
+
+    /// Runs `init` once on each worker, with its number and a generator seeded for it.
+    pub fn worker_init(
+        self,
+        init: impl Fn(usize, &mut Rng) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|loader| loader.worker_init = Some(Arc::new(init)))
+    }
+
+    /// The seed of the order and of augmentation. By default it is the Trainer's, or else 0.
+    pub fn seed(self, seed: u64) -> Self {
+        self.with(|loader| loader.seed = Some(seed))
+    }
+
+    /// Keeps every batch whose number leaves `rank` when divided by `ranks`. The shards are
+    /// disjoint and never padded, so some ranks may have one batch fewer.
+    pub fn shard(self, rank: usize, ranks: usize) -> Self {
+        self.with(|loader| loader.shard = (rank, ranks))
+    }
+
+    /// This rank's batches in an epoch; unknown for a stream.
+    pub fn batches_per_epoch(&self) -> Option<usize> {
+        let (rank, ranks) = self.inner.shard;
+        self.inner.len().map(|batches| batches.saturating_sub(rank).div_ceil(ranks.max(1)))
+    }
+
+    /// Starts the workers at the beginning of the first epoch.
+    pub fn batches(&self) -> Result<Batches<B>> {
+        Batches::start(self, None)
+    }
+
+    /// Starts the workers where [`Batches::state`] was taken. A different dataset, batch size,
+    /// order, seed or shard is refused.
+    pub fn resume(&self, state: &LoaderState) -> Result<Batches<B>> {
+        Batches::start(self, Some(state))
+    }
+}

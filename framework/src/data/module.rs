@@ -1,0 +1,63 @@
+use super::{Batch, DataLoader};
+use crate::Result;
+
+/// The data of a task. A [`DataLoader`] is one too, and so is a (training, validation) pair.
+///
+/// Loaders take only the micro batch size: the Trainer works out the rest from the strategy.
+pub trait DataModule {
+    /// The module's kind of batch.
+    type Batch: Batch;
+
+    /// Downloads or converts the data. It runs before any loader is asked for.
+    fn prepare_data(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The training data.
+    fn train_dataloader(&self) -> Result<DataLoader<Self::Batch>>;
+
+    /// The validation sets; none by default.
+    fn val_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
+        Ok(Vec::new())
+    }
+
+    /// The test sets; none by default.
+    fn test_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
+        Ok(Vec::new())
+    }
+
+    /// The data to predict on; none by default.
+    fn predict_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
+        Ok(Vec::new())
+    }
+}
+
+/// `fit` trains on it without validating; `test` and `predict` run on it.
+impl<B: Batch> DataModule for DataLoader<B> {
+    type Batch = B;
+
+    fn train_dataloader(&self) -> Result<Self> {
+        Ok(self.clone())
+    }
+
+    fn test_dataloader(&self) -> Result<Vec<Self>> {
+        Ok(vec![self.clone()])
+    }
+
+    fn predict_dataloader(&self) -> Result<Vec<Self>> {
+        Ok(vec![self.clone()])
+    }
+}
+
+/// Training and validation data.
+impl<B: Batch> DataModule for (DataLoader<B>, DataLoader<B>) {
+    type Batch = B;
+
+    fn train_dataloader(&self) -> Result<DataLoader<B>> {
+        Ok(self.0.clone())
+    }
+
+    fn val_dataloader(&self) -> Result<Vec<DataLoader<B>>> {
+        Ok(vec![self.1.clone()])
+    }
+}

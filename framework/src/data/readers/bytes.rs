@@ -1,0 +1,89 @@
+//! Random access to a file's bytes from many threads.
+//!
+//! Positioned reads, unlike a memory map, keep the process small and turn a file that shrinks or a
+//! failing disk into an error instead of a signal.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::{Error, Result};
+
+/// What has to be unpacked stays in memory up to this size, and goes to a temporary file beyond.
+const MAX_IN_MEMORY: u64 = 64 << 20;
+
+#[derive(Debug)]
+pub(super) struct Bytes {
+    pub path: PathBuf,
+    pub len: u64,
+    store: Store,
+}
+
+#[derive(Debug)]
+enum Store {
+    Memory(Vec<u8>),
+    File(File),
+}
+
+impl Bytes {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(Error::io("open", path))?;
+        let metadata = file.metadata().map_err(Error::io("open", path))?;
+        if !metadata.is_file() {
+            return Err(Error::Data(format!("{path:?} is not a file")));
+        }
+        Ok(Self { path: path.to_owned(), len: metadata.len(), store: Store::File(file) })
+    }
+
+    /// Keeps the first `at_most` bytes of `reader`, which unpacks the file at `path`.
+    pub fn unpack(path: &Path, reader: impl Read, at_most: u64) -> Result<Self> {
+        let mut reader = reader.take(at_most);
+        let mut store = || -> io::Result<_> {
+            if at_most <= MAX_IN_MEMORY {
+                let mut bytes = Vec::with_capacity(at_most as usize);
+                return Ok((reader.read_to_end(&mut bytes)? as u64, Store::Memory(bytes)));
+            }
+            let mut file = tempfile::tempfile()?;
+            Ok((io::copy(&mut reader, &mut file)?, Store::File(file)))
+        };
+        let (len, store) = store().map_err(Error::io("unpack", path))?;
+        Ok(Self { path: path.to_owned(), len, store })
+    }
+
+    pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        let read = || match &self.store {
+            _ if offset.saturating_add(len as u64) > self.len => {
+                Err(io::ErrorKind::UnexpectedEof.into())
+            }
+            Store::Memory(all) => Ok(all[offset as usize..][..len].to_vec()),
+            Store::File(file) => {
+                let mut bytes = vec![0; len];
+                read_exact_at(file, &mut bytes, offset).map(|()| bytes)
+            }
+        };
+        read().map_err(Error::io("read", &self.path))
+    }
+
+    /// A hash of 64 evenly spaced pieces of what lies from `start` on.
+    pub fn fingerprint(&self, start: u64) -> Result<u64> {
+        let mut hash = Xxh3::new();
+        for piece in 0..64 {
+            let offset = start + (self.len - start) / 64 * piece;
+            hash.update(&self.read(offset, (self.len - offset).min(4096) as usize)?);
+        }
+        Ok(hash.digest())
+    }
+}
+
+#[cfg(unix)]
+fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    let read = std::os::windows::fs::FileExt::seek_read(file, bytes, offset)?;
+    if read == bytes.len() { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+}

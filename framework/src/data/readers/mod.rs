@@ -1,0 +1,14 @@
+//! Datasets in common file formats. They read from disk as they go, so data may exceed memory.
+
+mod bytes;
+mod cifar;
+mod csv;
+mod folder;
+mod idx;
+mod synthetic;
+
+pub use cifar::Cifar10;
+pub use csv::{CsvDataset, Row};
+pub use folder::ImageFolder;
+pub use idx::IdxDataset;
+pub use synthetic::SyntheticImages;

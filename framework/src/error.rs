@@ -1,0 +1,139 @@
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+
+/// The result of anything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message names the value, and the remedy where there is one.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is invalid, or does not go with another.
+    #[error("{0}")]
+    Config(String),
+    /// A dataset or one of its files is not what it should be.
+    #[error("{0}")]
+    Data(String),
+    /// Training cannot sensibly go on: a loss is not finite, say, or gradients are missing.
+    #[error("{0}")]
+    Training(String),
+    /// A file or folder could not be used.
+    #[error("cannot {action} {path:?}: {source}")]
+    Io {
+        /// What was attempted, such as "write".
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's reason.
+        source: std::io::Error,
+    },
+    /// A checkpoint or a file of weights is damaged, or does not fit.
+    #[error("cannot use {path:?}: {reason}")]
+    Checkpoint {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A step failed on one replica.
+    #[error("replica {replica} failed in {step}: {source}")]
+    Replica {
+        /// The replica's number.
+        replica: usize,
+        /// The module's method.
+        step: &'static str,
+        /// What it returned, or its panic.
+        source: Box<Error>,
+    },
+    /// A sample could not be loaded.
+    #[error("cannot load sample {index}: {source}")]
+    Sample {
+        /// Its index in the dataset, or its position in the stream.
+        index: usize,
+        /// What the dataset returned, or its panic.
+        source: Box<Error>,
+    },
+    /// Code that the framework called has panicked with this message.
+    #[error("panicked: {0}")]
+    Panic(String),
+    /// A signal stopped the run.
+    #[error("stopped by signal {signal}{}", saved_to(checkpoint))]
+    Interrupted {
+        /// The signal's number.
+        signal: i32,
+        /// Where the run was saved, unless checkpoints are off.
+        checkpoint: Option<PathBuf>,
+    },
+    /// Candle or a layer refused an operation.
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+    /// An error of the user's own; see [`Error::other`].
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
+}
+
+fn saved_to(checkpoint: &Option<PathBuf>) -> String {
+    checkpoint.as_ref().map(|path| format!(" after saving {path:?}")).unwrap_or_default()
+}
+
+/// The message, since that is what a `main` that returns an error should print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Error {
+    /// Wraps a message or any other error.
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Other(error.into())
+    }
+
+    /// For `map_err`: the failure to `action` the file at `path`.
+    pub fn io(action: &'static str, path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |source| Self::Io { action, path: path.to_owned(), source }
+    }
+
+    pub(crate) fn checkpoint(path: &Path, reason: impl fmt::Display) -> Self {
+        Self::Checkpoint { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    /// A program's exit status: 2 for bad configuration, 128 plus the number of a signal, else 1.
+    pub fn exit_code(&self) -> u8 {
+        match self {
+            Self::Config(_) => 2,
+            Self::Interrupted { signal, .. } => u8::try_from(128 + signal).unwrap_or(1),
+            Self::Replica { source, .. } => source.exit_code(),
+            _ => 1,
+        }
+    }
+}
+
+/// Returns an [`Error::Config`] with the formatted message unless the condition holds.
+#[macro_export]
+macro_rules! ensure_config {
+    ($condition:expr, $($message:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::Config(format!($($message)+)));
+        }
+    }};
+}
+
+/// Refuses a count, named by its configuration `key`, that is zero or above `max`.
+pub fn check_count(key: &str, value: usize, max: usize) -> Result<()> {
+    ensure_config!((1..=max).contains(&value), "{key} must be between 1 and {max}, got {value}");
+    Ok(())
+}
+
+/// Turns a panic in `f` into an error.
+pub(crate) fn catch<T>(f: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(f)).unwrap_or_else(|panic| {
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Err(Error::Panic(text.unwrap_or("no message").to_owned()))
+    })
+}

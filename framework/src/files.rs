@@ -1,0 +1,70 @@
+//! Writing files so that a crash never leaves half of one.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use crate::{Error, Result};
+
+const PARTIAL_PREFIX: &str = ".partial-";
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn partial_file(path: &Path) -> io::Result<tempfile::NamedTempFile> {
+    if path.is_dir() {
+        return Err(io::ErrorKind::IsADirectory.into());
+    }
+    fs::create_dir_all(folder_of(path))?;
+    // Opened by hand, since `tempfile` would make it private to this user.
+    tempfile::Builder::new()
+        .prefix(PARTIAL_PREFIX)
+        .make_in(folder_of(path), |path| File::create_new(path))
+}
+
+/// Has `write` fill a temporary file, syncs it and renames it to `path`. On failure, whatever was
+/// at `path` is untouched.
+pub fn write_atomically(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
+) -> Result<()> {
+    let attempt = || {
+        let partial = partial_file(path)?;
+        let mut writer = BufWriter::with_capacity(1 << 16, partial.as_file());
+        write(&mut writer)?;
+        writer.flush()?;
+        drop(writer);
+        partial.as_file().sync_all()?;
+        partial.persist(path)?;
+        // Not every system can sync a folder, and the file is whole either way.
+        let _ = File::open(folder_of(path)).and_then(|folder| folder.sync_all());
+        Ok(())
+    };
+    attempt().map_err(Error::io("write", path))
+}
+
+pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
+    write_atomically(path, |file| file.write_all(text.as_bytes()))
+}
+
+/// Fails now, and not after hours of training, if `path` cannot be written.
+pub fn check_writable(path: &Path) -> Result<()> {
+    partial_file(path).map(drop).map_err(Error::io("write", path))
+}
+
+/// Removes what killed writers left in `folder`, which no one else may be writing to.
+pub(crate) fn remove_partial_files(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX) {
+            // A leftover only wastes space.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+/// Keeps a spreadsheet from running `text` as a formula.
+pub(crate) fn as_cell(text: &str) -> String {
+    let quote = if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
+    format!("{quote}{text}")
+}

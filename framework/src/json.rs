@@ -1,0 +1,103 @@
+//! Helpers for configuration and state held as JSON values.
+
+use std::fmt;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+pub(crate) fn to_value(value: &impl Serialize) -> Result<Value> {
+    // Through text, so that an f32 of 0.1 stays 0.1 and does not become 0.10000000149.
+    serde_json::to_string(value).and_then(|text| serde_json::from_str(&text)).map_err(Error::other)
+}
+
+pub(crate) fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    T::deserialize(value).map_err(Error::other)
+}
+
+pub(crate) fn to_yaml(value: &Value) -> Result<String> {
+    serde_saphyr::to_string(value).map_err(Error::other)
+}
+
+/// Every value that is not a filled map, under its dotted key.
+pub(crate) fn leaves(value: &Value) -> Vec<(String, &Value)> {
+    match value {
+        Value::Object(map) if !map.is_empty() => map
+            .iter()
+            .flat_map(|(key, value)| {
+                leaves(value).into_iter().map(move |(rest, leaf)| (join(key, &rest), leaf))
+            })
+            .collect(),
+        _ => vec![(String::new(), value)],
+    }
+}
+
+pub(crate) fn join(prefix: &str, key: &str) -> String {
+    let dot = if prefix.is_empty() || key.is_empty() { "" } else { "." };
+    format!("{prefix}{dot}{key}")
+}
+
+/// Says where two values differ, if they do. Keys that only one has are passed over, so that a
+/// setting added later does not lock out what was saved before it.
+pub(crate) fn differences(saved: &Value, current: &Value) -> Option<String> {
+    fn collect(key: &str, saved: &Value, current: &Value, found: &mut Vec<String>) {
+        match (saved, current) {
+            (Value::Object(saved), Value::Object(current)) => {
+                for (name, was) in saved {
+                    current.get(name).inspect(|now| collect(&join(key, name), was, now, found));
+                }
+            }
+            (Value::Array(saved), Value::Array(current)) if saved.len() == current.len() => {
+                for (index, (was, now)) in saved.iter().zip(current).enumerate() {
+                    collect(&join(key, &index.to_string()), was, now, found);
+                }
+            }
+            _ if saved != current => found.push(format!("{key} was {saved} and is now {current}")),
+            _ => {}
+        }
+    }
+    let mut found = Vec::new();
+    collect("", saved, current, &mut found);
+    (!found.is_empty()).then(|| abridged(&found, "; "))
+}
+
+/// The first few `items`, and how many more there are.
+pub(crate) fn abridged(items: &[impl fmt::Display], separator: &str) -> String {
+    const SHOWN: usize = 12;
+    let mut shown: Vec<_> = items.iter().take(SHOWN).map(ToString::to_string).collect();
+    if items.len() > SHOWN {
+        shown.push(format!("and {} more", items.len() - SHOWN));
+    }
+    shown.join(separator)
+}
+
+/// A float that survives JSON, which has no NaN or infinity, by writing those as text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(into = "NumberOrText", try_from = "NumberOrText")]
+pub(crate) struct Float(pub f64);
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum NumberOrText {
+    Number(f64),
+    Text(String),
+}
+
+impl From<Float> for NumberOrText {
+    fn from(Float(value): Float) -> Self {
+        if value.is_finite() { Self::Number(value) } else { Self::Text(value.to_string()) }
+    }
+}
+
+impl TryFrom<NumberOrText> for Float {
+    type Error = std::num::ParseFloatError;
+
+    fn try_from(value: NumberOrText) -> Result<Self, Self::Error> {
+        match value {
+            NumberOrText::Number(value) => Ok(Self(value)),
+            NumberOrText::Text(text) => text.parse().map(Self),
+        }
+    }
+}

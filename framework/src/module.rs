@@ -1,0 +1,124 @@
+use std::any::Any;
+
+use candle_core::Tensor;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::data::Batch;
+use crate::hooks::{Hook, declare_hooks, for_all_hooks};
+use crate::nn::VarBuilder;
+use crate::optim::Optimizers;
+use crate::{Error, Result, Run, Step};
+
+/// A model and how to train it: the one trait to implement.
+///
+/// It is built once for each replica. Replicas share their parameters and run their steps at the
+/// same time. Hooks that take a [`Run`] are called between steps, on the first replica only.
+pub trait LightningModule: Send + Sync + Sized + 'static {
+    /// The hyperparameters: they are logged, checkpointed, and set from the command line.
+    type Config: Serialize + DeserializeOwned;
+
+    /// What the loaders give and the steps take.
+    type Batch: Batch;
+
+    /// Builds the model, taking every parameter from `vb`.
+    fn new(config: &Self::Config, vb: VarBuilder) -> Result<Self>;
+
+    /// Returns the mean loss of one micro batch.
+    fn training_step(&self, batch: &Self::Batch, step: &mut Step) -> Result<Tensor>;
+
+    /// The optimizer, with any schedule and groups: `Adam::new(config.lr).into()`.
+    fn configure_optimizers(config: &Self::Config) -> Optimizers;
+
+    /// Logs the metrics of one validation batch.
+    fn validation_step(&self, _batch: &Self::Batch, _step: &mut Step) -> Result<()> {
+        Err(missing("validation_step"))
+    }
+
+    /// Logs the metrics of one test batch.
+    fn test_step(&self, _batch: &Self::Batch, _step: &mut Step) -> Result<()> {
+        Err(missing("test_step"))
+    }
+
+    /// Returns one batch's predictions, with the samples along the first axis.
+    fn predict_step(&self, _batch: &Self::Batch, _step: &mut Step) -> Result<Tensor> {
+        Err(missing("predict_step"))
+    }
+
+    /// Between a micro batch's `training_step` and its backward pass, on its replica.
+    fn on_before_backward(&self, _loss: &Tensor, _step: &mut Step) -> Result<()> {
+        Ok(())
+    }
+
+    /// After a micro batch's backward pass, on its replica.
+    fn on_after_backward(&self, _step: &mut Step) -> Result<()> {
+        Ok(())
+    }
+
+    for_all_hooks!(declare_hooks, &Self);
+}
+
+fn missing(method: &str) -> Error {
+    Error::Config(format!("the module has no {method}; implement it, or leave out the data for it"))
+}
+
+/// Which of a module's steps runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    Train,
+    Validate,
+    Test,
+    Predict,
+}
+
+impl Stage {
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::Train => "training_step",
+            Self::Validate => "validation_step",
+            Self::Test => "test_step",
+            Self::Predict => "predict_step",
+        }
+    }
+}
+
+/// The object-safe twin of [`LightningModule`], so that the Trainer is compiled once.
+pub(crate) trait AnyModule: Send + Sync {
+    /// The loss or the predictions, if the stage has any.
+    fn step(&self, stage: Stage, batch: &dyn Batch, step: &mut Step) -> Result<Option<Tensor>>;
+    fn before_backward(&self, loss: &Tensor, step: &mut Step) -> Result<()>;
+    fn after_backward(&self, step: &mut Step) -> Result<()>;
+    fn hook(&self, hook: Hook, run: &mut Run) -> Result<()>;
+}
+
+impl<M: LightningModule> AnyModule for M {
+    fn step(&self, stage: Stage, batch: &dyn Batch, step: &mut Step) -> Result<Option<Tensor>> {
+        let batch = (batch as &dyn Any)
+            .downcast_ref()
+            .expect("the Trainer's signatures match batches to modules");
+        match stage {
+            Stage::Train => self.training_step(batch, step).map(Some),
+            Stage::Validate => self.validation_step(batch, step).map(|()| None),
+            Stage::Test => self.test_step(batch, step).map(|()| None),
+            Stage::Predict => self.predict_step(batch, step).map(Some),
+        }
+    }
+
+    fn before_backward(&self, loss: &Tensor, step: &mut Step) -> Result<()> {
+        self.on_before_backward(loss, step)
+    }
+
+    fn after_backward(&self, step: &mut Step) -> Result<()> {
+        self.on_after_backward(step)
+    }
+
+    fn hook(&self, hook: Hook, run: &mut Run) -> Result<()> {
+        hook.call_module(self, run)
+    }
+}
+
+/// The module's type without its path or arguments.
+pub(crate) fn name_of<M>() -> &'static str {
+    let path = std::any::type_name::<M>().split('<').next().unwrap_or_default();
+    path.rsplit("::").next().unwrap_or(path)
+}

@@ -1,0 +1,155 @@
+//! What `configure_optimizers` returns.
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+use super::{Constant, Optimizer, Schedule};
+use crate::json::abridged;
+use crate::nn::Parameter;
+use crate::settings::settings;
+use crate::{Result, ensure_config};
+
+/// The optimizers of a module, usually one; any [`Optimizer`] or [`OptimizerConfig`] converts.
+///
+/// Several take turns within each update, as a GAN's do: `training_step` runs on the same batches
+/// for each, sees which in [`Step::optimizer_idx`](crate::Step::optimizer_idx), and trains only
+/// that one's parameters.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Optimizers(pub(crate) Vec<OptimizerConfig>);
+
+impl<O: Optimizer + 'static> From<O> for Optimizers {
+    fn from(optimizer: O) -> Self {
+        OptimizerConfig::new(optimizer).into()
+    }
+}
+
+impl From<OptimizerConfig> for Optimizers {
+    fn from(config: OptimizerConfig) -> Self {
+        Self(vec![config])
+    }
+}
+
+impl<const N: usize> From<[OptimizerConfig; N]> for Optimizers {
+    fn from(configs: [OptimizerConfig; N]) -> Self {
+        Self(configs.into())
+    }
+}
+
+/// An optimizer with its schedules and parameter groups.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OptimizerConfig {
+    pub(crate) optimizer: Box<dyn Optimizer>,
+    #[serde(default = "constant")]
+    pub(crate) scheduler: Box<dyn Schedule>,
+    #[serde(default = "constant")]
+    pub(crate) weight_decay_scheduler: Box<dyn Schedule>,
+    #[serde(default)]
+    pub(crate) param_groups: Vec<ParamGroup>,
+    #[serde(default)]
+    pub(crate) parameters: Vec<String>,
+}
+
+fn constant() -> Box<dyn Schedule> {
+    Box::new(Constant::new())
+}
+
+impl OptimizerConfig {
+    /// Its keys, which stand at the top level of a configuration with one optimizer.
+    pub(crate) const KEYS: [&str; 5] =
+        ["optimizer", "scheduler", "weight_decay_scheduler", "param_groups", "parameters"];
+
+    /// `optimizer` on all parameters, at a constant rate.
+    pub fn new(optimizer: impl Optimizer + 'static) -> Self {
+        Self {
+            optimizer: Box::new(optimizer),
+            scheduler: constant(),
+            weight_decay_scheduler: constant(),
+            param_groups: Vec::new(),
+            parameters: Vec::new(),
+        }
+    }
+
+    /// Multiplies the learning rate by a schedule.
+    pub fn scheduler(self, schedule: impl Schedule + 'static) -> Self {
+        Self { scheduler: Box::new(schedule), ..self }
+    }
+
+    /// Multiplies the weight decay by a schedule.
+    pub fn weight_decay_scheduler(self, schedule: impl Schedule + 'static) -> Self {
+        Self { weight_decay_scheduler: Box::new(schedule), ..self }
+    }
+
+    /// Adds a group. Every group that a parameter is in applies to it, in order.
+    pub fn group(mut self, group: ParamGroup) -> Self {
+        self.param_groups.push(group);
+        self
+    }
+
+    /// Trains only the parameters that match these [patterns](ParamGroup::named).
+    pub fn parameters(self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { parameters: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+}
+
+settings! {
+    /// Settings for the parameters that have certain names, or a certain rank.
+    pub struct ParamGroup {
+        /// Patterns as for [`Self::named`]; none means every name.
+        names: Vec<String> = Vec::new(),
+        /// Leaves out parameters with more dimensions than this.
+        up_to_rank: Option<usize> => usize = None,
+        /// Replaces the learning rate.
+        lr: Option<f64> => f64 = None,
+        /// Multiplies the learning rate.
+        lr_scale: f64 = 1.,
+        /// Replaces the weight decay.
+        weight_decay: Option<f64> => f64 = None,
+        /// Freezes the parameters, or thaws what an earlier group froze.
+        frozen: Option<bool> => bool = None,
+        /// Replaces the optimizer, with its rate and decay: for other betas, say.
+        optimizer: Option<Box<dyn Optimizer>> => Box<dyn Optimizer> = None,
+    }
+}
+
+impl ParamGroup {
+    /// The parameters that match any of `patterns`. A pattern is a name (`fc.bias`) or the name of
+    /// a layer (`encoder`), in which `*` stands for any text and `?` for one character.
+    pub fn named(patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self::default().names(patterns.into_iter().map(Into::into).collect())
+    }
+
+    /// The parameters with at most `rank` dimensions; 1 means gains and biases.
+    pub fn max_rank(rank: usize) -> Self {
+        Self::default().up_to_rank(rank)
+    }
+
+    pub(super) fn contains(&self, parameter: &Parameter) -> bool {
+        (self.names.is_empty() || matches_name(&self.names, parameter.name()))
+            && self.up_to_rank.is_none_or(|rank| parameter.tensor().rank() <= rank)
+    }
+}
+
+pub(crate) fn matches_name(patterns: &[String], name: &str) -> bool {
+    let layers = || name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]);
+    patterns
+        .iter()
+        .map(|pattern| WildMatch::new(pattern))
+        .any(|pattern| layers().any(|layer| pattern.matches(layer)))
+}
+
+/// A pattern that matches nothing is a typing mistake.
+pub(crate) fn check_patterns(patterns: &[String], parameters: &[Parameter]) -> Result<()> {
+    let names: Vec<_> = parameters.iter().map(Parameter::name).collect();
+    for pattern in patterns.chunks(1) {
+        let is_used = names.iter().any(|name| matches_name(pattern, name));
+        ensure_config!(
+            is_used,
+            "{:?} matches none of the parameters: {}",
+            pattern[0],
+            abridged(&names, ", ")
+        );
+    }
+    Ok(())
+}

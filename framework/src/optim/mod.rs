@@ -1,0 +1,142 @@
+//! Optimizers, schedules and parameter groups. All are plain data, so they can be set from YAML.
+//!
+//! ```
+//! use candle_lightning::optim::{AdamW, Cosine, OptimizerConfig, Optimizers, ParamGroup};
+//!
+//! let optimizers: Optimizers = OptimizerConfig::new(AdamW::new(3e-4).weight_decay(0.1))
+//!     .scheduler(Cosine::new().warmup_steps(100))
+//!     .group(ParamGroup::max_rank(1).weight_decay(0.))
+//!     .group(ParamGroup::named(["encoder"]).lr_scale(0.1))
+//!     .into();
+//! ```
+
+mod adam;
+mod config;
+mod plateau;
+pub(crate) mod reduce;
+mod rmsprop;
+mod schedule;
+mod sgd;
+pub(crate) mod updater;
+
+use std::fmt::Debug;
+
+pub use adam::{Adam, AdamW, Lamb};
+use candle_core::Tensor;
+pub use config::{OptimizerConfig, Optimizers, ParamGroup};
+pub(crate) use config::{check_patterns, matches_name};
+use dyn_clone::DynClone;
+pub use plateau::ReduceOnPlateau;
+pub use reduce::ClipAlgorithm;
+pub use rmsprop::RmsProp;
+pub use schedule::{
+    Constant, Cosine, Exponential, Interval, Linear, OneCycle, Schedule, StepDecay, Timeline,
+};
+pub use sgd::Sgd;
+
+use crate::{Result, ensure_config, nn};
+
+/// A rule that changes weights. It holds only settings: the Trainer keeps its state, by parameter
+/// name, and calls it on several threads with a [`Shard`] of a parameter at a time.
+#[typetag::serde(tag = "type")]
+pub trait Optimizer: Debug + DynClone + Send + Sync {
+    /// The learning rate before any schedule or group changes it.
+    fn base_lr(&self) -> f64;
+
+    /// The weight decay before any schedule or group changes it.
+    fn base_weight_decay(&self) -> f64 {
+        0.
+    }
+
+    /// Refuses senseless settings.
+    fn validate(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// What it keeps for every weight. Each starts at zero.
+    fn state_names(&self) -> Vec<&'static str> {
+        Vec::new()
+    }
+
+    /// Updates a shard. A rule that needs sums over the whole parameter, such as norms, returns
+    /// this shard's share of them instead, and changes the weights in [`Self::finish`].
+    fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]>;
+
+    /// The second pass, with the totals of what [`Self::update`] returned.
+    fn finish(&self, _step: &UpdateStep, _totals: [f64; 2], _shard: &mut Shard) {}
+
+    /// The setting that a schedule of the momentum changes, if there is one.
+    fn momentum_mut(&mut self) -> Option<&mut f64> {
+        None
+    }
+}
+
+dyn_clone::clone_trait_object!(Optimizer);
+
+/// The values for one update of one parameter, after schedules and groups.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct UpdateStep {
+    /// The learning rate.
+    pub lr: f64,
+    /// The weight decay.
+    pub weight_decay: f64,
+    /// How many updates this parameter has had, counting this one.
+    pub count: u64,
+}
+
+/// Matching slices of a parameter, its gradient and its state.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Shard<'a> {
+    /// The weights.
+    pub weights: &'a mut [f32],
+    /// The reduced and clipped gradient, which the optimizer may overwrite.
+    pub gradient: &'a mut [f32],
+    /// In the order of [`Optimizer::state_names`].
+    pub state: Vec<&'a mut [f32]>,
+}
+
+/// Sets `follower` to `momentum · follower + (1 - momentum) · leader`, in place: the step of a
+/// moving average, or of a teacher that follows its student. They must not share storage.
+pub fn follow(follower: &Tensor, leader: &Tensor, momentum: f64) -> Result<()> {
+    let (dims, leader_dims) = (follower.dims(), leader.dims());
+    ensure_config!(
+        dims == leader_dims,
+        "a tensor of {dims:?} cannot follow one of {leader_dims:?}"
+    );
+    let storage = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
+    ensure_config!(storage(follower) != storage(leader), "a tensor cannot follow itself");
+    let blend = |leader: &[f32]| {
+        nn::with_slices_mut(&[follower], |mut slices| {
+            let chunk = nn::parallel::items_per_task(leader.len(), 1);
+            nn::parallel::for_each(
+                slices[0].chunks_mut(chunk).zip(leader.chunks(chunk)),
+                |(follower, leader)| {
+                    let share = (1. - momentum) as f32;
+                    follower
+                        .iter_mut()
+                        .zip(leader)
+                        .for_each(|(value, target)| *value += share * (target - *value));
+                },
+            );
+        })
+    };
+    Ok(nn::with_slice(leader, blend)??)
+}
+
+fn check_non_negative(key: &str, value: f64) -> Result<()> {
+    ensure_config!(
+        value.is_finite() && value >= 0.,
+        "{key} must be a number from 0 up, got {value}"
+    );
+    Ok(())
+}
+
+fn check_decay_rate(key: &str, value: f64) -> Result<()> {
+    ensure_config!(
+        (0.0..1.0).contains(&value),
+        "{key} must be at least 0 and below 1, got {value}"
+    );
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Summing and clipping gradients, on all threads.
+
+use serde::{Deserialize, Serialize};
+
+use crate::nn::update::{sum_and_scale, sum_of_squares};
+use crate::nn::{Gradients, parallel};
+
+/// How `gradient_clip_val` limits the gradient.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClipAlgorithm {
+    /// Scales it down so that one Euclidean norm over all parameters is at most the value.
+    #[default]
+    Norm,
+    /// Clamps each element.
+    Value,
+}
+
+/// Deals pieces of tensors out to tasks. A large tensor is cut evenly, as the kernels that wrote
+/// its gradient cut it, so that each core finds its piece in its cache.
+pub(super) struct Hands<T> {
+    hands: Vec<Vec<T>>,
+    next: usize,
+}
+
+impl<T: Send> Hands<T> {
+    const SMALLEST_CUT: usize = 4096;
+
+    pub fn for_elements(elements: usize) -> Self {
+        Self { hands: (0..parallel::task_count(elements)).map(|_| Vec::new()).collect(), next: 0 }
+    }
+
+    pub fn piece_len(&self, len: usize) -> usize {
+        len.div_ceil(self.hands.len()).next_multiple_of(16).max(Self::SMALLEST_CUT)
+    }
+
+    pub fn deal(&mut self, pieces: impl ExactSizeIterator<Item = T>) {
+        let first = if pieces.len() == self.hands.len() { 0 } else { self.next };
+        self.next += pieces.len();
+        let tasks = self.hands.len();
+        (first..).zip(pieces).for_each(|(hand, piece)| self.hands[hand % tasks].push(piece));
+    }
+
+    pub fn map<R: Send>(&mut self, f: impl Fn(&mut T) -> R + Sync) -> impl Iterator<Item = R> {
+        parallel::map(&mut self.hands, |hand| hand.iter_mut().map(&f).collect::<Vec<_>>())
+            .into_iter()
+            .flatten()
+    }
+}
+
+/// Applies `f` to pieces of the gradients in `first`, with the same pieces of the `others`.
+fn sum_over_pieces(
+    first: &mut Gradients,
+    others: &mut [Gradients],
+    f: impl Fn(&mut [f32], &[&[f32]]) -> f64 + Sync,
+) -> f64 {
+    let mut hands = Hands::for_elements(first.iter_mut().flatten().map(|sum| sum.len()).sum());
+    let mut others: Vec<_> = others.iter_mut().map(Gradients::iter_mut).collect();
+    for sum in first.iter_mut() {
+        let terms: Vec<&[f32]> = others
+            .iter_mut()
+            .filter_map(|other| other.next().flatten().map(|term| &*term))
+            .collect();
+        let Some(sum) = sum else { continue };
+        let len = hands.piece_len(sum.len());
+        let terms_from =
+            |piece: usize| terms.iter().map(|&term| &term[piece * len..]).collect::<Vec<_>>();
+        hands.deal(sum.chunks_mut(len).enumerate().map(|(piece, sum)| (sum, terms_from(piece))));
+    }
+    hands.map(|(sum, terms)| f(sum, terms)).sum()
+}
+
+/// Leaves the sum of all gradients, times `scale`, in the first, and returns its norm.
+pub(crate) fn reduce(gradients: &mut [Gradients], scale: f64) -> f64 {
+    let Some((first, others)) = gradients.split_first_mut() else { return 0. };
+    others.iter_mut().for_each(|other| first.adopt(other));
+    let squares = sum_over_pieces(first, others, |sum, terms| {
+        if scale != 1. || !terms.is_empty() {
+            sum_and_scale(sum, terms, scale);
+        }
+        sum_of_squares(sum)
+    });
+    squares.sqrt()
+}
+
+/// Limits a gradient whose norm is `norm`, with PyTorch's formulas.
+pub(crate) fn clip(gradients: &mut Gradients, algorithm: ClipAlgorithm, limit: f64, norm: f64) {
+    let scale = limit / (norm + 1e-6);
+    if algorithm == ClipAlgorithm::Norm && scale >= 1. {
+        return;
+    }
+    sum_over_pieces(gradients, &mut [], |gradient, _| {
+        match algorithm {
+            ClipAlgorithm::Norm => sum_and_scale(gradient, &[], scale),
+            ClipAlgorithm::Value => gradient
+                .iter_mut()
+                .for_each(|value| *value = value.clamp(-limit as f32, limit as f32)),
+        }
+        0.
+    });
+}

@@ -1,0 +1,73 @@
+use super::{Optimizer, Shard, UpdateStep, check_non_negative};
+use crate::nn::update::SgdRule;
+use crate::settings::settings;
+use crate::{Result, ensure_config};
+
+settings! {
+    /// Stochastic gradient descent, as in PyTorch. Its type is `sgd`.
+    pub struct Sgd {
+        /// The learning rate.
+        lr: f64 = 1e-3,
+        /// The share of the velocity that is kept; 0 by default.
+        momentum: f64 = 0.,
+        /// The share of each gradient after the first that stays out of the velocity; 0 by default.
+        dampening: f64 = 0.,
+        /// The multiple of the weight that is added to its gradient; 0 by default.
+        weight_decay: f64 = 0.,
+        /// Whether to use Nesterov's momentum.
+        nesterov: bool = false,
+    }
+}
+
+impl Sgd {
+    /// Plain gradient descent at this rate.
+    pub fn new(lr: f64) -> Self {
+        Self::default().lr(lr)
+    }
+}
+
+#[typetag::serde(name = "sgd")]
+impl Optimizer for Sgd {
+    fn base_lr(&self) -> f64 {
+        self.lr
+    }
+
+    fn base_weight_decay(&self) -> f64 {
+        self.weight_decay
+    }
+
+    fn validate(&self) -> Result<()> {
+        check_non_negative("optimizer.momentum", self.momentum)?;
+        check_non_negative("optimizer.dampening", self.dampening)?;
+        ensure_config!(
+            self.momentum > 0. || self.dampening == 0.,
+            "optimizer.dampening needs a momentum"
+        );
+        ensure_config!(
+            !self.nesterov || (self.momentum > 0. && self.dampening == 0.),
+            "optimizer.nesterov needs a momentum and no dampening"
+        );
+        Ok(())
+    }
+
+    fn state_names(&self) -> Vec<&'static str> {
+        if self.momentum > 0. { vec!["momentum_buffer"] } else { Vec::new() }
+    }
+
+    fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
+        let (&UpdateStep { lr, weight_decay, count }, &Self { momentum, nesterov, .. }) =
+            (step, self);
+        let dampening = if count == 1 { 0. } else { self.dampening };
+        let velocity = shard.state.first_mut().map(|velocity| &mut **velocity);
+        SgdRule { lr, weight_decay, momentum, dampening, nesterov }.apply(
+            shard.weights,
+            shard.gradient,
+            velocity,
+        );
+        None
+    }
+
+    fn momentum_mut(&mut self) -> Option<&mut f64> {
+        Some(&mut self.momentum)
+    }
+}

@@ -1,0 +1,208 @@
+//! What a module's step can ask and tell.
+
+use candle_core::{Device, Tensor};
+
+use crate::metrics::{self, Entry, Metric, Reduce};
+use crate::nn::{self, Rng};
+use crate::{Error, Result};
+
+/// The context of one micro batch.
+#[derive(Debug)]
+pub struct Step {
+    pub(crate) place: Place,
+    pub(crate) weight: f64,
+    pub(crate) is_skipped: bool,
+    is_training: bool,
+    logs: Vec<Logged>,
+}
+
+/// Which micro batch a step works on.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Place {
+    pub epoch: usize,
+    pub global_step: usize,
+    pub batch_idx: usize,
+    pub optimizer_idx: usize,
+    pub dataloader_idx: usize,
+    pub replica: usize,
+}
+
+impl Step {
+    pub(crate) fn new(place: Place, batch_size: usize, is_training: bool) -> Self {
+        Self { place, weight: batch_size as f64, is_skipped: false, is_training, logs: Vec::new() }
+    }
+
+    /// Logs a number, a tensor with one element, or a [`Metric`]. Values of one name are merged
+    /// over micro batches and replicas: for each update in training, and for the epoch otherwise.
+    ///
+    /// ```
+    /// # fn example(step: &mut candle_lightning::Step) -> candle_lightning::Result<()> {
+    /// step.log("train_loss", 0.25)?.on_epoch(true).prog_bar(true);
+    /// # Ok(()) }
+    /// ```
+    pub fn log(&mut self, name: &str, value: impl Loggable) -> Result<&mut Logged> {
+        check_name(name)?;
+        let (value, on_step) = (value.into_value(name)?, self.is_training);
+        let name = name.to_owned();
+        self.logs.push(Logged {
+            name,
+            value,
+            reduce: Reduce::Mean,
+            on_step,
+            on_epoch: !on_step,
+            prog_bar: false,
+        });
+        Ok(self.logs.last_mut().expect("one was just pushed"))
+    }
+
+    /// Weights this micro batch's gradient and logged means by `weight` instead of by its size: by
+    /// its tokens, say, when the loss is a mean over those.
+    pub fn set_weight(&mut self, weight: f64) -> Result<()> {
+        if !(weight.is_finite() && weight >= 0.) {
+            return Err(Error::Training(format!(
+                "a step's weight must be a number from 0 up, got {weight}"
+            )));
+        }
+        self.weight = weight;
+        Ok(())
+    }
+
+    /// Leaves this micro batch out of the gradient: `return step.skip();`. What it logged counts.
+    pub fn skip(&mut self) -> Result<Tensor> {
+        self.is_skipped = true;
+        Ok(Tensor::new(0f32, &Device::Cpu)?)
+    }
+
+    /// A new random generator, which depends on the seed and on the micro batch's place in the run
+    /// but not on the strategy. Use it instead of `Tensor::randn`, which cannot be seeded.
+    pub fn rng(&mut self) -> Rng {
+        nn::context::fork_rng()
+    }
+
+    /// The epoch, from 0.
+    pub fn current_epoch(&self) -> usize {
+        self.place.epoch
+    }
+
+    /// The updates so far.
+    pub fn global_step(&self) -> usize {
+        self.place.global_step
+    }
+
+    /// The number of this micro batch in its epoch, counted over all replicas.
+    pub fn batch_idx(&self) -> usize {
+        self.place.batch_idx
+    }
+
+    /// Whose turn it is, among several [optimizers](crate::optim::Optimizers).
+    pub fn optimizer_idx(&self) -> usize {
+        self.place.optimizer_idx
+    }
+
+    /// Which of several evaluation loaders the batch is from.
+    pub fn dataloader_idx(&self) -> usize {
+        self.place.dataloader_idx
+    }
+
+    /// The replica that runs this step.
+    pub fn replica(&self) -> usize {
+        self.place.replica
+    }
+
+    pub(crate) fn into_logs(self) -> Vec<(String, Entry)> {
+        let entry = |Logged { name, value, reduce, on_step, on_epoch, prog_bar }| {
+            let metric = match value {
+                sealed::Value::Number(number) => Metric::reduced(number, reduce, self.weight),
+                sealed::Value::Metric(metric) => metric,
+            };
+            (name, Entry { metric, on_step, on_epoch, prog_bar })
+        };
+        self.logs.into_iter().map(entry).collect()
+    }
+}
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    let is_reserved = matches!(name, "" | "step" | "epoch");
+    if is_reserved || name.len() > 1024 || name.contains(char::is_control) {
+        return Err(Error::other(format!(
+            "cannot log under {name:.80?}: a name has 1 to 1024 bytes, no control characters, and is not \"step\" or \"epoch\""
+        )));
+    }
+    Ok(())
+}
+
+/// The options of a value that has just been logged.
+#[derive(Debug)]
+pub struct Logged {
+    name: String,
+    value: sealed::Value,
+    reduce: Reduce,
+    on_step: bool,
+    on_epoch: bool,
+    prog_bar: bool,
+}
+
+impl Logged {
+    /// Whether to report it for each update or evaluation batch; by default only in training.
+    pub fn on_step(&mut self, on_step: bool) -> &mut Self {
+        self.on_step = on_step;
+        self
+    }
+
+    /// Whether to report it for the epoch; by default only outside training. With both, loggers
+    /// get `NAME_step` and `NAME_epoch`.
+    pub fn on_epoch(&mut self, on_epoch: bool) -> &mut Self {
+        self.on_epoch = on_epoch;
+        self
+    }
+
+    /// Whether to show it in the progress bar.
+    pub fn prog_bar(&mut self, prog_bar: bool) -> &mut Self {
+        self.prog_bar = prog_bar;
+        self
+    }
+
+    /// How numbers are merged; by their weighted mean by default. A [`Metric`] has its own way.
+    pub fn reduce(&mut self, reduce: Reduce) -> &mut Self {
+        self.reduce = reduce;
+        self
+    }
+}
+
+/// What [`Step::log`] takes: a number, a tensor with one element, or a [`Metric`].
+pub trait Loggable: sealed::IntoValue {}
+
+impl<T: sealed::IntoValue> Loggable for T {}
+
+mod sealed {
+    use super::{Metric, Result, Tensor, metrics};
+
+    #[derive(Debug)]
+    pub enum Value {
+        Number(f64),
+        Metric(Metric),
+    }
+
+    pub trait IntoValue {
+        fn into_value(self, name: &str) -> Result<Value>;
+    }
+
+    macro_rules! impl_into_value {
+        ($($type:ty => |$value:ident, $name:pat_param| $body:expr),+) => {$(
+            impl IntoValue for $type {
+                fn into_value(self, $name: &str) -> Result<Value> {
+                    let $value = self;
+                    Ok($body)
+                }
+            }
+        )+};
+    }
+    impl_into_value!(
+        f64 => |number, _| Value::Number(number),
+        f32 => |number, _| Value::Number(number.into()),
+        usize => |count, _| Value::Number(count as f64),
+        Metric => |metric, _| Value::Metric(metric),
+        Tensor => |tensor, name| Value::Number(metrics::scalar(name, &tensor)?),
+        &Tensor => |tensor, name| Value::Number(metrics::scalar(name, tensor)?)
+    );
+}

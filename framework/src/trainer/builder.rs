@@ -1,0 +1,255 @@
+//! The Trainer's configuration, and the builder that fills it in.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Trainer;
+use super::values::{Count, Every, Limit, NonFinite, Precision, Resume, Seed, Time, TrialSteps};
+use crate::callbacks::ModelCheckpoint;
+use crate::loggers::{CsvLogger, Logger, TensorBoardLogger};
+use crate::optim::{ClipAlgorithm, Optimizers};
+use crate::strategy::Strategy;
+use crate::{Callback, Result, SingleDevice, check_count, ensure_config};
+
+/// Defines the `trainer` section, a builder method for each key, and the keys' help. A key is
+/// `name: Type = default, (argument: Type) => value`.
+macro_rules! trainer_settings {
+    ($($(#[doc = $doc:literal])+ $key:ident: $type:ty = $default:expr, ($name:ident: $argument:ty) => $value:expr;)+) => {
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub(crate) struct Settings {
+            $(pub $key: $type,)+
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($key: $default,)+ }
+            }
+        }
+
+        impl Settings {
+            pub const HELP: &[(&str, &str)] = &[$((concat!("trainer.", stringify!($key)), concat!($($doc),+)),)+];
+        }
+
+        impl TrainerBuilder {
+            $(
+                $(#[doc = $doc])+
+                pub fn $key(mut self, $name: $argument) -> Self {
+                    self.trainer.$key = $value;
+                    self
+                }
+            )+
+        }
+    };
+}
+
+trainer_settings! {
+    /// Ends the run after this many epochs; 1,000 if there is no other limit.
+    max_epochs: Option<Count> = None, (epochs: impl Into<Count>) => Some(epochs.into());
+    /// Ends the run after this many updates.
+    max_steps: Count = Count::UNLIMITED, (steps: impl Into<Count>) => steps.into();
+    /// Ends the run after this long, resumes included.
+    max_time: Option<Time> = None, (time: Duration) => Some(time.into());
+    /// Postpones early stopping until this many epochs are done.
+    min_epochs: usize = 0, (epochs: usize) => epochs;
+    /// Postpones early stopping until this many updates are done.
+    min_steps: usize = 0, (steps: usize) => steps;
+    /// The seed of initialisation, data order, augmentation and dropout.
+    seed: Seed = Seed::Fixed(0), (seed: impl Into<Seed>) => seed.into();
+    /// Runs go to `lightning_logs/version_N` in this folder.
+    root_dir: PathBuf = ".".into(), (dir: impl Into<PathBuf>) => dir.into();
+    /// The compute threads; by default one for each core that the process may use.
+    threads: Option<usize> = None, (threads: usize) => Some(threads);
+    /// The number formats of computing and of updating.
+    precision: Precision = Precision::Full, (precision: Precision) => precision;
+    /// How much of the training data makes an epoch.
+    limit_train_batches: Limit = Limit::Fraction(1.), (limit: Limit) => limit;
+    /// How much of the validation data to use; 0 turns validation off.
+    limit_val_batches: Limit = Limit::Fraction(1.), (limit: Limit) => limit;
+    /// How much of the test data to use.
+    limit_test_batches: Limit = Limit::Fraction(1.), (limit: Limit) => limit;
+    /// How much of the data to predict on.
+    limit_predict_batches: Limit = Limit::Fraction(1.), (limit: Limit) => limit;
+    /// Limits training and validation to this much, and turns shuffling off.
+    overfit_batches: Limit = Limit::Batches(0), (limit: Limit) => limit;
+    /// A trial of this many updates and evaluation batches, with a gradient check and no files.
+    fast_dev_run: TrialSteps = TrialSteps(0), (steps: usize) => TrialSteps(steps);
+    /// Whether `fast_dev_run` checks gradients; turn it off if the model cuts some on purpose.
+    check_gradients: bool = true, (check: bool) => check;
+    /// How often to validate: a share of an epoch, a number of updates, or a time.
+    val_check_interval: Every = Every::Fraction(1.), (every: Every) => every;
+    /// Validates only in every nth epoch. With none, an interval in updates runs across epochs.
+    check_val_every_n_epoch: Option<usize> = Some(1), (epochs: Option<usize>) => epochs;
+    /// The validation batches to try before training.
+    num_sanity_val_steps: Count = 2.into(), (batches: impl Into<Count>) => batches.into();
+    /// Loggers get the values of every nth update.
+    log_every_n_steps: usize = 50, (steps: usize) => steps;
+    /// Clips the gradient of each update to this; 0 does not.
+    gradient_clip_val: Option<f64> = None, (limit: f64) => Some(limit);
+    /// Clips by `norm` or by `value`.
+    gradient_clip_algorithm: ClipAlgorithm = ClipAlgorithm::Norm, (algorithm: ClipAlgorithm) => algorithm;
+    /// On a loss or gradient that is not finite: `error` or `skip`.
+    on_non_finite: NonFinite = NonFinite::Error, (action: NonFinite) => action;
+    /// Lets trainable parameters go without a gradient in the first update.
+    allow_unused_parameters: bool = false, (allow: bool) => allow;
+    /// All callbacks.
+    callbacks: Vec<Box<dyn Callback>> = Vec::new(), (callbacks: Vec<Box<dyn Callback>>) => callbacks;
+    /// All loggers.
+    loggers: Vec<Box<dyn Logger>> = vec![Box::new(TensorBoardLogger::new()), Box::new(CsvLogger::new())],
+        (loggers: Vec<Box<dyn Logger>>) => loggers;
+    /// Whether to save checkpoints.
+    enable_checkpointing: bool = true, (enable: bool) => enable;
+    /// Whether to show progress on standard error.
+    enable_progress_bar: bool = true, (enable: bool) => enable;
+    /// Whether to print the model's layers.
+    enable_model_summary: bool = true, (enable: bool) => enable;
+    /// Whether to report where the time went, and write `trace.json` for Perfetto or Chrome.
+    profiler: bool = false, (enable: bool) => enable;
+    /// Whether SIGINT and SIGTERM save and stop `fit`, and SIGUSR1 saves.
+    handle_signals: bool = true, (enable: bool) => enable;
+    /// Whether SIGUSR1 also requeues the SLURM job and stops.
+    slurm_requeue: bool = false, (enable: bool) => enable;
+    /// Whether to tune the allocator and Candle's thread pools for this process.
+    tune_process: bool = true, (enable: bool) => enable;
+}
+
+/// The settings of a [`Trainer`]. It is serde data too: the `trainer`, `strategy` and `checkpoint`
+/// sections of a configuration, and its paths.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[must_use]
+pub struct TrainerBuilder {
+    pub(crate) trainer: Settings,
+    pub(crate) strategy: Box<dyn Strategy>,
+    pub(crate) checkpoint: ModelCheckpoint,
+    pub(crate) weights: Option<PathBuf>,
+    pub(crate) resume: Option<Resume>,
+    pub(crate) export: Option<PathBuf>,
+    pub(crate) summary: Option<PathBuf>,
+    #[serde(skip)]
+    pub(crate) optimizers: Option<Optimizers>,
+    /// The command line's `data` section, for the record.
+    #[serde(skip)]
+    pub(crate) data: Option<serde_json::Value>,
+}
+
+impl Default for TrainerBuilder {
+    fn default() -> Self {
+        Self {
+            trainer: Settings::default(),
+            strategy: Box::new(SingleDevice::new()),
+            checkpoint: ModelCheckpoint::new(),
+            weights: None,
+            resume: None,
+            export: None,
+            summary: None,
+            optimizers: None,
+            data: None,
+        }
+    }
+}
+
+impl TrainerBuilder {
+    /// How to run the module; [`SingleDevice`] by default.
+    pub fn strategy(self, strategy: impl Strategy + 'static) -> Self {
+        Self { strategy: Box::new(strategy), ..self }
+    }
+
+    /// Adds a callback. A [`ModelCheckpoint`] takes the place of the default one.
+    pub fn callback(mut self, callback: impl Callback) -> Self {
+        self.trainer.callbacks.push(Box::new(callback));
+        self
+    }
+
+    /// Adds a logger.
+    pub fn logger(mut self, logger: impl Logger + 'static) -> Self {
+        self.trainer.loggers.push(Box::new(logger));
+        self
+    }
+
+    /// When to save, and what to keep.
+    pub fn checkpoint(self, checkpoint: ModelCheckpoint) -> Self {
+        Self { checkpoint, ..self }
+    }
+
+    /// Overrides the module's `configure_optimizers`.
+    pub fn optimizers(self, optimizers: impl Into<Optimizers>) -> Self {
+        Self { optimizers: Some(optimizers.into()), ..self }
+    }
+
+    /// Starts from the weights in this safetensors file or checkpoint, which must fit exactly.
+    pub fn weights(self, path: impl Into<PathBuf>) -> Self {
+        Self { weights: Some(path.into()), ..self }
+    }
+
+    /// Carries on from a checkpoint: a path, or `"last"`.
+    pub fn resume(self, from: impl Into<Resume>) -> Self {
+        Self { resume: Some(from.into()), ..self }
+    }
+
+    /// Writes the weights and buffers to this safetensors file at the end.
+    pub fn export(self, path: impl Into<PathBuf>) -> Self {
+        Self { export: Some(path.into()), ..self }
+    }
+
+    /// Writes the step, the speed and the metrics to this JSON file at the end.
+    pub fn summary(self, path: impl Into<PathBuf>) -> Self {
+        Self { summary: Some(path.into()), ..self }
+    }
+
+    /// Checks the settings.
+    pub fn build(self) -> Result<Trainer> {
+        let settings = &self.trainer;
+        self.strategy.batching()?;
+        self.checkpoint.validate()?;
+        settings.validate()?;
+        ensure_config!(
+            settings.fast_dev_run.0 == 0 || self.resume.is_none(),
+            "trainer.fast_dev_run cannot resume"
+        );
+        let has_checkpoints = self.has_custom_checkpoint()?
+            || super::plan::any_of::<ModelCheckpoint>(&settings.callbacks).count() > 0;
+        ensure_config!(
+            settings.enable_checkpointing || !has_checkpoints,
+            "checkpoints are configured, but trainer.enable_checkpointing is off"
+        );
+        if settings.tune_process {
+            crate::nn::tune_process();
+        }
+        Ok(Trainer { config: self })
+    }
+
+    pub(super) fn has_custom_checkpoint(&self) -> Result<bool> {
+        Ok(crate::json::to_value(&self.checkpoint)?
+            != crate::json::to_value(&ModelCheckpoint::new())?)
+    }
+}
+
+impl Settings {
+    fn validate(&self) -> Result<()> {
+        self.threads.map_or(Ok(()), |threads| check_count("trainer.threads", threads, 1024))?;
+        check_count("trainer.log_every_n_steps", self.log_every_n_steps, u32::MAX as usize)?;
+        self.check_val_every_n_epoch.map_or(Ok(()), |n| {
+            check_count("trainer.check_val_every_n_epoch", n, u32::MAX as usize)
+        })?;
+        let clip = self.gradient_clip_val.unwrap_or(0.);
+        ensure_config!(clip >= 0., "trainer.gradient_clip_val must be at least 0, got {clip}");
+        let is_interval = match self.val_check_interval {
+            Every::Fraction(share) => 0. < share && share <= 1.,
+            Every::Steps(steps) => steps > 0,
+            Every::Time(time) => !time.is_zero(),
+        };
+        ensure_config!(
+            is_interval,
+            "trainer.val_check_interval must be above 0; to turn validation off, set limit_val_batches to 0"
+        );
+        ensure_config!(
+            !self.slurm_requeue || (self.handle_signals && self.enable_checkpointing),
+            "trainer.slurm_requeue needs trainer.handle_signals and trainer.enable_checkpointing"
+        );
+        super::plan::any_of::<ModelCheckpoint>(&self.callbacks)
+            .try_for_each(ModelCheckpoint::validate)
+    }
+}

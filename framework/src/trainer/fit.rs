@@ -1,0 +1,193 @@
+//! The training loop.
+
+use std::time::{Duration, Instant};
+
+use super::builder::Settings;
+use super::evaluate::start_feeds;
+use super::guards::Guards;
+use super::logs::Span;
+use super::plan::{Plan, Rhythm};
+use super::progress::Phase;
+use super::run::{Activity, Stop};
+use super::saving::Saver;
+use super::session::Session;
+use super::signals;
+use crate::checkpoint::Checkpoint;
+use crate::data::loader::{Feed, Loader};
+use crate::hooks::Hook;
+use crate::metrics::Tally;
+use crate::module::Stage;
+use crate::{Error, Result, console};
+
+pub(super) struct Fit<'a> {
+    pub session: Session,
+    pub settings: &'a Settings,
+    pub plan: Plan,
+    pub train: Feed,
+    pub val_loaders: Vec<Loader>,
+    pub val: Vec<Feed>,
+    pub epoch_metrics: Tally,
+    pub guards: Guards,
+    pub saver: Saver,
+    pub validated: Instant,
+}
+
+impl Fit<'_> {
+    pub fn run(&mut self, checkpoint: Option<Checkpoint>) -> Result<()> {
+        self.session.fire(Hook::setup)?;
+        self.session.fire(Hook::on_fit_start)?;
+        match checkpoint {
+            Some(checkpoint) => self.restore(checkpoint)?,
+            None => self.check_sanity()?,
+        }
+        self.session.run.started = Instant::now();
+        self.session.bar.start(&self.session.run, self.plan.total_steps, self.plan.max_time);
+        self.session.fire_and_log(Hook::on_train_start)?;
+
+        loop {
+            self.save_requested()?;
+            self.heed_signals()?;
+            let progress = &self.session.run.progress;
+            match progress.phase {
+                _ if progress.is_validation_due => self.validate()?,
+                Phase::Exhausted => self.end_epoch()?,
+                _ if self.is_done() => break,
+                Phase::NotStarted | Phase::Ended => self.start_epoch()?,
+                Phase::Training => self.update()?,
+            }
+        }
+
+        self.close()?;
+        self.session.fire_and_log(Hook::on_fit_end)
+    }
+
+    fn is_done(&self) -> bool {
+        let (run, plan, settings) = (&self.session.run, &self.plan, self.settings);
+        let (epochs, steps) = (run.progress.completed_epochs(), run.progress.global_step);
+        let may_stop = epochs >= settings.min_epochs && steps >= settings.min_steps;
+        epochs >= plan.max_epochs
+            || steps >= plan.max_steps
+            || run.requests.stop >= if may_stop { Stop::AfterMinimums } else { Stop::Now }
+            || (plan.max_time < Duration::MAX && run.elapsed() >= plan.max_time)
+    }
+
+    fn check_sanity(&mut self) -> Result<()> {
+        let batches = self.settings.num_sanity_val_steps.or_max();
+        if batches == 0 || self.val_loaders.is_empty() || self.settings.is_trial() {
+            return Ok(());
+        }
+        let mut loaders = self.val_loaders.clone();
+        loaders.iter_mut().for_each(|loader| loader.limit = loader.limit.min(batches));
+        let mut feeds = start_feeds(&loaders, self.session.replicas.seed)?;
+        self.session.run.activity = Activity::SanityCheck;
+        self.session.fire(Hook::on_sanity_check_start)?;
+        self.session.evaluate(Stage::Validate, &mut feeds, &mut |_, _| Ok(()))?;
+        self.session.fire(Hook::on_sanity_check_end)?;
+        self.session.run.activity = Activity::Training;
+        Ok(())
+    }
+
+    fn start_epoch(&mut self) -> Result<()> {
+        self.session.run.progress.start_epoch();
+        self.session.run.revision += 1;
+        self.session.fire_and_log(Hook::on_train_epoch_start)
+    }
+
+    /// Whether the update that has just been counted is followed by a validation.
+    pub fn is_validation_due(&self) -> bool {
+        let progress = &self.session.run.progress;
+        let every = self
+            .settings
+            .check_val_every_n_epoch
+            .filter(|_| !self.settings.is_trial())
+            .unwrap_or(1);
+        (progress.epoch + 1).is_multiple_of(every)
+            && self.plan.validation.is_some_and(|rhythm| match rhythm {
+                Rhythm::EpochEnd => progress.phase == Phase::Exhausted,
+                Rhythm::WithinEpoch(steps) => progress.epoch_steps.is_multiple_of(steps),
+                Rhythm::AcrossEpochs(steps) => progress.global_step.is_multiple_of(steps),
+                Rhythm::Time(time) => self.validated.elapsed() >= time,
+            })
+    }
+
+    /// If a signal breaks it off, it is still due and starts over.
+    fn validate(&mut self) -> Result<()> {
+        if self.val.is_empty() {
+            self.val = start_feeds(&self.val_loaders, self.session.replicas.seed)?;
+        }
+        if !self.session.evaluate(Stage::Validate, &mut self.val, &mut |_, _| Ok(()))? {
+            self.val.clear();
+        }
+        self.validated = Instant::now();
+        Ok(())
+    }
+
+    fn end_epoch(&mut self) -> Result<()> {
+        let run = &mut self.session.run;
+        run.logs.publish(
+            &std::mem::take(&mut self.epoch_metrics),
+            Span::Epoch,
+            "",
+            &run.progress,
+        )?;
+        (run.progress.phase, run.revision) = (Phase::Ended, run.revision + 1);
+        self.session.fire_and_log(Hook::on_train_epoch_end)?;
+        self.session.run.feed_schedules()?;
+        self.session.bar.print_epoch(&self.session.run);
+        Ok(())
+    }
+
+    /// Brings the metrics up to date. An unfinished epoch stays unfinished, so that a run resumed
+    /// from here goes on as if it had never stopped.
+    fn close(&mut self) -> Result<()> {
+        let run = &mut self.session.run;
+        let step = Some(run.progress.global_step);
+        run.activity = Activity::Closing;
+        if run.progress.closed_at != step && run.progress.global_step > 0 {
+            let is_mid_epoch = run.progress.phase == Phase::Training;
+            while self.plan.validation.is_some()
+                && self.session.run.progress.validated_at[0] != step
+            {
+                self.validate()?;
+                self.heed_signals()?;
+            }
+            if is_mid_epoch {
+                let run = &mut self.session.run;
+                run.logs.publish(&self.epoch_metrics, Span::Epoch, "", &run.progress)?;
+                run.revision += 1;
+                self.session.bar.print_epoch(run);
+            }
+        }
+        self.session.run.progress.closed_at = step;
+        self.session.fire_and_log(Hook::on_train_end)?;
+        if self.session.run.requests.renew_batch_norms {
+            self.renew_batch_norms()?;
+        }
+        self.save_requested()
+    }
+
+    fn heed_signals(&mut self) -> Result<()> {
+        let signals = &self.session.signals;
+        let (mut stop, wants_save) = (signals.stop(), signals.take_save_request());
+        if stop.is_none() && !wants_save {
+            return Ok(());
+        }
+        self.session.fire(Hook::on_signal)?;
+        self.save_requested()?;
+        if stop.is_none() && self.settings.slurm_requeue {
+            stop = signals::requeue()
+                .map_err(|error| {
+                    console::warn(format_args!("cannot requeue, so training goes on: {error}"))
+                })
+                .ok();
+        }
+        match (stop, self.saver.newest.clone()) {
+            (Some(signal), checkpoint) => return Err(Error::Interrupted { signal, checkpoint }),
+            (None, Some(path)) => console::info(format_args!("Saved {path:?}")),
+            (None, None) => console::warn(
+                "a signal asked for a checkpoint, but there is nothing to save or checkpoints are off",
+            ),
+        }
+        Ok(())
+    }
+}

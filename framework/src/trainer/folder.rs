@@ -1,0 +1,87 @@
+//! A run's folder: `ROOT/lightning_logs/version_N`.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::checkpoint::RunId;
+use crate::{Error, Result, files, json};
+
+/// Holds the run's id, and is locked while a process works on the run.
+const ID_FILE: &str = ".run_id";
+
+pub(super) struct RunFolder {
+    pub dir: PathBuf,
+    pub run: RunId,
+    _lock: File,
+}
+
+/// The run folders under `root`, with their versions.
+pub(super) fn versions(root: &Path) -> Vec<(u64, PathBuf)> {
+    let entries = fs::read_dir(root.join("lightning_logs")).into_iter().flatten().flatten();
+    let version =
+        |entry: &fs::DirEntry| entry.file_name().to_str()?.strip_prefix("version_")?.parse().ok();
+    entries.filter_map(|entry| Some((version(&entry)?, entry.path()))).collect()
+}
+
+impl RunFolder {
+    /// Makes the next version, even if other processes are doing the same.
+    pub fn create(root: &Path) -> Result<Self> {
+        let logs = root.join("lightning_logs");
+        fs::create_dir_all(&logs).map_err(Error::io("create the log folder", &logs))?;
+        let mut version =
+            versions(root).iter().map(|(version, _)| version.wrapping_add(1)).max().unwrap_or(0);
+        loop {
+            let dir = logs.join(format!("version_{version}"));
+            match fs::create_dir(&dir) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                    version = version.wrapping_add(1)
+                }
+                created => {
+                    created.map_err(Error::io("create the log folder", &dir))?;
+                    let id = format!("{:016x}", rand::random::<u64>());
+                    files::write_text(&dir.join(ID_FILE), &id)?;
+                    return Self::lock(dir, RunId { id, version });
+                }
+            }
+        }
+    }
+
+    /// The folder of the run that wrote `checkpoint`, if it is around that file or under `root`.
+    pub fn reopen(root: &Path, checkpoint: &Path, run: &RunId) -> Result<Option<Self>> {
+        let around = checkpoint.ancestors().nth(2).map(Path::to_owned);
+        let mut candidates =
+            around.into_iter().chain(versions(root).into_iter().map(|(_, dir)| dir));
+        let own = candidates
+            .find(|dir| fs::read_to_string(dir.join(ID_FILE)).is_ok_and(|id| id == run.id));
+        let Some(dir) = own.filter(|_| run.id.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+        else {
+            return Ok(None);
+        };
+        let folder = Self::lock(dir, run.clone())?;
+        [folder.dir.clone(), folder.dir.join("checkpoints")]
+            .iter()
+            .for_each(|dir| files::remove_partial_files(dir));
+        Ok(Some(folder))
+    }
+
+    fn lock(dir: PathBuf, run: RunId) -> Result<Self> {
+        let path = dir.join(ID_FILE);
+        let file =
+            File::options().read(true).write(true).open(&path).map_err(Error::io("open", &path))?;
+        // Some network file systems have no locks, which is no reason not to train.
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                Err(Error::Training(format!("another process is training the run in {dir:?}")))
+            }
+            _ => Ok(Self { dir, run, _lock: file }),
+        }
+    }
+
+    pub fn record(&self, config: &Value) -> Result<()> {
+        files::write_text(&self.dir.join("hparams.yaml"), &json::to_yaml(&config["model"])?)?;
+        files::write_text(&self.dir.join("config.yaml"), &json::to_yaml(config)?)
+    }
+}

@@ -1,0 +1,248 @@
+//! The Trainer and its settings.
+//!
+//! ```
+//! use candle_lightning::Trainer;
+//! use candle_lightning::trainer::Every;
+//!
+//! let trainer = Trainer::builder().max_epochs(3).val_check_interval(Every::Fraction(0.5)).build()?;
+//! # Ok::<(), candle_lightning::Error>(())
+//! ```
+
+mod bar;
+mod builder;
+mod evaluate;
+mod fit;
+mod folder;
+mod guards;
+mod logs;
+mod lr_find;
+mod plan;
+mod predictions;
+mod profiler;
+mod progress;
+mod report;
+mod resume;
+mod run;
+mod saving;
+mod session;
+mod signals;
+mod start;
+mod update;
+mod values;
+
+use std::path::Path;
+
+pub(crate) use builder::Settings;
+pub use builder::TrainerBuilder;
+use candle_core::Tensor;
+use evaluate::Sink;
+pub use lr_find::{LrCurve, LrFind};
+pub(crate) use progress::Progress;
+pub use report::{Fitted, Report};
+pub use run::Run;
+use serde_json::{Map, Value};
+use session::{Replicas, Session};
+pub use values::{Count, Every, Limit, NonFinite, Precision, Resume, Seed, Time};
+
+use crate::data::loader::Loader;
+use crate::data::{DataLoader, DataModule};
+use crate::hooks::Hook;
+use crate::module::Stage;
+use crate::nn::ParamStore;
+use crate::nn::parallel::{ThreadPool, available_cores};
+use crate::optim::Optimizers;
+use crate::{Error, LightningModule, Model, Result, checkpoint, ensure_config, files, json, model};
+
+/// Trains and evaluates modules. It holds only settings, so one can make any number of runs.
+#[derive(Clone, Debug)]
+pub struct Trainer {
+    pub(crate) config: TrainerBuilder,
+}
+
+impl Trainer {
+    /// Starts from Lightning's defaults.
+    pub fn builder() -> TrainerBuilder {
+        TrainerBuilder::default()
+    }
+
+    /// Builds the module from `hparams`, trains it and validates it.
+    pub fn fit<M: LightningModule>(
+        &self,
+        hparams: &M::Config,
+        data: &impl DataModule<Batch = M::Batch>,
+    ) -> Result<Fitted<M>> {
+        self.on_threads(|| self.start_fit(hparams, data))
+    }
+
+    /// Runs `validation_step` on every validation sample.
+    pub fn validate<M: LightningModule>(
+        &self,
+        model: &Model<M>,
+        data: &impl DataModule<Batch = M::Batch>,
+    ) -> Result<Report> {
+        let loaders = self.eval_loaders(Stage::Validate, data, DataModule::val_dataloader)?;
+        self.evaluate(Stage::Validate, model, &loaders, &mut |_, _| Ok(()))
+    }
+
+    /// Runs `test_step` on every test sample.
+    pub fn test<M: LightningModule>(
+        &self,
+        model: &Model<M>,
+        data: &impl DataModule<Batch = M::Batch>,
+    ) -> Result<Report> {
+        let loaders = self.eval_loaders(Stage::Test, data, DataModule::test_dataloader)?;
+        self.evaluate(Stage::Test, model, &loaders, &mut |_, _| Ok(()))
+    }
+
+    /// Returns what `predict_step` gives: for each loader, a tensor for each batch, in the order of
+    /// the dataset.
+    pub fn predict<M: LightningModule>(
+        &self,
+        model: &Model<M>,
+        data: &impl DataModule<Batch = M::Batch>,
+    ) -> Result<Vec<Vec<Tensor>>> {
+        let loaders = self.eval_loaders(Stage::Predict, data, DataModule::predict_dataloader)?;
+        let mut predictions = vec![Vec::new(); loaders.len()];
+        self.evaluate(Stage::Predict, model, &loaders, &mut |loader, batch| {
+            predictions[loader].push(batch);
+            Ok(())
+        })?;
+        Ok(predictions)
+    }
+
+    /// [`Self::predict`] into a `.csv` file, with a row for each sample, or a `.safetensors` file.
+    pub fn predict_to_file<M: LightningModule>(
+        &self,
+        model: &Model<M>,
+        data: &impl DataModule<Batch = M::Batch>,
+        path: impl AsRef<Path>,
+    ) -> Result<Report> {
+        let loaders = self.eval_loaders(Stage::Predict, data, DataModule::predict_dataloader)?;
+        predictions::write(path.as_ref(), loaders.len(), |sink| {
+            self.evaluate(Stage::Predict, model, &loaders, sink)
+        })
+    }
+
+    fn eval_loaders<D: DataModule>(
+        &self,
+        stage: Stage,
+        data: &D,
+        get: fn(&D) -> Result<Vec<DataLoader<D::Batch>>>,
+    ) -> Result<Vec<Loader>> {
+        self.check_outputs()?;
+        data.prepare_data()?;
+        let loaders = self.config.trainer.eval_loaders(stage, || get(data))?;
+        ensure_config!(
+            !loaders.is_empty(),
+            "there is no data for {}: no loader, or a limit of 0",
+            stage.method()
+        );
+        Ok(loaders)
+    }
+
+    fn evaluate<M: LightningModule>(
+        &self,
+        stage: Stage,
+        model: &Model<M>,
+        loaders: &[Loader],
+        sink: Sink,
+    ) -> Result<Report> {
+        let (settings, seed) = (&self.config.trainer, self.draw_seed());
+        let report = self.on_threads(|| {
+            let (run, modules) = (
+                Run::new(run::Activity::Evaluating, &model.store),
+                vec![model.module.clone() as _],
+            );
+            let mut session =
+                Session::new(&self.config, run, Replicas { modules, seed }, Default::default())?;
+            let mut feeds = evaluate::start_feeds(loaders, seed)?;
+            if !settings.is_trial()
+                && (settings.profiler || (stage != Stage::Predict && !settings.loggers.is_empty()))
+            {
+                let (folder, config) = (
+                    folder::RunFolder::create(&settings.root_dir)?,
+                    self.resolved_config(&model.hparams, None, seed)?,
+                );
+                session.open_logs(&self.config, (folder, &config), &Default::default())?;
+            }
+            let result =
+                session.fire(Hook::setup).and_then(|()| session.evaluate(stage, &mut feeds, sink));
+            session.finish(result).map(|_| Report::of(&session.run, session.run.samples()))
+        })?;
+        self.write_outputs(&model.store, &report).map(|()| report)
+    }
+
+    fn on_threads<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {
+        let threads = self.config.trainer.threads.unwrap_or_else(available_cores);
+        let pool = ThreadPool::new(threads)
+            .map_err(|error| Error::Config(format!("cannot start {threads} threads: {error}")))?;
+        pool.enter(f)
+    }
+
+    pub(crate) fn draw_seed(&self) -> u64 {
+        match self.config.trainer.seed {
+            Seed::Fixed(seed) => seed,
+            // Small enough to type, and for tools that read numbers as floats.
+            Seed::Random => rand::random::<u32>().into(),
+        }
+    }
+
+    /// A new model, with the `weights` if there are any.
+    pub(crate) fn initial_model<M: LightningModule>(
+        &self,
+        hparams: &M::Config,
+        seed: u64,
+    ) -> Result<Model<M>> {
+        let Some(path) = &self.config.weights else { return Model::new(hparams, seed) };
+        let (model, report) = Model::with_weights(hparams, seed, model::read_weights(path)?, path)?;
+        report.require_exact(path).map(|()| model)
+    }
+
+    /// The configuration that repeats a run from its start.
+    fn resolved_config(
+        &self,
+        hparams: &Value,
+        optimizers: Option<&Optimizers>,
+        seed: u64,
+    ) -> Result<Value> {
+        let mut config = self.config.clone().seed(seed);
+        config.resume = None;
+        config.whole(hparams, optimizers)
+    }
+
+    fn check_outputs(&self) -> Result<()> {
+        self.config
+            .export
+            .iter()
+            .chain(&self.config.summary)
+            .try_for_each(|path| files::check_writable(path))
+    }
+
+    fn write_outputs(&self, store: &ParamStore, report: &Report) -> Result<()> {
+        self.config
+            .export
+            .iter()
+            .try_for_each(|path| checkpoint::file::write(path, None, &model::weights_of(store)))?;
+        self.config
+            .summary
+            .iter()
+            .try_for_each(|path| files::write_text(path, &format!("{:#}\n", report.summary())))
+    }
+}
+
+impl TrainerBuilder {
+    /// All sections of a configuration. A single optimizer's keys stand at the top level.
+    pub(crate) fn whole(&self, hparams: &Value, optimizers: Option<&Optimizers>) -> Result<Value> {
+        let mut sections = Map::from_iter([("model".to_owned(), hparams.clone())]);
+        sections.extend(self.data.clone().map(|data| ("data".to_owned(), data)));
+        match optimizers.map(|optimizers| &optimizers.0[..]) {
+            Some([only]) => sections.extend(json::from_value::<Map<_, _>>(&json::to_value(only)?)?),
+            Some(several) => {
+                sections.extend([("optimizers".to_owned(), json::to_value(&several)?)])
+            }
+            None => {}
+        }
+        sections.extend(json::from_value::<Map<_, _>>(&json::to_value(self)?)?);
+        Ok(sections.into())
+    }
+}

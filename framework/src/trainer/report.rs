@@ -1,0 +1,76 @@
+use std::path::PathBuf;
+
+use serde_json::{Map, Value, json};
+
+use super::run::Run;
+use crate::Model;
+use crate::metrics::Metrics;
+
+/// What [`Trainer::fit`](super::Trainer::fit) returns.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Fitted<M> {
+    /// The trained model.
+    pub model: Model<M>,
+    /// How it went.
+    pub report: Report,
+}
+
+/// How a run went.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The latest value of every metric.
+    pub metrics: Metrics,
+    /// The updates made, skipped ones and those before a resume included.
+    pub global_step: usize,
+    /// The calls that those updates were made in.
+    pub calls: usize,
+    /// The epochs completed.
+    pub epochs: usize,
+    /// The updates skipped because a loss or gradient was not finite.
+    pub skipped_updates: usize,
+    /// Of this process's updates, loading and logging included, or else of its evaluation.
+    pub samples_per_s: f64,
+    /// The run's folder, unless nothing was written.
+    pub log_dir: Option<PathBuf>,
+    /// The best checkpoint or, without a monitor, the newest.
+    pub best_model_path: Option<PathBuf>,
+    /// Its monitored value.
+    pub best_model_score: Option<f64>,
+    /// The newest checkpoint that can be resumed.
+    pub last_model_path: Option<PathBuf>,
+}
+
+impl Report {
+    pub(super) fn of(run: &Run, samples: usize) -> Self {
+        let seconds =
+            if run.is_fitting() { run.training_time } else { run.started.elapsed() }.as_secs_f64();
+        let (best_model_path, best_model_score) = run.best.clone().unzip();
+        Self {
+            metrics: run.metrics().clone(),
+            global_step: run.progress.global_step,
+            calls: run.progress.calls,
+            epochs: run.progress.completed_epochs(),
+            skipped_updates: run.progress.skipped_updates,
+            samples_per_s: if samples == 0 { 0. } else { samples as f64 / seconds },
+            log_dir: run.log_dir().map(PathBuf::from),
+            best_model_path,
+            best_model_score: best_model_score.flatten(),
+            last_model_path: None,
+        }
+    }
+
+    /// The content of the `summary` file. A metric that is not finite is null.
+    pub(super) fn summary(&self) -> Value {
+        let metrics: Map<_, _> =
+            self.metrics.iter().map(|(name, value)| (name.to_owned(), json!(value))).collect();
+        json!({
+            "global_step": self.global_step,
+            "samples_per_s": self.samples_per_s,
+            "metrics": metrics,
+            "calls": self.calls,
+            "epochs": self.epochs,
+        })
+    }
+}

@@ -1,0 +1,197 @@
+//! From a configuration to a running `fit`. All that can be refused is, before a folder is made.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::fit::Fit;
+use super::folder::RunFolder;
+use super::guards::Guards;
+use super::plan::Plan;
+use super::run::{Activity, Run};
+use super::saving::{self, Saver};
+use super::session::{Replicas, Session};
+use super::signals::Signals;
+use super::{Fitted, Report, Trainer};
+use crate::checkpoint::Checkpoint;
+use crate::data::loader::{Feed, Loader};
+use crate::data::{DataLoader, DataModule};
+use crate::metrics::Tally;
+use crate::module::{self, AnyModule, Stage};
+use crate::optim::Optimizers;
+use crate::optim::updater::Updater;
+use crate::{LightningModule, Model, Result, console, ensure_config, gradient_check, json};
+
+impl Trainer {
+    pub(super) fn start_fit<M: LightningModule>(
+        &self,
+        hparams: &M::Config,
+        data: &impl DataModule<Batch = M::Batch>,
+    ) -> Result<Fitted<M>> {
+        let (config, settings) = (&self.config, &self.config.trainer);
+        let signals = if settings.handle_signals { Signals::listen()? } else { Signals::default() };
+        let batching = config.strategy.batching()?;
+        let optimizers =
+            config.optimizers.clone().unwrap_or_else(|| M::configure_optimizers(hparams));
+        self.check_outputs()?;
+
+        data.prepare_data()?;
+        let loader = data.train_dataloader()?;
+        let mut train = settings.train_loader(loader.inner.clone(), batching)?;
+        let val_loaders = settings.eval_loaders(Stage::Validate, || data.val_dataloader())?;
+        let plan = Plan::new(settings, &train, batching, !val_loaders.is_empty())?;
+
+        let mut description = config.describe(
+            (module::name_of::<M>(), &json::to_value(hparams)?),
+            &optimizers,
+            &train,
+        )?;
+        let checkpoint = config.checkpoint_to_resume(&description)?;
+        let saved_seed = checkpoint
+            .as_ref()
+            .and_then(|checkpoint| checkpoint.header.identity["trainer"]["seed"].as_u64());
+        let seed = saved_seed.unwrap_or_else(|| self.draw_seed());
+        description.identity["trainer"]["seed"] = seed.into();
+        train.seed.get_or_insert(seed);
+
+        let model = if checkpoint.is_some() {
+            Model::new(hparams, seed)
+        } else {
+            self.initial_model::<M>(hparams, seed)
+        }?;
+        let mut modules: Vec<Arc<dyn AnyModule>> = vec![model.module.clone()];
+        for _ in 1..batching.replicas {
+            modules.push(Model::<M>::replica(hparams, &model.store)?);
+        }
+        if settings.is_trial() && settings.check_gradients {
+            check_first_batch::<M>(hparams, &optimizers, loader)?;
+        }
+
+        let run = new_run(
+            Run::new(Activity::Training, &model.store),
+            &optimizers,
+            &plan,
+            checkpoint.as_ref(),
+        )?;
+        let saver = Saver {
+            is_same_run: checkpoint.as_ref().is_some_and(|saved| {
+                json::differences(&saved.header.recipe, &description.recipe).is_none()
+            }),
+            config: self.resolved_config(&model.hparams, Some(&optimizers), seed)?,
+            identity: description.identity,
+            recipe: description.recipe,
+            sequence: 0,
+            newest: None,
+        };
+        let session = Session::new(config, run, Replicas { modules, seed }, signals)?;
+        let report = self.run_fit(session, (plan, saver), (train, val_loaders), checkpoint)?;
+        self.write_outputs(&model.store, &report)?;
+        Ok(Fitted { model, report })
+    }
+
+    fn run_fit(
+        &self,
+        mut session: Session,
+        (plan, mut saver): (Plan, Saver),
+        (train, val_loaders): (Loader, Vec<Loader>),
+        checkpoint: Option<Checkpoint>,
+    ) -> Result<Report> {
+        let (settings, batching) = (&self.config.trainer, session.batching);
+        let train =
+            Feed::start(&train, session.run.progress.data_position(), batching.batches_per_call())?;
+        if !settings.is_trial()
+            && (settings.enable_checkpointing || settings.profiler || !settings.loggers.is_empty())
+        {
+            self.open_folder(&mut session, &mut saver, checkpoint.as_ref())?;
+        }
+        let (guards, first_sample) =
+            (Guards::new(settings, &session.run, batching.strict)?, session.run.samples());
+        let (val, epoch_metrics, validated) = (Vec::new(), Tally::default(), Instant::now());
+        let mut fit = Fit {
+            session,
+            settings,
+            plan,
+            train,
+            val_loaders,
+            val,
+            epoch_metrics,
+            guards,
+            saver,
+            validated,
+        };
+        let result = fit.run(checkpoint);
+        fit.session.finish(result)?;
+        Ok(Report {
+            last_model_path: fit.saver.newest,
+            ..Report::of(&fit.session.run, fit.session.run.samples() - first_sample)
+        })
+    }
+
+    /// The same run goes on in its folder, with its logs cut back to the checkpoint.
+    fn open_folder(
+        &self,
+        session: &mut Session,
+        saver: &mut Saver,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<()> {
+        let root = &self.config.trainer.root_dir;
+        if let Some(Checkpoint { path, header, .. }) = checkpoint {
+            if let Some(changes) = json::differences(&header.recipe, &saver.recipe) {
+                console::info(format_args!("Branching into a new run, since {changes}"));
+            } else if let Some(folder) = RunFolder::reopen(root, path, &header.run)? {
+                let folders =
+                    [self.config.checkpoint_folders(), vec![folder.dir.join("checkpoints")]]
+                        .concat();
+                saver.sequence =
+                    saving::last_sequence(&folders, &folder.run.id).max(header.sequence);
+                let positions = header
+                    .training
+                    .as_ref()
+                    .map(|training| training.loggers.clone())
+                    .unwrap_or_default();
+                return session.open_logs(&self.config, (folder, &saver.config), &positions);
+            }
+        }
+        session.open_logs(&self.config, (RunFolder::create(root)?, &saver.config), &BTreeMap::new())
+    }
+}
+
+fn new_run(
+    mut run: Run,
+    optimizers: &Optimizers,
+    plan: &Plan,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<Run> {
+    ensure_config!(!optimizers.0.is_empty(), "the module has no optimizer");
+    ensure_config!(
+        !run.parameters.is_empty(),
+        "the module has no parameters; take them from the VarBuilder that `new` gets"
+    );
+    run.updaters = optimizers
+        .0
+        .iter()
+        .map(|config| Updater::new(config, &run.parameters))
+        .collect::<Result<_>>()?;
+    run.progress =
+        checkpoint.map(|checkpoint| checkpoint.header.progress.clone()).unwrap_or_default();
+    run.progress.total_steps = run.progress.total_steps.or(plan.total_steps);
+    run.progress.is_validation_due &= plan.validation.is_some();
+    run.steps_per_epoch = plan.steps_per_epoch;
+    run.max_epochs = (plan.max_epochs < usize::MAX).then_some(plan.max_epochs);
+    run.has_validation = plan.validation.is_some();
+    run.schedule_rates().map(|()| run)
+}
+
+fn check_first_batch<M: LightningModule>(
+    hparams: &M::Config,
+    optimizers: &Optimizers,
+    loader: DataLoader<M::Batch>,
+) -> Result<()> {
+    let Some(batch) = loader.workers(0).batches()?.epoch().next() else { return Ok(()) };
+    gradient_check::check::<M>(hparams, optimizers, batch?).map_err(|error| match error {
+        crate::Error::Training(message) => crate::Error::Training(format!(
+            "{message}. If they are cut on purpose, set trainer.check_gradients to false"
+        )),
+        other => other,
+    })
+}

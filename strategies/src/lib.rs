@@ -1,0 +1,23 @@
+//! Strategies for candle-lightning: data parallelism, and an emulation of Graphcore's IPU.
+//!
+//! The weights that a run ends with depend on its seed, its micro batch size and the number of micro
+//! batches in an update, and not on which of these strategies spreads them out.
+//!
+//! ```
+//! use candle_lightning::Trainer;
+//! use candle_lightning_strategies::{DataParallel, Ipu, SingleDevice};
+//!
+//! // Three ways to the same weights.
+//! Trainer::builder().strategy(SingleDevice::new().gradient_accumulation(4)).build()?;
+//! Trainer::builder().strategy(DataParallel::new().replicas(4)).build()?;
+//! Trainer::builder().strategy(Ipu::new().replicas(2).gradient_accumulation(2).device_iterations(50)).build()?;
+//! # Ok::<(), candle_lightning::Error>(())
+//! ```
+
+mod data_parallel;
+mod ipu;
+mod lanes;
+
+pub use candle_lightning::SingleDevice;
+pub use data_parallel::DataParallel;
+pub use ipu::Ipu;
