@@ -59,7 +59,7 @@ impl Rotation {
         let (depth, half, tokens) = (dims[3], dims[3] / 2, dims[self.token_axis]);
         let rows_per_token = if self.token_axis == 1 { dims[2] } else { 1 };
         for_row_runs(x, (depth, 2), |first, run| {
-            simd!(|_s| for (index, row) in (first..).zip(run.chunks_exact_mut(depth)) {
+            simd!(T, |_s| for (index, row) in (first..).zip(run.chunks_exact_mut(depth)) {
                 let (sample, token) =
                     (index / (dims[1] * dims[2]), index / rows_per_token % tokens);
                 // A table without a batch axis wraps round.

@@ -88,7 +88,7 @@ impl<T: Real> Attention<'_, T> {
         let Sizes { heads, depth, .. } = self.sizes;
         let (q, k) = (self.query_rows(block, self.q, depth), self.key_rows(block, self.k, depth));
         gemm(q, k.t(), (scores, block.stride), Start::Zero);
-        simd!(|s| for (query, row) in
+        simd!(T, |s| for (query, row) in
             block.queries.clone().zip(scores.chunks_exact_mut(block.stride))
         {
             let (visible, scale) =
@@ -194,7 +194,7 @@ impl<T: Real> Attention<'_, T> {
         );
         self.drop_out(block, d_scores);
         let len = block.queries.len() * block.stride;
-        simd!(|s| for (weights, row) in
+        simd!(T, |s| for (weights, row) in
             weights.chunks_exact(block.stride).zip(d_scores[..len].chunks_exact_mut(block.stride))
         {
             row[block.keys..].fill(T::zero());

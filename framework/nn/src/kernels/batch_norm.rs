@@ -40,7 +40,7 @@ impl<T: Real> ChannelMap<T> {
         let channels = self.mean.len();
         let (mean, scale, shift) =
             (&self.mean[..], &self.scale[..channels], &self.shift[..channels]);
-        simd!(|s| for (x, y) in x.chunks_exact(channels).zip(y.chunks_exact_mut(channels)) {
+        simd!(T, |s| for (x, y) in x.chunks_exact(channels).zip(y.chunks_exact_mut(channels)) {
             spans!(s, T, channels, |at| {
                 let value = (at.load(x) - at.load(mean)).mul_add(at.load(scale), at.load(shift));
                 at.store(y, if relu { value.where_positive(value) } else { value });
@@ -58,18 +58,21 @@ impl<T: Real> ChannelMap<T> {
     pub fn backward(&self, x: &[T], dy: &mut [T], relu: bool, through_statistics: Option<&Self>) {
         let (channels, chunk) = (self.mean.len(), self.task_len(x));
         parallel::for_each(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
-            simd!(|s| for (x, dy) in x.chunks_exact(channels).zip(dy.chunks_exact_mut(channels)) {
-                spans!(s, T, channels, |at| {
-                    let (x, mut dx) = (at.load(x), at.load(dy) * at.load(&self.scale));
-                    if relu {
-                        dx = dx.where_positive(self.at(at, x));
-                    }
-                    if let Some(statistics) = through_statistics {
-                        dx = dx + statistics.at(at, x);
-                    }
-                    at.store(dy, dx);
-                });
-            });
+            simd!(
+                T,
+                |s| for (x, dy) in x.chunks_exact(channels).zip(dy.chunks_exact_mut(channels)) {
+                    spans!(s, T, channels, |at| {
+                        let (x, mut dx) = (at.load(x), at.load(dy) * at.load(&self.scale));
+                        if relu {
+                            dx = dx.where_positive(self.at(at, x));
+                        }
+                        if let Some(statistics) = through_statistics {
+                            dx = dx + statistics.at(at, x);
+                        }
+                        at.store(dy, dx);
+                    });
+                }
+            );
         });
     }
 

@@ -37,7 +37,7 @@ pub(crate) fn sum_terms<T: Real, const N: usize>(
         let (mut totals, mut run) = (vec![0f64; N * cols], vec![T::zero(); N * cols]);
         let end = rows.min(first + per_task);
         for first in (first..end).step_by(RUN_ROWS) {
-            simd!(|s| add_run(s, terms, first..end.min(first + RUN_ROWS), cols, &mut run));
+            simd!(T, |s| add_run(s, terms, first..end.min(first + RUN_ROWS), cols, &mut run));
             for (total, sum) in totals.iter_mut().zip(&mut run) {
                 *total += std::mem::replace(sum, T::zero()).to_f64();
             }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::depthwise;
-use super::gemm::{Axis, FMAS_PER_OPERATION, Matrix, Start, gemm, product};
+use super::gemm::{FMAS_PER_OPERATION, Grid, Matrix, Start, gemm, product};
 use super::simd::{Real, simd, spans};
 use super::transpose::{transpose, transpose_each};
 use super::unfilled;
@@ -25,15 +25,15 @@ pub(crate) struct Conv {
 /// The input as a matrix with a row for each output pixel and a column for each weight of a filter.
 struct Patches<'a, T: Real> {
     padded: Cow<'a, [T]>,
-    corners: Vec<usize>,
-    taps: Vec<usize>,
+    corners: Grid,
+    taps: Grid,
     group_channels: usize,
 }
 
 impl<T: Real> Patches<'_, T> {
     fn of_group(&self, group: usize) -> Matrix<'_, T> {
         let data = self.padded.get(group * self.group_channels..).unwrap_or_default();
-        Matrix::new(data, Axis::Listed(&self.corners), Axis::Listed(&self.taps))
+        Matrix::new(data, self.corners.axis(), self.taps.axis())
     }
 }
 
@@ -92,12 +92,12 @@ impl Conv {
         };
         Patches {
             padded,
-            corners: grid([
+            corners: Grid::new([
                 (batch, image),
                 (output[0], down.stride * line),
                 (output[1], across.stride * pixel),
             ]),
-            taps: grid([
+            taps: Grid::new([
                 (self.group_inputs(), 1),
                 (down.size, down.dilation * line),
                 (across.size, across.dilation * pixel),
@@ -111,7 +111,7 @@ impl Conv {
             return depthwise::forward(&self.sweep, x, weight, bias);
         }
         let (patches, filters) = (self.patches(x), self.group_outputs());
-        let mut y = unfilled(patches.corners.len() * self.out_channels);
+        let mut y = unfilled(patches.corners.axis().len() * self.out_channels);
         if y.is_empty() {
             return y;
         }
@@ -134,7 +134,7 @@ impl Conv {
             (self.patches(x), self.group_outputs(), self.filter_len());
         let mut dw = unfilled(self.out_channels * filter_len);
         for (group, dw) in dw.chunks_mut(filters * filter_len).enumerate() {
-            let dy = self.output_of_group(dy, patches.corners.len(), group);
+            let dy = self.output_of_group(dy, patches.corners.axis().len(), group);
             let transposed = product(patches.of_group(group).t(), dy, Start::Zero);
             transpose((&transposed, filters), (dw, filter_len), filter_len, filters);
         }
@@ -168,30 +168,21 @@ impl Conv {
                     let range = first..rows.min(first + block);
                     let dy = self.output_of_group(dy, rows, group).row_range(range.clone());
                     gemm(dy, weight, (&mut patches, filter_len), Start::Zero);
-                    simd!(|s| for (row, patch) in range.clone().zip(patches.chunks(filter_len)) {
-                        let dx = &mut dx[row / pixels * x_image + group * channels..];
-                        for &(tap, pixel) in table.of(row % pixels) {
-                            spans!(s, T, channels, |at| {
-                                let term = at.shift(tap * channels).load(patch);
-                                at.shift(pixel * self.in_channels).add_to(dx, term);
-                            });
+                    simd!(
+                        T,
+                        |s| for (row, patch) in range.clone().zip(patches.chunks(filter_len)) {
+                            let dx = &mut dx[row / pixels * x_image + group * channels..];
+                            for &(tap, pixel) in table.of(row % pixels) {
+                                spans!(s, T, channels, |at| {
+                                    let term = at.shift(tap * channels).load(patch);
+                                    at.shift(pixel * self.in_channels).add_to(dx, term);
+                                });
+                            }
                         }
-                    });
+                    );
                 }
             }
         });
         dx
     }
-}
-
-/// The offsets of a three-dimensional grid, given each axis's length and step.
-fn grid([outer, middle, inner]: [(usize, usize); 3]) -> Vec<usize> {
-    let mut offsets = Vec::with_capacity(outer.0 * middle.0 * inner.0);
-    for i in 0..outer.0 {
-        for j in 0..middle.0 {
-            let first = i * outer.1 + j * middle.1;
-            offsets.extend((0..inner.0).map(|k| first + k * inner.1));
-        }
-    }
-    offsets
 }

@@ -20,7 +20,7 @@ pub(super) fn forward<T: Real>(sweep: &Sweep, x: &[T], weight: &[T], bias: Optio
     let mut y = unfilled(sweep.batch * y_image);
     parallel::for_each(x.chunks(images * x_image).zip(y.chunks_mut(images * y_image)), |(x, y)| {
         for (x, y) in x.chunks(x_image).zip(y.chunks_mut(y_image)) {
-            simd!(|s| for (pixel, y) in y.chunks_exact_mut(channels).enumerate() {
+            simd!(T, |s| for (pixel, y) in y.chunks_exact_mut(channels).enumerate() {
                 spans!(s, T, channels, |at| {
                     let mut sum =
                         if let Some(bias) = bias { at.load(bias) } else { Vector::zero(s) };
@@ -46,7 +46,7 @@ pub(super) fn input_gradient<T: Real>(sweep: &Sweep, dy: &[T], weight: &[T]) -> 
         |(dx, dy)| {
             for (dx, dy) in dx.chunks_mut(x_image).zip(dy.chunks(y_image)) {
                 dx.fill(T::zero());
-                simd!(|s| for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
+                simd!(T, |s| for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
                     for &(tap, source) in table.of(pixel) {
                         spans!(s, T, channels, |at| {
                             let term = at.load(dy) * at.shift(tap * channels).load(&by_tap);
@@ -72,7 +72,7 @@ pub(super) fn weight_gradient<T: Real>(
     parallel::for_each(by_image.chunks_mut(images * len).enumerate(), |(task, sums)| {
         for (image, sums) in (task * images..).zip(sums.chunks_mut(len)) {
             let (x, dy) = (&x[image * x_image..], &dy[image * y_image..][..y_image]);
-            simd!(|s| for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
+            simd!(T, |s| for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
                 for &(tap, source) in table.of(pixel) {
                     spans!(s, T, channels, |at| {
                         let term = at.load(dy) * at.shift(source * channels).load(x);

@@ -35,7 +35,7 @@ impl DropMask {
     /// Masks `values`, which start at index `first` of their tensor.
     pub fn apply_serial<T: Real>(&self, values: &mut [T], first: usize) {
         let (scale, Self { key, threshold, .. }) = (T::from_f64(self.scale), *self);
-        simd!(|_s| for (offset, value) in values.iter_mut().enumerate() {
+        simd!(T, |_s| for (offset, value) in values.iter_mut().enumerate() {
             // Odd multipliers and shifts spread every bit of the index over the whole hash.
             let mut hash =
                 ((first as u32).wrapping_add(offset as u32) ^ key[0]).wrapping_mul(0x9e37_79b1);

@@ -6,7 +6,7 @@ use crate::parallel;
 
 /// `to += from`, on this thread.
 pub(crate) fn add_serial<T: Real>(to: &mut [T], from: &[T]) {
-    simd!(|s| spans!(s, T, to.len(), |at| at.add_to(to, at.load(from))));
+    simd!(T, |s| spans!(s, T, to.len(), |at| at.add_to(to, at.load(from))));
 }
 
 /// `to += from`.
@@ -41,7 +41,7 @@ pub(crate) fn add_or_assign<T: Real>(to: &mut [T], from: &[T], accumulate: bool)
 pub(crate) fn add_to_rows<T: Real>(matrix: &mut [T], row: &[T]) {
     let cols = row.len().max(1);
     for_row_runs(matrix, (cols, 1), |_, matrix| {
-        simd!(|s| for to in matrix.chunks_exact_mut(cols) {
+        simd!(T, |s| for to in matrix.chunks_exact_mut(cols) {
             spans!(s, T, cols, |at| at.add_to(to, at.load(row)));
         });
     });
@@ -58,7 +58,7 @@ pub(crate) fn sum_of<T: Real>(a: &[T], b: &[T]) -> Vec<T> {
     parallel::for_each(
         sum.chunks_mut(chunk).zip(a.chunks(chunk).zip(b.chunks(chunk))),
         |(sum, (a, b))| {
-            simd!(|s| spans!(s, T, a.len(), |at| at.store(sum, at.load(a) + at.load(b))));
+            simd!(T, |s| spans!(s, T, a.len(), |at| at.store(sum, at.load(a) + at.load(b))));
         },
     );
     sum

@@ -47,7 +47,7 @@ impl MaxPooling {
         parallel::for_each(x.chunks(images * x_image).zip(outputs), |(x, (y, numbers))| {
             let outputs = y.chunks_mut(y_image).zip(numbers.chunks_mut(y_image));
             for (x, (y, numbers)) in x.chunks(x_image).zip(outputs) {
-                simd!(|s| self.pick(s, x, signs, &mut *y, &mut *numbers));
+                simd!(T, |s| self.pick(s, x, signs, &mut *y, &mut *numbers));
             }
         });
         (y, Winners { pooling: self.clone(), channels: signs.len(), numbers })
@@ -95,7 +95,7 @@ impl<T: Real> Winners<T> {
             for (image, dx) in (task * images..).zip(dx.chunks_mut(x_image)) {
                 fill(dx, image * x_image);
                 let (dy, numbers) = (&dy[image * y_image..], &self.numbers[image * y_image..]);
-                simd!(|s| self.scatter(s, dy, numbers, &mut *dx));
+                simd!(T, |s| self.scatter(s, dy, numbers, &mut *dx));
             }
         });
         dx

@@ -58,7 +58,7 @@ impl Function {
     pub fn forward<T: Real>(self, x: &[T]) -> Vec<T> {
         let (mut y, chunk) = (unfilled(x.len()), self.task_len(x.len()));
         parallel::for_each(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
-            simd!(|s| specialised!(self, |f| {
+            simd!(T, |s| specialised!(self, |f| {
                 spans!(s, T, x.len(), |at| at.store(y, f.value_and_slope(at.load(x)).0));
             }));
         });
@@ -69,7 +69,7 @@ impl Function {
     pub fn backward<T: Real>(self, x: &[T], dy: &mut [T]) {
         let chunk = self.task_len(x.len());
         parallel::for_each(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
-            simd!(|s| specialised!(self, |f| {
+            simd!(T, |s| specialised!(self, |f| {
                 spans!(s, T, x.len(), |at| at
                     .store(dy, at.load(dy) * f.value_and_slope(at.load(x)).1));
             }));

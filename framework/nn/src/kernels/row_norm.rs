@@ -51,7 +51,7 @@ impl RowNorm {
             vec![RowStatistics { mean: T::zero(), inverse_std: T::zero() }; x.len() / cols];
         let outputs = y.chunks_mut(rows * cols).zip(statistics.chunks_mut(rows));
         parallel::for_each(x.chunks(rows * cols).zip(outputs), |(x, (y, statistics))| {
-            simd!(|s| for ((x, y), row) in
+            simd!(T, |s| for ((x, y), row) in
                 x.chunks_exact(cols).zip(y.chunks_exact_mut(cols)).zip(&mut *statistics)
             {
                 *row = self.measure(s, x);
@@ -82,7 +82,7 @@ impl RowNorm {
         let (cols, rows) = (self.cols, self.rows_per_task(x.len()));
         let runs = parallel::map(dy.chunks_mut(rows * cols).enumerate(), |(task, dy)| {
             let mut runs = vec![T::zero(); (dy.len() / cols).div_ceil(RUN_ROWS) * 2 * cols];
-            simd!(|s| for (i, dy) in dy.chunks_exact_mut(cols).enumerate() {
+            simd!(T, |s| for (i, dy) in dy.chunks_exact_mut(cols).enumerate() {
                 let (row, sums) =
                     (task * rows + i, &mut runs[i / RUN_ROWS * 2 * cols..][..2 * cols]);
                 self.backward_row(s, (&x[row * cols..][..cols], statistics[row]), gain, dy, sums);

@@ -50,31 +50,53 @@ impl Isa {
 }
 
 /// Evaluates the body with `$s` bound to the current instruction set, compiled for it.
+///
+/// Given the element type, it does so for f32 only. f64 is for gradient checks, where only matrix
+/// products take time, and compiling the rest for it would double the build.
 macro_rules! simd {
+    ($real:ty, |$s:ident| $body:expr) => {
+        if const { size_of::<$real>() == 4 } {
+            $crate::kernels::simd::simd!(|$s| $body)
+        } else {
+            $crate::kernels::simd::compiled_for!(pulp::Scalar, |$s| $body)
+        }
+    };
     (|$s:ident| $body:expr) => {{
-        use $crate::kernels::simd::{Isa, simd};
+        use $crate::kernels::simd::{Isa, compiled_for};
         match Isa::current() {
-            Isa::Portable => simd!(pulp::Scalar, |$s| $body),
+            Isa::Portable => compiled_for!(pulp::Scalar, |$s| $body),
             #[cfg(test)]
-            Isa::PortableWide => simd!(pulp::Scalar512b, |$s| $body),
+            Isa::PortableWide => compiled_for!(pulp::Scalar512b, |$s| $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(token) => simd!(token, |$s| $body),
+            Isa::Avx2(token) => compiled_for!(token, |$s| $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(token) => simd!(token, |$s| $body),
+            Isa::Avx512(token) => compiled_for!(token, |$s| $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon(token) => simd!(token, |$s| $body),
+            Isa::Neon(token) => compiled_for!(token, |$s| $body),
         }
     }};
+}
+pub(crate) use simd;
+
+/// Evaluates the body with `$s` bound to `$token`, compiled for that instruction set.
+macro_rules! compiled_for {
     ($token:expr, |$s:ident| $body:expr) => {{
         let $s = $token;
-        pulp::Simd::vectorize(
+        $crate::kernels::simd::vectorize(
             $s,
             #[inline(always)]
             || $body,
         )
     }};
 }
-pub(crate) use simd;
+pub(crate) use compiled_for;
+
+/// The bound makes the closure a `FnOnce`. Any other kind is called through a shim that is not
+/// inlined, and so runs a large kernel without its instructions, twenty times slower.
+#[inline(always)]
+pub(crate) fn vectorize<S: Simd, R>(s: S, kernel: impl FnOnce() -> R) -> R {
+    s.vectorize(kernel)
+}
 
 /// Runs the body for each [`Span`] of `0..$len`: whole vectors, then a partial one.
 macro_rules! spans {
@@ -140,14 +162,23 @@ macro_rules! impl_real {
                 impl_real!(mul_lanes = [<mul_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$lanes);
                 impl_real!(div_lanes = [<div_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$lanes);
                 impl_real!(max_lanes = [<max_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$lanes);
-                impl_real!(neg_lanes = [<neg_ $lanes>](a: S::$lanes) -> S::$lanes);
-                impl_real!(abs_lanes = [<abs_ $lanes>](a: S::$lanes) -> S::$lanes);
                 impl_real!(sqrt_lanes = [<sqrt_ $lanes>](a: S::$lanes) -> S::$lanes);
                 impl_real!(less = [<less_than_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$mask);
                 impl_real!(at_most = [<less_than_or_equal_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$mask);
                 impl_real!(equal = [<equal_ $lanes>](a: S::$lanes, b: S::$lanes) -> S::$mask);
                 impl_real!(sum_of = [<reduce_sum_ $lanes>](a: S::$lanes) -> Self);
                 impl_real!(max_of = [<reduce_max_ $lanes>](a: S::$lanes) -> Self);
+
+                // pulp's own `neg` and `abs` are not always inlined.
+                #[inline(always)]
+                fn neg_lanes<S: Simd>(s: S, a: S::$lanes) -> S::$lanes {
+                    s.[<xor_ $lanes>](a, Self::splat(s, -0.))
+                }
+
+                #[inline(always)]
+                fn abs_lanes<S: Simd>(s: S, a: S::$lanes) -> S::$lanes {
+                    s.[<and_ $lanes>](a, Self::splat(s, Self::from_bits(!Self::to_bits(-0.))))
+                }
 
                 #[inline(always)]
                 fn fma<S: Simd>(s: S, [a, b, c]: [S::$lanes; 3]) -> S::$lanes {

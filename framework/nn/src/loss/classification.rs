@@ -156,7 +156,7 @@ impl Targets {
     fn sample_loss<T: Real>(&self, row: &[T], label: Option<(usize, f64)>) -> (f64, (T, T)) {
         let none = (T::zero(), T::zero());
         let Some((class, peak)) = label else { return (0., none) };
-        let (max, rest) = if self.from_logits { simd!(|s| log_sum_exp(s, row)) } else { none };
+        let (max, rest) = if self.from_logits { simd!(T, |s| log_sum_exp(s, row)) } else { none };
         let surprise = |x: T| (rest - (x - max)).to_f64();
         let spread: f64 =
             self.spread.iter().flatten().zip(row).map(|(target, &x)| target * surprise(x)).sum();
@@ -197,7 +197,7 @@ impl Op for Targets {
                         .map_or_else(|| dy[sample].to_f64(), |by| dy[0].to_f64() / by);
                     let (row, (max, rest)) = (&x[sample * classes..], normalisers[sample]);
                     if targets.from_logits {
-                        simd!(|s| spans!(s, T, classes, |at| {
+                        simd!(T, |s| spans!(s, T, classes, |at| {
                             let log_probability =
                                 at.load(row) - Vector::splat(s, max) - Vector::splat(s, rest);
                             at.store(

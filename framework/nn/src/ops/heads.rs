@@ -53,15 +53,19 @@ impl Heads {
         let Self { batch, heads, tokens, depth, parts, part } = self;
         let mut split = unfilled(batch * heads * tokens * depth);
         for_row_runs(&mut split, (tokens * depth, 1), |first, run| {
-            simd!(|s| for (index, head) in (first..).zip(run.chunks_exact_mut(tokens * depth)) {
-                let merged = &merged
-                    [((index / heads * tokens * parts + part) * heads + index % heads) * depth..];
-                for (to, from) in
-                    head.chunks_exact_mut(depth).zip(merged.chunks(parts * heads * depth))
-                {
-                    spans!(s, T, depth, |at| at.store(to, at.load(from)));
+            simd!(
+                T,
+                |s| for (index, head) in (first..).zip(run.chunks_exact_mut(tokens * depth)) {
+                    let merged = &merged[((index / heads * tokens * parts + part) * heads
+                        + index % heads)
+                        * depth..];
+                    for (to, from) in
+                        head.chunks_exact_mut(depth).zip(merged.chunks(parts * heads * depth))
+                    {
+                        spans!(s, T, depth, |at| at.store(to, at.load(from)));
+                    }
                 }
-            });
+            );
         });
         split
     }
@@ -71,7 +75,7 @@ impl Heads {
         let Self { heads, tokens, depth, parts, part, .. } = self;
         let width = heads * depth;
         for_row_runs(merged, (parts * width, 1), |first, run| {
-            simd!(|s| for (index, row) in (first..).zip(run.chunks_exact_mut(parts * width)) {
+            simd!(T, |s| for (index, row) in (first..).zip(run.chunks_exact_mut(parts * width)) {
                 if !accumulate {
                     row.fill(T::zero());
                 }

@@ -71,7 +71,7 @@ impl Op for Sum {
             for (outer, y) in (first..).zip(run.chunks_exact_mut(inner)) {
                 let x = &x[outer * len * inner..][..len * inner];
                 match y {
-                    [y] => *y = simd!(|s| sum_row(s, x)) / divisor,
+                    [y] => *y = simd!(T, |s| sum_row(s, x)) / divisor,
                     _ => y
                         .iter_mut()
                         .zip(columns::sums(x, inner))

@@ -43,7 +43,7 @@ impl Op for Softmax {
         let (log, cols) = (self.log, inputs[0].dim(D::Minus1)?);
         let mut y = copy(&Data::<T>::of(inputs[0])?.read());
         for_row_runs(&mut y, (cols, 4), |_, run| {
-            simd!(|s| for row in run.chunks_exact_mut(cols) {
+            simd!(T, |s| for row in run.chunks_exact_mut(cols) {
                 if log { rows::log_softmax(s, row) } else { rows::softmax(s, row, T::nan()) }
             });
         });
@@ -51,7 +51,7 @@ impl Op for Softmax {
             let y = back.output().read();
             let y = &*y;
             for_row_runs(&mut dy, (cols, 2), |first, run| {
-                simd!(|s| for (y, dy) in
+                simd!(T, |s| for (y, dy) in
                     y[first * cols..].chunks_exact(cols).zip(run.chunks_exact_mut(cols))
                 {
                     if log {

@@ -27,7 +27,8 @@ pub use pool::ThreadPool;
 pub const STACK_BYTES: usize = 512 << 20;
 
 /// Below this many elementwise operations, handing work to another core costs more than it saves.
-const MIN_TASK_COST: usize = 12_000;
+/// Tests divide even small tensors.
+const MIN_TASK_COST: usize = if cfg!(test) { 8 } else { 12_000 };
 
 thread_local! {
     static POOL: Cell<Option<Arc<pool::Shared>>> = const { Cell::new(None) };

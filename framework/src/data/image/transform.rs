@@ -1,5 +1,6 @@
-use fast_image_resize::images::{Image as Buffer, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::{U8, U8x3};
+use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use rand::Rng as _;
 use serde::{Deserialize, Serialize};
 
@@ -160,15 +161,24 @@ impl Image {
     /// Resizes the region with this top, left, height and width.
     fn resize(&self, region: [usize; 4], (height, width): (usize, usize)) -> Result<Self> {
         pixel_count(height, width)?;
-        let kind = if self.channels == 1 { PixelType::U8 } else { PixelType::U8x3 };
-        let from = ImageRef::new(self.width as u32, self.height as u32, &self.pixels, kind)
-            .map_err(Error::other)?;
-        let mut to = Buffer::new(width as u32, height as u32, kind);
         let [top, left, rows, cols] = region.map(|len| len as f64);
         let options = ResizeOptions::new()
             .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear))
             .crop(left, top, cols, rows);
-        Resizer::new().resize(&from, &mut to, &options).map_err(Error::other)?;
-        Self::new(to.into_vec(), height, width, self.channels)
+        let mut resized =
+            Self::new(vec![0; height * width * self.channels], height, width, self.channels)?;
+        // The untyped `resize` would be compiled for a dozen kinds of pixel.
+        let resize =
+            if self.channels == 1 { Self::resize_into::<U8> } else { Self::resize_into::<U8x3> };
+        resize(self, &mut resized, &options).map(|()| resized)
+    }
+
+    fn resize_into<P: PixelTrait>(&self, to: &mut Self, options: &ResizeOptions) -> Result<()> {
+        let from =
+            TypedImageRef::<P>::from_buffer(self.width as u32, self.height as u32, &self.pixels)
+                .map_err(Error::other)?;
+        let mut to = TypedImage::from_buffer(to.width as u32, to.height as u32, &mut to.pixels)
+            .map_err(Error::other)?;
+        Resizer::new().resize_typed(&from, &mut to, options).map_err(Error::other)
     }
 }

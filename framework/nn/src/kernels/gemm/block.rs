@@ -7,7 +7,7 @@
 use super::matrix::Matrix;
 use super::{Start, pack, ranges};
 use crate::kernels::buffer::Aligned;
-use crate::kernels::simd::{Real, Simd, Span, Vector, simd};
+use crate::kernels::simd::{Real, Simd, Span, Vector, compiled_for};
 
 pub(super) const TILE_ROWS: usize = 6;
 const MAX_DEPTH: usize = 384;
@@ -151,7 +151,7 @@ unsafe fn sweep<T: Real, S: Simd, const ROWS: usize>(
 ) {
     let lanes = Vector::<T, S>::LANES;
     let width = panel_vectors::<S>() * lanes;
-    simd!(s, |s| {
+    compiled_for!(s, |s| {
         let (mut col, mut first) = (0, panels.first);
         while col < panels.cols {
             let panel = Panels { first, cols: width.min(panels.cols - col), ..*panels };

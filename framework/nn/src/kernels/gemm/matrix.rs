@@ -1,5 +1,37 @@
 use std::ops::Range;
 
+/// The offsets of the points of a three-dimensional grid, in order.
+pub(crate) struct Grid {
+    offsets: Vec<usize>,
+    largest: usize,
+}
+
+impl Grid {
+    /// From each axis's length and step.
+    pub fn new(axes @ [outer, middle, inner]: [(usize, usize); 3]) -> Self {
+        let mut offsets = Vec::with_capacity(outer.0 * middle.0 * inner.0);
+        for i in 0..outer.0 {
+            for j in 0..middle.0 {
+                let first = i * outer.1 + j * middle.1;
+                offsets.extend((0..inner.0).map(|k| first + k * inner.1));
+            }
+        }
+        let reach = axes.map(|(len, step)| len.saturating_sub(1).saturating_mul(step));
+        Self { offsets, largest: reach.into_iter().fold(0, usize::saturating_add) }
+    }
+
+    pub fn axis(&self) -> Axis<'_> {
+        Axis::Listed(Offsets { all: &self.offsets, bound: self.largest })
+    }
+}
+
+/// A part of a [`Grid`].
+#[derive(Clone, Copy)]
+pub(crate) struct Offsets<'a> {
+    all: &'a [usize],
+    bound: usize,
+}
+
 /// Where a matrix's rows, or its columns, lie in memory.
 #[derive(Clone, Copy)]
 pub(crate) enum Axis<'a> {
@@ -8,14 +40,14 @@ pub(crate) enum Axis<'a> {
         stride: usize,
     },
     /// An offset for each: this is how a convolution reads its patches without copying them.
-    Listed(&'a [usize]),
+    Listed(Offsets<'a>),
 }
 
 impl Axis<'_> {
     pub fn len(self) -> usize {
         match self {
             Self::Strided { len, .. } => len,
-            Self::Listed(offsets) => offsets.len(),
+            Self::Listed(offsets) => offsets.all.len(),
         }
     }
 
@@ -30,15 +62,14 @@ impl Axis<'_> {
     pub fn offset(self, index: usize) -> usize {
         match self {
             Self::Strided { stride, .. } => index * stride,
-            Self::Listed(offsets) => offsets[index],
+            Self::Listed(offsets) => offsets.all[index],
         }
     }
 
     fn largest_offset(self) -> Option<usize> {
         match self {
             Self::Strided { len, stride } => len.checked_sub(1).map(|i| i.saturating_mul(stride)),
-            // Offsets are listed in any order.
-            Self::Listed(offsets) => offsets.iter().copied().max(),
+            Self::Listed(offsets) => (!offsets.all.is_empty()).then_some(offsets.bound),
         }
     }
 
@@ -49,7 +80,9 @@ impl Axis<'_> {
             Self::Strided { stride, .. } => {
                 (Self::Strided { len: range.len(), stride }, range.start * stride)
             }
-            Self::Listed(offsets) => (Self::Listed(&offsets[range]), 0),
+            Self::Listed(offsets) => {
+                (Self::Listed(Offsets { all: &offsets.all[range], ..offsets }), 0)
+            }
         }
     }
 }

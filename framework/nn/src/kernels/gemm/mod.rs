@@ -15,7 +15,7 @@ use super::simd::{Real, simd};
 use super::{elementwise, unfilled};
 use crate::parallel;
 use block::{TILE_ROWS, Target};
-pub(crate) use matrix::{Axis, Matrix};
+pub(crate) use matrix::{Grid, Matrix};
 
 /// Multiply-adds that take as long as one elementwise operation.
 pub(crate) const FMAS_PER_OPERATION: usize = 8;

@@ -1,0 +1,70 @@
+"""What the side-by-side benchmarks share: running a program, taking turns, and printing a table."""
+
+import os
+import pty
+import statistics
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+
+
+@dataclass(frozen=True)
+class Result:
+    rate: float
+    peak_mib: float
+
+
+def build() -> Path:
+    """Builds the programs, and returns their folder."""
+    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
+
+
+def run(command: Sequence[object]) -> tuple[str, float]:
+    """Standard output and peak memory in MiB. Standard error is a terminal, so progress bars are drawn."""
+    screen, terminal = pty.openpty()
+    shown = bytearray()
+
+    def watch() -> None:
+        with suppress(OSError):
+            while chunk := os.read(screen, 1 << 16):
+                shown.extend(chunk)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    with tempfile.TemporaryFile("w+") as output:
+        words = [str(word) for word in command]
+        process = subprocess.Popen(words, stdout=output, stderr=terminal, env=os.environ | {"TERM": "xterm"})
+        _, status, usage = os.wait4(process.pid, 0)
+        os.close(terminal)
+        watcher.join()
+        os.close(screen)
+        if status != 0:
+            raise SystemExit(f"{words} failed:\n{shown[-2000:].decode(errors='replace')}")
+        output.seek(0)
+        return output.read(), usage.ru_maxrss / 1024
+
+
+def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:
+    """Each contender's medians. Taking turns spreads a noisy machine's moods over all of them."""
+    results = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
+    return {
+        name: Result(
+            statistics.median(result[name].rate for result in results),
+            statistics.median(result[name].peak_mib for result in results),
+        )
+        for name in contenders
+    }
+
+
+def report(title: str, results: dict[str, Result], reference: float) -> None:
+    print(f"\n| {title} | Samples/s | Ratio | Peak MiB |\n|---|---:|---:|---:|")
+    for name, result in results.items():
+        print(f"| {name} | {result.rate:,.0f} | {result.rate / reference:.2f} | {result.peak_mib:,.0f} |", flush=True)

@@ -1,0 +1,7 @@
+//! The example programs, run as users run them.
+
+mod command_line;
+mod data;
+#[cfg(unix)]
+mod interruptions;
+mod support;

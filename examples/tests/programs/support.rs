@@ -1,0 +1,139 @@
+//! Running a program in a folder of its own.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+
+use candle_lightning::candle::DType;
+use candle_lightning::checkpoint::Checkpoint;
+use serde_json::Value;
+
+pub const FASHION_MNIST: &str = env!("CARGO_BIN_EXE_fashion-mnist");
+/// A small model on a little of the built-in sample.
+pub const SMALL: &str =
+    "--data.sample --model.channels=4 --trainer.limit_val_batches=2 --trainer.threads=2";
+
+pub struct Folder(tempfile::TempDir);
+
+impl Folder {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_str(&self.read(name)).unwrap()
+    }
+
+    pub fn command(&self, program: &str, arguments: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(arguments.split_whitespace()).current_dir(self.0.path());
+        command.env("XDG_CACHE_HOME", self.path("cache")).env("NO_PROXY", "*").env("no_proxy", "*");
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub fn start(&self, arguments: &str) -> Running {
+        Running::start(&mut self.command(FASHION_MNIST, arguments))
+    }
+
+    /// Runs `fashion-mnist`; see [`Running::expect`].
+    #[track_caller]
+    pub fn run(&self, arguments: &str, status: i32, parts: &[&str]) -> String {
+        self.start(arguments).expect(status, parts)
+    }
+
+    /// The first run's checkpoints, from the oldest to the newest.
+    pub fn checkpoints(&self) -> Vec<PathBuf> {
+        let entries = std::fs::read_dir(self.path("lightning_logs/version_0/checkpoints"));
+        let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
+        let step = |path: &PathBuf| {
+            path.file_stem()?
+                .to_str()?
+                .split_once("step=")?
+                .1
+                .split('-')
+                .next()?
+                .parse::<usize>()
+                .ok()
+        };
+        let mut paths: Vec<_> = paths.filter(|path| step(path).is_some()).collect();
+        paths.sort_by_key(step);
+        paths
+    }
+
+    pub fn newest(&self) -> Checkpoint {
+        Checkpoint::read(self.checkpoints().last().unwrap()).unwrap()
+    }
+
+    /// The bits of the newest checkpoint's weights, optimizer state and metrics.
+    pub fn state(&self) -> BTreeMap<String, Vec<u64>> {
+        let newest = self.newest();
+        let tensors = newest.tensors().iter().map(|(name, tensor)| {
+            let values = tensor.flatten_all().and_then(|flat| flat.to_dtype(DType::F64)?.to_vec1());
+            (name.clone(), values.unwrap().into_iter().map(f64::to_bits).collect())
+        });
+        tensors
+            .chain(
+                newest.metrics().iter().map(|(name, value)| (name.into(), vec![value.to_bits()])),
+            )
+            .collect()
+    }
+
+    /// The steps and cells of one column of the first run's `metrics.csv`.
+    pub fn column(&self, name: &str) -> Vec<(String, String)> {
+        let text = self.read("lightning_logs/version_0/metrics.csv");
+        let rows: Vec<Vec<_>> = text.lines().map(|line| line.split(',').collect()).collect();
+        let at = rows[0].iter().position(|column| *column == name).unwrap();
+        rows[1..]
+            .iter()
+            .filter(|row| !row[at].is_empty())
+            .map(|row| (row[1].into(), row[at].into()))
+            .collect()
+    }
+}
+
+/// A process that is killed when this is dropped, so that a failing test leaves none behind.
+pub struct Running(Option<Child>);
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        Self(Some(command.spawn().unwrap()))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.as_ref().unwrap().id()
+    }
+
+    pub fn status(mut self) -> Option<i32> {
+        self.0.take().unwrap().wait().unwrap().code()
+    }
+
+    /// Checks the exit status and that each of `parts` was printed. Returns standard output.
+    #[track_caller]
+    pub fn expect(mut self, expected: i32, parts: &[&str]) -> String {
+        let Output { status, stdout, stderr } = self.0.take().unwrap().wait_with_output().unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let is_printed = |part: &&str| stdout.contains(part) || stderr.contains(part);
+        assert!(
+            status.code() == Some(expected) && parts.iter().all(is_printed),
+            "expected status {expected} and {parts:?}, got {status}:\n{stdout}\n{stderr}"
+        );
+        stdout
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.0.take() {
+            child.kill().and_then(|()| child.wait()).unwrap();
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The matrix product, the thread pool and the dropout hash, at sizes that layers' tests lack.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use candle_core::Device;
+use proptest::prelude::*;
+
+use super::{assert_close, cases, ones, values};
+use crate::kernels::gemm::{Matrix, Start, gemm};
+use crate::kernels::simd::Isa;
+use crate::parallel::{self, ThreadPool};
+use crate::{Rng, context, ops};
+
+proptest! {
+    #![proptest_config(cases(60))]
+
+    /// Long enough in each direction to be cut into blocks, packed, and split over threads.
+    #[test]
+    fn products_equal_their_definition(
+        seed: u64,
+        (m, k, n) in prop_oneof![(0..130usize, 0..70usize, 0..90usize), (1..20usize, 300..900usize, 1..40usize), (50..70usize, 380..400usize, 260..300usize)],
+        (flip_a, flip_b) in any::<(bool, bool)>(),
+        start in 0..3usize,
+        threads in 1..5usize,
+    ) {
+        let mut rng = Rng::new(seed);
+        let [a, b, bias, before] = [m * k, k * n, n, m * (n + 3)].map(|len| rng.randn(len, &Device::Cpu).unwrap().to_vec1::<f32>().unwrap());
+        let mut expected: Vec<f64> = before.iter().map(|&value| value.into()).collect();
+        for (i, j) in (0..m).flat_map(|i| (0..n).map(move |j| (i, j))) {
+            let term = |p: usize| f64::from(a[if flip_a { p * m + i } else { i * k + p }]) * f64::from(b[if flip_b { j * k + p } else { p * n + j }]);
+            expected[i * (n + 3) + j] = f64::from([0., bias[j], before[i * (n + 3) + j]][start]) + (0..k).map(term).sum::<f64>();
+        }
+        let view = |data, rows, cols, flip| if flip { Matrix::dense(data, cols, rows).t() } else { Matrix::dense(data, rows, cols) };
+        for isa in Isa::available() {
+            let (mut out, start) = (before.clone(), [Start::Zero, Start::Bias(&bias), Start::Output][start]);
+            context::with_isa(isa, || parallel::with_threads(threads, || gemm(view(&a, m, k, flip_a), view(&b, k, n, flip_b), (&mut out, n + 3), start)));
+            assert_close(&format!("{isa:?}"), &out.into_iter().map(f64::from).collect::<Vec<_>>(), &expected, 1e-5);
+        }
+    }
+}
+
+#[test]
+#[should_panic(expected = "matrix out of bounds")]
+fn a_matrix_cannot_reach_past_its_data() {
+    Matrix::with_stride(&[0f32; 10], 3, 3, 4);
+}
+
+#[test]
+fn nested_jobs_run_every_task_once_and_in_order() {
+    let inner =
+        |outer: usize| parallel::with_threads(3, || parallel::map(0..7, |inner| outer * 7 + inner));
+    ThreadPool::new(5).unwrap().enter(|| {
+        for _ in 0..500 {
+            assert_eq!(parallel::map(0..4, inner).concat(), (0..28).collect::<Vec<_>>());
+        }
+    });
+}
+
+#[test]
+fn a_panic_in_a_task_reaches_the_caller_and_spares_the_pool() {
+    ThreadPool::new(3).unwrap().enter(|| {
+        let panic = catch_unwind(AssertUnwindSafe(|| {
+            parallel::for_each(0..6, |task| assert!(task != 4, "task four"))
+        }));
+        assert_eq!(panic.unwrap_err().downcast_ref::<&str>(), Some(&"task four"));
+        assert_eq!((parallel::threads(), parallel::map(0..3, |n| n + 1)), (3, vec![1, 2, 3]));
+    });
+}
+
+#[test]
+fn dropout_masks_are_fair_and_independent() {
+    const LEN: usize = 200_000;
+    let mask = || values(&ops::dropout(&ones(&[LEN]), 0.25).unwrap());
+    let (first, second) = context::with_rng(Rng::new(5), || (mask(), mask()));
+    assert_eq!(first, context::with_rng(Rng::new(5), || parallel::with_threads(1, mask)));
+    let mean_product =
+        |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>() / b.len() as f64;
+    // Four standard errors.
+    assert_close("mean", &[mean_product(&first, &[1.; LEN])], &[1.], 0.006);
+    assert_close("two masks", &[mean_product(&first, &second)], &[1.], 0.008);
+    for lag in [1, 2, 8, 256, 65_536] {
+        assert_close(&format!("lag {lag}"), &[mean_product(&first, &first[lag..])], &[1.], 0.014);
+    }
+}

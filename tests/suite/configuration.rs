@@ -1,0 +1,241 @@
+//! Flags and files, and users' own kinds of component in them.
+
+use candle_lightning::cli::{Command, Program};
+use candle_lightning::loggers::{LogRow, LogWriter, Logger, RunInfo};
+use candle_lightning::nn::{Gradients, Parameter};
+use candle_lightning::optim::{Optimizer, Shard, UpdateStep};
+use candle_lightning::prelude::*;
+use candle_lightning::strategy::{Batching, Executor, Outcome, Strategy, Task};
+use candle_lightning::{Callback, typetag};
+use candle_lightning_examples::fashion_mnist::FashionMnist;
+use candle_lightning_examples::models::{Classifier, Gan};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// The configuration after a file with this content, and then these flags.
+fn resolve(file: impl AsRef<[u8]>, flags: &str) -> Result<Value> {
+    let dir = temp_dir();
+    let path = dir.path().join("run.yaml");
+    std::fs::write(&path, file).unwrap();
+    let arguments =
+        ["--config", path.to_str().unwrap()].into_iter().chain(flags.split_whitespace());
+    Program::<Classifier, FashionMnist>::parse(Trainer::builder(), arguments)?.config()
+}
+
+#[test]
+fn files_as_people_type_them_read_alike() -> Result<()> {
+    let expected = resolve(
+        "",
+        "--optimizer.lr 0.002 --optimizer.eps=0.002 --trainer.max_steps=1000 --data.dir=2024 --data.shuffle=false",
+    )?;
+    assert_eq!(
+        [&expected["optimizer"]["lr"], &expected["trainer"]["max_steps"], &expected["data"]["dir"]],
+        [&json!(0.002), &json!(1000), &json!("2024")]
+    );
+    let plain = "optimizer:\n  lr: 2e-3\n  eps: .002\ntrainer:\n  max_steps: 1000\ndata:\n  dir: 2024\n  shuffle: false\n";
+    let variants = [
+        plain.as_bytes().to_vec(),
+        format!("\u{feff}---\n# A run\n{plain}").replace("1000", "1_000  # updates").replace('\n', "\r\n").into_bytes(),
+        format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        b"x-small: &small 2E-3\noptimizer: {lr: *small, eps: *small}\ntrainer.max_steps: 1e3\nmodel:\ndata: {dir: '2024', shuffle: No}".to_vec(),
+        b"{\n\t\"optimizer\": {\"lr\": \"2e-3\", \"eps\": 2e-3},\n\t\"trainer\": {\"max_steps\": 1000.0},\n\t\"data\": {\"dir\": \"2024\", \"shuffle\": false}\n}".to_vec(),
+    ];
+    for variant in variants {
+        assert_eq!(resolve(&variant, "")?, expected, "{}", String::from_utf8_lossy(&variant));
+    }
+    Ok(())
+}
+
+#[test]
+fn later_values_win_and_a_new_type_resets_its_section() -> Result<()> {
+    let file = "strategy:\n  gradient_accumulation: 3\n  type: ipu\n  replicas: 2\ntrainer:\n  callbacks: [timer]";
+    let config = resolve(
+        file,
+        "--strategy.type=ipu --strategy.replicas=4 --trainer.callbacks+=early_stopping --trainer.callbacks.1.patience=7",
+    )?;
+    assert_eq!(
+        [
+            &config["strategy"]["gradient_accumulation"],
+            &config["strategy"]["replicas"],
+            &config["trainer"]["callbacks"][1]["patience"]
+        ],
+        [3, 4, 7]
+    );
+    assert_eq!(
+        resolve(file, "--strategy.type=single_device")?["strategy"],
+        json!({ "type": "single_device", "gradient_accumulation": 1 })
+    );
+
+    let gan = Program::<Gan, FashionMnist>::parse(
+        Trainer::builder(),
+        ["test", "--optimizer.lr=0.5", "--optimizers.1.optimizer.lr=0.25"],
+    )?;
+    let rate =
+        |index: usize| gan.config().unwrap()["optimizers"][index]["optimizer"]["lr"].as_f64();
+    assert_eq!((gan.command, rate(0), rate(1)), (Command::Test, Some(0.5), Some(0.25)));
+    Ok(())
+}
+
+#[test]
+fn mistakes_get_their_file_key_and_line() {
+    let cases: [(&str, &str, &[&str]); 11] = [
+        (
+            "trainer:\n  seed: 1\n  max_epoch: 3",
+            "",
+            &["run.yaml", "line 3", "trainer.max_epoch", "did you mean trainer.max_epochs?"],
+        ),
+        ("\ndata:\n  batch_size: many", "", &["run.yaml", "line 3", "data.batch_size", "many"]),
+        (
+            "trainer:\n  callbacks:\n    - timer\n    - type: early_stoping",
+            "",
+            &["line 4", "early_stoping", "early_stopping"],
+        ),
+        ("trainer:\n  seed: [1\n", "", &["run.yaml", "not valid YAML", "line"]),
+        ("trainer:\n  seed: 1\n  seed: 2", "", &["run.yaml", "seed", "line 3"]),
+        ("", "--optimiser.lr=1", &["--optimiser.lr=1", "did you mean optimizer.lr?"]),
+        ("", "--strategy.device_iterations=2", &["strategy.device_iterations", "single_device"]),
+        ("", "--trainer.accumulate_grad_batches=2", &["strategy.gradient_accumulation"]),
+        ("", "--data.batch_size=-1", &["data.batch_size", "-1"]),
+        ("", "--trainer.limit_val_batches=1.5", &["trainer.limit_val_batches", "1.5"]),
+        ("", "fitt", &["did you mean fit?"]),
+    ];
+    for (file, flags, parts) in cases {
+        assert_eq!(assert_fails(resolve(file, flags), parts).exit_code(), 2);
+    }
+}
+
+/// Runs each update's micro batches from the last to the first, each as a replica.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Backwards {
+    batches: usize,
+}
+
+#[typetag::serde(name = "backwards")]
+impl Strategy for Backwards {
+    fn batching(&self) -> Result<Batching> {
+        Batching::new(1, self.batches)
+    }
+
+    fn start(&self, parameters: &[Parameter]) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(Reversed([Gradients::new(parameters)?])))
+    }
+}
+
+struct Reversed([Gradients; 1]);
+
+impl Executor for Reversed {
+    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
+        let tasks: Vec<_> = tasks.collect();
+        let outcomes: Vec<_> =
+            tasks.into_iter().rev().map(|task| task.run(&mut self.0[0])).collect();
+        outcomes.into_iter().rev().collect()
+    }
+
+    fn gradients(&mut self) -> &mut [Gradients] {
+        &mut self.0
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct SignDescent {
+    lr: f64,
+}
+
+#[typetag::serde(name = "sign_descent")]
+impl Optimizer for SignDescent {
+    fn base_lr(&self) -> f64 {
+        self.lr
+    }
+
+    fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
+        shard
+            .weights
+            .iter_mut()
+            .zip(&*shard.gradient)
+            .for_each(|(weight, gradient)| *weight -= step.lr as f32 * gradient.signum());
+        None
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct LogWeight {
+    name: String,
+}
+
+#[typetag::serde(name = "log_weight")]
+impl Callback for LogWeight {
+    fn on_train_batch_end(&mut self, run: &mut Run) -> Result<()> {
+        run.log(&self.name, flat_parameters(run.store())[0])
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Lines {
+    file: String,
+}
+
+#[typetag::serde(name = "lines")]
+impl Logger for Lines {
+    fn open(&self, run: &RunInfo) -> Result<Box<dyn LogWriter>> {
+        Ok(Box::new(LineWriter(
+            std::fs::File::create(run.dir.join(&self.file)).map_err(Error::other)?,
+        )))
+    }
+}
+
+struct LineWriter(std::fs::File);
+
+impl LogWriter for LineWriter {
+    fn log_metrics(&mut self, row: &LogRow) -> Result<()> {
+        std::io::Write::write_all(&mut self.0, format!("{:?}\n", row.metrics).as_bytes())
+            .map_err(Error::other)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Sixes {}
+
+impl DataModule for Sixes {
+    type Batch = Tensor;
+
+    fn train_dataloader(&self) -> Result<DataLoader<Tensor>> {
+        Ok(numbers([6; 6], 1))
+    }
+}
+
+#[test]
+fn users_own_components_load_from_yaml() -> Result<()> {
+    let root = temp_dir();
+    let path = root.path().join("own.yaml");
+    let yaml = "
+strategy: {type: backwards, batches: 3}
+optimizer: {type: sign_descent, lr: 0.25}
+trainer:
+  callbacks:
+    - type: log_weight
+      name: w
+  loggers:
+    - {type: lines, file: rows.txt}
+";
+    std::fs::write(&path, yaml).unwrap();
+    Program::<Probe, Sixes>::parse(
+        writing_to(root.path()),
+        ["--config".as_ref(), path.as_os_str()],
+    )?
+    .run()?;
+    let recorded = version(&root, 0).join("config.yaml");
+    Program::<Probe, Sixes>::parse(
+        Trainer::builder(),
+        ["--config".as_ref(), recorded.as_os_str()],
+    )?
+    .run()?;
+    for run in [0, 1] {
+        assert_eq!(
+            std::fs::read_to_string(version(&root, run).join("rows.txt")).unwrap(),
+            "[(\"w\", -0.25)]\n[(\"w\", -0.5)]\n"
+        );
+    }
+    Ok(())
+}

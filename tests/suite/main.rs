@@ -1,0 +1,18 @@
+//! Tests that cross crates. The programs' own are in `examples/tests`.
+
+mod callbacks;
+mod checkpoints;
+mod configuration;
+mod equivalence;
+mod failures;
+mod guards;
+mod layers;
+mod limits;
+mod loader;
+mod logging;
+mod optimizers;
+mod parity;
+mod readers;
+mod resuming;
+mod support;
+mod updates;
