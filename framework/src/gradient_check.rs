@@ -94,7 +94,7 @@ fn disagreements<M: LightningModule>(
     let updaters = optimizers
         .0
         .iter()
-        .map(|config| Updater::new(config, &parameters))
+        .map(|config| Updater::new(config, &parameters, Default::default()))
         .collect::<Result<Vec<_>>>()?;
 
     let mut wrong = Vec::new();

@@ -107,7 +107,8 @@ for_all_hooks!(define_enum);
 macro_rules! declare_hooks {
     ($receiver:ty; $($(#[$doc:meta])* $hook:ident,)*) => {$(
         $(#[$doc])*
-        fn $hook(self: $receiver, _run: &mut $crate::Run) -> $crate::Result<()> {
+        fn $hook(self: $receiver, run: &mut $crate::Run) -> $crate::Result<()> {
+            run.was_hook_default = true;
             Ok(())
         }
     )*};

@@ -62,6 +62,8 @@ pub use error::{Error, Result, check_count};
 pub use gradient_check::check_gradients;
 pub use model::{LoadReport, Model};
 pub use module::LightningModule;
+#[doc(hidden)]
+pub use settings::Setting;
 pub use step::{Loggable, Logged, Step};
 pub use strategy::SingleDevice;
 pub use trainer::{Fitted, Run, Trainer, TrainerBuilder};

@@ -131,11 +131,8 @@ impl<M: LightningModule> Model<M> {
     }
 
     pub(crate) fn build(config: &M::Config, store: ParamStore) -> Result<Self> {
-        Ok(Self { module: Self::replica(config, &store)?, store, hparams: json::to_value(config)? })
-    }
-
-    pub(crate) fn replica(config: &M::Config, store: &ParamStore) -> Result<Arc<M>> {
-        store.build(|vb| catch(|| M::new(config, vb))).map(Arc::new)
+        let module = Arc::new(store.build(|vb| catch(|| M::new(config, vb)))?);
+        Ok(Self { module, store, hparams: json::to_value(config)? })
     }
 
     /// The parameters and buffers.

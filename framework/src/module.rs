@@ -4,7 +4,7 @@ use candle_core::Tensor;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::data::Batch;
+use crate::data::{Batch, Repeated};
 use crate::hooks::{Hook, declare_hooks, for_all_hooks};
 use crate::nn::VarBuilder;
 use crate::optim::Optimizers;
@@ -93,7 +93,8 @@ pub(crate) trait AnyModule: Send + Sync {
 
 impl<M: LightningModule> AnyModule for M {
     fn step(&self, stage: Stage, batch: &dyn Batch, step: &mut Step) -> Result<Option<Tensor>> {
-        let batch = (batch as &dyn Any)
+        let repeated = (batch as &dyn Any).downcast_ref::<Repeated>();
+        let batch = (repeated.map_or(batch, |repeated| &*repeated.0) as &dyn Any)
             .downcast_ref()
             .expect("the Trainer's signatures match batches to modules");
         match stage {

@@ -1,7 +1,10 @@
+//! Structs of settings.
+
 /// Defines a struct of settings: serde data with a default and a chainable setter for each field.
 ///
 /// A field is `name: Type = default`. With `=> Argument` before the default, its setter takes that and converts it.
 /// Fields after a semicolon are state: they have no setter and are not configuration.
+#[macro_export]
 macro_rules! settings {
     (
         $(#[$meta:meta])*
@@ -25,7 +28,7 @@ macro_rules! settings {
         }
 
         impl $name {
-            $($crate::settings::settings!(@setter $(#[$field_meta])* $field: $type $(=> $argument)?);)*
+            $($crate::settings!(@setter $(#[$field_meta])* $field: $type $(=> $argument)?);)*
         }
     };
     (@setter $(#[$meta:meta])* $field:ident: $type:ty) => {
@@ -38,15 +41,15 @@ macro_rules! settings {
     (@setter $(#[$meta:meta])* $field:ident: $type:ty => $argument:ty) => {
         $(#[$meta])*
         pub fn $field(mut self, $field: $argument) -> Self {
-            self.$field = $crate::settings::Setting::from_argument($field);
+            self.$field = $crate::Setting::from_argument($field);
             self
         }
     };
 }
-pub(crate) use settings;
 
 /// How a setter's argument becomes its field.
-pub(crate) trait Setting<A> {
+pub trait Setting<A> {
+    /// Converts it.
     fn from_argument(argument: A) -> Self;
 }
 

@@ -14,6 +14,7 @@ pub struct Step {
     pub(crate) is_skipped: bool,
     is_training: bool,
     logs: Vec<Logged>,
+    pub(crate) outputs: Vec<(String, Tensor)>,
 }
 
 /// Which micro batch a step works on.
@@ -25,11 +26,19 @@ pub(crate) struct Place {
     pub optimizer_idx: usize,
     pub dataloader_idx: usize,
     pub replica: usize,
+    pub is_compiling: bool,
 }
 
 impl Step {
     pub(crate) fn new(place: Place, batch_size: usize, is_training: bool) -> Self {
-        Self { place, weight: batch_size as f64, is_skipped: false, is_training, logs: Vec::new() }
+        Self {
+            place,
+            weight: batch_size as f64,
+            is_skipped: false,
+            is_training,
+            logs: Vec::new(),
+            outputs: Vec::new(),
+        }
     }
 
     /// Logs a number, a tensor with one element, or a [`Metric`]. Values of one name are merged
@@ -53,6 +62,11 @@ impl Step {
             prog_bar: false,
         });
         Ok(self.logs.last_mut().expect("one was just pushed"))
+    }
+
+    /// Adds a tensor to the [outputs](crate::strategy::Outputs) of this call.
+    pub fn output(&mut self, name: &str, tensor: &Tensor) {
+        self.outputs.push((name.to_owned(), tensor.detach()));
     }
 
     /// Weights this micro batch's gradient and logged means by `weight` instead of by its size: by
@@ -107,6 +121,11 @@ impl Step {
     /// The replica that runs this step.
     pub fn replica(&self) -> usize {
         self.place.replica
+    }
+
+    /// Whether a strategy is only measuring the step. What it logs and does to buffers is undone.
+    pub fn is_compiling(&self) -> bool {
+        self.place.is_compiling
     }
 
     pub(crate) fn into_logs(self) -> Vec<(String, Entry)> {

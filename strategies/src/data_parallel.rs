@@ -1,23 +1,27 @@
-use candle_lightning::Result;
-use candle_lightning::nn::Parameter;
-use candle_lightning::strategy::{Batching, Executor, Strategy};
-use serde::{Deserialize, Serialize};
+use candle_lightning::nn::Gradients;
+use candle_lightning::strategy::{Batching, Executor, Options, Outcome, Setup, Strategy, Task};
+use candle_lightning::{Result, settings};
 
 use crate::lanes::Lanes;
+use crate::sharding::{self, MIN_SHARD_ELEMENTS};
 
-/// Replicas that take their micro batches at the same time, on threads, and share one set of
-/// parameters. Its type is `data_parallel`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[must_use]
-pub struct DataParallel {
-    replicas: usize,
-    gradient_accumulation: usize,
-}
-
-impl Default for DataParallel {
-    fn default() -> Self {
-        Self { replicas: 1, gradient_accumulation: 1 }
+settings! {
+    /// Replicas that take their micro batches at the same time, on threads. Its type is `data_parallel`.
+    #[must_use]
+    pub struct DataParallel {
+        /// The number of replicas, which may exceed that of the cores.
+        replicas: usize = 1,
+        /// The micro batches that each replica takes in an update.
+        gradient_accumulation: usize = 1,
+        /// Whether to keep only the inputs of each block, and run it again for the backward pass.
+        recompute: bool = false,
+        /// Whether the replicas use one copy of the parameters and of the optimizer state, as by
+        /// default, or each their own, as on separate devices.
+        share_parameters: bool = true,
+        /// Whether each replica keeps and updates only its share of the optimizer state.
+        shard_optimizer_state: bool = false,
+        /// The state of smaller parameters stays whole; 8,192 by default.
+        min_shard_elements: usize = MIN_SHARD_ELEMENTS,
     }
 }
 
@@ -26,25 +30,47 @@ impl DataParallel {
     pub fn new() -> Self {
         Self::default()
     }
-
-    /// The number of replicas, which may exceed that of the cores.
-    pub fn replicas(self, replicas: usize) -> Self {
-        Self { replicas, ..self }
-    }
-
-    /// The micro batches that each replica takes in an update.
-    pub fn gradient_accumulation(self, gradient_accumulation: usize) -> Self {
-        Self { gradient_accumulation, ..self }
-    }
 }
 
 #[typetag::serde(name = "data_parallel")]
 impl Strategy for DataParallel {
     fn batching(&self) -> Result<Batching> {
+        sharding::check(self.shard_optimizer_state, self.min_shard_elements)?;
         Batching::new(self.gradient_accumulation, self.replicas)
     }
 
-    fn start(&self, parameters: &[Parameter]) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(Lanes::new(self.replicas, parameters)?))
+    fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.own_parameters = !self.share_parameters;
+        options.shard_state_from = self.shard_optimizer_state.then_some(self.min_shard_elements);
+        options
+    }
+
+    fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
+        setup.check_recompute(self.recompute)?;
+        let lanes = Lanes::new(self.replicas, 1);
+        Ok(Box::new(Replicated {
+            lanes,
+            gradients: lanes.new_gradients(self.replicas, setup)?,
+            recompute: self.recompute,
+        }))
+    }
+}
+
+struct Replicated {
+    lanes: Lanes,
+    gradients: Vec<Gradients>,
+    recompute: bool,
+}
+
+impl Executor for Replicated {
+    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
+        self.lanes.run(tasks, false, &self.gradients, &|tasks, gradients| {
+            tasks.into_iter().map(|task| task.recomputed(self.recompute).run(gradients)).collect()
+        })
+    }
+
+    fn gradients(&mut self) -> &mut [Gradients] {
+        &mut self.gradients
     }
 }

@@ -15,8 +15,9 @@
 //! ```
 
 mod data_parallel;
-mod ipu;
+pub mod ipu;
 mod lanes;
+mod sharding;
 
 pub use candle_lightning::SingleDevice;
 pub use data_parallel::DataParallel;

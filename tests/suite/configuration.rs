@@ -2,10 +2,10 @@
 
 use candle_lightning::cli::{Command, Program};
 use candle_lightning::loggers::{LogRow, LogWriter, Logger, RunInfo};
-use candle_lightning::nn::{Gradients, Parameter};
+use candle_lightning::nn::Gradients;
 use candle_lightning::optim::{Optimizer, Shard, UpdateStep};
 use candle_lightning::prelude::*;
-use candle_lightning::strategy::{Batching, Executor, Outcome, Strategy, Task};
+use candle_lightning::strategy::{Batching, Executor, Outcome, Setup, Strategy, Task};
 use candle_lightning::{Callback, typetag};
 use candle_lightning_examples::fashion_mnist::FashionMnist;
 use candle_lightning_examples::models::{Classifier, Gan};
@@ -65,7 +65,7 @@ fn later_values_win_and_a_new_type_resets_its_section() -> Result<()> {
     );
     assert_eq!(
         resolve(file, "--strategy.type=single_device")?["strategy"],
-        json!({ "type": "single_device", "gradient_accumulation": 1 })
+        json!({ "type": "single_device", "gradient_accumulation": 1, "recompute": false })
     );
 
     let gan = Program::<Gan, FashionMnist>::parse(
@@ -118,8 +118,8 @@ impl Strategy for Backwards {
         Batching::new(1, self.batches)
     }
 
-    fn start(&self, parameters: &[Parameter]) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(Reversed([Gradients::new(parameters)?])))
+    fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(Reversed([Gradients::new(setup.parameters)?])))
     }
 }
 
@@ -128,8 +128,7 @@ struct Reversed([Gradients; 1]);
 impl Executor for Reversed {
     fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
         let tasks: Vec<_> = tasks.collect();
-        let outcomes: Vec<_> =
-            tasks.into_iter().rev().map(|task| task.run(&mut self.0[0])).collect();
+        let outcomes: Vec<_> = tasks.into_iter().rev().map(|task| task.run(&self.0[0])).collect();
         outcomes.into_iter().rev().collect()
     }
 

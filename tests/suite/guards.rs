@@ -89,7 +89,7 @@ fn check_gradients_names_what_a_trap_spoils() -> Result<()> {
     );
     assert_fails(
         check_gradients::<Trapped>(&Trap::StockLayerNorm, batch()),
-        &["4 parameters", "conv.weight", "norm.weight", "norm.bias"],
+        &["conv.weight", "norm.weight", "norm.bias"],
     );
     Ok(())
 }

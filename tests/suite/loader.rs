@@ -112,7 +112,15 @@ fn two_ranks_resume_their_disjoint_shards() -> Result<()> {
 #[test]
 fn the_orders_never_change() {
     let orders = [1, 2, 4, 5].map(|kind| first_epoch(&loader(kind, 12, 3)));
-    assert_eq!(format!("{orders:?}"), "PINNED");
+    assert_eq!(
+        orders,
+        [
+            [0, 10, 11, 7, 9, 6, 2, 8, 4, 1, 5, 3],
+            [6, 8, 10, 0, 2, 4, 1, 3, 5, 7, 9, 11],
+            [2, 5, 1, 3, 6, 7, 8, 0, 10, 9, 4, 11],
+            [7, 7, 4, 6, 6, 4, 3, 10, 1, 5, 11, 10]
+        ]
+    );
 }
 
 #[test]

@@ -19,7 +19,10 @@ fn hooks_run_in_the_documented_order() -> Result<()> {
     let seen = Notes::<String>::default();
     let note = |who: &'static str| {
         let seen = seen.clone();
-        move |hook: &str, _: &mut Run| Ok(seen.push(format!("{who}{hook}")))
+        move |hook: &str, _: &mut Run| {
+            seen.push(format!("{who}{hook}"));
+            Ok(())
+        }
     };
     let (training, evaluating) = (seen.clone(), seen.clone());
     let script = script()
@@ -28,7 +31,10 @@ fn hooks_run_in_the_documented_order() -> Result<()> {
             training.push("step".into());
             mean_gradient(weight, batch)
         })
-        .evaluate(move |_, _, _| Ok(evaluating.push("step".into())));
+        .evaluate(move |_, _, _| {
+            evaluating.push("step".into());
+            Ok(())
+        });
     let builder = quiet()
         .callback(Spy::new(true, note("monitor ")))
         .callback(Spy::new(false, note("callback ")));
@@ -236,10 +242,8 @@ fn the_profiler_traces_every_part_of_an_update() {
     on_every_strategy(2, |strategy| {
         let root = temp_dir();
         script().fit(strategy(writing_to(root.path())).profiler(true), &numbers(0..6, 1)).unwrap();
-        let trace: Vec<serde_json::Value> =
-            serde_json::from_slice(&std::fs::read(version(&root, 0).join("trace.json")).unwrap())
-                .unwrap();
-        let count = |name: &str| trace.iter().filter(|event| event["name"] == name).count();
+        let trace = trace(&version(&root, 0));
+        let count = |name: &str| trace.iter().filter(|span| span.1.contains(name)).count();
         assert_eq!(
             ["data wait", "forward", "backward", "reduction", "update"].map(count),
             [6, 6, 6, 3, 3]

@@ -297,7 +297,7 @@ fn random_crops_reach_every_offset_and_every_scale() -> Result<()> {
         })
     };
     let (areas, ratios): (Vec<_>, Vec<_>) =
-        (0..300).map(|_| sides()).map(|[width, height]| (width * height, width / height)).unzip();
+        (0..2000).map(|_| sides()).map(|[width, height]| (width * height, width / height)).unzip();
     let range =
         |all: &[f64]| [f64::min, f64::max].map(|pick| all.iter().copied().reduce(pick).unwrap());
     assert_close(

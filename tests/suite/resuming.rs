@@ -116,7 +116,9 @@ fn four_replicas_resume_as_two_with_twice_the_accumulation() -> Result<()> {
     let seen = Notes::default();
     let notes = seen.clone();
     let recording = script().train(move |weight, batch, step| {
-        notes.push((step.global_step(), step.batch_idx(), values(batch)));
+        if !step.is_compiling() {
+            notes.push((step.global_step(), step.batch_idx(), values(batch)));
+        }
         mean_gradient(weight, batch)
     });
     let (root, data) = (temp_dir(), numbers(0..29, 2).shuffle(true));
@@ -201,7 +203,7 @@ fn a_checkpoint_of_format_1_resumes() -> Result<()> {
     let (root, data) = (temp_dir(), (numbers(0..11, 2).shuffle(true), numbers([0], 1)));
     std::fs::copy(
         logging
-            .fit(run(root.path()).callback(Spy::stopping_at(5)), &data)?
+            .fit(run(Path::new("/tmp/run")).callback(Spy::stopping_at(5)), &data)?
             .report
             .last_model_path
             .unwrap(),

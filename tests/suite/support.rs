@@ -353,6 +353,28 @@ pub fn column(log_dir: &Path, name: &str) -> Vec<(usize, f64)> {
         .collect()
 }
 
+/// The spans of a run's trace: row, name, micro batch, start and end.
+pub fn trace(log_dir: &Path) -> Vec<(String, String, Option<u64>, f64, f64)> {
+    let events: Vec<serde_json::Value> =
+        serde_json::from_slice(&std::fs::read(log_dir.join("trace.json")).unwrap()).unwrap();
+    let (titles, spans): (Vec<_>, Vec<_>) = events.iter().partition(|event| event["ph"] == "M");
+    let text = |value: &serde_json::Value| value.as_str().unwrap().to_owned();
+    let read = |span: &serde_json::Value| {
+        let (row, start) = (
+            titles.iter().find(|title| title["tid"] == span["tid"]).unwrap(),
+            span["ts"].as_f64().unwrap(),
+        );
+        (
+            text(&row["args"]["name"]),
+            text(&span["name"]),
+            span["args"]["batch"].as_u64(),
+            start,
+            start + span["dur"].as_f64().unwrap(),
+        )
+    };
+    spans.into_iter().map(read).collect()
+}
+
 pub fn file_names(dir: &Path) -> Vec<String> {
     let mut names: Vec<_> = std::fs::read_dir(dir)
         .unwrap()

@@ -125,18 +125,34 @@ impl LightningModule for Classifier {
         let (body, features, head) = match hparams.arch {
             Arch::Cnn => (cnn::body(hparams.channels, hparams.fused, &vb)?, cnn::FEATURES, "fc2"),
             Arch::Mlp => {
-                let first = nn::linear(SIDE * SIDE, hparams.hidden, vb.pp("fc1"))?;
-                let second = nn::linear(hparams.hidden, hparams.hidden, vb.pp("fc2"))?;
+                let hidden = |name, inputs| {
+                    nn::linear(inputs, hparams.hidden, vb.pp(name))
+                        .map(|fc| nn::Block::new(name, nn::seq().add(fc).add(Relu)))
+                };
                 (
-                    nn::seq_t().add(nn::Flatten).add(first).add(Relu).add(second).add(Relu),
+                    nn::seq_t()
+                        .add(nn::Flatten)
+                        .add(hidden("fc1", SIDE * SIDE)?)
+                        .add(hidden("fc2", hparams.hidden)?),
                     hparams.hidden,
                     "fc3",
                 )
             }
             Arch::Vit => (nn::seq_t().add(Vit::new(hparams, &vb)?), hparams.width, "head"),
         };
-        let head = nn::linear(features, CLASSES, vb.pp(head))?;
-        Ok(Self { net: body.add(nn::Dropout::new(hparams.dropout)).add(head) })
+        let last = nn::seq_t().add(nn::Dropout::new(hparams.dropout)).add(nn::linear(
+            features,
+            CLASSES,
+            vb.pp(head),
+        )?);
+        // The vit's head is too small to be worth a block.
+        Ok(Self {
+            net: if hparams.arch == Arch::Vit {
+                body.add(last)
+            } else {
+                body.add(nn::BlockT::new(head, last))
+            },
+        })
     }
 
     fn training_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<Tensor> {

@@ -1,5 +1,7 @@
 use candle_lightning::candle;
-use candle_lightning::nn::{Activation, BatchNorm, Conv2d, MaxPool2d, SequentialT, ops};
+use candle_lightning::nn::{
+    Activation, BatchNorm, Block, BlockT, Conv2d, MaxPool2d, SequentialT, ops,
+};
 use candle_lightning::prelude::*;
 
 pub(super) const FEATURES: usize = 256;
@@ -12,16 +14,18 @@ pub(super) fn body(channels: usize, fused: bool, vb: &VarBuilder) -> Result<Sequ
         let conv =
             nn::conv2d(inputs, channels, 3, Default::default(), vb.pp(format!("conv{number}")))?;
         let norm = nn::batch_norm(channels, 1e-5, vb.pp(format!("bn{number}")))?;
-        net = match fused {
-            true => net.add(conv).add(norm).add(Activation::Relu).add(MaxPool2d::new(POOL)),
-            false => net.add(ByHand { conv, norm }),
+        let group = match fused {
+            true => nn::seq_t().add(conv).add(norm).add(Activation::Relu).add(MaxPool2d::new(POOL)),
+            false => nn::seq_t().add(ByHand { conv, norm }),
         };
+        net = net.add(BlockT::new(format!("conv{number}"), group));
     }
     // Two poolings leave 2 × 2 pixels.
-    Ok(net
+    let hidden = nn::seq()
         .add(nn::Flatten)
         .add(nn::linear(4 * channels, FEATURES, vb.pp("fc1"))?)
-        .add(Activation::Relu))
+        .add(Activation::Relu);
+    Ok(net.add(Block::new("fc1", hidden)))
 }
 
 /// The same layers as a hand-written `forward`, to measure what fusing gains.

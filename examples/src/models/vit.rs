@@ -21,7 +21,8 @@ impl Vit {
     pub fn new(&Hparams { width, depth, heads, .. }: &Hparams, vb: &VarBuilder) -> Result<Self> {
         let patches = Conv2dConfig { stride: PATCH, ..Default::default() };
         let add_block = |blocks: Sequential, i| {
-            Block::new(width, heads, vb.pp("blocks").pp(i)).map(|block| blocks.add(block))
+            Block::new(width, heads, vb.pp("blocks").pp(i))
+                .map(|block| blocks.add(nn::Block::new(format!("blocks.{i}"), block)))
         };
         Ok(Self {
             patch: nn::conv2d(1, width, PATCH, patches, vb.pp("patch"))?,

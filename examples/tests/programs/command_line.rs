@@ -93,3 +93,10 @@ fn the_gan_logs_both_losses_and_its_pictures() {
         .unwrap();
     assert!(std::fs::read(events).unwrap().windows(4).any(|bytes| bytes == b"\x89PNG"));
 }
+
+#[test]
+fn the_loop_without_a_trainer_learns() {
+    let output = Running::start(&mut Folder::new().command(env!("CARGO_BIN_EXE_own-loop"), ""))
+        .expect(0, &["2 stages", "call 9"]);
+    assert!(output.split_whitespace().last().unwrap().parse::<f64>().unwrap() > 0.6, "{output}");
+}

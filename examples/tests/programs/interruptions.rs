@@ -14,7 +14,8 @@ use crate::support::*;
 
 /// Everything that has state or draws random numbers.
 const BUSY: &str = "--model.dropout=0.2 --data.augment --data.batch_size=3 --data.workers=2 --resume=last --scheduler.type=cosine --scheduler.warmup_steps=2";
-const STRATEGIES: [&str; 4] = [
+const STRATEGIES: [&str; 5] = [
+    "--strategy.replicas=1 --strategy.gradient_accumulation=4 --strategy.ipus_per_replica=2 --trainer.precision=16.16 --trainer.stochastic_rounding",
     "--strategy.type=single_device --strategy.gradient_accumulation=4",
     "--strategy.type=data_parallel --strategy.replicas=2 --strategy.gradient_accumulation=2",
     "--strategy.replicas=2 --strategy.gradient_accumulation=2 --strategy.device_iterations=3",
@@ -78,7 +79,8 @@ fn fifty_kills_leave_whole_checkpoints_and_the_same_result() {
     }
     let to_the_end =
         format!("{arguments} --trainer.max_steps={}", killed.newest().global_step() + 3);
-    [&unbroken, &killed].map(|folder| folder.run(&to_the_end, 0, &[]));
+    unbroken.run(&to_the_end, 0, &[]);
+    killed.run(&to_the_end, 0, &[]);
     assert!(killed.state() == unbroken.state());
     assert_eq!(killed.column("train_loss"), unbroken.column("train_loss"));
     assert_eq!(killed.column("val_loss"), unbroken.column("val_loss"));
@@ -102,7 +104,8 @@ fn signals_save_and_stop() {
         running.expect(status, &["after saving", ".ckpt"]);
         let to_the_end =
             format!("{arguments} --trainer.max_steps={}", stopped.newest().global_step() + 2);
-        [&unbroken, &stopped].map(|folder| folder.run(&to_the_end, 0, &[]));
+        unbroken.run(&to_the_end, 0, &[]);
+        stopped.run(&to_the_end, 0, &[]);
         assert!(stopped.state() == unbroken.state());
         assert_eq!(stopped.column("val_loss"), unbroken.column("val_loss"));
     }

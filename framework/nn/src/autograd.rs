@@ -7,7 +7,8 @@
 //! crosses into its bookkeeping only where one of its own ops consumes or produces the tensor.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use candle_core::{
@@ -19,6 +20,7 @@ use rustc_hash::FxHashMap;
 use crate::data::Data;
 use crate::kernels::simd::Real;
 use crate::kernels::{elementwise, unfilled};
+use crate::precision::{self, Precision};
 use crate::{context, gradients, params};
 
 /// Sums the gradients of one tensor until its producer collects them.
@@ -46,12 +48,18 @@ struct Edge<T> {
 pub(crate) struct Backward<'a, T> {
     edges: &'a [Option<Edge<T>>],
     output: Option<&'a Data<T>>,
+    failure: &'a Cell<Option<candle_core::Error>>,
 }
 
 impl<'a, T: Real> Backward<'a, T> {
     /// The output of an op recorded with [`record_keeping_output`].
     pub fn output(&self) -> &'a Data<T> {
         self.output.expect("the op keeps its output")
+    }
+
+    /// Ends the whole backward pass with `error`.
+    pub fn fail(&self, error: candle_core::Error) {
+        self.failure.set(Some(error));
     }
 
     /// If the input wants a gradient, has `write` produce it in place. Its flag says whether to add
@@ -89,6 +97,7 @@ struct Node<T> {
     len: usize,
     pass: Box<dyn Pass<T>>,
     output: OnceLock<Data<T>>,
+    precision: Option<Precision>,
 }
 
 /// Makes the tensor of an op's result and, if any input needs a gradient, records `pass`.
@@ -116,7 +125,15 @@ pub(crate) fn record_keeping_output<T: Real>(
     Ok(output)
 }
 
-fn needs_gradient(input: &Tensor) -> bool {
+/// A copy of an f32 tensor, whose backward pass calls `on_backward` and hands the gradient on.
+pub(crate) fn relay(x: &Tensor, on_backward: impl Fn() + Send + Sync + 'static) -> Result<Tensor> {
+    record(&[x], elementwise::copy(&Data::<f32>::of(x)?.read()), x.shape(), move |dy, back| {
+        on_backward();
+        back.give(0, || dy);
+    })
+}
+
+pub(crate) fn needs_gradient(input: &Tensor) -> bool {
     input.track_op() && context::is_grad_enabled() && !params::is_frozen(input)
 }
 
@@ -124,11 +141,12 @@ type Attached<T> = (Tensor, Option<Arc<Node<T>>>);
 
 fn attach<T: Real>(
     inputs: &[&Tensor],
-    output: Vec<T>,
+    mut output: Vec<T>,
     shape: Shape,
     pass: Box<dyn Pass<T>>,
 ) -> Result<Attached<T>> {
     assert_eq!(output.len(), shape.elem_count());
+    let precision = precision::draw::<T>().inspect(|precision| precision.round_output(&mut output));
     let mut parents = Vec::with_capacity(inputs.len());
     let mut connect = |(position, &input): (usize, &&Tensor)| {
         let (mailbox, parent) = match origin_of::<T>(input) {
@@ -145,8 +163,14 @@ fn attach<T: Real>(
         return Ok((Tensor::from_vec(output, shape, &Device::Cpu)?, None));
     }
     let (mailbox, len) = (Mailbox::new(), output.len());
-    let node =
-        Arc::new(Node { edges, mailbox: mailbox.clone(), len, pass, output: OnceLock::new() });
+    let node = Arc::new(Node {
+        edges,
+        mailbox: mailbox.clone(),
+        len,
+        pass,
+        output: OnceLock::new(),
+        precision,
+    });
 
     // A custom op has three arguments, so further parents hang on earlier links of a chain.
     let token = loop {
@@ -160,7 +184,12 @@ fn attach<T: Real>(
         }
         parents.push((token, Parent::Token));
     };
-    let origin = Arc::new(Origin { token: token.clone(), mailbox, channels_last: OnceLock::new() });
+    let origin = Arc::new(Origin {
+        token: token.clone(),
+        mailbox,
+        channels_last: OnceLock::new(),
+        is_rounded: precision.is_some().into(),
+    });
     let weak = Arc::downgrade(&origin);
     let output = token.apply_op1(Emit { origin, output: Mutex::new(Some((output, shape))) })?;
     remember(&output, weak);
@@ -233,8 +262,13 @@ impl<T: Real> CustomOp3 for Link<T> {
         _: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
         if self.is_last {
-            let Node { edges, mailbox, len, pass, output } = &*self.node;
-            pass(mailbox.collect(*len), Backward { edges, output: output.get() });
+            let Node { edges, mailbox, len, pass, output, precision } = &*self.node;
+            let (mut gradient, failure) = (mailbox.collect(*len), Cell::new(None));
+            precision.inspect(|precision| precision.round_gradient(&mut gradient));
+            precision::set(*precision, || {
+                pass(gradient, Backward { edges, output: output.get(), failure: &failure })
+            });
+            failure.into_inner().map_or(Ok(()), Err)?;
         }
         let [first, second, third] = self.parents;
         Ok((self.gradient(first, a)?, self.gradient(second, b)?, self.gradient(third, c)?))
@@ -246,6 +280,7 @@ struct Origin<T> {
     token: Tensor,
     mailbox: Arc<Mailbox<T>>,
     channels_last: OnceLock<Tensor>,
+    is_rounded: AtomicBool,
 }
 
 /// Makes the output of a token, and posts the gradient that Candle's own ops give it.
@@ -315,4 +350,13 @@ pub(crate) fn set_channels_last<T: Real>(image: &Tensor, channels_last: &Tensor)
 
 pub(crate) fn channels_last_of<T: Real>(image: &Tensor) -> Option<Tensor> {
     origin_of::<T>(image)?.channels_last.get().cloned()
+}
+
+/// Whether `x` is known to be in half precision already.
+pub(crate) fn is_rounded(x: &Tensor) -> bool {
+    origin_of::<f32>(x).is_some_and(|origin| origin.is_rounded.load(Ordering::Relaxed))
+}
+
+pub(crate) fn mark_rounded(x: &Tensor, is_rounded: bool) {
+    origin_of::<f32>(x).inspect(|origin| origin.is_rounded.store(is_rounded, Ordering::Relaxed));
 }

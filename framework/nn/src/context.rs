@@ -13,6 +13,7 @@ use std::thread::LocalKey;
 
 use crate::Rng;
 use crate::kernels::simd::Isa;
+use crate::precision::Precision;
 
 /// Which implementation layers use. Pool threads inherit it from whoever gives them work.
 #[derive(Clone, Copy, Default)]
@@ -20,6 +21,9 @@ pub(crate) struct Backend {
     /// `None` is the best that this processor has.
     pub isa: Option<Isa>,
     pub composed: bool,
+    pub precision: Option<Precision>,
+    /// In bytes, for one matrix product or convolution.
+    pub scratch_limit: Option<usize>,
 }
 
 thread_local! {
@@ -40,6 +44,30 @@ pub(crate) fn scoped<T, R>(key: &'static LocalKey<Cell<T>>, value: T, f: impl Fn
         }
     }
     let _restore = Restore(key, Some(key.replace(value)));
+    f()
+}
+
+/// [`scoped`] for one field of the backend; changes to the others outlast it.
+pub(crate) fn with_backend<T: Copy, R>(
+    field: fn(&mut Backend) -> &mut T,
+    value: T,
+    f: impl FnOnce() -> R,
+) -> R {
+    struct Swap<T: Copy>(fn(&mut Backend) -> &mut T, T);
+    impl<T: Copy> Swap<T> {
+        fn swap(&mut self) {
+            let mut backend = BACKEND.get();
+            std::mem::swap(self.0(&mut backend), &mut self.1);
+            BACKEND.set(backend);
+        }
+    }
+    impl<T: Copy> Drop for Swap<T> {
+        fn drop(&mut self) {
+            self.swap();
+        }
+    }
+    let mut swap = Swap(field, value);
+    swap.swap();
     f()
 }
 
@@ -75,6 +103,10 @@ pub fn fork_rng() -> Rng {
     peek(&RNG, |rng| rng.get_or_insert_with(|| Rng::new(0)).fork())
 }
 
+pub(crate) fn current_rng() -> Rng {
+    peek(&RNG, |rng| rng.get_or_insert_with(|| Rng::new(0)).clone())
+}
+
 /// Runs `f` with every batch norm using `momentum`. Passing 1/n for the nth batch makes the running
 /// statistics plain averages.
 pub fn with_batch_norm_momentum<R>(momentum: f64, f: impl FnOnce() -> R) -> R {
@@ -83,7 +115,7 @@ pub fn with_batch_norm_momentum<R>(momentum: f64, f: impl FnOnce() -> R) -> R {
 
 /// Runs `f` with layers composed of Candle's own ops, as they are on CUDA and Metal.
 pub fn composed<R>(f: impl FnOnce() -> R) -> R {
-    scoped(&BACKEND, Backend { composed: true, ..BACKEND.get() }, f)
+    with_backend(|backend| &mut backend.composed, true, f)
 }
 
 /// Runs `f` on the kernels that processors without vector instructions use.
@@ -92,5 +124,5 @@ pub fn portable<R>(f: impl FnOnce() -> R) -> R {
 }
 
 pub(crate) fn with_isa<R>(isa: Isa, f: impl FnOnce() -> R) -> R {
-    scoped(&BACKEND, Backend { isa: Some(isa), ..BACKEND.get() }, f)
+    with_backend(|backend| &mut backend.isa, Some(isa), f)
 }

@@ -6,8 +6,14 @@ use std::marker::PhantomData;
 use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail};
 use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
 
+use crate::block::survey::{self, Claim};
+
 /// A tensor's elements in row-major order, without its history.
-pub(crate) struct Data<T>(Tensor, PhantomData<T>);
+pub(crate) struct Data<T> {
+    tensor: Tensor,
+    _claim: Claim,
+    element: PhantomData<T>,
+}
 
 impl<T: WithDType> Data<T> {
     /// Shares the storage of a contiguous tensor, and copies a strided one.
@@ -20,7 +26,8 @@ impl<T: WithDType> Data<T> {
                 tensor.device()
             )
         }
-        Ok(Self(tensor.detach().contiguous()?, PhantomData))
+        let tensor = tensor.detach().contiguous()?;
+        Ok(Self { _claim: survey::claim_tensor(&tensor), tensor, element: PhantomData })
     }
 
     pub fn optional(tensor: Option<&&Tensor>) -> Result<Option<Self>> {
@@ -28,7 +35,7 @@ impl<T: WithDType> Data<T> {
     }
 
     pub fn read(&self) -> MappedRwLockReadGuard<'_, [T]> {
-        let (storage, layout) = self.0.storage_and_layout();
+        let (storage, layout) = self.tensor.storage_and_layout();
         RwLockReadGuard::map(storage, |storage| {
             let Storage::Cpu(storage) = storage else { unreachable!("`of` checked the device") };
             let all = T::cpu_storage_as_slice(storage).expect("`of` checked the dtype");
@@ -55,6 +62,7 @@ pub fn with_slices_mut<R>(tensors: &[&Tensor], f: impl FnOnce(Vec<&mut [f32]>) -
     Ok(result.expect("the innermost lock calls back"))
 }
 
+type Held<'a> = Vec<&'a mut [f32]>;
 type Borrower<'a> = &'a mut dyn FnMut(Vec<&mut [f32]>);
 
 /// Candle lends storage only to a callback, so holding many locks takes one frame for each.
@@ -70,7 +78,7 @@ fn lock_next(tensors: &[&Tensor], held: Vec<&mut [f32]>, f: Borrower) -> Result<
 
 struct Lock<'a, 'b, 'c> {
     rest: &'a [&'a Tensor],
-    state: Cell<Option<(Vec<&'b mut [f32]>, Borrower<'c>)>>,
+    state: Cell<Option<(Held<'b>, Borrower<'c>)>>,
 }
 
 impl InplaceOp1 for Lock<'_, '_, '_> {

@@ -66,6 +66,8 @@ struct Lookup {
 }
 
 impl Op for Lookup {
+    const ONLY_MOVES: bool = true;
+
     fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let (table, width, rows) =
             (Data::<T>::of(inputs[0])?, inputs[0].dim(1)?, self.rows.clone());

@@ -1,26 +1,53 @@
 use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
 
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, TensorId, bail};
+use parking_lot::Mutex;
+use rand::RngCore;
 use rustc_hash::FxHashMap;
 
-use crate::context::{peek, scoped};
+use crate::context::{self, peek, scoped};
 use crate::data::Data;
 use crate::kernels::simd::Real;
-use crate::kernels::{elementwise, unfilled};
+use crate::kernels::{elementwise, unfilled, update};
 use crate::params::Parameter;
+use crate::precision::{self, Half, Rounding};
+use crate::{block, parallel};
 
-thread_local! {
-    static COLLECTING: Cell<Option<Gradients>> = const { Cell::new(None) };
+/// How [`Gradients`] sums micro batches.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Accumulation {
+    /// The weight that counts as 1 in the sum. `None` keeps a running mean instead, which never
+    /// grows beyond the gradients themselves.
+    pub unit: Option<f64>,
+    /// What the loss is multiplied by, to keep small gradients within f16's range.
+    pub loss_scale: f64,
+    /// The format that the sums are rounded to, and whether at random.
+    pub rounding: Option<(Half, bool)>,
+}
+
+impl Default for Accumulation {
+    fn default() -> Self {
+        Self { unit: Some(1.), loss_scale: 1., rounding: None }
+    }
 }
 
 /// A running sum of gradients for each of a model's parameters, in memory that is reused.
 ///
 /// This crate's layers add to it in place, and it never keeps a graph alive, as Candle's own
-/// gradients do.
+/// gradients do. Several threads may add to it at once; the order of the sums is then up to them.
 #[derive(Debug, Default)]
-pub struct Gradients {
+pub struct Gradients(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
     positions: FxHashMap<TensorId, usize>,
-    sums: Vec<Sum>,
+    sums: Vec<Mutex<Sum>>,
+    rule: Accumulation,
+    /// The total weight so far, under a running mean.
+    weight: Mutex<f64>,
 }
 
 #[derive(Debug)]
@@ -39,12 +66,46 @@ impl Sum {
         write(&mut self.values, self.is_filled);
         self.is_filled = true;
     }
+
+    /// `values = keep · values + gain · gradient`, rounded.
+    fn blend(
+        &mut self,
+        gradient: Option<&[f32]>,
+        [keep, gain]: [f64; 2],
+        rounding: Option<Rounding>,
+    ) {
+        self.write(|values, is_filled| {
+            let chunk = parallel::items_per_task(values.len(), 3);
+            parallel::for_each(values.chunks_mut(chunk).enumerate(), |(task, values)| {
+                if !is_filled {
+                    values.fill(0.);
+                } else if keep != 1. {
+                    update::sum_and_scale(values, &[], keep);
+                }
+                gradient.inspect(|gradient| {
+                    update::add_scaled(values, &gradient[task * chunk..], gain)
+                });
+                rounding.map(|rounding| rounding.apply_serial(values, task * chunk));
+            });
+        });
+    }
+}
+
+/// Where the parameters' gradients of one backward pass go.
+struct Collector {
+    shared: Arc<Shared>,
+    /// Holds them, by position, if they must be whole before they are added.
+    held: Option<Vec<Option<Tensor>>>,
+}
+
+thread_local! {
+    static COLLECTING: Cell<Option<Collector>> = const { Cell::new(None) };
 }
 
 impl Gradients {
     /// Empty sums for `parameters`, which must be f32 and on the CPU.
     pub fn new(parameters: &[Parameter]) -> Result<Self> {
-        let mut gradients = Self::default();
+        let mut shared = Shared::default();
         for (position, parameter) in parameters.iter().enumerate() {
             let tensor = parameter.tensor();
             if tensor.dtype() != DType::F32 || !tensor.device().is_cpu() {
@@ -55,66 +116,146 @@ impl Gradients {
                     tensor.device()
                 )
             }
-            gradients.positions.insert(tensor.id(), position);
-            gradients.sums.push(Sum {
+            shared.positions.extend(parameter.copies().iter().map(|copy| (copy.id(), position)));
+            shared.sums.push(Mutex::new(Sum {
                 parameter: parameter.clone(),
                 values: Vec::new(),
                 is_filled: false,
-            });
+            }));
         }
-        Ok(gradients)
+        Ok(Self(Arc::new(shared)))
     }
 
-    /// Adds the gradients of `weight * loss` to the sums of the trainable parameters.
-    pub fn backward(&mut self, loss: &Tensor, weight: f64) -> Result<()> {
-        let weighted = loss.affine(weight, 0.)?;
-        let from_candle = scoped(&COLLECTING, Some(std::mem::take(self)), || {
-            let from_candle = weighted.backward();
-            *self = COLLECTING.take().unwrap_or_default();
-            from_candle
+    /// Adds the gradients of `loss`, with this `weight`, to the sums of the trainable parameters.
+    pub fn backward(&self, loss: &Tensor, weight: f64) -> Result<()> {
+        let Accumulation { unit, loss_scale, rounding } = self.0.rule;
+        // In half precision the weight must not reach the backward pass, whose range it would shift.
+        let in_place = unit.filter(|_| rounding.is_none() && precision::current().is_none());
+        let scaled = loss.affine(loss_scale * in_place.map_or(1., |unit| weight / unit), 0.)?;
+        let held = in_place.is_none().then(|| vec![None; self.0.sums.len()]);
+        let held = scoped(&COLLECTING, Some(Collector { shared: self.0.clone(), held }), || {
+            let store = scaled.backward()?;
+            block::end_backward();
+            collect(store).map(|()| COLLECTING.take().and_then(|collector| collector.held))
         })?;
-        for sum in self.sums.iter_mut().filter(|sum| sum.parameter.is_trainable()) {
-            if let Some(gradient) = from_candle.get(sum.parameter.tensor()) {
-                let gradient = Data::of(gradient)?;
-                sum.write(|to, accumulate| {
-                    elementwise::add_or_assign(to, &gradient.read(), accumulate)
-                });
+        let Some(held) = held else { return Ok(()) };
+
+        let mut total = self.0.weight.lock();
+        *total += weight;
+        let factors =
+            unit.map_or([1. - weight / *total, weight / *total], |unit| [1., weight / unit]);
+        let rounding = rounding.map(|(format, is_random)| Rounding {
+            format,
+            key: is_random.then(|| context::fork_rng().next_u64()),
+        });
+        for ((sum, gradient), stream) in self.0.sums.iter().zip(held).zip(0..) {
+            let (mut sum, gradient) = (sum.lock(), Data::optional(gradient.as_ref().as_ref())?);
+            if gradient.is_some() || sum.is_filled {
+                sum.blend(
+                    gradient.as_ref().map(Data::read).as_deref(),
+                    factors,
+                    rounding.map(|rounding| rounding.forked(stream)),
+                );
             }
         }
         Ok(())
     }
 
-    /// Each parameter's sum, or `None` if no gradient has reached it since [`Self::clear`].
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = Option<&mut [f32]>> {
-        self.sums.iter_mut().map(|sum| sum.is_filled.then_some(&mut sum.values[..]))
+    fn shared_mut(&mut self) -> &mut Shared {
+        Arc::get_mut(&mut self.0).expect("only a backward pass shares it")
     }
 
-    /// Takes over those of `other`'s sums that are empty here.
-    pub fn adopt(&mut self, other: &mut Self) {
-        for (here, there) in self.sums.iter_mut().zip(&mut other.sums) {
+    fn sums_mut(&mut self) -> impl Iterator<Item = &mut Sum> {
+        self.shared_mut().sums.iter_mut().map(Mutex::get_mut)
+    }
+
+    /// What to multiply the sums by to get Σ weight · gradient.
+    pub fn worth(&self) -> f64 {
+        self.0.rule.unit.unwrap_or_else(|| *self.0.weight.lock()) / self.0.rule.loss_scale
+    }
+
+    /// Each parameter's sum, or `None` if no gradient has reached it since [`Self::restart`].
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = Option<&mut [f32]>> {
+        self.range_mut(0..self.0.sums.len())
+    }
+
+    /// [`Self::iter_mut`] for the parameters at these positions.
+    pub fn range_mut(
+        &mut self,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = Option<&mut [f32]>> {
+        let sums = self.shared_mut().sums[positions].iter_mut().map(Mutex::get_mut);
+        sums.map(|sum| sum.is_filled.then_some(&mut sum.values[..]))
+    }
+
+    /// Takes over those of `other`'s sums at these positions that are empty here.
+    pub fn adopt(&mut self, other: &mut Self, positions: Range<usize>) {
+        for position in positions {
+            let (here, there) = (
+                self.shared_mut().sums[position].get_mut(),
+                other.shared_mut().sums[position].get_mut(),
+            );
             if there.is_filled && !here.is_filled {
                 std::mem::swap(here, there);
             }
         }
     }
 
-    /// Forgets the sums and keeps their memory.
-    pub fn clear(&mut self) {
-        self.sums.iter_mut().for_each(|sum| sum.is_filled = false);
+    /// Makes the sums here equal to `other`'s.
+    pub fn copy_from(&mut self, other: &mut Self) {
+        for (here, there) in self.sums_mut().zip(other.iter_mut()) {
+            here.is_filled = false;
+            there.inspect(|there| here.write(|values, _| elementwise::assign(values, there)));
+        }
+    }
+
+    /// Forgets the sums, keeps their memory, and sums by `rule` from now on.
+    pub fn restart(&mut self, rule: Accumulation) {
+        self.sums_mut().for_each(|sum| sum.is_filled = false);
+        (self.shared_mut().rule, *self.shared_mut().weight.get_mut()) = (rule, 0.);
     }
 }
 
-/// Runs `write` on the sum of `variable` if this thread is collecting it, and else returns it.
+/// Hands the parameters' gradients that Candle has summed to this thread's collector.
+pub(crate) fn collect(store: GradStore) -> Result<()> {
+    peek(&COLLECTING, |collector| {
+        let Some(Collector { shared, held }) = collector else {
+            bail!("a recomputed block needs Gradients::backward")
+        };
+        for &id in store.get_ids() {
+            let Some((&position, gradient)) = shared.positions.get(&id).zip(store.get_id(id))
+            else {
+                continue;
+            };
+            let mut sum = shared.sums[position].lock();
+            match held.as_mut().map(|held| &mut held[position]) {
+                _ if !sum.parameter.is_trainable() => {}
+                Some(Some(earlier)) => *earlier = (&*earlier + gradient.detach())?,
+                Some(empty) => *empty = Some(gradient.detach()),
+                None => {
+                    let gradient = Data::of(gradient)?;
+                    sum.write(|to, accumulate| {
+                        elementwise::add_or_assign(to, &gradient.read(), accumulate)
+                    });
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Runs `write` on the sum of `variable` if this thread is adding to it in place, and else returns it.
 pub(crate) fn write_if_collecting<T: Real, F: FnOnce(&mut [T], bool)>(
     variable: Option<TensorId>,
     write: F,
 ) -> Option<F> {
     let Some(variable) = variable else { return Some(write) };
-    peek(&COLLECTING, |gradients| {
-        let Some(gradients) = gradients else { return Some(write) };
-        let Some(&position) = gradients.positions.get(&variable) else { return Some(write) };
+    peek(&COLLECTING, |collector| {
+        let Some(Collector { shared, held: None }) = collector else { return Some(write) };
+        let Some(&position) = shared.positions.get(&variable) else { return Some(write) };
         // `new` admits only f32 parameters, so the cast changes nothing.
-        gradients.sums[position]
+        shared.sums[position]
+            .lock()
             .write(|to, accumulate| write(bytemuck::cast_slice_mut(to), accumulate));
         None
     })

@@ -100,6 +100,8 @@ impl Move {
 }
 
 impl Op for Move {
+    const ONLY_MOVES: bool = true;
+
     fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let (x, dims) = (inputs[0], inputs[0].dims());
         let split = if *self == Self::ChannelsToBack { 2 } else { dims.len() - 1 };

@@ -18,6 +18,7 @@
 pub mod activation;
 mod autograd;
 pub mod batch_norm;
+pub mod block;
 pub mod context;
 pub mod conv;
 mod data;
@@ -35,6 +36,7 @@ pub mod ops;
 pub mod parallel;
 mod params;
 pub mod pool;
+pub mod precision;
 mod process;
 mod random;
 pub mod rotary_emb;
@@ -44,6 +46,7 @@ mod tests;
 
 pub use activation::{Activation, PReLU, prelu};
 pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
+pub use block::{Block, BlockT};
 pub use candle_core as candle;
 pub use candle_core::{Module, ModuleT};
 pub use candle_nn::{
@@ -58,7 +61,7 @@ pub use conv::{
 };
 pub use data::{with_slice, with_slices_mut};
 pub use embedding::{Embedding, embedding};
-pub use gradients::Gradients;
+pub use gradients::{Accumulation, Gradients};
 pub use group_norm::{GroupNorm, group_norm};
 pub use kernels::update;
 pub use layer_norm::{

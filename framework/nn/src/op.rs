@@ -2,11 +2,16 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
+use crate::block::survey;
 use crate::context::BACKEND;
 use crate::kernels::simd::Real;
+use crate::precision;
 
 /// An operation on float tensors whose shapes have been checked.
 pub(crate) trait Op {
+    /// Whether it only moves values, so that rounding its result is as good as rounding its operands.
+    const ONLY_MOVES: bool = false;
+
     /// On the CPU, with a backward pass of its own.
     fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor>;
 
@@ -25,9 +30,9 @@ pub(crate) fn widened(dtype: DType) -> DType {
 
 /// Runs `op` for the layer called `name`. The result has the dtype of the first input. If that is
 /// half precision, the work is done in f32 and the other inputs may be f32 too.
-pub(crate) fn run<'a>(
+pub(crate) fn run<'a, O: Op>(
     name: &str,
-    op: &impl Op,
+    op: &O,
     inputs: impl IntoIterator<Item = &'a Tensor>,
 ) -> Result<Tensor> {
     let inputs: Vec<_> = inputs.into_iter().collect();
@@ -52,16 +57,33 @@ pub(crate) fn run<'a>(
             bail!("{name}: input {dims:?} and its operand {other_dims:?} are on different devices")
         }
     }
-    let run_wide = |inputs: &[&Tensor]| match wide {
-        _ if !is_tuned(first.device()) => op.composed(inputs),
-        DType::F32 => op.tuned::<f32>(inputs),
-        _ => op.tuned::<f64>(inputs),
+    let output = if wide == dtype {
+        run_wide(op, &inputs)?
+    } else {
+        let widened: Vec<_> =
+            inputs.iter().map(|input| input.to_dtype(wide)).collect::<Result<_>>()?;
+        run_wide(op, &widened.iter().collect::<Vec<_>>())?.to_dtype(dtype)?
     };
-    if wide == dtype {
-        return run_wide(&inputs);
+    survey::note_op(&inputs, &output);
+    Ok(output)
+}
+
+fn run_wide<O: Op>(op: &O, inputs: &[&Tensor]) -> Result<Tensor> {
+    let (is_tuned, is_f32) = (is_tuned(inputs[0].device()), inputs[0].dtype() == DType::F32);
+    let Some(half) = precision::current().filter(|_| is_f32 && !(is_tuned && O::ONLY_MOVES)) else {
+        return match (is_tuned, is_f32) {
+            (false, _) => op.composed(inputs),
+            (true, true) => op.tuned::<f32>(inputs),
+            (true, false) => op.tuned::<f64>(inputs),
+        };
+    };
+    let rounded = inputs.iter().map(|input| half.operand(input)).collect::<Result<Vec<_>>>()?;
+    let rounded: Vec<_> = rounded.iter().collect();
+    if is_tuned {
+        op.tuned::<f32>(&rounded)
+    } else {
+        half.operand(&precision::full(|| op.composed(&rounded))?)
     }
-    let widened: Vec<_> = inputs.iter().map(|input| input.to_dtype(wide)).collect::<Result<_>>()?;
-    run_wide(&widened.iter().collect::<Vec<_>>())?.to_dtype(dtype)
 }
 
 /// Checks that an optional parameter is a vector of `len`.

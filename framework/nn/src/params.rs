@@ -27,27 +27,41 @@ pub fn buffer(vb: &VarBuilder, shape: impl Into<Shape>, name: &str, init: Init) 
 
 /// A named tensor that training changes. Clones share the values and the trainable flag.
 #[derive(Clone, Debug)]
-pub struct Parameter(Arc<(String, Var, AtomicBool)>);
+pub struct Parameter(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    name: String,
+    values: Var,
+    is_trainable: AtomicBool,
+    /// Those of replicas that do not share the first one's.
+    further_copies: Mutex<Vec<Var>>,
+}
 
 impl Parameter {
     /// The dotted name, such as `conv1.weight`.
     pub fn name(&self) -> &str {
-        &self.0.0
+        &self.0.name
     }
 
     /// The values.
     pub fn tensor(&self) -> &Var {
-        &self.0.1
+        &self.0.values
+    }
+
+    /// The values, followed by those of each [unshared](ParamStore::build_unshared) replica.
+    pub fn copies(&self) -> Vec<Var> {
+        std::iter::once(self.tensor()).chain(self.0.further_copies.lock().iter()).cloned().collect()
     }
 
     /// False while the parameter is frozen.
     pub fn is_trainable(&self) -> bool {
-        self.0.2.load(Ordering::Relaxed)
+        self.0.is_trainable.load(Ordering::Relaxed)
     }
 
     /// Freezes or thaws the parameter. Call it between updates.
     pub fn set_trainable(&self, trainable: bool) {
-        self.0.2.store(trainable, Ordering::Relaxed);
+        self.0.is_trainable.store(trainable, Ordering::Relaxed);
     }
 }
 
@@ -116,13 +130,30 @@ impl ParamStore {
         &self,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
+        self.build_on(0, new)
+    }
+
+    /// Builds one more replica, with its own copy of each parameter.
+    pub fn build_unshared<M, E>(
+        &self,
+        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
+    ) -> std::result::Result<M, E> {
+        let copy = self.entries.lock().parameters.first().map_or(0, |first| first.copies().len());
+        self.build_on(copy, new)
+    }
+
+    fn build_on<M, E>(
+        &self,
+        copy: usize,
+        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
+    ) -> std::result::Result<M, E> {
         let replica = {
             let mut entries = self.entries.lock();
             entries.buffers.push(Vec::new());
             let replica = entries.buffers.len() - 1;
             *entries.building.insert(replica)
         };
-        let backend = Box::new(Backend { store: self.clone(), replica });
+        let backend = Box::new(Backend { store: self.clone(), replica, copy });
         let vb = VarBuilder::from_backend(backend, self.dtype, Device::Cpu);
         let model = crate::context::with_rng(Rng::keyed(self.seed, "build", [0, 0]), || new(vb));
         self.entries.lock().building = None;
@@ -177,13 +208,23 @@ impl ParamStore {
 struct Backend {
     store: ParamStore,
     replica: usize,
+    /// Which of each parameter's copies the replica uses.
+    copy: usize,
 }
 
 impl Backend {
-    fn find(&self, entries: &Entries, name: &str) -> Option<Tensor> {
-        let buffer = || entries.buffers[self.replica].iter().find(|entry| entry.0 == name);
-        let parameter = entries.positions.get(name).map(|&i| entries.parameters[i].tensor());
-        parameter.or_else(|| buffer().map(|entry| &entry.1)).map(|var| var.as_tensor().clone())
+    fn find(&self, entries: &mut Entries, name: &str) -> Result<Option<Tensor>> {
+        let Some(&position) = entries.positions.get(name) else {
+            let buffer = entries.buffers[self.replica].iter().find(|entry| entry.0 == name);
+            return Ok(buffer.map(|(_, buffer)| buffer.as_tensor().clone()));
+        };
+        let parameter = &entries.parameters[position];
+        while parameter.copies().len() <= self.copy {
+            let copy = Var::from_tensor(&parameter.tensor().detach())?;
+            Arc::make_mut(&mut entries.by_id).insert(copy.id(), parameter.clone());
+            parameter.0.further_copies.lock().push(copy);
+        }
+        Ok(Some(parameter.copies().swap_remove(self.copy).into_inner()))
     }
 }
 
@@ -197,7 +238,7 @@ impl SimpleBackend for Backend {
         device: &Device,
     ) -> Result<Tensor> {
         let mut entries = self.store.entries.lock();
-        if let Some(tensor) = self.find(&entries, name) {
+        if let Some(tensor) = self.find(&mut entries, name)? {
             if tensor.shape() != &shape {
                 bail!("{name} was asked for as {:?} and again as {:?}", tensor.dims(), shape.dims())
             }
@@ -215,8 +256,12 @@ impl SimpleBackend for Backend {
         if REGISTERING_BUFFER.get() || is_statistic {
             entries.buffers[self.replica].push((name.to_owned(), var.clone()));
         } else {
-            let parameter =
-                Parameter(Arc::new((name.to_owned(), var.clone(), AtomicBool::new(true))));
+            let parameter = Parameter(Arc::new(Shared {
+                name: name.to_owned(),
+                values: var.clone(),
+                is_trainable: true.into(),
+                further_copies: Mutex::default(),
+            }));
             if let Some(pretrained) = entries.pretrained.get_mut(name) {
                 *pretrained = var.detach();
             }
@@ -229,8 +274,9 @@ impl SimpleBackend for Backend {
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        let entries = self.store.entries.lock();
-        let known = self.find(&entries, name).or_else(|| entries.pretrained.get(name).cloned());
+        let mut entries = self.store.entries.lock();
+        let known =
+            self.find(&mut entries, name)?.or_else(|| entries.pretrained.get(name).cloned());
         drop(entries);
         match known {
             Some(tensor) => self.get(tensor.shape().clone(), name, init::ZERO, dtype, device),

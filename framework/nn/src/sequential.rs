@@ -29,6 +29,7 @@ use std::sync::Arc;
 
 use candle_core::{Module, ModuleT, Result, Tensor};
 
+use crate::block::{self, BlockT};
 use crate::image::Image;
 use crate::{
     Activation, AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, BatchNorm, Conv1d, Conv2d,
@@ -75,6 +76,11 @@ impl dyn Layer {
             Upsample2d
         );
         keep_channels_last!(MaxPool2d, AvgPool2d, AdaptiveMaxPool2d, AdaptiveAvgPool2d);
+        if let Some(BlockT(sequence)) =
+            self.get::<BlockT<SequentialT>>().filter(|_| block::is_plain())
+        {
+            return sequence.run(x, train);
+        }
         match self.get::<Activation>() {
             Some(activation) if *activation != Activation::Swiglu => {
                 x.map(|x| activation.forward(x))
@@ -123,9 +129,9 @@ impl SequentialT {
     }
 }
 
-impl ModuleT for SequentialT {
-    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-        let (mut x, mut layers) = (Image::from(x), self.layers.iter().map(Arc::as_ref).peekable());
+impl SequentialT {
+    fn run(&self, mut x: Image, train: bool) -> Result<Image> {
+        let mut layers = self.layers.iter().map(Arc::as_ref).peekable();
         while let Some(layer) = layers.next() {
             x = match layer.get::<BatchNorm>() {
                 Some(norm) => {
@@ -136,7 +142,13 @@ impl ModuleT for SequentialT {
                 None => layer.apply(x, train)?,
             };
         }
-        x.into_channels_first()
+        Ok(x)
+    }
+}
+
+impl ModuleT for SequentialT {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.run(x.into(), train)?.into_channels_first()
     }
 }
 

@@ -7,7 +7,7 @@ use candle_core::DType;
 use super::{Callback, CallbackState};
 use crate::checkpoint::Tensors;
 use crate::optim::follow;
-use crate::settings::settings;
+use crate::settings;
 use crate::{Error, Result, Run, ensure_config};
 
 /// A second set of the parameters and buffers, which can trade places with the model's.

@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 use super::{Callback, CallbackState};
 use crate::json::Float;
 use crate::metrics::Goal;
-use crate::settings::settings;
+use crate::settings;
 use crate::{Result, Run, console, ensure_config};
 
 settings! {

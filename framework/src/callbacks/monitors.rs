@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Callback;
 use crate::nn::update::sum_of_squares;
-use crate::settings::settings;
+use crate::settings;
 use crate::trainer::Time;
 use crate::{Result, Run};
 

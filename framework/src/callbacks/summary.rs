@@ -3,7 +3,7 @@ use indicatif::{DecimalBytes, HumanCount};
 
 use super::Callback;
 use crate::nn::ParamStore;
-use crate::settings::settings;
+use crate::settings;
 use crate::{Result, Run, console};
 
 settings! {

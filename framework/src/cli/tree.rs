@@ -122,7 +122,7 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
             }
             Err(_) if is_empty_section => return Ok(()),
             Err(problem)
-                if problem.starts_with("missing field")
+                if (problem.starts_with("missing field") && !problem.ends_with("`type`"))
                     || (reading.is_null() && path.last().is_some_and(|last| last == APPEND)) =>
             {
                 self.unfinished.get_or_insert_with(|| assignment.clone());

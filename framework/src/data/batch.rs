@@ -1,6 +1,10 @@
 use std::any::Any;
+use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
+
+use crate::Result;
+use crate::nn::Rng;
 
 /// What a step receives: one micro batch.
 pub trait Batch: Any + Send + Sync {
@@ -11,6 +15,28 @@ pub trait Batch: Any + Send + Sync {
     /// a strict strategy check shapes, and gradient checks run in f64.
     fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
         Vec::new()
+    }
+}
+
+pub(crate) fn shapes(batch: &mut dyn Batch) -> Vec<(DType, Vec<usize>)> {
+    batch.tensors_mut().iter().map(|tensor| (tensor.dtype(), tensor.dims().to_vec())).collect()
+}
+
+/// Integers stay as they are, since labels and ids must be valid.
+pub(crate) fn fill_with_noise(batch: &mut dyn Batch) -> Result<()> {
+    let mut rng = Rng::new(0);
+    for tensor in batch.tensors_mut().into_iter().filter(|tensor| tensor.dtype().is_float()) {
+        *tensor = rng.randn(tensor.shape(), tensor.device())?.to_dtype(tensor.dtype())?;
+    }
+    Ok(())
+}
+
+/// Stands for a batch that is used again and again.
+pub(crate) struct Repeated(pub Arc<dyn Batch>);
+
+impl Batch for Repeated {
+    fn size(&self) -> usize {
+        self.0.size()
     }
 }
 

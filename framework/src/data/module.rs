@@ -16,6 +16,12 @@ pub trait DataModule {
     /// The training data.
     fn train_dataloader(&self) -> Result<DataLoader<Self::Batch>>;
 
+    /// If shapes vary, a micro batch with the largest, for a strategy to plan its memory by. By default
+    /// the plan is for the first.
+    fn largest_batch(&self) -> Result<Option<Self::Batch>> {
+        Ok(None)
+    }
+
     /// The validation sets; none by default.
     fn val_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
         Ok(Vec::new())

@@ -3,7 +3,7 @@
 use super::{Optimizer, Shard, UpdateStep, check_decay_rate, check_non_negative};
 use crate::Result;
 use crate::nn::update::{AdamRule, add_scaled, sum_of_squares};
-use crate::settings::settings;
+use crate::settings;
 
 /// Defines an optimizer with Adam's settings and state, and the given ones of its own.
 macro_rules! adam_family {

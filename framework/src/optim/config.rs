@@ -6,7 +6,7 @@ use wildmatch::WildMatch;
 use super::{Constant, Optimizer, Schedule};
 use crate::json::abridged;
 use crate::nn::Parameter;
-use crate::settings::settings;
+use crate::settings;
 use crate::{Result, ensure_config};
 
 /// The optimizers of a module, usually one; any [`Optimizer`] or [`OptimizerConfig`] converts.

@@ -17,6 +17,7 @@ pub(crate) mod reduce;
 mod rmsprop;
 mod schedule;
 mod sgd;
+mod slot;
 pub(crate) mod updater;
 
 use std::fmt::Debug;

@@ -5,7 +5,7 @@ use super::{Schedule, Timeline, check_decay_rate, check_non_negative};
 use crate::Result;
 use crate::json::{self, Float};
 use crate::metrics::Goal;
-use crate::settings::settings;
+use crate::settings;
 
 settings! {
     /// PyTorch's `ReduceLROnPlateau`. Its type is `plateau`.

@@ -1,5 +1,7 @@
 //! Summing and clipping gradients, on all threads.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::nn::update::{sum_and_scale, sum_of_squares};
@@ -41,7 +43,7 @@ impl<T: Send> Hands<T> {
         (first..).zip(pieces).for_each(|(hand, piece)| self.hands[hand % tasks].push(piece));
     }
 
-    pub fn map<R: Send>(&mut self, f: impl Fn(&mut T) -> R + Sync) -> impl Iterator<Item = R> {
+    pub fn run<R: Send>(&mut self, f: impl Fn(&mut T) -> R + Sync) -> impl Iterator<Item = R> {
         parallel::map(&mut self.hands, |hand| hand.iter_mut().map(&f).collect::<Vec<_>>())
             .into_iter()
             .flatten()
@@ -52,11 +54,15 @@ impl<T: Send> Hands<T> {
 fn sum_over_pieces(
     first: &mut Gradients,
     others: &mut [Gradients],
+    parameters: Range<usize>,
     f: impl Fn(&mut [f32], &[&[f32]]) -> f64 + Sync,
 ) -> f64 {
-    let mut hands = Hands::for_elements(first.iter_mut().flatten().map(|sum| sum.len()).sum());
-    let mut others: Vec<_> = others.iter_mut().map(Gradients::iter_mut).collect();
-    for sum in first.iter_mut() {
+    let mut hands = Hands::for_elements(
+        first.range_mut(parameters.clone()).flatten().map(|sum| sum.len()).sum(),
+    );
+    let mut others: Vec<_> =
+        others.iter_mut().map(|other| other.range_mut(parameters.clone())).collect();
+    for sum in first.range_mut(parameters) {
         let terms: Vec<&[f32]> = others
             .iter_mut()
             .filter_map(|other| other.next().flatten().map(|term| &*term))
@@ -67,20 +73,31 @@ fn sum_over_pieces(
             |piece: usize| terms.iter().map(|&term| &term[piece * len..]).collect::<Vec<_>>();
         hands.deal(sum.chunks_mut(len).enumerate().map(|(piece, sum)| (sum, terms_from(piece))));
     }
-    hands.map(|(sum, terms)| f(sum, terms)).sum()
+    hands.run(|(sum, terms)| f(sum, terms)).sum()
 }
 
-/// Leaves the sum of all gradients, times `scale`, in the first, and returns its norm.
-pub(crate) fn reduce(gradients: &mut [Gradients], scale: f64) -> f64 {
+/// Leaves in the first set the sum of all sets times their `factors`, for these `parameters`. Returns
+/// the square of its norm.
+pub(crate) fn reduce(
+    gradients: &mut [Gradients],
+    factors: &[f64],
+    parameters: Range<usize>,
+) -> f64 {
+    // They differ only under a running mean whose replicas had different weights.
+    let scale = factors.iter().copied().fold(0., f64::max);
+    for (set, factor) in gradients.iter_mut().zip(factors).filter(|(_, factor)| **factor != scale) {
+        set.range_mut(parameters.clone())
+            .flatten()
+            .for_each(|sum| sum_and_scale(sum, &[], factor / scale));
+    }
     let Some((first, others)) = gradients.split_first_mut() else { return 0. };
-    others.iter_mut().for_each(|other| first.adopt(other));
-    let squares = sum_over_pieces(first, others, |sum, terms| {
+    others.iter_mut().for_each(|other| first.adopt(other, parameters.clone()));
+    sum_over_pieces(first, others, parameters, |sum, terms| {
         if scale != 1. || !terms.is_empty() {
             sum_and_scale(sum, terms, scale);
         }
         sum_of_squares(sum)
-    });
-    squares.sqrt()
+    })
 }
 
 /// Limits a gradient whose norm is `norm`, with PyTorch's formulas.
@@ -89,7 +106,8 @@ pub(crate) fn clip(gradients: &mut Gradients, algorithm: ClipAlgorithm, limit: f
     if algorithm == ClipAlgorithm::Norm && scale >= 1. {
         return;
     }
-    sum_over_pieces(gradients, &mut [], |gradient, _| {
+    let all = 0..gradients.iter_mut().count();
+    sum_over_pieces(gradients, &mut [], all, |gradient, _| {
         match algorithm {
             ClipAlgorithm::Norm => sum_and_scale(gradient, &[], scale),
             ClipAlgorithm::Value => gradient

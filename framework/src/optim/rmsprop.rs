@@ -1,7 +1,7 @@
 use super::{Optimizer, Shard, UpdateStep, check_decay_rate, check_non_negative};
 use crate::Result;
 use crate::nn::update::RmsPropRule;
-use crate::settings::settings;
+use crate::settings;
 
 settings! {
     /// RMSprop, as in PyTorch. Its type is `rmsprop`.

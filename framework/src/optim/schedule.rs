@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::check_non_negative;
-use crate::settings::settings;
+use crate::settings;
 use crate::{Error, Result, check_count, ensure_config};
 
 /// A factor on the learning rate or on the weight decay that changes during a run.

@@ -1,6 +1,6 @@
 use super::{Optimizer, Shard, UpdateStep, check_non_negative};
 use crate::nn::update::SgdRule;
-use crate::settings::settings;
+use crate::settings;
 use crate::{Result, ensure_config};
 
 settings! {

@@ -7,11 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::reduce::Hands;
+use super::slot::Slot;
 use super::{
     Optimizer, OptimizerConfig, Schedule, Shard, Timeline, UpdateStep, check_non_negative,
     check_patterns, matches_name,
 };
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Tensors, put_group, take_group};
+use crate::nn::precision::{Half, Rounding};
 use crate::nn::{self, Gradients, Parameter};
 use crate::{Error, Result, ensure_config};
 
@@ -27,16 +29,47 @@ pub(crate) struct Updater {
     blend: Option<(f64, f64)>,
     /// The label and the base rate of the ungrouped parameters and of each group with its own.
     labelled_rates: Vec<(String, f64)>,
+    /// Replaces the base rate of the ungrouped parameters.
+    own_lr: Option<f64>,
+    storage: Storage,
 }
 
-struct Slot {
-    parameter: Parameter,
-    optimizer: usize,
-    lr: f64,
-    weight_decay: f64,
-    count: u64,
-    /// Allocated at the first update, so frozen parameters have none.
-    state: Vec<(String, Tensor)>,
+/// How weights and optimizer state are kept.
+#[derive(Clone, Debug)]
+pub(crate) struct Storage {
+    /// The replicas that divide the state among them, and the smallest parameter whose state they divide.
+    pub shards: Option<(usize, usize)>,
+    pub weights: Option<Rounding>,
+    /// Of the state with the names in `half_state`.
+    pub state: Rounding,
+    pub half_state: Vec<String>,
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self {
+            shards: None,
+            weights: None,
+            state: Rounding { format: Half::F16, key: None },
+            half_state: Vec::new(),
+        }
+    }
+}
+
+/// What the pieces of a parameter have in common. Sums such as LAMB's norms run over one rule's pieces.
+struct Rule<'a> {
+    optimizer: &'a dyn Optimizer,
+    step: UpdateStep,
+    state_names: &'a [String],
+    /// Keys its stochastic rounding, which is the same on every replica.
+    stream: u64,
+}
+
+struct Piece<'a> {
+    rule: usize,
+    /// Of its first element, within the parameter.
+    offset: usize,
+    shard: Shard<'a>,
 }
 
 /// What a checkpoint's header holds of an updater.
@@ -48,21 +81,18 @@ pub(crate) struct UpdaterState {
 
 impl Updater {
     /// Also freezes what the groups say to freeze.
-    pub fn new(config: &OptimizerConfig, parameters: &[Parameter]) -> Result<Self> {
+    pub fn new(
+        config: &OptimizerConfig,
+        parameters: &[Parameter],
+        storage: Storage,
+    ) -> Result<Self> {
         check_patterns(&config.parameters, parameters)?;
         let mut optimizers = vec![config.optimizer.clone()];
         let (lr, weight_decay) = (config.optimizer.base_lr(), config.optimizer.base_weight_decay());
         let slot = |parameter: &Parameter| {
             let is_own =
                 config.parameters.is_empty() || matches_name(&config.parameters, parameter.name());
-            is_own.then(|| Slot {
-                parameter: parameter.clone(),
-                optimizer: 0,
-                lr,
-                weight_decay,
-                count: 0,
-                state: Vec::new(),
-            })
+            is_own.then(|| Slot::new(parameter, (lr, weight_decay), storage.shards))
         };
         let mut slots: Vec<_> = parameters.iter().map(slot).collect();
         let mut labelled_rates = vec![(String::new(), lr)];
@@ -93,7 +123,16 @@ impl Updater {
             check_non_negative("optimizer.weight_decay", slot.weight_decay)?;
         }
         let schedules = [config.scheduler.clone(), config.weight_decay_scheduler.clone()];
-        Ok(Self { optimizers, schedules, slots, factors: [1.; 2], blend: None, labelled_rates })
+        Ok(Self {
+            optimizers,
+            schedules,
+            slots,
+            factors: [1.; 2],
+            blend: None,
+            labelled_rates,
+            own_lr: None,
+            storage,
+        })
     }
 
     pub fn name(&self) -> &'static str {
@@ -102,6 +141,22 @@ impl Updater {
 
     pub fn owns(&self, parameter: usize) -> bool {
         self.slots[parameter].is_some()
+    }
+
+    pub fn state_names(&self) -> impl Iterator<Item = &'static str> {
+        self.optimizers.iter().flat_map(|optimizer| optimizer.state_names())
+    }
+
+    /// For each element of a parameter, if this updater trains it.
+    pub fn state_bytes(&self, parameter: usize) -> Option<usize> {
+        let slot = self.slots[parameter].as_ref().filter(|slot| slot.parameter.is_trainable())?;
+        let bytes =
+            |name| if self.storage.half_state.iter().any(|half| half == name) { 2 } else { 4 };
+        Some(self.optimizers[slot.optimizer].state_names().into_iter().map(bytes).sum())
+    }
+
+    pub fn set_lr(&mut self, lr: Option<f64>) {
+        self.own_lr = lr;
     }
 
     pub fn schedules_mut(&mut self) -> &mut [Box<dyn Schedule>; 2] {
@@ -131,7 +186,9 @@ impl Updater {
     }
 
     fn scheduled(&self, base_lr: f64) -> f64 {
-        let lr = base_lr * self.factors[0];
+        let ungrouped = self.labelled_rates[0].1;
+        let in_proportion = |lr: f64| if ungrouped > 0. { lr * (base_lr / ungrouped) } else { lr };
+        let lr = self.own_lr.map_or(base_lr, in_proportion) * self.factors[0];
         self.blend.map_or(lr, |(target, share)| lr * (1. - share) + target * share)
     }
 
@@ -140,81 +197,134 @@ impl Updater {
         self.labelled_rates.iter().map(|(label, lr)| (label.as_str(), self.scheduled(*lr)))
     }
 
-    /// Updates those of its parameters that have a gradient. As in PyTorch, the others and their
-    /// state stay as they are.
-    pub fn apply(&mut self, gradients: &mut Gradients) -> Result<()> {
+    /// Updates those of its parameters that are `wanted` and have a gradient. As in PyTorch, the others
+    /// and their state stay as they are. Each copy of the weights has its own set of `gradients`.
+    pub fn apply(
+        &mut self,
+        gradients: &mut [Gradients],
+        wanted: &dyn Fn(usize) -> bool,
+        global_step: usize,
+    ) -> Result<()> {
         let state_names: Vec<_> =
             self.optimizers.iter().map(|optimizer| optimizer.state_names()).collect();
-        let mut gradients: Vec<_> = gradients.iter_mut().collect();
-        for (slot, _) in
-            self.slots.iter_mut().zip(&gradients).filter(|(_, gradient)| gradient.is_some())
-        {
-            slot.iter_mut().try_for_each(|slot| slot.advance(&state_names[slot.optimizer]))?;
+        let mut sets: Vec<_> = gradients.iter_mut().map(Gradients::iter_mut).collect();
+        let (mut due, mut gradients) = (Vec::new(), Vec::new());
+        for (index, slot) in self.slots.iter_mut().enumerate() {
+            let mut sums = sets.iter_mut().map(|set| set.next().flatten()).collect::<Vec<_>>();
+            if let Some(slot) = slot.as_mut().filter(|_| sums[0].is_some() && wanted(index)) {
+                slot.advance(&state_names[slot.optimizer])?;
+                gradients.extend(sums.drain(..).take(slot.copies.len()).flatten());
+                due.push(index);
+            }
         }
-        let with_gradients = self.slots.iter().zip(&mut gradients);
-        let work: Vec<_> = with_gradients
-            .filter_map(|(slot, gradient)| slot.as_ref().zip(gradient.take()))
-            .collect();
-        let tensors: Vec<&Tensor> = work.iter().flat_map(|(slot, _)| slot.tensors()).collect();
-        Ok(nn::with_slices_mut(&tensors, |slices| self.update_slices(work, slices))?)
+        let slots = || due.iter().filter_map(|&index| Some((index, self.slots[index].as_ref()?)));
+        let tensors: Vec<&Tensor> = slots().flat_map(|(_, slot)| slot.tensors()).collect();
+        nn::with_slices_mut(&tensors, |slices| {
+            let (rules, mut hands) = self.deal(slots(), slices, gradients, global_step);
+            self.update_pieces(&rules, &mut hands);
+        })?;
+        slots().try_for_each(|(_, slot)| slot.share_shards())
     }
 
-    fn update_slices<'a>(&self, work: Vec<(&Slot, &'a mut [f32])>, slices: Vec<&'a mut [f32]>) {
+    /// Cuts the slots' locked tensors and their gradients into pieces for the threads.
+    fn deal<'s, 'a>(
+        &'s self,
+        slots: impl Iterator<Item = (usize, &'s Slot)>,
+        slices: Vec<&'a mut [f32]>,
+        gradients: Vec<&'a mut [f32]>,
+        global_step: usize,
+    ) -> (Vec<Rule<'s>>, Hands<Piece<'a>>) {
         let mut hands =
-            Hands::for_elements(2 * work.iter().map(|(_, gradient)| gradient.len()).sum::<usize>());
-        let (mut slices, mut rules) = (slices.into_iter(), Vec::with_capacity(work.len()));
-        for (slot, gradient) in work {
-            let (rule, len) = (rules.len(), hands.piece_len(gradient.len()));
+            Hands::for_elements(2 * gradients.iter().map(|gradient| gradient.len()).sum::<usize>());
+        let (mut slices, mut gradients, mut rules) =
+            (slices.into_iter(), gradients.into_iter(), Vec::new());
+        for (index, slot) in slots {
             let step = UpdateStep {
                 lr: self.scheduled(slot.lr),
                 weight_decay: slot.weight_decay * self.factors[1],
                 count: slot.count,
             };
-            rules.push((&*self.optimizers[slot.optimizer], step));
-            let mut pieces: Vec<_> = slices
-                .by_ref()
-                .take(1 + slot.state.len())
-                .map(|slice| slice.chunks_mut(len))
-                .collect();
-            hands.deal(gradient.chunks_mut(len).map(|gradient| {
-                let mut pieces = pieces.iter_mut().flat_map(Iterator::next);
-                (
-                    rule,
-                    Shard {
-                        weights: pieces.next().unwrap_or_default(),
-                        gradient,
-                        state: pieces.collect(),
-                    },
-                )
-            }));
+            for (copy, owner) in slot.copies.iter().enumerate() {
+                if copy == 0 || !slot.is_sharded {
+                    let (optimizer, stream) = (
+                        &*self.optimizers[slot.optimizer],
+                        (global_step * self.slots.len() + index) as u64,
+                    );
+                    rules.push(Rule { optimizer, step, state_names: &slot.state_names, stream });
+                }
+                let (mut rest, mut end) =
+                    ([slices.next(), gradients.next()].map(Option::unwrap_or_default), 0);
+                for part in &owner.parts {
+                    let (skipped, len) = (
+                        part.range.start - std::mem::replace(&mut end, part.range.end),
+                        hands.piece_len(part.range.len()),
+                    );
+                    let [weights, gradient] = rest.each_mut().map(|rest| {
+                        let (own, later) =
+                            std::mem::take(rest)[skipped..].split_at_mut(part.range.len());
+                        *rest = later;
+                        own.chunks_mut(len)
+                    });
+                    let mut state: Vec<_> = slices
+                        .by_ref()
+                        .take(part.state.len())
+                        .map(|state| state.chunks_mut(len))
+                        .collect();
+                    hands.deal(weights.zip(gradient).enumerate().map(
+                        |(piece, (weights, gradient))| {
+                            let shard = Shard {
+                                weights,
+                                gradient,
+                                state: state.iter_mut().flat_map(Iterator::next).collect(),
+                            };
+                            Piece {
+                                rule: rules.len() - 1,
+                                offset: part.range.start + piece * len,
+                                shard,
+                            }
+                        },
+                    ));
+                }
+            }
         }
+        (rules, hands)
+    }
+
+    fn update_pieces(&self, rules: &[Rule], hands: &mut Hands<Piece>) {
+        let first_pass = |piece: &mut Piece| {
+            let rule = &rules[piece.rule];
+            let sums = rule.optimizer.update(&rule.step, &mut piece.shard);
+            if sums.is_none() {
+                self.storage.round(rule, piece);
+            }
+            Some((piece.rule, piece.offset, sums?))
+        };
+        let mut sums: Vec<_> = hands.run(first_pass).flatten().collect();
+        if sums.is_empty() {
+            return;
+        }
+        // In a fixed order, so that every copy of a parameter gets the same totals.
+        sums.sort_by_key(|&(rule, offset, _)| (rule, offset));
         let mut totals: Vec<Option<[f64; 2]>> = vec![None; rules.len()];
-        for (rule, sums) in hands
-            .map(|(rule, shard)| Some(*rule).zip(rules[*rule].0.update(&rules[*rule].1, shard)))
-            .flatten()
-        {
+        for (rule, _, sums) in sums {
             let total = totals[rule].get_or_insert_default();
             *total = [total[0] + sums[0], total[1] + sums[1]];
         }
-        if totals.iter().any(Option::is_some) {
-            let finish = |(rule, shard): &mut (usize, Shard)| {
-                totals[*rule]
-                    .inspect(|totals| rules[*rule].0.finish(&rules[*rule].1, *totals, shard));
-            };
-            hands.map(finish).for_each(drop);
-        }
+        let second_pass = |piece: &mut Piece| {
+            if let (rule, Some(totals)) = (&rules[piece.rule], totals[piece.rule]) {
+                rule.optimizer.finish(&rule.step, totals, &mut piece.shard);
+                self.storage.round(rule, piece);
+            }
+        };
+        hands.run(second_pass).for_each(drop);
     }
 
     /// The state's tensors are named `PARAMETER/STATE`.
     pub fn save(&self) -> Result<(UpdaterState, Tensors)> {
         let (mut counts, mut tensors) = (BTreeMap::new(), Tensors::new());
-        for Slot { parameter, count, state, .. } in self.slots.iter().flatten() {
-            counts.insert(parameter.name().to_owned(), *count);
-            tensors.extend(
-                state
-                    .iter()
-                    .map(|(name, tensor)| (format!("{}/{name}", parameter.name()), tensor.clone())),
-            );
+        for slot in self.slots.iter().flatten() {
+            counts.insert(slot.parameter.name().to_owned(), slot.count);
+            put_group(&mut tensors, slot.parameter.name(), slot.save()?);
         }
         let [first, second] = self.schedules.each_ref().map(|schedule| {
             Ok::<_, Error>((schedule.typetag_name().to_owned(), schedule.state()?))
@@ -229,39 +339,21 @@ impl Updater {
             }
         }
         for slot in self.slots.iter_mut().flatten() {
-            let (name, dims) = (slot.parameter.name(), slot.parameter.tensor().dims());
-            slot.count = saved.counts.get(name).copied().unwrap_or(0);
-            slot.state = crate::checkpoint::take_group(&mut tensors, name).into_iter().collect();
-            if let Some((state, tensor)) =
-                slot.state.iter().find(|(_, tensor)| tensor.dims() != dims)
-            {
-                return Err(Error::other(format!(
-                    "{state} of {name} is {:?}, not {dims:?}",
-                    tensor.dims()
-                )));
-            }
+            slot.count = saved.counts.get(slot.parameter.name()).copied().unwrap_or(0);
+            slot.load(take_group(&mut tensors, slot.parameter.name()))?;
         }
         Ok(())
     }
 }
 
-impl Slot {
-    /// Counts an update, and arranges the state in the order of `names`.
-    fn advance(&mut self, names: &[&str]) -> Result<()> {
-        self.count += 1;
-        if !self.state.iter().map(|(name, _)| name).eq(names) {
-            let mut old: BTreeMap<_, _> = self.state.drain(..).collect();
-            for &name in names {
-                let state =
-                    old.remove(name).map_or_else(|| self.parameter.tensor().zeros_like(), Ok)?;
-                self.state.push((name.to_owned(), state));
+impl Storage {
+    fn round(&self, rule: &Rule, Piece { offset, shard, .. }: &mut Piece) {
+        self.weights
+            .map(|rounding| rounding.forked(rule.stream).apply_serial(shard.weights, *offset));
+        for ((name, state), stream) in rule.state_names.iter().zip(&mut shard.state).zip(0..) {
+            if self.half_state.contains(name) {
+                self.state.forked(rule.stream).forked(stream).apply_serial(state, *offset);
             }
         }
-        Ok(())
-    }
-
-    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        std::iter::once(self.parameter.tensor().as_tensor())
-            .chain(self.state.iter().map(|(_, tensor)| tensor))
     }
 }

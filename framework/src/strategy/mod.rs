@@ -11,16 +11,27 @@
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 
+mod memory;
+mod options;
+mod outputs;
+mod setup;
 mod single_device;
 mod task;
 
 use std::fmt::Debug;
+use std::sync::Arc;
 
 use dyn_clone::DynClone;
+pub use memory::{DeviceMemory, MemoryPlan};
+pub use options::{Mean, Options, PassOptions, Reduction};
+pub(crate) use outputs::Collector;
+pub use outputs::{OutputMode, Outputs};
+pub(crate) use setup::Probe;
+pub use setup::{Footprint, Setup};
 pub use single_device::SingleDevice;
-pub use task::{Outcome, Task};
+pub use task::{Outcome, Span, Task};
 
-use crate::nn::{Gradients, Parameter};
+use crate::nn::Gradients;
 use crate::{Result, check_count};
 
 /// A way to run a module.
@@ -29,9 +40,14 @@ pub trait Strategy: Debug + DynClone + Send + Sync {
     /// Checks the settings, and says how they group micro batches.
     fn batching(&self) -> Result<Batching>;
 
-    /// Starts work on a model with these parameters. It is called on the Trainer's
+    /// What it asks of the Trainer's part of an update.
+    fn options(&self) -> Options {
+        Options::default()
+    }
+
+    /// Starts work on a model. It is called on the Trainer's
     /// [thread pool](crate::nn::parallel), as the executor is.
-    fn start(&self, parameters: &[Parameter]) -> Result<Box<dyn Executor>>;
+    fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>>;
 }
 
 dyn_clone::clone_trait_object!(Strategy);
@@ -44,6 +60,16 @@ pub trait Executor {
 
     /// The gradients that tasks have added to: one set or more, which the Trainer sums in order.
     fn gradients(&mut self) -> &mut [Gradients];
+
+    /// The plan, if it has compiled one.
+    fn plan(&self) -> Option<&MemoryPlan> {
+        None
+    }
+
+    /// A number for each parameter, to update them in groups, one after another.
+    fn update_groups(&self) -> Option<Arc<[usize]>> {
+        None
+    }
 }
 
 /// A strategy's batch arithmetic. An update takes G·R micro batches, of which number k goes to

@@ -1,7 +1,7 @@
-use super::{Batching, Executor, Outcome, Strategy, Task};
+use super::{Batching, Executor, Outcome, Setup, Strategy, Task};
 use crate::Result;
-use crate::nn::{Gradients, Parameter};
-use crate::settings::settings;
+use crate::nn::Gradients;
+use crate::settings;
 
 settings! {
     /// One replica on the caller's thread, whose kernels use every core. Its type is
@@ -9,6 +9,8 @@ settings! {
     pub struct SingleDevice {
         /// The micro batches in each update.
         gradient_accumulation: usize = 1,
+        /// Whether to keep only the inputs of each [block](crate::nn::Block), and run it again for the backward pass.
+        recompute: bool = false,
     }
 }
 
@@ -25,19 +27,26 @@ impl Strategy for SingleDevice {
         Batching::new(self.gradient_accumulation, 1)
     }
 
-    fn start(&self, parameters: &[Parameter]) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(InOrder(Gradients::new(parameters)?)))
+    fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
+        setup.check_recompute(self.recompute)?;
+        Ok(Box::new(InOrder {
+            gradients: Gradients::new(setup.parameters)?,
+            recompute: self.recompute,
+        }))
     }
 }
 
-struct InOrder(Gradients);
+struct InOrder {
+    gradients: Gradients,
+    recompute: bool,
+}
 
 impl Executor for InOrder {
     fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
-        tasks.map(|task| task.run(&mut self.0)).collect()
+        tasks.map(|task| task.recomputed(self.recompute).run(&self.gradients)).collect()
     }
 
     fn gradients(&mut self) -> &mut [Gradients] {
-        std::slice::from_mut(&mut self.0)
+        std::slice::from_mut(&mut self.gradients)
     }
 }

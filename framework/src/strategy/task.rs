@@ -7,6 +7,8 @@ use crate::data::Batch;
 use crate::error::catch;
 use crate::metrics::{self, Entry};
 use crate::module::{AnyModule, Stage};
+use crate::nn::block::{self, RecomputeAll, Scheduler, Visit};
+use crate::nn::precision::{self, GradientSizes, Precision};
 use crate::nn::{Gradients, ParamStore, Rng, context};
 use crate::step::Place;
 use crate::{Error, Result, Step};
@@ -19,8 +21,8 @@ pub struct Task {
     pub(crate) stage: Stage,
     pub(crate) place: Place,
     pub(crate) rng: Rng,
-    /// The expected total weight of the update. Dividing by it now usually spares a pass later.
-    pub(crate) expected_weight: f64,
+    pub(crate) precision: Option<Precision>,
+    pub(crate) scheduler: Option<Arc<dyn Scheduler>>,
 }
 
 /// What came of a [`Task`], for the Trainer to read.
@@ -30,10 +32,33 @@ pub struct Outcome {
     pub(crate) samples: usize,
     /// The loss and its weight, unless the step is left out of the gradient.
     pub(crate) loss: Option<(f64, f64)>,
-    pub(crate) predictions: Option<Tensor>,
+    /// First the loss or the predictions, if the stage has any.
+    pub(crate) outputs: Vec<(String, Tensor)>,
+    pub(crate) gradient_sizes: GradientSizes,
+    pub(crate) spans: Vec<Span>,
     pub(crate) logs: Vec<(String, Entry)>,
     /// When the step began, when it ended, and when the backward pass did.
     pub(crate) times: [Instant; 3],
+}
+
+/// A time in which a device worked on a micro batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    /// Numbered over all replicas.
+    pub device: usize,
+    /// Such as "forward".
+    pub name: &'static str,
+    /// The micro batch's number on its replica, within the update.
+    pub batch: usize,
+    /// When it started and when it ended.
+    pub times: [Instant; 2],
+}
+
+impl Outcome {
+    /// Has the profiler show this task as spans on its devices' rows.
+    pub fn add_span(&mut self, span: Span) {
+        self.spans.push(span);
+    }
 }
 
 impl Task {
@@ -42,45 +67,94 @@ impl Task {
         self.place.replica
     }
 
+    /// Whether it has a backward pass.
+    pub fn is_training(&self) -> bool {
+        self.stage == Stage::Train
+    }
+
+    /// Puts `scheduler` in charge of its [blocks](crate::nn::block).
+    pub fn scheduled(self, scheduler: Arc<dyn Scheduler>) -> Self {
+        Self { scheduler: Some(scheduler), ..self }
+    }
+
+    /// Has all its blocks computed again for the backward pass, if `recompute`.
+    pub fn recomputed(self, recompute: bool) -> Self {
+        if recompute && self.is_training() { self.scheduled(Arc::new(RecomputeAll)) } else { self }
+    }
+
     /// Runs on this thread, within its [budget](crate::nn::parallel::with_threads), and adds to
     /// `gradients`. A panic comes back as an error.
-    pub fn run(self, gradients: &mut Gradients) -> Result<Outcome> {
-        let (replica, step) = (self.replica(), self.stage.method());
-        catch(|| context::with_rng(self.rng.clone(), || self.step(gradients)))
-            .map_err(|source| Error::Replica { replica, step, source: source.into() })
+    pub fn run(self, gradients: &Gradients) -> Result<Outcome> {
+        let scheduled = || match self.scheduler.clone() {
+            Some(scheduler) => block::with_scheduler(scheduler, || self.step(gradients)),
+            None => self.step(gradients),
+        };
+        let (outcome, gradient_sizes) =
+            precision::with(self.precision, || self.in_context(scheduled));
+        outcome.map(|outcome| Outcome { gradient_sizes, ..outcome })
     }
 
     /// The step alone, for its effect on the buffers.
     pub(crate) fn run_forward(self) -> Result<()> {
-        let mut step = Step::new(self.place, self.batch.size(), true);
-        let forward = || context::no_grad(|| self.module.step(self.stage, &*self.batch, &mut step));
-        catch(|| context::with_rng(self.rng.clone(), forward)).map(drop)
+        let forward = || context::no_grad(|| self.forward(&mut self.new_step()));
+        precision::with(self.precision, || self.in_context(forward)).0.map(drop)
     }
 
-    fn step(&self, gradients: &mut Gradients) -> Result<Outcome> {
-        let (start, samples, is_training) =
-            (Instant::now(), self.batch.size(), self.stage == Stage::Train);
-        let mut step = Step::new(self.place, samples, is_training);
-        let mut forward = || self.module.step(self.stage, &*self.batch, &mut step);
-        let output = if is_training {
-            self.store.skipping_frozen(&mut forward)
-        } else {
-            context::no_grad(&mut forward)
-        }?;
-        let middle = Instant::now();
-        let (loss, predictions) = match output {
-            Some(loss) if is_training => (self.backward(&loss, &mut step, gradients)?, None),
-            predictions => (None, predictions.map(|predictions| predictions.detach())),
+    /// The step alone, to measure it.
+    pub(crate) fn survey(self) -> Result<Vec<Visit>> {
+        self.in_context(|| block::survey(|| self.forward(&mut self.new_step())))
+    }
+
+    fn in_context<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (replica, step) = (self.replica(), self.stage.method());
+        let with_gradients =
+            || if self.is_training() { self.store.skipping_frozen(f) } else { context::no_grad(f) };
+        catch(|| context::with_rng(self.rng.clone(), with_gradients))
+            .map_err(|source| Error::Replica { replica, step, source: source.into() })
+    }
+
+    fn new_step(&self) -> Step {
+        Step::new(self.place, self.batch.size(), self.is_training())
+    }
+
+    fn forward(&self, step: &mut Step) -> Result<Option<Tensor>> {
+        self.module.step(self.stage, &*self.batch, step)
+    }
+
+    fn step(&self, gradients: &Gradients) -> Result<Outcome> {
+        let (start, mut step) = (Instant::now(), self.new_step());
+        let (output, middle) = (self.forward(&mut step)?, Instant::now());
+        let loss = match &output {
+            Some(loss) if self.is_training() => self.backward(loss, &mut step, gradients)?,
+            _ => None,
         };
-        let (logs, times) = (step.into_logs(), [start, middle, Instant::now()]);
-        Ok(Outcome { replica: self.replica(), samples, loss, predictions, logs, times })
+        let name = match self.place.optimizer_idx {
+            _ if !self.is_training() => "predictions".into(),
+            0 => "loss".into(),
+            later => format!("loss-{later}"),
+        };
+        let outputs = output
+            .map(|output| (name, output.detach()))
+            .into_iter()
+            .chain(step.outputs.drain(..))
+            .collect();
+        Ok(Outcome {
+            replica: self.replica(),
+            samples: self.batch.size(),
+            loss,
+            outputs,
+            gradient_sizes: GradientSizes::default(),
+            spans: Vec::new(),
+            logs: step.into_logs(),
+            times: [start, middle, Instant::now()],
+        })
     }
 
     fn backward(
         &self,
         loss: &Tensor,
         step: &mut Step,
-        gradients: &mut Gradients,
+        gradients: &Gradients,
     ) -> Result<Option<(f64, f64)>> {
         if step.is_skipped || step.weight == 0. {
             return Ok(None);
@@ -88,7 +162,7 @@ impl Task {
         let (value, weight) = (metrics::scalar("the loss", loss)?, step.weight);
         if value.is_finite() {
             self.module.before_backward(loss, step)?;
-            gradients.backward(loss, weight / self.expected_weight)?;
+            gradients.backward(loss, weight)?;
             self.module.after_backward(step)?;
         }
         Ok(Some((value, weight)))

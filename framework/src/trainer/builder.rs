@@ -10,7 +10,7 @@ use super::values::{Count, Every, Limit, NonFinite, Precision, Resume, Seed, Tim
 use crate::callbacks::ModelCheckpoint;
 use crate::loggers::{CsvLogger, Logger, TensorBoardLogger};
 use crate::optim::{ClipAlgorithm, Optimizers};
-use crate::strategy::Strategy;
+use crate::strategy::{Batching, Strategy};
 use crate::{Callback, Result, SingleDevice, check_count, ensure_config};
 
 /// Defines the `trainer` section, a builder method for each key, and the keys' help. A key is
@@ -62,8 +62,20 @@ trainer_settings! {
     root_dir: PathBuf = ".".into(), (dir: impl Into<PathBuf>) => dir.into();
     /// The compute threads; by default one for each core that the process may use.
     threads: Option<usize> = None, (threads: usize) => Some(threads);
-    /// The number formats of computing and of updating.
+    /// The number formats of computing and of the weights: 32.32, 16.32, 16.16, bf16.32 or bf16.bf16.
     precision: Precision = Precision::Full, (precision: Precision) => precision;
+    /// Rounds to 16 bits at random and without bias, so that small updates are not lost.
+    stochastic_rounding: bool = false, (enable: bool) => enable;
+    /// Keeps the running sums of matrix products and convolutions in 16 bits.
+    half_partials: bool = false, (enable: bool) => enable;
+    /// Accumulates gradients in 16 bits.
+    half_accumulators: bool = false, (enable: bool) => enable;
+    /// The optimizer state to keep in 16 bits, by names such as `exp_avg`.
+    half_state: Vec<String> = Vec::new(), (names: &[&str]) => names.iter().map(|&name| name.into()).collect();
+    /// What the loss is multiplied by for the backward pass; where automatic scaling starts.
+    loss_scale: Option<f64> = None, (scale: f64) => Some(scale);
+    /// Whether the loss scale adapts; by default in f16, unless a scale is given.
+    auto_loss_scaling: Option<bool> = None, (enable: bool) => Some(enable);
     /// How much of the training data makes an epoch.
     limit_train_batches: Limit = Limit::Fraction(1.), (limit: Limit) => limit;
     /// How much of the validation data to use; 0 turns validation off.
@@ -203,6 +215,13 @@ impl TrainerBuilder {
     pub fn build(self) -> Result<Trainer> {
         let settings = &self.trainer;
         self.strategy.batching()?;
+        super::numerics::Numerics::new(&self)?;
+        let own_seed = self.strategy.options().training.seed;
+        ensure_config!(
+            own_seed
+                .is_none_or(|seed| [Seed::Fixed(0), Seed::Fixed(seed)].contains(&settings.seed)),
+            "strategy.seed and trainer.seed differ; give one of them"
+        );
         self.checkpoint.validate()?;
         settings.validate()?;
         ensure_config!(
@@ -219,6 +238,17 @@ impl TrainerBuilder {
             crate::nn::tune_process();
         }
         Ok(Trainer { config: self })
+    }
+
+    pub(super) fn chosen_seed(&self) -> Seed {
+        self.strategy.options().training.seed.map_or(self.trainer.seed, Seed::Fixed)
+    }
+
+    pub(super) fn inference_batching(&self) -> Result<Batching> {
+        self.strategy
+            .options()
+            .inference_batching
+            .map_or_else(|| Batching::new(1, self.strategy.batching()?.replicas), Ok)
     }
 
     pub(super) fn has_custom_checkpoint(&self) -> Result<bool> {

@@ -11,8 +11,11 @@ use crate::hooks::Hook;
 use crate::metrics::Tally;
 use crate::module::Stage;
 use crate::step::Place;
-use crate::strategy::Outcome;
+use crate::strategy::{Batching, Outcome};
 use crate::{Error, Result};
+
+/// Signals wait for a round of batches, and all of them are in memory.
+const MOST_ITERATIONS: usize = 256;
 
 /// Takes the number of a loader and the predictions for one of its batches.
 pub(super) type Sink<'a> = &'a mut dyn FnMut(usize, Tensor) -> Result<()>;
@@ -106,7 +109,8 @@ impl Session {
                 return Ok(None);
             }
             let mut tasks = Vec::new();
-            for replica in 0..self.batching.replicas {
+            let Batching { replicas, device_iterations, .. } = self.inference_batching;
+            for position in 0..replicas * device_iterations.min(MOST_ITERATIONS) {
                 let Some(batch) = self.profiler.time("data wait", || feed.next_in(pass))? else {
                     break;
                 };
@@ -115,21 +119,20 @@ impl Session {
                 let place = Place {
                     epoch,
                     global_step,
-                    batch_idx: done + replica,
+                    batch_idx: done + position,
                     dataloader_idx: index,
-                    replica,
-                    optimizer_idx: 0,
+                    replica: position % replicas,
+                    ..Place::default()
                 };
                 tasks.push(self.replicas.task(&self.run, stage, (place, 0), Arc::from(batch)));
             }
             done += tasks.len();
             let outcomes = self.executor.run(&mut tasks.into_iter())?;
             self.profiler.add_steps(&outcomes, false);
-            for mut outcome in outcomes {
-                outcome
-                    .predictions
-                    .take()
-                    .map_or(Ok(()), |predictions| sink(index, predictions))?;
+            for outcome in outcomes {
+                if stage == Stage::Predict {
+                    sink(index, outcome.outputs[0].1.clone())?;
+                }
                 self.log_batch(&outcome, &mut tally, suffix)?;
                 self.fire(batch_end)?;
             }

@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use super::builder::Settings;
 use super::evaluate::start_feeds;
-use super::guards::Guards;
 use super::logs::Span;
 use super::plan::{Plan, Rhythm};
 use super::progress::Phase;
@@ -12,11 +11,12 @@ use super::run::{Activity, Stop};
 use super::saving::Saver;
 use super::session::Session;
 use super::signals;
+use super::update::Learner;
 use crate::checkpoint::Checkpoint;
 use crate::data::loader::{Feed, Loader};
 use crate::hooks::Hook;
-use crate::metrics::Tally;
 use crate::module::Stage;
+use crate::strategy::Collector;
 use crate::{Error, Result, console};
 
 pub(super) struct Fit<'a> {
@@ -26,8 +26,7 @@ pub(super) struct Fit<'a> {
     pub train: Feed,
     pub val_loaders: Vec<Loader>,
     pub val: Vec<Feed>,
-    pub epoch_metrics: Tally,
-    pub guards: Guards,
+    pub learner: Learner,
     pub saver: Saver,
     pub validated: Instant,
 }
@@ -39,6 +38,11 @@ impl Fit<'_> {
         match checkpoint {
             Some(checkpoint) => self.restore(checkpoint)?,
             None => self.check_sanity()?,
+        }
+        if let Some(format) =
+            self.session.replicas.numerics.weights.filter(|_| self.session.run.global_step() == 0)
+        {
+            self.session.run.round_weights(format)?;
         }
         self.session.run.started = Instant::now();
         self.session.bar.start(&self.session.run, self.plan.total_steps, self.plan.max_time);
@@ -93,8 +97,40 @@ impl Fit<'_> {
         self.session.fire_and_log(Hook::on_train_epoch_start)
     }
 
+    fn update(&mut self) -> Result<()> {
+        let Self { session, train, learner, .. } = self;
+        let epoch = session.run.progress.epoch;
+        session.run.update.started = Some(Instant::now());
+        let Some(first) = session.profiler.time("data wait", || train.next_in(epoch))? else {
+            return self.run_out_of_data();
+        };
+        learner.update(session, first, &mut || train.next_in(epoch))?;
+        let run = &mut session.run;
+        if train.position().epoch != epoch {
+            run.progress.phase = Phase::Exhausted;
+        }
+        if run.progress.call_steps_left == 0 || run.is_at_epoch_end() {
+            run.update.outputs = learner.outputs.as_mut().map(Collector::take).transpose()?;
+        }
+        self.session.run.progress.is_validation_due = self.is_validation_due();
+        self.session.conclude_update()
+    }
+
+    /// A limit that was lowered since the checkpoint can end an epoch here; else there is no data.
+    fn run_out_of_data(&mut self) -> Result<()> {
+        let run = &mut self.session.run;
+        (run.progress.phase, run.update.started) = (Phase::Exhausted, None);
+        if run.progress.batches > 0 {
+            return Ok(());
+        }
+        Err(Error::Data(format!(
+            "the training data has no batch, or under strict no whole call, in epoch {}",
+            run.progress.epoch
+        )))
+    }
+
     /// Whether the update that has just been counted is followed by a validation.
-    pub fn is_validation_due(&self) -> bool {
+    fn is_validation_due(&self) -> bool {
         let progress = &self.session.run.progress;
         let every = self
             .settings
@@ -125,7 +161,7 @@ impl Fit<'_> {
     fn end_epoch(&mut self) -> Result<()> {
         let run = &mut self.session.run;
         run.logs.publish(
-            &std::mem::take(&mut self.epoch_metrics),
+            &std::mem::take(&mut self.learner.epoch_metrics),
             Span::Epoch,
             "",
             &run.progress,
@@ -153,7 +189,7 @@ impl Fit<'_> {
             }
             if is_mid_epoch {
                 let run = &mut self.session.run;
-                run.logs.publish(&self.epoch_metrics, Span::Epoch, "", &run.progress)?;
+                run.logs.publish(&self.learner.epoch_metrics, Span::Epoch, "", &run.progress)?;
                 run.revision += 1;
                 self.session.bar.print_epoch(run);
             }

@@ -44,11 +44,7 @@ impl Guards {
     /// Under `strict`, refuses a batch whose shapes differ from the first one's.
     pub fn admit(&mut self, mut batch: Box<dyn Batch>) -> Result<Arc<dyn Batch>> {
         if self.is_strict {
-            let shapes: Vec<_> = batch
-                .tensors_mut()
-                .iter()
-                .map(|tensor| (tensor.dtype(), tensor.dims().to_vec()))
-                .collect();
+            let shapes = crate::data::shapes(&mut *batch);
             let first = self.first_shapes.get_or_insert_with(|| shapes.clone());
             if *first != shapes {
                 return Err(Error::Data(format!(
@@ -143,12 +139,19 @@ impl Guards {
                 "{what}; the weights were not changed. Lower the rate or check the data, or set trainer.on_non_finite to skip"
             )));
         }
-        run.progress.skipped_updates += 1;
-        let count = run.progress.skipped_updates;
-        if count.is_power_of_two() {
-            console::warn(format_args!("{what}; skipping that update ({count} so far)"));
+        run.count_skipped(Some(what))
+    }
+}
+
+impl Run {
+    /// Warns of the `cause`, less and less often.
+    pub(super) fn count_skipped(&mut self, cause: Option<String>) -> Result<()> {
+        self.progress.skipped_updates += 1;
+        let count = self.progress.skipped_updates;
+        if let Some(cause) = cause.filter(|_| count.is_power_of_two()) {
+            console::warn(format_args!("{cause}; skipping that update ({count} so far)"));
         }
-        run.update.is_logged = true;
-        run.log("skipped_updates", count as f64)
+        self.update.is_logged = true;
+        self.log("skipped_updates", count as f64)
     }
 }

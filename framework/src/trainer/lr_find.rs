@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Count, Limit, NonFinite, Trainer};
 use crate::data::DataModule;
 use crate::optim::Constant;
-use crate::settings::settings;
+use crate::settings;
 use crate::{Callback, LightningModule, Result, Run, check_count, ensure_config};
 
 settings! {

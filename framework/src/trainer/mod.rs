@@ -10,16 +10,19 @@
 
 mod bar;
 mod builder;
+mod compile;
 mod evaluate;
 mod fit;
 mod folder;
 mod guards;
 mod logs;
 mod lr_find;
+mod numerics;
 mod plan;
 mod predictions;
 mod profiler;
 mod progress;
+mod rates;
 mod report;
 mod resume;
 mod run;
@@ -29,6 +32,8 @@ mod signals;
 mod start;
 mod update;
 mod values;
+mod weights;
+mod wrapped;
 
 use std::path::Path;
 
@@ -43,6 +48,8 @@ pub use run::Run;
 use serde_json::{Map, Value};
 use session::{Replicas, Session};
 pub use values::{Count, Every, Limit, NonFinite, Precision, Resume, Seed, Time};
+
+pub use wrapped::Wrapped;
 
 use crate::data::loader::Loader;
 use crate::data::{DataLoader, DataModule};
@@ -127,11 +134,11 @@ impl Trainer {
         &self,
         stage: Stage,
         data: &D,
-        get: fn(&D) -> Result<Vec<DataLoader<D::Batch>>>,
+        get: impl FnOnce(&D) -> Result<Vec<DataLoader<D::Batch>>>,
     ) -> Result<Vec<Loader>> {
         self.check_outputs()?;
         data.prepare_data()?;
-        let loaders = self.config.trainer.eval_loaders(stage, || get(data))?;
+        let loaders = self.config.eval_loaders(stage, || get(data))?;
         ensure_config!(
             !loaders.is_empty(),
             "there is no data for {}: no loader, or a limit of 0",
@@ -149,12 +156,16 @@ impl Trainer {
     ) -> Result<Report> {
         let (settings, seed) = (&self.config.trainer, self.draw_seed());
         let report = self.on_threads(|| {
-            let (run, modules) = (
+            let (run, replicas) = (
                 Run::new(run::Activity::Evaluating, &model.store),
-                vec![model.module.clone() as _],
+                Replicas::build(&self.config, model, None, seed)?,
             );
-            let mut session =
-                Session::new(&self.config, run, Replicas { modules, seed }, Default::default())?;
+            let target = compile::Target {
+                stage,
+                model: format!("{model:?}"),
+                largest_batch: &|| loaders[0].first_batch(),
+            };
+            let mut session = Session::new(&self.config, run, replicas, target)?;
             let mut feeds = evaluate::start_feeds(loaders, seed)?;
             if !settings.is_trial()
                 && (settings.profiler || (stage != Stage::Predict && !settings.loggers.is_empty()))
@@ -172,15 +183,18 @@ impl Trainer {
         self.write_outputs(&model.store, &report).map(|()| report)
     }
 
-    fn on_threads<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn thread_pool(&self) -> Result<ThreadPool> {
         let threads = self.config.trainer.threads.unwrap_or_else(available_cores);
-        let pool = ThreadPool::new(threads)
-            .map_err(|error| Error::Config(format!("cannot start {threads} threads: {error}")))?;
-        pool.enter(f)
+        ThreadPool::new(threads)
+            .map_err(|error| Error::Config(format!("cannot start {threads} threads: {error}")))
+    }
+
+    fn on_threads<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.thread_pool()?.enter(f)
     }
 
     pub(crate) fn draw_seed(&self) -> u64 {
-        match self.config.trainer.seed {
+        match self.config.chosen_seed() {
             Seed::Fixed(seed) => seed,
             // Small enough to type, and for tools that read numbers as floats.
             Seed::Random => rand::random::<u32>().into(),
@@ -219,10 +233,18 @@ impl Trainer {
     }
 
     fn write_outputs(&self, store: &ParamStore, report: &Report) -> Result<()> {
-        self.config
-            .export
-            .iter()
-            .try_for_each(|path| checkpoint::file::write(path, None, &model::weights_of(store)))?;
+        if let Some(path) = &self.config.export {
+            let mut weights = model::weights_of(store);
+            if let Some(format) = numerics::Numerics::new(&self.config)?.weights {
+                for parameter in store.parameters() {
+                    weights.insert(
+                        parameter.name().into(),
+                        parameter.tensor().detach().to_dtype(format.dtype())?,
+                    );
+                }
+            }
+            checkpoint::file::write(path, None, &weights)?;
+        }
         self.config
             .summary
             .iter()

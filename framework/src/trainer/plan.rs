@@ -9,7 +9,7 @@ use crate::callbacks::{ModelCheckpoint, ModelSummary};
 use crate::data::loader::{Loader, Order};
 use crate::data::{Batch, DataLoader};
 use crate::module::Stage;
-use crate::strategy::Batching;
+use crate::strategy::{Batching, OutputMode};
 use crate::{Callback, Error, Result, console, ensure_config};
 
 /// Lightning's, for a run with no other limit.
@@ -112,7 +112,7 @@ impl Settings {
     }
 
     /// The loaders to evaluate on; none if a limit of 0 turns the stage off.
-    pub(super) fn eval_loaders<B: Batch>(
+    fn eval_loaders<B: Batch>(
         &self,
         stage: Stage,
         loaders: impl FnOnce() -> Result<Vec<DataLoader<B>>>,
@@ -145,6 +145,24 @@ impl Settings {
 }
 
 impl TrainerBuilder {
+    /// The loaders to evaluate on, under the strategy's options for inference.
+    pub(super) fn eval_loaders<B: Batch>(
+        &self,
+        stage: Stage,
+        loaders: impl FnOnce() -> Result<Vec<DataLoader<B>>>,
+    ) -> Result<Vec<Loader>> {
+        let (loaders, options) =
+            (self.trainer.eval_loaders(stage, loaders)?, self.strategy.options().inference);
+        ensure_config!(
+            loaders.is_empty() || options.output_mode.is_none_or(|mode| mode == OutputMode::All),
+            "the Trainer evaluates every sample, so strategy.inference.output_mode must be all; the others are for `Wrapped`"
+        );
+        loaders
+            .into_iter()
+            .map(|loader| if options.synthetic_data { loader.synthetic() } else { Ok(loader) })
+            .collect()
+    }
+
     /// The callbacks of a run, with the default ones.
     pub(super) fn run_callbacks(&self) -> Result<Vec<Box<dyn Callback>>> {
         let (settings, mut callbacks) = (&self.trainer, self.trainer.callbacks.clone());

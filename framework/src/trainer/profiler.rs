@@ -1,10 +1,12 @@
 //! Where the time goes.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
+use serde_json::json;
 
 use crate::strategy::Outcome;
 use crate::{Result, console, files};
@@ -17,8 +19,21 @@ pub(super) struct Profiler(Option<Recording>);
 struct Recording {
     started: Instant,
     totals: IndexMap<&'static str, (usize, Duration)>,
-    /// Name, row (the Trainer's is 0), start and end.
-    events: Vec<(&'static str, usize, Instant, Instant)>,
+    events: Vec<Event>,
+}
+
+struct Event {
+    name: &'static str,
+    row: Row,
+    batch: Option<usize>,
+    times: [Instant; 2],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Row {
+    Trainer,
+    Replica(usize),
+    Device(usize),
 }
 
 impl Profiler {
@@ -33,21 +48,23 @@ impl Profiler {
     pub fn time<R>(&mut self, name: &'static str, f: impl FnOnce() -> R) -> R {
         let Some(recording) = &mut self.0 else { return f() };
         let (start, result) = (Instant::now(), f());
-        recording.add(name, 0, start, Instant::now());
+        recording.add(name, Row::Trainer, None, [start, Instant::now()]);
         result
     }
 
     pub fn add_steps(&mut self, outcomes: &[Outcome], is_training: bool) {
         let Some(recording) = &mut self.0 else { return };
-        for &Outcome { replica, times: [start, middle, end], .. } in outcomes {
-            recording.add(
-                if is_training { "forward" } else { "evaluation" },
-                replica + 1,
-                start,
-                middle,
-            );
-            if is_training {
-                recording.add("backward", replica + 1, middle, end);
+        for Outcome { replica, spans, times: [start, middle, end], .. } in outcomes {
+            let row = Row::Replica(*replica);
+            if !spans.is_empty() {
+                spans.iter().for_each(|span| {
+                    recording.add(span.name, Row::Device(span.device), Some(span.batch), span.times)
+                });
+            } else if is_training {
+                recording.add("forward", row, None, [*start, *middle]);
+                recording.add("backward", row, None, [*middle, *end]);
+            } else {
+                recording.add("evaluation", row, None, [*start, *middle]);
             }
         }
     }
@@ -73,37 +90,38 @@ impl Profiler {
             console::table(&rows)
         ));
         let Some(dir) = dir else { return Ok(()) };
+        let rows: Vec<_> =
+            events.iter().map(|event| event.row).collect::<BTreeSet<_>>().into_iter().collect();
+        let titles = rows.iter().enumerate().map(|(tid, row)| {
+            let name = match row {
+                Row::Trainer => "trainer".into(),
+                Row::Replica(replica) => format!("replica {replica}"),
+                Row::Device(device) => format!("IPU {device}"),
+            };
+            json!({ "ph": "M", "pid": 0, "tid": tid, "name": "thread_name", "args": { "name": name } })
+        });
+        let microseconds = |from: Instant, to: Instant| (to - from).as_nanos() as f64 / 1e3;
+        let spans = events.iter().map(|&Event { name, row, batch, times: [start, end] }| {
+            let (tid, ts, dur) = (rows.binary_search(&row).ok(), microseconds(*started, start), microseconds(start, end));
+            json!({ "ph": "X", "pid": 0, "tid": tid, "name": name, "ts": ts, "dur": dur, "args": { "batch": batch } })
+        });
         files::write_atomically(&dir.join("trace.json"), |file| {
-            write!(
-                file,
-                r#"[{{"ph":"M","pid":0,"tid":0,"name":"thread_name","args":{{"name":"trainer"}}}}"#
-            )?;
-            for row in 1..=events.iter().map(|event| event.1).max().unwrap_or(0) {
-                write!(
-                    file,
-                    ",\n{{\"ph\":\"M\",\"pid\":0,\"tid\":{row},\"name\":\"thread_name\",\"args\":{{\"name\":\"replica {}\"}}}}",
-                    row - 1
-                )?;
-            }
-            for (name, row, start, end) in events {
-                let (at, length) =
-                    ((*start - *started).as_secs_f64() * 1e6, (*end - *start).as_secs_f64() * 1e6);
-                write!(
-                    file,
-                    ",\n{{\"ph\":\"X\",\"pid\":0,\"tid\":{row},\"name\":\"{name}\",\"ts\":{at:.3},\"dur\":{length:.3}}}"
-                )?;
-            }
+            let mut separators = std::iter::once('[').chain(std::iter::repeat(','));
+            titles
+                .chain(spans)
+                .zip(&mut separators)
+                .try_for_each(|(event, before)| writeln!(file, "{before}{event}"))?;
             writeln!(file, "]")
         })
     }
 }
 
 impl Recording {
-    fn add(&mut self, name: &'static str, row: usize, start: Instant, end: Instant) {
+    fn add(&mut self, name: &'static str, row: Row, batch: Option<usize>, times: [Instant; 2]) {
         let (calls, total) = self.totals.entry(name).or_default();
-        (*calls, *total) = (*calls + 1, *total + (end - start));
+        (*calls, *total) = (*calls + 1, *total + (times[1] - times[0]));
         if self.events.len() < MAX_EVENTS {
-            self.events.push((name, row, start, end));
+            self.events.push(Event { name, row, batch, times });
         }
     }
 }

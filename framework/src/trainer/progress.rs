@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::data::loader::Position;
@@ -22,6 +24,9 @@ pub(crate) struct Progress {
     /// A rate that a callback has mixed into those, and its share.
     pub rates_blend: Option<(f64, f64)>,
     pub skipped_updates: usize,
+    /// Where automatic scaling has brought each optimizer's.
+    #[serde(default)]
+    pub loss_scales: BTreeMap<usize, f64>,
     pub is_validation_due: bool,
     /// The global step of the last validation, and of the last that was not a closing one.
     pub validated_at: [Option<usize>; 2],
@@ -58,6 +63,13 @@ impl Progress {
             }
             Phase::Exhausted | Phase::Ended => Position { epoch: self.epoch + 1, batch: 0 },
         }
+    }
+
+    pub fn count_update(&mut self, batches: usize) {
+        self.batches += batches;
+        self.epoch_steps += 1;
+        self.global_step += 1;
+        self.call_steps_left -= 1;
     }
 
     pub fn start_epoch(&mut self) {

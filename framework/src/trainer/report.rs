@@ -1,10 +1,12 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
 use super::run::Run;
 use crate::Model;
 use crate::metrics::Metrics;
+use crate::strategy::MemoryPlan;
 
 /// What [`Trainer::fit`](super::Trainer::fit) returns.
 #[derive(Debug)]
@@ -32,6 +34,8 @@ pub struct Report {
     pub skipped_updates: usize,
     /// Of this process's updates, loading and logging included, or else of its evaluation.
     pub samples_per_s: f64,
+    /// The plan of a strategy that compiles, and how long making it took.
+    pub compiled: Option<(MemoryPlan, Duration)>,
     /// The run's folder, unless nothing was written.
     pub log_dir: Option<PathBuf>,
     /// The best checkpoint or, without a monitor, the newest.
@@ -54,6 +58,7 @@ impl Report {
             epochs: run.progress.completed_epochs(),
             skipped_updates: run.progress.skipped_updates,
             samples_per_s: if samples == 0 { 0. } else { samples as f64 / seconds },
+            compiled: run.compiled.clone(),
             log_dir: run.log_dir().map(PathBuf::from),
             best_model_path,
             best_model_score: best_model_score.flatten(),

@@ -34,7 +34,7 @@ impl TrainerBuilder {
         let mut identity =
             json!({ "model": hparams, "data": train.identity(), "optimizer": { "type": kinds } });
         identity["data"]["seed"] = json!(train.seed);
-        if let Seed::Fixed(seed) = self.trainer.seed {
+        if let Seed::Fixed(seed) = self.chosen_seed() {
             identity["trainer"] = json!({ "seed": seed });
         }
         let mut data = self.data.clone().unwrap_or_default();
@@ -47,7 +47,8 @@ impl TrainerBuilder {
             "module": module,
             "optimizers": json::to_value(optimizers)?,
             "micro batches per update": self.strategy.batching()?.batches_per_update(),
-            "trainer": { "gradient_clip_val": self.trainer.gradient_clip_val },
+            "trainer": { "gradient_clip_val": self.trainer.gradient_clip_val, "precision": self.trainer.precision },
+            "strategy": { "reduction": self.strategy.options().reduction },
             "weights": self.weights.as_ref().map(|path| path.to_string_lossy()),
             "data": data,
         });

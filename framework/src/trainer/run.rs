@@ -1,6 +1,7 @@
 //! What hooks see of a run, and what they can ask of it.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use candle_core::Tensor;
@@ -14,6 +15,7 @@ use crate::metrics::Metrics;
 use crate::nn::{Gradients, ParamStore, Parameter};
 use crate::optim::updater::Updater;
 use crate::step::check_name;
+use crate::strategy::{MemoryPlan, Outputs};
 use crate::{Error, Result};
 
 /// What the Trainer is doing.
@@ -56,6 +58,8 @@ pub(super) struct Update {
     pub is_logged: bool,
     pub is_skipped: bool,
     pub loss: Option<f64>,
+    /// Of the call, if this update ends it.
+    pub outputs: Option<Outputs>,
 }
 
 /// A run of the Trainer, as hooks see it.
@@ -74,6 +78,12 @@ pub struct Run {
     pub(super) has_validation: bool,
     pub(super) started: Instant,
     pub(super) training_time: Duration,
+    pub(super) compiled: Option<(MemoryPlan, Duration)>,
+    /// Whether replicas have parameters of their own.
+    pub(super) has_copies: bool,
+    pub(super) may_have_changed_weights: AtomicBool,
+    /// Set by the hooks that do nothing.
+    pub(crate) was_hook_default: bool,
     /// Grows whenever a checkpoint would come out differently.
     pub(crate) revision: u64,
     /// The best checkpoint, and its score if a monitor ranked it.
@@ -99,6 +109,10 @@ impl Run {
             has_validation: false,
             started: Instant::now(),
             training_time: Duration::ZERO,
+            compiled: None,
+            has_copies: store.parameters().first().is_some_and(|first| first.copies().len() > 1),
+            may_have_changed_weights: true.into(),
+            was_hook_default: false,
             revision: 0,
             best: None,
             obsolete_checkpoints: Vec::new(),
@@ -180,6 +194,11 @@ impl Run {
         self.update.loss
     }
 
+    /// After the last update of a call, its outputs, if the strategy has an output mode.
+    pub fn outputs(&self) -> Option<&Outputs> {
+        self.update.outputs.as_ref()
+    }
+
     /// Whose turn it is, among several optimizers.
     pub fn optimizer_idx(&self) -> usize {
         self.update.optimizer_idx
@@ -192,6 +211,7 @@ impl Run {
 
     /// The model's parameters and buffers.
     pub fn store(&self) -> &ParamStore {
+        self.may_have_changed_weights.store(true, Ordering::Relaxed);
         &self.store
     }
 

@@ -108,7 +108,7 @@ impl Fit<'_> {
             metrics: run.metrics().clone(),
             best: run.best.as_ref().and_then(|(path, _)| path.to_str()).map(String::from),
             training: Some(TrainingState {
-                epoch_metrics: self.epoch_metrics.clone(),
+                epoch_metrics: self.learner.epoch_metrics.clone(),
                 optimizers,
                 frozen: frozen.collect(),
                 callbacks,
@@ -170,7 +170,7 @@ impl Fit<'_> {
                     .set_trainable(!training.frozen.iter().any(|name| name == parameter.name()))
             });
         }
-        (run.logs.metrics, self.epoch_metrics) = (header.metrics, training.epoch_metrics);
+        (run.logs.metrics, self.learner.epoch_metrics) = (header.metrics, training.epoch_metrics);
         run.schedule_rates()
     }
 }

@@ -6,7 +6,9 @@ use serde_json::Value;
 
 use super::bar::Bar;
 use super::builder::TrainerBuilder;
+use super::compile::{self, Target};
 use super::folder::RunFolder;
+use super::numerics::Numerics;
 use super::profiler::Profiler;
 use super::run::Run;
 use super::signals::Signals;
@@ -17,8 +19,8 @@ use crate::loggers::RunInfo;
 use crate::module::{AnyModule, Stage};
 use crate::nn::Rng;
 use crate::step::Place;
-use crate::strategy::{Batching, Executor, Task};
-use crate::{Callback, Error, Result, console};
+use crate::strategy::{Batching, Executor, Options, Task};
+use crate::{Callback, Error, LightningModule, Model, Result, console};
 
 pub(super) struct Session {
     pub run: Run,
@@ -27,18 +29,50 @@ pub(super) struct Session {
     pub callbacks: Vec<Box<dyn Callback>>,
     pub executor: Box<dyn Executor>,
     pub batching: Batching,
+    pub inference_batching: Batching,
+    pub options: Options,
     pub bar: Bar,
     pub profiler: Profiler,
     pub signals: Signals,
 }
 
-/// The module, built for each replica, and the seed of its randomness.
+/// The module, built for each replica, and how it computes.
+#[derive(Clone)]
 pub(super) struct Replicas {
     pub modules: Vec<Arc<dyn AnyModule>>,
     pub seed: u64,
+    inference_seed: u64,
+    pub numerics: Numerics,
 }
 
 impl Replicas {
+    /// Only training needs more modules than `model`'s, and so the `hparams` to build them.
+    pub fn build<M: LightningModule>(
+        config: &TrainerBuilder,
+        model: &Model<M>,
+        hparams: Option<&M::Config>,
+        seed: u64,
+    ) -> Result<Self> {
+        let (options, mut modules) =
+            (config.strategy.options(), vec![model.module.clone() as Arc<dyn AnyModule>]);
+        if let Some(hparams) = hparams {
+            for _ in 1..config.strategy.batching()?.replicas {
+                let new = |vb| catch(|| M::new(hparams, vb));
+                modules.push(Arc::new(if options.own_parameters {
+                    model.store.build_unshared(new)
+                } else {
+                    model.store.build(new)
+                }?));
+            }
+        }
+        Ok(Self {
+            modules,
+            seed,
+            inference_seed: options.inference.seed.unwrap_or(seed),
+            numerics: Numerics::new(config)?,
+        })
+    }
+
     /// `position` is the micro batch's within its update. Evaluation uses the first replica's
     /// module everywhere, so that it sees one set of buffers.
     pub fn task(
@@ -48,36 +82,49 @@ impl Replicas {
         (place, position): (Place, usize),
         batch: Arc<dyn Batch>,
     ) -> Task {
-        let (module, purpose, key) = match stage {
-            Stage::Train => {
-                (place.replica, "train", [place.global_step, position | place.optimizer_idx << 32])
-            }
-            _ => (0, "evaluate", [place.dataloader_idx, place.batch_idx]),
+        let (module, seed, purpose, key) = match stage {
+            Stage::Train => (
+                place.replica,
+                self.seed,
+                "train",
+                [place.global_step, position | place.optimizer_idx << 32],
+            ),
+            _ => (0, self.inference_seed, "evaluate", [place.dataloader_idx, place.batch_idx]),
         };
-        let (module, rng) = (
-            self.modules[module].clone(),
-            Rng::keyed(self.seed, purpose, key.map(|part| part as u64)),
-        );
-        Task { module, store: run.store.clone(), batch, stage, place, rng, expected_weight: 1. }
+        let rng = |purpose| Rng::keyed(seed, purpose, key.map(|part| part as u64));
+        let (module, precision) =
+            (self.modules[module].clone(), self.numerics.precision(|| rng("round")));
+        Task {
+            module,
+            store: run.store.clone(),
+            batch,
+            stage,
+            place,
+            rng: rng(purpose),
+            precision,
+            scheduler: None,
+        }
     }
 }
 
 impl Session {
     pub fn new(
         config: &TrainerBuilder,
-        run: Run,
+        mut run: Run,
         replicas: Replicas,
-        signals: Signals,
+        target: Target,
     ) -> Result<Self> {
         Ok(Self {
             callbacks: config.run_callbacks()?,
-            executor: config.strategy.start(&run.parameters)?,
+            executor: compile::start(config, &mut run, &replicas, target)?,
+            inference_batching: config.inference_batching()?,
+            options: config.strategy.options(),
             batching: config.strategy.batching()?,
             bar: Bar::new(config.trainer.enable_progress_bar),
             profiler: Profiler::new(config.trainer.profiler),
             run,
             replicas,
-            signals,
+            signals: Signals::default(),
         })
     }
 
@@ -111,7 +158,9 @@ impl Session {
             ordinary
                 .iter_mut()
                 .try_for_each(|callback| hook.call_callback(&mut **callback, run))?;
+            run.was_hook_default = false;
             replicas.modules[0].hook(hook, run)?;
+            *run.may_have_changed_weights.get_mut() |= !run.was_hook_default;
             monitors.iter_mut().try_for_each(|callback| hook.call_callback(&mut **callback, run))
         };
         profiler.time("hooks", || catch(call_all))

@@ -1,23 +1,23 @@
 //! From a configuration to a running `fit`. All that can be refused is, before a folder is made.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Instant;
 
+use super::compile::Target;
 use super::fit::Fit;
 use super::folder::RunFolder;
-use super::guards::Guards;
 use super::plan::Plan;
 use super::run::{Activity, Run};
 use super::saving::{self, Saver};
 use super::session::{Replicas, Session};
 use super::signals::Signals;
-use super::{Fitted, Report, Trainer};
+use super::update::Learner;
+use super::{Fitted, Report, Trainer, TrainerBuilder};
 use crate::checkpoint::Checkpoint;
 use crate::data::loader::{Feed, Loader};
 use crate::data::{DataLoader, DataModule};
-use crate::metrics::Tally;
-use crate::module::{self, AnyModule, Stage};
+use crate::module::{self, Stage};
+use crate::nn::ParamStore;
 use crate::optim::Optimizers;
 use crate::optim::updater::Updater;
 use crate::{LightningModule, Model, Result, console, ensure_config, gradient_check, json};
@@ -38,7 +38,10 @@ impl Trainer {
         data.prepare_data()?;
         let loader = data.train_dataloader()?;
         let mut train = settings.train_loader(loader.inner.clone(), batching)?;
-        let val_loaders = settings.eval_loaders(Stage::Validate, || data.val_dataloader())?;
+        if config.strategy.options().training.synthetic_data {
+            train = train.synthetic()?;
+        }
+        let val_loaders = config.eval_loaders(Stage::Validate, || data.val_dataloader())?;
         let plan = Plan::new(settings, &train, batching, !val_loaders.is_empty())?;
 
         let mut description = config.describe(
@@ -59,20 +62,13 @@ impl Trainer {
         } else {
             self.initial_model::<M>(hparams, seed)
         }?;
-        let mut modules: Vec<Arc<dyn AnyModule>> = vec![model.module.clone()];
-        for _ in 1..batching.replicas {
-            modules.push(Model::<M>::replica(hparams, &model.store)?);
-        }
+        let replicas = Replicas::build(config, &model, Some(hparams), seed)?;
         if settings.is_trial() && settings.check_gradients {
-            check_first_batch::<M>(hparams, &optimizers, loader)?;
+            check_first_batch::<M>(hparams, &optimizers, loader.clone())?;
         }
 
-        let run = new_run(
-            Run::new(Activity::Training, &model.store),
-            &optimizers,
-            &plan,
-            checkpoint.as_ref(),
-        )?;
+        let mut run = training_run(config, &model.store, (&optimizers, &replicas))?;
+        run.follow(&plan, checkpoint.as_ref())?;
         let saver = Saver {
             is_same_run: checkpoint.as_ref().is_some_and(|saved| {
                 json::differences(&saved.header.recipe, &description.recipe).is_none()
@@ -83,7 +79,16 @@ impl Trainer {
             sequence: 0,
             newest: None,
         };
-        let session = Session::new(config, run, Replicas { modules, seed }, signals)?;
+        let largest_batch = || {
+            data.largest_batch()?
+                .map_or_else(|| loader.inner.first_batch(), |batch| Ok(Box::new(batch)))
+        };
+        let target = Target {
+            stage: Stage::Train,
+            model: format!("{model:?}"),
+            largest_batch: &largest_batch,
+        };
+        let session = Session { signals, ..Session::new(config, run, replicas, target)? };
         let report = self.run_fit(session, (plan, saver), (train, val_loaders), checkpoint)?;
         self.write_outputs(&model.store, &report)?;
         Ok(Fitted { model, report })
@@ -104,21 +109,15 @@ impl Trainer {
         {
             self.open_folder(&mut session, &mut saver, checkpoint.as_ref())?;
         }
-        let (guards, first_sample) =
-            (Guards::new(settings, &session.run, batching.strict)?, session.run.samples());
-        let (val, epoch_metrics, validated) = (Vec::new(), Tally::default(), Instant::now());
-        let mut fit = Fit {
-            session,
+        let learner = Learner::new(
             settings,
-            plan,
-            train,
-            val_loaders,
-            val,
-            epoch_metrics,
-            guards,
-            saver,
-            validated,
-        };
+            &session,
+            train.loader().batch_size,
+            session.options.training.output_mode,
+        )?;
+        let (first_sample, val, validated) = (session.run.samples(), Vec::new(), Instant::now());
+        let mut fit =
+            Fit { session, settings, plan, train, val_loaders, val, learner, saver, validated };
         let result = fit.run(checkpoint);
         fit.session.finish(result)?;
         Ok(Report {
@@ -156,30 +155,45 @@ impl Trainer {
     }
 }
 
-fn new_run(
-    mut run: Run,
-    optimizers: &Optimizers,
-    plan: &Plan,
-    checkpoint: Option<&Checkpoint>,
+/// A run with its optimizers.
+pub(super) fn training_run(
+    config: &TrainerBuilder,
+    store: &ParamStore,
+    (optimizers, replicas): (&Optimizers, &Replicas),
 ) -> Result<Run> {
+    let mut run = Run::new(Activity::Training, store);
     ensure_config!(!optimizers.0.is_empty(), "the module has no optimizer");
     ensure_config!(
         !run.parameters.is_empty(),
         "the module has no parameters; take them from the VarBuilder that `new` gets"
     );
-    run.updaters = optimizers
-        .0
-        .iter()
-        .map(|config| Updater::new(config, &run.parameters))
-        .collect::<Result<_>>()?;
-    run.progress =
-        checkpoint.map(|checkpoint| checkpoint.header.progress.clone()).unwrap_or_default();
-    run.progress.total_steps = run.progress.total_steps.or(plan.total_steps);
-    run.progress.is_validation_due &= plan.validation.is_some();
-    run.steps_per_epoch = plan.steps_per_epoch;
-    run.max_epochs = (plan.max_epochs < usize::MAX).then_some(plan.max_epochs);
-    run.has_validation = plan.validation.is_some();
-    run.schedule_rates().map(|()| run)
+    let shards =
+        config.strategy.options().shard_state_from.map(|least| (replicas.modules.len(), least));
+    let updater = |config| {
+        Updater::new(config, &run.parameters, replicas.numerics.storage(shards, replicas.seed))
+    };
+    run.updaters = optimizers.0.iter().map(updater).collect::<Result<_>>()?;
+    let kept: Vec<_> = run.updaters.iter().flat_map(Updater::state_names).collect();
+    for name in &config.trainer.half_state {
+        ensure_config!(
+            kept.contains(&name.as_str()),
+            "trainer.half_state names {name:?}, but the optimizer keeps {kept:?}"
+        );
+    }
+    Ok(run)
+}
+
+impl Run {
+    fn follow(&mut self, plan: &Plan, checkpoint: Option<&Checkpoint>) -> Result<()> {
+        self.progress =
+            checkpoint.map(|checkpoint| checkpoint.header.progress.clone()).unwrap_or_default();
+        self.progress.total_steps = self.progress.total_steps.or(plan.total_steps);
+        self.progress.is_validation_due &= plan.validation.is_some();
+        self.steps_per_epoch = plan.steps_per_epoch;
+        self.max_epochs = (plan.max_epochs < usize::MAX).then_some(plan.max_epochs);
+        self.has_validation = plan.validation.is_some();
+        self.schedule_rates()
+    }
 }
 
 fn check_first_batch<M: LightningModule>(

@@ -197,14 +197,34 @@ serde_through_value!(
 pub enum Precision {
     /// f32 for both: `32.32`, `32` or `32-true`.
     Full,
+    /// f16 on f32 weights: `16.32`, `16` or `16-mixed`.
+    F16Mixed,
+    /// f16 for both: `16.16` or `16-true`.
+    F16,
+    /// bf16 on f32 weights: `bf16.32`, `bf16` or `bf16-mixed`.
+    Bf16Mixed,
+    /// bf16 for both: `bf16.bf16` or `bf16-true`.
+    Bf16,
 }
+
+const PRECISIONS: [(Precision, &[&str]); 5] = [
+    (Precision::Full, &["32.32", "32", "32-true"]),
+    (Precision::F16Mixed, &["16.32", "16", "16-mixed"]),
+    (Precision::F16, &["16.16", "16-true"]),
+    (Precision::Bf16Mixed, &["bf16.32", "bf16", "bf16-mixed"]),
+    (Precision::Bf16, &["bf16.bf16", "bf16-true"]),
+];
 
 serde_through_value!(
     Precision,
-    "32.32 (or 32, or 32-true), the only precision that the Trainer has",
-    |value| matches!(value.to_string().trim_matches('"'), "32.32" | "32" | "32-true")
-        .then_some(Precision::Full),
-    |_| json!("32.32")
+    "32.32, 16.32, 16.16, bf16.32 or bf16.bf16, or Lightning's name for one of those",
+    |value| PRECISIONS
+        .iter()
+        .find(|(_, names)| names.contains(&value.to_string().trim_matches('"')))
+        .map(|known| known.0),
+    |precision| json!(
+        PRECISIONS.iter().find(|known| known.0 == precision).map(|(_, names)| names[0])
+    )
 );
 
 /// What to do about a loss or gradient that is NaN or infinite. It never reaches the weights.

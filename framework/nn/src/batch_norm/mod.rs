@@ -153,6 +153,9 @@ impl BatchNorm {
 
     /// Moves the running statistics towards a batch's mean and biased variance over `count` values.
     fn track(&self, mean: &Tensor, variance: &Tensor, count: usize) -> Result<()> {
+        if crate::block::is_recomputing() {
+            return Ok(());
+        }
         let momentum = crate::context::NORM_MOMENTUM.get().unwrap_or(self.config.momentum);
         let blend = |running: &Var, batch: &Tensor, factor: f64| {
             let kept = (running.detach().to_dtype(batch.dtype())? * (1. - momentum))?;

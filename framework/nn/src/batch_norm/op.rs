@@ -8,6 +8,7 @@ use candle_core::{Device, Result, Tensor};
 
 use super::BatchNorm;
 use crate::autograd::record;
+use crate::block::survey;
 use crate::data::{Data, to_f64};
 use crate::kernels::batch_norm::{ChannelMap, per_channel, statistics};
 use crate::kernels::max_pool::MaxPooling;
@@ -54,7 +55,9 @@ impl Op for Norm<'_> {
         let pooled = self.pool.as_ref().map(|pool| {
             let signs =
                 per_channel(channels, |c| if gain[c] == 0. { 0. } else { gain[c].signum() });
-            pool.forward(&x.read(), &signs)
+            let (values, winners) = pool.forward(&x.read(), &signs);
+            let claim = survey::claim_bytes(size_of_val(&values[..]));
+            (values, winners, claim)
         });
         let y = map.apply(pooled.as_ref().map_or(&*x.read(), |pooled| &pooled.0), relu);
         let shape =
@@ -76,7 +79,7 @@ impl Op for Norm<'_> {
                         if config.remove_mean { share(c) * sum[c] } else { 0. }
                     }),
                 });
-                let Some((_, winners)) = &pooled else {
+                let Some((_, winners, _)) = &pooled else {
                     map.backward(&x, &mut dy, relu, through_statistics.as_ref());
                     return dy;
                 };

@@ -1,13 +1,16 @@
 //! Convolution of channels-last images as matrix products, with weights in PyTorch's layout.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use super::depthwise;
-use super::gemm::{FMAS_PER_OPERATION, Grid, Matrix, Start, gemm, product};
+use super::gemm::{FMAS_PER_OPERATION, Grid, Matrix, Start, gemm};
 use super::simd::{Real, simd, spans};
-use super::transpose::{transpose, transpose_each};
+use super::transpose::transpose_each;
 use super::unfilled;
 use super::window::Sweep;
+use crate::block::survey;
+use crate::context::BACKEND;
 use crate::parallel;
 
 /// The gradients of this many patch elements are held at a time, so that they stay in L2.
@@ -106,22 +109,43 @@ impl Conv {
         }
     }
 
+    /// This convolution on runs of images, each with their place in `x` and in the output. They are
+    /// so few that their padded copy and the offsets of their patches fit the scratch limit.
+    fn pieces<T: Real>(&self) -> impl Iterator<Item = (Self, Range<usize>, Range<usize>)> {
+        let Sweep { batch, input, windows: [down, across], .. } = self.sweep;
+        let padded = (input[0] + 2 * down.padding) * (input[1] + 2 * across.padding);
+        let copied = if padded > self.sweep.input_pixels() { padded * self.in_channels } else { 0 };
+        let per_image = copied * size_of::<T>() + self.sweep.output_pixels() * size_of::<usize>();
+        survey::note_kernel(0, batch * per_image);
+        let images =
+            BACKEND.get().scratch_limit.map_or(batch, |limit| limit / 2 / per_image).max(1);
+        let (x_image, y_image) = (
+            self.sweep.input_pixels() * self.in_channels,
+            self.sweep.output_pixels() * self.out_channels,
+        );
+        (0..batch).step_by(images).map(move |first| {
+            let end = batch.min(first + images);
+            let piece = Self { sweep: Sweep { batch: end - first, ..self.sweep }, ..*self };
+            (piece, first * x_image..end * x_image, first * y_image..end * y_image)
+        })
+    }
+
     pub fn forward<T: Real>(&self, x: &[T], weight: &[T], bias: Option<&[T]>) -> Vec<T> {
         if self.is_depthwise() {
             return depthwise::forward(&self.sweep, x, weight, bias);
         }
-        let (patches, filters) = (self.patches(x), self.group_outputs());
-        let mut y = unfilled(patches.corners.axis().len() * self.out_channels);
-        if y.is_empty() {
-            return y;
-        }
-        for (group, weight) in weight.chunks(filters * self.filter_len()).enumerate() {
-            gemm(
-                patches.of_group(group),
-                Matrix::dense(weight, filters, self.filter_len()).t(),
-                (&mut y[group * filters..], self.out_channels),
-                Start::bias(bias.map(|bias| &bias[group * filters..])),
-            );
+        let filters = self.group_outputs();
+        let mut y = unfilled(self.sweep.batch * self.sweep.output_pixels() * self.out_channels);
+        for (piece, inputs, outputs) in self.pieces::<T>() {
+            let (patches, y) = (piece.patches(&x[inputs]), &mut y[outputs]);
+            for (group, weight) in weight.chunks(filters * self.filter_len()).enumerate() {
+                gemm(
+                    patches.of_group(group),
+                    Matrix::dense(weight, filters, self.filter_len()).t(),
+                    (&mut y[group * filters..], self.out_channels),
+                    Start::bias(bias.map(|bias| &bias[group * filters..])),
+                );
+            }
         }
         y
     }
@@ -130,15 +154,16 @@ impl Conv {
         if self.is_depthwise() {
             return depthwise::weight_gradient(&self.sweep, self.groups, x, dy);
         }
-        let (patches, filters, filter_len) =
-            (self.patches(x), self.group_outputs(), self.filter_len());
-        let mut dw = unfilled(self.out_channels * filter_len);
-        for (group, dw) in dw.chunks_mut(filters * filter_len).enumerate() {
-            let dy = self.output_of_group(dy, patches.corners.axis().len(), group);
-            let transposed = product(patches.of_group(group).t(), dy, Start::Zero);
-            transpose((&transposed, filters), (dw, filter_len), filter_len, filters);
+        let (filters, filter_len) = (self.group_outputs(), self.filter_len());
+        let mut transposed = vec![T::zero(); self.out_channels * filter_len];
+        for (piece, inputs, outputs) in self.pieces::<T>() {
+            let (patches, dy) = (piece.patches(&x[inputs]), &dy[outputs]);
+            for (group, sums) in transposed.chunks_mut(filters * filter_len).enumerate() {
+                let dy = self.output_of_group(dy, patches.corners.axis().len(), group);
+                gemm(patches.of_group(group).t(), dy, (sums, filters), Start::Output);
+            }
         }
-        dw
+        transpose_each(&transposed, filter_len, filters)
     }
 
     /// Also the forward pass of a transposed convolution.
@@ -155,12 +180,15 @@ impl Conv {
         let mut dx = unfilled(sweep.batch * x_image);
         let cost = pixels * filter_len * self.out_channels / FMAS_PER_OPERATION;
         let images = parallel::items_per_task(sweep.batch, cost);
+        let scratch = BACKEND.get().scratch_limit.unwrap_or(usize::MAX) / parallel::threads();
+        let most_rows = (scratch / 2 / size_of::<T>() / filter_len).max(1);
         let parts =
             dx.chunks_mut(images * x_image).zip(dy.chunks(images * pixels * self.out_channels));
         parallel::for_each(parts, |(dx, dy)| {
             dx.fill(T::zero());
             let rows = dy.len() / self.out_channels;
-            let block = rows.div_ceil(rows.div_ceil((PATCH_BLOCK / filter_len).max(192)));
+            let block =
+                rows.div_ceil(rows.div_ceil((PATCH_BLOCK / filter_len).max(192).min(most_rows)));
             let mut patches = unfilled(block * filter_len);
             for (group, weight) in weight.chunks(self.group_outputs() * filter_len).enumerate() {
                 let weight = Matrix::dense(weight, self.group_outputs(), filter_len);

@@ -1,8 +1,8 @@
-//! Dropout masks as a hash of each element's index, so that they take no memory and do not depend
-//! on how the work is divided.
+//! Dropout masks, as a hash of each element's index.
 
 use rand::RngCore;
 
+use super::hash::index_hash;
 use super::simd::{Real, simd};
 use crate::{context, parallel};
 
@@ -36,11 +36,7 @@ impl DropMask {
     pub fn apply_serial<T: Real>(&self, values: &mut [T], first: usize) {
         let (scale, Self { key, threshold, .. }) = (T::from_f64(self.scale), *self);
         simd!(T, |_s| for (offset, value) in values.iter_mut().enumerate() {
-            // Odd multipliers and shifts spread every bit of the index over the whole hash.
-            let mut hash =
-                ((first as u32).wrapping_add(offset as u32) ^ key[0]).wrapping_mul(0x9e37_79b1);
-            hash = (hash ^ (hash >> 16)).wrapping_add(key[1]).wrapping_mul(0x85eb_ca6b);
-            hash = (hash ^ (hash >> 13)).wrapping_mul(0xc2b2_ae35);
+            let hash = index_hash(key, (first as u32).wrapping_add(offset as u32));
             *value *= if hash < threshold { T::zero() } else { scale };
         });
     }

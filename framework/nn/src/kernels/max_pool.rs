@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::simd::{Real, Simd, Vector, simd, spans};
 use super::unfilled;
+use crate::block::survey::{self, Claim};
 use crate::parallel;
 
 /// The windows of one pooling. Pairs are (height, width).
@@ -21,6 +22,7 @@ pub(crate) struct Winners<T> {
     channels: usize,
     /// Numbered row by row within the window; floats, so that they share the lanes of the values.
     numbers: Vec<T>,
+    _claim: Claim,
 }
 
 impl MaxPooling {
@@ -50,7 +52,8 @@ impl MaxPooling {
                 simd!(T, |s| self.pick(s, x, signs, &mut *y, &mut *numbers));
             }
         });
-        (y, Winners { pooling: self.clone(), channels: signs.len(), numbers })
+        let _claim = survey::claim_bytes(size_of_val(&numbers[..]));
+        (y, Winners { pooling: self.clone(), channels: signs.len(), numbers, _claim })
     }
 
     #[inline(always)]

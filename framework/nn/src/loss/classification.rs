@@ -7,7 +7,7 @@ use crate::kernels::simd::{Real, Vector, simd, spans};
 use crate::kernels::softmax::log_sum_exp;
 use crate::kernels::unfilled;
 use crate::op::{self, Op};
-use crate::{ops, parallel};
+use crate::{ops, parallel, precision};
 
 /// The mean cross-entropy of (samples, classes) logits against integer labels. Labels of -100, or
 /// of `u32::MAX`, are left out. [`CrossEntropy`] has more options.
@@ -80,12 +80,19 @@ impl CrossEntropy {
 
     /// The loss of (samples, classes) logits against (samples) labels.
     pub fn forward(&self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
-        op::run("cross_entropy", &self.targets("cross_entropy", logits, labels, true)?, [logits])
+        precision::full(|| {
+            op::run(
+                "cross_entropy",
+                &self.targets("cross_entropy", logits, labels, true)?,
+                [logits],
+            )
+        })
     }
 
     /// The loss of (samples, classes) log probabilities against (samples) labels.
     pub fn nll(&self, log_probabilities: &Tensor, labels: &Tensor) -> Result<Tensor> {
-        op::run("nll", &self.targets("nll", log_probabilities, labels, false)?, [log_probabilities])
+        let targets = self.targets("nll", log_probabilities, labels, false)?;
+        precision::full(|| op::run("nll", &targets, [log_probabilities]))
     }
 
     fn targets(

@@ -16,7 +16,7 @@ pub use classification::{CrossEntropy, Reduction, cross_entropy, nll};
 
 use crate::kernels::pointwise::Function;
 use crate::op::widened;
-use crate::ops;
+use crate::{ops, precision};
 
 /// The mean squared error.
 pub fn mse(input: &Tensor, target: &Tensor) -> Result<Tensor> {
@@ -62,5 +62,6 @@ fn mean_of(
             target.dtype()
         )
     }
-    ops::mean_all(&loss(&input.to_dtype(wide)?, &target.to_dtype(wide)?)?)?.to_dtype(input.dtype())
+    let mean = || ops::mean_all(&loss(&input.to_dtype(wide)?, &target.to_dtype(wide)?)?);
+    precision::full(mean)?.to_dtype(input.dtype())
 }

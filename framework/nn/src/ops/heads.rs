@@ -14,7 +14,7 @@ use crate::op::{self, Op};
 pub fn split_heads<const N: usize>(x: &Tensor, heads: usize) -> Result<[Tensor; N]> {
     let pieces = N.saturating_mul(heads);
     let (batch, tokens, depth) = match *x.dims() {
-        [batch, tokens, width] if pieces > 0 && width.is_multiple_of(pieces) => {
+        [batch, tokens, width] if width > 0 && width.is_multiple_of(pieces) => {
             (batch, tokens, width / pieces)
         }
         _ => bail!(
@@ -94,6 +94,8 @@ impl Heads {
 struct Split(Heads);
 
 impl Op for Split {
+    const ONLY_MOVES: bool = true;
+
     fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
         let y = layout.gather(&Data::<T>::of(inputs[0])?.read());
@@ -112,6 +114,8 @@ impl Op for Split {
 struct Merge(Heads);
 
 impl Op for Merge {
+    const ONLY_MOVES: bool = true;
+
     fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
         let mut y = unfilled(inputs[0].elem_count());

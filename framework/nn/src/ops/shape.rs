@@ -35,6 +35,8 @@ pub fn transpose(x: &Tensor) -> Result<Tensor> {
 struct Transpose;
 
 impl Op for Transpose {
+    const ONLY_MOVES: bool = true;
+
     fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let (mut dims, last) = (inputs[0].dims().to_vec(), inputs[0].rank() - 1);
         let (rows, cols) = (dims[last - 1], dims[last]);

@@ -19,7 +19,7 @@ use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use crate::context::{peek, scoped};
+use crate::context::{BACKEND, peek, scoped};
 pub use pool::ThreadPool;
 
 /// The stack of every thread that runs a model. Candle walks and drops its graph recursively, and
@@ -78,6 +78,34 @@ pub fn map<I: Send, R: Send>(
 /// [`map`] for tasks without a result.
 pub fn for_each<I: Send>(items: impl IntoIterator<Item = I>, f: impl Fn(I) + Sync) {
     map(items, f);
+}
+
+/// [`map`] for tasks that wait for each other: each gets a thread of its own, with this one's pool,
+/// budget and settings. `f` must release the others if it fails.
+pub fn map_concurrently<I: Send, R: Send>(
+    items: Vec<I>,
+    f: impl Fn(I) -> R + Sync,
+) -> std::io::Result<Vec<R>> {
+    let (pool, backend, threads) = (peek(&POOL, |pool| pool.clone()), BACKEND.get(), threads());
+    // No task starts until all threads have, so none waits for one that never comes.
+    let have_all_started = parking_lot::RwLock::new(false);
+    let run = |item| {
+        let in_context = || scoped(&BACKEND, backend, || with_threads(threads, || f(item)));
+        { *have_all_started.read() }.then(|| scoped(&POOL, pool.clone(), in_context))
+    };
+    std::thread::scope(|scope| {
+        let mut gate = have_all_started.write();
+        let spawn = |item| {
+            std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || run(item))
+        };
+        let threads = items.into_iter().map(spawn).collect::<std::io::Result<Vec<_>>>()?;
+        *gate = true;
+        drop(gate);
+        let results = threads.into_iter().map(|thread| thread.join());
+        Ok(results
+            .filter_map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect())
+    })
 }
 
 /// How many tasks are worth making of `cost` elementwise operations.

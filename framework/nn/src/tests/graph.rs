@@ -37,7 +37,7 @@ fn collected_gradients_are_weighted_sums_and_leave_frozen_parameters_out() -> Re
         gradients.backward(&(ours.sum_all()? + layer.weight().sum_all()?)?, weight)?;
     }
     assert_eq!(gradients.iter_mut().collect::<Vec<_>>(), [Some(&mut [35f32, 66.][..]), None]);
-    gradients.clear();
+    gradients.restart(Default::default());
     assert!(gradients.iter_mut().all(|sum| sum.is_none()));
     Ok(())
 }

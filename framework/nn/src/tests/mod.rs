@@ -5,6 +5,7 @@ mod bad_input;
 mod gradients;
 mod graph;
 mod kernels;
+mod rounding;
 mod traps;
 
 use candle_core::{DType, Device, Tensor, Var};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Callback, CallbackState};
 use crate::json::Float;
 use crate::metrics::Goal;
-use crate::settings::settings;
+use crate::settings;
 use crate::trainer::Count;
 use crate::{Result, Run, ensure_config};
 

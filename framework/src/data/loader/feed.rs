@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::order::Ticket;
+use super::order::{Numbered, Ticket};
 use super::workers::{Job, Workers};
 use super::{DataLoader, Erased, Loader, Mode, restore};
 use crate::data::Batch;
@@ -43,7 +43,7 @@ struct Planner {
     loader: Loader,
     pieces: usize,
     position: Position,
-    epoch: Option<Peekable<Pass<(usize, Vec<Ticket>)>>>,
+    epoch: Option<Peekable<Pass<Numbered>>>,
     planned: VecDeque<Job<Loaded>>,
 }
 

@@ -114,6 +114,43 @@ impl Loader {
         self.order.validate(self.samples())
     }
 
+    /// The first samples as a batch, loaded on this thread.
+    pub fn first_batch(&self) -> Result<Box<dyn Batch>> {
+        let plain = Self {
+            workers: 0,
+            order: Order::Sequential,
+            limit: usize::MAX,
+            multiple: 1,
+            shard: (0, 1),
+            ..self.clone()
+        };
+        Feed::start(&plain, Position::default(), 0)?
+            .next_in(0)?
+            .ok_or_else(|| Error::Data("the data has no batch".into()))
+    }
+
+    /// As many batches, but all one batch of noise, which is never loaded again.
+    pub fn synthetic(self) -> Result<Self> {
+        ensure_config!(
+            self.len().is_some() || self.limit < usize::MAX,
+            "synthetic data in place of a stream needs a limit on the batches"
+        );
+        let (mut batch, len) = (
+            self.first_batch()?,
+            self.samples().unwrap_or(self.limit.saturating_mul(self.batch_size)),
+        );
+        super::fill_with_noise(&mut *batch)?;
+        let batch: Arc<dyn Batch> = batch.into();
+        Ok(Self {
+            source: Source::Indexed { len, fingerprint: u64::MAX },
+            load: Arc::new(|_, _, _| Ok(Box::new(()))),
+            join: Arc::new(move |_| Ok(Box::new(super::Repeated(batch.clone())))),
+            workers: 0,
+            order: Order::Sequential,
+            ..self
+        })
+    }
+
     /// Everything that decides which samples are in which batch, except the seed.
     pub fn identity(&self) -> Value {
         let fingerprint = match self.source {

@@ -82,6 +82,9 @@ impl Order {
     }
 }
 
+/// A batch to load, and its number.
+pub(super) type Numbered = (usize, Vec<Ticket>);
+
 /// A sample to load.
 pub(super) struct Ticket {
     pub index: usize,
@@ -99,7 +102,7 @@ impl Ticket {
 
 impl Loader {
     /// This rank's batches of `epoch`, from number `first` on, each with its number.
-    pub(super) fn plan_epoch(&self, epoch: usize, first: usize) -> Pass<(usize, Vec<Ticket>)> {
+    pub(super) fn plan_epoch(&self, epoch: usize, first: usize) -> Pass<Numbered> {
         let (seed, (rank, ranks), size) = (self.seed.unwrap_or(0), self.shard, self.batch_size);
         let rng = move |purpose, at: usize| Rng::keyed(seed, purpose, [epoch as u64, at as u64]);
         let is_wanted = move |number: usize| number >= first && number % ranks == rank;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::log_file::LogFile;
 use super::{LogRow, LogWriter, Logger, RunInfo};
-use crate::settings::settings;
+use crate::settings;
 use crate::{Error, Result, console, ensure_config, json};
 
 settings! {

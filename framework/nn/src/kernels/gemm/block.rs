@@ -11,7 +11,7 @@ use crate::kernels::simd::{Real, Simd, Span, Vector, compiled_for};
 
 pub(super) const TILE_ROWS: usize = 6;
 const MAX_DEPTH: usize = 384;
-const PACKED_B_BYTES: usize = 192 << 10;
+pub(super) const PACKED_B_BYTES: usize = 192 << 10;
 const PACKED_A_ROWS: usize = 8 * TILE_ROWS;
 const L1_BYTES: usize = 32 << 10;
 
@@ -56,7 +56,7 @@ const fn panel_vectors<S: Simd>() -> usize {
     if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
-/// Writes `start + a · b` to `out`.
+/// Writes `start + a · b` to `out`, with packed copies of about `scratch` bytes at most.
 ///
 /// # Safety
 /// No dimension is zero, a bias has a value for every column, and the caller alone may write the
@@ -68,11 +68,15 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
     b: Matrix<T>,
     out: Target<T>,
     start: Start<T>,
+    scratch: usize,
 ) {
     let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
     let width = panel_vectors::<S>() * Vector::<T, S>::LANES;
-    let max_depth = k.div_ceil(k.div_ceil(MAX_DEPTH));
-    let column_blocks = (n * max_depth * size_of::<T>()).div_ceil(PACKED_B_BYTES);
+    let depth_blocks =
+        k.div_ceil((scratch / 2 / size_of::<T>() / width.max(PACKED_A_ROWS)).clamp(1, MAX_DEPTH));
+    let max_depth = k.div_ceil(depth_blocks);
+    let column_blocks =
+        (n * max_depth * size_of::<T>()).div_ceil((scratch / 2).clamp(1, PACKED_B_BYTES));
     let max_cols = n.div_ceil(column_blocks).next_multiple_of(width);
     let spreads_past_l1 = |stride: usize| stride * max_depth * size_of::<T>() > L1_BYTES;
     let b_in_place = b.rows().stride().filter(|&stride| {
@@ -86,7 +90,7 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
     let mut offsets = Vec::with_capacity(max_depth);
 
     for cols in ranges(n, column_blocks, width) {
-        for depth in ranges(k, k.div_ceil(MAX_DEPTH), 1) {
+        for depth in ranges(k, depth_blocks, 1) {
             let start =
                 if depth.start == 0 { start.skip_columns(cols.start) } else { Start::Output };
             let (a, b) = (a.col_range(depth.clone()), b.row_range(depth.clone()));
@@ -143,7 +147,7 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
 /// The operands are as their types describe, and `out` has room for their product.
 #[inline(never)]
 unsafe fn sweep<T: Real, S: Simd, const ROWS: usize>(
-    s: S,
+    token: S,
     strip: &Strip<T>,
     panels: &Panels<T>,
     out: Target<T>,
@@ -151,7 +155,7 @@ unsafe fn sweep<T: Real, S: Simd, const ROWS: usize>(
 ) {
     let lanes = Vector::<T, S>::LANES;
     let width = panel_vectors::<S>() * lanes;
-    compiled_for!(s, |s| {
+    compiled_for!(token, |s| {
         let (mut col, mut first) = (0, panels.first);
         while col < panels.cols {
             let panel = Panels { first, cols: width.min(panels.cols - col), ..*panels };

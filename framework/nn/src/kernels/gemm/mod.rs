@@ -13,7 +13,10 @@ use std::ops::Range;
 
 use super::simd::{Real, simd};
 use super::{elementwise, unfilled};
+use crate::block::survey;
+use crate::context::BACKEND;
 use crate::parallel;
+use crate::precision::{self, Precision, Rounding};
 use block::{TILE_ROWS, Target};
 pub(crate) use matrix::{Grid, Matrix};
 
@@ -68,18 +71,59 @@ pub(crate) fn gemm<T: Real>(
     }
     assert!(n <= stride && (m - 1) * stride + n <= out.len());
     assert!(!matches!(start, Start::Bias(bias) if bias.len() < n));
-    let tasks = parallel::task_count((m * n).saturating_mul(k) / FMAS_PER_OPERATION);
+    let cost = (m * n).saturating_mul(k) / FMAS_PER_OPERATION;
+    let (tasks, backend) = (parallel::task_count(cost), BACKEND.get());
+    let scratch = backend.scratch_limit.unwrap_or(usize::MAX);
+    let partials =
+        backend.precision.filter(|precision| precision.half_partials && size_of::<T>() == 4);
+    survey::note_kernel(cost, block::PACKED_B_BYTES.min(k * n * size_of::<T>()));
     if k == 0 {
         out.chunks_mut(stride).take(m).for_each(|row| match start {
             Start::Zero => row[..n].fill(T::zero()),
             Start::Bias(bias) => row[..n].copy_from_slice(&bias[..n]),
             Start::Output => {}
         });
-    } else if tasks > 1 && k >= tasks * m.max(n) && k >= tasks * 128 {
+    } else if let Some(Precision { rounding, .. }) = partials {
+        sum_in_half(a, b, (out, stride), start, rounding);
+    } else if tasks > 1
+        && k >= tasks * m.max(n).max(128)
+        && 2 * tasks * m * n * size_of::<T>() <= scratch
+    {
         split_depth(a, b, (out, stride), start, tasks);
     } else {
-        split_output(a, b, Target { first: out.as_mut_ptr(), stride }, start, tasks);
+        split_output(a, b, Target { first: out.as_mut_ptr(), stride }, start, (tasks, scratch));
     }
+}
+
+/// As an IPU with f16 partials: 16 terms at a time in f32, and the running sum rounded after each.
+fn sum_in_half<T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    (out, stride): (&mut [T], usize),
+    start: Start<T>,
+    rounding: Rounding,
+) {
+    const TERMS: usize = 16;
+    let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
+    let rows = (8 * TILE_ROWS).min(m);
+    parallel::for_each(
+        out.chunks_mut(rows * stride).zip((0..m).step_by(rows)),
+        |(out, first_row)| {
+            let a = a.row_range(first_row..m.min(first_row + rows));
+            for first in (0..k).step_by(TERMS) {
+                let (terms, start) =
+                    (first..k.min(first + TERMS), if first == 0 { start } else { Start::Output });
+                precision::full(|| {
+                    gemm(a.col_range(terms.clone()), b.row_range(terms), (out, stride), start)
+                });
+                for (row, sums) in (first_row..m).zip(out.chunks_mut(stride)) {
+                    rounding
+                        .forked(3 + first as u64)
+                        .apply_serial(bytemuck::cast_slice_mut(&mut sums[..n]), row * n);
+                }
+            }
+        },
+    );
 }
 
 /// Cuts `0..len` into at most `parts` ranges that start at multiples of `unit`.
@@ -94,12 +138,12 @@ fn split_output<T: Real>(
     b: Matrix<T>,
     out: Target<T>,
     start: Start<T>,
-    tasks: usize,
+    (tasks, scratch): (usize, usize),
 ) {
     let (m, n) = (a.rows().len(), b.cols().len());
     let compute = |a, b, out, start| {
         // SAFETY: `gemm` checked the output and the bias, and the rectangles do not overlap.
-        simd!(|s| unsafe { block::multiply(s, a, b, out, start) });
+        simd!(|s| unsafe { block::multiply(s, a, b, out, start, scratch / tasks) });
     };
     if tasks == 1 {
         return compute(a, b, out, start);

@@ -1,0 +1,190 @@
+//! Named parts of a model, which a strategy can place on devices or compute again.
+//!
+//! A block is a plain call unless a [`Scheduler`] says otherwise. What follows a block, up to the
+//! next one, runs where that block does. Blocks inside a block are always plain calls.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, Block, Module, candle::*};
+//!
+//! let block = nn::ParamStore::new(0).build(|vb| nn::linear(4, 2, vb).map(|fc| Block::new("head", fc)))?;
+//! let x = Tensor::ones((3, 4), DType::F32, &Device::Cpu)?;
+//! assert_eq!(block.forward(&x)?.dims(), [3, 2]);
+//!
+//! let [sum] = block.call([&x, &x], |fc, [a, b]| Ok([(fc.forward(a)? + fc.forward(b)?)?]))?;
+//! assert_eq!(sum.dims(), [3, 2]);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod recompute;
+pub(crate) mod survey;
+
+use std::cell::Cell;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use candle_core::{DType, Module, ModuleT, Result, Tensor};
+pub use recompute::is_recomputing;
+pub use survey::{Visit, survey};
+
+use crate::context::{BACKEND, peek, scoped, with_backend};
+use crate::{autograd, precision};
+
+/// Decides what happens as a forward pass enters each block.
+pub trait Scheduler: Send + Sync {
+    /// Called on the pass's own thread, which it may keep waiting.
+    fn enter(&self, block: &str) -> Entry;
+
+    /// Called before the forward pass.
+    fn start(&self) {}
+
+    /// Called at the end of the backward pass, before the last gradients are added to their sums.
+    fn end_backward(&self) {}
+}
+
+/// A [`Scheduler`]'s decision.
+#[derive(Default)]
+pub struct Entry {
+    /// Keeps only the block's inputs, and runs it again for the backward pass.
+    pub recompute: bool,
+    /// Called when the backward pass leaves the block: once for each input that takes a gradient.
+    pub on_return: Option<Arc<dyn Fn() + Send + Sync>>,
+}
+
+/// Recomputes every block, which is also called activation checkpointing.
+#[derive(Clone, Copy, Debug)]
+pub struct RecomputeAll;
+
+impl Scheduler for RecomputeAll {
+    fn enter(&self, _: &str) -> Entry {
+        Entry { recompute: true, on_return: None }
+    }
+}
+
+thread_local! {
+    static SCHEDULER: Cell<Option<Arc<dyn Scheduler>>> = const { Cell::new(None) };
+}
+
+/// Runs `f` with `scheduler` in charge of its blocks.
+pub fn with_scheduler<R>(scheduler: Arc<dyn Scheduler>, f: impl FnOnce() -> R) -> R {
+    with_backend(
+        |backend| &mut backend.scratch_limit,
+        None,
+        || {
+            scheduler.start();
+            scoped(&SCHEDULER, Some(scheduler), f)
+        },
+    )
+}
+
+/// For a [`Scheduler`]: from now until [`with_scheduler`] returns, matrix products and convolutions
+/// split their work so that their scratch memory stays within about this many bytes.
+pub fn limit_scratch(bytes: usize) {
+    BACKEND.set(crate::context::Backend { scratch_limit: Some(bytes), ..BACKEND.get() });
+}
+
+pub(crate) fn end_backward() {
+    peek(&SCHEDULER, |scheduler| scheduler.clone()).inspect(|scheduler| scheduler.end_backward());
+}
+
+pub(crate) fn is_plain() -> bool {
+    peek(&SCHEDULER, |scheduler| scheduler.is_none())
+}
+
+/// A layer under a name. It dereferences to the layer, and is a `Module` if the layer is.
+#[derive(Debug)]
+pub struct Block<L> {
+    name: Arc<str>,
+    layer: Arc<L>,
+}
+
+impl<L: Send + Sync + 'static> Block<L> {
+    /// Names `layer`.
+    pub fn new(name: impl AsRef<str>, layer: L) -> Self {
+        Self { name: name.as_ref().into(), layer: Arc::new(layer) }
+    }
+
+    /// Runs a layer of any number of tensors. `forward` may be run again for the backward pass, with
+    /// the same random numbers, so pass it every tensor that has a gradient as an input.
+    pub fn call<const N: usize, const M: usize>(
+        &self,
+        inputs: [&Tensor; N],
+        forward: impl Fn(&L, [&Tensor; N]) -> Result<[Tensor; M]> + Send + Sync + 'static,
+    ) -> Result<[Tensor; M]> {
+        let Some(scheduler) = peek(&SCHEDULER, |scheduler| scheduler.clone()) else {
+            return forward(&self.layer, inputs);
+        };
+        let layer = self.layer.clone();
+        let forward = move |inputs: &[Tensor]| {
+            forward(&layer, std::array::from_fn(|i| &inputs[i])).map(Vec::from)
+        };
+        let outputs = run_scheduled(&*scheduler, &self.name, &inputs, Box::new(forward))?;
+        Ok(std::array::from_fn(|i| outputs[i].clone()))
+    }
+}
+
+type Forward = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+
+fn run_scheduled(
+    scheduler: &dyn Scheduler,
+    name: &str,
+    inputs: &[&Tensor],
+    forward: Forward,
+) -> Result<Vec<Tensor>> {
+    survey::enter(name, inputs);
+    let Entry { recompute, on_return } = scheduler.enter(name);
+    // A gate on the whole graph: cutting the graph here would lose the gradients of skip connections.
+    let gate = |&x: &&Tensor| match on_return.clone() {
+        Some(on_return) if autograd::needs_gradient(x) => through_f32(x, |x| {
+            let gated = precision::full(|| autograd::relay(x, move || on_return()))?;
+            autograd::mark_rounded(&gated, autograd::is_rounded(x));
+            Ok(gated)
+        }),
+        _ => Ok(x.clone()),
+    };
+    let inputs = inputs.iter().map(gate).collect::<Result<Vec<_>>>()?;
+    let forward: Forward = Box::new(move |inputs| scoped(&SCHEDULER, None, || forward(inputs)));
+    let outputs = if recompute { recompute::run(&inputs, forward) } else { forward(&inputs) }?;
+    survey::leave(&outputs);
+    Ok(outputs)
+}
+
+fn through_f32(x: &Tensor, f: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    f(&x.to_dtype(DType::F32)?)?.to_dtype(x.dtype())
+}
+
+impl<L> Clone for Block<L> {
+    fn clone(&self) -> Self {
+        Self { name: self.name.clone(), layer: self.layer.clone() }
+    }
+}
+
+impl<L> Deref for Block<L> {
+    type Target = L;
+
+    fn deref(&self) -> &L {
+        &self.layer
+    }
+}
+
+impl<L: Module + Send + Sync + 'static> Module for Block<L> {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.call([x], |layer, [x]| Ok([layer.forward(x)?])).map(|[y]| y)
+    }
+}
+
+/// A [`Block`] for a layer that behaves differently in training.
+#[derive(Clone, Debug)]
+pub struct BlockT<L>(pub(crate) Block<L>);
+
+impl<L: ModuleT + Send + Sync + 'static> BlockT<L> {
+    /// Names `layer`.
+    pub fn new(name: impl AsRef<str>, layer: L) -> Self {
+        Self(Block::new(name, layer))
+    }
+}
+
+impl<L: ModuleT + Send + Sync + 'static> ModuleT for BlockT<L> {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.0.call([x], move |layer, [x]| Ok([layer.forward_t(x, train)?])).map(|[y]| y)
+    }
+}

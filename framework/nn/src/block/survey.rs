@@ -1,0 +1,195 @@
+//! Measuring what each block of a forward pass costs and keeps.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
+
+use candle_core::{Tensor, TensorId};
+use rustc_hash::FxHashSet;
+
+use super::{Entry, Scheduler, with_scheduler};
+use crate::parallel;
+
+/// A block and what follows it up to the next one. Sizes are in bytes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Visit {
+    /// Empty for what precedes the first block.
+    pub block: String,
+    /// The operations of this crate's layers, and the elements that Candle's ops wrote. Unlike a
+    /// time, it is the same in every run.
+    pub cost: usize,
+    /// The variables that it uses.
+    pub variables: Vec<TensorId>,
+    /// The block's inputs.
+    pub inputs: usize,
+    /// What the block keeps for the backward pass.
+    pub kept_inside: usize,
+    /// What is kept after the block.
+    pub kept_after: usize,
+    /// The most that one op's operands and result take: the size of the gradients in flight.
+    pub largest_op: usize,
+    /// The most that one matrix product or convolution takes for itself.
+    pub scratch: usize,
+}
+
+/// Stands for memory as long as it is kept.
+pub(crate) type Claim = Option<Arc<()>>;
+
+struct Memory {
+    /// Of the storage, if others may share it.
+    address: Option<usize>,
+    bytes: usize,
+    claim: Weak<()>,
+    visit: usize,
+    is_inside: bool,
+}
+
+#[derive(Default)]
+struct Survey {
+    visits: Vec<Visit>,
+    is_inside: bool,
+    memory: Vec<Memory>,
+    /// Candle's nodes so far, which keep their tensors for as long as the graph lives.
+    nodes: Vec<(Tensor, Arc<()>)>,
+    seen: FxHashSet<TensorId>,
+    /// The addresses of variables, whose views are no activations.
+    weights: FxHashSet<usize>,
+}
+
+thread_local! {
+    static SURVEY: RefCell<Option<Survey>> = const { RefCell::new(None) };
+}
+
+fn if_surveying<R>(f: impl FnOnce(&mut Survey) -> R) -> Option<R> {
+    SURVEY.with_borrow_mut(|survey| survey.as_mut().map(f))
+}
+
+fn address(tensor: &Tensor) -> usize {
+    std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
+}
+
+/// Broadcast axes take no memory.
+fn bytes(tensor: &Tensor) -> usize {
+    let stored = tensor.dims().iter().zip(tensor.stride()).filter(|(_, stride)| **stride > 0);
+    stored.map(|(len, _)| len).product::<usize>() * tensor.dtype().size_in_bytes()
+}
+
+impl Survey {
+    fn visit(&mut self) -> &mut Visit {
+        self.visits.last_mut().expect("a survey starts with a visit")
+    }
+
+    fn claim(&mut self, address: Option<usize>, bytes: usize) -> Arc<()> {
+        let (claim, visit, is_inside) = (Arc::new(()), self.visits.len() - 1, self.is_inside);
+        self.memory.push(Memory {
+            address,
+            bytes,
+            claim: Arc::downgrade(&claim),
+            visit,
+            is_inside,
+        });
+        claim
+    }
+
+    fn note_variable(&mut self, variable: &Tensor) {
+        self.weights.insert(address(variable));
+        if !self.visit().variables.contains(&variable.id()) {
+            self.visit().variables.push(variable.id());
+        }
+    }
+
+    /// Charges the current visit with the new part of the graph behind `tensor`.
+    fn note_graph(&mut self, tensor: &Tensor) {
+        for node in tensor.sorted_nodes() {
+            if !self.seen.insert(node.id()) {
+                continue;
+            }
+            if node.is_variable() {
+                self.note_variable(node);
+            } else {
+                self.visit().cost += node.elem_count();
+                let claim = self.claim(Some(address(node)), bytes(node));
+                self.nodes.push((node.detach(), claim));
+            }
+        }
+    }
+}
+
+pub(super) fn enter(block: &str, inputs: &[&Tensor]) {
+    if_surveying(|survey| {
+        inputs.iter().for_each(|input| survey.note_graph(input));
+        let inputs = inputs.iter().map(|input| bytes(input)).sum();
+        survey.visits.push(Visit { block: block.to_owned(), inputs, ..Visit::default() });
+        survey.is_inside = true;
+    });
+}
+
+pub(super) fn leave(outputs: &[Tensor]) {
+    if_surveying(|survey| {
+        outputs.iter().for_each(|output| survey.note_graph(output));
+        survey.is_inside = false;
+    });
+}
+
+pub(crate) fn note_op(inputs: &[&Tensor], output: &Tensor) {
+    if_surveying(|survey| {
+        let (variables, others): (Vec<&Tensor>, _) =
+            inputs.iter().partition(|input| input.is_variable());
+        for variable in variables {
+            survey.seen.insert(variable.id());
+            survey.note_variable(variable);
+        }
+        let (visit, in_flight) =
+            (survey.visit(), others.into_iter().chain([output]).map(bytes).sum());
+        (visit.cost, visit.largest_op) =
+            (visit.cost + output.elem_count(), visit.largest_op.max(in_flight));
+    });
+}
+
+pub(crate) fn note_kernel(cost: usize, scratch: usize) {
+    if_surveying(|survey| {
+        let visit = survey.visit();
+        (visit.cost, visit.scratch) = (visit.cost + cost, visit.scratch.max(scratch));
+    });
+}
+
+pub(crate) fn claim_tensor(tensor: &Tensor) -> Claim {
+    if_surveying(|survey| survey.claim(Some(address(tensor)), bytes(tensor)))
+}
+
+pub(crate) fn claim_bytes(bytes: usize) -> Claim {
+    if_surveying(|survey| survey.claim(None, bytes))
+}
+
+struct Plain;
+
+impl Scheduler for Plain {
+    fn enter(&self, _: &str) -> Entry {
+        Entry::default()
+    }
+}
+
+/// Runs `forward`, which returns its loss if it has one, and measures its blocks in the order in
+/// which they ran. The first visit is what precedes them. Sizes are those of f32.
+pub fn survey<E>(forward: impl FnOnce() -> Result<Option<Tensor>, E>) -> Result<Vec<Visit>, E> {
+    struct Ending;
+    impl Drop for Ending {
+        fn drop(&mut self) {
+            SURVEY.take();
+        }
+    }
+    let _ending = Ending;
+    SURVEY.set(Some(Survey { visits: vec![Visit::default()], ..Survey::default() }));
+    // On one thread, so that every kernel reports here.
+    let loss = parallel::with_threads(1, || with_scheduler(Arc::new(Plain), forward))?;
+    let mut survey = SURVEY.take().expect("surveys do not nest");
+    loss.iter().for_each(|loss| survey.note_graph(loss));
+    for Memory { address, bytes, claim, visit, is_inside } in survey.memory {
+        if claim.strong_count() > 0 && address.is_none_or(|address| survey.weights.insert(address))
+        {
+            let visit = &mut survey.visits[visit];
+            *if is_inside { &mut visit.kept_inside } else { &mut visit.kept_after } += bytes;
+        }
+    }
+    Ok(survey.visits)
+}

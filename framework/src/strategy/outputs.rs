@@ -1,0 +1,88 @@
+//! What a call returns.
+
+use std::ops::Index;
+
+use candle_core::Tensor;
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::Outcome;
+use crate::Result;
+
+/// Which micro batches' outputs a call returns, as in PopTorch.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutputMode {
+    /// Every one's, in the order of the input.
+    All,
+    /// Each replica's last.
+    Final,
+    /// Each replica's sum.
+    Sum,
+    /// All those of every nth device iteration.
+    EveryN(usize),
+}
+
+/// The outputs of a call, by name: `loss` or `predictions`, and what steps gave to
+/// [`Step::output`](crate::Step::output). Those of several micro batches are joined along the first axis.
+#[derive(Clone, Debug, Default)]
+pub struct Outputs(IndexMap<String, Tensor>);
+
+impl Outputs {
+    /// The output called `name`.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.0.get(name)
+    }
+}
+
+/// Panics if there is no such output.
+impl Index<&str> for Outputs {
+    type Output = Tensor;
+
+    fn index(&self, name: &str) -> &Tensor {
+        self.get(name)
+            .unwrap_or_else(|| panic!("{name:?} is not among the outputs {:?}", self.0.keys()))
+    }
+}
+
+/// The outputs of the call under way.
+pub(crate) struct Collector {
+    mode: OutputMode,
+    /// By name, and then by replica or in the order of arrival.
+    kept: IndexMap<String, IndexMap<usize, Tensor>>,
+}
+
+impl Collector {
+    pub fn new(mode: OutputMode) -> Self {
+        Self { mode, kept: IndexMap::new() }
+    }
+
+    /// `iteration` counts from 0 within the call.
+    pub fn add(&mut self, iteration: usize, outcome: &mut Outcome) -> Result<()> {
+        for (name, tensor) in outcome.outputs.drain(..) {
+            let kept = self.kept.entry(name).or_default();
+            let (key, tensor) = match (self.mode, kept.get(&outcome.replica)) {
+                (OutputMode::EveryN(n), _) if !(iteration + 1).is_multiple_of(n) => continue,
+                (OutputMode::All | OutputMode::EveryN(_), _) => (kept.len(), tensor),
+                (OutputMode::Sum, Some(sum)) => (outcome.replica, (sum + tensor)?),
+                (OutputMode::Sum | OutputMode::Final, _) => (outcome.replica, tensor),
+            };
+            kept.insert(key, tensor);
+        }
+        Ok(())
+    }
+
+    pub fn take(&mut self) -> Result<Outputs> {
+        let join = |(name, kept): (String, IndexMap<usize, Tensor>)| {
+            let parts: Vec<_> = kept.into_values().collect();
+            let are_scalars = parts.len() > 1 && parts[0].rank() == 0;
+            Ok((name, if are_scalars { Tensor::stack(&parts, 0) } else { Tensor::cat(&parts, 0) }?))
+        };
+        self.kept
+            .drain(..)
+            .filter(|(_, kept)| !kept.is_empty())
+            .map(join)
+            .collect::<Result<_>>()
+            .map(Outputs)
+    }
+}

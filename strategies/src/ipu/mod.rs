@@ -1,0 +1,183 @@
+//! An emulation of Graphcore's IPU: `placement` and `memory` compile a plan, and `pipeline` runs it.
+
+mod cache;
+mod checks;
+mod executor;
+mod memory;
+mod options;
+mod pipeline;
+mod placement;
+
+use std::path::PathBuf;
+
+use candle_lightning::strategy::{
+    Batching, Executor, Mean, Options, OutputMode, Reduction, Setup, Strategy,
+};
+use candle_lightning::{Result, settings};
+pub use options::{AutoStage, Execution, Inference, PerIpu, Stage, UpdateSchedule};
+
+use crate::sharding::MIN_SHARD_ELEMENTS;
+
+settings! {
+    /// Emulates what PopTorch's options mean, on CPU threads. Its type is `ipu`.
+    ///
+    /// It reproduces their semantics and numerics, and says nothing of an IPU's speed.
+    #[must_use]
+    pub struct Ipu {
+        /// The copies of the model.
+        replicas: usize = 1,
+        /// The micro batches that each replica takes in an update.
+        gradient_accumulation: usize = 1,
+        /// The updates in a call. Unless [strict](Self::strict), it does not change the results.
+        device_iterations: usize = 1,
+        /// Follows PopTorch where that changes results or loses data: the updates of a call share one
+        /// learning rate, what does not fill a call is dropped from the epoch, the first batch fixes all
+        /// shapes, and half-precision accumulators force the running mean.
+        strict: bool = false,
+        /// Allows any number of IPUs, by reserving the next power of two and idling the rest.
+        auto_round_num_ipus: bool = false,
+        /// Without [stages](Self::stage), the blocks are spread over this many IPUs by their cost.
+        ipus_per_replica: Option<usize> => usize = None,
+        /// Blocks and their IPUs. A block that is not listed stays with the one before it.
+        stages: Vec<Stage> = Vec::new(),
+        /// Whether a pass may come back to an IPU.
+        auto_stage: AutoStage = AutoStage::SameAsIpu,
+        /// Whether a replica's IPUs work at the same time.
+        execution: Execution = Execution::Pipelined,
+        /// Whether blocks keep only their inputs, and run again for the backward pass. By default all
+        /// but the last stage of a pipeline do.
+        recompute: Option<bool> => bool = None,
+        /// Of the gradients, over accumulation and replicas.
+        reduction: Reduction = Reduction::Mean,
+        /// How a mean is accumulated; by default running with half-precision accumulators, else post.
+        mean: Option<Mean> => Mean = None,
+        /// Takes the place of the Trainer's seed.
+        seed: Option<u64> => u64 = None,
+        /// What a training call returns; by default each replica's final outputs.
+        output_mode: Option<OutputMode> => OutputMode = None,
+        /// Whether to train on one batch of noise, without loading any more.
+        synthetic_data: bool = false,
+        /// Whether the replicas use one copy of the parameters and of the optimizer state, as by
+        /// default, or each their own, as on the hardware. The plan is the same.
+        share_parameters: bool = true,
+        /// Whether each replica keeps and updates only its share of the optimizer state.
+        shard_optimizer_state: bool = false,
+        /// The state of smaller parameters stays whole; 8,192 by default.
+        min_shard_elements: usize = MIN_SHARD_ELEMENTS,
+        /// Whether the optimizer state counts towards an IPU's memory, or else only the tensor being updated.
+        optimizer_state_on_chip: bool = true,
+        /// Whether gradients are summed over the replicas together, as by default, or one by one.
+        merge_all_reduce: bool = true,
+        /// Whether a replica's IPUs update their weights in turn or at once.
+        update_schedule: UpdateSchedule = UpdateSchedule::Serial,
+        /// The memory of an IPU, in millions of bytes; 900 by default.
+        memory_mb: f64 = 900.,
+        /// The share of it that one matrix product or convolution may take as scratch; 0.6 by default.
+        available_memory_proportion: PerIpu = PerIpu::All(0.6),
+        /// The folder in which plans are kept.
+        cache_dir: Option<PathBuf> => impl Into<PathBuf> = None,
+        /// The options of validation, testing and prediction.
+        inference: Inference = Inference::default(),
+    }
+}
+
+impl Ipu {
+    /// One IPU, and a call for every batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Places these blocks on this IPU of each replica.
+    pub fn stage(mut self, ipu: usize, blocks: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.stages.push(Stage { ipu, blocks: blocks.into_iter().map(Into::into).collect() });
+        self
+    }
+
+    /// Of one replica.
+    fn ipus(&self) -> usize {
+        let placed = self.stages.iter().map(|stage| stage.ipu.saturating_add(1)).max();
+        self.ipus_per_replica.or(placed).unwrap_or(1)
+    }
+
+    fn inference_replicas(&self) -> usize {
+        self.inference.replicas.unwrap_or(self.replicas)
+    }
+
+    fn is_pipelined(&self, is_training: bool) -> bool {
+        let execution = self.inference.execution.filter(|_| !is_training).unwrap_or(self.execution);
+        execution == Execution::Pipelined && self.ipus() > 1
+    }
+
+    /// By default enough to keep a pipeline busy for four fifths of the time.
+    fn inference_iterations(&self) -> usize {
+        let filling =
+            if self.is_pipelined(false) { 4 * self.ipus().max(self.stages.len()) } else { 1 };
+        self.inference.device_iterations.unwrap_or(filling)
+    }
+
+    fn capacity(&self) -> usize {
+        (self.memory_mb * 1e6) as usize
+    }
+
+    fn scratch_limit(&self, ipu: usize) -> usize {
+        (self.available_memory_proportion.of(ipu) * self.capacity() as f64) as usize
+    }
+
+    fn recomputes(&self, stage: usize, stages: usize) -> bool {
+        // The last stage's backward pass follows its forward pass at once, so it has nothing to gain.
+        self.recompute.unwrap_or(self.is_pipelined(true) && stage + 1 < stages)
+    }
+}
+
+#[typetag::serde(name = "ipu")]
+impl Strategy for Ipu {
+    fn batching(&self) -> Result<Batching> {
+        self.check()?;
+        Batching::new(self.gradient_accumulation, self.replicas)?
+            .with_calls(self.device_iterations, self.strict)
+    }
+
+    fn options(&self) -> Options {
+        let (mut options, inference) = (Options::default(), &self.inference);
+        let passes = [
+            (&mut options.training, self.seed, self.output_mode, self.synthetic_data),
+            (
+                &mut options.inference,
+                inference.seed,
+                inference.output_mode,
+                inference.synthetic_data,
+            ),
+        ];
+        for (pass, seed, output_mode, synthetic_data) in passes {
+            (pass.seed, pass.output_mode, pass.synthetic_data) =
+                (seed, output_mode, synthetic_data);
+        }
+        let batching = Batching::new(1, self.inference_replicas());
+        options.inference_batching = batching
+            .and_then(|batching| batching.with_calls(self.inference_iterations(), false))
+            .ok();
+        (options.reduction, options.mean) = (self.reduction, self.mean);
+        (options.own_parameters, options.reduces_separately) =
+            (!self.share_parameters, !self.merge_all_reduce);
+        options.shard_state_from = self.shard_optimizer_state.then_some(self.min_shard_elements);
+        options
+    }
+
+    fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
+        self.warn_of_idle_ipus();
+        let compiled = cache::read_or_compile(self, setup, || {
+            let passes = setup.survey()?;
+            let placement = placement::place(self, setup, &passes)?;
+            Ok(Compiled { memory: memory::plan(self, setup, &passes, &placement), placement })
+        })?;
+        self.check_stages(compiled.placement.stages.len(), setup.is_training)?;
+        memory::check(self, &compiled.memory)?;
+        Ok(Box::new(executor::Emulator::new(self, setup, compiled)?))
+    }
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Compiled {
+    placement: placement::Placement,
+    memory: candle_lightning::strategy::MemoryPlan,
+}

@@ -1,0 +1,88 @@
+//! The values that [`Ipu`](super::Ipu)'s settings take.
+
+use candle_lightning::settings;
+use candle_lightning::strategy::OutputMode;
+use serde::{Deserialize, Serialize};
+
+/// Blocks on one IPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Stage {
+    /// Within the replica, from 0.
+    pub ipu: usize,
+    /// The names given to `nn::Block`.
+    pub blocks: Vec<String>,
+}
+
+/// How IPUs become stages. Either way, neighbours on one IPU are one stage.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AutoStage {
+    /// A stage is an IPU, so their numbers must not fall along a pass.
+    SameAsIpu,
+    /// Each change of IPU starts a stage, so a pass may come back to one.
+    AutoIncrement,
+}
+
+/// How a replica's IPUs take its micro batches.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Execution {
+    /// Each works on a different one at the same time.
+    Pipelined,
+    /// One is busy at a time.
+    Sharded,
+    /// Layers swap through off-chip memory. It is refused: a CPU has only one kind of memory.
+    Phased,
+}
+
+/// When a replica's IPUs update their weights.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UpdateSchedule {
+    /// One after another.
+    Serial,
+    /// All at once.
+    Overlapped,
+}
+
+/// One number for all of a replica's IPUs, or a list with one for each.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a number, or a list with one for each IPU")]
+pub enum PerIpu {
+    /// For all.
+    All(f64),
+    /// For each.
+    Each(Vec<f64>),
+}
+
+impl PerIpu {
+    pub(super) fn of(&self, ipu: usize) -> f64 {
+        match self {
+            Self::All(value) => *value,
+            Self::Each(values) => values[ipu],
+        }
+    }
+}
+
+settings! {
+    /// The options of validation, testing and prediction, which have training's placement.
+    #[must_use]
+    pub struct Inference {
+        /// By default as in training.
+        replicas: Option<usize> => usize = None,
+        /// The batches that each replica takes in a call; by default 1, or 4 for each stage of a pipeline.
+        device_iterations: Option<usize> => usize = None,
+        /// By default as in training.
+        execution: Option<Execution> => Execution = None,
+        /// By default as in training.
+        auto_round_num_ipus: Option<bool> => bool = None,
+        /// Of what steps draw; by default training's.
+        seed: Option<u64> => u64 = None,
+        /// What a call returns; by default all outputs.
+        output_mode: Option<OutputMode> => OutputMode = None,
+        /// Whether to run on one batch of noise, without loading any more.
+        synthetic_data: bool = false,
+    }
+}
