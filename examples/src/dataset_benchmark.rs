@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use candle_lightning::data::{Cifar10, Image, ImageFolder, Normalize, SyntheticImages, Transform};
 use candle_lightning::nn::Rng;
@@ -63,30 +63,45 @@ type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
 impl Benchmark {
     /// Prints the arguments, each epoch's rate and the throughput.
     pub fn run(&self, out: &mut impl Write) -> Result<()> {
-        let mut print = |line: String| writeln!(out, "{line}").map_err(Error::other);
+        let instances = candle_lightning_strategies::connect(Duration::from_secs(1800))?;
+        let mut print = |line: String| {
+            if instances.is_first() {
+                writeln!(out, "{line}").map_err(Error::other)
+            } else {
+                Ok(())
+            }
+        };
         print(format!("{self:?}"))?;
         check_count("--micro-batch-size", self.micro_batch_size, 1 << 20)?;
         check_count("--num-epochs", self.num_epochs, 1_000_000)?;
         check_count("--pipeline-num-parallel", self.pipeline_num_parallel, 256)?;
         let (loader, mut rng) = (self.loader()?, Rng::new(0));
+        let per_epoch = loader.batches_per_epoch().unwrap_or(0) / instances.count();
         ensure_config!(
-            loader.batches_per_epoch() != Some(0),
-            "the dataset does not fill a batch of {}",
+            per_epoch > 0,
+            "the dataset does not fill a batch of {} on each instance",
             self.micro_batch_size
         );
 
         let (mut start, mut rates) = (Instant::now(), Vec::new());
-        let mut batches = loader.batches()?;
+        let mut batches = loader.shard(instances.rank(), instances.count()).batches()?;
         for epoch in 1..=self.num_epochs {
-            let mut count = 0;
-            for batch in batches.epoch() {
-                std::hint::black_box(self.on_device(batch?.0, &mut rng)?);
-                count += 1;
+            for (number, batch) in batches.epoch().enumerate() {
+                let images = batch?.0;
+                // Some ranks have one batch more, which does not count.
+                if number < per_epoch {
+                    std::hint::black_box(self.on_device(images, &mut rng)?);
+                }
             }
             let seconds = std::mem::replace(&mut start, Instant::now()).elapsed().as_secs_f64();
-            rates.push((count * self.micro_batch_size) as f64 / seconds);
+            rates.push(
+                instances
+                    .gather((per_epoch * self.micro_batch_size) as f64 / seconds)?
+                    .iter()
+                    .sum::<f64>(),
+            );
             print(format!(
-                "Epoch {epoch}: {count} batches in {seconds:.3} s, {:.1} examples/sec",
+                "Epoch {epoch}: {per_epoch} batches in {seconds:.3} s, {:.1} examples/sec",
                 rates[epoch - 1]
             ))?;
         }

@@ -2,11 +2,26 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use indicatif::WeakProgressBar;
 use parking_lot::Mutex;
 
+use crate::Error;
+
 static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
+
+/// Zero unless this process is one of several.
+static RANK_PLUS_ONE: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn set_rank(rank: usize) {
+    RANK_PLUS_ONE.store(rank + 1, Ordering::Relaxed);
+}
+
+/// False on all ranks of a job but the first.
+pub fn is_speaker() -> bool {
+    RANK_PLUS_ONE.load(Ordering::Relaxed) <= 1
+}
 
 pub(crate) fn set_bar(bar: WeakProgressBar) {
     *BAR.lock() = Some(bar);
@@ -15,9 +30,24 @@ pub(crate) fn set_bar(bar: WeakProgressBar) {
 /// Prints a line above the progress bar. Control characters are escaped, so that a name or a path
 /// cannot steer the terminal.
 pub fn info(message: impl Display) {
+    if is_speaker() {
+        print(message);
+    }
+}
+
+/// Prints why a program ends. Unlike the other messages, it comes from any rank.
+pub fn error(error: &Error) {
+    match (error, RANK_PLUS_ONE.load(Ordering::Relaxed)) {
+        (Error::Interrupted { .. }, _) => info(error),
+        (_, 0) => print(format_args!("error: {error}")),
+        (_, rank) => print(format_args!("error on rank {}: {error}", rank - 1)),
+    }
+}
+
+fn print(message: impl Display) {
     let text = escape_controls(&message.to_string(), &['\n']);
     // A closed standard error is no reason to stop training.
-    let print = || drop(writeln!(std::io::stderr(), "{text}"));
+    let print = || drop(std::io::stderr().write_all(format!("{text}\n").as_bytes()));
     let bar = BAR.lock().as_ref().and_then(WeakProgressBar::upgrade);
     match bar {
         Some(bar) => bar.suspend(print),

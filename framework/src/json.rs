@@ -42,24 +42,33 @@ pub(crate) fn join(prefix: &str, key: &str) -> String {
 /// Says where two values differ, if they do. Keys that only one has are passed over, so that a
 /// setting added later does not lock out what was saved before it.
 pub(crate) fn differences(saved: &Value, current: &Value) -> Option<String> {
-    fn collect(key: &str, saved: &Value, current: &Value, found: &mut Vec<String>) {
-        match (saved, current) {
-            (Value::Object(saved), Value::Object(current)) => {
-                for (name, was) in saved {
-                    current.get(name).inspect(|now| collect(&join(key, name), was, now, found));
-                }
-            }
-            (Value::Array(saved), Value::Array(current)) if saved.len() == current.len() => {
-                for (index, (was, now)) in saved.iter().zip(current).enumerate() {
-                    collect(&join(key, &index.to_string()), was, now, found);
-                }
-            }
-            _ if saved != current => found.push(format!("{key} was {saved} and is now {current}")),
-            _ => {}
+    differences_by(saved, current, &|key, saved, current| {
+        format!("{key} was {saved} and is now {current}")
+    })
+}
+
+type Wording<'a> = &'a dyn Fn(&str, &Value, &Value) -> String;
+
+/// [`differences`] in other words.
+pub(crate) fn differences_by(first: &Value, second: &Value, say: Wording) -> Option<String> {
+    fn find(key: &str, first: &Value, second: &Value, say: Wording) -> Vec<String> {
+        let within =
+            |(name, (first, second)): (String, _)| find(&join(key, &name), first, second, say);
+        match (first, second) {
+            (Value::Object(first), Value::Object(second)) => first
+                .iter()
+                .filter_map(|(name, value)| Some((name.clone(), (value, second.get(name)?))))
+                .flat_map(within)
+                .collect(),
+            (Value::Array(first), Value::Array(second)) if first.len() == second.len() => (0..)
+                .map(|index: usize| index.to_string())
+                .zip(first.iter().zip(second))
+                .flat_map(within)
+                .collect(),
+            _ => (first != second).then(|| say(key, first, second)).into_iter().collect(),
         }
     }
-    let mut found = Vec::new();
-    collect("", saved, current, &mut found);
+    let found = find("", first, second, say);
     (!found.is_empty()).then(|| abridged(&found, "; "))
 }
 

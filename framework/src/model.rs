@@ -75,24 +75,25 @@ impl<M: LightningModule> Model<M> {
 
     /// The model in a checkpoint, built from the hyperparameters saved with it.
     pub fn load_from_checkpoint(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_checkpoint(Checkpoint::read(path)?)
+        Self::from_checkpoint(Checkpoint::read(path)?, ParamStore::new(0))
     }
 
     /// A model with the weights in a safetensors file or a checkpoint, in any float type. Names
     /// that do not match are reported; a shape that does not is an error.
     pub fn load_weights(config: &M::Config, path: impl AsRef<Path>) -> Result<(Self, LoadReport)> {
-        Self::with_weights(config, 0, read_weights(path.as_ref())?, path.as_ref())
+        Self::with_weights(config, ParamStore::new(0), read_weights(path.as_ref())?, path.as_ref())
     }
 
     pub(crate) fn from_checkpoint(
         Checkpoint { path, header, mut tensors }: Checkpoint,
+        store: ParamStore,
     ) -> Result<Self> {
         let config = json::from_value(&header.config["model"]).map_err(|error| {
             Error::checkpoint(&path, format!("its hyperparameters are another module's: {error}"))
         })?;
         let (model, report) = Self::with_weights(
             &config,
-            0,
+            store,
             checkpoint::take_group(&mut tensors, checkpoint::WEIGHTS),
             &path,
         )?;
@@ -101,18 +102,19 @@ impl<M: LightningModule> Model<M> {
 
     pub(crate) fn with_weights(
         config: &M::Config,
-        seed: u64,
+        store: ParamStore,
         weights: Tensors,
         path: &Path,
     ) -> Result<(Self, LoadReport)> {
         let offered: Vec<_> = weights.keys().cloned().collect();
-        let model = Self::build(
-            config,
-            ParamStore::new(seed).with_pretrained(weights.into_iter().collect()),
-        )
-        .map_err(|error| {
-            if matches!(error, Error::Candle(_)) { Error::checkpoint(path, error) } else { error }
-        })?;
+        let model = Self::build(config, store.with_pretrained(weights.into_iter().collect()))
+            .map_err(|error| {
+                if matches!(error, Error::Candle(_)) {
+                    Error::checkpoint(path, error)
+                } else {
+                    error
+                }
+            })?;
         let wanted: Vec<_> =
             model.store.named_tensors().into_iter().map(|(name, _)| name).collect();
         let only_in = |these: &[String], those: &[String]| {

@@ -118,7 +118,7 @@ impl Step {
         self.place.dataloader_idx
     }
 
-    /// The replica that runs this step.
+    /// The replica that runs this step, counted over all instances.
     pub fn replica(&self) -> usize {
         self.place.replica
     }

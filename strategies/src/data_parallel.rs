@@ -1,6 +1,10 @@
+use std::time::Duration;
+
 use candle_lightning::nn::Gradients;
-use candle_lightning::strategy::{Batching, Executor, Options, Outcome, Setup, Strategy, Task};
-use candle_lightning::{Result, settings};
+use candle_lightning::strategy::{
+    Batching, Executor, Instances, Options, Outcome, Setup, Strategy, Task,
+};
+use candle_lightning::{Result, ensure_config, settings};
 
 use crate::lanes::Lanes;
 use crate::sharding::{self, MIN_SHARD_ELEMENTS};
@@ -9,8 +13,8 @@ settings! {
     /// Replicas that take their micro batches at the same time, on threads. Its type is `data_parallel`.
     #[must_use]
     pub struct DataParallel {
-        /// The number of replicas, which may exceed that of the cores.
-        replicas: usize = 1,
+        /// Those of this process, which may outnumber its cores; by default `trainer.devices`, or 1.
+        replicas: Option<usize> => usize = None,
         /// The micro batches that each replica takes in an update.
         gradient_accumulation: usize = 1,
         /// Whether to keep only the inputs of each block, and run it again for the backward pass.
@@ -36,7 +40,20 @@ impl DataParallel {
 impl Strategy for DataParallel {
     fn batching(&self) -> Result<Batching> {
         sharding::check(self.shard_optimizer_state, self.min_shard_elements)?;
-        Batching::new(self.gradient_accumulation, self.replicas)
+        Batching::new(self.gradient_accumulation, self.replicas.unwrap_or(1))
+    }
+
+    fn use_devices(&mut self, devices: Option<usize>) -> Result<()> {
+        let replicas = *self.replicas.get_or_insert(devices.unwrap_or(1));
+        ensure_config!(
+            devices.is_none_or(|devices| devices == replicas),
+            "strategy.replicas = {replicas} differs from trainer.devices; give one of them"
+        );
+        Ok(())
+    }
+
+    fn connect(&self, timeout: Duration) -> Result<Instances> {
+        crate::connect(timeout)
     }
 
     fn options(&self) -> Options {
@@ -48,10 +65,10 @@ impl Strategy for DataParallel {
 
     fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
         setup.check_recompute(self.recompute)?;
-        let lanes = Lanes::new(self.replicas, 1);
+        let lanes = Lanes::new(self.replicas.unwrap_or(1), 1);
         Ok(Box::new(Replicated {
             lanes,
-            gradients: lanes.new_gradients(self.replicas, setup)?,
+            gradients: lanes.new_gradients(self.replicas.unwrap_or(1), setup)?,
             recompute: self.recompute,
         }))
     }

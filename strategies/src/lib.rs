@@ -17,8 +17,24 @@
 mod data_parallel;
 pub mod ipu;
 mod lanes;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod sharding;
 
 pub use candle_lightning::SingleDevice;
+use candle_lightning::strategy::Instances;
 pub use data_parallel::DataParallel;
 pub use ipu::Ipu;
+
+/// Joins the other processes that `mpirun` or `srun` has started, if there are any, and from then on
+/// waits up to `timeout` for them. The Trainer does this itself.
+pub fn connect(timeout: std::time::Duration) -> candle_lightning::Result<Instances> {
+    #[cfg(feature = "mpi")]
+    if Instances::launched() > 1 {
+        return mpi::connect(timeout);
+    }
+    let _ = timeout;
+    Instances::alone(
+        "this program was built without the `mpi` feature; build it with --features mpi",
+    )
+}

@@ -77,22 +77,25 @@ proptest! {
     }
 }
 
-#[test]
-fn two_ranks_resume_their_disjoint_shards() -> Result<()> {
-    let shards = [0, 1].map(|rank| {
-        let shard = loader(1, 45, 4).workers(4).shard(rank, 2);
-        let (unbroken, mut batches) =
-            (read(&mut shard.batches().unwrap(), 3, usize::MAX), shard.batches().unwrap());
-        let mut resumed = read(&mut batches, 3, shard.batches_per_epoch().unwrap() + 2);
-        assert_eq!(batches.current_epoch(), 1);
-        resumed.extend(read(
-            &mut shard.resume(&through_json(&batches.state())).unwrap(),
-            3,
-            usize::MAX,
-        ));
-        assert_eq!(resumed, unbroken);
-        resumed
-    });
+type Shard = Vec<(usize, Vec<Sample>)>;
+
+/// Three epochs of one of two ranks, with a stop at the second step of the second.
+pub fn resumed_shard(rank: usize) -> Shard {
+    let shard = loader(1, 45, 4).workers(4).shard(rank, 2);
+    let (unbroken, mut batches) =
+        (read(&mut shard.batches().unwrap(), 3, usize::MAX), shard.batches().unwrap());
+    let mut resumed = read(&mut batches, 3, shard.batches_per_epoch().unwrap() + 2);
+    assert_eq!(batches.current_epoch(), 1);
+    resumed.extend(read(
+        &mut shard.resume(&through_json(&batches.state())).unwrap(),
+        3,
+        usize::MAX,
+    ));
+    assert_eq!(resumed, unbroken);
+    resumed
+}
+
+pub fn assert_disjoint_and_whole(shards: &[Shard]) {
     for epoch in 0..3 {
         let batches = shards.iter().flatten().filter(|(of, _)| *of == epoch);
         let mut seen: Vec<_> =
@@ -100,6 +103,11 @@ fn two_ranks_resume_their_disjoint_shards() -> Result<()> {
         seen.sort_unstable();
         assert_eq!(seen, (0..45).collect::<Vec<_>>());
     }
+}
+
+#[test]
+fn two_ranks_resume_their_disjoint_shards() -> Result<()> {
+    assert_disjoint_and_whole(&[0, 1].map(resumed_shard));
     let state = loader(1, 45, 4).batches()?.state();
     assert_fails(
         loader(1, 46, 4).seed(1).resume(&state),

@@ -3,9 +3,12 @@
 mod callbacks;
 mod checkpoints;
 mod configuration;
+mod devices;
 mod equivalence;
 mod failures;
 mod guards;
+#[cfg(feature = "mpi")]
+mod instances;
 mod layers;
 mod limits;
 mod loader;

@@ -2,6 +2,7 @@
 
 use candle_lightning::optim::*;
 use candle_lightning::prelude::*;
+use candle_lightning::trainer::Accelerator;
 use candle_lightning::{Fitted, TrainerBuilder};
 
 use crate::support::*;
@@ -83,9 +84,11 @@ fn twenty_steps_match_pytorch() -> Result<()> {
             ),
         ),
     ];
-    for (name, builder) in cases {
+    for ((name, builder), accelerator) in
+        cases.iter().flat_map(|case| [(case, Accelerator::Cpu), (case, Accelerator::Generic)])
+    {
         let fitted = train(
-            builder,
+            builder.clone().accelerator(accelerator),
             &vector(expected["start"].to_vec1()?),
             expected["gradients"].to_vec2()?,
         )?;

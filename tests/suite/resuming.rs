@@ -43,7 +43,7 @@ fn an_epoch_goes_on_where_it_stopped_and_logs_each_step_once() {
         assert_fails(logging(6).fit(builder.clone(), &data), &["preempted"]);
         assert_eq!(column(&version(&root, 0), "item_step").len(), 6);
         for _ in 0..2 {
-            assert_eq!(logging(0).fit(builder.clone(), &data).unwrap().model.weight(), -45.);
+            assert_eq!(logging(99).fit(builder.clone(), &data).unwrap().model.weight(), -45.);
             assert_eq!(
                 column(&version(&root, 0), "item_step"),
                 (0..10).map(|n| (n, n as f64)).collect::<Vec<_>>()

@@ -11,7 +11,7 @@ fn main() -> ExitCode {
     match Benchmark::parse().run(&mut std::io::stdout()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            console::info(format_args!("error: {error}"));
+            console::error(&error);
             ExitCode::from(error.exit_code())
         }
     }

@@ -31,13 +31,14 @@ pub struct Gan {
     generator: SequentialT,
     discriminator: SequentialT,
     hparams: GanHparams,
+    device: Device,
 }
 
 impl Gan {
     fn generate(&self, count: usize, mut rng: Rng, train: bool) -> Result<Tensor> {
         Ok(self
             .generator
-            .forward_t(&rng.randn((count, self.hparams.latent), &Device::Cpu)?, train)?)
+            .forward_t(&rng.randn((count, self.hparams.latent), &self.device)?, train)?)
     }
 
     /// How wrong the discriminator is if `images` are real (a `target` of 1) or fake (0).
@@ -84,7 +85,7 @@ impl LightningModule for Gan {
             .add(LeakyRelu(0.2))
             .add(nn::Flatten)
             .add(nn::linear(wide * SMALL * SMALL, 1, d.pp("fc"))?);
-        Ok(Self { generator, discriminator, hparams: hparams.clone() })
+        Ok(Self { generator, discriminator, hparams: hparams.clone(), device: vb.device().clone() })
     }
 
     fn training_step(&self, (real, _): &Self::Batch, step: &mut Step) -> Result<Tensor> {

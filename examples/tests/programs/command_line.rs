@@ -100,3 +100,12 @@ fn the_loop_without_a_trainer_learns() {
         .expect(0, &["2 stages", "call 9"]);
     assert!(output.split_whitespace().last().unwrap().parse::<f64>().unwrap() > 0.6, "{output}");
 }
+
+#[cfg(not(feature = "mpi"))]
+#[test]
+fn a_build_without_mpi_refuses_to_be_one_of_several() {
+    let folder = Folder::new();
+    Running::start(folder.command(FASHION_MNIST, SMALL).env("OMPI_COMM_WORLD_SIZE", "2"))
+        .expect(2, &["2 ranks", "`mpi` feature"]);
+    assert!(!folder.path("lightning_logs").exists());
+}

@@ -23,7 +23,7 @@ const STRATEGIES: [&str; 5] = [
 ];
 const ENDLESS: &str = "--trainer.max_epochs=-1 --resume=last";
 
-fn wait_until(condition: impl Fn() -> bool) {
+pub fn wait_until(condition: impl Fn() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < Duration::from_secs(60), "waited in vain");
@@ -31,8 +31,8 @@ fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
-fn send(signal: &str, to: &Running) {
-    let kill = Command::new("sh").args(["-c", &format!("kill -{signal} {}", to.id())]).status();
+pub fn send(signal: &str, process: u32) {
+    let kill = Command::new("sh").args(["-c", &format!("kill -{signal} {process}")]).status();
     assert!(kill.unwrap().success());
 }
 
@@ -100,7 +100,7 @@ fn signals_save_and_stop() {
         );
         let running = stopped.start(&arguments);
         wait_for_training(&stopped);
-        send(signal, &running);
+        send(signal, running.id());
         running.expect(status, &["after saving", ".ckpt"]);
         let to_the_end =
             format!("{arguments} --trainer.max_steps={}", stopped.newest().global_step() + 2);
@@ -116,7 +116,7 @@ fn a_second_signal_ends_at_once() {
     let folder = Folder::new();
     let running = folder.start(&format!("{SMALL} {ENDLESS} --checkpoint.every_n_epochs=0"));
     wait_for_training(&folder);
-    ["STOP", "INT", "TERM", "CONT"].iter().for_each(|signal| send(signal, &running));
+    ["STOP", "INT", "TERM", "CONT"].iter().for_each(|signal| send(signal, running.id()));
     let status = running.status();
     assert!(matches!(status, Some(130 | 143)) && folder.checkpoints().is_empty(), "{status:?}");
 }
@@ -127,10 +127,10 @@ fn usr1_saves_and_can_requeue_the_job() {
     let arguments = format!("{SMALL} {ENDLESS} --checkpoint.every_n_epochs=0");
     let running = folder.start(&arguments);
     wait_for_training(&folder);
-    send("USR1", &running);
+    send("USR1", running.id());
     wait_until(|| !folder.checkpoints().is_empty());
     folder.run(&arguments, 1, &["another process is training"]);
-    send("TERM", &running);
+    send("TERM", running.id());
     running.expect(143, &["Saved"]);
 
     let folder = Folder::new();
@@ -140,7 +140,7 @@ fn usr1_saves_and_can_requeue_the_job() {
         folder.command(FASHION_MNIST, &format!("{arguments} --trainer.slurm_requeue"));
     let running = Running::start(command.env("PATH", folder.path("")).env("SLURM_JOB_ID", "42"));
     wait_for_training(&folder);
-    send("USR1", &running);
+    send("USR1", running.id());
     running.expect(143, &["after saving"]);
     assert_eq!((folder.read("asked").as_str(), folder.checkpoints().len()), ("requeue 42\n", 1));
 }

@@ -2,6 +2,8 @@
 
 mod command_line;
 mod data;
+#[cfg(feature = "mpi")]
+mod instances;
 #[cfg(unix)]
 mod interruptions;
 mod support;

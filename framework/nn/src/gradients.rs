@@ -3,7 +3,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, TensorId, bail};
+use candle_core::{DType, Device, Result, Tensor, TensorId, bail};
 use parking_lot::Mutex;
 use rand::RngCore;
 use rustc_hash::FxHashMap;
@@ -14,7 +14,7 @@ use crate::kernels::simd::Real;
 use crate::kernels::{elementwise, unfilled, update};
 use crate::params::Parameter;
 use crate::precision::{self, Half, Rounding};
-use crate::{block, parallel};
+use crate::{block, op, parallel};
 
 /// How [`Gradients`] sums micro batches.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +46,7 @@ struct Shared {
     positions: FxHashMap<TensorId, usize>,
     sums: Vec<Mutex<Sum>>,
     rule: Accumulation,
+    is_on_device: bool,
     /// The total weight so far, under a running mean.
     weight: Mutex<f64>,
 }
@@ -56,6 +57,8 @@ struct Sum {
     /// Allocated at the first gradient, so frozen parameters cost nothing.
     values: Vec<f32>,
     is_filled: bool,
+    /// Holds the sum instead of `values`, while it is on a device.
+    tensor: Option<Tensor>,
 }
 
 impl Sum {
@@ -65,6 +68,29 @@ impl Sum {
         }
         write(&mut self.values, self.is_filled);
         self.is_filled = true;
+    }
+
+    /// The values, fetched from the device if they are there.
+    fn on_host(&mut self) -> Option<&mut [f32]> {
+        if let Some(tensor) = self.tensor.take() {
+            self.values = tensor
+                .flatten_all()
+                .and_then(|flat| flat.to_vec1())
+                .expect("a device gives its tensors back");
+            self.is_filled = true;
+        }
+        self.is_filled.then_some(&mut self.values[..])
+    }
+
+    fn blend_on_device(&mut self, gradient: Option<Tensor>, [keep, gain]: [f64; 2]) -> Result<()> {
+        let scaled = |tensor: Option<Tensor>, factor| {
+            tensor.map(|tensor| if factor == 1. { Ok(tensor) } else { tensor * factor }).transpose()
+        };
+        self.tensor = match (scaled(self.tensor.take(), keep)?, scaled(gradient, gain)?) {
+            (Some(sum), Some(gradient)) => Some((sum + gradient)?),
+            (sum, gradient) => sum.or(gradient),
+        };
+        Ok(())
     }
 
     /// `values = keep · values + gain · gradient`, rounded.
@@ -103,24 +129,25 @@ thread_local! {
 }
 
 impl Gradients {
-    /// Empty sums for `parameters`, which must be f32 and on the CPU.
+    /// Empty sums for `parameters`, which must be f32.
     pub fn new(parameters: &[Parameter]) -> Result<Self> {
         let mut shared = Shared::default();
         for (position, parameter) in parameters.iter().enumerate() {
             let tensor = parameter.tensor();
-            if tensor.dtype() != DType::F32 || !tensor.device().is_cpu() {
+            if tensor.dtype() != DType::F32 {
                 bail!(
-                    "parameter {} is {:?} on {:?}; only f32 on the CPU can be trained",
+                    "parameter {} is {:?}; build the model in f32, and choose a precision for the run",
                     parameter.name(),
-                    tensor.dtype(),
-                    tensor.device()
+                    tensor.dtype()
                 )
             }
+            shared.is_on_device |= !op::is_tuned(tensor.device());
             shared.positions.extend(parameter.copies().iter().map(|copy| (copy.id(), position)));
             shared.sums.push(Mutex::new(Sum {
                 parameter: parameter.clone(),
                 values: Vec::new(),
                 is_filled: false,
+                tensor: None,
             }));
         }
         Ok(Self(Arc::new(shared)))
@@ -130,7 +157,9 @@ impl Gradients {
     pub fn backward(&self, loss: &Tensor, weight: f64) -> Result<()> {
         let Accumulation { unit, loss_scale, rounding } = self.0.rule;
         // In half precision the weight must not reach the backward pass, whose range it would shift.
-        let in_place = unit.filter(|_| rounding.is_none() && precision::current().is_none());
+        let in_place = unit.filter(|_| {
+            rounding.is_none() && precision::current().is_none() && !self.0.is_on_device
+        });
         let scaled = loss.affine(loss_scale * in_place.map_or(1., |unit| weight / unit), 0.)?;
         let held = in_place.is_none().then(|| vec![None; self.0.sums.len()]);
         let held = scoped(&COLLECTING, Some(Collector { shared: self.0.clone(), held }), || {
@@ -149,6 +178,10 @@ impl Gradients {
             key: is_random.then(|| context::fork_rng().next_u64()),
         });
         for ((sum, gradient), stream) in self.0.sums.iter().zip(held).zip(0..) {
+            if self.0.is_on_device {
+                sum.lock().blend_on_device(gradient, factors)?;
+                continue;
+            }
             let (mut sum, gradient) = (sum.lock(), Data::optional(gradient.as_ref().as_ref())?);
             if gradient.is_some() || sum.is_filled {
                 sum.blend(
@@ -174,6 +207,53 @@ impl Gradients {
         self.0.rule.unit.unwrap_or_else(|| *self.0.weight.lock()) / self.0.rule.loss_scale
     }
 
+    /// Whether the sums are tensors on a device. They can still be read as slices, at the cost of a copy.
+    pub fn is_on_device(&self) -> bool {
+        self.0.is_on_device
+    }
+
+    /// The number of parameters.
+    #[allow(clippy::len_without_is_empty, reason = "that would suggest that there are no sums")]
+    pub fn len(&self) -> usize {
+        self.0.sums.len()
+    }
+
+    /// The parameter at `position`.
+    pub fn parameter(&self, position: usize) -> Parameter {
+        self.0.sums[position].lock().parameter.clone()
+    }
+
+    /// Whether a gradient has reached the parameter at `position`.
+    pub fn has(&self, position: usize) -> bool {
+        let sum = self.0.sums[position].lock();
+        sum.is_filled || sum.tensor.is_some()
+    }
+
+    /// The sum at `position` as a tensor on `device`.
+    pub fn tensor(&self, position: usize, device: &Device) -> Result<Option<Tensor>> {
+        let sum = self.0.sums[position].lock();
+        let from_host = || {
+            sum.is_filled
+                .then(|| Tensor::from_slice(&sum.values, sum.parameter.tensor().shape(), device))
+        };
+        sum.tensor.as_ref().map(|tensor| tensor.to_device(device)).or_else(from_host).transpose()
+    }
+
+    /// Replaces the sum at `position`.
+    pub fn set(&mut self, position: usize, values: &Tensor) -> Result<()> {
+        let sum = self.shared_mut().sums[position].get_mut();
+        if values.shape() != sum.parameter.tensor().shape() || values.dtype() != DType::F32 {
+            bail!(
+                "{:?} of {:?} is no gradient of {}",
+                values.dims(),
+                values.dtype(),
+                sum.parameter.name()
+            )
+        }
+        (sum.tensor, sum.is_filled) = (Some(values.detach()), false);
+        Ok(())
+    }
+
     /// Each parameter's sum, or `None` if no gradient has reached it since [`Self::restart`].
     pub fn iter_mut(&mut self) -> impl Iterator<Item = Option<&mut [f32]>> {
         self.range_mut(0..self.0.sums.len())
@@ -185,7 +265,7 @@ impl Gradients {
         positions: Range<usize>,
     ) -> impl Iterator<Item = Option<&mut [f32]>> {
         let sums = self.shared_mut().sums[positions].iter_mut().map(Mutex::get_mut);
-        sums.map(|sum| sum.is_filled.then_some(&mut sum.values[..]))
+        sums.map(Sum::on_host)
     }
 
     /// Takes over those of `other`'s sums at these positions that are empty here.
@@ -211,7 +291,7 @@ impl Gradients {
 
     /// Forgets the sums, keeps their memory, and sums by `rule` from now on.
     pub fn restart(&mut self, rule: Accumulation) {
-        self.sums_mut().for_each(|sum| sum.is_filled = false);
+        self.sums_mut().for_each(|sum| (sum.is_filled, sum.tensor) = (false, None));
         (self.shared_mut().rule, *self.shared_mut().weight.get_mut()) = (rule, 0.);
     }
 }

@@ -92,6 +92,7 @@ pub(crate) fn is_frozen(tensor: &Tensor) -> bool {
 pub struct ParamStore {
     seed: u64,
     dtype: DType,
+    device: Device,
     entries: Arc<Mutex<Entries>>,
 }
 
@@ -111,12 +112,22 @@ struct Entries {
 impl ParamStore {
     /// An empty store of f32 tensors on the CPU.
     pub fn new(seed: u64) -> Self {
-        Self { seed, dtype: DType::F32, entries: Arc::default() }
+        Self { seed, dtype: DType::F32, device: Device::Cpu, entries: Arc::default() }
     }
 
     /// Builds models in `dtype`; f64 suits gradient checks.
     pub fn with_dtype(self, dtype: DType) -> Self {
         Self { dtype, ..self }
+    }
+
+    /// Builds models on `device`.
+    pub fn with_device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Where the first replica is.
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     /// Starts the tensors named in `pretrained` from copies of those values.
@@ -130,21 +141,23 @@ impl ParamStore {
         &self,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
-        self.build_on(0, new)
+        self.build_on(0, &self.device, new)
     }
 
-    /// Builds one more replica, with its own copy of each parameter.
+    /// Builds one more replica, with its own copy of each parameter on `device`.
     pub fn build_unshared<M, E>(
         &self,
+        device: &Device,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
         let copy = self.entries.lock().parameters.first().map_or(0, |first| first.copies().len());
-        self.build_on(copy, new)
+        self.build_on(copy, device, new)
     }
 
     fn build_on<M, E>(
         &self,
         copy: usize,
+        device: &Device,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
         let replica = {
@@ -154,7 +167,7 @@ impl ParamStore {
             *entries.building.insert(replica)
         };
         let backend = Box::new(Backend { store: self.clone(), replica, copy });
-        let vb = VarBuilder::from_backend(backend, self.dtype, Device::Cpu);
+        let vb = VarBuilder::from_backend(backend, self.dtype, device.clone());
         let model = crate::context::with_rng(Rng::keyed(self.seed, "build", [0, 0]), || new(vb));
         self.entries.lock().building = None;
         model
@@ -213,14 +226,14 @@ struct Backend {
 }
 
 impl Backend {
-    fn find(&self, entries: &mut Entries, name: &str) -> Result<Option<Tensor>> {
+    fn find(&self, entries: &mut Entries, name: &str, device: &Device) -> Result<Option<Tensor>> {
         let Some(&position) = entries.positions.get(name) else {
             let buffer = entries.buffers[self.replica].iter().find(|entry| entry.0 == name);
             return Ok(buffer.map(|(_, buffer)| buffer.as_tensor().clone()));
         };
         let parameter = &entries.parameters[position];
         while parameter.copies().len() <= self.copy {
-            let copy = Var::from_tensor(&parameter.tensor().detach())?;
+            let copy = Var::from_tensor(&parameter.tensor().detach().to_device(device)?)?;
             Arc::make_mut(&mut entries.by_id).insert(copy.id(), parameter.clone());
             parameter.0.further_copies.lock().push(copy);
         }
@@ -238,7 +251,7 @@ impl SimpleBackend for Backend {
         device: &Device,
     ) -> Result<Tensor> {
         let mut entries = self.store.entries.lock();
-        if let Some(tensor) = self.find(&mut entries, name)? {
+        if let Some(tensor) = self.find(&mut entries, name, device)? {
             if tensor.shape() != &shape {
                 bail!("{name} was asked for as {:?} and again as {:?}", tensor.dims(), shape.dims())
             }
@@ -275,8 +288,9 @@ impl SimpleBackend for Backend {
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
         let mut entries = self.store.entries.lock();
-        let known =
-            self.find(&mut entries, name)?.or_else(|| entries.pretrained.get(name).cloned());
+        let known = self
+            .find(&mut entries, name, device)?
+            .or_else(|| entries.pretrained.get(name).cloned());
         drop(entries);
         match known {
             Some(tensor) => self.get(tensor.shape().clone(), name, init::ZERO, dtype, device),

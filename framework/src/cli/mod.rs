@@ -48,14 +48,12 @@ where
     match output {
         Ok(text) => {
             // A reader that has gone away, as `head` does, is no failure.
-            let _ = writeln!(std::io::stdout(), "{}", text.trim_end());
+            let _ =
+                console::is_speaker().then(|| writeln!(std::io::stdout(), "{}", text.trim_end()));
             ExitCode::SUCCESS
         }
         Err(error) => {
-            console::info(format_args!(
-                "{}{error}",
-                if matches!(error, Error::Interrupted { .. }) { "" } else { "error: " }
-            ));
+            console::error(&error);
             ExitCode::from(error.exit_code())
         }
     }
@@ -188,7 +186,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 Some(changes) => {
                     Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)))
                 }
-                None => Model::from_checkpoint(checkpoint),
+                None => Model::from_checkpoint(checkpoint, config.new_store(0)?),
             };
         }
         ensure_config!(
@@ -201,7 +199,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 "this model is untrained; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
             );
         }
-        self.trainer.initial_model(&self.hparams, self.trainer.draw_seed())
+        self.trainer.initial_model(&self.hparams, self.trainer.draw_seed()?)
     }
 
     /// Runs the command, and returns what it has to say on standard output.

@@ -102,16 +102,22 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
         reading: &Value,
     ) -> Result<(), String> {
         let mut value = self.value.clone();
-        let new_type = match path.split_last() {
-            Some((last, section)) if last == "type" => Some(slot(&mut value, section)?)
-                .filter(|section| section.get("type") != Some(reading)),
-            _ => None,
-        };
-        let is_reset = new_type.map(|section| *section = json!({})).is_some();
-        let target = slot(&mut value, path)?;
-        // A section with nothing under it changes nothing, unless it can be left out altogether.
-        let is_empty_section = reading.is_null() && target.is_object();
-        *target = reading.clone();
+        let (mut is_reset, mut is_empty_section) = (false, false);
+        match path.split_last() {
+            Some((last, section)) if last == "type" => {
+                let section = slot(&mut value, section)?;
+                is_reset = section.get("type") != Some(reading);
+                if is_reset {
+                    *section = json!({ "type": reading });
+                }
+            }
+            _ => {
+                let target = slot(&mut value, path)?;
+                // A section with nothing under it changes nothing, unless it can be left out altogether.
+                is_empty_section = reading.is_null() && target.is_object();
+                *target = reading.clone();
+            }
+        }
         match T::deserialize(&value).map_err(|error| error.to_string()) {
             Ok(typed) => {
                 value = json::to_value(&typed).map_err(|error| error.to_string())?;
@@ -206,9 +212,8 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
 }
 
 /// Where Lightning's keys have gone.
-const LIGHTNING_KEYS: [(&str, &str); 8] = [
+const LIGHTNING_KEYS: [(&str, &str); 7] = [
     ("trainer.accumulate_grad_batches", "strategy.gradient_accumulation"),
-    ("trainer.devices", "strategy.replicas"),
     ("trainer.strategy", "strategy.type"),
     ("trainer.default_root_dir", "trainer.root_dir"),
     ("trainer.logger", "trainer.loggers"),

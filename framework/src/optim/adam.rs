@@ -1,6 +1,9 @@
 //! Adam and the optimizers built on it.
 
-use super::{Optimizer, Shard, UpdateStep, check_decay_rate, check_non_negative};
+use candle_core::Tensor;
+
+use super::on_device::{self, blend};
+use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
 use crate::Result;
 use crate::nn::update::{AdamRule, add_scaled, sum_of_squares};
 use crate::settings;
@@ -88,6 +91,11 @@ adam_family!(
             rule.apply(step.lr, shard.weights, shard.gradient, moments(&mut shard.state));
             None
         }
+
+        fn update_tensors(&self, step: &UpdateStep, shard: &mut TensorShard) -> Result<Option<[f64; 2]>> {
+            let direction = direction_of(self.rule(step, [step.weight_decay, 0.]), shard)?;
+            shard.descend(&direction, step.lr).map(|()| None)
+        }
     }
 );
 
@@ -106,6 +114,11 @@ adam_family!(
             let rule = self.rule(step, [0., step.weight_decay]);
             rule.apply(step.lr, shard.weights, shard.gradient, moments(&mut shard.state));
             None
+        }
+
+        fn update_tensors(&self, step: &UpdateStep, shard: &mut TensorShard) -> Result<Option<[f64; 2]>> {
+            let direction = direction_of(self.rule(step, [0., step.weight_decay]), shard)?;
+            shard.descend(&direction, step.lr).map(|()| None)
         }
     }
 );
@@ -132,10 +145,33 @@ adam_family!(
             Some([sum_of_squares(shard.weights), sum_of_squares(shard.gradient)])
         }
 
-        fn finish(&self, step: &UpdateStep, [weights, direction]: [f64; 2], shard: &mut Shard) {
-            let (weight_norm, step_norm) = (weights.sqrt().min(self.max_weight_norm), direction.sqrt());
-            let trust = if weight_norm > 0. && step_norm > 0. { weight_norm / step_norm } else { 1. };
-            add_scaled(shard.weights, shard.gradient, -step.lr * trust);
+        fn finish(&self, step: &UpdateStep, squares: [f64; 2], shard: &mut Shard) {
+            add_scaled(shard.weights, shard.gradient, -step.lr * self.trust(squares));
+        }
+
+        fn update_tensors(&self, step: &UpdateStep, shard: &mut TensorShard) -> Result<Option<[f64; 2]>> {
+            shard.gradient = direction_of(self.rule(step, [0., step.weight_decay]), shard)?;
+            Ok(Some([on_device::sum_of_squares(&shard.weights)?, on_device::sum_of_squares(&shard.gradient)?]))
+        }
+
+        fn finish_tensors(&self, step: &UpdateStep, squares: [f64; 2], shard: &mut TensorShard) -> Result<()> {
+            shard.descend(&shard.gradient.clone(), step.lr * self.trust(squares))
         }
     }
 );
+
+impl Lamb {
+    fn trust(&self, [weights, direction]: [f64; 2]) -> f64 {
+        let (weight_norm, step_norm) = (weights.sqrt().min(self.max_weight_norm), direction.sqrt());
+        if weight_norm > 0. && step_norm > 0. { weight_norm / step_norm } else { 1. }
+    }
+}
+
+/// Updates the moments, and returns the step for a rate of 1.
+fn direction_of(rule: AdamRule, shard: &mut TensorShard) -> Result<Tensor> {
+    let (gradient, (beta1, beta2)) = (shard.decayed_gradient(rule.coupled_decay)?, rule.betas);
+    let first = (blend(&mut shard.state[0], beta1, &gradient, 1. - beta1)? / rule.corrections.0)?;
+    let second =
+        (blend(&mut shard.state[1], beta2, &gradient.sqr()?, 1. - beta2)? / rule.corrections.1)?;
+    Ok(((first / (second.sqrt()? + rule.eps)?)? + (&shard.weights * rule.decoupled_decay)?)?)
+}

@@ -12,6 +12,7 @@
 
 mod adam;
 mod config;
+mod on_device;
 mod plateau;
 pub(crate) mod reduce;
 mod rmsprop;
@@ -27,6 +28,7 @@ use candle_core::Tensor;
 pub use config::{OptimizerConfig, Optimizers, ParamGroup};
 pub(crate) use config::{check_patterns, matches_name};
 use dyn_clone::DynClone;
+pub use on_device::TensorShard;
 pub use plateau::ReduceOnPlateau;
 pub use reduce::ClipAlgorithm;
 pub use rmsprop::RmsProp;
@@ -65,6 +67,25 @@ pub trait Optimizer: Debug + DynClone + Send + Sync {
 
     /// The second pass, with the totals of what [`Self::update`] returned.
     fn finish(&self, _step: &UpdateStep, _totals: [f64; 2], _shard: &mut Shard) {}
+
+    /// [`Self::update`] on a device other than the CPU. By default the tensors go through the CPU.
+    fn update_tensors(
+        &self,
+        step: &UpdateStep,
+        shard: &mut TensorShard,
+    ) -> Result<Option<[f64; 2]>> {
+        shard.through_host(|shard| self.update(step, shard))
+    }
+
+    /// [`Self::finish`] on such a device.
+    fn finish_tensors(
+        &self,
+        step: &UpdateStep,
+        totals: [f64; 2],
+        shard: &mut TensorShard,
+    ) -> Result<()> {
+        shard.through_host(|shard| self.finish(step, totals, shard))
+    }
 
     /// The setting that a schedule of the momentum changes, if there is one.
     fn momentum_mut(&mut self) -> Option<&mut f64> {
@@ -108,6 +129,10 @@ pub fn follow(follower: &Tensor, leader: &Tensor, momentum: f64) -> Result<()> {
     );
     let storage = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
     ensure_config!(storage(follower) != storage(leader), "a tensor cannot follow itself");
+    if !follower.device().is_cpu() {
+        let moved = ((follower.detach() * momentum)? + (leader.detach() * (1. - momentum))?)?;
+        return Ok(follower.flatten_all()?.slice_set(&moved.flatten_all()?, 0, 0)?);
+    }
     let blend = |leader: &[f32]| {
         nn::with_slices_mut(&[follower], |mut slices| {
             let chunk = nn::parallel::items_per_task(leader.len(), 1);

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::on_device;
+use crate::Result;
 use crate::nn::update::{sum_and_scale, sum_of_squares};
 use crate::nn::{Gradients, parallel};
 
@@ -82,31 +84,44 @@ pub(crate) fn reduce(
     gradients: &mut [Gradients],
     factors: &[f64],
     parameters: Range<usize>,
-) -> f64 {
+) -> Result<f64> {
+    if gradients[0].is_on_device() {
+        return on_device::reduce(gradients, factors, parameters);
+    }
     // They differ only under a running mean whose replicas had different weights.
     let scale = factors.iter().copied().fold(0., f64::max);
-    for (set, factor) in gradients.iter_mut().zip(factors).filter(|(_, factor)| **factor != scale) {
+    for (set, factor) in
+        gradients.iter_mut().zip(factors).filter(|(_, factor)| **factor != scale && scale > 0.)
+    {
         set.range_mut(parameters.clone())
             .flatten()
             .for_each(|sum| sum_and_scale(sum, &[], factor / scale));
     }
-    let Some((first, others)) = gradients.split_first_mut() else { return 0. };
+    let Some((first, others)) = gradients.split_first_mut() else { return Ok(0.) };
     others.iter_mut().for_each(|other| first.adopt(other, parameters.clone()));
-    sum_over_pieces(first, others, parameters, |sum, terms| {
+    Ok(sum_over_pieces(first, others, parameters, |sum, terms| {
         if scale != 1. || !terms.is_empty() {
             sum_and_scale(sum, terms, scale);
         }
         sum_of_squares(sum)
-    })
+    }))
 }
 
 /// Limits a gradient whose norm is `norm`, with PyTorch's formulas.
-pub(crate) fn clip(gradients: &mut Gradients, algorithm: ClipAlgorithm, limit: f64, norm: f64) {
+pub(crate) fn clip(
+    gradients: &mut Gradients,
+    algorithm: ClipAlgorithm,
+    limit: f64,
+    norm: f64,
+) -> Result<()> {
     let scale = limit / (norm + 1e-6);
     if algorithm == ClipAlgorithm::Norm && scale >= 1. {
-        return;
+        return Ok(());
     }
-    let all = 0..gradients.iter_mut().count();
+    if gradients.is_on_device() {
+        return on_device::clip(gradients, algorithm, limit, scale);
+    }
+    let all = 0..gradients.len();
     sum_over_pieces(gradients, &mut [], all, |gradient, _| {
         match algorithm {
             ClipAlgorithm::Norm => sum_and_scale(gradient, &[], scale),
@@ -116,4 +131,5 @@ pub(crate) fn clip(gradients: &mut Gradients, algorithm: ClipAlgorithm, limit: f
         }
         0.
     });
+    Ok(())
 }

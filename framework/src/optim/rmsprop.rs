@@ -1,4 +1,5 @@
-use super::{Optimizer, Shard, UpdateStep, check_decay_rate, check_non_negative};
+use super::on_device::blend;
+use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
 use crate::Result;
 use crate::nn::update::RmsPropRule;
 use crate::settings;
@@ -62,6 +63,24 @@ impl Optimizer for RmsProp {
         let rule = RmsPropRule { lr, weight_decay, alpha, eps, momentum };
         rule.apply(shard.weights, shard.gradient, mean_square, [mean, state.next()]);
         None
+    }
+
+    fn update_tensors(
+        &self,
+        step: &UpdateStep,
+        shard: &mut TensorShard,
+    ) -> Result<Option<[f64; 2]>> {
+        let (gradient, alpha) = (shard.decayed_gradient(step.weight_decay)?, self.alpha);
+        let mut spread = blend(&mut shard.state[0], alpha, &gradient.sqr()?, 1. - alpha)?;
+        if self.centered {
+            spread = (spread - blend(&mut shard.state[1], alpha, &gradient, 1. - alpha)?.sqr()?)?
+                .relu()?;
+        }
+        let mut direction = (gradient / (spread.sqrt()? + self.eps)?)?;
+        if let Some(velocity) = shard.state.last_mut().filter(|_| self.momentum > 0.) {
+            direction = blend(velocity, self.momentum, &direction, 1.)?;
+        }
+        shard.descend(&direction, step.lr).map(|()| None)
     }
 
     fn momentum_mut(&mut self) -> Option<&mut f64> {

@@ -1,4 +1,5 @@
-use super::{Optimizer, Shard, UpdateStep, check_non_negative};
+use super::on_device::blend;
+use super::{Optimizer, Shard, TensorShard, UpdateStep, check_non_negative};
 use crate::nn::update::SgdRule;
 use crate::settings;
 use crate::{Result, ensure_config};
@@ -65,6 +66,21 @@ impl Optimizer for Sgd {
             velocity,
         );
         None
+    }
+
+    fn update_tensors(
+        &self,
+        step: &UpdateStep,
+        shard: &mut TensorShard,
+    ) -> Result<Option<[f64; 2]>> {
+        let mut direction = shard.decayed_gradient(step.weight_decay)?;
+        if let Some(velocity) = shard.state.first_mut() {
+            let share = if step.count == 1 { 1. } else { 1. - self.dampening };
+            let velocity = blend(velocity, self.momentum, &direction, share)?;
+            direction =
+                if self.nesterov { (direction + (velocity * self.momentum)?)? } else { velocity };
+        }
+        shard.descend(&direction, step.lr).map(|()| None)
     }
 
     fn momentum_mut(&mut self) -> Option<&mut f64> {

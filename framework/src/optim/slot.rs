@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use candle_core::{DType, Tensor, Var};
+use candle_core::{DType, Device, Tensor, Var};
 
+use super::updater::Storage;
 use crate::checkpoint::Tensors;
-use crate::nn::{self, Parameter};
+use crate::nn::Parameter;
+use crate::strategy::Instances;
 use crate::{Error, Result};
 
 pub(super) struct Slot {
@@ -35,22 +37,21 @@ pub(super) struct Part {
 }
 
 impl Slot {
-    /// `shards` is the number of replicas that divide the state, and the smallest size that they divide.
-    pub fn new(
-        parameter: &Parameter,
-        (lr, weight_decay): (f64, f64),
-        shards: Option<(usize, usize)>,
-    ) -> Self {
-        let (len, copies) = (parameter.tensor().elem_count(), parameter.copies());
-        let replicas =
-            shards.filter(|&(_, least)| len >= least).map_or(1, |(replicas, _)| replicas);
-        let (is_sharded, count) = (replicas > 1, copies.len());
+    pub fn new(parameter: &Parameter, (lr, weight_decay): (f64, f64), storage: &Storage) -> Self {
+        let (len, copies, instances) =
+            (parameter.tensor().elem_count(), parameter.copies(), &storage.instances);
+        let local = storage.shards.filter(|&(_, least)| len >= least).map(|(replicas, _)| replicas);
+        let (replicas, count) = (local.map_or(1, |local| local * instances.count()), copies.len());
+        let (is_sharded, here) = (
+            replicas > 1,
+            local.map_or(0..1, |local| instances.rank() * local..(instances.rank() + 1) * local),
+        );
         let part = |shard: usize| Part {
             range: shard * len / replicas..(shard + 1) * len / replicas,
             state: Vec::new(),
         };
         let copy = |(index, weights): (usize, Var)| {
-            let own = (0..replicas).filter(|shard| !is_sharded || shard % count == index);
+            let own = here.clone().filter(|shard| !is_sharded || shard % count == index);
             Owner { weights, parts: own.map(part).collect() }
         };
         let copies = copies.into_iter().enumerate().map(copy).collect();
@@ -66,8 +67,16 @@ impl Slot {
         }
     }
 
-    fn parts_mut(&mut self) -> impl Iterator<Item = &mut Part> {
-        self.copies.iter_mut().flat_map(|copy| &mut copy.parts)
+    fn parts_mut(&mut self) -> impl Iterator<Item = (&Device, &mut Part)> {
+        self.copies
+            .iter_mut()
+            .flat_map(|Owner { weights, parts }| std::iter::repeat(weights.device()).zip(parts))
+    }
+
+    /// In the order of their ranges.
+    fn parts(&self) -> impl Iterator<Item = (&Var, &Part)> {
+        let owners = if self.is_sharded { &self.copies[..] } else { &self.copies[..1] };
+        owners.iter().flat_map(|owner| std::iter::repeat(&owner.weights).zip(&owner.parts))
     }
 
     /// Counts an update, and arranges the state in the order of `names`.
@@ -78,15 +87,16 @@ impl Slot {
                 &mut self.state_names,
                 names.iter().map(|&name| name.into()).collect(),
             );
-            let device = self.parameter.tensor().device().clone();
-            for part in self.parts_mut() {
+            for (device, part) in self.parts_mut() {
                 let mut old: BTreeMap<_, _> =
                     old_names.iter().map(String::as_str).zip(part.state.drain(..)).collect();
                 for name in names {
-                    part.state.push(old.remove(name).map_or_else(
-                        || Tensor::zeros(part.range.len(), DType::F32, &device),
-                        Ok,
-                    )?);
+                    part.state.push(
+                        old.remove(name).map_or_else(
+                            || Tensor::zeros(part.range.len(), DType::F32, device),
+                            Ok,
+                        )?,
+                    );
                 }
             }
         }
@@ -101,38 +111,41 @@ impl Slot {
         })
     }
 
-    /// Gives every copy the shards that the others have updated.
-    pub fn share_shards(&self) -> Result<()> {
-        if !self.is_sharded || self.copies.len() == 1 {
-            return Ok(());
+    /// The weights that this instance has updated, unless all others have updated the same.
+    pub fn updated_shards(&self, instances: &Instances) -> Result<Option<Tensor>> {
+        if !self.is_sharded || self.copies.len() * instances.count() == 1 {
+            return Ok(None);
         }
-        let tensors: Vec<_> = self.copies.iter().map(|copy| copy.weights.as_tensor()).collect();
-        Ok(nn::with_slices_mut(&tensors, |mut weights| {
-            for (owner, copy) in self.copies.iter().enumerate() {
-                let own = std::mem::take(&mut weights[owner]);
-                for (Part { range, .. }, other) in copy
-                    .parts
-                    .iter()
-                    .flat_map(|part| (0..tensors.len()).map(move |other| (part, other)))
-                {
-                    if other != owner {
-                        weights[other][range.clone()].copy_from_slice(&own[range.clone()]);
-                    }
-                }
-                weights[owner] = own;
-            }
-        })?)
+        let shard = |(weights, part): (&Var, &Part)| {
+            weights.detach().flatten_all()?.narrow(0, part.range.start, part.range.len())
+        };
+        joined(self.parts().map(shard)).map(Some)
     }
 
-    /// The whole state, by name.
-    pub fn save(&self) -> Result<Tensors> {
-        let owners = if self.is_sharded { &self.copies[..] } else { &self.copies[..1] };
-        let whole = |(index, name): (usize, &String)| {
-            let parts: Vec<_> =
-                owners.iter().flat_map(|copy| &copy.parts).map(|part| &part.state[index]).collect();
-            Ok((name.clone(), Tensor::cat(&parts, 0)?.reshape(self.parameter.tensor().shape())?))
+    /// Gives every copy the weights that each instance has updated.
+    pub fn set_shards<'a>(&self, by_instance: impl Iterator<Item = &'a Tensor>) -> Result<()> {
+        let whole = joined(by_instance.cloned().map(Ok))?;
+        let set = |Owner { weights, .. }: &Owner| {
+            weights.set(&whole.reshape(weights.shape())?.to_device(weights.device())?)
         };
-        self.state_names.iter().enumerate().map(whole).collect()
+        Ok(self.copies.iter().try_for_each(set)?)
+    }
+
+    /// The whole state, by name; on the first instance only.
+    pub fn save(&self, instances: &Instances) -> Result<Tensors> {
+        let own = |(index, name): (usize, &String)| {
+            Ok((name.clone(), joined(self.parts().map(|(_, part)| Ok(part.state[index].clone())))?))
+        };
+        let own = self.state_names.iter().enumerate().map(own).collect::<Result<_>>()?;
+        let all = if self.is_sharded { instances.gather_tensors(own)? } else { vec![own] };
+        let whole = |name: &String| {
+            Ok((
+                name.clone(),
+                joined(all.iter().map(|own| Ok(own[name].clone())))?
+                    .reshape(self.parameter.tensor().shape())?,
+            ))
+        };
+        self.state_names.iter().filter(|_| instances.is_first()).map(whole).collect()
     }
 
     pub fn load(&mut self, state: Tensors) -> Result<()> {
@@ -148,16 +161,24 @@ impl Slot {
             )));
         }
         self.state_names = state.keys().cloned().collect();
-        for part in self.parts_mut() {
+        for (device, part) in self.parts_mut() {
             let own = |whole: &Tensor| {
                 whole
                     .flatten_all()?
                     .narrow(0, part.range.start, part.range.len())?
                     .force_contiguous()?
-                    .to_device(weights.device())
+                    .to_device(device)
             };
             part.state = state.values().map(own).collect::<Result<_, _>>()?;
         }
         Ok(())
     }
+}
+
+/// Flat tensors as one, on the CPU.
+fn joined(parts: impl Iterator<Item = candle_core::Result<Tensor>>) -> Result<Tensor> {
+    Ok(Tensor::cat(
+        &parts.map(|part| part?.to_device(&Device::Cpu)).collect::<Result<Vec<_>, _>>()?,
+        0,
+    )?)
 }

@@ -6,6 +6,7 @@ use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::on_device;
 use super::reduce::Hands;
 use super::slot::Slot;
 use super::{
@@ -13,8 +14,10 @@ use super::{
     check_patterns, matches_name,
 };
 use crate::checkpoint::{Tensors, put_group, take_group};
+use crate::json::Float;
 use crate::nn::precision::{Half, Rounding};
 use crate::nn::{self, Gradients, Parameter};
+use crate::strategy::Instances;
 use crate::{Error, Result, ensure_config};
 
 pub(crate) struct Updater {
@@ -35,9 +38,10 @@ pub(crate) struct Updater {
 }
 
 /// How weights and optimizer state are kept.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Storage {
-    /// The replicas that divide the state among them, and the smallest parameter whose state they divide.
+    pub instances: Instances,
+    /// Each instance's replicas that divide the state among them, and the smallest parameter whose state they divide.
     pub shards: Option<(usize, usize)>,
     pub weights: Option<Rounding>,
     /// Of the state with the names in `half_state`.
@@ -48,6 +52,7 @@ pub(crate) struct Storage {
 impl Default for Storage {
     fn default() -> Self {
         Self {
+            instances: Instances::default(),
             shards: None,
             weights: None,
             state: Rounding { format: Half::F16, key: None },
@@ -61,6 +66,7 @@ struct Rule<'a> {
     optimizer: &'a dyn Optimizer,
     step: UpdateStep,
     state_names: &'a [String],
+    is_sharded: bool,
     /// Keys its stochastic rounding, which is the same on every replica.
     stream: u64,
 }
@@ -92,7 +98,7 @@ impl Updater {
         let slot = |parameter: &Parameter| {
             let is_own =
                 config.parameters.is_empty() || matches_name(&config.parameters, parameter.name());
-            is_own.then(|| Slot::new(parameter, (lr, weight_decay), storage.shards))
+            is_own.then(|| Slot::new(parameter, (lr, weight_decay), &storage))
         };
         let mut slots: Vec<_> = parameters.iter().map(slot).collect();
         let mut labelled_rates = vec![(String::new(), lr)];
@@ -207,23 +213,88 @@ impl Updater {
     ) -> Result<()> {
         let state_names: Vec<_> =
             self.optimizers.iter().map(|optimizer| optimizer.state_names()).collect();
-        let mut sets: Vec<_> = gradients.iter_mut().map(Gradients::iter_mut).collect();
-        let (mut due, mut gradients) = (Vec::new(), Vec::new());
-        for (index, slot) in self.slots.iter_mut().enumerate() {
-            let mut sums = sets.iter_mut().map(|set| set.next().flatten()).collect::<Vec<_>>();
-            if let Some(slot) = slot.as_mut().filter(|_| sums[0].is_some() && wanted(index)) {
-                slot.advance(&state_names[slot.optimizer])?;
-                gradients.extend(sums.drain(..).take(slot.copies.len()).flatten());
-                due.push(index);
-            }
+        let due: Vec<_> = (0..self.slots.len())
+            .filter(|&index| self.owns(index) && gradients[0].has(index) && wanted(index))
+            .collect();
+        for &index in &due {
+            self.slots[index]
+                .iter_mut()
+                .try_for_each(|slot| slot.advance(&state_names[slot.optimizer]))?;
         }
-        let slots = || due.iter().filter_map(|&index| Some((index, self.slots[index].as_ref()?)));
-        let tensors: Vec<&Tensor> = slots().flat_map(|(_, slot)| slot.tensors()).collect();
+        if gradients[0].is_on_device() {
+            due.iter().try_for_each(|&index| self.apply_on_device(index, &gradients[0]))?;
+        } else {
+            self.apply_in_place(&due, gradients, global_step)?;
+        }
+        self.share_shards(&due)
+    }
+
+    fn slots<'a>(&'a self, indices: &[usize]) -> impl Iterator<Item = (usize, &'a Slot)> {
+        indices.iter().filter_map(|&index| Some((index, self.slots[index].as_ref()?)))
+    }
+
+    fn step(&self, slot: &Slot) -> UpdateStep {
+        UpdateStep {
+            lr: self.scheduled(slot.lr),
+            weight_decay: slot.weight_decay * self.factors[1],
+            count: slot.count,
+        }
+    }
+
+    fn apply_on_device(&mut self, index: usize, gradients: &Gradients) -> Result<()> {
+        let Some((step, slot)) =
+            self.slots[index].as_ref().map(|slot| self.step(slot)).zip(self.slots[index].as_mut())
+        else {
+            return Ok(());
+        };
+        let Some(gradient) = gradients.tensor(index, slot.parameter.tensor().device())? else {
+            return Ok(());
+        };
+        let total = |sums| Ok(self.storage.add_up(vec![sums])?[0]);
+        on_device::update(
+            slot,
+            (&*self.optimizers[slot.optimizer], step),
+            &gradient,
+            self.storage.weights,
+            total,
+        )
+    }
+
+    fn apply_in_place(
+        &self,
+        due: &[usize],
+        sets: &mut [Gradients],
+        global_step: usize,
+    ) -> Result<()> {
+        let mut sets: Vec<Vec<_>> = sets.iter_mut().map(|set| set.iter_mut().collect()).collect();
+        let copies = self
+            .slots(due)
+            .flat_map(|(index, slot)| (0..slot.copies.len()).map(move |copy| (copy, index)));
+        let gradients = copies.filter_map(|(copy, index)| sets[copy][index].take()).collect();
+        let tensors: Vec<&Tensor> = self.slots(due).flat_map(|(_, slot)| slot.tensors()).collect();
         nn::with_slices_mut(&tensors, |slices| {
-            let (rules, mut hands) = self.deal(slots(), slices, gradients, global_step);
-            self.update_pieces(&rules, &mut hands);
-        })?;
-        slots().try_for_each(|(_, slot)| slot.share_shards())
+            let (rules, mut hands) = self.deal(self.slots(due), slices, gradients, global_step);
+            self.update_pieces(&rules, &mut hands)
+        })?
+    }
+
+    /// Gives every copy of a parameter the shards that the others have updated, in one exchange.
+    fn share_shards(&self, due: &[usize]) -> Result<()> {
+        let (instances, mut own) = (&self.storage.instances, Tensors::new());
+        for (index, slot) in self.slots(due) {
+            own.extend(slot.updated_shards(instances)?.map(|shards| (index.to_string(), shards)));
+        }
+        if own.is_empty() {
+            return Ok(());
+        }
+        let all = instances.gather_tensors(own)?;
+        let shared = self
+            .slots(due)
+            .map(|(index, slot)| (index.to_string(), slot))
+            .filter(|(key, _)| all[0].contains_key(key));
+        shared
+            .into_iter()
+            .try_for_each(|(key, slot)| slot.set_shards(all.iter().map(|own| &own[&key])))
     }
 
     /// Cuts the slots' locked tensors and their gradients into pieces for the threads.
@@ -239,18 +310,20 @@ impl Updater {
         let (mut slices, mut gradients, mut rules) =
             (slices.into_iter(), gradients.into_iter(), Vec::new());
         for (index, slot) in slots {
-            let step = UpdateStep {
-                lr: self.scheduled(slot.lr),
-                weight_decay: slot.weight_decay * self.factors[1],
-                count: slot.count,
-            };
+            let step = self.step(slot);
             for (copy, owner) in slot.copies.iter().enumerate() {
                 if copy == 0 || !slot.is_sharded {
                     let (optimizer, stream) = (
                         &*self.optimizers[slot.optimizer],
                         (global_step * self.slots.len() + index) as u64,
                     );
-                    rules.push(Rule { optimizer, step, state_names: &slot.state_names, stream });
+                    rules.push(Rule {
+                        optimizer,
+                        step,
+                        state_names: &slot.state_names,
+                        is_sharded: slot.is_sharded,
+                        stream,
+                    });
                 }
                 let (mut rest, mut end) =
                     ([slices.next(), gradients.next()].map(Option::unwrap_or_default), 0);
@@ -290,7 +363,7 @@ impl Updater {
         (rules, hands)
     }
 
-    fn update_pieces(&self, rules: &[Rule], hands: &mut Hands<Piece>) {
+    fn update_pieces(&self, rules: &[Rule], hands: &mut Hands<Piece>) -> Result<()> {
         let first_pass = |piece: &mut Piece| {
             let rule = &rules[piece.rule];
             let sums = rule.optimizer.update(&rule.step, &mut piece.shard);
@@ -300,8 +373,10 @@ impl Updater {
             Some((piece.rule, piece.offset, sums?))
         };
         let mut sums: Vec<_> = hands.run(first_pass).flatten().collect();
-        if sums.is_empty() {
-            return;
+        if sums.is_empty()
+            && !rules.iter().any(|rule| rule.is_sharded && self.storage.instances.count() > 1)
+        {
+            return Ok(());
         }
         // In a fixed order, so that every copy of a parameter gets the same totals.
         sums.sort_by_key(|&(rule, offset, _)| (rule, offset));
@@ -310,6 +385,13 @@ impl Updater {
             let total = totals[rule].get_or_insert_default();
             *total = [total[0] + sums[0], total[1] + sums[1]];
         }
+        let sharded = || (0..rules.len()).filter(|&rule| rules[rule].is_sharded);
+        let over_instances = self
+            .storage
+            .add_up(sharded().map(|rule| totals[rule].unwrap_or_default()).collect())?;
+        sharded()
+            .zip(over_instances)
+            .for_each(|(rule, total)| totals[rule] = totals[rule].and(Some(total)));
         let second_pass = |piece: &mut Piece| {
             if let (rule, Some(totals)) = (&rules[piece.rule], totals[piece.rule]) {
                 rule.optimizer.finish(&rule.step, totals, &mut piece.shard);
@@ -317,6 +399,7 @@ impl Updater {
             }
         };
         hands.run(second_pass).for_each(drop);
+        Ok(())
     }
 
     /// The state's tensors are named `PARAMETER/STATE`.
@@ -324,7 +407,7 @@ impl Updater {
         let (mut counts, mut tensors) = (BTreeMap::new(), Tensors::new());
         for slot in self.slots.iter().flatten() {
             counts.insert(slot.parameter.name().to_owned(), slot.count);
-            put_group(&mut tensors, slot.parameter.name(), slot.save()?);
+            put_group(&mut tensors, slot.parameter.name(), slot.save(&self.storage.instances)?);
         }
         let [first, second] = self.schedules.each_ref().map(|schedule| {
             Ok::<_, Error>((schedule.typetag_name().to_owned(), schedule.state()?))
@@ -347,6 +430,16 @@ impl Updater {
 }
 
 impl Storage {
+    /// The sums of each pair over the instances.
+    fn add_up(&self, pairs: Vec<[f64; 2]>) -> Result<Vec<[f64; 2]>> {
+        let all = self
+            .instances
+            .gather(pairs.into_iter().map(|pair| pair.map(Float)).collect::<Vec<_>>())?;
+        Ok((0..all[0].len())
+            .map(|at| [0, 1].map(|term| all.iter().map(|own| own[at][term].0).sum()))
+            .collect())
+    }
+
     fn round(&self, rule: &Rule, Piece { offset, shard, .. }: &mut Piece) {
         self.weights
             .map(|rounding| rounding.forked(rule.stream).apply_serial(shard.weights, *offset));

@@ -11,6 +11,7 @@
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 
+mod instances;
 mod memory;
 mod options;
 mod outputs;
@@ -20,8 +21,10 @@ mod task;
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
 use dyn_clone::DynClone;
+pub use instances::{Collective, Instances};
 pub use memory::{DeviceMemory, MemoryPlan};
 pub use options::{Mean, Options, PassOptions, Reduction};
 pub(crate) use outputs::Collector;
@@ -32,13 +35,32 @@ pub use single_device::SingleDevice;
 pub use task::{Outcome, Span, Task};
 
 use crate::nn::Gradients;
-use crate::{Result, check_count};
+use crate::{Result, check_count, ensure_config};
 
 /// A way to run a module.
 #[typetag::serde(tag = "type")]
 pub trait Strategy: Debug + DynClone + Send + Sync {
     /// Checks the settings, and says how they group micro batches.
     fn batching(&self) -> Result<Batching>;
+
+    /// Takes `trainer.devices`, before anything else is asked of it. By default it must be the number of replicas.
+    fn use_devices(&mut self, devices: Option<usize>) -> Result<()> {
+        let replicas = self.batching()?.replicas;
+        ensure_config!(
+            devices.is_none_or(|devices| devices == replicas),
+            "trainer.devices does not match the strategy's {replicas} replicas"
+        );
+        Ok(())
+    }
+
+    /// Joins the other processes of the job, for which it waits up to `timeout` from then on. It may be
+    /// called any number of times. By default the process runs alone.
+    fn connect(&self, _timeout: Duration) -> Result<Instances> {
+        Instances::alone(&format!(
+            "the {} strategy runs in one process; use data_parallel or ipu",
+            self.typetag_name()
+        ))
+    }
 
     /// What it asks of the Trainer's part of an update.
     fn options(&self) -> Options {
@@ -80,6 +102,8 @@ pub struct Batching {
     pub(crate) replicas: usize,
     pub(crate) device_iterations: usize,
     pub(crate) strict: bool,
+    /// The processes that each have this many replicas.
+    pub(crate) instances: usize,
 }
 
 impl Batching {
@@ -92,6 +116,7 @@ impl Batching {
             replicas,
             device_iterations: 1,
             strict: false,
+            instances: 1,
         })
     }
 
@@ -104,7 +129,7 @@ impl Batching {
 
     /// G·R.
     pub fn batches_per_update(&self) -> usize {
-        self.accumulation * self.replicas
+        self.accumulation * self.replicas * self.instances
     }
 
     /// G·R·D.

@@ -13,6 +13,10 @@ pub struct Setup<'a> {
     pub buffer_bytes: usize,
     /// The bytes of one element of an activation: 2 or 4.
     pub activation_bytes: usize,
+    /// The processes of the job.
+    pub instances: usize,
+    /// Whether it runs on the CPU.
+    pub is_on_cpu: bool,
     /// False in `validate`, `test` and `predict`.
     pub is_training: bool,
     /// Whether the profiler wants [spans](super::Outcome::add_span).
@@ -46,7 +50,12 @@ impl Setup<'_> {
         let parameters: Vec<_> = parameters
             .map(|(parameter, bytes)| (parameter.name(), parameter.tensor().dims(), bytes))
             .collect();
-        Ok(format!("{} {parameters:?} {}", self.probe.describe()?, self.activation_bytes))
+        Ok(format!(
+            "{} {parameters:?} {} {}",
+            self.probe.describe()?,
+            self.activation_bytes,
+            self.instances
+        ))
     }
 
     /// If `recompute` is asked for, refuses a model without blocks, for which it would do nothing.

@@ -20,6 +20,7 @@ pub struct Task {
     pub(crate) batch: Arc<dyn Batch>,
     pub(crate) stage: Stage,
     pub(crate) place: Place,
+    pub(crate) replica: usize,
     pub(crate) rng: Rng,
     pub(crate) precision: Option<Precision>,
     pub(crate) scheduler: Option<Arc<dyn Scheduler>>,
@@ -29,6 +30,9 @@ pub struct Task {
 #[derive(Debug)]
 pub struct Outcome {
     pub(crate) replica: usize,
+    pub(crate) batch_idx: usize,
+    /// Whether another instance ran it.
+    pub(crate) is_remote: bool,
     pub(crate) samples: usize,
     /// The loss and its weight, unless the step is left out of the gradient.
     pub(crate) loss: Option<(f64, f64)>,
@@ -62,9 +66,9 @@ impl Outcome {
 }
 
 impl Task {
-    /// The replica whose task this is.
+    /// The replica whose task this is, among those of this process.
     pub fn replica(&self) -> usize {
-        self.place.replica
+        self.replica
     }
 
     /// Whether it has a backward pass.
@@ -106,7 +110,7 @@ impl Task {
     }
 
     fn in_context<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (replica, step) = (self.replica(), self.stage.method());
+        let (replica, step) = (self.place.replica, self.stage.method());
         let with_gradients =
             || if self.is_training() { self.store.skipping_frozen(f) } else { context::no_grad(f) };
         catch(|| context::with_rng(self.rng.clone(), with_gradients))
@@ -140,6 +144,8 @@ impl Task {
             .collect();
         Ok(Outcome {
             replica: self.replica(),
+            batch_idx: self.place.batch_idx,
+            is_remote: false,
             samples: self.batch.size(),
             loss,
             outputs,

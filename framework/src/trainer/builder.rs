@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Trainer;
 use super::values::{Count, Every, Limit, NonFinite, Precision, Resume, Seed, Time, TrialSteps};
+use super::{Accelerator, Trainer};
 use crate::callbacks::ModelCheckpoint;
 use crate::loggers::{CsvLogger, Logger, TensorBoardLogger};
+use crate::nn::ParamStore;
 use crate::optim::{ClipAlgorithm, Optimizers};
-use crate::strategy::{Batching, Strategy};
+use crate::strategy::{Batching, Instances, Strategy};
 use crate::{Callback, Result, SingleDevice, check_count, ensure_config};
 
 /// Defines the `trainer` section, a builder method for each key, and the keys' help. A key is
@@ -60,7 +61,13 @@ trainer_settings! {
     seed: Seed = Seed::Fixed(0), (seed: impl Into<Seed>) => seed.into();
     /// Runs go to `lightning_logs/version_N` in this folder.
     root_dir: PathBuf = ".".into(), (dir: impl Into<PathBuf>) => dir.into();
-    /// The compute threads; by default one for each core that the process may use.
+    /// auto, cpu, gpu, cuda, metal or ipu.
+    accelerator: Accelerator = Accelerator::Auto, (accelerator: Accelerator) => accelerator;
+    /// The devices of this process: one for each replica, or on the IPU for each stage of each.
+    devices: Option<usize> = None, (devices: usize) => Some(devices);
+    /// How long a rank waits for the others before it ends the job.
+    instance_timeout: Time = Duration::from_secs(1800).into(), (time: Duration) => time.into();
+    /// The compute threads; by default one for each core that this process has to itself.
     threads: Option<usize> = None, (threads: usize) => Some(threads);
     /// The number formats of computing and of the weights: 32.32, 16.32, 16.16, bf16.32 or bf16.bf16.
     precision: Precision = Precision::Full, (precision: Precision) => precision;
@@ -212,7 +219,8 @@ impl TrainerBuilder {
     }
 
     /// Checks the settings.
-    pub fn build(self) -> Result<Trainer> {
+    pub fn build(mut self) -> Result<Trainer> {
+        self.choose_devices()?;
         let settings = &self.trainer;
         self.strategy.batching()?;
         super::numerics::Numerics::new(&self)?;
@@ -244,11 +252,29 @@ impl TrainerBuilder {
         self.strategy.options().training.seed.map_or(self.trainer.seed, Seed::Fixed)
     }
 
+    pub(crate) fn instances(&self) -> Result<Instances> {
+        self.strategy.connect(self.trainer.instance_timeout.0)
+    }
+
+    /// The strategy's, over all instances.
+    pub(super) fn batching(&self) -> Result<Batching> {
+        Ok(Batching { instances: self.instances()?.count(), ..self.strategy.batching()? })
+    }
+
     pub(super) fn inference_batching(&self) -> Result<Batching> {
-        self.strategy
-            .options()
-            .inference_batching
-            .map_or_else(|| Batching::new(1, self.strategy.batching()?.replicas), Ok)
+        let Batching { replicas, instances, .. } = self.batching()?;
+        Ok(Batching {
+            instances,
+            ..self
+                .strategy
+                .options()
+                .inference_batching
+                .map_or_else(|| Batching::new(1, replicas), Ok)?
+        })
+    }
+
+    pub(crate) fn new_store(&self, seed: u64) -> Result<ParamStore> {
+        Ok(ParamStore::new(seed).with_device(self.device(&self.instances()?, 0)?))
     }
 
     pub(super) fn has_custom_checkpoint(&self) -> Result<bool> {

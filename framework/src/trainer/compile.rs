@@ -37,7 +37,8 @@ impl ModelProbe<'_> {
         }
         let mut batch = (self.target.largest_batch)()?;
         let shapes = format!("{} {:?}", batch.size(), crate::data::shapes(&mut *batch));
-        Ok(self.batch.get_or_init(|| (batch.into(), shapes)))
+        let batch = self.replicas.deliver(batch, 0)?;
+        Ok(self.batch.get_or_init(|| (batch, shapes)))
     }
 }
 
@@ -95,9 +96,10 @@ pub(super) fn start(
             .sum(),
         activation_bytes: super::numerics::bytes(numerics.compute),
         is_training,
+        instances: replicas.instances.count(),
+        is_on_cpu: config.chosen_accelerator()? == super::Accelerator::Cpu,
         is_profiling: config.trainer.profiler,
-        needs_own_gradients: config.strategy.options().own_parameters
-            || numerics.accumulators.is_some(),
+        needs_own_gradients: config.has_own_parameters()? || numerics.accumulators.is_some(),
         probe: &ModelProbe { target, run, replicas, batch: OnceCell::new() },
     })?;
     if let Some(plan) = executor.plan() {

@@ -1,7 +1,5 @@
 //! The loop of validation, testing and prediction.
 
-use std::sync::Arc;
-
 use candle_core::Tensor;
 
 use super::logs::Span;
@@ -76,15 +74,17 @@ impl Session {
         let [start, epoch_start, _, _, epoch_end, end] = hooks(stage).1;
         self.fire(start)?;
         self.fire(epoch_start)?;
+        let own_buffers = self.adopt_first_buffers()?;
         let (mut tallies, has_several) = (Vec::new(), feeds.len() > 1);
         for (index, feed) in feeds.iter_mut().enumerate() {
             let suffix =
                 if has_several { format!("/dataloader_idx_{index}") } else { String::new() };
             let Some(tally) = self.evaluate_loader(stage, (index, &suffix), feed, sink)? else {
-                return Ok(false);
+                return own_buffers.restore().map(|()| false);
             };
             tallies.push((tally, suffix));
         }
+        own_buffers.restore()?;
         if !self.run.is_sanity_checking() {
             for (tally, suffix) in &tallies {
                 self.run.logs.publish(tally, Span::Epoch, suffix, &self.run.progress)?;
@@ -104,13 +104,20 @@ impl Session {
     ) -> Result<Option<Tally>> {
         let (title, [_, _, batch_start, batch_end, ..]) = hooks(stage);
         let (pass, mut tally, mut done) = (feed.position().epoch, Tally::default(), 0);
-        while feed.position().epoch == pass {
-            if self.signals.is_pending() {
+        let Batching { replicas, device_iterations, instances, .. } = self.inference_batching;
+        let round = replicas * instances * device_iterations.min(MOST_ITERATIONS);
+        for first in (0..).step_by(round) {
+            let votes = self
+                .replicas
+                .instances
+                .gather((feed.position().epoch == pass, self.signals.is_pending()))?;
+            if !votes.iter().any(|&(has_more, _)| has_more) {
+                break;
+            } else if votes.iter().any(|&(_, is_signalled)| is_signalled) {
                 return Ok(None);
             }
             let mut tasks = Vec::new();
-            let Batching { replicas, device_iterations, .. } = self.inference_batching;
-            for position in 0..replicas * device_iterations.min(MOST_ITERATIONS) {
+            for (batch_idx, replica) in self.replicas.own_batches(first..first + round, replicas) {
                 let Some(batch) = self.profiler.time("data wait", || feed.next_in(pass))? else {
                     break;
                 };
@@ -119,22 +126,30 @@ impl Session {
                 let place = Place {
                     epoch,
                     global_step,
-                    batch_idx: done + position,
+                    batch_idx,
                     dataloader_idx: index,
-                    replica: position % replicas,
+                    replica,
                     ..Place::default()
                 };
-                tasks.push(self.replicas.task(&self.run, stage, (place, 0), Arc::from(batch)));
+                tasks.push(self.replicas.task(
+                    &self.run,
+                    stage,
+                    (place, 0),
+                    self.replicas.deliver(batch, 0)?,
+                ));
             }
-            done += tasks.len();
-            let outcomes = self.executor.run(&mut tasks.into_iter())?;
+            let mut outcomes = self.executor.run(&mut tasks.into_iter())?;
             self.profiler.add_steps(&outcomes, false);
+            self.merge_outcomes(&mut outcomes, stage == Stage::Predict)?;
+            done += outcomes.len();
             for outcome in outcomes {
                 if stage == Stage::Predict {
                     sink(index, outcome.outputs[0].1.clone())?;
                 }
                 self.log_batch(&outcome, &mut tally, suffix)?;
-                self.fire(batch_end)?;
+                if !outcome.is_remote {
+                    self.fire(batch_end)?;
+                }
             }
             self.bar.show_evaluation(title, done, feed.loader().len());
         }

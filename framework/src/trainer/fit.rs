@@ -49,8 +49,7 @@ impl Fit<'_> {
         self.session.fire_and_log(Hook::on_train_start)?;
 
         loop {
-            self.save_requested()?;
-            self.heed_signals()?;
+            self.heed_requests()?;
             let progress = &self.session.run.progress;
             match progress.phase {
                 _ if progress.is_validation_due => self.validate()?,
@@ -72,7 +71,6 @@ impl Fit<'_> {
         epochs >= plan.max_epochs
             || steps >= plan.max_steps
             || run.requests.stop >= if may_stop { Stop::AfterMinimums } else { Stop::Now }
-            || (plan.max_time < Duration::MAX && run.elapsed() >= plan.max_time)
     }
 
     fn check_sanity(&mut self) -> Result<()> {
@@ -101,18 +99,25 @@ impl Fit<'_> {
         let Self { session, train, learner, .. } = self;
         let epoch = session.run.progress.epoch;
         session.run.update.started = Some(Instant::now());
-        let Some(first) = session.profiler.time("data wait", || train.next_in(epoch))? else {
+        let mut first = session.profiler.time("data wait", || train.next_in(epoch))?;
+        if !session.replicas.instances.any(first.is_some())? {
             return self.run_out_of_data();
-        };
-        learner.update(session, first, &mut || train.next_in(epoch))?;
+        }
+        learner.update(session, &mut || {
+            first.take().map_or_else(|| train.next_in(epoch), |first| Ok(Some(first)))
+        })?;
         let run = &mut session.run;
-        if train.position().epoch != epoch {
+        if !session.replicas.instances.any(train.position().epoch == epoch)? {
             run.progress.phase = Phase::Exhausted;
         }
         if run.progress.call_steps_left == 0 || run.is_at_epoch_end() {
             run.update.outputs = learner.outputs.as_mut().map(Collector::take).transpose()?;
         }
-        self.session.run.progress.is_validation_due = self.is_validation_due();
+        let is_due = self.is_validation_due();
+        // Each rank has its own clock.
+        let is_timed = matches!(self.plan.validation, Some(Rhythm::Time(_)));
+        self.session.run.progress.is_validation_due =
+            if is_timed { self.session.replicas.instances.any(is_due)? } else { is_due };
         self.session.conclude_update()
     }
 
@@ -185,7 +190,7 @@ impl Fit<'_> {
                 && self.session.run.progress.validated_at[0] != step
             {
                 self.validate()?;
-                self.heed_signals()?;
+                self.heed_requests()?;
             }
             if is_mid_epoch {
                 let run = &mut self.session.run;
@@ -199,23 +204,40 @@ impl Fit<'_> {
         if self.session.run.requests.renew_batch_norms {
             self.renew_batch_norms()?;
         }
-        self.save_requested()
+        self.save_requested()?;
+        self.session.adopt_first_buffers().map(drop)
     }
 
-    fn heed_signals(&mut self) -> Result<()> {
-        let signals = &self.session.signals;
-        let (mut stop, wants_save) = (signals.stop(), signals.take_save_request());
+    /// Does what hooks, the clock and signals have asked for on any rank.
+    fn heed_requests(&mut self) -> Result<()> {
+        let Session { run, signals, replicas, .. } = &mut self.session;
+        if self.plan.max_time < Duration::MAX && run.elapsed() >= self.plan.max_time {
+            run.stop();
+        }
+        let votes = replicas.instances.gather((
+            run.requests.stop,
+            signals.stop(),
+            signals.take_save_request(),
+            run.has_saves(),
+        ))?;
+        run.requests.stop = votes.iter().map(|vote| vote.0).max().unwrap_or_default();
+        let (mut stop, wants_save) =
+            (votes.iter().find_map(|vote| vote.1), votes.iter().any(|vote| vote.2));
+        if votes.iter().any(|vote| vote.3) {
+            self.save_requested()?;
+        }
         if stop.is_none() && !wants_save {
             return Ok(());
         }
         self.session.fire(Hook::on_signal)?;
         self.save_requested()?;
         if stop.is_none() && self.settings.slurm_requeue {
-            stop = signals::requeue()
-                .map_err(|error| {
+            let requeue = || {
+                signals::requeue().map_err(|error| {
                     console::warn(format_args!("cannot requeue, so training goes on: {error}"))
                 })
-                .ok();
+            };
+            stop = self.session.replicas.instances.from_first(|| Ok(requeue().ok()))?;
         }
         match (stop, self.saver.newest.clone()) {
             (Some(signal), checkpoint) => return Err(Error::Interrupted { signal, checkpoint }),

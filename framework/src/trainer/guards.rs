@@ -1,7 +1,5 @@
 //! Checks for the traps that make a model train wrongly without a word.
 
-use std::sync::Arc;
-
 use candle_core::{DType, Tensor};
 
 use super::builder::Settings;
@@ -42,7 +40,7 @@ impl Guards {
     }
 
     /// Under `strict`, refuses a batch whose shapes differ from the first one's.
-    pub fn admit(&mut self, mut batch: Box<dyn Batch>) -> Result<Arc<dyn Batch>> {
+    pub fn admit(&mut self, mut batch: Box<dyn Batch>) -> Result<Box<dyn Batch>> {
         if self.is_strict {
             let shapes = crate::data::shapes(&mut *batch);
             let first = self.first_shapes.get_or_insert_with(|| shapes.clone());
@@ -52,20 +50,20 @@ impl Guards {
                 )));
             }
         }
-        Ok(batch.into())
+        Ok(batch)
     }
 
-    pub fn check_first_update(&mut self, run: &Run, gradients: &mut Gradients) -> Result<()> {
+    pub fn check_first_update(&mut self, run: &Run, gradients: &Gradients) -> Result<()> {
         let optimizer = run.update.optimizer_idx;
         if !std::mem::take(&mut self.is_unchecked[optimizer]) {
             return Ok(());
         }
-        let sums = run.parameters.iter().zip(gradients.iter_mut()).enumerate();
-        let own = sums.filter(|(index, (parameter, _))| {
+        let sums = run.parameters.iter().enumerate();
+        let own = sums.filter(|(index, parameter)| {
             parameter.is_trainable() && run.updaters[optimizer].owns(*index)
         });
         let (trained, unused): (Vec<_>, Vec<_>) = own
-            .map(|(_, (parameter, sum))| (parameter.name(), sum.is_some()))
+            .map(|(index, parameter)| (parameter.name(), gradients.has(index)))
             .partition(|entry| entry.1);
         let [trained, unused] = [trained, unused]
             .map(|entries| entries.into_iter().map(|entry| entry.0).collect::<Vec<_>>());
@@ -118,9 +116,9 @@ impl Guards {
         outcomes: &[Outcome],
         gradients: &mut Gradients,
     ) -> Result<()> {
-        let bad_loss = outcomes.iter().enumerate().find_map(|(position, outcome)| {
+        let bad_loss = outcomes.iter().find_map(|outcome| {
             let (loss, _) = outcome.loss.filter(|(loss, _)| !loss.is_finite())?;
-            Some(format!("the loss of batch {} is {loss}", run.progress.batches + position))
+            Some(format!("the loss of batch {} is {loss}", outcome.batch_idx))
         });
         let what = bad_loss.unwrap_or_else(|| {
             let sums = run.parameters.iter().zip(gradients.iter_mut());

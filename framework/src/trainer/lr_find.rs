@@ -110,7 +110,7 @@ impl Trainer {
             self.config.optimizers.clone().unwrap_or_else(|| M::configure_optimizers(hparams));
         ensure_config!(optimizers.0.len() == 1, "lr_find needs a module with one optimizer");
         optimizers.0[0].scheduler = Box::new(Constant::new());
-        let batching = self.config.strategy.batching()?;
+        let batching = self.config.batching()?;
         ensure_config!(
             !batching.strict || batching.device_iterations == 1,
             "lr_find changes the rate at every update, which strict forbids"

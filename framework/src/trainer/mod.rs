@@ -8,10 +8,12 @@
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 
+mod accelerator;
 mod bar;
 mod builder;
 mod compile;
 mod evaluate;
+mod exchange;
 mod fit;
 mod folder;
 mod guards;
@@ -37,6 +39,7 @@ mod wrapped;
 
 use std::path::Path;
 
+pub use accelerator::Accelerator;
 pub(crate) use builder::Settings;
 pub use builder::TrainerBuilder;
 use candle_core::Tensor;
@@ -55,8 +58,8 @@ use crate::data::loader::Loader;
 use crate::data::{DataLoader, DataModule};
 use crate::hooks::Hook;
 use crate::module::Stage;
-use crate::nn::ParamStore;
-use crate::nn::parallel::{ThreadPool, available_cores};
+use crate::nn::parallel::ThreadPool;
+use crate::nn::{ParamStore, context};
 use crate::optim::Optimizers;
 use crate::{Error, LightningModule, Model, Result, checkpoint, ensure_config, files, json, model};
 
@@ -78,7 +81,7 @@ impl Trainer {
         hparams: &M::Config,
         data: &impl DataModule<Batch = M::Batch>,
     ) -> Result<Fitted<M>> {
-        self.on_threads(|| self.start_fit(hparams, data))
+        self.launch(|| self.start_fit(hparams, data))
     }
 
     /// Runs `validation_step` on every validation sample.
@@ -87,8 +90,10 @@ impl Trainer {
         model: &Model<M>,
         data: &impl DataModule<Batch = M::Batch>,
     ) -> Result<Report> {
-        let loaders = self.eval_loaders(Stage::Validate, data, DataModule::val_dataloader)?;
-        self.evaluate(Stage::Validate, model, &loaders, &mut |_, _| Ok(()))
+        self.launch(|| {
+            let loaders = self.eval_loaders(Stage::Validate, data, DataModule::val_dataloader)?;
+            self.evaluate(Stage::Validate, model, &loaders, &mut |_, _| Ok(()))
+        })
     }
 
     /// Runs `test_step` on every test sample.
@@ -97,8 +102,10 @@ impl Trainer {
         model: &Model<M>,
         data: &impl DataModule<Batch = M::Batch>,
     ) -> Result<Report> {
-        let loaders = self.eval_loaders(Stage::Test, data, DataModule::test_dataloader)?;
-        self.evaluate(Stage::Test, model, &loaders, &mut |_, _| Ok(()))
+        self.launch(|| {
+            let loaders = self.eval_loaders(Stage::Test, data, DataModule::test_dataloader)?;
+            self.evaluate(Stage::Test, model, &loaders, &mut |_, _| Ok(()))
+        })
     }
 
     /// Returns what `predict_step` gives: for each loader, a tensor for each batch, in the order of
@@ -108,13 +115,16 @@ impl Trainer {
         model: &Model<M>,
         data: &impl DataModule<Batch = M::Batch>,
     ) -> Result<Vec<Vec<Tensor>>> {
-        let loaders = self.eval_loaders(Stage::Predict, data, DataModule::predict_dataloader)?;
-        let mut predictions = vec![Vec::new(); loaders.len()];
-        self.evaluate(Stage::Predict, model, &loaders, &mut |loader, batch| {
-            predictions[loader].push(batch);
-            Ok(())
-        })?;
-        Ok(predictions)
+        self.launch(|| {
+            let loaders =
+                self.eval_loaders(Stage::Predict, data, DataModule::predict_dataloader)?;
+            let mut predictions = vec![Vec::new(); loaders.len()];
+            self.evaluate(Stage::Predict, model, &loaders, &mut |loader, batch| {
+                predictions[loader].push(batch);
+                Ok(())
+            })?;
+            Ok(predictions)
+        })
     }
 
     /// [`Self::predict`] into a `.csv` file, with a row for each sample, or a `.safetensors` file.
@@ -124,9 +134,15 @@ impl Trainer {
         data: &impl DataModule<Batch = M::Batch>,
         path: impl AsRef<Path>,
     ) -> Result<Report> {
-        let loaders = self.eval_loaders(Stage::Predict, data, DataModule::predict_dataloader)?;
-        predictions::write(path.as_ref(), loaders.len(), |sink| {
-            self.evaluate(Stage::Predict, model, &loaders, sink)
+        self.launch(|| {
+            let loaders =
+                self.eval_loaders(Stage::Predict, data, DataModule::predict_dataloader)?;
+            let predict = |sink: Sink| self.evaluate(Stage::Predict, model, &loaders, sink);
+            if self.config.instances()?.is_first() {
+                predictions::write(path.as_ref(), loaders.len(), predict)
+            } else {
+                predict(&mut |_, _| Ok(()))
+            }
         })
     }
 
@@ -136,8 +152,7 @@ impl Trainer {
         data: &D,
         get: impl FnOnce(&D) -> Result<Vec<DataLoader<D::Batch>>>,
     ) -> Result<Vec<Loader>> {
-        self.check_outputs()?;
-        data.prepare_data()?;
+        self.prepare(data)?;
         let loaders = self.config.eval_loaders(stage, || get(data))?;
         ensure_config!(
             !loaders.is_empty(),
@@ -154,50 +169,58 @@ impl Trainer {
         loaders: &[Loader],
         sink: Sink,
     ) -> Result<Report> {
-        let (settings, seed) = (&self.config.trainer, self.draw_seed());
-        let report = self.on_threads(|| {
-            let (run, replicas) = (
-                Run::new(run::Activity::Evaluating, &model.store),
-                Replicas::build(&self.config, model, None, seed)?,
+        let (settings, seed) = (&self.config.trainer, self.draw_seed()?);
+        let (run, replicas) = (
+            Run::new(run::Activity::Evaluating, &model.store),
+            Replicas::build(&self.config, model, None, seed)?,
+        );
+        let target = compile::Target {
+            stage,
+            model: format!("{model:?}"),
+            largest_batch: &|| loaders[0].first_batch(),
+        };
+        let mut session = Session::new(&self.config, run, replicas, target)?;
+        let mut feeds = evaluate::start_feeds(loaders, seed)?;
+        let has_files =
+            settings.profiler || (stage != Stage::Predict && !settings.loggers.is_empty());
+        if has_files && !settings.is_trial() && session.replicas.instances.is_first() {
+            let (folder, config) = (
+                folder::RunFolder::create(&settings.root_dir)?,
+                self.resolved_config(&model.hparams, None, seed)?,
             );
-            let target = compile::Target {
-                stage,
-                model: format!("{model:?}"),
-                largest_batch: &|| loaders[0].first_batch(),
-            };
-            let mut session = Session::new(&self.config, run, replicas, target)?;
-            let mut feeds = evaluate::start_feeds(loaders, seed)?;
-            if !settings.is_trial()
-                && (settings.profiler || (stage != Stage::Predict && !settings.loggers.is_empty()))
-            {
-                let (folder, config) = (
-                    folder::RunFolder::create(&settings.root_dir)?,
-                    self.resolved_config(&model.hparams, None, seed)?,
-                );
-                session.open_logs(&self.config, (folder, &config), &Default::default())?;
-            }
-            let result =
-                session.fire(Hook::setup).and_then(|()| session.evaluate(stage, &mut feeds, sink));
-            session.finish(result).map(|_| Report::of(&session.run, session.run.samples()))
-        })?;
+            session.open_logs(&self.config, (folder, &config), &Default::default())?;
+        }
+        let result =
+            session.fire(Hook::setup).and_then(|()| session.evaluate(stage, &mut feeds, sink));
+        let report =
+            session.finish(result).map(|_| Report::of(&session.run, session.run.samples()))?;
         self.write_outputs(&model.store, &report).map(|()| report)
     }
 
     fn thread_pool(&self) -> Result<ThreadPool> {
-        let threads = self.config.trainer.threads.unwrap_or_else(available_cores);
+        let cores = self.config.instances()?.cores()?;
+        let threads = self.config.trainer.threads.unwrap_or(cores);
         ThreadPool::new(threads)
             .map_err(|error| Error::Config(format!("cannot start {threads} threads: {error}")))
     }
 
-    fn on_threads<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.thread_pool()?.enter(f)
+    /// Runs `job` on the Trainer's threads, in step with any other instances.
+    fn launch<T>(&self, job: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.config.instances()?.together(|| self.on_threads(&self.thread_pool()?, job))
     }
 
-    pub(crate) fn draw_seed(&self) -> u64 {
+    fn on_threads<T>(&self, pool: &ThreadPool, job: impl FnOnce() -> Result<T>) -> Result<T> {
+        let is_generic = self.config.chosen_accelerator()? == Accelerator::Generic;
+        pool.enter(|| if is_generic { context::composed(job) } else { job() })
+    }
+
+    pub(crate) fn draw_seed(&self) -> Result<u64> {
         match self.config.chosen_seed() {
-            Seed::Fixed(seed) => seed,
+            Seed::Fixed(seed) => Ok(seed),
             // Small enough to type, and for tools that read numbers as floats.
-            Seed::Random => rand::random::<u32>().into(),
+            Seed::Random => {
+                self.config.instances()?.from_first(|| Ok(rand::random::<u32>().into()))
+            }
         }
     }
 
@@ -207,8 +230,12 @@ impl Trainer {
         hparams: &M::Config,
         seed: u64,
     ) -> Result<Model<M>> {
-        let Some(path) = &self.config.weights else { return Model::new(hparams, seed) };
-        let (model, report) = Model::with_weights(hparams, seed, model::read_weights(path)?, path)?;
+        let (store, instances) = (self.config.new_store(seed)?, self.config.instances()?);
+        let Some(path) = &self.config.weights else { return Model::build(hparams, store) };
+        let weights =
+            if instances.is_first() { model::read_weights(path)? } else { Default::default() };
+        let (model, report) =
+            Model::with_weights(hparams, store, instances.tensors_from_first(weights)?, path)?;
         report.require_exact(path).map(|()| model)
     }
 
@@ -224,15 +251,19 @@ impl Trainer {
         config.whole(hparams, optimizers)
     }
 
-    fn check_outputs(&self) -> Result<()> {
-        self.config
-            .export
-            .iter()
-            .chain(&self.config.summary)
-            .try_for_each(|path| files::check_writable(path))
+    fn prepare(&self, data: &impl DataModule) -> Result<()> {
+        let instances = self.config.instances()?;
+        let outputs = self.config.export.iter().chain(&self.config.summary);
+        outputs
+            .filter(|_| instances.is_first())
+            .try_for_each(|path| files::check_writable(path))?;
+        instances.once_per_machine(|| data.prepare_data())
     }
 
     fn write_outputs(&self, store: &ParamStore, report: &Report) -> Result<()> {
+        if !self.config.instances()?.is_first() {
+            return Ok(());
+        }
         if let Some(path) = &self.config.export {
             let mut weights = model::weights_of(store);
             if let Some(format) = numerics::Numerics::new(&self.config)?.weights {

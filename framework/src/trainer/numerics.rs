@@ -7,7 +7,7 @@ use super::values::Precision;
 use crate::nn::precision::{self, GradientSizes, Half, Rounding};
 use crate::nn::{Accumulation, Rng};
 use crate::optim::updater::Storage;
-use crate::strategy::Mean;
+use crate::strategy::{Instances, Mean};
 use crate::{Result, ensure_config};
 
 /// Where automatic scaling starts unless told otherwise.
@@ -16,6 +16,8 @@ const FIRST_LOSS_SCALE: f64 = 1024.;
 const LOSS_SCALE_RANGE: (f64, f64) = (1. / (1u64 << 24) as f64, (1u64 << 40) as f64);
 /// The share of gradients' elements that may come near to overflowing.
 const LARGE_SHARE: f64 = 1e-7;
+
+const BLIND_GROWTH_STEPS: usize = 500;
 
 /// `None` is f32 throughout.
 #[derive(Clone, Debug)]
@@ -108,10 +110,16 @@ impl Numerics {
         Accumulation { unit: (!self.is_running_mean).then_some(unit as f64), loss_scale, rounding }
     }
 
-    pub fn storage(&self, shards: Option<(usize, usize)>, seed: u64) -> Storage {
+    pub fn storage(
+        &self,
+        instances: Instances,
+        shards: Option<(usize, usize)>,
+        seed: u64,
+    ) -> Storage {
         let key = self.is_stochastic.then(|| Rng::keyed(seed, "update", [0, 0]).next_u64());
         let rounding = |format| Rounding { format, key };
         Storage {
+            instances,
             shards,
             weights: self.weights.map(rounding),
             state: rounding(self.state.0),
@@ -124,15 +132,21 @@ impl Numerics {
         saved.filter(|_| self.is_scale_automatic).unwrap_or(self.first_loss_scale)
     }
 
-    /// PopTorch's rule, which moves the scale at every update.
+    /// PopTorch's rule, which moves the scale at every update. Composed layers do not report the sizes
+    /// of their gradients, so there it rises only now and then.
     pub fn next_loss_scale(
         &self,
-        scale: f64,
+        (scale, step): (f64, usize),
         sizes: GradientSizes,
         has_overflowed: bool,
     ) -> Option<f64> {
-        let is_too_high = has_overflowed || sizes.large as f64 > LARGE_SHARE * sizes.total as f64;
-        let next = if is_too_high { scale / 2. } else { scale * 2. };
+        let next = match sizes.total {
+            total if has_overflowed || sizes.large as f64 > LARGE_SHARE * total as f64 => {
+                scale / 2.
+            }
+            0 if !(step + 1).is_multiple_of(BLIND_GROWTH_STEPS) => scale,
+            _ => scale * 2.,
+        };
         self.is_scale_automatic.then(|| next.clamp(LOSS_SCALE_RANGE.0, LOSS_SCALE_RANGE.1))
     }
 

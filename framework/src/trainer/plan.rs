@@ -103,7 +103,7 @@ impl Settings {
                 "strategy.strict runs only whole calls of G × R × D = {} × {} × {} batches, but an epoch has {} batches of \
                  {size}; lower strategy.device_iterations, or turn strict off",
                 batching.accumulation,
-                batching.replicas,
+                batching.replicas * batching.instances,
                 batching.device_iterations,
                 batches.unwrap_or(0)
             );
@@ -157,10 +157,12 @@ impl TrainerBuilder {
             loaders.is_empty() || options.output_mode.is_none_or(|mode| mode == OutputMode::All),
             "the Trainer evaluates every sample, so strategy.inference.output_mode must be all; the others are for `Wrapped`"
         );
-        loaders
-            .into_iter()
-            .map(|loader| if options.synthetic_data { loader.synthetic() } else { Ok(loader) })
-            .collect()
+        let (instances, replicas) = (self.instances()?, self.inference_batching()?.replicas);
+        let own_share = |loader: Loader| {
+            let mut loader = if options.synthetic_data { loader.synthetic()? } else { loader };
+            loader.share_among(&instances, replicas).map(|()| loader)
+        };
+        loaders.into_iter().map(own_share).collect()
     }
 
     /// The callbacks of a run, with the default ones.
@@ -176,6 +178,9 @@ impl TrainerBuilder {
             callbacks.push(Box::new(self.checkpoint.clone()));
         }
         callbacks.retain(|callback| !(settings.is_trial() && callback.is_monitor()));
+        if !self.instances()?.is_first() {
+            callbacks.retain(|callback| !(&**callback as &dyn Any).is::<ModelCheckpoint>());
+        }
         // Checkpoints go last, so that they hold what the others have decided.
         callbacks.sort_by_key(|callback| {
             (callback.is_monitor(), (&**callback as &dyn Any).is::<ModelCheckpoint>())

@@ -13,6 +13,10 @@ use crate::data::loader::Loader;
 use crate::optim::Optimizers;
 use crate::{Error, Result, json};
 
+/// Keys of the `data` section that say where data is and how it is loaded, but not what it is.
+pub(super) const LOCAL_DATA_KEYS: [&str; 7] =
+    ["dir", "file", "captions", "download", "mirror", "workers", "mode"];
+
 /// What makes a run the run that it is. Limits, threads, logging and the layout over replicas do
 /// not.
 pub(super) struct Description {
@@ -39,14 +43,12 @@ impl TrainerBuilder {
         }
         let mut data = self.data.clone().unwrap_or_default();
         if let Some(data) = data.as_object_mut() {
-            data.retain(|key, _| {
-                !["dir", "download", "mirror", "workers", "mode"].contains(&key.as_str())
-            });
+            data.retain(|key, _| !LOCAL_DATA_KEYS.contains(&key.as_str()));
         }
         let recipe = json!({
             "module": module,
             "optimizers": json::to_value(optimizers)?,
-            "micro batches per update": self.strategy.batching()?.batches_per_update(),
+            "micro batches per update": self.batching()?.batches_per_update(),
             "trainer": { "gradient_clip_val": self.trainer.gradient_clip_val, "precision": self.trainer.precision },
             "strategy": { "reduction": self.strategy.options().reduction },
             "weights": self.weights.as_ref().map(|path| path.to_string_lossy()),
@@ -70,13 +72,27 @@ impl TrainerBuilder {
         &self,
         objection: impl Fn(&Header) -> Option<String>,
     ) -> Result<Option<Checkpoint>> {
-        let newest = || search::newest(&self.checkpoint_folders(), objection);
-        match &self.resume {
-            None => Ok(None),
-            Some(Resume::Path(path)) => Checkpoint::read(path).map(Some),
-            Some(Resume::Last) => newest(),
-            Some(Resume::Best) => newest()?.map(best_of_run).transpose(),
+        let (newest, instances) =
+            (|| search::newest(&self.checkpoint_folders(), objection), self.instances()?);
+        let found = match &self.resume {
+            None => return Ok(None),
+            _ if !instances.is_first() => None,
+            Some(Resume::Path(path)) => Some(Checkpoint::read(path)?),
+            Some(Resume::Last) => newest()?,
+            Some(Resume::Best) => newest()?.map(best_of_run).transpose()?,
+        };
+        if instances.count() == 1 {
+            return Ok(found);
         }
+        // Only the first rank reads it, so the others need no shared disk.
+        let (about, tensors) =
+            found.map(|Checkpoint { path, header, tensors }| ((path, header), tensors)).unzip();
+        let Some((path, header)) = instances.from_first(|| Ok(about))? else { return Ok(None) };
+        Ok(Some(Checkpoint {
+            path,
+            header,
+            tensors: instances.tensors_from_first(tensors.unwrap_or_default())?,
+        }))
     }
 
     pub(super) fn checkpoint_to_resume(&self, run: &Description) -> Result<Option<Checkpoint>> {

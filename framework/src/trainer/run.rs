@@ -15,7 +15,7 @@ use crate::metrics::Metrics;
 use crate::nn::{Gradients, ParamStore, Parameter};
 use crate::optim::updater::Updater;
 use crate::step::check_name;
-use crate::strategy::{MemoryPlan, Outputs};
+use crate::strategy::{Instances, MemoryPlan, Outputs};
 use crate::{Error, Result};
 
 /// What the Trainer is doing.
@@ -29,7 +29,18 @@ pub(super) enum Activity {
     Evaluating,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub(super) enum Stop {
     #[default]
     No,
@@ -78,6 +89,7 @@ pub struct Run {
     pub(super) has_validation: bool,
     pub(super) started: Instant,
     pub(super) training_time: Duration,
+    pub(super) instances: Instances,
     pub(super) compiled: Option<(MemoryPlan, Duration)>,
     /// Whether replicas have parameters of their own.
     pub(super) has_copies: bool,
@@ -109,6 +121,7 @@ impl Run {
             has_validation: false,
             started: Instant::now(),
             training_time: Duration::ZERO,
+            instances: Instances::default(),
             compiled: None,
             has_copies: store.parameters().first().is_some_and(|first| first.copies().len() > 1),
             may_have_changed_weights: true.into(),
@@ -202,6 +215,11 @@ impl Run {
     /// Whose turn it is, among several optimizers.
     pub fn optimizer_idx(&self) -> usize {
         self.update.optimizer_idx
+    }
+
+    /// The processes of the job. Hooks run on each of them, but only the first has a folder and loggers.
+    pub fn instances(&self) -> &Instances {
+        &self.instances
     }
 
     /// The run's folder, unless nothing is written.
@@ -318,6 +336,10 @@ impl Run {
     /// Has `fit` save a checkpoint as soon as it is between updates and all hooks have run.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) {
         self.save(path.as_ref(), false);
+    }
+
+    pub(super) fn has_saves(&self) -> bool {
+        !self.requests.saves.is_empty() || !self.obsolete_checkpoints.is_empty()
     }
 
     pub(crate) fn save(&mut self, path: &Path, weights_only: bool) {

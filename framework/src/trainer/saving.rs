@@ -37,7 +37,17 @@ impl Session {
 impl Fit<'_> {
     /// Old files go only after the new ones are safely written, and only if they are this run's.
     pub fn save_requested(&mut self) -> Result<()> {
-        for (path, weights_only) in std::mem::take(&mut self.session.run.requests.saves) {
+        let (instances, saves) = (
+            self.session.replicas.instances.clone(),
+            std::mem::take(&mut self.session.run.requests.saves),
+        );
+        if !instances.is_first() {
+            // They hold shards and buffers of what the first one writes.
+            return (0..instances.from_first(|| Ok(0usize))?)
+                .try_for_each(|_| self.snapshot().map(drop));
+        }
+        instances.from_first(|| Ok(saves.len()))?;
+        for (path, weights_only) in saves {
             let (mut header, mut tensors) = self.snapshot()?;
             if weights_only {
                 header.training = None;
@@ -75,14 +85,17 @@ impl Fit<'_> {
             callbacks.insert(key, state.value);
         }
         put_group(&mut tensors, WEIGHTS, weights);
-        for replica in 1..session.batching.replicas {
+        let (instances, mut own) = (&session.replicas.instances, Tensors::new());
+        let first = instances.rank() * session.batching.replicas;
+        for replica in usize::from(instances.is_first())..session.batching.replicas {
             let buffers = run
                 .store
                 .buffers(replica)
                 .into_iter()
                 .map(|(name, buffer)| (name, buffer.detach()));
-            put_group(&mut tensors, &format!("buffers/{replica}"), buffers);
+            put_group(&mut own, &format!("buffers/{}", first + replica), buffers);
         }
+        tensors.extend(instances.gather_tensors(own)?.into_iter().flatten());
         let mut optimizers = Vec::new();
         for (index, updater) in run.updaters.iter().enumerate() {
             let (state, moments) = updater.save()?;
@@ -151,13 +164,17 @@ impl Fit<'_> {
         }
         let (run, replicas) = (&mut self.session.run, self.session.batching.replicas);
         set_all(run.store.named_tensors(), &weights)?;
-        let mut buffers: Vec<_> = (1..=replicas)
+        let (first, all) = (run.instances.rank() * replicas, run.instances.count() * replicas);
+        let mut buffers: Vec<_> = (0..=all)
             .map(|replica| take_group(&mut tensors, &format!("buffers/{replica}")))
             .collect();
         let is_same_count = buffers.pop().is_some_and(|beyond| beyond.is_empty())
-            && buffers.iter().all(|own| !own.is_empty());
-        for (replica, own) in (1..).zip(&buffers) {
-            set_all(run.store.buffers(replica), if is_same_count { own } else { &weights })?;
+            && buffers[1..].iter().all(|own| !own.is_empty());
+        for (replica, own) in buffers[first..][..replicas].iter().enumerate() {
+            set_all(
+                run.store.buffers(replica),
+                if is_same_count && !own.is_empty() { own } else { &weights },
+            )?;
         }
         for (index, (updater, state)) in
             run.updaters.iter_mut().zip(&training.optimizers).enumerate()
@@ -175,11 +192,11 @@ impl Fit<'_> {
     }
 }
 
-fn set_all(targets: Vec<(String, Var)>, saved: &Tensors) -> Result<()> {
+pub(super) fn set_all(targets: Vec<(String, Var)>, saved: &Tensors) -> Result<()> {
     for (name, target) in targets {
         match saved.get(&name) {
             Some(values) if values.dims() == target.dims() => {
-                target.set(&values.to_dtype(target.dtype())?)?
+                target.set(&values.to_dtype(target.dtype())?.to_device(target.device())?)?
             }
             other => {
                 return Err(Error::other(format!(

@@ -1,7 +1,9 @@
 //! What every kind of run has: the model at work, its callbacks, and the reporting.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use candle_core::Device;
 use serde_json::Value;
 
 use super::bar::Bar;
@@ -19,7 +21,7 @@ use crate::loggers::RunInfo;
 use crate::module::{AnyModule, Stage};
 use crate::nn::Rng;
 use crate::step::Place;
-use crate::strategy::{Batching, Executor, Options, Task};
+use crate::strategy::{Batching, Executor, Instances, Options, Task};
 use crate::{Callback, Error, LightningModule, Model, Result, console};
 
 pub(super) struct Session {
@@ -42,7 +44,11 @@ pub(super) struct Replicas {
     pub modules: Vec<Arc<dyn AnyModule>>,
     pub seed: u64,
     inference_seed: u64,
+    inference_replicas: usize,
     pub numerics: Numerics,
+    pub instances: Instances,
+    /// For each module.
+    devices: Vec<Device>,
 }
 
 impl Replicas {
@@ -53,24 +59,55 @@ impl Replicas {
         hparams: Option<&M::Config>,
         seed: u64,
     ) -> Result<Self> {
-        let (options, mut modules) =
-            (config.strategy.options(), vec![model.module.clone() as Arc<dyn AnyModule>]);
+        let (instances, mut devices) = (config.instances()?, vec![model.store.device().clone()]);
+        let mut modules = vec![model.module.clone() as Arc<dyn AnyModule>];
         if let Some(hparams) = hparams {
-            for _ in 1..config.strategy.batching()?.replicas {
-                let new = |vb| catch(|| M::new(hparams, vb));
-                modules.push(Arc::new(if options.own_parameters {
-                    model.store.build_unshared(new)
+            for replica in 1..config.batching()?.replicas {
+                let (new, device) =
+                    (|vb| catch(|| M::new(hparams, vb)), config.device(&instances, replica)?);
+                modules.push(Arc::new(if config.has_own_parameters()? {
+                    model.store.build_unshared(&device, new)
                 } else {
                     model.store.build(new)
                 }?));
+                devices.push(device);
             }
         }
+        let inference_seed = config.strategy.options().inference.seed.unwrap_or(seed);
         Ok(Self {
             modules,
             seed,
-            inference_seed: options.inference.seed.unwrap_or(seed),
+            inference_seed,
+            inference_replicas: config.inference_batching()?.replicas,
             numerics: Numerics::new(config)?,
+            instances,
+            devices,
         })
+    }
+
+    /// Moves a batch to the device of a replica of this process.
+    pub fn deliver(&self, mut batch: Box<dyn Batch>, replica: usize) -> Result<Arc<dyn Batch>> {
+        let device = &self.devices[replica];
+        if !device.is_cpu() {
+            batch
+                .tensors_mut()
+                .into_iter()
+                .try_for_each(|tensor| tensor.to_device(device).map(|moved| *tensor = moved))?;
+        }
+        Ok(batch.into())
+    }
+
+    /// Those of the micro batches with these `numbers` that are this instance's, with their replicas
+    /// counted over all instances.
+    pub fn own_batches(
+        &self,
+        numbers: Range<usize>,
+        replicas_each: usize,
+    ) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (rank, all) = (self.instances.rank(), replicas_each * self.instances.count());
+        numbers
+            .map(move |number| (number, number % all))
+            .filter(move |(_, replica)| replica / replicas_each == rank)
     }
 
     /// `position` is the micro batch's within its update. Evaluation uses the first replica's
@@ -82,9 +119,11 @@ impl Replicas {
         (place, position): (Place, usize),
         batch: Arc<dyn Batch>,
     ) -> Task {
+        let replica = place.replica
+            % if stage == Stage::Train { self.modules.len() } else { self.inference_replicas };
         let (module, seed, purpose, key) = match stage {
             Stage::Train => (
-                place.replica,
+                replica,
                 self.seed,
                 "train",
                 [place.global_step, position | place.optimizer_idx << 32],
@@ -100,6 +139,7 @@ impl Replicas {
             batch,
             stage,
             place,
+            replica,
             rng: rng(purpose),
             precision,
             scheduler: None,
@@ -114,13 +154,14 @@ impl Session {
         replicas: Replicas,
         target: Target,
     ) -> Result<Self> {
+        run.instances = replicas.instances.clone();
         Ok(Self {
             callbacks: config.run_callbacks()?,
             executor: compile::start(config, &mut run, &replicas, target)?,
             inference_batching: config.inference_batching()?,
             options: config.strategy.options(),
-            batching: config.strategy.batching()?,
-            bar: Bar::new(config.trainer.enable_progress_bar),
+            batching: config.batching()?,
+            bar: Bar::new(config.trainer.enable_progress_bar && replicas.instances.is_first()),
             profiler: Profiler::new(config.trainer.profiler),
             run,
             replicas,

@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::compile::Target;
+use serde_json::{Value, json};
+
+use super::exchange::require_same;
 use super::fit::Fit;
 use super::folder::RunFolder;
 use super::plan::Plan;
+use super::resume::LOCAL_DATA_KEYS;
 use super::run::{Activity, Run};
 use super::saving::{self, Saver};
 use super::session::{Replicas, Session};
@@ -30,12 +34,10 @@ impl Trainer {
     ) -> Result<Fitted<M>> {
         let (config, settings) = (&self.config, &self.config.trainer);
         let signals = if settings.handle_signals { Signals::listen()? } else { Signals::default() };
-        let batching = config.strategy.batching()?;
+        let (batching, instances) = (config.batching()?, config.instances()?);
         let optimizers =
             config.optimizers.clone().unwrap_or_else(|| M::configure_optimizers(hparams));
-        self.check_outputs()?;
-
-        data.prepare_data()?;
+        self.prepare(data)?;
         let loader = data.train_dataloader()?;
         let mut train = settings.train_loader(loader.inner.clone(), batching)?;
         if config.strategy.options().training.synthetic_data {
@@ -49,19 +51,32 @@ impl Trainer {
             &optimizers,
             &train,
         )?;
+        require_same(&instances, || {
+            self.common_ground(&description.identity, &optimizers, &val_loaders)
+        })?;
+        train.share_among(&instances, batching.replicas)?;
         let checkpoint = config.checkpoint_to_resume(&description)?;
         let saved_seed = checkpoint
             .as_ref()
             .and_then(|checkpoint| checkpoint.header.identity["trainer"]["seed"].as_u64());
-        let seed = saved_seed.unwrap_or_else(|| self.draw_seed());
+        let seed = saved_seed.map_or_else(|| self.draw_seed(), Ok)?;
         description.identity["trainer"]["seed"] = seed.into();
         train.seed.get_or_insert(seed);
 
         let model = if checkpoint.is_some() {
-            Model::new(hparams, seed)
+            Model::build(hparams, config.new_store(seed)?)
         } else {
             self.initial_model::<M>(hparams, seed)
         }?;
+        require_same(&instances, || {
+            let shapes = model
+                .store
+                .named_tensors()
+                .into_iter()
+                .map(|(name, tensor)| (name, json!(format!("{:?}", tensor.dims()))));
+            let shapes: serde_json::Map<_, _> = shapes.collect();
+            Ok(json!({ "the number of tensors": shapes.len(), "shape": shapes }))
+        })?;
         let replicas = Replicas::build(config, &model, Some(hparams), seed)?;
         if settings.is_trial() && settings.check_gradients {
             check_first_batch::<M>(hparams, &optimizers, loader.clone())?;
@@ -94,6 +109,27 @@ impl Trainer {
         Ok(Fitted { model, report })
     }
 
+    /// What all ranks must agree on: everything but where their files are and how many threads they have.
+    fn common_ground(
+        &self,
+        identity: &Value,
+        optimizers: &Optimizers,
+        val_loaders: &[Loader],
+    ) -> Result<Value> {
+        let mut common = self
+            .config
+            .clone()
+            .root_dir("")
+            .threads(1)
+            .whole(&identity["model"], Some(optimizers))?;
+        if let Some(data) = common.get_mut("data").and_then(Value::as_object_mut) {
+            data.retain(|key, _| !LOCAL_DATA_KEYS.contains(&key.as_str()));
+        }
+        common["training data"] = identity["data"].clone();
+        common["validation samples"] = val_loaders.iter().map(Loader::samples).collect();
+        Ok(common)
+    }
+
     fn run_fit(
         &self,
         mut session: Session,
@@ -105,6 +141,7 @@ impl Trainer {
         let train =
             Feed::start(&train, session.run.progress.data_position(), batching.batches_per_call())?;
         if !settings.is_trial()
+            && session.run.instances.is_first()
             && (settings.enable_checkpointing || settings.profiler || !settings.loggers.is_empty())
         {
             self.open_folder(&mut session, &mut saver, checkpoint.as_ref())?;
@@ -170,7 +207,11 @@ pub(super) fn training_run(
     let shards =
         config.strategy.options().shard_state_from.map(|least| (replicas.modules.len(), least));
     let updater = |config| {
-        Updater::new(config, &run.parameters, replicas.numerics.storage(shards, replicas.seed))
+        Updater::new(
+            config,
+            &run.parameters,
+            replicas.numerics.storage(replicas.instances.clone(), shards, replicas.seed),
+        )
     };
     run.updaters = optimizers.0.iter().map(updater).collect::<Result<_>>()?;
     let kept: Vec<_> = run.updaters.iter().flat_map(Updater::state_names).collect();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::builder::Settings;
 use super::guards::Guards;
 use super::logs::Span;
+use super::progress::Progress;
 use super::run::Update;
 use super::session::Session;
 use super::values::NonFinite;
@@ -34,8 +35,8 @@ pub(super) struct Learner {
     pub epoch_metrics: Tally,
 }
 
-/// The micro batches of an update. They are loaded as the executor asks for them, and kept only if
-/// another optimizer needs them.
+/// This instance's micro batches of an update. They are loaded as the executor asks for them, and kept
+/// only if another optimizer needs them.
 struct Window<'a> {
     kept: Vec<Arc<dyn Batch>>,
     source: Option<Source<'a>>,
@@ -60,14 +61,9 @@ impl Learner {
         })
     }
 
-    /// Trains on `first` and on as many more as an update takes, counts the update and logs it.
-    pub fn update(
-        &mut self,
-        session: &mut Session,
-        first: Box<dyn Batch>,
-        source: Source,
-    ) -> Result<()> {
-        let mut window = Window { kept: vec![self.guards.admit(first)?], source: Some(source) };
+    /// Trains on as many micro batches as an update takes, counts the update and logs it.
+    pub fn update(&mut self, session: &mut Session, source: Source) -> Result<()> {
+        let mut window = Window { kept: Vec::new(), source: Some(source) };
         self.begin(session)?;
         let buffers = session.run.copy_buffers(if self.skips_non_finite {
             session.batching.replicas
@@ -79,6 +75,7 @@ impl Learner {
             session.run.update.optimizer_idx = optimizer_idx;
             session.run.align_copies()?;
             let mut outcomes = self.accumulate(session, &mut window)?;
+            session.merge_outcomes(&mut outcomes, false)?;
             let is_finite = self.step_optimizer(session, &outcomes)?;
             if !is_finite {
                 buffers.restore()?;
@@ -98,7 +95,9 @@ impl Learner {
                 outcomes.iter_mut().try_for_each(|outcome| outputs.add(iteration, outcome))?;
             }
             if optimizer_idx == 0 {
-                batches = outcomes.len();
+                batches = outcomes
+                    .last()
+                    .map_or(0, |last| last.batch_idx + 1 - session.run.progress.batches);
                 session.run.progress.samples +=
                     outcomes.iter().map(|outcome| outcome.samples).sum::<usize>();
             }
@@ -150,27 +149,27 @@ impl Learner {
         let (mut earlier, mut source) =
             (std::mem::take(&mut window.kept).into_iter(), window.source.take());
         let (is_wanted_again, mut failure) = (optimizer_idx + 1 < run.updaters.len(), None);
-        let mut load = || {
+        let mut load = |replica: usize| {
             let loaded = profiler.time("data wait", source.as_mut()?).transpose()?;
-            loaded
-                .and_then(|batch| self.guards.admit(batch))
-                .map_err(|error| failure = Some(error))
-                .ok()
+            let delivered = loaded.and_then(|batch| {
+                replicas.deliver(self.guards.admit(batch)?, replica % batching.replicas)
+            });
+            delivered.map_err(|error| failure = Some(error)).ok()
         };
-        let task = |position: usize| {
-            let batch = earlier.next().or_else(&mut load)?;
+        let Progress { epoch, global_step, batches: first, .. } = run.progress;
+        let task = |(batch_idx, replica): (usize, usize)| {
+            let batch = earlier.next().or_else(|| load(replica))?;
             window.kept.extend(is_wanted_again.then(|| batch.clone()));
-            let place = Place {
-                epoch: run.progress.epoch,
-                global_step: run.progress.global_step,
-                batch_idx: run.progress.batches + position,
-                optimizer_idx,
-                replica: position % batching.replicas,
-                ..Place::default()
-            };
-            Some(replicas.task(run, Stage::Train, (place, position), batch))
+            let place =
+                Place { epoch, global_step, batch_idx, optimizer_idx, replica, ..Place::default() };
+            Some(replicas.task(run, Stage::Train, (place, batch_idx - first), batch))
         };
-        let outcomes = executor.run(&mut (0..per_update).map_while(task).fuse());
+        let outcomes = executor.run(
+            &mut replicas
+                .own_batches(first..first + per_update, batching.replicas)
+                .map_while(task)
+                .fuse(),
+        );
         resting.iter().for_each(|parameter| parameter.set_trainable(true));
         let outcomes = failure.map_or(outcomes, Err)?;
         profiler.add_steps(&outcomes, true);
@@ -189,12 +188,12 @@ impl Learner {
 
         let count =
             if session.options.reduction == Reduction::Sum { losses().count() as f64 } else { 1. };
-        let mut norm = session.reduce_gradients(count / weight);
+        let mut norm = session.reduce_gradients(count / weight)?;
         if loss.is_finite() && session.has_overflowed(outcomes, norm)? {
             return Ok(true);
         }
         if loss.is_finite() && norm.is_finite() {
-            self.guards.check_first_update(&session.run, &mut session.executor.gradients()[0])?;
+            self.guards.check_first_update(&session.run, &session.executor.gradients()[0])?;
             norm = session.lend_gradients()?.unwrap_or(norm);
         }
         let gradients = &mut session.executor.gradients()[0];
@@ -205,7 +204,7 @@ impl Learner {
                 .map(|()| false);
         }
         if let Some((algorithm, limit)) = self.clipping {
-            session.profiler.time("clipping", || clip(gradients, algorithm, limit, norm));
+            session.profiler.time("clipping", || clip(gradients, algorithm, limit, norm))?;
         }
         session.apply_gradients()?;
         session.fire(Hook::on_after_optimizer_step).map(|()| true)
@@ -214,14 +213,15 @@ impl Learner {
 
 impl Session {
     /// Leaves `scale` · Σ wᵢ·gᵢ in the first set of gradients, and returns its norm.
-    fn reduce_gradients(&mut self, scale: f64) -> f64 {
+    fn reduce_gradients(&mut self, scale: f64) -> Result<f64> {
         let (gradients, count) = (self.executor.gradients(), self.run.parameters.len());
         let factors: Vec<_> = gradients.iter().map(|gradients| scale * gradients.worth()).collect();
         let step = if self.options.reduces_separately { 1 } else { count };
         let squares = (0..count).step_by(step).map(|first| {
             self.profiler.time("reduction", || reduce(gradients, &factors, first..first + step))
         });
-        squares.sum::<f64>().sqrt()
+        let squares = squares.sum::<Result<f64>>()?;
+        Ok(if self.batching.instances > 1 { self.sum_over_instances()? } else { squares }.sqrt())
     }
 
     /// Moves an automatic loss scale, and counts the update as skipped if its gradients overflowed f16.
@@ -233,7 +233,8 @@ impl Session {
         let sizes = outcomes
             .iter()
             .fold(GradientSizes::default(), |sum, outcome| sum + outcome.gradient_sizes);
-        let next = numerics.next_loss_scale(scale, sizes, has_overflowed);
+        let next =
+            numerics.next_loss_scale((scale, run.progress.global_step), sizes, has_overflowed);
         if let Some(next) = next {
             run.progress.loss_scales.insert(optimizer, next);
             run.log(
@@ -263,14 +264,20 @@ impl Session {
         let (update, summed) = (&mut self.run.update, &mut self.executor.gradients()[..1]);
         summed[0] = update.gradients.take().unwrap_or_default();
         let all = 0..self.run.parameters.len();
-        result.map(|()| update.have_gradients_been_lent.then(|| reduce(summed, &[1.], all).sqrt()))
+        result?;
+        update
+            .have_gradients_been_lent
+            .then(|| reduce(summed, &[1.], all).map(f64::sqrt))
+            .transpose()
     }
 
     fn apply_gradients(&mut self) -> Result<()> {
         self.run.align_copies()?;
-        let Self { run, executor, profiler, options, .. } = self;
+        let Self { run, executor, profiler, .. } = self;
         let (groups, gradients) = (executor.update_groups(), executor.gradients());
-        if let (true, [first, others @ ..]) = (options.own_parameters, &mut *gradients) {
+        if let (true, [first, others @ ..]) =
+            (run.has_copies && !gradients[0].is_on_device(), &mut *gradients)
+        {
             profiler
                 .time("reduction", || others.iter_mut().for_each(|other| other.copy_from(first)));
         }

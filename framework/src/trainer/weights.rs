@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use candle_core::{Tensor, Var};
+use candle_core::{DType, Tensor, Var};
 
 use super::fit::Fit;
 use super::run::Run;
@@ -10,8 +10,8 @@ use super::session::Session;
 use crate::Result;
 use crate::data::loader::{Feed, Position};
 use crate::module::Stage;
-use crate::nn::precision::{Half, Rounding};
-use crate::nn::{self, context};
+use crate::nn::context;
+use crate::nn::precision::Half;
 use crate::step::Place;
 
 /// Buffers, and their values at some time.
@@ -36,7 +36,9 @@ impl Run {
     pub(super) fn align_copies(&mut self) -> Result<()> {
         if self.has_copies && self.may_have_changed_weights.swap(false, Ordering::Relaxed) {
             for parameter in &self.parameters {
-                parameter.copies()[1..].iter().try_for_each(|copy| copy.set(parameter.tensor()))?;
+                parameter.copies()[1..].iter().try_for_each(|copy| {
+                    copy.set(&parameter.tensor().detach().to_device(copy.device())?)
+                })?;
             }
         }
         Ok(())
@@ -45,9 +47,8 @@ impl Run {
     /// Before the first update in a precision whose weights have 16 bits.
     pub(super) fn round_weights(&self, format: Half) -> Result<()> {
         for parameter in self.store().parameters() {
-            nn::with_slices_mut(&[parameter.tensor()], |mut weights| {
-                Rounding { format, key: None }.apply(weights[0])
-            })?;
+            let weights = parameter.tensor();
+            weights.set(&weights.detach().to_dtype(format.dtype())?.to_dtype(DType::F32)?)?;
         }
         Ok(())
     }
@@ -65,7 +66,8 @@ impl Fit<'_> {
         for (batch_idx, batch) in std::iter::from_fn(|| feed.next_in(epoch).transpose()).enumerate()
         {
             let place = Place { epoch, global_step, batch_idx, ..Place::default() };
-            let task = replicas.task(run, Stage::Train, (place, batch_idx), batch?.into());
+            let task =
+                replicas.task(run, Stage::Train, (place, batch_idx), replicas.deliver(batch?, 0)?);
             context::with_batch_norm_momentum(1. / (batch_idx + 1) as f64, || task.run_forward())?;
         }
         Ok(())

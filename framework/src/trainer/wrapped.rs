@@ -1,7 +1,5 @@
 //! A loop of the user's own, as in PopTorch.
 
-use std::sync::Arc;
-
 use serde_json::Value;
 
 use super::builder::TrainerBuilder;
@@ -16,11 +14,14 @@ use crate::module::Stage;
 use crate::nn::parallel::ThreadPool;
 use crate::optim::Optimizers;
 use crate::step::Place;
-use crate::strategy::{Collector, MemoryPlan, OutputMode, Outputs, Strategy};
+use crate::strategy::{Batching, Collector, MemoryPlan, OutputMode, Outputs, Strategy};
 use crate::{Error, LightningModule, Model, Result, ensure_config, json};
 
 /// The settings that mean something without the Trainer's loop.
-const SETTINGS: [&str; 16] = [
+const SETTINGS: [&str; 19] = [
+    "trainer.accelerator",
+    "trainer.devices",
+    "trainer.instance_timeout",
     "strategy",
     "weights",
     "trainer.seed",
@@ -58,7 +59,7 @@ const SETTINGS: [&str; 16] = [
 /// ```
 pub struct Wrapped<M> {
     model: Model<M>,
-    config: TrainerBuilder,
+    trainer: Trainer,
     optimizers: Optimizers,
     replicas: Replicas,
     pool: ThreadPool,
@@ -91,7 +92,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
             .enable_model_summary(false)
             .enable_progress_bar(false)
             .build()?;
-        let seed = trainer.draw_seed();
+        let seed = trainer.draw_seed()?;
         let model = trainer.initial_model::<M>(hparams, seed)?;
         Ok(Self {
             replicas: Replicas::build(&trainer.config, &model, Some(hparams), seed)?,
@@ -101,7 +102,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
                 .clone()
                 .unwrap_or_else(|| M::configure_optimizers(hparams)),
             pool: trainer.thread_pool()?,
-            config: trainer.config,
+            trainer,
             model,
             training: None,
             inference: None,
@@ -113,17 +114,22 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
     /// the plan of a strategy that makes one. The weights stay as they are.
     pub fn compile(&mut self, largest: &M::Batch) -> Result<Option<&MemoryPlan>> {
         if self.training.is_none() {
-            let batches = split(largest, self.config.strategy.batching()?.batches_per_call())?;
+            let batches =
+                split(largest, self.trainer.config.strategy.batching()?.batches_per_call())?;
             let run = start::training_run(
-                &self.config,
+                &self.trainer.config,
                 &self.model.store,
                 (&self.optimizers, &self.replicas),
             )?;
             self.replicas.numerics.weights.map_or(Ok(()), |format| run.round_weights(format))?;
             let session = self.start(run, Stage::Train, &batches[0])?;
             let mode = session.options.training.output_mode.unwrap_or(OutputMode::Final);
-            let learner =
-                Learner::new(&self.config.trainer, &session, batches[0].size().max(1), Some(mode))?;
+            let learner = Learner::new(
+                &self.trainer.config.trainer,
+                &session,
+                batches[0].size().max(1),
+                Some(mode),
+            )?;
             self.training = Some((session, learner));
         }
         Ok(self.training.as_ref().and_then(|(session, _)| session.executor.plan()))
@@ -135,7 +141,9 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
             model: format!("{:?}", self.model),
             largest_batch: &|| Ok(Box::new(batch.clone())),
         };
-        self.pool.enter(|| Session::new(&self.config, run, self.replicas.clone(), target))
+        self.trainer.on_threads(&self.pool, || {
+            Session::new(&self.trainer.config, run, self.replicas.clone(), target)
+        })
     }
 
     /// Makes the D updates of one call. The outputs are `loss`, and any that the step adds.
@@ -144,14 +152,14 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
         let (session, learner) = self.training.as_mut().expect("it has been compiled");
         let mut batches = micro_batches(
             host_batch,
-            session.batching.batches_per_call(),
+            session.batching.batches_per_call() / session.batching.instances,
             session.options.training.synthetic_data,
         )?;
         session.run.updaters.iter_mut().for_each(|updater| updater.set_lr(self.lr));
         session.run.progress.call_steps_left = 0;
-        let result = self.pool.enter(|| {
-            while let Some(first) = batches.next() {
-                learner.update(session, first, &mut || Ok(batches.next()))?;
+        let result = self.trainer.on_threads(&self.pool, || {
+            for _ in 0..session.batching.device_iterations {
+                learner.update(session, &mut || Ok(batches.next()))?;
                 session.conclude_update()?;
             }
             Ok(())
@@ -162,7 +170,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
 
     /// Runs `predict_step` on one call's batches. The outputs are `predictions`, and any that the step adds.
     pub fn infer(&mut self, host_batch: &M::Batch) -> Result<Outputs> {
-        let batching = self.config.inference_batching()?;
+        let batching = Batching { instances: 1, ..self.trainer.config.inference_batching()? };
         if self.inference.is_none() {
             let run = Run::new(Activity::Evaluating, &self.model.store);
             self.inference = Some(self.start(
@@ -178,14 +186,19 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
             batching.batches_per_call(),
             options.inference.synthetic_data,
         )?;
-        let mut tasks = batches.enumerate().map(|(batch_idx, batch)| {
+        let batches =
+            batches.map(|batch| replicas.deliver(batch, 0)).collect::<Result<Vec<_>>>()?;
+        let mut tasks = batches.into_iter().enumerate().map(|(batch_idx, batch)| {
             let place =
                 Place { batch_idx, replica: batch_idx % batching.replicas, ..Place::default() };
-            replicas.task(run, Stage::Predict, (place, 0), Arc::from(batch))
+            replicas.task(run, Stage::Predict, (place, 0), batch)
         });
         let mut outputs = Collector::new(options.inference.output_mode.unwrap_or(OutputMode::All));
-        for (index, mut outcome) in
-            self.pool.enter(|| executor.run(&mut tasks))?.into_iter().enumerate()
+        for (index, mut outcome) in self
+            .trainer
+            .on_threads(&self.pool, || executor.run(&mut tasks))?
+            .into_iter()
+            .enumerate()
         {
             outputs.add(index / batching.replicas, &mut outcome)?;
         }

@@ -20,7 +20,7 @@ impl Ipu {
             placed == ipus,
             "strategy.stages uses {placed} IPUs, but strategy.ipus_per_replica is {ipus}"
         );
-        self.check_ipu_count("strategy", self.replicas, self.auto_round_num_ipus)?;
+        self.check_ipu_count("strategy", self.local_replicas(), self.auto_round_num_ipus)?;
         self.check_ipu_count(
             "strategy.inference",
             self.inference_replicas(),
@@ -130,7 +130,7 @@ impl Ipu {
     }
 
     pub(super) fn warn_of_idle_ipus(&self) {
-        let used = self.ipus() * self.replicas;
+        let used = self.ipus() * self.local_replicas();
         if !used.is_power_of_two() {
             let reserved = used.next_power_of_two();
             console::warn(format_args!(

@@ -33,12 +33,12 @@ impl Emulator {
                 is_traced: setup.is_profiling,
             })
         };
-        let lanes = Lanes::new(ipu.replicas, ipu.ipus());
+        let lanes = Lanes::new(ipu.local_replicas(), ipu.ipus());
         let is_serial = ipu.update_schedule == UpdateSchedule::Serial && ipu.ipus() > 1;
         Ok(Self {
             training: (lanes, route(true)),
             inference: (Lanes::new(ipu.inference_replicas(), ipu.ipus()), route(false)),
-            gradients: lanes.new_gradients(ipu.replicas, setup)?,
+            gradients: lanes.new_gradients(ipu.local_replicas(), setup)?,
             plan: memory,
             update_groups: is_serial.then(|| placement.ipu_of_parameter.into()),
         })

@@ -33,7 +33,7 @@ pub(super) fn plan(
     {
         let (len, device) = (parameter.tensor().elem_count(), &mut devices[own]);
         let shards = if ipu.shard_optimizer_state && len >= ipu.min_shard_elements {
-            ipu.replicas
+            ipu.local_replicas() * setup.instances
         } else {
             1
         };

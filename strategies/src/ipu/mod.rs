@@ -9,11 +9,12 @@ mod pipeline;
 mod placement;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use candle_lightning::strategy::{
-    Batching, Executor, Mean, Options, OutputMode, Reduction, Setup, Strategy,
+    Batching, Executor, Instances, Mean, Options, OutputMode, Reduction, Setup, Strategy,
 };
-use candle_lightning::{Result, settings};
+use candle_lightning::{Result, ensure_config, settings};
 pub use options::{AutoStage, Execution, Inference, PerIpu, Stage, UpdateSchedule};
 
 use crate::sharding::MIN_SHARD_ELEMENTS;
@@ -24,8 +25,8 @@ settings! {
     /// It reproduces their semantics and numerics, and says nothing of an IPU's speed.
     #[must_use]
     pub struct Ipu {
-        /// The copies of the model.
-        replicas: usize = 1,
+        /// The copies of the model in this process; by default as many as `trainer.devices` has room for, or 1.
+        replicas: Option<usize> => usize = None,
         /// The micro batches that each replica takes in an update.
         gradient_accumulation: usize = 1,
         /// The updates in a call. Unless [strict](Self::strict), it does not change the results.
@@ -99,8 +100,12 @@ impl Ipu {
         self.ipus_per_replica.or(placed).unwrap_or(1)
     }
 
+    fn local_replicas(&self) -> usize {
+        self.replicas.unwrap_or(1)
+    }
+
     fn inference_replicas(&self) -> usize {
-        self.inference.replicas.unwrap_or(self.replicas)
+        self.inference.replicas.unwrap_or(self.local_replicas())
     }
 
     fn is_pipelined(&self, is_training: bool) -> bool {
@@ -133,8 +138,22 @@ impl Ipu {
 impl Strategy for Ipu {
     fn batching(&self) -> Result<Batching> {
         self.check()?;
-        Batching::new(self.gradient_accumulation, self.replicas)?
+        Batching::new(self.gradient_accumulation, self.local_replicas())?
             .with_calls(self.device_iterations, self.strict)
+    }
+
+    fn use_devices(&mut self, devices: Option<usize>) -> Result<()> {
+        let (each, devices) = (self.ipus().max(1), devices.filter(|_| self.replicas.is_none()));
+        ensure_config!(
+            devices.is_none_or(|devices| devices.is_multiple_of(each)),
+            "trainer.devices must be a multiple of the {each} IPUs of a replica"
+        );
+        self.replicas.get_or_insert(devices.map_or(1, |devices| devices / each));
+        Ok(())
+    }
+
+    fn connect(&self, timeout: Duration) -> Result<Instances> {
+        crate::connect(timeout)
     }
 
     fn options(&self) -> Options {
@@ -164,6 +183,10 @@ impl Strategy for Ipu {
     }
 
     fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
+        ensure_config!(
+            setup.is_on_cpu || self.ipus() == 1,
+            "the stages of a replica cannot be placed on several GPUs; use one IPU for each replica, or the CPU"
+        );
         self.warn_of_idle_ipus();
         let compiled = cache::read_or_compile(self, setup, || {
             let passes = setup.survey()?;

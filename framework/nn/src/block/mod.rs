@@ -22,7 +22,7 @@ use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use candle_core::{DType, Module, ModuleT, Result, Tensor};
+use candle_core::{DType, Device, Module, ModuleT, Result, Tensor};
 pub use recompute::is_recomputing;
 pub use survey::{Visit, survey};
 
@@ -148,8 +148,13 @@ fn run_scheduled(
     Ok(outputs)
 }
 
+/// Gates and recomputed blocks are nodes of our own, which hold f32 on the CPU.
+fn on_host(x: &Tensor) -> Result<Tensor> {
+    x.to_dtype(DType::F32)?.to_device(&Device::Cpu)
+}
+
 fn through_f32(x: &Tensor, f: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    f(&x.to_dtype(DType::F32)?)?.to_dtype(x.dtype())
+    f(&on_host(x)?)?.to_device(x.device())?.to_dtype(x.dtype())
 }
 
 impl<L> Clone for Block<L> {

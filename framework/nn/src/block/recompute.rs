@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::sync::{Arc, LazyLock};
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{Device, Result, Tensor, Var};
 use parking_lot::Mutex;
 
-use super::{Forward, through_f32};
+use super::{Forward, on_host, through_f32};
 use crate::autograd::{self, record};
 use crate::context::{self, scoped};
 use crate::data::Data;
@@ -76,9 +76,8 @@ pub(super) fn run(inputs: &[Tensor], forward: Forward) -> Result<Vec<Tensor>> {
     if !outputs.iter().any(autograd::needs_gradient) {
         return Ok(outputs);
     }
-    let widened = inputs
-        .iter()
-        .map(|x| if autograd::needs_gradient(x) { x.to_dtype(DType::F32) } else { Ok(x.clone()) });
+    let widened =
+        inputs.iter().map(|x| if autograd::needs_gradient(x) { on_host(x) } else { Ok(x.clone()) });
     let widened = widened.collect::<Result<Vec<_>>>()?;
     let parents: Vec<_> = widened.iter().chain([ANCHOR.as_tensor()]).collect();
     let received = slots(outputs.len());
@@ -113,7 +112,7 @@ impl Replay {
             scoped(&IS_RECOMPUTING, true, || context::with_rng(self.rng.clone(), forward))?;
         let outputs = outputs
             .into_iter()
-            .map(|y| if y.track_op() { y.to_dtype(DType::F32) } else { Ok(y) })
+            .map(|y| if y.track_op() { on_host(&y) } else { Ok(y) })
             .collect::<Result<Vec<_>>>()?;
 
         let received = received.clone();

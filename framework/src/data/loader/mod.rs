@@ -15,6 +15,7 @@ use super::stream::{Pass, Pending};
 use super::{Batch, Collate, Dataset, Stream};
 use crate::error::catch;
 use crate::nn::Rng;
+use crate::strategy::Instances;
 use crate::{Error, Result, check_count, ensure_config};
 pub use feed::{Batches, LoaderState};
 pub(crate) use feed::{Feed, Position};
@@ -69,6 +70,8 @@ pub(crate) struct Loader {
     mode: Mode,
     /// Rank and number of ranks.
     shard: (usize, usize),
+    /// The batches in a row that each rank takes.
+    shard_run: usize,
     pub batch_size: usize,
     pub order: Order,
     pub drop_last: bool,
@@ -112,6 +115,18 @@ impl Loader {
             "a loader's rank must be below the number of ranks, got {rank} of {ranks}"
         );
         self.order.validate(self.samples())
+    }
+
+    /// Keeps the batches that go to this instance's `replicas`.
+    pub fn share_among(&mut self, instances: &Instances, replicas: usize) -> Result<()> {
+        if instances.count() > 1 {
+            ensure_config!(
+                self.shard == (0, 1),
+                "the Trainer divides the data among the ranks, so leave out the loader's `shard`"
+            );
+            (self.shard, self.shard_run) = ((instances.rank(), instances.count()), replicas);
+        }
+        Ok(())
     }
 
     /// The first samples as a batch, loaded on this thread.
@@ -249,6 +264,7 @@ impl<B: Batch> DataLoader<B> {
             workers: 1,
             mode: Mode::default(),
             shard: (0, 1),
+            shard_run: 1,
             batch_size,
             order: Order::Sequential,
             drop_last: false,

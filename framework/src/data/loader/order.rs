@@ -105,7 +105,8 @@ impl Loader {
     pub(super) fn plan_epoch(&self, epoch: usize, first: usize) -> Pass<Numbered> {
         let (seed, (rank, ranks), size) = (self.seed.unwrap_or(0), self.shard, self.batch_size);
         let rng = move |purpose, at: usize| Rng::keyed(seed, purpose, [epoch as u64, at as u64]);
-        let is_wanted = move |number: usize| number >= first && number % ranks == rank;
+        let run = self.shard_run;
+        let is_wanted = move |number: usize| number >= first && number / run % ranks == rank;
         let samples = match &self.source {
             Source::Indexed { len, .. } => *len,
             Source::Stream(open) => {
