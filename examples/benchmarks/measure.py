@@ -1,9 +1,11 @@
 """What the side-by-side benchmarks share: running a program, taking turns, and printing a table."""
 
+import math
 import os
 import pty
 import statistics
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -13,6 +15,13 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
+# A child's peak memory starts at its parent's, so a small process stands between it and this one.
+REPORT_PEAK = """
+import os, sys
+_, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print("", usage.ru_maxrss, end="")
+sys.exit(status != 0)
+"""
 
 
 @dataclass(frozen=True)
@@ -21,9 +30,9 @@ class Result:
     peak_mib: float
 
 
-def build() -> Path:
+def build(*flags: str) -> Path:
     """Builds the programs, and returns their folder."""
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    subprocess.run(["cargo", "build", "--release", "--quiet", *flags], cwd=ROOT, check=True)
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 
 
@@ -41,15 +50,21 @@ def run(command: Sequence[object]) -> tuple[str, float]:
     watcher.start()
     with tempfile.TemporaryFile("w+") as output:
         words = [str(word) for word in command]
-        process = subprocess.Popen(words, stdout=output, stderr=terminal, env=os.environ | {"TERM": "xterm"})
-        _, status, usage = os.wait4(process.pid, 0)
+        process = subprocess.Popen(
+            [sys.executable, "-S", "-c", REPORT_PEAK, *words],
+            stdout=output,
+            stderr=terminal,
+            env=os.environ | {"TERM": "xterm"},
+        )
+        status = process.wait()
         os.close(terminal)
         watcher.join()
         os.close(screen)
         if status != 0:
             raise SystemExit(f"{words} failed:\n{shown[-2000:].decode(errors='replace')}")
         output.seek(0)
-        return output.read(), usage.ru_maxrss / 1024
+        printed, _, peak_kib = output.read().rpartition(" ")
+        return printed, int(peak_kib) / 1024
 
 
 def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:
@@ -67,4 +82,5 @@ def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[s
 def report(title: str, results: dict[str, Result], reference: float) -> None:
     print(f"\n| {title} | Samples/s | Ratio | Peak MiB |\n|---|---:|---:|---:|")
     for name, result in results.items():
-        print(f"| {name} | {result.rate:,.0f} | {result.rate / reference:.2f} | {result.peak_mib:,.0f} |", flush=True)
+        peak = "" if math.isnan(result.peak_mib) else f"{result.peak_mib:,.0f}"
+        print(f"| {name} | {result.rate:,.0f} | {result.rate / reference:.2f} | {peak} |", flush=True)

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from measure import HERE, Result, build, in_turns, report, run
 from workloads import DATA_DIR, WORKLOADS
 
 
-def ours(programs: Path, workload: str, seconds: float, *flags: str) -> Result:
+def ours(programs: Path, workload: str, seconds: float, *flags: str, launcher: Sequence[str] = ()) -> Result:
     with tempfile.TemporaryDirectory() as root:
         summary = Path(root) / "summary.json"
         settings = {
@@ -25,12 +26,13 @@ def ours(programs: Path, workload: str, seconds: float, *flags: str) -> Result:
             "trainer.root_dir": root,
             "summary": summary,
         }
-        _, peak = run([programs / "fashion-mnist", *(f"--{key}={value}" for key, value in settings.items()), *flags])
+        words = [f"--{key}={value}" for key, value in settings.items()]
+        _, peak = run([*launcher, programs / "fashion-mnist", *words, *flags])
         return Result(json.loads(summary.read_text())["samples_per_s"], peak)
 
 
-def pytorch(workload: str, seconds: float, peer: str) -> Result:
-    output, peak = run([sys.executable, HERE / "throughput.py", workload, peer, "--seconds", seconds])
+def pytorch(workload: str, seconds: float, peer: str, *flags: str) -> Result:
+    output, peak = run([sys.executable, HERE / "throughput.py", workload, peer, "--seconds", seconds, *flags])
     return Result(json.loads(output.splitlines()[-1])["samples_per_s"], peak)
 
 

@@ -44,7 +44,8 @@ pub fn write_atomically(
     attempt().map_err(Error::io("write", path))
 }
 
-pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
+/// [`write_atomically`] for a text.
+pub fn write_text(path: &Path, text: &str) -> Result<()> {
     write_atomically(path, |file| file.write_all(text.as_bytes()))
 }
 

@@ -2,6 +2,7 @@
 
 use candle_core::{Device, Tensor};
 
+use crate::loggers::Media;
 use crate::metrics::{self, Entry, Metric, Reduce};
 use crate::nn::{self, Rng};
 use crate::{Error, Result};
@@ -15,6 +16,7 @@ pub struct Step {
     is_training: bool,
     logs: Vec<Logged>,
     pub(crate) outputs: Vec<(String, Tensor)>,
+    pub(crate) media: Vec<(String, Media)>,
 }
 
 /// Which micro batch a step works on.
@@ -38,6 +40,7 @@ impl Step {
             is_training,
             logs: Vec::new(),
             outputs: Vec::new(),
+            media: Vec::new(),
         }
     }
 
@@ -62,6 +65,13 @@ impl Step {
             prog_bar: false,
         });
         Ok(self.logs.last_mut().expect("one was just pushed"))
+    }
+
+    /// Logs a [picture or a grid of them](Media::image), if this is the job's first process.
+    pub fn log_image(&mut self, name: &str, images: &Tensor) -> Result<()> {
+        check_name(name)?;
+        self.media.push((name.to_owned(), Media::image(images)?));
+        Ok(())
     }
 
     /// Adds a tensor to the [outputs](crate::strategy::Outputs) of this call.

@@ -6,8 +6,8 @@ use candle_lightning::strategy::{
 };
 use candle_lightning::{Result, ensure_config, settings};
 
+use crate::MIN_SHARD_ELEMENTS;
 use crate::lanes::Lanes;
-use crate::sharding::{self, MIN_SHARD_ELEMENTS};
 
 settings! {
     /// Replicas that take their micro batches at the same time, on threads. Its type is `data_parallel`.
@@ -39,7 +39,10 @@ impl DataParallel {
 #[typetag::serde(name = "data_parallel")]
 impl Strategy for DataParallel {
     fn batching(&self) -> Result<Batching> {
-        sharding::check(self.shard_optimizer_state, self.min_shard_elements)?;
+        ensure_config!(
+            self.shard_optimizer_state || self.min_shard_elements == MIN_SHARD_ELEMENTS,
+            "strategy.min_shard_elements needs strategy.shard_optimizer_state"
+        );
         Batching::new(self.gradient_accumulation, self.replicas.unwrap_or(1))
     }
 

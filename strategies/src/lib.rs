@@ -19,12 +19,14 @@ pub mod ipu;
 mod lanes;
 #[cfg(feature = "mpi")]
 mod mpi;
-mod sharding;
 
 pub use candle_lightning::SingleDevice;
 use candle_lightning::strategy::Instances;
 pub use data_parallel::DataParallel;
 pub use ipu::Ipu;
+
+/// PopTorch's default: smaller tensors gain too little from being divided.
+const MIN_SHARD_ELEMENTS: usize = 8192;
 
 /// Joins the other processes that `mpirun` or `srun` has started, if there are any, and from then on
 /// waits up to `timeout` for them. The Trainer does this itself.

@@ -1,6 +1,6 @@
 //! Flags and files, and users' own kinds of component in them.
 
-use candle_lightning::cli::{Command, Program};
+use candle_lightning::cli::{Cli, Command};
 use candle_lightning::loggers::{LogRow, LogWriter, Logger, RunInfo};
 use candle_lightning::nn::Gradients;
 use candle_lightning::optim::{Optimizer, Shard, UpdateStep};
@@ -21,7 +21,7 @@ fn resolve(file: impl AsRef<[u8]>, flags: &str) -> Result<Value> {
     std::fs::write(&path, file).unwrap();
     let arguments =
         ["--config", path.to_str().unwrap()].into_iter().chain(flags.split_whitespace());
-    Program::<Classifier, FashionMnist>::parse(Trainer::builder(), arguments)?.config()
+    Cli::<Classifier, FashionMnist>::new(Trainer::builder()).parse(arguments)?.config()
 }
 
 #[test]
@@ -68,10 +68,11 @@ fn later_values_win_and_a_new_type_resets_its_section() -> Result<()> {
         json!({ "type": "single_device", "gradient_accumulation": 1, "recompute": false })
     );
 
-    let gan = Program::<Gan, FashionMnist>::parse(
-        Trainer::builder(),
-        ["test", "--optimizer.lr=0.5", "--optimizers.1.optimizer.lr=0.25"],
-    )?;
+    let gan = Cli::<Gan, FashionMnist>::new(Trainer::builder()).parse([
+        "test",
+        "--optimizer.lr=0.5",
+        "--optimizers.1.optimizer.lr=0.25",
+    ])?;
     let rate =
         |index: usize| gan.config().unwrap()["optimizers"][index]["optimizer"]["lr"].as_f64();
     assert_eq!((gan.command, rate(0), rate(1)), (Command::Test, Some(0.5), Some(0.25)));
@@ -219,17 +220,13 @@ trainer:
     - {type: lines, file: rows.txt}
 ";
     std::fs::write(&path, yaml).unwrap();
-    Program::<Probe, Sixes>::parse(
-        writing_to(root.path()),
-        ["--config".as_ref(), path.as_os_str()],
-    )?
-    .run()?;
+    Cli::<Probe, Sixes>::new(writing_to(root.path()))
+        .parse(["--config".as_ref(), path.as_os_str()])?
+        .run()?;
     let recorded = version(&root, 0).join("config.yaml");
-    Program::<Probe, Sixes>::parse(
-        Trainer::builder(),
-        ["--config".as_ref(), recorded.as_os_str()],
-    )?
-    .run()?;
+    Cli::<Probe, Sixes>::new(Trainer::builder())
+        .parse(["--config".as_ref(), recorded.as_os_str()])?
+        .run()?;
     for run in [0, 1] {
         assert_eq!(
             std::fs::read_to_string(version(&root, run).join("rows.txt")).unwrap(),

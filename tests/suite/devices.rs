@@ -1,7 +1,7 @@
 //! Choosing devices, and the path that those other than the CPU take.
 
 use candle_lightning::callbacks::{Ema, GradientNorms};
-use candle_lightning::cli::Program;
+use candle_lightning::cli::Cli;
 use candle_lightning::optim::Lamb;
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::Accelerator;
@@ -14,9 +14,9 @@ use crate::support::*;
 #[test]
 fn accelerator_and_devices_choose_the_strategy() -> Result<()> {
     let strategy = |flags: &str| -> Result<_> {
-        let config =
-            Program::<Classifier, FashionMnist>::parse(Trainer::builder(), flags.split(' '))?
-                .config()?;
+        let config = Cli::<Classifier, FashionMnist>::new(Trainer::builder())
+            .parse(flags.split(' '))?
+            .config()?;
         Ok(["type", "replicas", "gradient_accumulation"]
             .map(|key| config["strategy"][key].to_string())
             .join(" "))

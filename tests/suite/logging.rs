@@ -244,10 +244,7 @@ fn the_profiler_traces_every_part_of_an_update() {
         script().fit(strategy(writing_to(root.path())).profiler(true), &numbers(0..6, 1)).unwrap();
         let trace = trace(&version(&root, 0));
         let count = |name: &str| trace.iter().filter(|span| span.1.contains(name)).count();
-        assert_eq!(
-            ["data wait", "forward", "backward", "reduction", "update"].map(count),
-            [6, 6, 6, 3, 3]
-        );
-        assert!(count("hooks") > 3);
+        assert_eq!(["forward", "backward", "reduction", "update"].map(count), [6, 6, 3, 3]);
+        assert!(count("data wait") >= 6 && count("hooks") > 3);
     });
 }

@@ -23,3 +23,4 @@ mod readers;
 mod resuming;
 mod support;
 mod updates;
+mod workloads;

@@ -201,15 +201,6 @@ fn a_checkpoint_of_format_1_resumes() -> Result<()> {
         mean_gradient(weight, batch)
     });
     let (root, data) = (temp_dir(), (numbers(0..11, 2).shuffle(true), numbers([0], 1)));
-    std::fs::copy(
-        logging
-            .fit(run(Path::new("/tmp/run")).callback(Spy::stopping_at(5)), &data)?
-            .report
-            .last_model_path
-            .unwrap(),
-        "/tmp/format-1.ckpt",
-    )
-    .unwrap(); // MAKE
     let unbroken = saved_state(&logging.fit(run(root.path()), &data)?.report);
     let resumed = saved_state(
         &logging.fit(run(root.path()).resume(fixture_path("format-1.ckpt")), &data)?.report,

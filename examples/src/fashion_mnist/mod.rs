@@ -16,6 +16,20 @@ pub const SIDE: usize = 28;
 /// The kinds of clothing.
 pub const CLASSES: usize = 10;
 
+/// Their names, by label.
+pub const CLASS_NAMES: [&str; CLASSES] = [
+    "t-shirt",
+    "trouser",
+    "pullover",
+    "dress",
+    "coat",
+    "sandal",
+    "shirt",
+    "sneaker",
+    "bag",
+    "ankle boot",
+];
+
 /// The `data` section. Pixels are divided by 255, and validation uses the test split.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -61,7 +75,7 @@ impl Default for FashionMnist {
 }
 
 impl FashionMnist {
-    fn source(&self) -> Source {
+    pub(crate) fn source(&self) -> Source {
         if self.sample {
             Source::Sample
         } else {

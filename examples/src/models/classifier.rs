@@ -79,11 +79,7 @@ impl Hparams {
                 console::warn(format_args!("this model.arch does not use {}", idle.join(", ")))
             });
         }
-        let (width, heads, dropout) = (self.width, self.heads, self.dropout);
-        ensure_config!(
-            self.arch != Arch::Vit || width.is_multiple_of(heads),
-            "model.width = {width} does not divide into {heads} heads"
-        );
+        let dropout = self.dropout;
         ensure_config!(
             (0.0..1.0).contains(&dropout),
             "model.dropout must be at least 0 and below 1, got {dropout}"

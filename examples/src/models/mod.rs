@@ -4,6 +4,7 @@
 mod classifier;
 mod cnn;
 mod gan;
+pub mod transformer;
 mod vit;
 
 pub use classifier::{Arch, Classifier, Hparams};

@@ -3,8 +3,6 @@
 use std::fs;
 use std::process::Command;
 
-use candle_lightning::candle::{Device, safetensors};
-
 use crate::interruptions::{send, wait_until};
 use crate::support::*;
 
@@ -19,28 +17,11 @@ fn mpirun(folder: &Folder, ranks: usize, program: &str, arguments: &str) -> Runn
     Running::start(command.arg(program).args(arguments.split_whitespace()))
 }
 
-fn weights(folder: &Folder) -> Vec<f32> {
-    let tensors: std::collections::BTreeMap<_, _> =
-        safetensors::load(folder.path("weights"), &Device::Cpu).unwrap().into_iter().collect();
-    let parameters = tensors.iter().filter(|(name, _)| !name.contains("running"));
-    parameters
-        .flat_map(|(_, tensor)| tensor.flatten_all().unwrap().to_vec1::<f32>().unwrap())
-        .collect()
-}
-
 #[track_caller]
 fn assert_same_weights(found: &Folder, expected: &Folder) {
     let start = Folder::new();
     start.run(&format!("{RECIPE} --trainer.max_steps=0"), 0, &[]);
-    let distance = |from: &Folder| {
-        weights(from)
-            .iter()
-            .zip(weights(expected))
-            .map(|(a, b)| (a - b).powi(2))
-            .sum::<f32>()
-            .sqrt()
-    };
-    let drift = distance(found) / distance(&start);
+    let drift = found.drift(expected, &start);
     assert!(drift < 1e-3, "drifted by {drift}");
 }
 

@@ -111,14 +111,18 @@ fn signals_save_and_stop() {
     }
 }
 
+/// The first update here would take half a minute.
 #[test]
 fn a_second_signal_ends_at_once() {
     let folder = Folder::new();
-    let running = folder.start(&format!("{SMALL} {ENDLESS} --checkpoint.every_n_epochs=0"));
-    wait_for_training(&folder);
-    ["STOP", "INT", "TERM", "CONT"].iter().for_each(|signal| send(signal, running.id()));
+    let running = folder.start("--data.sample --model.channels=1024 --strategy.gradient_accumulation=60 --trainer.limit_val_batches=0");
+    wait_until(|| folder.path("lightning_logs/version_0/metrics.csv").exists());
+    for signal in ["INT", "TERM"] {
+        std::thread::sleep(Duration::from_millis(300));
+        send(signal, running.id());
+    }
     let status = running.status();
-    assert!(matches!(status, Some(130 | 143)) && folder.checkpoints().is_empty(), "{status:?}");
+    assert!(status == Some(143) && folder.checkpoints().is_empty(), "{status:?}");
 }
 
 #[test]

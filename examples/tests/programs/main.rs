@@ -7,3 +7,4 @@ mod instances;
 #[cfg(unix)]
 mod interruptions;
 mod support;
+mod workloads;

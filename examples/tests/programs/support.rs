@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
-use candle_lightning::candle::DType;
+use candle_lightning::candle::{DType, Device, safetensors};
 use candle_lightning::checkpoint::Checkpoint;
 use serde_json::Value;
 
@@ -85,6 +85,29 @@ impl Folder {
                 newest.metrics().iter().map(|(name, value)| (name.into(), vec![value.to_bits()])),
             )
             .collect()
+    }
+
+    /// ‖this - expected‖ / ‖expected - start‖ over the parameters exported as `weights`.
+    pub fn drift(&self, expected: &Self, start: &Self) -> f32 {
+        let parameters = |folder: &Self| -> Vec<f32> {
+            let tensors: BTreeMap<_, _> = safetensors::load(folder.path("weights"), &Device::Cpu)
+                .unwrap()
+                .into_iter()
+                .collect();
+            let parameters = tensors.iter().filter(|(name, _)| !name.contains("running"));
+            parameters
+                .flat_map(|(_, tensor)| tensor.flatten_all().unwrap().to_vec1::<f32>().unwrap())
+                .collect()
+        };
+        let distance = |from| {
+            parameters(from)
+                .iter()
+                .zip(parameters(expected))
+                .map(|(a, b)| (a - b).powi(2))
+                .sum::<f32>()
+                .sqrt()
+        };
+        distance(self) / distance(start)
     }
 
     /// The steps and cells of one column of the first run's `metrics.csv`.

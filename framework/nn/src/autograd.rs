@@ -125,12 +125,16 @@ pub(crate) fn record_keeping_output<T: Real>(
     Ok(output)
 }
 
-/// A copy of an f32 tensor, whose backward pass calls `on_backward` and hands the gradient on.
-pub(crate) fn relay(x: &Tensor, on_backward: impl Fn() + Send + Sync + 'static) -> Result<Tensor> {
-    record(&[x], elementwise::copy(&Data::<f32>::of(x)?.read()), x.shape(), move |dy, back| {
-        on_backward();
-        back.give(0, || dy);
+/// A copy of an f32 tensor, as an op of ours.
+pub(crate) fn relay(x: &Tensor) -> Result<Tensor> {
+    record(&[x], elementwise::copy(&Data::<f32>::of(x)?.read()), x.shape(), |dy, back| {
+        back.give(0, || dy)
     })
+}
+
+/// What stands for `x` in the graph.
+pub(crate) fn node_of(x: &Tensor) -> Tensor {
+    origin_of::<f32>(x).map_or_else(|| x.clone(), |origin| origin.token.clone())
 }
 
 pub(crate) fn needs_gradient(input: &Tensor) -> bool {
@@ -184,6 +188,7 @@ fn attach<T: Real>(
         }
         parents.push((token, Parent::Token));
     };
+    crate::block::boundary::note_token(&token);
     let origin = Arc::new(Origin {
         token: token.clone(),
         mailbox,
@@ -197,7 +202,7 @@ fn attach<T: Real>(
 }
 
 /// The value of a token's gradient, which says only that its mailbox is ready.
-fn signal() -> Tensor {
+pub(crate) fn signal() -> Tensor {
     thread_local! {
         static SIGNAL: Tensor = Tensor::new(0f32, &Device::Cpu).expect("a scalar fits");
     }

@@ -163,7 +163,7 @@ impl Gradients {
         let scaled = loss.affine(loss_scale * in_place.map_or(1., |unit| weight / unit), 0.)?;
         let held = in_place.is_none().then(|| vec![None; self.0.sums.len()]);
         let held = scoped(&COLLECTING, Some(Collector { shared: self.0.clone(), held }), || {
-            let store = scaled.backward()?;
+            let store = block::boundary::root(scaled)?.backward()?;
             block::end_backward();
             collect(store).map(|()| COLLECTING.take().and_then(|collector| collector.held))
         })?;

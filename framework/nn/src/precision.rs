@@ -103,6 +103,6 @@ impl Precision {
         if !op::is_tuned(x.device()) {
             return x.to_dtype(self.rounding.format.dtype())?.to_dtype(DType::F32);
         }
-        if autograd::is_rounded(x) { Ok(x.clone()) } else { autograd::relay(x, || ()) }
+        if autograd::is_rounded(x) { Ok(x.clone()) } else { autograd::relay(x) }
     }
 }

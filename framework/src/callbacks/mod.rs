@@ -23,6 +23,7 @@ mod averaging;
 mod checkpoint;
 mod early_stopping;
 mod monitors;
+mod step_log;
 mod summary;
 mod unfreezing;
 
@@ -37,6 +38,7 @@ pub use monitors::{GradientNorms, LearningRateMonitor, Throughput, Timer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+pub use step_log::StepLog;
 pub use summary::ModelSummary;
 pub use unfreezing::GradualUnfreezing;
 

@@ -38,7 +38,7 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
-    pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Self> {
+    pub fn parse(words: impl Iterator<Item = OsString>, presets: &[(&str, &str)]) -> Result<Self> {
         let as_text = |word: OsString| {
             word.into_string()
                 .map_err(|word| Error::Config(format!("the argument {word:?} is not UTF-8")))
@@ -68,7 +68,13 @@ impl Arguments {
                 "config" => {
                     let path =
                         value().ok_or_else(|| Error::Config("--config needs a file".into()))?;
-                    assignments.extend(yaml::read_file(Path::new(&path))?);
+                    assignments.extend(match presets
+                        .iter()
+                        .find(|(name, _)| *name == path && !Path::new(name).is_file())
+                    {
+                        Some((name, text)) => yaml::read_text(name, text),
+                        None => yaml::read_file(Path::new(&path)),
+                    }?);
                 }
                 key => assignments.extend(yaml::read_flag(key, value().as_deref())?),
             }

@@ -39,6 +39,12 @@ const HELP: &[(&str, &str)] = &[
         "How many to keep, or -1 for all; by default the best one or the newest two.",
     ),
     ("weights", "Start from this safetensors file or checkpoint (weights only)."),
+    ("fresh_layers", "The layers that do not come from `weights`, such as a new head."),
+    ("unused_weights", "The layers in `weights` that the model does not have."),
+    (
+        "lr_batch_size",
+        "The global batch that the rates are meant for; they grow with the real one.",
+    ),
     ("resume", "A checkpoint, or `last` or `best` of this run."),
     ("export", "At the end, write the weights to this safetensors file."),
     ("summary", "At the end, write the step, the speed and the metrics to this JSON file."),
@@ -46,10 +52,13 @@ const HELP: &[(&str, &str)] = &[
 ];
 
 /// Lists every key of `config` with its value.
-pub(super) fn text(config: &Value) -> String {
+pub(super) fn text(config: &Value, presets: &[&str]) -> String {
     let program = std::env::args_os().next().map(std::path::PathBuf::from).unwrap_or_default();
     let mut text =
         format!("Usage: {} {USAGE}\n", program.file_name().unwrap_or_default().display());
+    if !presets.is_empty() {
+        text += &format!("\n--config also takes these names: {}.\n", presets.join(", "));
+    }
     let mut last_section = None;
     for (key, value) in json::leaves(config) {
         let section = Some(key.split_once('.').map_or("", |(section, _)| section).to_owned());

@@ -8,6 +8,7 @@
 
 mod arguments;
 mod help;
+mod program;
 mod tree;
 mod yaml;
 
@@ -23,14 +24,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tree::{Assignment, Tree};
 
-use crate::checkpoint::Header;
 use crate::data::DataModule;
 use crate::optim::{OptimizerConfig, Optimizers};
-use crate::trainer::Report;
-use crate::{
-    Error, LightningModule, Model, Result, Trainer, TrainerBuilder, console, ensure_config, json,
-    module,
-};
+use crate::{LightningModule, Result, TrainerBuilder, console, json};
+pub use program::Program;
 
 /// A data module whose fields are the `data` section.
 pub trait DataConfig: DataModule + Serialize + DeserializeOwned + Default {}
@@ -43,36 +40,19 @@ where
     M: LightningModule<Config: Default>,
     D: DataConfig<Batch = M::Batch>,
 {
-    let output = Program::<M, D>::parse(defaults, std::env::args_os().skip(1))
-        .and_then(|program| program.output());
-    match output {
-        Ok(text) => {
-            // A reader that has gone away, as `head` does, is no failure.
-            let _ =
-                console::is_speaker().then(|| writeln!(std::io::stdout(), "{}", text.trim_end()));
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            console::error(&error);
-            ExitCode::from(error.exit_code())
-        }
-    }
+    Cli::<M, D>::new(defaults).main()
 }
 
-/// A command line that has been read and checked.
-#[non_exhaustive]
-pub struct Program<M: LightningModule, D> {
-    /// What to do.
-    pub command: Command,
-    /// With the optimizers too.
-    pub trainer: Trainer,
-    /// The `model` section.
-    pub hparams: M::Config,
-    /// The `data` section.
-    pub data: D,
-    predictions: PathBuf,
-    /// The hyperparameters that were given and not defaults.
-    given_hparams: Value,
+/// Passes settings between a model and its data.
+pub type Link<M, D> = fn(&mut <M as LightningModule>::Config, &mut D) -> Result<()>;
+
+/// [`main`] with configurations that are built in, or with a model and data that depend on each other.
+#[must_use]
+pub struct Cli<M: LightningModule, D> {
+    defaults: TrainerBuilder,
+    base: &'static str,
+    presets: Vec<(&'static str, &'static str)>,
+    link: Link<M, D>,
 }
 
 /// The sections in the order in which they are resolved: the optimizers' defaults need the model.
@@ -98,14 +78,63 @@ fn resolve<T: Serialize + DeserializeOwned>(
     tree.finish()
 }
 
-impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Program<M, D> {
+impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M, D> {
+    /// A command line that starts from `defaults`.
+    pub fn new(defaults: TrainerBuilder) -> Self {
+        Self { defaults, base: "", presets: Vec::new(), link: |_, _| Ok(()) }
+    }
+
+    /// Applies this YAML before the arguments.
+    pub fn base(self, yaml: &'static str) -> Self {
+        Self { base: yaml, ..self }
+    }
+
+    /// Lets `--config NAME` stand for this YAML.
+    pub fn preset(mut self, name: &'static str, yaml: &'static str) -> Self {
+        self.presets.push((name, yaml));
+        self
+    }
+
+    /// Calls `link` once both sections are read: to give the model its number of classes, say.
+    pub fn link(self, link: Link<M, D>) -> Self {
+        Self { link, ..self }
+    }
+
+    /// Runs what the process's arguments ask for, and prints the result.
+    pub fn main(self) -> ExitCode {
+        let presets: Vec<_> = self.presets.iter().map(|(name, _)| *name).collect();
+        match self
+            .parse(std::env::args_os().skip(1))
+            .and_then(|mut program| program.output(&presets))
+        {
+            Ok(text) => {
+                // A reader that has gone away, as `head` does, is no failure.
+                let _ = console::is_speaker()
+                    .then(|| writeln!(std::io::stdout(), "{}", text.trim_end()));
+                ExitCode::SUCCESS
+            }
+            Err(error) => {
+                console::error(&error);
+                ExitCode::from(error.exit_code())
+            }
+        }
+    }
+
     /// Reads `arguments`, without the program's name.
     pub fn parse(
-        defaults: TrainerBuilder,
+        self,
         arguments: impl IntoIterator<Item: Into<OsString>>,
-    ) -> Result<Self> {
-        let Arguments { command, assignments } =
-            Arguments::parse(arguments.into_iter().map(Into::into))?;
+    ) -> Result<Program<M, D>> {
+        let Self { defaults, base, presets, link } = self;
+        let Arguments { command, assignments: given } =
+            Arguments::parse(arguments.into_iter().map(Into::into), &presets)?;
+        let base = yaml::read_text("the defaults", base)?;
+        let given_keys: Vec<_> = given
+            .iter()
+            .filter(|assignment| section_of(assignment) == 0)
+            .map(|assignment| assignment.path.get(1).cloned())
+            .collect();
+        let assignments = [base, given].concat();
         let mut sections: [Vec<Assignment>; 5] = Default::default();
         assignments
             .into_iter()
@@ -140,88 +169,17 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         let mut given_hparams = json::to_value(&hparams)?;
         if let Some(keys) = given_hparams.as_object_mut() {
             keys.retain(|key, _| {
-                for_model
-                    .iter()
-                    .any(|assignment| assignment.path.get(1).is_none_or(|given| given == key))
+                given_keys.iter().any(|given| given.as_ref().is_none_or(|given| given == key))
             });
         }
-        Ok(Self { command, trainer: config.build()?, hparams, data, predictions, given_hparams })
-    }
-
-    /// The resolved configuration.
-    pub fn config(&self) -> Result<Value> {
-        let config = &self.trainer.config;
-        let mut whole =
-            config.whole(&json::to_value(&self.hparams)?, config.optimizers.as_ref())?;
-        whole["predictions"] = json::to_value(&self.predictions)?;
-        Ok(whole)
-    }
-
-    /// Fits, validates, tests or predicts. Asked for help or the configuration, it returns `None`.
-    pub fn run(&self) -> Result<Option<Report>> {
-        let (trainer, data) = (&self.trainer, &self.data);
-        Ok(Some(match self.command {
-            Command::Fit => trainer.fit::<M>(&self.hparams, data)?.report,
-            Command::Validate => trainer.validate(&self.trained_model()?, data)?,
-            Command::Test => trainer.test(&self.trained_model()?, data)?,
-            Command::Predict => {
-                trainer.predict_to_file(&self.trained_model()?, data, &self.predictions)?
-            }
-            Command::Help | Command::PrintConfig => return Ok(None),
-        }))
-    }
-
-    /// The model of `resume`, with the hyperparameters saved there, or else that of `weights`.
-    fn trained_model(&self) -> Result<Model<M>> {
-        let (config, given) = (&self.trainer.config, json!({ "model": self.given_hparams }));
-        let changes = |header: &Header| json::differences(&header.config, &given);
-        let other_module = |header: &Header| {
-            json::differences(&header.recipe, &json!({ "module": module::name_of::<M>() }))
-        };
-        if let Some(checkpoint) =
-            config.find_checkpoint(|header| other_module(header).or_else(|| changes(header)))?
-        {
-            console::info(format_args!("Using {:?}", checkpoint.path));
-            return match changes(&checkpoint.header) {
-                Some(changes) => {
-                    Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)))
-                }
-                None => Model::from_checkpoint(checkpoint, config.new_store(0)?),
-            };
-        }
-        ensure_config!(
-            config.resume.is_none(),
-            "there is no checkpoint of this model under {:?}",
-            config.trainer.root_dir
-        );
-        if config.weights.is_none() {
-            console::warn(
-                "this model is untrained; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
-            );
-        }
-        self.trainer.initial_model(&self.hparams, self.trainer.draw_seed()?)
-    }
-
-    /// Runs the command, and returns what it has to say on standard output.
-    fn output(&self) -> Result<String> {
-        let Some(report) = self.run()? else {
-            return if self.command == Command::Help {
-                Ok(help::text(&self.config()?))
-            } else {
-                json::to_yaml(&self.config()?)
-            };
-        };
-        let speed = indicatif::HumanCount(report.samples_per_s as u64);
-        let mut lines = vec![report.metrics.to_string()];
-        match self.command {
-            Command::Fit => lines.push(format!(
-                "{} updates in {} calls, {speed} samples/s",
-                report.global_step, report.calls
-            )),
-            Command::Predict => lines.push(format!("Predictions: {}", self.predictions.display())),
-            _ => {}
-        }
-        lines.extend(report.log_dir.map(|dir| format!("Logs: {}", dir.display())));
-        Ok(console::escape_controls(lines.join("\n").trim_start(), &['\n']))
+        Ok(Program {
+            command,
+            trainer: config.build()?,
+            hparams,
+            data,
+            predictions,
+            given_hparams,
+            link,
+        })
     }
 }

@@ -25,12 +25,13 @@ pub(super) fn read_file(path: &Path) -> Result<Vec<Assignment>> {
     let text = decode(&bytes).map_err(|line| {
         Error::Config(format!("{name}, line {line}: this is not UTF-8; save the file as UTF-8"))
     })?;
-    let mut document = Document {
-        text: &text,
-        origin: &|line| format!("{name}, line {line}"),
-        assignments: Vec::new(),
-    };
-    match document.parse(&name)? {
+    read_text(&name, &text)
+}
+
+pub(super) fn read_text(name: &str, text: &str) -> Result<Vec<Assignment>> {
+    let mut document =
+        Document { text, origin: &|line| format!("{name}, line {line}"), assignments: Vec::new() };
+    match document.parse(name)? {
         Node::Map(entries) => document.add_entries(&[], entries),
         Node::Scalar(Value::Null) => {}
         _ => {

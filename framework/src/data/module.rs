@@ -22,6 +22,16 @@ pub trait DataModule {
         Ok(None)
     }
 
+    /// Whether the data is made up, so that checkpoints would be worthless and none are saved.
+    fn is_generated(&self) -> bool {
+        false
+    }
+
+    /// Writes into the run's folder what it takes to use the model later, such as a tokenizer.
+    fn save_beside_run(&self, _dir: &std::path::Path) -> Result<()> {
+        Ok(())
+    }
+
     /// The validation sets; none by default.
     fn val_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
         Ok(Vec::new())

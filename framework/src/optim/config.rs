@@ -1,5 +1,7 @@
 //! What `configure_optimizers` returns.
 
+use std::num::NonZero;
+
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
@@ -49,6 +51,8 @@ pub struct OptimizerConfig {
     pub(crate) param_groups: Vec<ParamGroup>,
     #[serde(default)]
     pub(crate) parameters: Vec<String>,
+    #[serde(default)]
+    pub(crate) lr_batch_size: Option<NonZero<usize>>,
 }
 
 fn constant() -> Box<dyn Schedule> {
@@ -57,8 +61,14 @@ fn constant() -> Box<dyn Schedule> {
 
 impl OptimizerConfig {
     /// Its keys, which stand at the top level of a configuration with one optimizer.
-    pub(crate) const KEYS: [&str; 5] =
-        ["optimizer", "scheduler", "weight_decay_scheduler", "param_groups", "parameters"];
+    pub(crate) const KEYS: [&str; 6] = [
+        "lr_batch_size",
+        "optimizer",
+        "scheduler",
+        "weight_decay_scheduler",
+        "param_groups",
+        "parameters",
+    ];
 
     /// `optimizer` on all parameters, at a constant rate.
     pub fn new(optimizer: impl Optimizer + 'static) -> Self {
@@ -68,6 +78,7 @@ impl OptimizerConfig {
             weight_decay_scheduler: constant(),
             param_groups: Vec::new(),
             parameters: Vec::new(),
+            lr_batch_size: None,
         }
     }
 
@@ -79,6 +90,12 @@ impl OptimizerConfig {
     /// Multiplies the weight decay by a schedule.
     pub fn weight_decay_scheduler(self, schedule: impl Schedule + 'static) -> Self {
         Self { weight_decay_scheduler: Box::new(schedule), ..self }
+    }
+
+    /// Says that the rates are meant for updates of this many samples, and grow in proportion to the
+    /// run's global batch. 0 means that they do not.
+    pub fn lr_batch_size(self, samples: usize) -> Self {
+        Self { lr_batch_size: NonZero::new(samples), ..self }
     }
 
     /// Adds a group. Every group that a parameter is in applies to it, in order.

@@ -34,6 +34,9 @@ pub(crate) struct Updater {
     labelled_rates: Vec<(String, f64)>,
     /// Replaces the base rate of the ungrouped parameters.
     own_lr: Option<f64>,
+    lr_batch_size: Option<usize>,
+    /// What the global batch multiplies all rates by.
+    batch_factor: f64,
     storage: Storage,
 }
 
@@ -137,6 +140,8 @@ impl Updater {
             blend: None,
             labelled_rates,
             own_lr: None,
+            lr_batch_size: config.lr_batch_size.map(usize::from),
+            batch_factor: 1.,
             storage,
         })
     }
@@ -159,6 +164,11 @@ impl Updater {
         let bytes =
             |name| if self.storage.half_state.iter().any(|half| half == name) { 2 } else { 4 };
         Some(self.optimizers[slot.optimizer].state_names().into_iter().map(bytes).sum())
+    }
+
+    pub fn scale_for(&mut self, global_batch_size: usize) {
+        self.batch_factor =
+            self.lr_batch_size.map_or(1., |meant| global_batch_size as f64 / meant as f64);
     }
 
     pub fn set_lr(&mut self, lr: Option<f64>) {
@@ -194,7 +204,7 @@ impl Updater {
     fn scheduled(&self, base_lr: f64) -> f64 {
         let ungrouped = self.labelled_rates[0].1;
         let in_proportion = |lr: f64| if ungrouped > 0. { lr * (base_lr / ungrouped) } else { lr };
-        let lr = self.own_lr.map_or(base_lr, in_proportion) * self.factors[0];
+        let lr = self.own_lr.map_or(base_lr * self.batch_factor, in_proportion) * self.factors[0];
         self.blend.map_or(lr, |(target, share)| lr * (1. - share) + target * share)
     }
 

@@ -5,6 +5,7 @@ use candle_core::Tensor;
 
 use crate::data::Batch;
 use crate::error::catch;
+use crate::loggers::Media;
 use crate::metrics::{self, Entry};
 use crate::module::{AnyModule, Stage};
 use crate::nn::block::{self, RecomputeAll, Scheduler, Visit};
@@ -40,6 +41,7 @@ pub struct Outcome {
     pub(crate) outputs: Vec<(String, Tensor)>,
     pub(crate) gradient_sizes: GradientSizes,
     pub(crate) spans: Vec<Span>,
+    pub(crate) media: Vec<(String, Media)>,
     pub(crate) logs: Vec<(String, Entry)>,
     /// When the step began, when it ended, and when the backward pass did.
     pub(crate) times: [Instant; 3],
@@ -151,6 +153,7 @@ impl Task {
             outputs,
             gradient_sizes: GradientSizes::default(),
             spans: Vec::new(),
+            media: std::mem::take(&mut step.media),
             logs: step.into_logs(),
             times: [start, middle, Instant::now()],
         })

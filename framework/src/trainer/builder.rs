@@ -144,6 +144,8 @@ pub struct TrainerBuilder {
     pub(crate) strategy: Box<dyn Strategy>,
     pub(crate) checkpoint: ModelCheckpoint,
     pub(crate) weights: Option<PathBuf>,
+    pub(crate) fresh_layers: Vec<String>,
+    pub(crate) unused_weights: Vec<String>,
     pub(crate) resume: Option<Resume>,
     pub(crate) export: Option<PathBuf>,
     pub(crate) summary: Option<PathBuf>,
@@ -161,6 +163,8 @@ impl Default for TrainerBuilder {
             strategy: Box::new(SingleDevice::new()),
             checkpoint: ModelCheckpoint::new(),
             weights: None,
+            fresh_layers: Vec::new(),
+            unused_weights: Vec::new(),
             resume: None,
             export: None,
             summary: None,
@@ -198,9 +202,20 @@ impl TrainerBuilder {
         Self { optimizers: Some(optimizers.into()), ..self }
     }
 
-    /// Starts from the weights in this safetensors file or checkpoint, which must fit exactly.
+    /// Starts from the weights in this safetensors file or checkpoint, which must fit exactly but for
+    /// [`Self::fresh_layers`] and [`Self::unused_weights`].
     pub fn weights(self, path: impl Into<PathBuf>) -> Self {
         Self { weights: Some(path.into()), ..self }
+    }
+
+    /// The [layers](crate::optim::ParamGroup::named) that do not come from `weights`, such as a new head.
+    pub fn fresh_layers(self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { fresh_layers: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// The layers in `weights` that the model does not have.
+    pub fn unused_weights(self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { unused_weights: patterns.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Carries on from a checkpoint: a path, or `"last"`.

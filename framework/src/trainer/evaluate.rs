@@ -164,6 +164,7 @@ impl Session {
         if !run.is_fitting() {
             run.progress.samples += outcome.samples;
         }
+        outcome.media.iter().try_for_each(|(name, media)| run.log_media(name, media))?;
         for (name, entry) in &outcome.logs {
             epoch.add(name, entry)?;
             if entry.on_step {

@@ -60,7 +60,7 @@ use crate::hooks::Hook;
 use crate::module::Stage;
 use crate::nn::parallel::ThreadPool;
 use crate::nn::{ParamStore, context};
-use crate::optim::Optimizers;
+use crate::optim::{Optimizers, check_patterns, matches_name};
 use crate::{Error, LightningModule, Model, Result, checkpoint, ensure_config, files, json, model};
 
 /// Trains and evaluates modules. It holds only settings, so one can make any number of runs.
@@ -232,10 +232,14 @@ impl Trainer {
     ) -> Result<Model<M>> {
         let (store, instances) = (self.config.new_store(seed)?, self.config.instances()?);
         let Some(path) = &self.config.weights else { return Model::build(hparams, store) };
-        let weights =
+        let (fresh, unused) = (&self.config.fresh_layers, &self.config.unused_weights);
+        let mut weights =
             if instances.is_first() { model::read_weights(path)? } else { Default::default() };
-        let (model, report) =
+        weights.retain(|name, _| !matches_name(fresh, name) && !matches_name(unused, name));
+        let (model, mut report) =
             Model::with_weights(hparams, store, instances.tensors_from_first(weights)?, path)?;
+        check_patterns(fresh, &model.store.parameters())?;
+        report.missing.retain(|name| !matches_name(fresh, name));
         report.require_exact(path).map(|()| model)
     }
 

@@ -19,6 +19,10 @@ pub(super) fn any_of<C: Callback>(callbacks: &[Box<dyn Callback>]) -> impl Itera
     callbacks.iter().filter_map(|callback| (&**callback as &dyn Any).downcast_ref())
 }
 
+pub(super) fn is_checkpoint(callback: &dyn Callback) -> bool {
+    (callback as &dyn Any).is::<ModelCheckpoint>()
+}
+
 impl Limit {
     fn apply(self, key: &str, loader: &mut Loader) -> Result<()> {
         loader.limit = match self {
@@ -81,7 +85,17 @@ impl Settings {
     pub(super) fn train_loader(&self, mut loader: Loader, batching: Batching) -> Result<Loader> {
         loader.validate()?;
         let (samples, size) = (loader.samples(), loader.batch_size);
-        loader.drop_last |= batching.strict;
+        loader.drop_last |= batching.strict || loader.whole_updates;
+        let per_update = size.saturating_mul(batching.batches_per_update());
+        if let Some(samples) =
+            samples.filter(|&samples| loader.whole_updates && samples < per_update)
+        {
+            return Err(Error::Data(format!(
+                "{} has {samples} samples to train on, but one update takes {per_update}; lower data.batch_size, \
+                 strategy.gradient_accumulation or strategy.replicas",
+                loader.name
+            )));
+        }
         if samples == Some(0) {
             return Err(Error::Data("the training dataset is empty".into()));
         }
@@ -94,6 +108,9 @@ impl Settings {
         limit.apply(key, &mut loader)?;
         if key == "overfit_batches" {
             loader.order = Order::Sequential;
+        }
+        if loader.whole_updates && loader.limit >= batching.batches_per_update() {
+            loader.multiple = batching.batches_per_update();
         }
         if batching.strict && !self.is_trial() && loader.limit > 0 {
             let batches = loader.len();
@@ -179,12 +196,10 @@ impl TrainerBuilder {
         }
         callbacks.retain(|callback| !(settings.is_trial() && callback.is_monitor()));
         if !self.instances()?.is_first() {
-            callbacks.retain(|callback| !(&**callback as &dyn Any).is::<ModelCheckpoint>());
+            callbacks.retain(|callback| !is_checkpoint(&**callback));
         }
         // Checkpoints go last, so that they hold what the others have decided.
-        callbacks.sort_by_key(|callback| {
-            (callback.is_monitor(), (&**callback as &dyn Any).is::<ModelCheckpoint>())
-        });
+        callbacks.sort_by_key(|callback| (callback.is_monitor(), is_checkpoint(&**callback)));
         Ok(callbacks)
     }
 }

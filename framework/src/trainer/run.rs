@@ -94,6 +94,9 @@ pub struct Run {
     /// Whether replicas have parameters of their own.
     pub(super) has_copies: bool,
     pub(super) may_have_changed_weights: AtomicBool,
+    pub(super) global_batch_size: usize,
+    pub(super) device_iterations: usize,
+    pub(crate) announces_saves: bool,
     /// Set by the hooks that do nothing.
     pub(crate) was_hook_default: bool,
     /// Grows whenever a checkpoint would come out differently.
@@ -125,6 +128,9 @@ impl Run {
             compiled: None,
             has_copies: store.parameters().first().is_some_and(|first| first.copies().len() > 1),
             may_have_changed_weights: true.into(),
+            global_batch_size: 0,
+            device_iterations: 1,
+            announces_saves: false,
             was_hook_default: false,
             revision: 0,
             best: None,
@@ -154,6 +160,16 @@ impl Run {
             .zip(self.steps_per_epoch)
             .map(|(total, each)| total.div_ceil(each.max(1)));
         by_steps.or(self.max_epochs)
+    }
+
+    /// The samples in a whole update, over all replicas and instances.
+    pub fn global_batch_size(&self) -> usize {
+        self.global_batch_size
+    }
+
+    /// The updates in a whole call.
+    pub fn device_iterations(&self) -> usize {
+        self.device_iterations
     }
 
     /// The samples trained on so far.
@@ -306,7 +322,7 @@ impl Run {
         self.log_media(name, &Media::Text(text.into()))
     }
 
-    fn log_media(&mut self, name: &str, media: &Media) -> Result<()> {
+    pub(super) fn log_media(&mut self, name: &str, media: &Media) -> Result<()> {
         check_name(name)?;
         if self.is_sanity_checking() {
             Ok(())

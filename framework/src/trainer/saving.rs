@@ -56,6 +56,9 @@ impl Fit<'_> {
             self.session
                 .profiler
                 .time("checkpoint", || checkpoint::file::write(&path, Some(&header), &tensors))?;
+            if self.session.run.announces_saves {
+                console::info(format_args!("Saved {path:?}"));
+            }
             if !weights_only {
                 self.saver.newest = Some(path);
             }

@@ -1,6 +1,7 @@
 //! From a configuration to a running `fit`. All that can be refused is, before a folder is made.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Instant;
 
 use super::compile::Target;
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 use super::exchange::require_same;
 use super::fit::Fit;
 use super::folder::RunFolder;
-use super::plan::Plan;
+use super::plan::{Plan, is_checkpoint};
 use super::resume::LOCAL_DATA_KEYS;
 use super::run::{Activity, Run};
 use super::saving::{self, Saver};
@@ -82,7 +83,8 @@ impl Trainer {
             check_first_batch::<M>(hparams, &optimizers, loader.clone())?;
         }
 
-        let mut run = training_run(config, &model.store, (&optimizers, &replicas))?;
+        let mut run =
+            training_run(config, &model.store, (&optimizers, &replicas), train.batch_size)?;
         run.follow(&plan, checkpoint.as_ref())?;
         let saver = Saver {
             is_same_run: checkpoint.as_ref().is_some_and(|saved| {
@@ -103,8 +105,17 @@ impl Trainer {
             model: format!("{model:?}"),
             largest_batch: &largest_batch,
         };
-        let session = Session { signals, ..Session::new(config, run, replicas, target)? };
-        let report = self.run_fit(session, (plan, saver), (train, val_loaders), checkpoint)?;
+        let mut session = Session { signals, ..Session::new(config, run, replicas, target)? };
+        if settings.enable_checkpointing
+            && (data.is_generated() || session.options.training.synthetic_data)
+        {
+            console::info("The data is generated, so no checkpoints are saved.");
+            session.callbacks.retain(|callback| !is_checkpoint(&**callback));
+        }
+        let report =
+            self.run_fit(session, (plan, saver), (train, val_loaders), checkpoint, &|dir| {
+                data.save_beside_run(dir)
+            })?;
         self.write_outputs(&model.store, &report)?;
         Ok(Fitted { model, report })
     }
@@ -136,6 +147,7 @@ impl Trainer {
         (plan, mut saver): (Plan, Saver),
         (train, val_loaders): (Loader, Vec<Loader>),
         checkpoint: Option<Checkpoint>,
+        save_beside_run: &dyn Fn(&Path) -> Result<()>,
     ) -> Result<Report> {
         let (settings, batching) = (&self.config.trainer, session.batching);
         let train =
@@ -145,6 +157,7 @@ impl Trainer {
             && (settings.enable_checkpointing || settings.profiler || !settings.loggers.is_empty())
         {
             self.open_folder(&mut session, &mut saver, checkpoint.as_ref())?;
+            session.run.log_dir().map_or(Ok(()), save_beside_run)?;
         }
         let learner = Learner::new(
             settings,
@@ -197,6 +210,7 @@ pub(super) fn training_run(
     config: &TrainerBuilder,
     store: &ParamStore,
     (optimizers, replicas): (&Optimizers, &Replicas),
+    batch_size: usize,
 ) -> Result<Run> {
     let mut run = Run::new(Activity::Training, store);
     ensure_config!(!optimizers.0.is_empty(), "the module has no optimizer");
@@ -214,6 +228,10 @@ pub(super) fn training_run(
         )
     };
     run.updaters = optimizers.0.iter().map(updater).collect::<Result<_>>()?;
+    let batching = config.batching()?;
+    (run.global_batch_size, run.device_iterations) =
+        (batch_size * batching.batches_per_update(), batching.device_iterations);
+    run.updaters.iter_mut().for_each(|updater| updater.scale_for(run.global_batch_size));
     let kept: Vec<_> = run.updaters.iter().flat_map(Updater::state_names).collect();
     for name in &config.trainer.half_state {
         ensure_config!(

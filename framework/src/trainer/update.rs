@@ -70,7 +70,7 @@ impl Learner {
         } else {
             0
         })?;
-        let (mut logged, mut batches) = (Tally::default(), 0);
+        let (mut logged, mut media, mut batches) = (Tally::default(), Vec::new(), 0);
         for optimizer_idx in 0..session.run.updaters.len() {
             session.run.update.optimizer_idx = optimizer_idx;
             session.run.align_copies()?;
@@ -87,6 +87,7 @@ impl Learner {
                     self.epoch_metrics.add(name, entry)?;
                 }
             }
+            media.extend(outcomes.iter_mut().flat_map(|outcome| outcome.media.drain(..)));
             if let Some(outputs) = &mut self.outputs {
                 let iteration = session
                     .batching
@@ -105,6 +106,7 @@ impl Learner {
         let run = &mut session.run;
         run.progress.count_update(batches);
         run.revision += 1;
+        media.iter().try_for_each(|(name, media)| run.log_media(name, media))?;
         run.logs.publish(&logged, Span::Step, "", &run.progress)
     }
 

@@ -18,7 +18,9 @@ use crate::strategy::{Batching, Collector, MemoryPlan, OutputMode, Outputs, Stra
 use crate::{Error, LightningModule, Model, Result, ensure_config, json};
 
 /// The settings that mean something without the Trainer's loop.
-const SETTINGS: [&str; 19] = [
+const SETTINGS: [&str; 21] = [
+    "fresh_layers",
+    "unused_weights",
     "trainer.accelerator",
     "trainer.devices",
     "trainer.instance_timeout",
@@ -120,6 +122,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
                 &self.trainer.config,
                 &self.model.store,
                 (&self.optimizers, &self.replicas),
+                batches[0].size(),
             )?;
             self.replicas.numerics.weights.map_or(Ok(()), |format| run.round_weights(format))?;
             let session = self.start(run, Stage::Train, &batches[0])?;

@@ -4,7 +4,6 @@ use candle_lightning::strategy::{OutputMode, Reduction};
 use candle_lightning::{Result, check_count, console, ensure_config};
 
 use super::{Execution, Ipu, PerIpu};
-use crate::sharding;
 
 /// The most that one process can drive.
 const MAX_IPUS: usize = 64;
@@ -43,7 +42,6 @@ impl Ipu {
             self.inference_iterations(),
             self.is_pipelined(false),
         )?;
-        sharding::check(self.shard_optimizer_state, self.min_shard_elements)?;
 
         ensure_config!(
             self.execution != Execution::Phased

@@ -17,7 +17,7 @@ use candle_lightning::strategy::{
 use candle_lightning::{Result, ensure_config, settings};
 pub use options::{AutoStage, Execution, Inference, PerIpu, Stage, UpdateSchedule};
 
-use crate::sharding::MIN_SHARD_ELEMENTS;
+use crate::MIN_SHARD_ELEMENTS;
 
 settings! {
     /// Emulates what PopTorch's options mean, on CPU threads. Its type is `ipu`.
@@ -63,7 +63,7 @@ settings! {
         share_parameters: bool = true,
         /// Whether each replica keeps and updates only its share of the optimizer state.
         shard_optimizer_state: bool = false,
-        /// The state of smaller parameters stays whole; 8,192 by default.
+        /// If it is sharded, the state of smaller parameters stays whole; 8,192 by default.
         min_shard_elements: usize = MIN_SHARD_ELEMENTS,
         /// Whether the optimizer state counts towards an IPU's memory, or else only the tensor being updated.
         optimizer_state_on_chip: bool = true,

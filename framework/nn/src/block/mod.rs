@@ -15,6 +15,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+pub(crate) mod boundary;
 mod recompute;
 pub(crate) mod survey;
 
@@ -22,12 +23,11 @@ use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Module, ModuleT, Result, Tensor};
+use candle_core::{Module, ModuleT, Result, Tensor};
 pub use recompute::is_recomputing;
 pub use survey::{Visit, survey};
 
 use crate::context::{BACKEND, peek, scoped, with_backend};
-use crate::{autograd, precision};
 
 /// Decides what happens as a forward pass enters each block.
 pub trait Scheduler: Send + Sync {
@@ -46,7 +46,8 @@ pub trait Scheduler: Send + Sync {
 pub struct Entry {
     /// Keeps only the block's inputs, and runs it again for the backward pass.
     pub recompute: bool,
-    /// Called when the backward pass leaves the block: once for each input that takes a gradient.
+    /// Called when the backward pass is done with this block and all that follows it, and has yet to
+    /// start on what precedes it.
     pub on_return: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
@@ -70,6 +71,14 @@ pub fn with_scheduler<R>(scheduler: Arc<dyn Scheduler>, f: impl FnOnce() -> R) -
         |backend| &mut backend.scratch_limit,
         None,
         || {
+            struct Ending;
+            impl Drop for Ending {
+                fn drop(&mut self) {
+                    boundary::BOUNDARIES.take();
+                }
+            }
+            let _ending = Ending;
+            boundary::BOUNDARIES.set(Some(Default::default()));
             scheduler.start();
             scoped(&SCHEDULER, Some(scheduler), f)
         },
@@ -132,29 +141,12 @@ fn run_scheduled(
 ) -> Result<Vec<Tensor>> {
     survey::enter(name, inputs);
     let Entry { recompute, on_return } = scheduler.enter(name);
-    // A gate on the whole graph: cutting the graph here would lose the gradients of skip connections.
-    let gate = |&x: &&Tensor| match on_return.clone() {
-        Some(on_return) if autograd::needs_gradient(x) => through_f32(x, |x| {
-            let gated = precision::full(|| autograd::relay(x, move || on_return()))?;
-            autograd::mark_rounded(&gated, autograd::is_rounded(x));
-            Ok(gated)
-        }),
-        _ => Ok(x.clone()),
-    };
-    let inputs = inputs.iter().map(gate).collect::<Result<Vec<_>>>()?;
+    on_return.into_iter().for_each(|on_return| boundary::pass(inputs, on_return));
+    let inputs: Vec<_> = inputs.iter().copied().cloned().collect();
     let forward: Forward = Box::new(move |inputs| scoped(&SCHEDULER, None, || forward(inputs)));
     let outputs = if recompute { recompute::run(&inputs, forward) } else { forward(&inputs) }?;
     survey::leave(&outputs);
     Ok(outputs)
-}
-
-/// Gates and recomputed blocks are nodes of our own, which hold f32 on the CPU.
-fn on_host(x: &Tensor) -> Result<Tensor> {
-    x.to_dtype(DType::F32)?.to_device(&Device::Cpu)
-}
-
-fn through_f32(x: &Tensor, f: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    f(&on_host(x)?)?.to_device(x.device())?.to_dtype(x.dtype())
 }
 
 impl<L> Clone for Block<L> {

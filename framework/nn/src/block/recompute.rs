@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::sync::{Arc, LazyLock};
 
-use candle_core::{Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, Var};
 use parking_lot::Mutex;
 
-use super::{Forward, on_host, through_f32};
+use super::Forward;
 use crate::autograd::{self, record};
 use crate::context::{self, scoped};
 use crate::data::Data;
@@ -42,15 +42,16 @@ fn port(
     (slots, slot): (&Slots, usize),
 ) -> Result<Tensor> {
     let slots = slots.clone();
-    through_f32(&values.detach(), |values| {
-        let (copied, pass) =
-            (copy(&Data::<f32>::of(values)?.read()), move |dy, _: autograd::Backward<f32>| {
-                slots.lock()[slot] = Some(dy)
-            });
-        let port = precision::full(|| record(&[parent], copied, values.shape(), pass))?;
-        autograd::mark_rounded(&port, is_rounded);
-        Ok(port)
-    })
+    let pass = move |dy, _: autograd::Backward<f32>| slots.lock()[slot] = Some(dy);
+    let copied = copy(&Data::<f32>::of(&on_host(&values.detach())?)?.read());
+    let port = precision::full(|| record(&[parent], copied, values.shape(), pass))?;
+    autograd::mark_rounded(&port, is_rounded);
+    port.to_device(values.device())?.to_dtype(values.dtype())
+}
+
+/// Our own nodes hold f32 on the CPU.
+fn on_host(x: &Tensor) -> Result<Tensor> {
+    x.to_dtype(DType::F32)?.to_device(&Device::Cpu)
 }
 
 /// What it takes to run a block again.

@@ -30,7 +30,7 @@ pub use pointwise::{
     swiglu, tanh,
 };
 pub use reduce::{max, mean, mean_all, min, norm, sum, sum_all};
-pub use shape::{add, flatten_from, reshape, transpose};
+pub use shape::{add, flatten_from, pick_tokens, reshape, transpose};
 pub use softmax::{log_softmax, softmax, softmax_last_dim};
 pub use spatial::{
     avg_pool2d, avg_pool2d_with_stride, max_pool2d, max_pool2d_with_stride, upsample_bilinear2d,

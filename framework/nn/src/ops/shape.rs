@@ -2,10 +2,11 @@
 //! passes over memory on the way back, which these avoid.
 
 use candle_core::shape::{Dim, ShapeWithOneHole};
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Device, Module, Result, Tensor, bail};
 
+use crate::Embedding;
 use crate::autograd::{self, record};
-use crate::data::Data;
+use crate::data::{Data, to_indices};
 use crate::kernels::simd::Real;
 use crate::kernels::transpose::transpose_each;
 use crate::kernels::{columns, elementwise};
@@ -22,6 +23,24 @@ pub fn reshape(x: &Tensor, shape: impl ShapeWithOneHole) -> Result<Tensor> {
 pub fn flatten_from(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let (kept, merged) = x.dims().split_at(dim.to_index(x.shape(), "flatten_from")?);
     reshape(x, [kept, &[merged.iter().product()]].concat())
+}
+
+/// From (batch, tokens, width), the tokens that (batch, count) `indices` name for each sample.
+pub fn pick_tokens(x: &Tensor, indices: &Tensor) -> Result<Tensor> {
+    let (&[batch, tokens, width], &[samples, count]) = (x.dims(), indices.dims()) else {
+        bail!(
+            "pick_tokens: input {:?} and indices {:?} are not (batch, tokens, width) and (batch, count)",
+            x.dims(),
+            indices.dims()
+        )
+    };
+    let chosen = to_indices("pick_tokens", indices)?;
+    if samples != batch || chosen.iter().any(|&token| !(0..tokens as i64).contains(&token)) {
+        bail!("pick_tokens: indices {:?} lie outside input {:?}", indices.dims(), x.dims())
+    }
+    let rows = chosen.iter().enumerate().map(|(at, token)| (at / count * tokens) as i64 + token);
+    let rows = Tensor::from_iter(rows, &Device::Cpu)?.reshape((batch, count))?;
+    Embedding::new(reshape(x, (batch * tokens, width))?, width).forward(&rows)
 }
 
 /// Swaps the last two axes, and makes the result contiguous.

@@ -43,6 +43,8 @@ settings! {
         filename: String => impl Into<String> = "{epoch}-{step}".into(),
         /// Whether fields are written as NAME=VALUE.
         auto_insert_metric_name: bool = true,
+        /// Whether to print the path of each file that is saved.
+        verbose: bool = false,
         ;
         files: Files,
         /// The revision of the run that was last saved, and when.
@@ -98,6 +100,7 @@ impl ModelCheckpoint {
             return Ok(());
         }
         self.saved = Some((run.revision, Instant::now()));
+        run.announces_saves |= self.verbose;
         let has_whole = self.save_ranked(run)? && !self.save_weights_only;
         let by_default = self.monitor.is_some() || self.save_weights_only;
         if self.save_last.unwrap_or(by_default)

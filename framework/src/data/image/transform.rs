@@ -48,6 +48,8 @@ pub enum Transform {
     RandomHorizontalFlip,
     /// Turns RGB into one channel.
     Grayscale,
+    /// Turns one channel into RGB.
+    Rgb,
 }
 
 impl Transform {
@@ -94,6 +96,13 @@ impl Transform {
                 image.resize(random_region(height, width, scale, rng), size)
             }
             Self::RandomHorizontalFlip => Ok(if rng.random() { image.flipped() } else { image }),
+            Self::Rgb if image.channels == 3 => Ok(image),
+            Self::Rgb => Image::new(
+                image.pixels.iter().flat_map(|&grey| [grey; 3]).collect(),
+                height,
+                width,
+                3,
+            ),
             Self::Grayscale if image.channels == 1 => Ok(image),
             Self::Grayscale => {
                 let luma = |&[r, g, b]: &[u8; 3]| {

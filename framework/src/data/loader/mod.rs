@@ -75,6 +75,9 @@ pub(crate) struct Loader {
     pub batch_size: usize,
     pub order: Order,
     pub drop_last: bool,
+    pub whole_updates: bool,
+    /// For messages.
+    pub name: String,
     pub seed: Option<u64>,
     pub prefetch: Option<usize>,
     /// The most batches in an epoch.
@@ -146,20 +149,22 @@ impl Loader {
 
     /// As many batches, but all one batch of noise, which is never loaded again.
     pub fn synthetic(self) -> Result<Self> {
+        let mut batch = self.first_batch()?;
+        super::fill_with_noise(&mut *batch)?;
+        let batch: Arc<dyn Batch> = batch.into();
+        self.repeating(move || Box::new(super::Repeated(batch.clone())))
+    }
+
+    fn repeating(self, batch: impl Fn() -> Box<dyn Batch> + Send + Sync + 'static) -> Result<Self> {
         ensure_config!(
             self.len().is_some() || self.limit < usize::MAX,
             "synthetic data in place of a stream needs a limit on the batches"
         );
-        let (mut batch, len) = (
-            self.first_batch()?,
-            self.samples().unwrap_or(self.limit.saturating_mul(self.batch_size)),
-        );
-        super::fill_with_noise(&mut *batch)?;
-        let batch: Arc<dyn Batch> = batch.into();
+        let len = self.samples().unwrap_or(self.limit.saturating_mul(self.batch_size));
         Ok(Self {
             source: Source::Indexed { len, fingerprint: u64::MAX },
             load: Arc::new(|_, _, _| Ok(Box::new(()))),
-            join: Arc::new(move |_| Ok(Box::new(super::Repeated(batch.clone())))),
+            join: Arc::new(move |_| Ok(batch())),
             workers: 0,
             order: Order::Sequential,
             ..self
@@ -268,6 +273,8 @@ impl<B: Batch> DataLoader<B> {
             batch_size,
             order: Order::Sequential,
             drop_last: false,
+            whole_updates: false,
+            name: "the dataset".into(),
             seed: None,
             prefetch: None,
             limit: usize::MAX,
@@ -319,6 +326,28 @@ impl<B: Batch> DataLoader<B> {
     /// Whether to leave out a short last batch.
     pub fn drop_last(self, drop_last: bool) -> Self {
         self.with(|loader| loader.drop_last = drop_last)
+    }
+
+    /// Whether a Trainer leaves out what does not fill an epoch's last update.
+    pub fn whole_updates(self, whole_updates: bool) -> Self {
+        self.with(|loader| loader.whole_updates = whole_updates)
+    }
+
+    /// What messages call the data: its file, say.
+    pub fn named(self, name: impl std::fmt::Display) -> Self {
+        self.with(|loader| loader.name = name.to_string())
+    }
+
+    /// Loads the first batch, and from then on gives that one for every batch without loading anything.
+    pub fn repeat_first(self) -> Result<Self>
+    where
+        B: Clone,
+    {
+        let first: B = restore(self.inner.first_batch()?);
+        Ok(Self {
+            inner: self.inner.repeating(move || Box::new(first.clone()))?,
+            batch: PhantomData,
+        })
     }
 
     /// The number of threads that load; with 0, whoever asks for a batch loads it.

@@ -34,7 +34,9 @@ pub(super) fn column_key(name: &str) -> String {
 impl Dialect {
     pub fn detect(path: &Path, wanted: &[&str]) -> Result<Arc<Self>> {
         ensure_config!(!wanted.is_empty(), "name at least one column to read from {path:?}");
-        let keys: Vec<_> = wanted.iter().map(|name| column_key(name)).collect();
+        let spellings: Vec<Vec<_>> =
+            wanted.iter().map(|names| names.split('|').map(column_key).collect()).collect();
+        let keys: Vec<_> = spellings.iter().map(|names| names[0].clone()).collect();
         let mut candidates = Vec::new();
         for delimiter in DELIMITERS {
             let mut records = Records::open(path, delimiter)?;
@@ -44,6 +46,12 @@ impl Dialect {
                     record.cells.iter().map(|cell| column_key(&String::from_utf8_lossy(cell)));
                 let mut columns: Vec<_> = names.collect();
                 while columns.pop_if(|name| name.is_empty()).is_some() {}
+                for names in &spellings {
+                    let found = names
+                        .iter()
+                        .find_map(|name| columns.iter().position(|column| column == name));
+                    found.inspect(|&at| columns[at].clone_from(&names[0]));
+                }
                 candidates.push(Self {
                     path: path.to_owned(),
                     delimiter,

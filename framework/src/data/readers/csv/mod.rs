@@ -20,7 +20,8 @@ use crate::{Error, Result};
 ///
 /// The header is the first row that has all the columns asked for, in any case and order. That
 /// also finds the delimiter (comma, semicolon, tab or bar) and passes over title rows. Byte order
-/// marks, Windows line ends and blank rows make no difference.
+/// marks, Windows line ends and blank rows make no difference. A column asked for as `"text|caption"`
+/// may have either name in the file, and goes by the first.
 ///
 /// ```no_run
 /// use candle_lightning::data::{CsvDataset, Dataset};

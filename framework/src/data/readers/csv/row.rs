@@ -17,6 +17,11 @@ impl Row {
         self.line
     }
 
+    /// An error that names this row's file and line.
+    pub fn error(&self, problem: impl std::fmt::Display) -> crate::Error {
+        self.dialect.error(self.line, problem)
+    }
+
     /// The cell in `column`, without the white space around it.
     pub fn text(&self, column: &str) -> Result<&str> {
         let key = column_key(column);

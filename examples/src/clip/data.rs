@@ -1,0 +1,297 @@
+//! Pairs of pictures and captions.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use candle_lightning::data::{Batch, Collate, Image, Mode, Sequence, SyntheticImages};
+use candle_lightning::prelude::*;
+use candle_lightning::{ensure_config, files};
+use rand::seq::IndexedRandom;
+use serde::{Deserialize, Serialize};
+
+use super::ClipHparams;
+use super::captions::Captions;
+use super::tokens::Tokens;
+use crate::fashion_mnist::{CLASS_NAMES, FashionMnist, Split};
+
+/// The first is the prompt of zero-shot classification, and is never trained on.
+const TEMPLATES: [&str; 5] = [
+    "a photo of a {}",
+    "a grey {}",
+    "a small photo of my {}",
+    "the {} in a shop",
+    "a picture of a {}",
+];
+const GENERATED_SAMPLES: usize = 1 << 16;
+
+/// A micro batch.
+#[derive(Clone, Debug)]
+pub struct Pairs {
+    /// (pictures, channels, size, size) of u8.
+    pub images: Tensor,
+    /// (texts, tokens) of u32, with 0 as padding.
+    pub texts: Tensor,
+    /// If the texts describe classes, each picture's. Otherwise the nth text is the nth picture's.
+    pub classes: Option<Tensor>,
+}
+
+impl Batch for Pairs {
+    fn size(&self) -> usize {
+        self.images.size()
+    }
+
+    fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
+        [&mut self.images, &mut self.texts].into_iter().chain(&mut self.classes).collect()
+    }
+}
+
+/// Where made-up data comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Generated {
+    /// It is batched and handed over as real data is.
+    Host,
+    /// One batch stays where the model is.
+    #[serde(alias = "ipu")]
+    Device,
+}
+
+/// The `data` section of `clip`: a user's captions, generated data, or else Fashion-MNIST.
+#[derive(Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ClipData {
+    /// A CSV file with the columns `image` and `caption`.
+    pub captions: Option<PathBuf>,
+    /// The folder of its pictures, by default its own; without it, the folder of Fashion-MNIST.
+    pub dir: Option<PathBuf>,
+    /// The share of its rows to validate on.
+    pub val_fraction: f64,
+    /// A `tokenizer.json`; by default the captions' commonest words.
+    pub tokenizer: Option<PathBuf>,
+    /// Whether to cut captions that are too long, instead of refusing them.
+    pub truncate: bool,
+    /// Noise instead of data, to measure speed. No checkpoints are saved.
+    pub generated: Option<Generated>,
+    /// Whether to use the built-in sample of Fashion-MNIST.
+    pub sample: bool,
+    /// Whether to fetch Fashion-MNIST.
+    pub download: bool,
+    /// The micro batch size.
+    pub batch_size: usize,
+    /// Whether each epoch has a new order.
+    pub shuffle: bool,
+    /// The threads that load.
+    pub workers: usize,
+    /// How they divide the work.
+    pub mode: Mode,
+    #[serde(skip)]
+    model: Option<ClipHparams>,
+    #[serde(skip)]
+    opened: OnceLock<Opened>,
+}
+
+struct Opened {
+    tokens: Tokens,
+    train: DataLoader<Pairs>,
+    val: Option<DataLoader<Pairs>>,
+}
+
+impl Default for ClipData {
+    fn default() -> Self {
+        Self {
+            captions: None,
+            dir: None,
+            val_fraction: 0.05,
+            tokenizer: None,
+            truncate: false,
+            generated: None,
+            sample: false,
+            download: false,
+            batch_size: 32,
+            shuffle: true,
+            workers: 1,
+            mode: Mode::Async,
+            model: None,
+            opened: OnceLock::new(),
+        }
+    }
+}
+
+impl ClipData {
+    /// Gives the model the batch size, and the data the model's formats.
+    pub fn link(hparams: &mut ClipHparams, data: &mut Self) -> Result<()> {
+        hparams.batch_size = data.batch_size;
+        data.model = Some(hparams.clone());
+        hparams.pictures.tokens().map(drop)
+    }
+
+    fn model(&self) -> ClipHparams {
+        self.model.clone().unwrap_or_default()
+    }
+
+    fn clothes(&self) -> FashionMnist {
+        FashionMnist {
+            dir: self.dir.clone(),
+            sample: self.sample,
+            download: self.download,
+            ..FashionMnist::default()
+        }
+    }
+
+    fn tokens(&self, captions: &[String]) -> Result<Tokens> {
+        Tokens::new(
+            self.tokenizer.as_deref(),
+            captions,
+            [self.model().vocab_size, self.model().context_length],
+            self.truncate,
+        )
+    }
+
+    fn loader(
+        &self,
+        pairs: impl Dataset<Item = (Image, Vec<u32>)>,
+        is_augmented: bool,
+    ) -> DataLoader<Pairs> {
+        let format = self.model().pictures;
+        let pairs = pairs.augment(move |(image, ids), rng| {
+            Ok((format.fit(image, is_augmented, rng)?, Sequence::new(ids, 0)))
+        });
+        DataLoader::new(pairs, self.batch_size)
+            .map_batch(|(images, texts)| Ok(Pairs { images, texts: texts.ids, classes: None }))
+    }
+
+    /// Noise, with captions of the greatest length.
+    fn noise(&self) -> Result<DataLoader<Pairs>> {
+        let ClipHparams { pictures, context_length, vocab_size, .. } = self.model();
+        let images = SyntheticImages::new(
+            GENERATED_SAMPLES,
+            [pictures.channels, pictures.size, pictures.size],
+            vocab_size.max(2) - 1,
+        )?;
+        Ok(self.loader(
+            images.map(move |(image, word)| Ok((image, vec![word + 1; context_length]))),
+            false,
+        ))
+    }
+
+    fn open(&self) -> Result<&Opened> {
+        if let Some(opened) = self.opened.get() {
+            return Ok(opened);
+        }
+        let opened = match (&self.captions, self.generated) {
+            (None, None) => self.open_clothes()?,
+            (Some(table), None) => self.open_captions(table)?,
+            (None, Some(Generated::Host)) => {
+                Opened { tokens: self.tokens(&[])?, train: self.noise()?, val: None }
+            }
+            (None, Some(Generated::Device)) => Opened {
+                tokens: self.tokens(&[])?,
+                train: self.noise()?.repeat_first()?,
+                val: None,
+            },
+            (Some(_), Some(_)) => {
+                return Err(Error::Config("give data.captions or data.generated, not both".into()));
+            }
+        };
+        Ok(self.opened.get_or_init(|| opened))
+    }
+
+    fn open_captions(&self, table: &Path) -> Result<Opened> {
+        let captions = Captions::open(table, self.dir.as_deref())?;
+        let tokens = self.tokens(&captions.texts()?)?;
+        let all = captions.dataset(&tokens)?;
+        if self.val_fraction == 0. || all.len() == 1 {
+            return Ok(Opened {
+                tokens,
+                train: self.loader(all, true).named(table.display()),
+                val: None,
+            });
+        }
+        let (train, val) = all.split(self.val_fraction, 0)?;
+        Ok(Opened {
+            tokens,
+            train: self.loader(train, true).named(table.display()),
+            val: Some(self.loader(val, false)),
+        })
+    }
+
+    fn open_clothes(&self) -> Result<Opened> {
+        let captions: Vec<_> = CLASS_NAMES
+            .iter()
+            .flat_map(|name| TEMPLATES.map(|template| template.replace("{}", name)))
+            .collect();
+        let (tokens, source) = (self.tokens(&captions)?, self.clothes().source());
+        let encoded: Arc<[_]> = captions
+            .iter()
+            .map(|caption| tokens.encode(caption).map_err(Error::Config))
+            .collect::<Result<_>>()?;
+        let prompts = Sequence::collate(
+            encoded
+                .iter()
+                .step_by(TEMPLATES.len())
+                .map(|ids| Sequence::new(ids.clone(), 0))
+                .collect(),
+        )?
+        .ids;
+        let describe = move |(image, class): (Image, u32), rng: &mut nn::Rng| {
+            let choices = &encoded[class as usize * TEMPLATES.len()..][1..TEMPLATES.len()];
+            Ok((image, choices.choose(rng).cloned().unwrap_or_default()))
+        };
+        let format = self.model().pictures;
+        let test = source
+            .open(Split::Test)?
+            .augment(move |(image, class), rng| Ok((format.fit(image, false, rng)?, class)));
+        let test = DataLoader::new(test, self.batch_size).map_batch(move |(images, classes)| {
+            Ok(Pairs { images, texts: prompts.clone(), classes: Some(classes) })
+        });
+        Ok(Opened {
+            tokens,
+            train: self.loader(source.open(Split::Train)?.augment(describe), false),
+            val: Some(test),
+        })
+    }
+}
+
+impl DataModule for ClipData {
+    type Batch = Pairs;
+
+    fn prepare_data(&self) -> Result<()> {
+        if self.captions.is_none() && self.generated.is_none() {
+            return self.clothes().prepare_data();
+        }
+        ensure_config!(
+            !self.sample && !self.download,
+            "data.sample and data.download are for Fashion-MNIST only"
+        );
+        Ok(())
+    }
+
+    fn train_dataloader(&self) -> Result<DataLoader<Pairs>> {
+        let train = self.open()?.train.clone();
+        Ok(train.shuffle(self.shuffle).whole_updates(true).workers(self.workers).mode(self.mode))
+    }
+
+    fn val_dataloader(&self) -> Result<Vec<DataLoader<Pairs>>> {
+        Ok(self
+            .open()?
+            .val
+            .iter()
+            .map(|val| val.clone().workers(self.workers).mode(self.mode))
+            .collect())
+    }
+
+    fn largest_batch(&self) -> Result<Option<Pairs>> {
+        self.noise()?.workers(0).batches()?.epoch().next().transpose()
+    }
+
+    fn is_generated(&self) -> bool {
+        self.generated.is_some()
+    }
+
+    fn save_beside_run(&self, dir: &Path) -> Result<()> {
+        files::write_text(
+            &dir.join("tokenizer.json"),
+            &self.open()?.tokens.tokenizer.to_string(false).map_err(Error::other)?,
+        )
+    }
+}

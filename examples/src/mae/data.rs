@@ -1,0 +1,130 @@
+//! Pictures, with masks that are drawn as they load.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use candle_lightning::data::{Image, ImageFolder, Mode};
+use candle_lightning::prelude::*;
+use rand::seq::SliceRandom;
+use serde::{Deserialize, Serialize};
+
+use super::{MaeHparams, Masked};
+use crate::fashion_mnist::{CLASSES, FashionMnist, Split};
+use crate::pictures::Format;
+
+/// The `data` section of `mae`: an image folder, or else Fashion-MNIST.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MaeData {
+    /// A folder with a folder of pictures for each class, or one with Fashion-MNIST's files.
+    pub dir: Option<PathBuf>,
+    /// The share of an image folder to validate on.
+    pub val_fraction: f64,
+    /// Trains on only so many of the samples.
+    pub samples: Option<usize>,
+    /// Whether to use the built-in sample of Fashion-MNIST.
+    pub sample: bool,
+    /// Whether to fetch Fashion-MNIST.
+    pub download: bool,
+    /// The micro batch size.
+    pub batch_size: usize,
+    /// Whether each epoch has a new order.
+    pub shuffle: bool,
+    /// The threads that load.
+    pub workers: usize,
+    /// How they divide the work.
+    pub mode: Mode,
+    #[serde(skip)]
+    format: Format,
+}
+
+impl Default for MaeData {
+    fn default() -> Self {
+        Self {
+            dir: None,
+            val_fraction: 0.1,
+            samples: None,
+            sample: false,
+            download: false,
+            batch_size: 8,
+            shuffle: true,
+            workers: 1,
+            mode: Mode::Async,
+            format: Format::default(),
+        }
+    }
+}
+
+type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
+
+impl MaeData {
+    /// Gives the model the number of classes, and the data the model's format.
+    pub fn link(hparams: &mut MaeHparams, data: &mut Self) -> Result<()> {
+        data.format = hparams.pictures;
+        hparams.classes = data.folder()?.map_or(CLASSES, |folder| folder.classes().len());
+        Ok(())
+    }
+
+    fn clothes(&self) -> FashionMnist {
+        FashionMnist {
+            dir: self.dir.clone(),
+            sample: self.sample,
+            download: self.download,
+            ..FashionMnist::default()
+        }
+    }
+
+    fn folder(&self) -> Result<Option<ImageFolder>> {
+        let is_idx = |dir: &PathBuf| {
+            self.download
+                || ["", ".gz"]
+                    .iter()
+                    .any(|end| dir.join(format!("train-images-idx3-ubyte{end}")).exists())
+        };
+        self.dir.as_ref().filter(|dir| !is_idx(dir)).map(ImageFolder::open).transpose()
+    }
+
+    fn loader(&self, split: Split) -> Result<DataLoader<Masked>> {
+        let (mut samples, is_augmented): (Samples, _) =
+            match self.folder()?.map(|folder| folder.split(self.val_fraction, 0)).transpose()? {
+                Some((train, _)) if split == Split::Train => (Arc::new(train), true),
+                Some((_, val)) => (Arc::new(val), false),
+                None => (Arc::new(self.clothes().source().open(split)?), false),
+            };
+        if let Some(count) =
+            self.samples.filter(|&count| split == Split::Train && count < samples.len())
+        {
+            // Evenly spaced, since a folder is sorted by class.
+            let len = samples.len();
+            samples = Arc::new(samples.subset((0..count).map(|index| index * len / count))?);
+        }
+        let (format, tokens) = (self.format, self.format.tokens()? as u32);
+        let masked = samples.augment(move |(image, label), rng| {
+            let mut order: Vec<_> = (0..tokens).collect();
+            order.shuffle(rng);
+            Ok((format.fit(image, is_augmented, rng)?, order, label))
+        });
+        let name =
+            self.dir.as_ref().map_or("Fashion-MNIST".into(), |dir| dir.display().to_string());
+        Ok(DataLoader::new(masked, self.batch_size)
+            .named(name)
+            .workers(self.workers)
+            .mode(self.mode))
+    }
+}
+
+impl DataModule for MaeData {
+    type Batch = Masked;
+
+    fn prepare_data(&self) -> Result<()> {
+        self.clothes().prepare_data()
+    }
+
+    fn train_dataloader(&self) -> Result<DataLoader<Masked>> {
+        Ok(self.loader(Split::Train)?.shuffle(self.shuffle).whole_updates(true))
+    }
+
+    fn val_dataloader(&self) -> Result<Vec<DataLoader<Masked>>> {
+        Ok(vec![self.loader(Split::Test)?])
+    }
+}

@@ -1,0 +1,204 @@
+//! The `clip` and `mae` programs.
+
+use std::fs;
+
+use candle_lightning::candle::{Device, Tensor};
+use candle_lightning::loggers::Media;
+
+use crate::support::*;
+
+const CLIP: &str = env!("CARGO_BIN_EXE_clip");
+const MAE: &str = env!("CARGO_BIN_EXE_mae");
+const SMALL_CLIP: &str =
+    "--model.image.width=8 --model.text.width=8 --data.batch_size=2 --trainer.threads=2";
+const SMALL_MAE: &str = "--model.encoder.width=8 --model.decoder.width=4 --model.pictures.patch=7 --data.batch_size=2 --trainer.threads=2";
+
+#[track_caller]
+fn run(folder: &Folder, program: &str, arguments: &str, status: i32, parts: &[&str]) {
+    Running::start(&mut folder.command(program, arguments)).expect(status, parts);
+}
+
+/// Six pictures in each of two classes, and a table of their captions that `extra` rows follow.
+fn pictures(extra: &[u8]) -> Folder {
+    let (folder, mut table) = (Folder::new(), b"Image Path;Text\r\n".to_vec());
+    for number in 0..12u8 {
+        let name = format!("pictures/{}/{number}.png", ["dark", "light"][usize::from(number / 6)]);
+        let Ok(Media::Image { png, .. }) =
+            Media::image(&Tensor::full(20 * number, (3, 30, 40), &Device::Cpu).unwrap())
+        else {
+            panic!()
+        };
+        fs::create_dir_all(folder.path(&name).parent().unwrap())
+            .and_then(|()| fs::write(folder.path(&name), png))
+            .unwrap();
+        table.extend(format!("{name};\"Shade {number}, plain\"\r\n").bytes());
+    }
+    fs::write(folder.path("captions.csv"), [&table, extra].concat()).unwrap();
+    folder
+}
+
+#[track_caller]
+fn assert_resumes(
+    folder: impl Fn() -> Folder,
+    program: &str,
+    arguments: &str,
+    parts: &[&str],
+) -> Folder {
+    let (unbroken, stopped) = (folder(), folder());
+    let until = |step| {
+        format!("{arguments} --resume=last --scheduler.total_steps=5 --trainer.max_steps={step}")
+    };
+    run(&unbroken, program, &until(5), 0, parts);
+    run(&stopped, program, &until(3), 0, &[]);
+    run(&stopped, program, &until(5), 0, &["Resuming"]);
+    assert!(
+        stopped.state() == unbroken.state()
+            && stopped.newest().metrics().get("train_loss").is_some()
+    );
+    stopped
+}
+
+#[test]
+fn clip_reports_and_resumes() {
+    let parts = [
+        "Compiled in",
+        "epoch 0  step 5  lr ",
+        "Saved",
+        "global batch 4  device iterations 1  steps 5  time",
+        "zero_shot_acc",
+    ];
+    assert_resumes(
+        Folder::new,
+        CLIP,
+        &format!("{SMALL_CLIP} --data.sample --trainer.limit_val_batches=2"),
+        &parts,
+    );
+
+    let pipelined = "--strategy.replicas=1 --strategy.ipus_per_replica=2 --strategy.gradient_accumulation=3 --trainer.precision=16.32";
+    let arguments =
+        format!("{SMALL_CLIP} {pipelined} --data.captions=captions.csv --trainer.max_epochs=9");
+    let folder = assert_resumes(|| pictures(b""), CLIP, &arguments, &["2 stages", "retrieval_acc"]);
+    let own_tokenizer =
+        format!("{arguments} --data.tokenizer=lightning_logs/version_0/tokenizer.json");
+    run(&folder, CLIP, &format!("validate {own_tokenizer} --resume=last"), 0, &["retrieval_acc"]);
+    run(
+        &folder,
+        CLIP,
+        &format!("{own_tokenizer} --model.vocab_size=9"),
+        2,
+        &["model.vocab_size of 17"],
+    );
+}
+
+#[test]
+fn generated_data_is_never_checkpointed() {
+    for place in ["host", "device"] {
+        let folder = Folder::new();
+        run(
+            &folder,
+            CLIP,
+            &format!("{SMALL_CLIP} --data.generated={place} --trainer.max_steps=1"),
+            0,
+            &["steps 1", "no checkpoints"],
+        );
+        assert!(folder.checkpoints().is_empty());
+    }
+}
+
+#[test]
+fn bad_captions_and_pictures_are_named() {
+    let long = format!("pictures/dark/0.png;{}", "word ".repeat(33));
+    let cases: [(&[u8], &str, &[&str]); 6] = [
+        (b"gone.png;a cat", "", &["captions.csv", "line 14", "gone.png"]),
+        (
+            b"captions.csv;a cat",
+            "--data.val_fraction=0 --data.batch_size=1 --strategy.replicas=1",
+            &["line 14", "not a whole PNG or JPEG"],
+        ),
+        (b"pictures/dark/0.png; ", "", &["line 14", "empty"]),
+        (long.as_bytes(), "", &["line 14", "33 tokens", "data.truncate"]),
+        (b"pictures/dark/0.png;caf\xe9", "", &["line 14", "not UTF-8"]),
+        (b"", "--data.batch_size=8", &["captions.csv has 11 samples", "one update takes 16"]),
+    ];
+    for (extra, flags, parts) in cases {
+        run(
+            &pictures(extra),
+            CLIP,
+            &format!("{SMALL_CLIP} --data.captions=captions.csv {flags}"),
+            1,
+            parts,
+        );
+    }
+    let truncating =
+        format!("{SMALL_CLIP} --data.captions=captions.csv --data.truncate --trainer.max_steps=1");
+    run(&pictures(long.as_bytes()), CLIP, &truncating, 0, &[]);
+
+    let (folder, arguments) = (pictures(b""), format!("{SMALL_MAE} --data.dir=pictures"));
+    run(&folder, MAE, &arguments, 1, &["pictures has 11 samples", "one update takes 30"]);
+    fs::write(folder.path("pictures/dark/3.png"), "damaged").unwrap();
+    run(
+        &folder,
+        MAE,
+        &format!("--config alignment {arguments} --data.batch_size=1"),
+        1,
+        &["3.png", "not a whole PNG or JPEG"],
+    );
+}
+
+#[test]
+fn mae_pretrains_resumes_and_finetunes() {
+    let small = format!("{SMALL_MAE} --data.sample --trainer.limit_val_batches=2");
+    let arguments =
+        format!("--config half {small} --strategy.replicas=2 --strategy.shard_optimizer_state");
+    let folder = assert_resumes(
+        Folder::new,
+        MAE,
+        &arguments,
+        &["8 stages", "encoder.0 encoder.1 decoder.0"],
+    );
+    let files = fs::read_dir(folder.path("lightning_logs/version_0"))
+        .unwrap()
+        .flatten()
+        .map(|entry| entry.path());
+    let events: Vec<_> = files
+        .filter(|path| path.to_str().unwrap().contains("tfevents"))
+        .flat_map(|path| fs::read(path).unwrap())
+        .collect();
+    assert!(
+        ["original", "masked", "reconstructed"]
+            .iter()
+            .all(|name| String::from_utf8_lossy(&events).contains(name))
+    );
+
+    fs::copy(folder.checkpoints().last().unwrap(), folder.path("pretrained")).unwrap();
+    let finetuning = format!(
+        "--config finetune {small} --weights=pretrained --trainer.max_steps=1 --optimizer.lr=0 --export=tuned"
+    );
+    run(&folder, MAE, &finetuning, 0, &["8 stages", "val_acc"]);
+    let (tuned, name) = (
+        candle_lightning::candle::safetensors::load(folder.path("tuned"), &Device::Cpu).unwrap(),
+        "encoder.7.fc1.weight",
+    );
+    assert_eq!(
+        tuned[name].to_vec2::<f32>().unwrap(),
+        folder.newest().tensors()[&format!("state_dict/{name}")].to_vec2::<f32>().unwrap()
+    );
+}
+
+#[test]
+fn maes_alignment_set_gives_the_weights_of_a_single_device() {
+    let train = |more: &str| {
+        let (folder, sgd) = (
+            Folder::new(),
+            "--optimizer.type=sgd --optimizer.lr=2 --optimizer.momentum=0.9 --scheduler.type=constant",
+        );
+        let arguments = format!(
+            "--config alignment {SMALL_MAE} {sgd} --data.sample --trainer.limit_val_batches=0 --export=weights --trainer.max_steps=20"
+        );
+        run(&folder, MAE, &format!("{arguments} {more}"), 0, &[]);
+        folder
+    };
+    let drift =
+        train("").drift(&train("--strategy.type=single_device"), &train("--trainer.max_steps=0"));
+    assert!(drift < 1e-3, "drifted by {drift}");
+}

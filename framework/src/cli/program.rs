@@ -1,0 +1,116 @@
+//! A command line that has been read, and running it.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::{Command, DataConfig, Link, help};
+use crate::checkpoint::Header;
+use crate::trainer::Report;
+use crate::{Error, LightningModule, Model, Result, Trainer, console, ensure_config, json, module};
+
+/// A command line that has been read and checked.
+#[non_exhaustive]
+pub struct Program<M: LightningModule, D> {
+    /// What to do.
+    pub command: Command,
+    /// With the optimizers too.
+    pub trainer: Trainer,
+    /// The `model` section.
+    pub hparams: M::Config,
+    /// The `data` section.
+    pub data: D,
+    pub(super) predictions: PathBuf,
+    /// The hyperparameters that were given and not defaults.
+    pub(super) given_hparams: Value,
+    pub(super) link: Link<M, D>,
+}
+
+impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Program<M, D> {
+    /// The resolved configuration.
+    pub fn config(&self) -> Result<Value> {
+        let config = &self.trainer.config;
+        let mut whole =
+            config.whole(&json::to_value(&self.hparams)?, config.optimizers.as_ref())?;
+        whole["predictions"] = json::to_value(&self.predictions)?;
+        Ok(whole)
+    }
+
+    /// Fits, validates, tests or predicts. Asked for help or the configuration, it returns `None`.
+    pub fn run(&mut self) -> Result<Option<Report>> {
+        Ok(Some(match self.command {
+            Command::Help | Command::PrintConfig => return Ok(None),
+            Command::Fit => {
+                (self.link)(&mut self.hparams, &mut self.data)?;
+                self.trainer.fit::<M>(&self.hparams, &self.data)?.report
+            }
+            command => {
+                let (model, trainer, data) = (self.trained_model()?, &self.trainer, &self.data);
+                match command {
+                    Command::Validate => trainer.validate(&model, data),
+                    Command::Test => trainer.test(&model, data),
+                    _ => trainer.predict_to_file(&model, data, &self.predictions),
+                }?
+            }
+        }))
+    }
+
+    /// The model of `resume`, with the hyperparameters saved there, or else that of `weights`.
+    fn trained_model(&mut self) -> Result<Model<M>> {
+        let (config, given) = (&self.trainer.config, json!({ "model": self.given_hparams }));
+        let changes = |header: &Header| json::differences(&header.config, &given);
+        let other_module = |header: &Header| {
+            json::differences(&header.recipe, &json!({ "module": module::name_of::<M>() }))
+        };
+        if let Some(checkpoint) =
+            config.find_checkpoint(|header| other_module(header).or_else(|| changes(header)))?
+        {
+            console::info(format_args!("Using {:?}", checkpoint.path));
+            return match changes(&checkpoint.header) {
+                Some(changes) => {
+                    Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)))
+                }
+                None => {
+                    let model = Model::from_checkpoint(checkpoint, config.new_store(0)?)?;
+                    (self.link)(&mut json::from_value(&model.hparams)?, &mut self.data)
+                        .map(|()| model)
+                }
+            };
+        }
+        ensure_config!(
+            config.resume.is_none(),
+            "there is no checkpoint of this model under {:?}",
+            config.trainer.root_dir
+        );
+        if config.weights.is_none() {
+            console::warn(
+                "this model is untrained; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
+            );
+        }
+        (self.link)(&mut self.hparams, &mut self.data)?;
+        self.trainer.initial_model(&self.hparams, self.trainer.draw_seed()?)
+    }
+
+    /// Runs the command, and returns what it has to say on standard output.
+    pub(super) fn output(&mut self, presets: &[&str]) -> Result<String> {
+        let Some(report) = self.run()? else {
+            return if self.command == Command::Help {
+                Ok(help::text(&self.config()?, presets))
+            } else {
+                json::to_yaml(&self.config()?)
+            };
+        };
+        let speed = indicatif::HumanCount(report.samples_per_s as u64);
+        let mut lines = vec![report.metrics.to_string()];
+        match self.command {
+            Command::Fit => lines.push(format!(
+                "{} updates in {} calls, {speed} samples/s",
+                report.global_step, report.calls
+            )),
+            Command::Predict => lines.push(format!("Predictions: {}", self.predictions.display())),
+            _ => {}
+        }
+        lines.extend(report.log_dir.map(|dir| format!("Logs: {}", dir.display())));
+        Ok(console::escape_controls(lines.join("\n").trim_start(), &['\n']))
+    }
+}
