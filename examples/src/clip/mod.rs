@@ -108,7 +108,7 @@ impl Clip {
         let tokens = Tensor::cat(&[self.class_token.broadcast_left((count, 1))?, patches], 1)?;
         let images =
             self.image.embed(&tokens, &Tensor::zeros(count, DType::U32, tokens.device())?)?;
-        let last_words = (pairs.texts.ne(0u32)?.to_dtype(DType::U32)?.sum(D::Minus1)? - 1.)?;
+        let last_words = (pairs.texts.ne(0u32)?.to_dtype(DType::I64)?.sum(D::Minus1)? - 1.)?;
         Ok([images, self.text.embed(&pairs.texts.apply(&self.words)?, &last_words)?])
     }
 
