@@ -1,9 +1,11 @@
-//! Writing files so that a crash never leaves half of one.
+//! Reading text as people save it, and writing files so that a crash never leaves half of one.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+#[cfg(feature = "hub")]
+pub use crate::http::download;
 use crate::{Error, Result};
 
 const PARTIAL_PREFIX: &str = ".partial-";
@@ -49,6 +51,26 @@ pub fn write_text(path: &Path, text: &str) -> Result<()> {
     write_atomically(path, |file| file.write_all(text.as_bytes()))
 }
 
+/// A UTF-8 file, without any byte order mark and with `\n` for every line end.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).map_err(Error::io("read", path))?;
+    // UTF-16 without a mark is valid UTF-8, but full of zeros.
+    match std::str::from_utf8(&bytes)
+        .map_err(|error| error.valid_up_to())
+        .and_then(|text| text.find('\0').map_or(Ok(text), Err))
+    {
+        Ok(text) => {
+            Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+        }
+        Err(at) => {
+            let line = 1 + bytes[..at].iter().filter(|&&byte| byte == b'\n').count();
+            Err(Error::Data(format!(
+                "{path:?}, line {line}: the file is not UTF-8 text; save it as UTF-8"
+            )))
+        }
+    }
+}
+
 /// Fails now, and not after hours of training, if `path` cannot be written.
 pub fn check_writable(path: &Path) -> Result<()> {
     partial_file(path).map(drop).map_err(Error::io("write", path))
@@ -66,6 +88,8 @@ pub(crate) fn remove_partial_files(folder: &Path) {
 
 /// Keeps a spreadsheet from running `text` as a formula.
 pub(crate) fn as_cell(text: &str) -> String {
-    let quote = if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
+    let is_number = text.parse::<f64>().is_ok_and(f64::is_finite);
+    let quote =
+        if !is_number && text.starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
     format!("{quote}{text}")
 }

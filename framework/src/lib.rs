@@ -44,6 +44,8 @@ mod error;
 pub mod files;
 mod gradient_check;
 mod hooks;
+#[cfg(feature = "hub")]
+mod http;
 mod json;
 pub mod loggers;
 pub mod metrics;
@@ -54,6 +56,7 @@ mod settings;
 mod step;
 pub mod strategy;
 pub mod trainer;
+pub mod weights;
 
 pub use callbacks::Callback;
 pub use candle_core as candle;

@@ -12,6 +12,7 @@ use crate::checkpoint::{self, Checkpoint, Tensors};
 use crate::error::catch;
 use crate::json::{self, abridged};
 use crate::nn::ParamStore;
+use crate::weights::{Export, Pretrained, Weights};
 use crate::{Error, LightningModule, Result};
 
 /// A built module and the store of its weights. It dereferences to the module.
@@ -57,42 +58,60 @@ impl fmt::Display for LoadReport {
     }
 }
 
-/// The weights in a safetensors file or a checkpoint.
-pub(crate) fn read_weights(path: &Path) -> Result<Tensors> {
-    let (header, mut tensors) = checkpoint::file::read(path)?;
-    Ok(if header.is_some() {
-        checkpoint::take_group(&mut tensors, checkpoint::WEIGHTS)
-    } else {
-        tensors
-    })
-}
-
 impl<M: LightningModule> Model<M> {
-    /// An untrained model, with the weights that a Trainer starts from under this `seed`.
+    /// The model that a Trainer starts from under this `seed`, with any [pretrained](LightningModule::pretrained) weights.
     pub fn new(config: &M::Config, seed: u64) -> Result<Self> {
-        Self::build(config, ParamStore::new(seed))
+        match M::pretrained(config) {
+            Some(weights) => weights.load(config, ParamStore::new(seed), &Default::default()),
+            None => Self::build(config, ParamStore::new(seed)),
+        }
+    }
+
+    /// The model that was [exported](Self::export) there, built from the hyperparameters recorded with it.
+    pub fn load(source: impl AsRef<Path>) -> Result<Self> {
+        let source = source.as_ref();
+        let foreign =
+            || Error::checkpoint(source, "it was not exported from this module; use load_weights");
+        let config = Pretrained::open(source)?.hparams::<M>()?.ok_or_else(foreign)?;
+        Weights::new(source).load(&config, ParamStore::new(0), &Default::default())
     }
 
     /// The model in a checkpoint, built from the hyperparameters saved with it.
     pub fn load_from_checkpoint(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_checkpoint(Checkpoint::read(path)?, ParamStore::new(0))
+        let checkpoint = Checkpoint::read(path)?;
+        Self::from_checkpoint(&Self::saved_hparams(&checkpoint)?, checkpoint, ParamStore::new(0))
     }
 
-    /// A model with the weights in a safetensors file or a checkpoint, in any float type. Names
-    /// that do not match are reported; a shape that does not is an error.
-    pub fn load_weights(config: &M::Config, path: impl AsRef<Path>) -> Result<(Self, LoadReport)> {
-        Self::with_weights(config, ParamStore::new(0), read_weights(path.as_ref())?, path.as_ref())
+    /// A model with the weights of a [`Pretrained`], in any float type. Names that do not match are
+    /// reported; a shape that does not is an error.
+    pub fn load_weights(
+        config: &M::Config,
+        source: impl AsRef<Path>,
+    ) -> Result<(Self, LoadReport)> {
+        Self::with_weights(
+            config,
+            ParamStore::new(0),
+            Pretrained::open(&source)?.tensors()?,
+            source.as_ref(),
+        )
+    }
+
+    pub(crate) fn saved_hparams(checkpoint: &Checkpoint) -> Result<M::Config> {
+        json::from_value(&checkpoint.header.config["model"]).map_err(|error| {
+            Error::checkpoint(
+                &checkpoint.path,
+                format!("its hyperparameters are another module's: {error}"),
+            )
+        })
     }
 
     pub(crate) fn from_checkpoint(
-        Checkpoint { path, header, mut tensors }: Checkpoint,
+        config: &M::Config,
+        Checkpoint { path, mut tensors, .. }: Checkpoint,
         store: ParamStore,
     ) -> Result<Self> {
-        let config = json::from_value(&header.config["model"]).map_err(|error| {
-            Error::checkpoint(&path, format!("its hyperparameters are another module's: {error}"))
-        })?;
         let (model, report) = Self::with_weights(
-            &config,
+            config,
             store,
             checkpoint::take_group(&mut tensors, checkpoint::WEIGHTS),
             &path,
@@ -142,9 +161,9 @@ impl<M: LightningModule> Model<M> {
         &self.store
     }
 
-    /// Writes the parameters and buffers to a safetensors file, under PyTorch's names.
+    /// Writes the parameters and buffers to a safetensors file under PyTorch's names, as an [`Export`].
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::file::write(path.as_ref(), None, &weights_of(&self.store))
+        Export::of(self)?.write(path.as_ref(), weights_of(&self.store), |_| None)
     }
 }
 

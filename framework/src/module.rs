@@ -8,6 +8,7 @@ use crate::data::{Batch, Repeated};
 use crate::hooks::{Hook, declare_hooks, for_all_hooks};
 use crate::nn::VarBuilder;
 use crate::optim::Optimizers;
+use crate::weights::{Export, Weights};
 use crate::{Error, Result, Run, Step};
 
 /// A model and how to train it: the one trait to implement.
@@ -29,6 +30,21 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
 
     /// The optimizer, with any schedule and groups: `Adam::new(config.lr).into()`.
     fn configure_optimizers(config: &Self::Config) -> Optimizers;
+
+    /// The published weights to start from, unless the Trainer is given `weights`.
+    fn pretrained(_config: &Self::Config) -> Option<Weights> {
+        None
+    }
+
+    /// A classifier's classes, by label. Exports record them, and CSV files of predictions use them.
+    fn class_names(&self) -> &[String] {
+        &[]
+    }
+
+    /// Adds to an export what it takes to use the weights. It is called before the run starts.
+    fn on_export(&self, _export: &mut Export) -> Result<()> {
+        Ok(())
+    }
 
     /// Logs the metrics of one validation batch.
     fn validation_step(&self, _batch: &Self::Batch, _step: &mut Step) -> Result<()> {

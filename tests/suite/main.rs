@@ -23,4 +23,5 @@ mod readers;
 mod resuming;
 mod support;
 mod updates;
+mod weights;
 mod workloads;

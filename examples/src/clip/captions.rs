@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use candle_lightning::data::{CsvDataset, Image, Row};
-use candle_lightning::nn::Rng;
 use candle_lightning::prelude::*;
 
 use super::tokens::Tokens;
@@ -19,8 +18,7 @@ pub(super) struct Captions {
 impl Captions {
     /// The paths in it are relative to `dir`, or else to the table.
     pub fn open(table: &Path, dir: Option<&Path>) -> Result<Self> {
-        let (all, mut rng) = (CsvDataset::open(table, &[IMAGE, CAPTION])?, Rng::new(0));
-        let rows = (0..all.len()).map(|index| all.get(index, &mut rng)).collect::<Result<_>>()?;
+        let rows = CsvDataset::open(table, &[IMAGE, CAPTION])?.rows().collect::<Result<_>>()?;
         Ok(Self { rows, dir: dir.or(table.parent()).unwrap_or(Path::new("")).to_owned() })
     }
 

@@ -26,13 +26,7 @@ impl Tokens {
         truncates: bool,
     ) -> Result<Self> {
         let tokenizer = match file {
-            Some(path) => {
-                let mut tokenizer = Tokenizer::from_file(path).map_err(|error| {
-                    Error::Data(format!("cannot read the tokenizer {path:?}: {error}"))
-                })?;
-                tokenizer.with_padding(None).with_truncation(None).map_err(Error::other)?;
-                tokenizer
-            }
+            Some(path) => crate::text::read_tokenizer(path)?,
             None => commonest_words(captions, vocab_size.saturating_sub(2))?,
         };
         let needed = tokenizer.get_vocab_size(true) + 1;

@@ -2,12 +2,9 @@
 
 use std::io::{Read, Write};
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
 
 use candle_lightning::{Error, Result, console, files};
 use sha2::{Digest, Sha256};
-use ureq::tls::TlsConfig;
 
 /// The address that Zalando publishes. It has no TLS; the checksums make up for that.
 pub const ZALANDO: &str = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com";
@@ -59,33 +56,11 @@ pub fn fetch_missing(mirror: &str, downloads: &[Download], dir: &Path) -> Result
         files::check_writable(&path)?;
         let url = format!("{}/{}", mirror.trim_end_matches('/'), download.name);
         console::info(format_args!("Downloading {url}"));
-        let bytes =
-            get(&url).map_err(|error| Error::Data(format!("cannot download {url}: {error}")))?;
+        let bytes = files::download(&url, MAX_BYTES)?;
         download.verify(&bytes).map_err(|why| Error::Data(format!("{url} {why}")))?;
         files::write_atomically(&path, |file| file.write_all(&bytes))?;
     }
     Ok(())
-}
-
-#[allow(deprecated, reason = "the other provider takes minutes to compile, and the data is public")]
-fn get(url: &str) -> Result<Vec<u8>, ureq::Error> {
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let patience = Some(Duration::from_secs(30));
-    let config = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .timeout_connect(patience)
-        .timeout_recv_response(patience)
-        .timeout_global(Some(Duration::from_secs(20 * 60)));
-    config
-        .build()
-        .new_agent()
-        .get(url)
-        .call()?
-        .body_mut()
-        .with_config()
-        .limit(MAX_BYTES)
-        .read_to_vec()
 }
 
 impl Download<'_> {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cnn;
 use super::vit::Vit;
+use crate::classes;
 use crate::fashion_mnist::{CLASSES, SIDE};
 
 /// The network before the last linear layer.
@@ -98,18 +99,6 @@ impl Classifier {
     pub fn logits(&self, images: &Tensor, train: bool) -> Result<Tensor> {
         Ok(self.net.forward_t(images, train)?)
     }
-
-    fn evaluate(
-        &self,
-        stage: &str,
-        (images, labels): &(Tensor, Tensor),
-        step: &mut Step,
-    ) -> Result<()> {
-        let logits = self.logits(images, false)?;
-        step.log(&format!("{stage}_loss"), nn::loss::cross_entropy(&logits, labels)?)?;
-        step.log(&format!("{stage}_acc"), metrics::accuracy(&logits, labels)?)?.prog_bar(true);
-        Ok(())
-    }
 }
 
 impl LightningModule for Classifier {
@@ -152,17 +141,15 @@ impl LightningModule for Classifier {
     }
 
     fn training_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<Tensor> {
-        let loss = nn::loss::cross_entropy(&self.logits(images, true)?, labels)?;
-        step.log("train_loss", &loss)?;
-        Ok(loss)
+        classes::train_loss(&self.logits(images, true)?, labels, step)
     }
 
-    fn validation_step(&self, batch: &Self::Batch, step: &mut Step) -> Result<()> {
-        self.evaluate("val", batch, step)
+    fn validation_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<()> {
+        classes::log_scores("val", &self.logits(images, false)?, labels, step)
     }
 
-    fn test_step(&self, batch: &Self::Batch, step: &mut Step) -> Result<()> {
-        self.evaluate("test", batch, step)
+    fn test_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<()> {
+        classes::log_scores("test", &self.logits(images, false)?, labels, step)
     }
 
     fn predict_step(&self, (images, _): &Self::Batch, _: &mut Step) -> Result<Tensor> {

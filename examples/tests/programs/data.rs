@@ -1,31 +1,22 @@
 //! Fetching data, and `dataset-benchmark`.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::io::Write;
+use std::sync::Mutex;
 
 use candle_lightning_examples::fashion_mnist::download::{Download, fetch_missing};
 
 use crate::support::*;
 
-/// A server on the loopback interface that answers each of `requests` with "abc", gzipped.
-fn mirror(requests: usize) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("http://{}", listener.local_addr().unwrap());
+/// Answers one request with "abc", gzipped, and refuses the rest.
+fn mirror() -> String {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    let body = encoder.write_all(b"abc").and_then(|()| encoder.finish()).unwrap();
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten().take(requests) {
-            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
-            write!(
-                stream,
-                "HTTP/1.1 200 OK\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                body.len()
-            )
-            .unwrap();
-            stream.write_all(&body).unwrap();
-        }
-    });
-    address
+    let body = Mutex::new(encoder.write_all(b"abc").and_then(|()| encoder.finish()).ok());
+    serve(move |_, _| {
+        body.lock()
+            .unwrap()
+            .take()
+            .map_or(("410 Gone".into(), Vec::new()), |body| ("200 OK".into(), body))
+    })
 }
 
 #[test]
@@ -35,7 +26,7 @@ fn a_download_is_checked_and_made_once() {
         name: "abc.gz",
         sha256: "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad",
     }];
-    let (folder, mirror) = (Folder::new(), mirror(1));
+    let (folder, mirror) = (Folder::new(), mirror());
     for _ in 0..2 {
         fetch_missing(&mirror, &files, &folder.path("data")).unwrap();
     }
@@ -47,7 +38,7 @@ fn a_download_is_checked_and_made_once() {
 #[test]
 fn a_wrong_download_is_not_kept() {
     let folder = Folder::new();
-    let arguments = format!("--data.download=true --data.dir=data --data.mirror={}", mirror(1));
+    let arguments = format!("--data.download=true --data.dir=data --data.mirror={}", mirror());
     folder.run(&arguments, 1, &["train-images-idx3-ubyte.gz", "checksum ba7816bf"]);
     assert_eq!(std::fs::read_dir(folder.path("data")).unwrap().count(), 0);
 }

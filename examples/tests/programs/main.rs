@@ -2,6 +2,8 @@
 
 mod command_line;
 mod data;
+mod finetuning;
+mod hub;
 #[cfg(feature = "mpi")]
 mod instances;
 #[cfg(unix)]

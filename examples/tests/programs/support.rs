@@ -1,6 +1,8 @@
 //! Running a program in a folder of its own.
 
 use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
@@ -20,6 +22,19 @@ impl Folder {
         Self(tempfile::tempdir().unwrap())
     }
 
+    /// With six pictures in each of two classes.
+    pub fn with_pictures() -> Self {
+        let folder = Self::new();
+        for number in 0..12 {
+            let path = folder.path(&picture_name(number));
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            image::RgbImage::from_pixel(40, 30, image::Rgb([20 * number, 19 * number, 9]))
+                .save(path)
+                .unwrap();
+        }
+        folder
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
@@ -36,6 +51,11 @@ impl Folder {
         let mut command = Command::new(program);
         command.args(arguments.split_whitespace()).current_dir(self.0.path());
         command.env("XDG_CACHE_HOME", self.path("cache")).env("NO_PROXY", "*").env("no_proxy", "*");
+        for (name, _) in
+            std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("HF_"))
+        {
+            command.env_remove(name);
+        }
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -47,7 +67,18 @@ impl Folder {
     /// Runs `fashion-mnist`; see [`Running::expect`].
     #[track_caller]
     pub fn run(&self, arguments: &str, status: i32, parts: &[&str]) -> String {
-        self.start(arguments).expect(status, parts)
+        self.run_program(FASHION_MNIST, arguments, status, parts)
+    }
+
+    #[track_caller]
+    pub fn run_program(
+        &self,
+        program: &str,
+        arguments: &str,
+        status: i32,
+        parts: &[&str],
+    ) -> String {
+        Running::start(&mut self.command(program, arguments)).expect(status, parts)
     }
 
     /// The first run's checkpoints, from the oldest to the newest.
@@ -159,4 +190,56 @@ impl Drop for Running {
             child.kill().and_then(|()| child.wait()).unwrap();
         }
     }
+}
+
+/// Five updates end the same with and without a stop after the third. Returns the stopped run's folder.
+#[track_caller]
+pub fn assert_resumes(
+    folder: impl Fn() -> Folder,
+    program: &str,
+    arguments: &str,
+    parts: &[&str],
+) -> Folder {
+    let (unbroken, stopped) = (folder(), folder());
+    let until = |step| {
+        format!("{arguments} --resume=last --scheduler.total_steps=5 --trainer.max_steps={step}")
+    };
+    unbroken.run_program(program, &until(5), 0, parts);
+    stopped.run_program(program, &until(3), 0, &[]);
+    stopped.run_program(program, &until(5), 0, &["Resuming"]);
+    assert!(
+        stopped.state() == unbroken.state()
+            && stopped.newest().metrics().get("train_loss").is_some()
+    );
+    stopped
+}
+
+pub fn picture_name(number: u8) -> String {
+    format!("pictures/{}/{number}.png", ["dark", "light"][usize::from(number / 6)])
+}
+
+/// Starts a server on the loopback interface, and returns its address. From a request's path and
+/// headers, `answer` gives the status with any headers, and the body.
+pub fn serve(answer: impl Fn(&str, &str) -> (String, Vec<u8>) + Send + 'static) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let request: Vec<_> = BufReader::new(&stream)
+                .lines()
+                .map(Result::unwrap)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let (status, body) =
+                answer(request[0].split(' ').nth(1).unwrap(), &request[1..].join("\n"));
+            write!(
+                stream,
+                "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+                body.len()
+            )
+            .unwrap();
+            stream.write_all(&body).unwrap();
+        }
+    });
+    address
 }

@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use candle_lightning::candle::{Device, Tensor};
-use candle_lightning::loggers::Media;
+use candle_lightning::candle::Device;
 
 use crate::support::*;
 
@@ -13,49 +12,16 @@ const SMALL_CLIP: &str =
     "--model.image.width=8 --model.text.width=8 --data.batch_size=2 --trainer.threads=2";
 const SMALL_MAE: &str = "--model.encoder.width=8 --model.decoder.width=4 --model.pictures.patch=7 --data.batch_size=2 --trainer.threads=2";
 
-#[track_caller]
-fn run(folder: &Folder, program: &str, arguments: &str, status: i32, parts: &[&str]) {
-    Running::start(&mut folder.command(program, arguments)).expect(status, parts);
-}
-
-/// Six pictures in each of two classes, and a table of their captions that `extra` rows follow.
+/// With a table of the pictures' captions, which `extra` rows follow.
 fn pictures(extra: &[u8]) -> Folder {
-    let (folder, mut table) = (Folder::new(), b"Image Path;Text\r\n".to_vec());
-    for number in 0..12u8 {
-        let name = format!("pictures/{}/{number}.png", ["dark", "light"][usize::from(number / 6)]);
-        let Ok(Media::Image { png, .. }) =
-            Media::image(&Tensor::full(20 * number, (3, 30, 40), &Device::Cpu).unwrap())
-        else {
-            panic!()
-        };
-        fs::create_dir_all(folder.path(&name).parent().unwrap())
-            .and_then(|()| fs::write(folder.path(&name), png))
-            .unwrap();
-        table.extend(format!("{name};\"Shade {number}, plain\"\r\n").bytes());
-    }
-    fs::write(folder.path("captions.csv"), [&table, extra].concat()).unwrap();
+    let row = |number| format!("{};\"Shade {number}, plain\"\r\n", picture_name(number));
+    let (folder, rows) = (Folder::with_pictures(), (0..12).map(row).collect::<String>());
+    fs::write(
+        folder.path("captions.csv"),
+        [b"Image Path;Text\r\n", rows.as_bytes(), extra].concat(),
+    )
+    .unwrap();
     folder
-}
-
-#[track_caller]
-fn assert_resumes(
-    folder: impl Fn() -> Folder,
-    program: &str,
-    arguments: &str,
-    parts: &[&str],
-) -> Folder {
-    let (unbroken, stopped) = (folder(), folder());
-    let until = |step| {
-        format!("{arguments} --resume=last --scheduler.total_steps=5 --trainer.max_steps={step}")
-    };
-    run(&unbroken, program, &until(5), 0, parts);
-    run(&stopped, program, &until(3), 0, &[]);
-    run(&stopped, program, &until(5), 0, &["Resuming"]);
-    assert!(
-        stopped.state() == unbroken.state()
-            && stopped.newest().metrics().get("train_loss").is_some()
-    );
-    stopped
 }
 
 #[test]
@@ -80,9 +46,13 @@ fn clip_reports_and_resumes() {
     let folder = assert_resumes(|| pictures(b""), CLIP, &arguments, &["2 stages", "retrieval_acc"]);
     let own_tokenizer =
         format!("{arguments} --data.tokenizer=lightning_logs/version_0/tokenizer.json");
-    run(&folder, CLIP, &format!("validate {own_tokenizer} --resume=last"), 0, &["retrieval_acc"]);
-    run(
-        &folder,
+    folder.run_program(
+        CLIP,
+        &format!("validate {own_tokenizer} --resume=last"),
+        0,
+        &["retrieval_acc"],
+    );
+    folder.run_program(
         CLIP,
         &format!("{own_tokenizer} --model.vocab_size=9"),
         2,
@@ -94,8 +64,7 @@ fn clip_reports_and_resumes() {
 fn generated_data_is_never_checkpointed() {
     for place in ["host", "device"] {
         let folder = Folder::new();
-        run(
-            &folder,
+        folder.run_program(
             CLIP,
             &format!("{SMALL_CLIP} --data.generated={place} --trainer.max_steps=1"),
             0,
@@ -121,8 +90,7 @@ fn bad_captions_and_pictures_are_named() {
         (b"", "--data.batch_size=8", &["captions.csv has 11 samples", "one update takes 16"]),
     ];
     for (extra, flags, parts) in cases {
-        run(
-            &pictures(extra),
+        pictures(extra).run_program(
             CLIP,
             &format!("{SMALL_CLIP} --data.captions=captions.csv {flags}"),
             1,
@@ -131,13 +99,12 @@ fn bad_captions_and_pictures_are_named() {
     }
     let truncating =
         format!("{SMALL_CLIP} --data.captions=captions.csv --data.truncate --trainer.max_steps=1");
-    run(&pictures(long.as_bytes()), CLIP, &truncating, 0, &[]);
+    pictures(long.as_bytes()).run_program(CLIP, &truncating, 0, &[]);
 
     let (folder, arguments) = (pictures(b""), format!("{SMALL_MAE} --data.dir=pictures"));
-    run(&folder, MAE, &arguments, 1, &["pictures has 11 samples", "one update takes 30"]);
+    folder.run_program(MAE, &arguments, 1, &["pictures has 11 samples", "one update takes 30"]);
     fs::write(folder.path("pictures/dark/3.png"), "damaged").unwrap();
-    run(
-        &folder,
+    folder.run_program(
         MAE,
         &format!("--config alignment {arguments} --data.batch_size=1"),
         1,
@@ -174,7 +141,7 @@ fn mae_pretrains_resumes_and_finetunes() {
     let finetuning = format!(
         "--config finetune {small} --weights=pretrained --trainer.max_steps=1 --optimizer.lr=0 --export=tuned"
     );
-    run(&folder, MAE, &finetuning, 0, &["8 stages", "val_acc"]);
+    folder.run_program(MAE, &finetuning, 0, &["8 stages", "val_acc"]);
     let (tuned, name) = (
         candle_lightning::candle::safetensors::load(folder.path("tuned"), &Device::Cpu).unwrap(),
         "encoder.7.fc1.weight",
@@ -195,7 +162,7 @@ fn maes_alignment_set_gives_the_weights_of_a_single_device() {
         let arguments = format!(
             "--config alignment {SMALL_MAE} {sgd} --data.sample --trainer.limit_val_batches=0 --export=weights --trainer.max_steps=20"
         );
-        run(&folder, MAE, &format!("{arguments} {more}"), 0, &[]);
+        folder.run_program(MAE, &format!("{arguments} {more}"), 0, &[]);
         folder
     };
     let drift =

@@ -9,6 +9,7 @@ use crate::kernels::transpose::transpose_each;
 use crate::op::{self, Op};
 
 /// Users see (batch, channels, ...). The kernels vectorise over channels and so want them last.
+#[derive(Clone)]
 pub(crate) enum Image {
     ChannelsFirst(Tensor),
     ChannelsLast(Tensor),
@@ -49,6 +50,13 @@ impl Image {
         }
     }
 
+    pub fn into_channels_last(self, layer: &str) -> Result<Tensor> {
+        match self {
+            Self::ChannelsFirst(tensor) => channels_last(layer, &tensor),
+            Self::ChannelsLast(tensor) => Ok(tensor),
+        }
+    }
+
     /// Runs an op whose tuned form has channels last and whose composed form has them first.
     pub fn run<'a>(
         self,
@@ -65,8 +73,7 @@ impl Image {
             image if !op::is_tuned(image.tensor().device()) => {
                 run(&image.into_channels_first()?).map(Self::ChannelsFirst)
             }
-            Self::ChannelsLast(x) => run(&x).map(Self::ChannelsLast),
-            Self::ChannelsFirst(x) => run(&channels_last(name, &x)?).map(Self::ChannelsLast),
+            image => run(&image.into_channels_last(name)?).map(Self::ChannelsLast),
         }
     }
 }

@@ -30,6 +30,7 @@ pub mod init;
 mod kernels;
 pub mod layer_norm;
 pub mod linear;
+pub mod lora;
 pub mod loss;
 mod op;
 pub mod ops;
@@ -67,7 +68,8 @@ pub use kernels::update;
 pub use layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
-pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use linear::{Linear, linear, linear_b, linear_no_bias, linear_transposed};
+pub use lora::{Lora, LoraConfig, lora};
 pub use ops::Dropout;
 pub use params::{ParamStore, Parameter, buffer};
 pub use pool::{
@@ -75,4 +77,4 @@ pub use pool::{
 };
 pub use process::tune_process;
 pub use random::Rng;
-pub use sequential::{Flatten, Sequential, SequentialT, seq, seq_t};
+pub use sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};

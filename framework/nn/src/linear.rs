@@ -16,15 +16,31 @@ use crate::op::{self, Op};
 pub struct Linear {
     weight: Tensor,
     bias: Option<Tensor>,
+    is_transposed: bool,
 }
 
 impl Linear {
     /// A layer with a weight of (outputs, inputs) and a bias of (outputs).
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self { weight, bias }
+        Self { weight, bias, is_transposed: false }
     }
 
-    /// The weight, (outputs, inputs).
+    /// A layer with a weight of (inputs, outputs), as GPT-2 stores them.
+    pub fn transposed(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self { weight, bias, is_transposed: true }
+    }
+
+    pub(crate) fn is_transposed(&self) -> bool {
+        self.is_transposed
+    }
+
+    /// The numbers of inputs and of outputs.
+    pub(crate) fn features(&self) -> Result<(usize, usize)> {
+        let (rows, cols) = self.weight.dims2()?;
+        Ok(if self.is_transposed { (rows, cols) } else { (cols, rows) })
+    }
+
+    /// The weight, as it is stored.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
@@ -37,8 +53,8 @@ impl Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (Some((&inputs, leading)), &[outputs, weight_inputs]) =
-            (x.dims().split_last(), self.weight.dims())
+        let (Some((&inputs, leading)), Ok((weight_inputs, outputs))) =
+            (x.dims().split_last(), self.features())
         else {
             bail!("linear: cannot apply weight {:?} to input {:?}", self.weight.dims(), x.dims())
         };
@@ -51,7 +67,13 @@ impl Module for Linear {
         }
         op::check_vector("linear", ("bias", self.bias()), outputs, x.dims())?;
         let shape = [leading, &[outputs]].concat();
-        let affine = Affine { rows: leading.iter().product(), inputs, outputs, shape };
+        let affine = Affine {
+            rows: leading.iter().product(),
+            inputs,
+            outputs,
+            is_transposed: self.is_transposed,
+            shape,
+        };
         op::run("linear", &affine, [x, &self.weight].into_iter().chain(self.bias()))
     }
 }
@@ -60,29 +82,51 @@ struct Affine {
     rows: usize,
     inputs: usize,
     outputs: usize,
+    is_transposed: bool,
     shape: Vec<usize>,
+}
+
+/// The weight as (outputs, inputs).
+fn oriented<T: Real>(
+    weight: &[T],
+    (outputs, inputs): (usize, usize),
+    is_transposed: bool,
+) -> Matrix<'_, T> {
+    if is_transposed {
+        Matrix::dense(weight, inputs, outputs).t()
+    } else {
+        Matrix::dense(weight, outputs, inputs)
+    }
 }
 
 impl Op for Affine {
     fn tuned<T: Real>(&self, operands: &[&Tensor]) -> Result<Tensor> {
-        let &Self { rows, inputs, outputs, .. } = self;
+        let &Self { rows, inputs, outputs, is_transposed, .. } = self;
         let (x, weight) = (Data::<T>::of(operands[0])?, Data::<T>::of(operands[1])?);
         let bias = Data::optional(operands.get(2))?;
         let y = product(
             Matrix::dense(&x.read(), rows, inputs),
-            Matrix::dense(&weight.read(), outputs, inputs).t(),
+            oriented(&weight.read(), (outputs, inputs), is_transposed).t(),
             Start::bias(bias.as_ref().map(Data::read).as_deref()),
         );
         record(operands, y, &self.shape[..], move |dy, back| {
             back.give(2, || columns::sums(&dy, outputs));
             let dy = Matrix::dense(&dy, rows, outputs);
             back.write(1, |dw, accumulate| {
-                let start = Start::accumulating(accumulate);
-                gemm(dy.t(), Matrix::dense(&x.read(), rows, inputs), (dw, inputs), start);
+                let (x, start) = (x.read(), Start::accumulating(accumulate));
+                match Matrix::dense(&x, rows, inputs) {
+                    x if is_transposed => gemm(x.t(), dy, (dw, outputs), start),
+                    x => gemm(dy.t(), x, (dw, inputs), start),
+                }
             });
             back.write(0, |dx, accumulate| {
                 let start = Start::accumulating(accumulate);
-                gemm(dy, Matrix::dense(&weight.read(), outputs, inputs), (dx, inputs), start);
+                gemm(
+                    dy,
+                    oriented(&weight.read(), (outputs, inputs), is_transposed),
+                    (dx, inputs),
+                    start,
+                );
             });
         })
     }
@@ -90,7 +134,8 @@ impl Op for Affine {
     fn composed(&self, operands: &[&Tensor]) -> Result<Tensor> {
         // Candle's matmul misreads some strided batches, so it gets one contiguous matrix.
         let x = operands[0].reshape((self.rows, self.inputs))?;
-        let y = x.matmul(&operands[1].contiguous()?.t()?)?;
+        let weight = operands[1].contiguous()?;
+        let y = x.matmul(&if self.is_transposed { weight } else { weight.t()? })?;
         let y = match operands.get(2) {
             Some(bias) => y.broadcast_add(bias)?,
             None => y,
@@ -113,4 +158,11 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
     let (weight, bias) = init::weight_and_bias(&vb, &[out_dim, in_dim], bias.then_some(out_dim))?;
     Ok(Linear::new(weight, bias))
+}
+
+/// A linear layer with a bias and a weight of (inputs, outputs): `Conv1D` in `transformers`.
+pub fn linear_transposed(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    let init = init::fan_in_uniform(in_dim);
+    let weight = vb.get_with_hints((in_dim, out_dim), "weight", init)?;
+    Ok(Linear::transposed(weight, Some(vb.get_with_hints(out_dim, "bias", init)?)))
 }

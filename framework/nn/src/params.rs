@@ -205,6 +205,9 @@ impl ParamStore {
     ) -> Result<Tensor> {
         op::check_size(name, shape.dims())?;
         match pretrained {
+            Some(values) if values.dtype().is_int() => {
+                bail!("{name} is {:?} in the weights; only floats can be trained", values.dtype())
+            }
             Some(values) if values.shape() == shape => Ok(values.detach()),
             Some(values) => {
                 bail!(

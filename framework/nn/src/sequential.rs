@@ -27,7 +27,7 @@ use std::any::{Any, type_name};
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{Module, ModuleT, Result, Tensor};
+use candle_core::{Module, ModuleT, Result, Tensor, bail};
 
 use crate::block::{self, BlockT};
 use crate::image::Image;
@@ -43,6 +43,44 @@ pub struct Flatten;
 impl Module for Flatten {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         ops::flatten_from(x, 1)
+    }
+}
+
+/// `body(x) + shortcut(x)`. In a sequence, images stay channels-last across it.
+#[derive(Clone, Debug)]
+pub struct Residual {
+    body: SequentialT,
+    shortcut: SequentialT,
+}
+
+impl Residual {
+    /// With an empty `shortcut`, the input itself is added.
+    pub fn new(body: SequentialT, shortcut: SequentialT) -> Self {
+        Self { body, shortcut }
+    }
+
+    fn run(&self, x: Image, train: bool) -> Result<Image> {
+        match (self.body.run(x.clone(), train)?, self.shortcut.run(x, train)?) {
+            (body, shortcut) if body.dims() != shortcut.dims() => {
+                bail!(
+                    "residual: the body gives {:?} but the shortcut {:?}",
+                    body.dims(),
+                    shortcut.dims()
+                )
+            }
+            (Image::ChannelsLast(body), shortcut) => {
+                ops::add(&body, &shortcut.into_channels_last("residual")?).map(Image::ChannelsLast)
+            }
+            (Image::ChannelsFirst(body), shortcut) => {
+                ops::add(&body, &shortcut.into_channels_first()?).map(Image::ChannelsFirst)
+            }
+        }
+    }
+}
+
+impl ModuleT for Residual {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.run(x.into(), train)?.into_channels_first()
     }
 }
 
@@ -80,6 +118,9 @@ impl dyn Layer {
             self.get::<BlockT<SequentialT>>().filter(|_| block::is_plain())
         {
             return sequence.run(x, train);
+        }
+        if let Some(residual) = self.get::<Residual>() {
+            return residual.run(x, train);
         }
         match self.get::<Activation>() {
             Some(activation) if *activation != Activation::Swiglu => {
@@ -127,9 +168,7 @@ impl SequentialT {
     pub fn is_empty(&self) -> bool {
         self.layers.is_empty()
     }
-}
 
-impl SequentialT {
     fn run(&self, mut x: Image, train: bool) -> Result<Image> {
         let mut layers = self.layers.iter().map(Arc::as_ref).peekable();
         while let Some(layer) = layers.next() {

@@ -1,6 +1,6 @@
 //! Reading and writing safetensors files, with or without a checkpoint's header.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
@@ -22,6 +22,9 @@ const BLANK_CHECKSUM: &str = "0000000000000000";
 /// The limit of the safetensors format.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
+/// The metadata of a safetensors file.
+pub(crate) type Texts = BTreeMap<String, String>;
+
 /// Where the digits of the checksum start in the JSON of a header. Quotes inside other strings are
 /// escaped, so the key cannot be mistaken.
 fn checksum_offset(json: &[u8]) -> Option<usize> {
@@ -30,14 +33,19 @@ fn checksum_offset(json: &[u8]) -> Option<usize> {
     (start + BLANK_CHECKSUM.len() <= json.len()).then_some(start)
 }
 
-/// Writes atomically, a tensor at a time. Without a `header` the result is plain weights.
-pub(crate) fn write(path: &Path, header: Option<&Header>, tensors: &Tensors) -> Result<()> {
-    let mut metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    if let Some(header) = header {
-        metadata.insert(VERSION_KEY.into(), FORMAT_VERSION.to_string());
-        metadata.insert(HEADER_KEY.into(), serde_json::to_string(header).map_err(Error::other)?);
-        metadata.insert(CHECKSUM_KEY.into(), BLANK_CHECKSUM.into());
-    }
+/// Writes a checkpoint.
+pub(crate) fn write(path: &Path, header: &Header, tensors: &Tensors) -> Result<()> {
+    let metadata = [
+        (VERSION_KEY.into(), FORMAT_VERSION.to_string()),
+        (HEADER_KEY.into(), serde_json::to_string(header).map_err(Error::other)?),
+        (CHECKSUM_KEY.into(), BLANK_CHECKSUM.into()),
+    ];
+    write_plain(path, metadata.into(), tensors)
+}
+
+/// Writes any safetensors file: atomically, a tensor at a time, and the same bytes each time.
+pub(crate) fn write_plain(path: &Path, mut metadata: Texts, tensors: &Tensors) -> Result<()> {
+    metadata.insert("format".into(), "pt".into());
     // Wider elements first, so that every tensor is aligned.
     let mut ordered: Vec<_> = tensors.iter().collect();
     ordered.sort_by_key(|(_, tensor)| std::cmp::Reverse(Tensor::dtype(tensor).size_in_bytes()));
@@ -54,8 +62,10 @@ pub(crate) fn write(path: &Path, header: Option<&Header>, tensors: &Tensors) -> 
             },
         )
     };
-    let layout = Metadata::new(Some(metadata), ordered.iter().map(&mut describe).collect())
-        .map_err(Error::other)?;
+    let layout =
+        Metadata::new(None, ordered.iter().map(&mut describe).collect()).map_err(Error::other)?;
+    let mut layout = serde_json::to_value(&layout).map_err(Error::other)?;
+    layout["__metadata__"] = serde_json::json!(metadata);
     let mut json = serde_json::to_vec(&layout).map_err(Error::other)?;
     json.resize(json.len().next_multiple_of(8), b' ');
     if json.len() as u64 > MAX_HEADER_BYTES {
@@ -74,7 +84,7 @@ pub(crate) fn write(path: &Path, header: Option<&Header>, tensors: &Tensors) -> 
         put(&(json.len() as u64).to_le_bytes())?;
         put(&json)?;
         ordered.iter().try_for_each(|(_, tensor)| put(&tensor.detach().data()))?;
-        if let Some(offset) = checksum_offset(&json) {
+        if let Some(offset) = checksum_offset(&json).filter(|_| metadata.contains_key(HEADER_KEY)) {
             file.seek(SeekFrom::Start(8 + offset as u64))?;
             write!(file, "{:016x}", hash.digest())?;
         }
@@ -143,6 +153,13 @@ fn open(path: &Path) -> Result<Opened> {
 /// The header alone, which is quick but does not verify the checksum.
 pub(crate) fn read_header(path: &Path) -> Result<Option<Header>> {
     open(path).map(|opened| opened.header)
+}
+
+/// [`read_header`], and the metadata.
+pub(crate) fn read_metadata(path: &Path) -> Result<(Option<Header>, Texts)> {
+    open(path).map(|Opened { header, layout, .. }| {
+        (header, layout.metadata().clone().into_iter().flatten().collect())
+    })
 }
 
 /// The header, if it is a checkpoint, and the tensors.

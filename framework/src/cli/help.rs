@@ -38,7 +38,8 @@ const HELP: &[(&str, &str)] = &[
         "checkpoint.save_top_k",
         "How many to keep, or -1 for all; by default the best one or the newest two.",
     ),
-    ("weights", "Start from this safetensors file or checkpoint (weights only)."),
+    ("weights", "Start from this safetensors file, checkpoint, folder or hub id (weights only)."),
+    ("rename_weights", "Prefixes to replace in their names, such as [[bert., encoder.]]."),
     ("fresh_layers", "The layers that do not come from `weights`, such as a new head."),
     ("unused_weights", "The layers in `weights` that the model does not have."),
     (
@@ -46,7 +47,8 @@ const HELP: &[(&str, &str)] = &[
         "The global batch that the rates are meant for; they grow with the real one.",
     ),
     ("resume", "A checkpoint, or `last` or `best` of this run."),
-    ("export", "At the end, write the weights to this safetensors file."),
+    ("export", "At the end, write the weights to this safetensors file, or a text model's folder."),
+    ("export_from", "`last`, or `best` by checkpoint.monitor."),
     ("summary", "At the end, write the step, the speed and the metrics to this JSON file."),
     ("predictions", "The .csv or .safetensors file that `predict` writes."),
 ];

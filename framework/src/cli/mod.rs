@@ -43,8 +43,8 @@ where
     Cli::<M, D>::new(defaults).main()
 }
 
-/// Passes settings between a model and its data.
-pub type Link<M, D> = fn(&mut <M as LightningModule>::Config, &mut D) -> Result<()>;
+/// Passes settings between a model and its data. Outside `fit`, the hyperparameters may be saved ones.
+pub type Link<M, D> = fn(&mut <M as LightningModule>::Config, &mut D, Command) -> Result<()>;
 
 /// [`main`] with configurations that are built in, or with a model and data that depend on each other.
 #[must_use]
@@ -81,7 +81,7 @@ fn resolve<T: Serialize + DeserializeOwned>(
 impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M, D> {
     /// A command line that starts from `defaults`.
     pub fn new(defaults: TrainerBuilder) -> Self {
-        Self { defaults, base: "", presets: Vec::new(), link: |_, _| Ok(()) }
+        Self { defaults, base: "", presets: Vec::new(), link: |_, _, _| Ok(()) }
     }
 
     /// Applies this YAML before the arguments.

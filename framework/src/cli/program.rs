@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::{Command, DataConfig, Link, help};
 use crate::checkpoint::Header;
 use crate::trainer::Report;
+use crate::weights::Pretrained;
 use crate::{Error, LightningModule, Model, Result, Trainer, console, ensure_config, json, module};
 
 /// A command line that has been read and checked.
@@ -41,7 +42,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         Ok(Some(match self.command {
             Command::Help | Command::PrintConfig => return Ok(None),
             Command::Fit => {
-                (self.link)(&mut self.hparams, &mut self.data)?;
+                (self.link)(&mut self.hparams, &mut self.data, self.command)?;
                 self.trainer.fit::<M>(&self.hparams, &self.data)?.report
             }
             command => {
@@ -55,7 +56,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         }))
     }
 
-    /// The model of `resume`, with the hyperparameters saved there, or else that of `weights`.
+    /// The model of `resume`, or else of `weights`, with the hyperparameters saved there.
     fn trained_model(&mut self) -> Result<Model<M>> {
         let (config, given) = (&self.trainer.config, json!({ "model": self.given_hparams }));
         let changes = |header: &Header| json::differences(&header.config, &given);
@@ -71,9 +72,9 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                     Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)))
                 }
                 None => {
-                    let model = Model::from_checkpoint(checkpoint, config.new_store(0)?)?;
-                    (self.link)(&mut json::from_value(&model.hparams)?, &mut self.data)
-                        .map(|()| model)
+                    let mut hparams = Model::<M>::saved_hparams(&checkpoint)?;
+                    (self.link)(&mut hparams, &mut self.data, self.command)?;
+                    Model::from_checkpoint(&hparams, checkpoint, config.new_store(0)?)
                 }
             };
         }
@@ -82,12 +83,21 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             "there is no checkpoint of this model under {:?}",
             config.trainer.root_dir
         );
-        if config.weights.is_none() {
+        let recorded = || {
+            config.weights.as_ref().map_or(Ok(None), |source| {
+                Pretrained::open(source)?.hparams_of(module::name_of::<M>())
+            })
+        };
+        if let Some(Value::Object(mut hparams)) = config.instances()?.from_first(recorded)? {
+            hparams.extend(self.given_hparams.as_object().cloned().unwrap_or_default());
+            self.hparams = json::from_value(&hparams.into())?;
+        }
+        (self.link)(&mut self.hparams, &mut self.data, self.command)?;
+        if config.weights.is_none() && M::pretrained(&self.hparams).is_none() {
             console::warn(
                 "this model is untrained; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
             );
         }
-        (self.link)(&mut self.hparams, &mut self.data)?;
         self.trainer.initial_model(&self.hparams, self.trainer.draw_seed()?)
     }
 

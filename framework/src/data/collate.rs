@@ -96,7 +96,7 @@ impl_for_tuple!(A 0, B 1, C 2);
 impl_for_tuple!(A 0, B 1, C 2, D 3);
 
 /// Token ids of any length, which are padded to the longest in their batch.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Sequence {
     ids: Vec<u32>,
     pad_id: u32,
@@ -106,6 +106,11 @@ impl Sequence {
     /// `ids`, to be followed by as many `pad_id` as it takes.
     pub fn new(ids: Vec<u32>, pad_id: u32) -> Self {
         Self { ids, pad_id }
+    }
+
+    /// The ids, without padding.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
     }
 }
 

@@ -1,3 +1,4 @@
+use std::hash::Hash;
 use std::sync::Arc;
 
 use candle_core::Tensor;
@@ -110,17 +111,29 @@ pub(super) fn check_index(index: usize, len: usize) -> Result<()> {
 
 /// Samples that are already in memory. Make one with `from` a `Vec`, or with `collect`.
 #[derive(Clone, Debug)]
-pub struct InMemory<T>(Vec<T>);
+pub struct InMemory<T> {
+    samples: Vec<T>,
+    fingerprint: u64,
+}
+
+impl<T: Hash> InMemory<T> {
+    /// With a [fingerprint](Dataset::fingerprint) of the samples, so that a run cannot resume on others.
+    pub fn hashed(samples: Vec<T>) -> Self {
+        let mut hash = Xxh3::new();
+        samples.hash(&mut hash);
+        Self { samples, fingerprint: hash.digest() }
+    }
+}
 
 impl<T> From<Vec<T>> for InMemory<T> {
     fn from(samples: Vec<T>) -> Self {
-        Self(samples)
+        Self { samples, fingerprint: 0 }
     }
 }
 
 impl<T> FromIterator<T> for InMemory<T> {
     fn from_iter<I: IntoIterator<Item = T>>(samples: I) -> Self {
-        Self(samples.into_iter().collect())
+        Vec::from_iter(samples).into()
     }
 }
 
@@ -128,11 +141,15 @@ impl<T: Clone + Send + Sync + 'static> Dataset for InMemory<T> {
     type Item = T;
 
     fn len(&self) -> usize {
-        self.0.len()
+        self.samples.len()
     }
 
     fn get(&self, index: usize, _: &mut Rng) -> Result<T> {
-        check_index(index, self.len()).map(|()| self.0[index].clone())
+        check_index(index, self.len()).map(|()| self.samples[index].clone())
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.fingerprint
     }
 }
 
@@ -208,6 +225,13 @@ impl<D: Dataset, T, F: Fn(D::Item, &mut Rng) -> Result<T> + Send + Sync + 'stati
 pub struct Subset<D> {
     all: Arc<D>,
     indices: Arc<[usize]>,
+}
+
+impl<D> Subset<D> {
+    /// Where its samples are in the whole dataset.
+    pub fn indices(&self) -> &[usize] {
+        &self.indices
+    }
 }
 
 impl<D> Clone for Subset<D> {

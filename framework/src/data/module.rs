@@ -46,6 +46,12 @@ pub trait DataModule {
     fn predict_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
         Ok(Vec::new())
     }
+
+    /// A column that says which sample each row of predictions is of, such as `file`: its title, and
+    /// a text for each sample, over all loaders.
+    fn predict_column(&self) -> Result<Option<(String, Vec<String>)>> {
+        Ok(None)
+    }
 }
 
 /// `fit` trains on it without validating; `test` and `predict` run on it.

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::values::{Count, Every, Limit, NonFinite, Precision, Resume, Seed, Time, TrialSteps};
+use super::values::{
+    Count, Every, ExportFrom, Limit, NonFinite, Precision, Resume, Seed, Time, TrialSteps,
+};
 use super::{Accelerator, Trainer};
 use crate::callbacks::ModelCheckpoint;
 use crate::loggers::{CsvLogger, Logger, TensorBoardLogger};
@@ -144,10 +146,12 @@ pub struct TrainerBuilder {
     pub(crate) strategy: Box<dyn Strategy>,
     pub(crate) checkpoint: ModelCheckpoint,
     pub(crate) weights: Option<PathBuf>,
+    pub(crate) rename_weights: Vec<(String, String)>,
     pub(crate) fresh_layers: Vec<String>,
     pub(crate) unused_weights: Vec<String>,
     pub(crate) resume: Option<Resume>,
     pub(crate) export: Option<PathBuf>,
+    pub(crate) export_from: ExportFrom,
     pub(crate) summary: Option<PathBuf>,
     #[serde(skip)]
     pub(crate) optimizers: Option<Optimizers>,
@@ -163,10 +167,12 @@ impl Default for TrainerBuilder {
             strategy: Box::new(SingleDevice::new()),
             checkpoint: ModelCheckpoint::new(),
             weights: None,
+            rename_weights: Vec::new(),
             fresh_layers: Vec::new(),
             unused_weights: Vec::new(),
             resume: None,
             export: None,
+            export_from: ExportFrom::Last,
             summary: None,
             optimizers: None,
             data: None,
@@ -202,10 +208,20 @@ impl TrainerBuilder {
         Self { optimizers: Some(optimizers.into()), ..self }
     }
 
-    /// Starts from the weights in this safetensors file or checkpoint, which must fit exactly but for
+    /// Starts from the weights in this [file, folder or hub id](crate::weights::Pretrained), which must fit exactly but for
     /// [`Self::fresh_layers`] and [`Self::unused_weights`].
     pub fn weights(self, path: impl Into<PathBuf>) -> Self {
         Self { weights: Some(path.into()), ..self }
+    }
+
+    /// [Replaces a prefix](crate::weights::Weights::rename) of the names in `weights`.
+    pub fn rename_weights(
+        mut self,
+        prefix: impl Into<String>,
+        replacement: impl Into<String>,
+    ) -> Self {
+        self.rename_weights.push((prefix.into(), replacement.into()));
+        self
     }
 
     /// The [layers](crate::optim::ParamGroup::named) that do not come from `weights`, such as a new head.
@@ -223,9 +239,14 @@ impl TrainerBuilder {
         Self { resume: Some(from.into()), ..self }
     }
 
-    /// Writes the weights and buffers to this safetensors file at the end.
+    /// Writes the weights and buffers there at the end, as an [`Export`](crate::weights::Export).
     pub fn export(self, path: impl Into<PathBuf>) -> Self {
         Self { export: Some(path.into()), ..self }
+    }
+
+    /// Whether `export` takes the last weights or the best.
+    pub fn export_from(self, export_from: ExportFrom) -> Self {
+        Self { export_from, ..self }
     }
 
     /// Writes the step, the speed and the metrics to this JSON file at the end.
@@ -246,6 +267,7 @@ impl TrainerBuilder {
             "strategy.seed and trainer.seed differ; give one of them"
         );
         self.checkpoint.validate()?;
+        self.validate_export()?;
         settings.validate()?;
         ensure_config!(
             settings.fast_dev_run.0 == 0 || self.resume.is_none(),

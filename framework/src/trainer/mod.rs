@@ -20,6 +20,7 @@ mod guards;
 mod logs;
 mod lr_find;
 mod numerics;
+mod outputs;
 mod plan;
 mod predictions;
 mod profiler;
@@ -50,7 +51,7 @@ pub use report::{Fitted, Report};
 pub use run::Run;
 use serde_json::{Map, Value};
 use session::{Replicas, Session};
-pub use values::{Count, Every, Limit, NonFinite, Precision, Resume, Seed, Time};
+pub use values::{Count, Every, ExportFrom, Limit, NonFinite, Precision, Resume, Seed, Time};
 
 pub use wrapped::Wrapped;
 
@@ -58,10 +59,10 @@ use crate::data::loader::Loader;
 use crate::data::{DataLoader, DataModule};
 use crate::hooks::Hook;
 use crate::module::Stage;
+use crate::nn::context;
 use crate::nn::parallel::ThreadPool;
-use crate::nn::{ParamStore, context};
-use crate::optim::{Optimizers, check_patterns, matches_name};
-use crate::{Error, LightningModule, Model, Result, checkpoint, ensure_config, files, json, model};
+use crate::optim::Optimizers;
+use crate::{Error, LightningModule, Model, Result, ensure_config, json};
 
 /// Trains and evaluates modules. It holds only settings, so one can make any number of runs.
 #[derive(Clone, Debug)]
@@ -139,7 +140,12 @@ impl Trainer {
                 self.eval_loaders(Stage::Predict, data, DataModule::predict_dataloader)?;
             let predict = |sink: Sink| self.evaluate(Stage::Predict, model, &loaders, sink);
             if self.config.instances()?.is_first() {
-                predictions::write(path.as_ref(), loaders.len(), predict)
+                let table = predictions::Table::new(
+                    loaders.len(),
+                    data.predict_column()?,
+                    model.class_names(),
+                );
+                predictions::write(path.as_ref(), table, predict)
             } else {
                 predict(&mut |_, _| Ok(()))
             }
@@ -169,7 +175,8 @@ impl Trainer {
         loaders: &[Loader],
         sink: Sink,
     ) -> Result<Report> {
-        let (settings, seed) = (&self.config.trainer, self.draw_seed()?);
+        let (settings, seed, export) =
+            (&self.config.trainer, self.draw_seed()?, self.plan_outputs(model)?);
         let (run, replicas) = (
             Run::new(run::Activity::Evaluating, &model.store),
             Replicas::build(&self.config, model, None, seed)?,
@@ -194,7 +201,7 @@ impl Trainer {
             session.fire(Hook::setup).and_then(|()| session.evaluate(stage, &mut feeds, sink));
         let report =
             session.finish(result).map(|_| Report::of(&session.run, session.run.samples()))?;
-        self.write_outputs(&model.store, &report).map(|()| report)
+        self.write_outputs(export, &model.store, &report).map(|()| report)
     }
 
     fn thread_pool(&self) -> Result<ThreadPool> {
@@ -224,25 +231,6 @@ impl Trainer {
         }
     }
 
-    /// A new model, with the `weights` if there are any.
-    pub(crate) fn initial_model<M: LightningModule>(
-        &self,
-        hparams: &M::Config,
-        seed: u64,
-    ) -> Result<Model<M>> {
-        let (store, instances) = (self.config.new_store(seed)?, self.config.instances()?);
-        let Some(path) = &self.config.weights else { return Model::build(hparams, store) };
-        let (fresh, unused) = (&self.config.fresh_layers, &self.config.unused_weights);
-        let mut weights =
-            if instances.is_first() { model::read_weights(path)? } else { Default::default() };
-        weights.retain(|name, _| !matches_name(fresh, name) && !matches_name(unused, name));
-        let (model, mut report) =
-            Model::with_weights(hparams, store, instances.tensors_from_first(weights)?, path)?;
-        check_patterns(fresh, &model.store.parameters())?;
-        report.missing.retain(|name| !matches_name(fresh, name));
-        report.require_exact(path).map(|()| model)
-    }
-
     /// The configuration that repeats a run from its start.
     fn resolved_config(
         &self,
@@ -256,34 +244,7 @@ impl Trainer {
     }
 
     fn prepare(&self, data: &impl DataModule) -> Result<()> {
-        let instances = self.config.instances()?;
-        let outputs = self.config.export.iter().chain(&self.config.summary);
-        outputs
-            .filter(|_| instances.is_first())
-            .try_for_each(|path| files::check_writable(path))?;
-        instances.once_per_machine(|| data.prepare_data())
-    }
-
-    fn write_outputs(&self, store: &ParamStore, report: &Report) -> Result<()> {
-        if !self.config.instances()?.is_first() {
-            return Ok(());
-        }
-        if let Some(path) = &self.config.export {
-            let mut weights = model::weights_of(store);
-            if let Some(format) = numerics::Numerics::new(&self.config)?.weights {
-                for parameter in store.parameters() {
-                    weights.insert(
-                        parameter.name().into(),
-                        parameter.tensor().detach().to_dtype(format.dtype())?,
-                    );
-                }
-            }
-            checkpoint::file::write(path, None, &weights)?;
-        }
-        self.config
-            .summary
-            .iter()
-            .try_for_each(|path| files::write_text(path, &format!("{:#}\n", report.summary())))
+        self.config.instances()?.once_per_machine(|| data.prepare_data())
     }
 }
 

@@ -1,6 +1,5 @@
 //! Predictions in a file.
 
-use std::io::Write;
 use std::path::Path;
 
 use candle_core::{DType, Tensor};
@@ -12,9 +11,10 @@ use crate::{Error, Result, files};
 /// Has `predict` fill the file at `path`, whose extension decides the format.
 pub(super) fn write<T>(
     path: &Path,
-    loaders: usize,
+    table: Table,
     predict: impl FnOnce(Sink) -> Result<T>,
 ) -> Result<T> {
+    let loaders = table.counts.len();
     files::check_writable(path)?;
     match path
         .extension()
@@ -22,7 +22,7 @@ pub(super) fn write<T>(
         .map(str::to_lowercase)
         .as_deref()
     {
-        Some("csv") => write_csv(path, loaders, predict),
+        Some("csv") => write_csv(path, table, predict),
         Some("safetensors") => {
             let mut batches = vec![Vec::new(); loaders];
             let result = predict(&mut |loader, batch| {
@@ -40,8 +40,12 @@ pub(super) fn write<T>(
                 .iter()
                 .enumerate()
                 .map(|(loader, batches)| Ok((name(loader), Tensor::cat(batches, 0)?)));
-            checkpoint::file::write(path, None, &joined.collect::<Result<Tensors>>()?)
-                .map(|()| result)
+            checkpoint::file::write_plain(
+                path,
+                Default::default(),
+                &joined.collect::<Result<Tensors>>()?,
+            )
+            .map(|()| result)
         }
         _ => Err(Error::Config(format!(
             "predictions go to a .csv or .safetensors file, not to {path:?}"
@@ -53,49 +57,112 @@ fn with_samples(batch: Tensor) -> Result<Tensor> {
     Ok(if batch.rank() == 0 { batch.unsqueeze(0)? } else { batch })
 }
 
-/// A row for each sample, written as it comes, so that the predictions need not fit in memory.
-fn write_csv<T>(path: &Path, loaders: usize, predict: impl FnOnce(Sink) -> Result<T>) -> Result<T> {
-    let mut result = None;
-    let written = files::write_atomically(path, |file| {
-        let (mut counts, mut columns) = (vec![0; loaders], None);
-        let outcome = result.insert(predict(&mut |loader, batch| {
-            let rows = cells(&with_samples(batch)?)?;
-            let (mut text, with_loader) =
-                (
-                    String::new(),
-                    |first: String| if loaders > 1 { first + "," } else { String::new() },
-                );
-            for row in rows {
-                if columns.is_none() {
-                    let names = (0..row.len()).map(|i| {
-                        if row.len() > 1 {
-                            format!(",prediction_{i}")
-                        } else {
-                            ",prediction".into()
-                        }
-                    });
-                    text += &format!(
-                        "{}index{}\n",
-                        with_loader("dataloader_idx".into()),
-                        names.collect::<String>()
-                    );
-                }
-                if *columns.get_or_insert(row.len()) != row.len() {
+/// The rows of a CSV file of predictions.
+pub(super) struct Table<'a> {
+    /// The samples so far, by loader.
+    counts: Vec<usize>,
+    described_by: Option<(String, std::vec::IntoIter<String>)>,
+    class_names: &'a [String],
+    /// The values of a sample, once the header is written.
+    width: Option<usize>,
+}
+
+impl<'a> Table<'a> {
+    pub fn new(
+        loaders: usize,
+        column: Option<(String, Vec<String>)>,
+        class_names: &'a [String],
+    ) -> Self {
+        Self {
+            counts: vec![0; loaders],
+            described_by: column.map(|(title, texts)| (title, texts.into_iter())),
+            class_names,
+            width: None,
+        }
+    }
+
+    fn header(&self, width: usize, is_logits: bool) -> Vec<String> {
+        let mut titles =
+            Vec::from_iter((self.counts.len() > 1).then(|| "dataloader_idx".to_owned()));
+        titles.push("index".into());
+        titles.extend(self.described_by.iter().map(|(title, _)| files::as_cell(title)));
+        if is_logits {
+            titles.extend(["label".into(), "probability".into()]);
+            titles.extend(self.class_names.iter().map(|class| format!("logit_{class}")));
+        } else {
+            titles.extend(
+                (0..width).map(|i| {
+                    if width > 1 { format!("prediction_{i}") } else { "prediction".into() }
+                }),
+            );
+        }
+        titles
+    }
+
+    /// The likeliest class of each sample, and its probability.
+    fn verdicts(&self, logits: &Tensor) -> Result<Vec<[String; 2]>> {
+        let verdict = |row: Vec<f64>| {
+            let best = (0..row.len()).rev().max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap_or(0);
+            let total: f64 = row.iter().map(|logit| (logit - row[best]).exp()).sum();
+            [files::as_cell(&self.class_names[best]), format!("{:.6}", 1. / total)]
+        };
+        Ok(logits
+            .to_device(&candle_core::Device::Cpu)?
+            .to_dtype(DType::F64)?
+            .to_vec2()?
+            .into_iter()
+            .map(verdict)
+            .collect())
+    }
+
+    fn rows(&mut self, loader: usize, batch: &Tensor) -> Result<Vec<Vec<String>>> {
+        let is_logits = batch.dtype().is_float()
+            && !self.class_names.is_empty()
+            && batch.dims()[1..] == [self.class_names.len()];
+        let (mut verdicts, mut rows) =
+            (if is_logits { self.verdicts(batch)? } else { Vec::new() }.into_iter(), Vec::new());
+        for values in cells(batch)? {
+            match self.width.replace(values.len()) {
+                None => rows.push(self.header(values.len(), is_logits)),
+                Some(width) if width == values.len() => {}
+                Some(_) => {
                     return Err(Error::other(
                         "predictions of different sizes do not fit in one table",
                     ));
                 }
-                text += &format!(
-                    "{}{},{}\n",
-                    with_loader(loader.to_string()),
-                    counts[loader],
-                    row.join(",")
-                );
-                counts[loader] += 1;
             }
-            file.write_all(text.as_bytes()).map_err(Error::io("write", path))
+            let mut row = Vec::from_iter((self.counts.len() > 1).then(|| loader.to_string()));
+            row.push(self.counts[loader].to_string());
+            if let Some((_, texts)) = &mut self.described_by {
+                let text = texts.next().ok_or_else(|| {
+                    Error::other("predict_column has fewer texts than there are samples")
+                })?;
+                row.push(files::as_cell(&text));
+            }
+            row.extend(verdicts.next().into_iter().flatten().chain(values));
+            rows.push(row);
+            self.counts[loader] += 1;
+        }
+        Ok(rows)
+    }
+}
+
+/// A row for each sample, written as it comes, so that the predictions need not fit in memory.
+fn write_csv<T>(
+    path: &Path,
+    mut table: Table,
+    predict: impl FnOnce(Sink) -> Result<T>,
+) -> Result<T> {
+    let mut result = None;
+    let written = files::write_atomically(path, |file| {
+        let mut writer = csv::Writer::from_writer(file);
+        let outcome = result.insert(predict(&mut |loader, batch| {
+            let rows = table.rows(loader, &with_samples(batch)?)?;
+            rows.iter()
+                .try_for_each(|row| writer.write_record(row))
+                .map_err(|error| Error::io("write", path)(error.into()))
         }));
-        if outcome.is_ok() { Ok(()) } else { Err(std::io::ErrorKind::Other.into()) }
+        if outcome.is_ok() { writer.flush() } else { Err(std::io::ErrorKind::Other.into()) }
     });
     match result {
         Some(Ok(value)) => written.map(|()| value),

@@ -14,8 +14,8 @@ use crate::optim::Optimizers;
 use crate::{Error, Result, json};
 
 /// Keys of the `data` section that say where data is and how it is loaded, but not what it is.
-pub(super) const LOCAL_DATA_KEYS: [&str; 7] =
-    ["dir", "file", "captions", "download", "mirror", "workers", "mode"];
+pub(super) const LOCAL_DATA_KEYS: [&str; 8] =
+    ["dir", "prompt", "file", "captions", "download", "mirror", "workers", "mode"];
 
 /// What makes a run the run that it is. Limits, threads, logging and the layout over replicas do
 /// not.

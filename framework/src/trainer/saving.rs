@@ -55,7 +55,7 @@ impl Fit<'_> {
             }
             self.session
                 .profiler
-                .time("checkpoint", || checkpoint::file::write(&path, Some(&header), &tensors))?;
+                .time("checkpoint", || checkpoint::file::write(&path, &header, &tensors))?;
             if self.session.run.announces_saves {
                 console::info(format_args!("Saved {path:?}"));
             }

@@ -78,6 +78,7 @@ impl Trainer {
             let shapes: serde_json::Map<_, _> = shapes.collect();
             Ok(json!({ "the number of tensors": shapes.len(), "shape": shapes }))
         })?;
+        let export = self.plan_outputs(&model)?;
         let replicas = Replicas::build(config, &model, Some(hparams), seed)?;
         if settings.is_trial() && settings.check_gradients {
             check_first_batch::<M>(hparams, &optimizers, loader.clone())?;
@@ -116,7 +117,7 @@ impl Trainer {
             self.run_fit(session, (plan, saver), (train, val_loaders), checkpoint, &|dir| {
                 data.save_beside_run(dir)
             })?;
-        self.write_outputs(&model.store, &report)?;
+        self.write_outputs(export, &model.store, &report)?;
         Ok(Fitted { model, report })
     }
 

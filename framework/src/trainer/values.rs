@@ -259,3 +259,15 @@ impl<P: AsRef<std::path::Path>> From<P> for Resume {
         }
     }
 }
+
+/// Which weights `export` writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ExportFrom {
+    /// Those that the run ends with.
+    #[default]
+    Last,
+    /// Those of the checkpoint that the monitor ranked best.
+    Best,
+}

@@ -18,7 +18,8 @@ use crate::strategy::{Batching, Collector, MemoryPlan, OutputMode, Outputs, Stra
 use crate::{Error, LightningModule, Model, Result, ensure_config, json};
 
 /// The settings that mean something without the Trainer's loop.
-const SETTINGS: [&str; 21] = [
+const SETTINGS: [&str; 22] = [
+    "rename_weights",
     "fresh_layers",
     "unused_weights",
     "trainer.accelerator",

@@ -154,6 +154,7 @@ proptest! {
     #[test]
     fn linear_layers(seed: u64, batch in 1..4usize, rows in 1..9usize, inputs in 1..40usize, outputs in 1..70usize) {
         check(seed, &[&[batch, rows, inputs], &[outputs, inputs], &[outputs]], |x| Linear::new(x[1].clone(), Some(x[2].clone())).forward(&x[0]));
+        check(seed, &[&[rows, inputs], &[inputs, outputs], &[outputs]], |x| Linear::transposed(x[1].clone(), Some(x[2].clone())).forward(&x[0]));
         check(seed, &[&[inputs], &[outputs, inputs]], |x| Linear::new(x[1].clone(), None).forward(&x[0]));
         check(seed, &[&[batch, 1, rows, inputs], &[2, inputs, outputs]], |x| ops::matmul(&x[0], &x[1]));
         check(seed, &[&[batch, rows, inputs], &[inputs, outputs]], |x| ops::matmul(&x[0], &x[1]));

@@ -25,16 +25,8 @@ impl ImageFolder {
     pub fn open(root: impl AsRef<Path>) -> Result<Self> {
         let root = root.as_ref();
         let mut folder = Self { root: root.to_owned(), classes: Vec::new(), samples: Vec::new() };
-        let walk = WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name();
-        for entry in walk.into_iter().filter_entry(|entry| !is_hidden(entry)) {
-            let entry = entry.map_err(|error| {
-                let path = error.path().unwrap_or(root).to_owned();
-                Error::io("list", &path)(
-                    error
-                        .into_io_error()
-                        .unwrap_or_else(|| std::io::Error::other("its links form a loop")),
-                )
-            })?;
+        for entry in walk(root) {
+            let entry = entry?;
             if entry.depth() == 1 && entry.file_type().is_dir() {
                 folder.check_last_class()?;
                 folder.classes.push(entry.file_name().to_string_lossy().into_owned());
@@ -49,6 +41,20 @@ impl ImageFolder {
             )));
         }
         folder.check_last_class().map(|()| folder)
+    }
+
+    /// The images anywhere under `root`, relative to it and in order, for when there are no classes.
+    pub fn list(root: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let root = root.as_ref();
+        let images = walk(root).filter(|entry| entry.as_ref().map_or(true, is_image));
+        let relative =
+            |entry: DirEntry| entry.path().strip_prefix(root).unwrap_or(entry.path()).to_owned();
+        let files: Vec<_> = images.map(|entry| entry.map(relative)).collect::<Result<_>>()?;
+        if files.is_empty() {
+            Err(Error::Data(format!("{root:?} is not a folder with PNG or JPEG files")))
+        } else {
+            Ok(files)
+        }
     }
 
     fn check_last_class(&self) -> Result<()> {
@@ -71,6 +77,20 @@ impl ImageFolder {
     pub fn samples(&self) -> impl Iterator<Item = (&Path, u32)> {
         self.samples.iter().map(|(path, label)| (&**path, *label))
     }
+}
+
+fn walk(root: &Path) -> impl Iterator<Item = Result<DirEntry>> {
+    let walk = WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name();
+    walk.into_iter().filter_entry(|entry| !is_hidden(entry)).map(move |entry| {
+        entry.map_err(|error| {
+            let path = error.path().unwrap_or(root).to_owned();
+            Error::io("list", &path)(
+                error
+                    .into_io_error()
+                    .unwrap_or_else(|| std::io::Error::other("its links form a loop")),
+            )
+        })
+    })
 }
 
 fn is_hidden(entry: &DirEntry) -> bool {

@@ -56,6 +56,18 @@ impl CsvDataset {
         Ok(Self { dialect, bytes, rows, fingerprint: hash.digest() })
     }
 
+    /// Every row, in order.
+    pub fn rows(&self) -> impl Iterator<Item = Result<Row>> {
+        (0..self.len()).map(|index| self.row(index))
+    }
+
+    fn row(&self, index: usize) -> Result<Row> {
+        check_index(index, self.len())?;
+        let (start, line) = self.rows[index];
+        let end = self.rows.get(index + 1).map_or(self.bytes.len, |next| next.0);
+        self.dialect.parse(&self.bytes.read(start, (end - start) as usize)?, line)
+    }
+
     /// Reads the file from top to bottom in each epoch instead, and keeps nothing.
     pub fn stream(path: impl AsRef<Path>, columns: &[&str]) -> Result<Stream<Row>> {
         let dialect = Dialect::detect(path.as_ref(), columns)?;
@@ -71,10 +83,7 @@ impl Dataset for CsvDataset {
     }
 
     fn get(&self, index: usize, _: &mut Rng) -> Result<Row> {
-        check_index(index, self.len())?;
-        let (start, line) = self.rows[index];
-        let end = self.rows.get(index + 1).map_or(self.bytes.len, |next| next.0);
-        self.dialect.parse(&self.bytes.read(start, (end - start) as usize)?, line)
+        self.row(index)
     }
 
     fn fingerprint(&self) -> u64 {

@@ -24,7 +24,7 @@ impl Row {
 
     /// The cell in `column`, without the white space around it.
     pub fn text(&self, column: &str) -> Result<&str> {
-        let key = column_key(column);
+        let key = column_key(column.split('|').next().unwrap_or(column));
         match self.dialect.columns.iter().position(|name| *name == key) {
             Some(position) => Ok(self.cells[position].trim()),
             None => Err(self.dialect.error(self.line, format!("there is no column {column:?}"))),

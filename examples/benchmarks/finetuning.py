@@ -1,0 +1,163 @@
+"""Checks the three fine-tuning programs against PyTorch from the published weights, and times both.
+
+It needs torch, torchvision, timm and transformers, and fetches the three models from the hub.
+"""
+
+import argparse
+import csv
+import json
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from PIL import Image
+
+from measure import HERE, Result, build, in_turns, report, run
+from workloads import fashion_mnist
+
+TOLERANCE = 1e-3
+STEPS = 5
+
+
+@dataclass(frozen=True)
+class Task:
+    program: str
+    pretrained: str | None
+    data: Path
+    batch: int
+    flags: tuple[str, ...]
+
+    def ours(self, programs: Path, root: Path, *flags: object) -> tuple[dict[str, Any], float]:
+        """The summary and the peak memory of a run."""
+        settings = {
+            "data.dir" if self.data.is_dir() else "data.file": self.data,
+            "data.batch_size": self.batch,
+            "data.shuffle": "false",
+            "data.val_fraction": 0,
+            "optimizer.lr": 5e-5,
+            "optimizer.weight_decay": 0,
+            "scheduler.type": "constant",
+            "trainer.gradient_clip_val": 0,
+            "trainer.max_epochs": -1,
+            "trainer.max_steps": STEPS,
+            "trainer.log_every_n_steps": 1,
+            "trainer.enable_checkpointing": "false",
+            "trainer.root_dir": root,
+            "summary": root / "summary.json",
+        } | ({"model.pretrained": self.pretrained} if self.pretrained else {})
+        words = [f"--{key}={value}" for key, value in settings.items()]
+        _, peak = run([programs / self.program, *words, *self.flags, *flags])
+        return json.loads((root / "summary.json").read_text()), peak
+
+    def peer(self, *flags: object) -> tuple[dict[str, Any], float]:
+        source = ["--pretrained", self.pretrained] if self.pretrained else []
+        script = [sys.executable, HERE / "finetuning_peer.py", self.program, self.data, "--batch", self.batch]
+        output, peak = run([*script, *source, *flags])
+        return json.loads(output.splitlines()[-1]), peak
+
+    def compare_speed(self, programs: Path, title: str, steps: int, rounds: int) -> None:
+        def measure(is_ours: bool) -> Result:
+            with tempfile.TemporaryDirectory() as root:
+                ours = partial(self.ours, programs, Path(root), f"--trainer.max_steps={steps}")
+                summary, peak = ours() if is_ours else self.peer("--steps", steps)
+                return Result(summary["samples_per_s"], peak)
+
+        results = in_turns({"candle-lightning": partial(measure, True), "PyTorch": partial(measure, False)}, rounds)
+        report(title, results, results["PyTorch"].rate)
+
+
+def pictures(folder: Path, size: int, count: int, batch: int, pretrained: str | None) -> Task:
+    images, labels = fashion_mnist("t10k")
+    for number in range(count):
+        path = folder / f"pictures-{size}/class-{labels[number]}/{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((images[number, 0] * 255).byte().numpy()).resize((size, size)).convert("RGB").save(path)
+    flags = ("--data.augment=false", f"--model.preprocessing.size={size}", "--model.preprocessing.crop_fraction=1")
+    return Task("image-classifier", pretrained, folder / f"pictures-{size}", batch, flags)
+
+
+def table(folder: Path) -> Task:
+    """Paragraphs of Python's manual, labelled by whether they quote code."""
+    paragraphs = [" ".join(part.split()) for key in sorted(topics) for part in topics[key].split("\n\n")]
+    texts = [text for text in paragraphs if 60 < len(text) < 300][:160]
+    with (folder / "texts.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *((text, "code" if '"' in text else "prose") for text in texts)])
+    return Task(
+        "text-classifier", "distilbert/distilbert-base-uncased", folder / "texts.csv", 16, ("--model.dropout=0",)
+    )
+
+
+def corpus(folder: Path) -> Task:
+    (folder / "corpus.txt").write_text(" ".join(topics["specialnames"].split())[:60_000])
+    return Task("gpt2", "distilbert/distilgpt2", folder / "corpus.txt", 4, ("--model.dropout=0",))
+
+
+def require_close(what: str, found: Any, expected: Any) -> None:
+    error = float((torch.as_tensor(found) - torch.as_tensor(expected)).abs().max())
+    print(f"{what}: differs by at most {error:.1e}", flush=True)
+    if not error <= TOLERANCE:
+        raise SystemExit(f"found {found}, expected {expected}")
+
+
+def check_losses(task: Task, programs: Path, root: Path) -> None:
+    """Each update has two micro batches, so that batch norm sees the same on one device as on two."""
+    half = Task(task.program, task.pretrained, task.data, task.batch // 2, task.flags)
+    half.ours(programs, root / "start", "--trainer.max_steps=0", f"--export={root / 'head'}")
+    start = root / "head" if task.data.is_dir() else root / "head/model.safetensors"
+    expected = half.peer("--accumulation=2", "--start", start)[0]["losses"]
+    layouts = {
+        "one device": ["--strategy.gradient_accumulation=2"],
+        "two replicas": ["--strategy.type=data_parallel", "--strategy.replicas=2"],
+    }
+    for name, flags in layouts.items():
+        half.ours(programs, root / name, *flags, f"--export={root / 'export'}")
+        with (root / name / "lightning_logs/version_0/metrics.csv").open() as file:
+            losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
+        require_close(f"{task.program}, {STEPS} losses on {name}", losses, expected)
+
+
+def check_export(task: Task, programs: Path, export: Path) -> None:
+    from safetensors.torch import load_file
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+    text, root = "Python evaluates expressions from left to right.", export.parent
+    if task.data.is_dir():
+        source, picture = f"--data.dir={task.data}", min(task.data.glob("*/*.png"))
+        expected = json.loads(run([programs / "stock-resnet", export, picture])[0])["logits"]
+    else:
+        (root / "input").write_text(text if task.program == "gpt2" else f"text\n{text}\n")
+        source, ids = (
+            f"--data.file={root / 'input'}",
+            torch.tensor([AutoTokenizer.from_pretrained(export)(text).input_ids]),
+        )
+        kind = AutoModelForCausalLM if task.program == "gpt2" else AutoModelForSequenceClassification
+        model, loading = kind.from_pretrained(export, output_loading_info=True)
+        if loading["missing_keys"] or loading["unexpected_keys"]:
+            raise SystemExit(f"transformers found {loading}")
+        expected = model(ids).logits.flatten(0, -2)[-1].detach()
+    output = root / "logits.safetensors"
+    run([programs / task.program, "predict", f"--weights={export}", source, f"--predictions={output}"])
+    require_close(f"{task.program}, logits of the export", load_file(output)["predictions"][0], expected)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="of timing; 0 only checks")
+    args = parser.parse_args()
+    programs = build()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for task in [pictures(folder, 224, 80, 16, "timm/resnet18.a1_in1k"), table(folder), corpus(folder)]:
+            check_losses(task, programs, folder / task.program)
+            check_export(task, programs, folder / task.program / "export")
+            if args.rounds:
+                task.compare_speed(programs, f"`{task.program}`, batch {task.batch}", STEPS, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

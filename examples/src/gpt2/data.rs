@@ -1,0 +1,210 @@
+//! A user's text file.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use candle_lightning::cli::Command;
+use candle_lightning::data::{Collate, Mode, Padded, Sequence};
+use candle_lightning::prelude::*;
+use candle_lightning::{ensure_config, files};
+use serde::{Deserialize, Serialize};
+
+use super::Gpt2Hparams;
+use super::sample::Sampler;
+use crate::text;
+
+/// The tokenizer takes a hundred times the memory of its text, so it gets about this much at a time.
+const PIECE_BYTES: usize = 1 << 16;
+
+/// The `data` section. Validation takes the end of the file; `test` and `predict` take all of it.
+#[derive(Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Corpus {
+    /// UTF-8 text.
+    pub file: Option<PathBuf>,
+    /// The tokens that the model sees at a time.
+    pub block_size: usize,
+    /// Whether each line is a text of its own, which ends with the end-of-text token.
+    pub by_line: bool,
+    /// Whether to cut such lines if they are longer than a block, instead of refusing them.
+    pub truncate: bool,
+    /// The share of the blocks or lines to validate on.
+    pub val_fraction: f64,
+    /// What the sample that is printed starts with.
+    pub prompt: String,
+    /// The micro batch size.
+    pub batch_size: usize,
+    /// Whether each epoch has a new order.
+    pub shuffle: bool,
+    /// The threads that load.
+    pub workers: usize,
+    /// How they divide the work.
+    pub mode: Mode,
+    #[serde(skip)]
+    samples: Vec<Sequence>,
+}
+
+impl Default for Corpus {
+    fn default() -> Self {
+        Self {
+            file: None,
+            block_size: 128,
+            by_line: false,
+            truncate: false,
+            val_fraction: 0.05,
+            prompt: String::new(),
+            batch_size: 4,
+            shuffle: true,
+            workers: 1,
+            mode: Mode::Async,
+            samples: Vec::new(),
+        }
+    }
+}
+
+/// Cuts before a space that follows a letter, where GPT-2's tokenizer starts a new word anyway.
+fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        let pairs = text.as_bytes().windows(2).enumerate().skip(PIECE_BYTES);
+        let mut cuts = pairs.filter(|(_, pair)| pair[0].is_ascii_alphanumeric() && pair[1] == b' ');
+        let piece;
+        (piece, text) = text.split_at(cuts.next().map_or(text.len(), |(at, _)| at + 1));
+        (!piece.is_empty()).then_some(piece)
+    })
+}
+
+impl Corpus {
+    /// Tokenizes the file for the model, and gives the model its prompt.
+    pub fn link(hparams: &mut Gpt2Hparams, data: &mut Self, command: Command) -> Result<()> {
+        let content = files::read_text(data.file()?)?;
+        if content.trim().is_empty() {
+            return Err(Error::Data(format!("{:?} is empty", data.file()?)));
+        }
+        if command == Command::Fit {
+            hparams.architecture = None;
+        }
+        let config = hparams.architecture()?;
+        hparams.architecture = Some(config);
+        let (most, size) = (config.n_positions, data.block_size);
+        ensure_config!(
+            (1..=most).contains(&size),
+            "data.block_size must be between 1 and the model's {most} positions, got {size}"
+        );
+        ensure_config!(
+            data.by_line || !data.truncate,
+            "data.truncate is for data.by_line; blocks lose nothing"
+        );
+        let sampler = Sampler {
+            tokenizer: text::tokenizer_of(&hparams.pretrained)?,
+            prompt: data.prompt.clone(),
+            config,
+        };
+        let encode = |text: &str| {
+            Ok(sampler.tokenizer.encode_fast(text, false).map_err(Error::other)?.get_ids().to_vec())
+        };
+        let texts = match data.by_line {
+            true => data.lines(
+                &content,
+                encode,
+                (command != Command::Predict).then_some(config.eos_token_id),
+            )?,
+            false => data.blocks(
+                &pieces(&content).map(encode).collect::<Result<Vec<_>>>()?.concat(),
+                command == Command::Predict,
+            )?,
+        };
+        data.samples =
+            texts.into_iter().map(|ids| Sequence::new(ids, config.eos_token_id)).collect();
+        hparams.sampler = Some(Arc::new(sampler));
+        Ok(())
+    }
+
+    fn file(&self) -> Result<&Path> {
+        self.file.as_deref().ok_or_else(|| Error::Config("give --data.file: a text file".into()))
+    }
+
+    /// A block's last token is only predicted, and the next block starts with it.
+    fn blocks(&self, ids: &[u32], are_prompts: bool) -> Result<Vec<Vec<u32>>> {
+        if are_prompts {
+            return Ok(ids.chunks(self.block_size).map(Vec::from).collect());
+        } else if ids.len() < 2 {
+            return Err(Error::Data(format!(
+                "{:?} has too little text: predicting a token takes two",
+                self.file()?
+            )));
+        }
+        let starts = (0..ids.len() - 1).step_by(self.block_size);
+        Ok(starts
+            .map(|start| ids[start..ids.len().min(start + self.block_size + 1)].to_vec())
+            .collect())
+    }
+
+    fn lines(
+        &self,
+        content: &str,
+        encode: impl Fn(&str) -> Result<Vec<u32>>,
+        end: Option<u32>,
+    ) -> Result<Vec<Vec<u32>>> {
+        let size = self.block_size;
+        let sample = |(line, number): (&str, usize)| match encode(line)? {
+            ids if ids.len() > size && !self.truncate => Err(Error::Data(format!(
+                "{:?}, line {number}: the text has {} tokens, but data.block_size is {size}; raise that, or set data.truncate",
+                self.file()?,
+                ids.len()
+            ))),
+            ids => Ok(ids.into_iter().chain(end).take(size + usize::from(end.is_some())).collect()),
+        };
+        content.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()).map(sample).collect()
+    }
+
+    /// A file of a single block is all for training.
+    fn split(&self) -> Result<(&[Sequence], &[Sequence])> {
+        let (fraction, len) = (self.val_fraction, self.samples.len());
+        ensure_config!(
+            (0.0..1.).contains(&fraction),
+            "data.val_fraction must be at least 0 and below 1, got {fraction}"
+        );
+        Ok(self
+            .samples
+            .split_at(len - ((len as f64 * fraction).ceil() as usize).min(len.saturating_sub(1))))
+    }
+
+    fn loader(&self, samples: &[Sequence]) -> DataLoader<Padded> {
+        DataLoader::new(InMemory::hashed(samples.to_vec()), self.batch_size)
+            .workers(self.workers)
+            .mode(self.mode)
+    }
+}
+
+impl DataModule for Corpus {
+    type Batch = Padded;
+
+    fn train_dataloader(&self) -> Result<DataLoader<Padded>> {
+        Ok(self.loader(self.split()?.0).shuffle(self.shuffle).named(self.file()?.display()))
+    }
+
+    fn largest_batch(&self) -> Result<Option<Padded>> {
+        let longest = self.samples.iter().max_by_key(|text| text.ids().len());
+        longest
+            .map(|longest| {
+                Collate::collate(vec![longest.clone(); self.batch_size.min(self.samples.len())])
+            })
+            .transpose()
+    }
+
+    fn val_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {
+        Ok(Some(self.split()?.1)
+            .filter(|val| !val.is_empty())
+            .map(|val| self.loader(val))
+            .into_iter()
+            .collect())
+    }
+
+    fn test_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {
+        Ok(vec![self.loader(&self.samples)])
+    }
+
+    fn predict_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {
+        self.test_dataloader()
+    }
+}

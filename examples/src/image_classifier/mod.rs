@@ -1,0 +1,121 @@
+//! A ResNet-18 for a folder of pictures.
+
+mod data;
+mod resnet;
+
+use std::path::PathBuf;
+
+use candle_lightning::check_count;
+use candle_lightning::data::Normalize;
+use candle_lightning::optim::{Cosine, ParamGroup};
+use candle_lightning::prelude::*;
+use candle_lightning::weights::{Export, Weights};
+pub use data::ImageData;
+use serde::{Deserialize, Serialize};
+
+use crate::classes;
+
+/// From a picture to the model's input: its shorter side is resized to `size / crop_fraction`,
+/// bilinearly, the middle is cut out, and RGB values from 0 to 1 are normalised.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Preprocessing {
+    /// The height and the width.
+    pub size: usize,
+    /// The share of the shorter side that is kept.
+    pub crop_fraction: f64,
+    /// By channel.
+    pub mean: [f32; 3],
+    /// By channel.
+    pub std: [f32; 3],
+}
+
+/// The `model` section.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ImageHparams {
+    /// A hub id such as `timm/resnet18.a1_in1k`, a folder or a file; without one it trains from scratch.
+    pub pretrained: Option<PathBuf>,
+    /// The channels of the first stage.
+    pub width: usize,
+    /// ImageNet's by default.
+    pub preprocessing: Preprocessing,
+    /// By default the names of the data's folders.
+    pub classes: Vec<String>,
+    /// Whether `pretrained` has these same classes.
+    #[serde(skip)]
+    keeps_head: bool,
+}
+
+impl Default for ImageHparams {
+    fn default() -> Self {
+        let preprocessing = Preprocessing {
+            size: 224,
+            crop_fraction: 0.95,
+            mean: [0.485, 0.456, 0.406],
+            std: [0.229, 0.224, 0.225],
+        };
+        Self { pretrained: None, width: 64, preprocessing, classes: Vec::new(), keeps_head: false }
+    }
+}
+
+/// Takes batches of eight-bit pictures and their labels.
+pub struct ImageClassifier {
+    net: nn::SequentialT,
+    hparams: ImageHparams,
+}
+
+impl LightningModule for ImageClassifier {
+    type Config = ImageHparams;
+    type Batch = (Tensor, Tensor);
+
+    fn new(hparams: &ImageHparams, vb: VarBuilder) -> Result<Self> {
+        check_count("model.width", hparams.width, 512)?;
+        classes::check(&hparams.classes)?;
+        let normalize = Normalize::new(&hparams.preprocessing.mean, &hparams.preprocessing.std);
+        let net = nn::seq_t().add(normalize).add(resnet::resnet18(
+            hparams.width,
+            hparams.classes.len(),
+            &vb,
+        )?);
+        Ok(Self { net, hparams: hparams.clone() })
+    }
+
+    fn pretrained(hparams: &ImageHparams) -> Option<Weights> {
+        Some(
+            Weights::new(hparams.pretrained.as_ref()?).fresh((!hparams.keeps_head).then_some("fc")),
+        )
+    }
+
+    fn training_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<Tensor> {
+        classes::train_loss(&self.net.forward_t(images, true)?, labels, step)
+    }
+
+    fn validation_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<()> {
+        classes::log_scores("val", &self.net.forward_t(images, false)?, labels, step)
+    }
+
+    fn test_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<()> {
+        classes::log_scores("test", &self.net.forward_t(images, false)?, labels, step)
+    }
+
+    fn predict_step(&self, (images, _): &Self::Batch, _: &mut Step) -> Result<Tensor> {
+        Ok(self.net.forward_t(images, false)?)
+    }
+
+    fn configure_optimizers(_: &ImageHparams) -> Optimizers {
+        let adamw = OptimizerConfig::new(AdamW::new(1e-3).weight_decay(0.05));
+        adamw
+            .scheduler(Cosine::new().warmup_epochs(0.5))
+            .group(ParamGroup::max_rank(1).weight_decay(0.))
+            .into()
+    }
+
+    fn class_names(&self) -> &[String] {
+        &self.hparams.classes
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        export.record("preprocessing", &self.hparams.preprocessing)
+    }
+}

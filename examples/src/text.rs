@@ -1,0 +1,60 @@
+//! What the text models share: tokenizers, and the hub's layout.
+
+use std::path::Path;
+
+use candle_lightning::prelude::*;
+use candle_lightning::weights::{Export, Pretrained};
+use candle_lightning::{candle, ensure_config};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use tokenizers::Tokenizer;
+
+const TOKENIZER_FILES: [&str; 3] =
+    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
+
+/// Reads a `tokenizer.json`, and turns its padding and truncation off.
+pub(crate) fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::from_file(path)
+        .map_err(|error| Error::Data(format!("cannot read the tokenizer {path:?}: {error}")))?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(Error::other)?;
+    Ok(tokenizer)
+}
+
+pub(crate) fn tokenizer_of(pretrained: &Path) -> Result<Tokenizer> {
+    read_tokenizer(&Pretrained::open(pretrained)?.file(TOKENIZER_FILES[0])?)
+}
+
+/// The `config.json` of a model, which must be of this `kind`.
+pub(crate) fn config_of<T: DeserializeOwned>(pretrained: &Path, kind: &str) -> Result<T> {
+    let source = Pretrained::open(pretrained)?;
+    let found = source.json::<Value>("config.json")?["model_type"].take();
+    ensure_config!(
+        found == kind,
+        "the model_type of {pretrained:?} is {found}, but this program trains {kind:?}"
+    );
+    source.json("config.json")
+}
+
+/// Makes `export` a folder that `transformers` loads as its class `architecture`.
+pub(crate) fn export_folder(
+    export: &mut Export,
+    pretrained: &Path,
+    architecture: &str,
+    changes: Value,
+) -> Result<()> {
+    let source = Pretrained::open(pretrained)?;
+    let mut config: Map<String, Value> = source.json("config.json")?;
+    // These described the published weights, and not ours.
+    config.retain(|key, _| {
+        !["dtype", "torch_dtype", "_num_labels", "num_labels"].contains(&key.as_str())
+    });
+    config.insert("architectures".into(), [architecture].into());
+    config.extend(changes.as_object().cloned().unwrap_or_default());
+    export.add_file("config.json", format!("{:#}\n", Value::from(config)));
+    export.copy_files(&source, &TOKENIZER_FILES)
+}
+
+/// The embeddings of the first `tokens` positions.
+pub(crate) fn positions(table: &nn::Embedding, tokens: usize) -> candle::Result<Tensor> {
+    Tensor::arange(0, tokens as u32, &Device::Cpu)?.apply(table)
+}

@@ -1,0 +1,180 @@
+//! Where a trained model's files are.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::export::{HPARAMS_KEY, MODULE_KEY, WEIGHTS_FILE};
+use crate::checkpoint::{self, Tensors, file};
+use crate::{Error, Result, ensure_config};
+
+const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// A trained model: a safetensors file or a checkpoint, a folder in the layout of Hugging Face's hub,
+/// or `owner/name` or `owner/name@revision` on that hub, which takes the `hub` feature.
+///
+/// The hub's files are fetched as they are asked for, into the cache that Python's tools use.
+#[derive(Clone, Debug)]
+pub struct Pretrained {
+    name: PathBuf,
+    place: Place,
+}
+
+#[derive(Clone, Debug)]
+enum Place {
+    File,
+    Folder,
+    #[cfg(feature = "hub")]
+    Hub(super::hub::Repository),
+}
+
+/// A mistyped path must not become a request, so the owner may not be a folder here.
+fn as_hub_id(name: &Path) -> Option<(&str, &str)> {
+    let text = name.to_str()?;
+    let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+    let (owner, model) = id.split_once('/')?;
+    let is_word = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    let is_file =
+        [".safetensors", ".ckpt", ".json"].iter().any(|extension| model.ends_with(extension));
+    ([owner, model, revision].into_iter().all(is_word) && !is_file && !Path::new(owner).is_dir())
+        .then_some((id, revision))
+}
+
+impl Pretrained {
+    /// Decides what `name` is; what exists on this machine comes first.
+    pub fn open(name: impl AsRef<Path>) -> Result<Self> {
+        let name = name.as_ref();
+        let place = match (name.metadata(), as_hub_id(name)) {
+            (Ok(found), _) if found.is_dir() => Place::Folder,
+            (Ok(_), _) => Place::File,
+            #[cfg(feature = "hub")]
+            (Err(_), Some((id, revision))) => Place::Hub(super::hub::Repository::new(id, revision)),
+            #[cfg(not(feature = "hub"))]
+            (Err(_), Some(_)) => {
+                return Err(Error::Config(format!(
+                    "there is no {name:?} here; to fetch it from the hub, build candle-lightning with its `hub` feature"
+                )));
+            }
+            (Err(error), None) => {
+                return Err(Error::checkpoint(
+                    name,
+                    format!(
+                        "{error}; give a file, a folder, or a hub id such as distilbert/distilgpt2"
+                    ),
+                ));
+            }
+        };
+        Ok(Self { name: name.to_owned(), place })
+    }
+
+    /// The path of one of the model's files, such as `tokenizer.json`, if it has that one.
+    pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+        ensure_config!(
+            Path::new(name).file_name().is_some_and(|whole| whole == name),
+            "{name:?} is not the name of a file in {:?}",
+            self.name
+        );
+        match &self.place {
+            Place::File => Ok(None),
+            Place::Folder => Ok(Some(self.name.join(name)).filter(|path| path.is_file())),
+            #[cfg(feature = "hub")]
+            Place::Hub(repository) => repository.fetch(name),
+        }
+    }
+
+    /// [`Self::find`] for a file that must be there.
+    pub fn file(&self, name: &str) -> Result<PathBuf> {
+        self.find(name)?.ok_or_else(|| Error::checkpoint(&self.name, format!("it has no {name}")))
+    }
+
+    /// The content of a JSON file, such as `config.json`.
+    pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        read_json(&self.file(name)?)
+    }
+
+    /// The weights, as they are stored.
+    pub fn tensors(&self) -> Result<Tensors> {
+        let mut all = Tensors::new();
+        for path in self.shards()? {
+            let (header, mut tensors) = file::read(&path)?;
+            all.append(&mut if header.is_some() {
+                checkpoint::take_group(&mut tensors, checkpoint::WEIGHTS)
+            } else {
+                tensors
+            });
+        }
+        Ok(all)
+    }
+
+    /// The hyperparameters of `M`, if these weights were exported or saved from that module.
+    pub fn hparams<M: crate::LightningModule>(&self) -> Result<Option<M::Config>> {
+        let read = |hparams| {
+            crate::json::from_value(&hparams).map_err(|error| {
+                Error::checkpoint(&self.name, format!("its hyperparameters do not fit: {error}"))
+            })
+        };
+        self.hparams_of(crate::module::name_of::<M>())?.map(read).transpose()
+    }
+
+    pub(crate) fn hparams_of(&self, module: &str) -> Result<Option<Value>> {
+        let path = &self.shards()?[0];
+        Ok(match file::read_metadata(path)? {
+            (Some(header), _) => {
+                (header.recipe["module"] == module).then(|| header.config["model"].clone())
+            }
+            (None, metadata) => {
+                let hparams = metadata
+                    .get(HPARAMS_KEY)
+                    .filter(|_| metadata.get(MODULE_KEY).is_some_and(|saved| saved == module));
+                let damaged = |error| {
+                    Error::checkpoint(path, format!("its hyperparameters are damaged: {error}"))
+                };
+                hparams.map(|text| serde_json::from_str(text)).transpose().map_err(damaged)?
+            }
+        })
+    }
+
+    /// At least one.
+    fn shards(&self) -> Result<Vec<PathBuf>> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let is_file = matches!(self.place, Place::File);
+        let (folder, index) = if is_file
+            && self.name.extension().is_some_and(|extension| extension == "json")
+        {
+            (&Self { name: self.name.with_file_name("."), place: Place::Folder }, self.name.clone())
+        } else if is_file {
+            return Ok(vec![self.name.clone()]);
+        } else if let Some(whole) = self.find(WEIGHTS_FILE)? {
+            return Ok(vec![whole]);
+        } else {
+            let missing = || {
+                Error::checkpoint(
+                    &self.name,
+                    format!(
+                        "it has neither {WEIGHTS_FILE} nor {INDEX_FILE}; other formats are not read"
+                    ),
+                )
+            };
+            (self, self.find(INDEX_FILE)?.ok_or_else(missing)?)
+        };
+        let names: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
+        if names.is_empty() {
+            return Err(Error::checkpoint(&index, "it lists no tensors"));
+        }
+        names.iter().map(|name| folder.file(name)).collect()
+    }
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&crate::files::read_text(path)?)
+        .map_err(|error| Error::checkpoint(path, error))
+}
