@@ -1,5 +1,6 @@
 """What the side-by-side benchmarks share: running a program, taking turns, and printing a table."""
 
+import json
 import math
 import os
 import pty
@@ -34,6 +35,13 @@ def build(*flags: str) -> Path:
     """Builds the programs, and returns their folder."""
     subprocess.run(["cargo", "build", "--release", "--quiet", *flags], cwd=ROOT, check=True)
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
+
+
+def build_bench(name: str) -> Path:
+    """Builds one of the benchmarks that are in Rust, and returns its program."""
+    command = ["cargo", "build", "--release", "--quiet", "--bench", name, "--message-format=json"]
+    messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
+    return next(Path(each["executable"]) for each in messages if each.get("target", {}).get("name") == name)
 
 
 def run(command: Sequence[object]) -> tuple[str, float]:
@@ -79,8 +87,12 @@ def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[s
     }
 
 
-def report(title: str, results: dict[str, Result], reference: float) -> None:
-    print(f"\n| {title} | Samples/s | Ratio | Peak MiB |\n|---|---:|---:|---:|")
+def report(title: str, results: dict[str, Result], reference: float, peak_rate: float | None = None) -> None:
+    """`peak_rate` is the rate at which the arithmetic alone would keep all cores busy."""
+    print(f"\n| {title} | Per second | Ratio | Peak MiB |" + " Of peak FLOP/s |" * bool(peak_rate))
+    print("|---|---:|---:|---:|" + "---:|" * bool(peak_rate))
     for name, result in results.items():
-        peak = "" if math.isnan(result.peak_mib) else f"{result.peak_mib:,.0f}"
-        print(f"| {name} | {result.rate:,.0f} | {result.rate / reference:.2f} | {peak} |", flush=True)
+        memory = "" if math.isnan(result.peak_mib) else f"{result.peak_mib:,.0f}"
+        rate = f"{result.rate:,.0f}" if result.rate >= 100 else f"{result.rate:.3g}"
+        share = f" {result.rate / peak_rate:.0%} |" if peak_rate else ""
+        print(f"| {name} | {rate} | {result.rate / reference:.2f} | {memory} |{share}", flush=True)

@@ -3,6 +3,10 @@
 
 use std::sync::Once;
 
+/// The largest threshold that glibc accepts.
+#[cfg(target_os = "linux")]
+const MAPPED_FROM: i32 = 32 << 20;
+
 /// Tunes the allocator and Candle's thread pools for training, once per process. The Trainer
 /// calls it unless told not to; call it first thing in `main` if you write your own loop.
 ///
@@ -32,8 +36,7 @@ fn is_unset(variable: &str) -> bool {
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 fn keep_freed_memory() {
     let settings = [
-        // The largest threshold that glibc accepts.
-        ("MALLOC_MMAP_THRESHOLD_", libc::M_MMAP_THRESHOLD, 32 << 20),
+        ("MALLOC_MMAP_THRESHOLD_", libc::M_MMAP_THRESHOLD, MAPPED_FROM),
         ("MALLOC_TRIM_THRESHOLD_", libc::M_TRIM_THRESHOLD, i32::MAX),
         // Other threads' arenas unmap their 64 MiB heaps unless the padding covers one.
         ("MALLOC_TOP_PAD_", libc::M_TOP_PAD, 64 << 20),
@@ -61,4 +64,21 @@ fn configure_candle_pools() {
         // SAFETY: as above.
         unsafe { std::env::set_var("RAYON_NUM_THREADS", cores.to_string()) };
     }
+}
+
+/// The allocator maps buffers this large anew each time, and small pages would fault one by one.
+pub(crate) fn prefer_huge_pages<T>(buffer: &mut [T]) {
+    #[cfg(target_os = "linux")]
+    if size_of_val(buffer) >= MAPPED_FROM as usize {
+        const HUGE_PAGE: usize = 2 << 20;
+        let skip = buffer.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+        let (first, len) = (
+            buffer.as_mut_ptr().wrapping_byte_add(skip),
+            (size_of_val(buffer) - skip) / HUGE_PAGE * HUGE_PAGE,
+        );
+        // SAFETY: the range lies in the buffer, and the advice changes none of its content.
+        unsafe { libc::madvise(first.cast(), len, libc::MADV_HUGEPAGE) };
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = buffer;
 }

@@ -156,10 +156,14 @@ impl Op for Convolution {
         record(inputs, y, &self.shape[..], move |dy, back| {
             back.give(2, || columns::sums(&dy, channels));
             if is_transposed {
-                back.give(1, || conv.weight_gradient(&dy, &x.read()));
+                back.write(1, |dw, accumulate| {
+                    conv.weight_gradient(&dy, &x.read(), dw, accumulate)
+                });
                 back.give(0, || conv.forward(&dy, &weight.read(), None));
             } else {
-                back.give(1, || conv.weight_gradient(&x.read(), &dy));
+                back.write(1, |dw, accumulate| {
+                    conv.weight_gradient(&x.read(), &dy, dw, accumulate)
+                });
                 back.give(0, || conv.input_gradient(&dy, &weight.read()));
             }
         })

@@ -1,7 +1,7 @@
 //! Scaled dot-product attention on dense (batch, heads, tokens, depth) arrays.
 //!
-//! Scores exist for one block of queries at a time and the backward pass computes them again, so
-//! memory grows with the number of tokens and not with its square.
+//! Unless they are few, scores exist for one block of queries at a time and the backward pass computes
+//! them again, so memory grows with the number of tokens and not with its square.
 
 use std::ops::Range;
 
@@ -52,6 +52,18 @@ impl<T: Real> Attention<'_, T> {
         self.sizes.heads / self.sizes.kv_heads
     }
 
+    /// The length of a head's weights, if they take no more memory than its inputs and output do.
+    pub fn weights_worth_keeping(&self) -> Option<usize> {
+        let Sizes { queries, keys, depth, value_depth, .. } = self.sizes;
+        (keys <= 2 * (depth + value_depth)).then(|| queries * keys.next_multiple_of(16))
+    }
+
+    /// Where a block's weights are among its head's.
+    fn place(&self, block: &Block) -> Range<usize> {
+        let first = block.queries.start * self.sizes.keys.next_multiple_of(16);
+        first..first + block.queries.len() * block.stride
+    }
+
     /// A causal mask lines the last query up with the last key, as a key-value cache needs.
     fn visible_keys(&self, query: usize) -> usize {
         let Sizes { queries, keys, .. } = self.sizes;
@@ -93,16 +105,21 @@ impl<T: Real> Attention<'_, T> {
         {
             let (visible, scale) =
                 (self.visible_keys(query), Vector::splat(s, T::from_f64(self.scale)));
-            if let Some((bias, [by_batch, by_head, by_query])) = self.bias {
-                let bias = &bias[block.head / heads * by_batch
+            let bias = self.bias.map(|(bias, [by_batch, by_head, by_query])| {
+                &bias[block.head / heads * by_batch
                     + block.head % heads * by_head
-                    + query * by_query..];
-                spans!(s, T, visible, |at| at
-                    .store(row, at.load(row).mul_add(scale, at.load(bias))));
-            } else {
-                spans!(s, T, row.len(), |at| at.store(row, at.load(row) * scale));
-            }
-            row[visible..].fill(T::neg_infinity());
+                    + query * by_query..]
+            });
+            // Whole vectors are stored, since reading one back after a partial store would stall.
+            spans!(s, T, row.len(), |at| {
+                let seen = at.up_to(visible);
+                let score = at.load(row) * scale;
+                let score = match bias {
+                    Some(bias) if at.start < visible => score + seen.load(bias),
+                    _ => score,
+                };
+                at.store(row, seen.pad(score, f64::NEG_INFINITY));
+            });
             softmax(s, row, T::zero());
         });
     }
@@ -122,16 +139,26 @@ impl<T: Real> Attention<'_, T> {
         queries * keys * (4 + (depth + value_depth) / FMAS_PER_OPERATION)
     }
 
-    pub fn forward(&self) -> Vec<T> {
+    /// The output and, given their length for a head, the weights before dropout.
+    pub fn forward(&self, keep: Option<usize>) -> (Vec<T>, Option<Vec<T>>) {
         let Sizes { batch, heads, queries, value_depth, .. } = self.sizes;
         let (head_len, per_task) =
             (queries * value_depth, parallel::items_per_task(batch * heads, self.head_cost()));
-        let mut y = unfilled(batch * heads * head_len);
-        parallel::for_each(y.chunks_mut(per_task * head_len).enumerate(), |(task, y)| {
+        let (mut y, mut kept) =
+            (unfilled(batch * heads * head_len), keep.map(|len| unfilled(batch * heads * len)));
+        let mut kept_by_task =
+            kept.iter_mut().zip(keep).flat_map(|(kept, len)| kept.chunks_mut(per_task * len));
+        let tasks =
+            y.chunks_mut(per_task * head_len).enumerate().map(|task| (task, kept_by_task.next()));
+        parallel::for_each(tasks, |((task, y), mut kept)| {
             let mut scores = self.scratch();
-            for (head, y) in (task * per_task..).zip(y.chunks_mut(head_len)) {
-                for block in self.blocks(head) {
+            for (index, y) in y.chunks_mut(head_len).enumerate() {
+                for block in self.blocks(task * per_task + index) {
                     self.probabilities(&block, &mut scores);
+                    if let Some((kept, len)) = kept.as_mut().zip(keep) {
+                        let place = self.place(&block);
+                        kept[index * len..][place.clone()].copy_from_slice(&scores[..place.len()]);
+                    }
                     self.drop_out(&block, &mut scores);
                     let out = (&mut y[block.queries.start * value_depth..], value_depth);
                     gemm(
@@ -143,11 +170,11 @@ impl<T: Real> Attention<'_, T> {
                 }
             }
         });
-        y
+        (y, kept)
     }
 
     /// The gradients of the queries, the keys and the values.
-    pub fn backward(&self, dy: &[T]) -> [Vec<T>; 3] {
+    pub fn backward(&self, dy: &[T], kept: Option<&[T]>) -> [Vec<T>; 3] {
         let Sizes { batch, kv_heads, queries, keys, depth, value_depth, .. } = self.sizes;
         let (group, lens) =
             (self.group(), [self.group() * queries * depth, keys * depth, keys * value_depth]);
@@ -167,6 +194,13 @@ impl<T: Real> Attention<'_, T> {
                     for (head, dq) in (kv_head * group..).zip(dq.chunks_mut(queries * depth)) {
                         for block in self.blocks(head) {
                             let dq = &mut dq[block.queries.start * depth..];
+                            match kept.zip(self.weights_worth_keeping()) {
+                                Some((kept, len)) => {
+                                    let weights = &kept[head * len..][self.place(&block)];
+                                    scratch[0][..weights.len()].copy_from_slice(weights);
+                                }
+                                None => self.probabilities(&block, &mut scratch[0]),
+                            }
                             self.backward_block(&block, dy, &mut scratch, [dq, dk, dv]);
                         }
                     }
@@ -185,7 +219,6 @@ impl<T: Real> Attention<'_, T> {
     ) {
         let Sizes { depth, value_depth, .. } = self.sizes;
         let dy = self.query_rows(block, dy, value_depth);
-        self.probabilities(block, weights);
         gemm(
             dy,
             self.key_rows(block, self.v, value_depth).t(),
@@ -197,7 +230,7 @@ impl<T: Real> Attention<'_, T> {
         simd!(T, |s| for (weights, row) in
             weights.chunks_exact(block.stride).zip(d_scores[..len].chunks_exact_mut(block.stride))
         {
-            row[block.keys..].fill(T::zero());
+            spans!(s, T, row.len(), |at| at.store(row, at.up_to(block.keys).pad(at.load(row), 0.)));
             softmax_backward(s, weights, row, T::from_f64(self.scale));
         });
         self.drop_out(block, weights);

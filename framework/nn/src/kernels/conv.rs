@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::depthwise;
+use super::elementwise::add_or_assign;
 use super::gemm::{FMAS_PER_OPERATION, Grid, Matrix, Start, gemm};
 use super::simd::{Real, simd, spans};
 use super::transpose::transpose_each;
@@ -150,20 +151,41 @@ impl Conv {
         y
     }
 
-    pub fn weight_gradient<T: Real>(&self, x: &[T], dy: &[T]) -> Vec<T> {
+    /// Adds it to `dw` or, without `accumulate`, overwrites that.
+    pub fn weight_gradient<T: Real>(&self, x: &[T], dy: &[T], dw: &mut [T], accumulate: bool) {
         if self.is_depthwise() {
-            return depthwise::weight_gradient(&self.sweep, self.groups, x, dy);
+            return add_or_assign(
+                dw,
+                &depthwise::weight_gradient(&self.sweep, self.groups, x, dy),
+                accumulate,
+            );
         }
         let (filters, filter_len) = (self.group_outputs(), self.filter_len());
-        let mut transposed = vec![T::zero(); self.out_channels * filter_len];
+        // Either the patches are gathered one value at a time, or the result is transposed.
+        let has_few_pixels =
+            (1..=2 * filters).contains(&(self.sweep.batch * self.sweep.output_pixels()));
+        let mut transposed = vec![T::zero(); if has_few_pixels { 0 } else { dw.len() }];
         for (piece, inputs, outputs) in self.pieces::<T>() {
+            let start = Start::accumulating(accumulate || inputs.start > 0);
             let (patches, dy) = (piece.patches(&x[inputs]), &dy[outputs]);
-            for (group, sums) in transposed.chunks_mut(filters * filter_len).enumerate() {
-                let dy = self.output_of_group(dy, patches.corners.axis().len(), group);
-                gemm(patches.of_group(group).t(), dy, (sums, filters), Start::Output);
+            for group in 0..self.groups {
+                let (dy, first) = (
+                    self.output_of_group(dy, patches.corners.axis().len(), group),
+                    group * filters * filter_len,
+                );
+                match patches.of_group(group) {
+                    patches if has_few_pixels => {
+                        gemm(dy.t(), patches, (&mut dw[first..], filter_len), start)
+                    }
+                    patches => {
+                        gemm(patches.t(), dy, (&mut transposed[first..], filters), Start::Output)
+                    }
+                }
             }
         }
-        transpose_each(&transposed, filter_len, filters)
+        if !has_few_pixels {
+            add_or_assign(dw, &transpose_each(&transposed, filter_len, filters), accumulate);
+        }
     }
 
     /// Also the forward pass of a transposed convolution.

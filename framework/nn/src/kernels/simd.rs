@@ -352,6 +352,12 @@ impl<T: Real, S: Simd> Span<T, S> {
         Self { start: self.start + offset, ..self }
     }
 
+    /// Those of its positions that are before `end`.
+    #[inline(always)]
+    pub fn up_to(self, end: usize) -> Self {
+        Self { len: self.len.min(end.saturating_sub(self.start)), ..self }
+    }
+
     /// Lanes beyond the span are zero.
     #[inline(always)]
     pub fn load(self, from: &[T]) -> Vector<T, S> {

@@ -2,7 +2,8 @@ use candle_core::{D, DType, Result, Tensor, bail};
 
 use super::dropout::draw_mask;
 use super::{matmul, softmax_last_dim, tanh};
-use crate::autograd::record;
+use crate::autograd::{needs_gradient, record};
+use crate::block::survey;
 use crate::data::Data;
 use crate::kernels::attention::{self as kernel, Sizes};
 use crate::kernels::dropout::DropMask;
@@ -201,9 +202,15 @@ impl Op for Attend {
             )
         });
         let (attend, Sizes { batch, heads, queries, value_depth, .. }) = (*self, self.sizes);
-        let y = attend.with_kernel(&qkv, &bias, |kernel| kernel.forward());
+        let is_training = inputs.iter().any(|input| needs_gradient(input));
+        let (y, kept) = attend.with_kernel(&qkv, &bias, |kernel| {
+            kernel.forward(kernel.weights_worth_keeping().filter(|_| is_training))
+        });
+        let kept = kept.map(|weights| (survey::claim_bytes(size_of_val(&weights[..])), weights));
         record(&inputs[..3], y, (batch, heads, queries, value_depth), move |dy, back| {
-            let gradients = attend.with_kernel(&qkv, &bias, |kernel| kernel.backward(&dy));
+            let gradients = attend.with_kernel(&qkv, &bias, |kernel| {
+                kernel.backward(&dy, kept.as_ref().map(|kept| &kept.1[..]))
+            });
             gradients
                 .into_iter()
                 .enumerate()

@@ -75,17 +75,22 @@ impl Heads {
         let Self { heads, tokens, depth, parts, part, .. } = self;
         let width = heads * depth;
         for_row_runs(merged, (parts * width, 1), |first, run| {
-            simd!(T, |s| for (index, row) in (first..).zip(run.chunks_exact_mut(parts * width)) {
-                if !accumulate {
+            let (mut sample, mut token) = (first / tokens.max(1), first % tokens.max(1));
+            simd!(T, |s| for row in run.chunks_exact_mut(parts * width) {
+                if !accumulate && parts > 1 {
                     row.fill(T::zero());
                 }
-                let split = &split[(index / tokens * heads * tokens + index % tokens) * depth..];
-                for (to, from) in row[part * width..][..width]
-                    .chunks_exact_mut(depth)
-                    .zip(split.chunks(tokens * depth))
-                {
-                    spans!(s, T, depth, |at| at.add_to(to, at.load(from)));
+                for head in 0..heads {
+                    let to = &mut row[part * width + head * depth..][..depth];
+                    let from =
+                        &split[((sample * heads + head) * tokens + token) * depth..][..depth];
+                    spans!(s, T, depth, |at| at.store(
+                        to,
+                        if accumulate { at.load(to) + at.load(from) } else { at.load(from) }
+                    ));
                 }
+                (sample, token) =
+                    if token + 1 == tokens { (sample + 1, 0) } else { (sample, token + 1) };
             });
         });
     }

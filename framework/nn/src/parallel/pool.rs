@@ -22,6 +22,9 @@ use crate::context::{BACKEND, Backend, scoped};
 /// How long a thread polls before it sleeps.
 const PATIENCE: Duration = Duration::from_millis(1);
 
+/// How long it polls before it starts to yield, since a thread inside a system call joins a job late.
+const BETWEEN_KERNELS: Duration = Duration::from_micros(50);
+
 /// A fixed number of compute threads, counting the one that enters it.
 #[derive(Debug)]
 pub struct ThreadPool {
@@ -212,9 +215,10 @@ fn poll(ready: impl Fn() -> bool) -> bool {
             }
             std::hint::spin_loop();
         }
-        if start.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-            return false;
+        match start.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited > PATIENCE => return false,
+            waited if waited > BETWEEN_KERNELS => thread::yield_now(),
+            _ => {}
         }
-        thread::yield_now();
     }
 }

@@ -6,7 +6,7 @@
 
 use super::matrix::Matrix;
 use super::{Start, pack, ranges};
-use crate::kernels::buffer::Aligned;
+use crate::kernels::buffer::{Aligned, prefetch};
 use crate::kernels::simd::{Real, Simd, Span, Vector, compiled_for};
 
 pub(super) const TILE_ROWS: usize = 6;
@@ -51,6 +51,15 @@ struct Strip<'a, T> {
     offsets: &'a [usize],
 }
 
+/// In place of the constant step between a strip's offsets: they must be looked up.
+const LISTED: usize = 0;
+
+/// The size of the packed block of `b`. A larger one is worth its slower reads only if many rows of
+/// `a` are then fetched less often, and processors with 32 registers have the L2 for it.
+fn packed_b_bytes<S: Simd>(rows: usize) -> usize {
+    if S::REGISTER_COUNT >= 32 && rows > 128 { 512 << 10 } else { PACKED_B_BYTES }
+}
+
 /// As many vectors as leave room in the register file for a row of `b` and a broadcast.
 const fn panel_vectors<S: Simd>() -> usize {
     if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
@@ -76,7 +85,7 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
         k.div_ceil((scratch / 2 / size_of::<T>() / width.max(PACKED_A_ROWS)).clamp(1, MAX_DEPTH));
     let max_depth = k.div_ceil(depth_blocks);
     let column_blocks =
-        (n * max_depth * size_of::<T>()).div_ceil((scratch / 2).clamp(1, PACKED_B_BYTES));
+        (n * max_depth * size_of::<T>()).div_ceil((scratch / 2).clamp(1, packed_b_bytes::<S>(m)));
     let max_cols = n.div_ceil(column_blocks).next_multiple_of(width);
     let spreads_past_l1 = |stride: usize| stride * max_depth * size_of::<T>() > L1_BYTES;
     let b_in_place = b.rows().stride().filter(|&stride| {
@@ -130,9 +139,15 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
                 // rows and columns are a part of the caller's output.
                 unsafe {
                     match len {
-                        ..=2 => sweep::<T, S, 2>(s, &strip, &panels, out, start),
-                        3..=4 => sweep::<T, S, 4>(s, &strip, &panels, out, start),
-                        _ => sweep::<T, S, TILE_ROWS>(s, &strip, &panels, out, start),
+                        ..=2 => sweep::<T, S, 2, LISTED>(s, &strip, &panels, out, start),
+                        3..=4 => sweep::<T, S, 4, LISTED>(s, &strip, &panels, out, start),
+                        TILE_ROWS if size_of::<T>() == 4 && packs_a => {
+                            sweep::<T, S, TILE_ROWS, TILE_ROWS>(s, &strip, &panels, out, start)
+                        }
+                        _ if size_of::<T>() == 4 && a.cols().stride() == Some(1) => {
+                            sweep::<T, S, TILE_ROWS, 1>(s, &strip, &panels, out, start)
+                        }
+                        _ => sweep::<T, S, TILE_ROWS, LISTED>(s, &strip, &panels, out, start),
                     }
                 }
             }
@@ -144,9 +159,9 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
 /// registers.
 ///
 /// # Safety
-/// The operands are as their types describe, and `out` has room for their product.
+/// The operands are as their types describe, `STEP` is `LISTED` or the step of the offsets, and `out` has room for their product.
 #[inline(never)]
-unsafe fn sweep<T: Real, S: Simd, const ROWS: usize>(
+unsafe fn sweep<T: Real, S: Simd, const ROWS: usize, const STEP: usize>(
     token: S,
     strip: &Strip<T>,
     panels: &Panels<T>,
@@ -163,14 +178,14 @@ unsafe fn sweep<T: Real, S: Simd, const ROWS: usize>(
             // SAFETY: the tile has exactly the vectors that this panel's columns need.
             unsafe {
                 match panel.cols.div_ceil(lanes) {
-                    1 => tile::<T, S, ROWS, 1>(s, strip, panel, out, start),
+                    1 => tile::<T, S, ROWS, 1, STEP>(s, strip, panel, out, start),
                     3 if panel_vectors::<S>() > 2 => {
-                        tile::<T, S, ROWS, 3>(s, strip, panel, out, start)
+                        tile::<T, S, ROWS, 3, STEP>(s, strip, panel, out, start)
                     }
                     4 if panel_vectors::<S>() > 2 => {
-                        tile::<T, S, ROWS, 4>(s, strip, panel, out, start)
+                        tile::<T, S, ROWS, 4, STEP>(s, strip, panel, out, start)
                     }
-                    _ => tile::<T, S, ROWS, 2>(s, strip, panel, out, start),
+                    _ => tile::<T, S, ROWS, 2, STEP>(s, strip, panel, out, start),
                 }
             }
             (col, first) = (col + width, first.wrapping_add(panels.panel_step));
@@ -185,7 +200,7 @@ unsafe fn sweep<T: Real, S: Simd, const ROWS: usize>(
     clippy::needless_range_loop,
     reason = "constant ranges unroll, which keeps sums in registers"
 )]
-unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize, const STEP: usize>(
     s: S,
     strip: &Strip<T>,
     panel: Panels<T>,
@@ -194,21 +209,43 @@ unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
 ) {
     let lanes = Vector::<T, S>::LANES;
     let mut sums = [[Vector::<T, S>::zero(s); VECTORS]; ROWS];
-    let (rows, mut b_row) = (strip.rows, panel.first);
-    for &offset in strip.offsets {
-        let mut b = [Vector::zero(s); VECTORS];
-        for v in 0..VECTORS {
-            // SAFETY: a panel's rows can be read in whole vectors.
-            b[v].1 = unsafe { b_row.add(v * lanes).cast::<T::Lanes<S>>().read_unaligned() };
-        }
+    let (mut rows, mut b_row) = (strip.rows, panel.first);
+    // The output is seldom in a cache, and a long sum leaves time to fetch it.
+    if strip.offsets.len() >= 32 {
         for i in 0..ROWS {
-            // SAFETY: every row of a strip has an element at each of its offsets.
-            let a = Vector::splat(s, unsafe { *rows[i].add(offset) });
-            for v in 0..VECTORS {
-                sums[i][v] = a.mul_add(b[v], sums[i][v]);
-            }
+            prefetch(out.at(i, 0).first, VECTORS * lanes + 1);
         }
-        b_row = b_row.wrapping_add(panel.row_step);
+    }
+    macro_rules! add_terms {
+        ($offset:expr) => {{
+            let mut b = [Vector::zero(s); VECTORS];
+            for v in 0..VECTORS {
+                // SAFETY: a panel's rows can be read in whole vectors.
+                b[v].1 = unsafe { b_row.add(v * lanes).cast::<T::Lanes<S>>().read_unaligned() };
+            }
+            for i in 0..ROWS {
+                // SAFETY: every row of a strip has an element at each of its offsets.
+                let a = Vector::splat(s, unsafe { *rows[i].add($offset) });
+                for v in 0..VECTORS {
+                    sums[i][v] = a.mul_add(b[v], sums[i][v]);
+                }
+            }
+            b_row = b_row.wrapping_add(panel.row_step);
+        }};
+    }
+    // With few instructions to spare beside the arithmetic, even counting shows.
+    let unrolled = if STEP == LISTED { 0 } else { strip.offsets.len() / 4 * 4 };
+    if STEP == TILE_ROWS {
+        rows = std::array::from_fn(|i| rows[0].wrapping_add(i));
+    }
+    for p in (0..unrolled).step_by(4) {
+        add_terms!(p * STEP);
+        add_terms!((p + 1) * STEP);
+        add_terms!((p + 2) * STEP);
+        add_terms!((p + 3) * STEP);
+    }
+    for &offset in &strip.offsets[unrolled..] {
+        add_terms!(offset);
     }
 
     if panel.cols == VECTORS * lanes && strip.len == ROWS {

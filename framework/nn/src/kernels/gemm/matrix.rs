@@ -9,12 +9,13 @@ pub(crate) struct Grid {
 impl Grid {
     /// From each axis's length and step.
     pub fn new(axes @ [outer, middle, inner]: [(usize, usize); 3]) -> Self {
-        let mut offsets = Vec::with_capacity(outer.0 * middle.0 * inner.0);
-        for i in 0..outer.0 {
-            for j in 0..middle.0 {
-                let first = i * outer.1 + j * middle.1;
-                offsets.extend((0..inner.0).map(|k| first + k * inner.1));
-            }
+        let plane =
+            (0..middle.0).flat_map(|j| (0..inner.0).map(move |k| j * middle.1 + k * inner.1));
+        let mut plane_offsets = Vec::with_capacity(middle.0 * inner.0);
+        plane.for_each(|offset| plane_offsets.push(offset));
+        let mut offsets = Vec::with_capacity(outer.0 * plane_offsets.len());
+        for first in (0..outer.0).map(|i| i * outer.1) {
+            offsets.extend(plane_offsets.iter().map(|offset| first + offset));
         }
         let reach = axes.map(|(len, step)| len.saturating_sub(1).saturating_mul(step));
         Self { offsets, largest: reach.into_iter().fold(0, usize::saturating_add) }

@@ -2,8 +2,11 @@
 
 use super::block::TILE_ROWS;
 use super::matrix::Matrix;
+use crate::kernels::buffer::prefetch;
 use crate::kernels::simd::{Real, Simd, spans};
 use crate::kernels::transpose::transpose;
+
+const ROWS_AHEAD: usize = 8;
 
 /// Lays `b` out as panels of `width` columns, each `depth × width`, the last padded with zeros.
 #[inline(always)]
@@ -18,6 +21,7 @@ pub(super) fn panels<T: Real, S: Simd>(s: S, b: Matrix<T>, width: usize, packed:
                 for panel in 0..n.div_ceil(width) {
                     for p in first..depth.min(first + 8) {
                         let from = &data[b.rows().offset(p) + panel * width..];
+                        prefetch_row(b, p + ROWS_AHEAD, panel * width, width);
                         let to = &mut packed[(panel * depth + p) * width..];
                         if panel < whole {
                             spans!(s, T, width, |at| at.store(to, at.load(from)));
@@ -35,9 +39,12 @@ pub(super) fn panels<T: Real, S: Simd>(s: S, b: Matrix<T>, width: usize, packed:
             }
         }
         _ => {
-            for (p, j) in (0..depth).flat_map(|p| (0..n).map(move |j| (p, j))) {
-                packed[(j / width * depth + p) * width + j % width] =
-                    data[b.rows().offset(p) + b.cols().offset(j)];
+            let columns: Vec<_> = (0..n).map(|j| b.cols().offset(j)).collect();
+            for (columns, panel) in columns.chunks(width).zip(packed.chunks_mut(width * depth)) {
+                for (p, to) in panel.chunks_exact_mut(width).enumerate() {
+                    let from = &data[b.rows().offset(p)..];
+                    to.iter_mut().zip(columns).for_each(|(to, &column)| *to = from[column]);
+                }
             }
         }
     }
@@ -47,13 +54,24 @@ pub(super) fn panels<T: Real, S: Simd>(s: S, b: Matrix<T>, width: usize, packed:
 #[inline(always)]
 pub(super) fn strips<T: Real>(a: Matrix<T>, packed: &mut [T]) {
     let (m, depth) = (a.rows().len(), a.cols().len());
+    let packed = &mut packed.as_chunks_mut::<TILE_ROWS>().0[..m.div_ceil(TILE_ROWS) * depth];
     for p in 0..depth {
+        // They may straddle a further line.
+        prefetch_row(a.t(), p + ROWS_AHEAD, 0, m + 15);
         let (whole, rest) = a.data()[a.cols().offset(p)..][..m].as_chunks::<TILE_ROWS>();
-        for (strip, values) in whole.iter().enumerate() {
-            packed[(strip * depth + p) * TILE_ROWS..][..TILE_ROWS].copy_from_slice(values);
+        for (to, values) in packed[p..].iter_mut().step_by(depth).zip(whole) {
+            *to = *values;
         }
-        for (row, &value) in rest.iter().enumerate() {
-            packed[(whole.len() * depth + p) * TILE_ROWS + row] = value;
+        if !rest.is_empty() {
+            packed[whole.len() * depth + p][..rest.len()].copy_from_slice(rest);
         }
+    }
+}
+
+/// The processor does not foresee jumps from row to row. The columns of `matrix` are contiguous.
+#[inline(always)]
+fn prefetch_row<T: Real>(matrix: Matrix<T>, row: usize, first: usize, len: usize) {
+    if row < matrix.rows().len() {
+        prefetch(matrix.data().as_ptr().wrapping_add(matrix.rows().offset(row) + first), len);
     }
 }
