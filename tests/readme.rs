@@ -1,5 +1,13 @@
-//! The README's program is compiled as a test.
+//! The programs in the README and the manual are compiled as tests.
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/tutorial.md")]
+struct Tutorial;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/pretrained.md")]
+struct Pretrained;

@@ -1,4 +1,9 @@
 //! Messages on standard error that leave a progress bar intact.
+//!
+//! ```
+//! candle_lightning::console::warn(format_args!("{} rows have no label", 3));
+//! # Ok::<(), candle_lightning::Error>(())
+//! ```
 
 use std::fmt::Display;
 use std::io::Write;

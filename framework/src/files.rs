@@ -1,4 +1,14 @@
 //! Reading text as people save it, and writing files so that a crash never leaves half of one.
+//!
+//! ```
+//! use candle_lightning::files;
+//!
+//! # let dir = tempfile::tempdir().unwrap();
+//! let path = dir.path().join("notes.txt");
+//! files::write_text(&path, "one\r\ntwo")?;
+//! assert_eq!(files::read_text(&path)?, "one\ntwo");
+//! # Ok::<(), candle_lightning::Error>(())
+//! ```
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};

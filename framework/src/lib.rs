@@ -78,7 +78,7 @@ pub mod prelude {
 
     pub use crate::data::{DataLoader, DataModule, Dataset, InMemory};
     pub use crate::nn::VarBuilder;
-    pub use crate::optim::{Adam, AdamW, OptimizerConfig, Optimizers, Sgd};
+    pub use crate::optim::{Adam, AdamW, OptimizerConfig, Optimizers, ParamGroup, Sgd};
     pub use crate::{
         Error, LightningModule, Model, Result, Run, SingleDevice, Step, Trainer, metrics, nn,
     };

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// The configuration after a file with this content, and then these flags.
-fn resolve(file: impl AsRef<[u8]>, flags: &str) -> Result<Value> {
+pub fn resolve(file: impl AsRef<[u8]>, flags: &str) -> Result<Value> {
     let dir = temp_dir();
     let path = dir.path().join("run.yaml");
     std::fs::write(&path, file).unwrap();
@@ -45,6 +45,16 @@ fn files_as_people_type_them_read_alike() -> Result<()> {
     for variant in variants {
         assert_eq!(resolve(&variant, "")?, expected, "{}", String::from_utf8_lossy(&variant));
     }
+    Ok(())
+}
+
+#[test]
+fn the_manuals_file_is_read() -> Result<()> {
+    let yaml = include_str!("../../docs/configuration.md")
+        .split("```yaml")
+        .nth(1)
+        .and_then(|rest| rest.split("```").next());
+    assert_eq!(resolve(yaml.unwrap(), "")?["trainer"]["callbacks"][1]["monitor"], "val_loss");
     Ok(())
 }
 

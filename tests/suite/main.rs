@@ -16,6 +16,7 @@ mod logging;
 mod optimizers;
 mod own_loop;
 mod parity;
+mod parsers;
 mod pipelines;
 mod plans;
 mod precision;

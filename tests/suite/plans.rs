@@ -27,11 +27,11 @@ fn compile(builder: TrainerBuilder, hparams: &Hparams, batch_size: usize) -> Res
     Ok(fitted.report.compiled.unwrap().0)
 }
 
-fn mlp(ipu: Ipu) -> Result<MemoryPlan> {
+pub fn mlp(ipu: Ipu) -> Result<MemoryPlan> {
     compile(quiet().strategy(ipu), &tiny(Arch::Mlp), 4)
 }
 
-fn two_stages() -> Ipu {
+pub fn two_stages() -> Ipu {
     Ipu::new().gradient_accumulation(6).stage(0, ["fc1"]).stage(1, ["fc2"])
 }
 

@@ -15,7 +15,7 @@ fn get<D: Dataset>(dataset: &D, index: usize) -> Result<D::Item> {
     dataset.get(index, &mut Rng::new(0))
 }
 
-fn idx(dims: &[u32], content: &[u8]) -> Vec<u8> {
+pub fn idx(dims: &[u32], content: &[u8]) -> Vec<u8> {
     [0, 0, 8, dims.len() as u8]
         .into_iter()
         .chain(dims.iter().flat_map(|dim| dim.to_be_bytes()))
@@ -23,7 +23,7 @@ fn idx(dims: &[u32], content: &[u8]) -> Vec<u8> {
         .collect()
 }
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
 }
@@ -197,15 +197,11 @@ proptest! {
     #![proptest_config(cases(300))]
 
     #[test]
-    fn damaged_files_never_cause_a_panic(damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4), packed: bool) {
+    fn damaged_tables_never_cause_a_panic(damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
         let spoil = |mut bytes: Vec<u8>| {
             damage.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
             bytes
         };
-        let images = idx(&[2, 2, 2], &[0; 8]);
-        if let Ok(dataset) = IdxDataset::from_bytes("damaged", &spoil(if packed { gzip(&images) } else { images }), &idx(&[2], &[0, 1])) {
-            assert_eq!(get(&dataset, 1)?.0.pixels().len(), 4);
-        }
         if let Ok(rows) = read_table(&spoil(b"text,unit_price\n\"a,\"\"b\",1\nc,2\n".to_vec())) {
             assert!(rows.len() <= 3);
         }

@@ -6,7 +6,7 @@ mod tokens;
 
 use candle_lightning::candle::{D, Var};
 use candle_lightning::nn::{Embedding, Init, LayerNorm, Linear, Sequential, ops};
-use candle_lightning::optim::{Cosine, ParamGroup};
+use candle_lightning::optim::Cosine;
 use candle_lightning::prelude::*;
 use candle_lightning::{check_count, ensure_config};
 pub use data::{ClipData, Generated, Pairs};

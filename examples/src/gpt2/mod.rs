@@ -10,7 +10,7 @@ use std::sync::Arc;
 use candle_lightning::console;
 use candle_lightning::data::Padded;
 use candle_lightning::nn::{LoraConfig, lora};
-use candle_lightning::optim::{Linear, ParamGroup};
+use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
 pub use data::Corpus;

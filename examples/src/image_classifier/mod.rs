@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use candle_lightning::check_count;
 use candle_lightning::data::Normalize;
-use candle_lightning::optim::{Cosine, ParamGroup};
+use candle_lightning::optim::Cosine;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
 pub use data::ImageData;

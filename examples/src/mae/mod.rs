@@ -4,7 +4,7 @@ mod data;
 
 use candle_lightning::candle::D;
 use candle_lightning::nn::{Embedding, LayerNorm, Linear, Sequential, ops};
-use candle_lightning::optim::{Cosine, ParamGroup};
+use candle_lightning::optim::Cosine;
 use candle_lightning::prelude::*;
 use candle_lightning::{check_count, ensure_config};
 pub use data::MaeData;

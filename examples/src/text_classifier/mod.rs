@@ -6,7 +6,7 @@ mod distilbert;
 use std::path::PathBuf;
 
 use candle_lightning::data::Padded;
-use candle_lightning::optim::{Linear, ParamGroup};
+use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
 pub use data::TextData;

@@ -1,4 +1,12 @@
 //! Activations as layers.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let x = Tensor::new(&[-1f32, 7.], &Device::Cpu)?;
+//! assert_eq!(x.apply(&nn::Activation::Relu6)?.to_vec1::<f32>()?, [0., 6.]);
+//! # Ok::<(), Error>(())
+//! ```
 
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};

@@ -1,4 +1,13 @@
 //! The embedding layer.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let layer = nn::ParamStore::new(0).build(|vb| nn::embedding(100, 8, vb))?;
+//! let ids = Tensor::new(&[[7u32, 0, 42]], &Device::Cpu)?;
+//! assert_eq!(ids.apply(&layer)?.dims(), [1, 3, 8]);
+//! # Ok::<(), Error>(())
+//! ```
 
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};

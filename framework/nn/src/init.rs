@@ -1,4 +1,12 @@
 //! Initialisers. This crate's layers default to PyTorch's.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let gain = nn::ParamStore::new(0).build(|vb| vb.get_with_hints(2, "gain", nn::init::ONE))?;
+//! assert_eq!(gain.to_vec1::<f32>()?, [1., 1.]);
+//! # Ok::<(), Error>(())
+//! ```
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 pub use candle_nn::init::*;

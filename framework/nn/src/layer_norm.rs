@@ -1,4 +1,13 @@
 //! Layer norm and RMS norm, over the last axis.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let layer = nn::ParamStore::new(0).build(|vb| nn::layer_norm(2, 0., vb))?;
+//! let x = Tensor::new(&[[1f32, 3.]], &Device::Cpu)?;
+//! assert_eq!(x.apply(&layer)?.to_vec2::<f32>()?, [[-1., 1.]]);
+//! # Ok::<(), Error>(())
+//! ```
 
 use candle_core::{D, Module, Result, Tensor, bail};
 pub use candle_nn::LayerNormConfig;

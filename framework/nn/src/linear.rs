@@ -1,4 +1,13 @@
 //! The linear layer.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let layer = nn::ParamStore::new(0).build(|vb| nn::linear(4, 2, vb))?;
+//! let x = Tensor::ones((3, 5, 4), DType::F32, &Device::Cpu)?;
+//! assert_eq!(x.apply(&layer)?.dims(), [3, 5, 2]);
+//! # Ok::<(), Error>(())
+//! ```
 
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;

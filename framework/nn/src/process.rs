@@ -3,6 +3,9 @@
 
 use std::sync::Once;
 
+const UNOPTIMISED: &str = "warning: the layers were built without optimisation, and will be a hundred times slower; \
+    use --release, or set opt-level = 3 under [profile.dev.package.\"*\"] in Cargo.toml";
+
 /// The largest threshold that glibc accepts.
 #[cfg(target_os = "linux")]
 const MAPPED_FROM: i32 = 32 << 20;
@@ -22,6 +25,9 @@ const MAPPED_FROM: i32 = 32 << 20;
 pub fn tune_process() {
     static TUNED: Once = Once::new();
     TUNED.call_once(|| {
+        if env!("OPT_LEVEL") == "0" {
+            eprintln!("{UNOPTIMISED}");
+        }
         keep_freed_memory();
         if cfg!(windows) || num_threads::is_single_threaded() == Some(true) {
             configure_candle_pools();

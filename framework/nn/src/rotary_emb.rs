@@ -1,5 +1,14 @@
 //! Rotary position embeddings. `cos` and `sin` are (positions, depth / 2), or have a batch axis in
 //! front, and may hold more positions than the input.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let x = Tensor::new(&[[[[1f32, 2.]]]], &Device::Cpu)?;
+//! let (cos, sin) = (Tensor::new(&[[0f32]], &Device::Cpu)?, Tensor::new(&[[1f32]], &Device::Cpu)?);
+//! assert_eq!(nn::rotary_emb::rope(&x, &cos, &sin)?.flatten_all()?.to_vec1::<f32>()?, [-2., 1.]);
+//! # Ok::<(), Error>(())
+//! ```
 
 use candle_core::{D, Result, Tensor, bail};
 

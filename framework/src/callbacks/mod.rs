@@ -77,6 +77,7 @@ dyn_clone::clone_trait_object!(Callback);
 
 /// A callback's part of a checkpoint.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct CallbackState<'a> {
     pub(crate) value: Value,
     /// Its own tensors.

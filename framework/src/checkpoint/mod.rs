@@ -1,8 +1,19 @@
 //! Checkpoints: one safetensors file with a versioned JSON header and a checksum.
 //!
-//! ```no_run
-//! let checkpoint = candle_lightning::checkpoint::Checkpoint::read("epoch=0-step=938.ckpt")?;
-//! println!("step {}:\n{}", checkpoint.global_step(), checkpoint.metrics());
+//! ```
+//! # use candle_lightning::prelude::*;
+//! # struct Line(nn::Linear);
+//! # impl LightningModule for Line {
+//! #     type Config = ();
+//! #     type Batch = Tensor;
+//! #     fn new(_: &(), vb: VarBuilder) -> Result<Self> { Ok(Self(nn::linear(1, 1, vb)?)) }
+//! #     fn training_step(&self, x: &Tensor, _: &mut Step) -> Result<Tensor> { Ok(self.0.forward(x)?.mean_all()?) }
+//! #     fn configure_optimizers(_: &()) -> Optimizers { Sgd::new(0.1).into() }
+//! # }
+//! # let (dir, data) = (tempfile::tempdir().unwrap(), DataLoader::new(InMemory::from(vec![[1f32]]), 1));
+//! let fitted = Trainer::builder().max_steps(3).root_dir(dir.path()).build()?.fit::<Line>(&(), &data)?;
+//! let checkpoint = candle_lightning::checkpoint::Checkpoint::read(fitted.report.last_model_path.unwrap())?;
+//! assert_eq!(checkpoint.global_step(), 3);
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Average {
     /// The mean over the classes that occur as a label or as a prediction.
     Macro,

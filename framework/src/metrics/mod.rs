@@ -48,6 +48,7 @@ impl Goal {
 
 /// How the values logged under one name become one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub enum Reduce {
     /// Their mean, weighted by the steps' weights.
     #[default]

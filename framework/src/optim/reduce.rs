@@ -12,6 +12,7 @@ use crate::nn::{Gradients, parallel};
 /// How `gradient_clip_val` limits the gradient.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum ClipAlgorithm {
     /// Scales it down so that one Euclidean norm over all parameters is at most the value.
     #[default]

@@ -12,6 +12,7 @@ use crate::Result;
 /// Which micro batches' outputs a call returns, as in PopTorch.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum OutputMode {
     /// Every one's, in the order of the input.
     All,

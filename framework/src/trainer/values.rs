@@ -73,6 +73,7 @@ serde_through_value!(
 
 /// How much of a loader to use, counted in micro batches over all replicas.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Limit {
     /// At most this many; 0 turns the loop off. In a configuration, a whole number.
     Batches(usize),
@@ -132,6 +133,7 @@ serde_through_value!(
 
 /// How often to validate.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Every {
     /// After each such share of an epoch. In a configuration, `0.25` or `25%`.
     Fraction(f64),
@@ -230,6 +232,7 @@ serde_through_value!(
 /// What to do about a loss or gradient that is NaN or infinite. It never reaches the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum NonFinite {
     /// End the run with an error.
     Error,
@@ -240,6 +243,7 @@ pub enum NonFinite {
 /// The checkpoint to start from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Resume {
     /// The newest one of this same run under the root; `fit` starts afresh if there is none.
     Last,

@@ -1,4 +1,13 @@
 //! An emulation of Graphcore's IPU: `placement` and `memory` compile a plan, and `pipeline` runs it.
+//!
+//! ```
+//! use candle_lightning_strategies::Ipu;
+//!
+//! // Two stages, which start at the blocks with these names.
+//! let ipu = Ipu::new().gradient_accumulation(3).stage(0, ["conv1"]).stage(1, ["fc1"]);
+//! candle_lightning::Trainer::builder().strategy(ipu).build()?;
+//! # Ok::<(), candle_lightning::Error>(())
+//! ```
 
 mod cache;
 mod checks;

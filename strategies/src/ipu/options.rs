@@ -17,6 +17,7 @@ pub struct Stage {
 /// How IPUs become stages. Either way, neighbours on one IPU are one stage.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum AutoStage {
     /// A stage is an IPU, so their numbers must not fall along a pass.
     SameAsIpu,
@@ -40,6 +41,7 @@ pub enum Execution {
 /// When a replica's IPUs update their weights.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum UpdateSchedule {
     /// One after another.
     Serial,

@@ -1,4 +1,13 @@
 //! Batch normalisation.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let layer = nn::ParamStore::new(0).build(|vb| nn::batch_norm(1, 1e-5, vb))?;
+//! Tensor::new(&[[5f32], [15.]], &Device::Cpu)?.apply_t(&layer, true)?;
+//! assert_eq!(layer.running_mean().to_vec1::<f32>()?, [1.]);
+//! # Ok::<(), Error>(())
+//! ```
 
 mod op;
 

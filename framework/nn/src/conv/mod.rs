@@ -1,4 +1,13 @@
 //! Convolutions in one and two dimensions, and their transposes.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let layer = nn::ParamStore::new(0).build(|vb| nn::conv2d(3, 8, 3, Default::default(), vb))?;
+//! let x = Tensor::ones((2, 3, 10, 10), DType::F32, &Device::Cpu)?;
+//! assert_eq!(x.apply(&layer)?.dims(), [2, 8, 8, 8]);
+//! # Ok::<(), Error>(())
+//! ```
 
 mod composed;
 mod op;

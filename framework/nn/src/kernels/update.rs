@@ -2,6 +2,15 @@
 //!
 //! Each rule takes equally long slices of a parameter, its gradient and its state, and panics if
 //! one is shorter than the parameter's.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let mut weights = [1., 2.];
+//! nn::update::add_scaled(&mut weights, &[2., 2.], -0.5);
+//! assert_eq!(weights, [0., 1.]);
+//! # Ok::<(), Error>(())
+//! ```
 
 use super::simd::{Simd, Vector, simd, spans};
 

@@ -22,6 +22,7 @@ pub fn nll(log_probabilities: &Tensor, labels: &Tensor) -> Result<Tensor> {
 
 /// What becomes of the losses of a batch's samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub enum Reduction {
     /// Their sum divided by the total weight of the labels that count; NaN if none does.
     #[default]

@@ -1,5 +1,13 @@
 //! Pooling and upsampling. Use these instead of the `Tensor` methods of the same names, whose
 //! gradients are wrong or missing.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let x = Tensor::ones((1, 3, 8, 8), DType::F32, &Device::Cpu)?;
+//! assert_eq!(x.apply(&nn::MaxPool2d::new(3).stride(2).padding(1))?.dims(), [1, 3, 4, 4]);
+//! # Ok::<(), Error>(())
+//! ```
 
 mod average;
 mod max;

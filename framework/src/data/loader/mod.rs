@@ -29,6 +29,7 @@ const DEFAULT_SHUFFLE_BUFFER: usize = 10_000;
 /// How a loader's workers divide the work. The batches are the same in every mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Mode {
     /// The workers share each batch when it is asked for, and load nothing ahead.
     Sync,
