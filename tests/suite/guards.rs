@@ -166,3 +166,40 @@ fn a_recurrence_of_ten_thousand_steps_fits_every_stack() -> Result<()> {
     );
     Ok(())
 }
+
+/// The warning goes to standard error, so the test runs itself to read that.
+#[test]
+fn a_batch_norm_that_never_trains_gets_a_warning() -> Result<()> {
+    struct Normed(nn::BatchNorm, bool);
+    impl LightningModule for Normed {
+        type Config = bool;
+        type Batch = Tensor;
+
+        fn new(&train: &bool, vb: VarBuilder) -> Result<Self> {
+            Ok(Self(nn::batch_norm(1, 1e-5, vb.pp("norm"))?, train))
+        }
+
+        fn training_step(&self, x: &Tensor, _: &mut Step) -> Result<Tensor> {
+            Ok(self.0.forward_t(x, self.1)?.sqr()?.mean_all()?)
+        }
+
+        fn configure_optimizers(_: &bool) -> Optimizers {
+            Sgd::new(0.1).into()
+        }
+    }
+    if let Ok(train) = std::env::var("TRAINING_MODE") {
+        let data = DataLoader::repeating(Tensor::new(&[[0f32], [5.]], CPU)?, 1);
+        return quiet().build()?.fit::<Normed>(&(train == "true"), &data).map(drop);
+    }
+    for train in [false, true] {
+        let mut itself = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = itself
+            .arg("a_batch_norm_that_never_trains")
+            .env("TRAINING_MODE", train.to_string())
+            .output()
+            .unwrap();
+        let warns = String::from_utf8_lossy(&output.stderr).contains("will never change: norm.");
+        assert!(output.status.success() && warns != train, "{output:?}");
+    }
+    Ok(())
+}
