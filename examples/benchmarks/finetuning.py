@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch.nn import functional as F
 
 from measure import HERE, Result, build, in_turns, report, run
 from workloads import fashion_mnist
@@ -72,11 +73,17 @@ class Task:
 
 
 def pictures(folder: Path, size: int, count: int, batch: int, pretrained: str | None) -> Task:
-    images, labels = fashion_mnist("t10k")
+    """Clothes under coloured noise. On flat backgrounds pooling has ties, and PyTorch's own losses then differ by 5e-3."""
+    (images, labels), generator = fashion_mnist("t10k"), torch.Generator().manual_seed(0)
     for number in range(count):
         path = folder / f"pictures-{size}/class-{labels[number]}/{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray((images[number, 0] * 255).byte().numpy()).resize((size, size)).convert("RGB").save(path)
+        noise = [torch.rand(1, 3, side, side, generator=generator) for side in (4, 16, size)]
+        layers = [
+            F.interpolate(layer, size, mode="bilinear")[0]
+            for layer in [2 * images[number].expand(1, 3, -1, -1), *noise]
+        ]
+        Image.fromarray((torch.stack(layers).sum(0) * 51).byte().permute(1, 2, 0).numpy()).save(path)
     flags = ("--data.augment=false", f"--model.preprocessing.size={size}", "--model.preprocessing.crop_fraction=1")
     return Task("image-classifier", pretrained, folder / f"pictures-{size}", batch, flags)
 

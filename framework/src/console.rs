@@ -87,6 +87,14 @@ pub(crate) fn number(value: f64) -> String {
     }
 }
 
+pub(crate) fn rate(per_second: f64) -> String {
+    if per_second < 100. {
+        format!("{per_second:.1}")
+    } else {
+        indicatif::HumanCount(per_second as u64).to_string()
+    }
+}
+
 /// Lines up `rows` in columns: the first to the left, the others to the right.
 pub(crate) fn table(rows: &[Vec<String>]) -> String {
     let width = |column: usize| {

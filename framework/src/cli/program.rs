@@ -110,7 +110,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 json::to_yaml(&self.config()?)
             };
         };
-        let speed = indicatif::HumanCount(report.samples_per_s as u64);
+        let speed = console::rate(report.samples_per_s);
         let mut lines = vec![report.metrics.to_string()];
         match self.command {
             Command::Fit => lines.push(format!(

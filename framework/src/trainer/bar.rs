@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
 
 use super::run::Run;
 use crate::console;
@@ -124,9 +124,7 @@ impl Bar {
         if steps == 0 {
             return (None, None);
         }
-        let speed = samples as f64 / run.training_time().as_secs_f64();
-        let speed =
-            if speed < 100. { format!("{speed:.1}") } else { HumanCount(speed as u64).to_string() };
+        let speed = console::rate(samples as f64 / run.training_time().as_secs_f64());
         let per_step = run.started.elapsed().as_secs_f64() / steps as f64;
         let by_steps = self.end.0.and_then(|last| {
             Duration::try_from_secs_f64(last.saturating_sub(run.global_step()) as f64 * per_step)
