@@ -73,7 +73,7 @@ class Task:
 
 
 def pictures(folder: Path, size: int, count: int, batch: int, pretrained: str | None) -> Task:
-    """Clothes under coloured noise. On flat backgrounds pooling has ties, and PyTorch's own losses then differ by 5e-3."""
+    """Clothes under coloured noise. On flat backgrounds, PyTorch's two memory formats differ by 5e-3."""
     (images, labels), generator = fashion_mnist("t10k"), torch.Generator().manual_seed(0)
     for number in range(count):
         path = folder / f"pictures-{size}/class-{labels[number]}/{number}.png"

@@ -1,6 +1,6 @@
 //! What the text models share: tokenizers, and the hub's layout.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained};
@@ -8,9 +8,13 @@ use candle_lightning::{candle, ensure_config};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
+use tokenizers::models::wordpiece::WordPiece;
+use tokenizers::normalizers::BertNormalizer;
+use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
+use tokenizers::processors::bert::BertProcessing;
 
-const TOKENIZER_FILES: [&str; 3] =
-    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
+const TOKENIZER_FILES: [&str; 4] =
+    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"];
 
 /// Reads a `tokenizer.json`, and turns its padding and truncation off.
 pub(crate) fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
@@ -20,8 +24,45 @@ pub(crate) fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
+/// Many BERT models were published with only a `vocab.txt`.
 pub(crate) fn tokenizer_of(pretrained: &Path) -> Result<Tokenizer> {
-    read_tokenizer(&Pretrained::open(pretrained)?.file(TOKENIZER_FILES[0])?)
+    let source = Pretrained::open(pretrained)?;
+    if source.find("tokenizer.json")?.is_none()
+        && let Some(vocabulary) = source.find("vocab.txt")?
+    {
+        let settings: Option<Value> = source
+            .find("tokenizer_config.json")?
+            .map(|_| source.json("tokenizer_config.json"))
+            .transpose()?;
+        let is_cased = settings.is_some_and(|settings| settings["do_lower_case"] == false);
+        return word_pieces(&vocabulary, !is_cased).map_err(|error| {
+            Error::Data(format!("cannot read the tokenizer {vocabulary:?}: {error}"))
+        });
+    }
+    read_tokenizer(&source.file("tokenizer.json")?)
+}
+
+fn word_pieces(vocabulary: &Path, lowercase: bool) -> tokenizers::Result<Tokenizer> {
+    let mut tokenizer =
+        Tokenizer::new(WordPiece::from_file(&vocabulary.to_string_lossy()).build()?);
+    let [end, start] = ["[SEP]", "[CLS]"].map(|token| {
+        tokenizer
+            .token_to_id(token)
+            .map(|id| (token.to_owned(), id))
+            .ok_or(format!("it has no {token}"))
+    });
+    tokenizer
+        .with_pre_tokenizer(Some(BertPreTokenizer))
+        .with_post_processor(Some(BertProcessing::new(end?, start?)));
+    tokenizer.with_normalizer(Some(BertNormalizer::new(true, true, None, lowercase)))?;
+    Ok(tokenizer)
+}
+
+/// An export that is given as `weights` has all that its published model had, and needs no network.
+pub(crate) fn prefer_folder(pretrained: &mut PathBuf, weights: Option<&Path>) {
+    if let Some(folder) = weights.filter(|weights| weights.join("config.json").is_file()) {
+        *pretrained = folder.to_owned();
+    }
 }
 
 /// The `config.json` of a model, which must be of this `kind`.

@@ -34,6 +34,32 @@ pub(crate) fn leaves(value: &Value) -> Vec<(String, &Value)> {
     }
 }
 
+/// Puts each of the leaves of `changes` into `target`.
+pub(crate) fn merge(target: &mut Value, changes: &Value) {
+    match (target, changes) {
+        (Value::Object(target), Value::Object(changes)) => {
+            changes
+                .iter()
+                .for_each(|(key, change)| merge(target.entry(key).or_insert(Value::Null), change));
+        }
+        (target, _) => *target = changes.clone(),
+    }
+}
+
+/// Leaves only what lies at or below one of these paths of keys.
+pub(crate) fn retain_paths(value: &mut Value, paths: &[&[String]]) {
+    if let Some(entries) =
+        value.as_object_mut().filter(|_| paths.iter().all(|path| !path.is_empty()))
+    {
+        entries.retain(|key, value| {
+            let below: Vec<_> =
+                paths.iter().filter(|path| path[0] == *key).map(|path| &path[1..]).collect();
+            retain_paths(value, &below);
+            !below.is_empty()
+        });
+    }
+}
+
 pub(crate) fn join(prefix: &str, key: &str) -> String {
     let dot = if prefix.is_empty() || key.is_empty() { "" } else { "." };
     format!("{prefix}{dot}{key}")

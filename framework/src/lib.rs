@@ -1,7 +1,7 @@
 //! A Lightning-style training framework for Candle.
 //!
 //! Implement [`LightningModule`] once. A [`Trainer`] runs it under any
-//! [strategy](crate::strategy), and logs, validates, checkpoints and resumes it.
+//! [strategy], and logs, validates, checkpoints and resumes it.
 //!
 //! ```
 //! use candle_lightning::prelude::*;

@@ -61,7 +61,7 @@ impl fmt::Display for LoadReport {
 impl<M: LightningModule> Model<M> {
     /// The model that a Trainer starts from under this `seed`, with any [pretrained](LightningModule::pretrained) weights.
     pub fn new(config: &M::Config, seed: u64) -> Result<Self> {
-        match M::pretrained(config) {
+        match M::pretrained(config)? {
             Some(weights) => weights.load(config, ParamStore::new(seed), &Default::default()),
             None => Self::build(config, ParamStore::new(seed)),
         }
@@ -180,8 +180,8 @@ impl<M> Deref for Model<M> {
     }
 }
 
-impl<M> fmt::Debug for Model<M> {
+impl<M: LightningModule> fmt::Debug for Model<M> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {}", crate::module::name_of::<M>(), self.hparams)
+        write!(f, "{} {}", M::name(), self.hparams)
     }
 }

@@ -32,8 +32,14 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
     fn configure_optimizers(config: &Self::Config) -> Optimizers;
 
     /// The published weights to start from, unless the Trainer is given `weights`.
-    fn pretrained(_config: &Self::Config) -> Option<Weights> {
-        None
+    fn pretrained(_config: &Self::Config) -> Result<Option<Weights>> {
+        Ok(None)
+    }
+
+    /// What checkpoints and exports know the module by: the type's name, unless this keeps an older one.
+    fn name() -> &'static str {
+        let path = std::any::type_name::<Self>().split('<').next().unwrap_or_default();
+        path.rsplit("::").next().unwrap_or(path)
     }
 
     /// A classifier's classes, by label. Exports record them, and CSV files of predictions use them.
@@ -132,10 +138,4 @@ impl<M: LightningModule> AnyModule for M {
     fn hook(&self, hook: Hook, run: &mut Run) -> Result<()> {
         hook.call_module(self, run)
     }
-}
-
-/// The module's type without its path or arguments.
-pub(crate) fn name_of<M>() -> &'static str {
-    let path = std::any::type_name::<M>().split('<').next().unwrap_or_default();
-    path.rsplit("::").next().unwrap_or(path)
 }

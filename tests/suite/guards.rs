@@ -169,18 +169,18 @@ fn a_recurrence_of_ten_thousand_steps_fits_every_stack() -> Result<()> {
 
 /// The warning goes to standard error, so the test runs itself to read that.
 #[test]
-fn a_batch_norm_that_never_trains_gets_a_warning() -> Result<()> {
-    struct Normed(nn::BatchNorm, bool);
+fn a_batch_norm_that_never_trains_and_a_dead_matrix_get_warnings() -> Result<()> {
+    struct Normed(nn::BatchNorm, bool, Tensor);
     impl LightningModule for Normed {
         type Config = bool;
         type Batch = Tensor;
 
         fn new(&train: &bool, vb: VarBuilder) -> Result<Self> {
-            Ok(Self(nn::batch_norm(1, 1e-5, vb.pp("norm"))?, train))
+            Ok(Self(nn::batch_norm(1, 1e-5, vb.pp("norm"))?, train, vb.get((1, 1), "table")?))
         }
 
         fn training_step(&self, x: &Tensor, _: &mut Step) -> Result<Tensor> {
-            Ok(self.0.forward_t(x, self.1)?.sqr()?.mean_all()?)
+            Ok(self.0.forward_t(x, self.1)?.broadcast_add(&self.2.sqr()?)?.sqr()?.mean_all()?)
         }
 
         fn configure_optimizers(_: &bool) -> Optimizers {
@@ -199,6 +199,7 @@ fn a_batch_norm_that_never_trains_gets_a_warning() -> Result<()> {
             .output()
             .unwrap();
         let warns = String::from_utf8_lossy(&output.stderr).contains("will never change: norm.");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("so is their gradient: table."));
         assert!(output.status.success() && warns != train, "{output:?}");
     }
     Ok(())

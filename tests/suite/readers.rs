@@ -176,6 +176,16 @@ fn tables_as_people_save_them_read_alike() -> Result<()> {
 }
 
 #[test]
+fn a_users_error_gets_its_rows_line() -> Result<()> {
+    let dir = temp_dir();
+    fs::write(dir.path().join("cities.csv"), "city\n\nbonn\n").unwrap();
+    let cities = CsvDataset::open(dir.path().join("cities.csv"), &["city"])?
+        .map(|_| Err::<(), _>(Error::other("unknown city")));
+    assert_fails(get(&cities, 0), &["cities.csv", "line 3", "unknown city"]);
+    Ok(())
+}
+
+#[test]
 fn a_table_that_cannot_be_read_says_where_and_why() {
     let cases: [(&[u8], &[&str]); 11] = [
         (b"", &["no header"]),

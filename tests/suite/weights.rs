@@ -91,6 +91,8 @@ fn the_best_weights_can_be_exported() -> Result<()> {
         values(&Pretrained::open(&path)?.tensors()?["fc1.weight"]),
         values(&first.tensors()["state_dict/fc1.weight"])
     );
+    let validated = quiet().build()?.validate(&Model::<Classifier>::load(&path)?, &data.1)?;
+    assert_eq!(Some(validated.metrics["val_loss"]), fitted.report.best_model_score);
     assert_ne!(
         flat_parameters(Model::<Classifier>::load(&path)?.store()),
         flat_parameters(fitted.model.store())

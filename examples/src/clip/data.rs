@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use candle_lightning::cli::Command;
+use candle_lightning::cli::Invocation;
 use candle_lightning::data::{Batch, Collate, Image, Mode, Sequence, SyntheticImages};
 use candle_lightning::prelude::*;
 use candle_lightning::{ensure_config, files};
@@ -120,7 +120,7 @@ impl Default for ClipData {
 
 impl ClipData {
     /// Gives the model the batch size, and the data the model's formats.
-    pub fn link(hparams: &mut ClipHparams, data: &mut Self, _: Command) -> Result<()> {
+    pub fn link(hparams: &mut ClipHparams, data: &mut Self, _: Invocation) -> Result<()> {
         hparams.batch_size = data.batch_size;
         data.model = Some(hparams.clone());
         hparams.pictures.tokens().map(drop)

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use candle_lightning::cli::Command;
+use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::data::{Collate, Mode, Padded, Sequence};
 use candle_lightning::prelude::*;
 use candle_lightning::{ensure_config, files};
@@ -75,7 +75,12 @@ fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
 
 impl Corpus {
     /// Tokenizes the file for the model, and gives the model its prompt.
-    pub fn link(hparams: &mut Gpt2Hparams, data: &mut Self, command: Command) -> Result<()> {
+    pub fn link(
+        hparams: &mut Gpt2Hparams,
+        data: &mut Self,
+        Invocation { command, weights, .. }: Invocation,
+    ) -> Result<()> {
+        text::prefer_folder(&mut hparams.pretrained, weights);
         let content = files::read_text(data.file()?)?;
         if content.trim().is_empty() {
             return Err(Error::Data(format!("{:?} is empty", data.file()?)));

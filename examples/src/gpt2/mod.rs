@@ -117,14 +117,14 @@ impl LightningModule for Gpt2 {
         Ok(Self { net, hparams: hparams.clone() })
     }
 
-    fn pretrained(hparams: &Gpt2Hparams) -> Option<Weights> {
+    fn pretrained(hparams: &Gpt2Hparams) -> Result<Option<Weights>> {
         // The first GPT-2 was published without the prefix. `attn.bias` is a stored causal mask.
         let prefixed =
             |weights: Weights, layer| weights.rename(layer, format!("transformer.{layer}"));
         let weights = ["wte.", "wpe.", "h.", "ln_f."]
             .into_iter()
             .fold(Weights::new(&hparams.pretrained), prefixed);
-        Some(weights.unused(["*.attn.bias", "*.attn.masked_bias", "lm_head"]))
+        Ok(Some(weights.unused(["*.attn.bias", "*.attn.masked_bias", "lm_head"])))
     }
 
     fn training_step(&self, batch: &Padded, step: &mut Step) -> Result<Tensor> {

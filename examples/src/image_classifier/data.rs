@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use candle_lightning::cli::Command;
+use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::data::{Image, ImageFolder, Mode, Transform};
 use candle_lightning::prelude::*;
 use candle_lightning::weights::Pretrained;
@@ -55,21 +55,20 @@ impl Default for ImageData {
 
 impl ImageData {
     /// Gives a new model its classes, and the data the model's preprocessing.
-    pub fn link(hparams: &mut ImageHparams, data: &mut Self, command: Command) -> Result<()> {
+    pub fn link(
+        hparams: &mut ImageHparams,
+        data: &mut Self,
+        Invocation { command, .. }: Invocation,
+    ) -> Result<()> {
         if command == Command::Fit && hparams.classes.is_empty() {
             hparams.classes = ImageFolder::open(data.dir()?)?.classes().to_vec();
         }
-        if let Some(source) = hparams
-            .pretrained
-            .clone()
-            .filter(|_| command == Command::Fit || hparams.classes.is_empty())
-            && let Some(earlier) = Pretrained::open(&source)?.hparams::<ImageClassifier>()?
+        // Saved hyperparameters are complete, and their source may be gone.
+        if let Some(source) = hparams.pretrained.as_ref().filter(|source| {
+            command == Command::Fit || source.exists() || hparams.classes.is_empty()
+        }) && let Some(earlier) = Pretrained::open(source)?.hparams::<ImageClassifier>()?
         {
-            if hparams.classes.is_empty() {
-                *hparams = ImageHparams { pretrained: Some(source), ..earlier.clone() };
-            }
-            (hparams.width, hparams.keeps_head) =
-                (earlier.width, earlier.classes == hparams.classes);
+            hparams.inherit(earlier);
         }
         let Preprocessing { size, crop_fraction, .. } = hparams.preprocessing;
         check_count("model.preprocessing.size", size, 4096)?;

@@ -9,7 +9,7 @@ use candle_lightning::check_count;
 use candle_lightning::data::Normalize;
 use candle_lightning::optim::Cosine;
 use candle_lightning::prelude::*;
-use candle_lightning::weights::{Export, Weights};
+use candle_lightning::weights::{Export, Pretrained, Weights};
 pub use data::ImageData;
 use serde::{Deserialize, Serialize};
 
@@ -42,9 +42,6 @@ pub struct ImageHparams {
     pub preprocessing: Preprocessing,
     /// By default the names of the data's folders.
     pub classes: Vec<String>,
-    /// Whether `pretrained` has these same classes.
-    #[serde(skip)]
-    keeps_head: bool,
 }
 
 impl Default for ImageHparams {
@@ -55,7 +52,29 @@ impl Default for ImageHparams {
             mean: [0.485, 0.456, 0.406],
             std: [0.229, 0.224, 0.225],
         };
-        Self { pretrained: None, width: 64, preprocessing, classes: Vec::new(), keeps_head: false }
+        Self { pretrained: None, width: 64, preprocessing, classes: Vec::new() }
+    }
+}
+
+impl ImageHparams {
+    /// Takes from an earlier export what is still at its default here.
+    fn inherit(&mut self, earlier: Self) {
+        fn inherit<T: PartialEq>(own: &mut T, default: T, earlier: T) {
+            if *own == default {
+                *own = earlier;
+            }
+        }
+        let (own, default) = (&mut self.preprocessing, Self::default());
+        inherit(&mut own.size, default.preprocessing.size, earlier.preprocessing.size);
+        inherit(
+            &mut own.crop_fraction,
+            default.preprocessing.crop_fraction,
+            earlier.preprocessing.crop_fraction,
+        );
+        inherit(&mut own.mean, default.preprocessing.mean, earlier.preprocessing.mean);
+        inherit(&mut own.std, default.preprocessing.std, earlier.preprocessing.std);
+        inherit(&mut self.width, default.width, earlier.width);
+        inherit(&mut self.classes, default.classes, earlier.classes);
     }
 }
 
@@ -81,10 +100,11 @@ impl LightningModule for ImageClassifier {
         Ok(Self { net, hparams: hparams.clone() })
     }
 
-    fn pretrained(hparams: &ImageHparams) -> Option<Weights> {
-        Some(
-            Weights::new(hparams.pretrained.as_ref()?).fresh((!hparams.keeps_head).then_some("fc")),
-        )
+    fn pretrained(hparams: &ImageHparams) -> Result<Option<Weights>> {
+        let Some(source) = &hparams.pretrained else { return Ok(None) };
+        let keeps_head =
+            Pretrained::open(source)?.class_names()?.as_ref() == Some(&hparams.classes);
+        Ok(Some(Weights::new(source).fresh((!keeps_head).then_some("fc"))))
     }
 
     fn training_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<Tensor> {

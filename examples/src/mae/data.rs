@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use candle_lightning::cli::Command;
+use candle_lightning::cli::Invocation;
 use candle_lightning::data::{Image, ImageFolder, Mode};
 use candle_lightning::prelude::*;
 use rand::seq::SliceRandom;
@@ -60,7 +60,7 @@ type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
 
 impl MaeData {
     /// Gives the model the number of classes, and the data the model's format.
-    pub fn link(hparams: &mut MaeHparams, data: &mut Self, _: Command) -> Result<()> {
+    pub fn link(hparams: &mut MaeHparams, data: &mut Self, _: Invocation) -> Result<()> {
         data.format = hparams.pictures;
         hparams.classes = data.folder()?.map_or(CLASSES, |folder| folder.classes().len());
         Ok(())

@@ -1,9 +1,9 @@
 //! A user's table of texts and labels.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use candle_lightning::cli::Command;
+use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::data::{Collate, CsvDataset, Mode, Padded, Row, Sequence, Subset};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
@@ -70,7 +70,7 @@ fn filled<'a>(row: &'a Row, column: &str, what: &str) -> Result<&'a str> {
 }
 
 /// The classes of a model that has a classifier's head.
-fn published_classes(pretrained: &Path) -> Result<Vec<String>> {
+pub(super) fn published_classes(pretrained: &Path) -> Result<Vec<String>> {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Head {
@@ -84,7 +84,12 @@ fn published_classes(pretrained: &Path) -> Result<Vec<String>> {
 
 impl TextData {
     /// Gives a new model its classes, and tokenizes the texts for it.
-    pub fn link(hparams: &mut TextHparams, data: &mut Self, command: Command) -> Result<()> {
+    pub fn link(
+        hparams: &mut TextHparams,
+        data: &mut Self,
+        Invocation { command, weights, .. }: Invocation,
+    ) -> Result<()> {
+        text::prefer_folder(&mut hparams.pretrained, weights);
         let has_labels = command != Command::Predict;
         let rows = data.rows(has_labels)?;
         if command == Command::Fit || hparams.classes.is_empty() {
@@ -93,12 +98,12 @@ impl TextData {
                 let found =
                     if command == Command::Fit { data.classes_in(&rows)? } else { Vec::new() };
                 hparams.classes = if found.iter().all(|class| published.contains(class)) {
-                    published.clone()
+                    published
                 } else {
                     found
                 };
             }
-            hparams.keeps_head = hparams.classes == published;
+
             hparams.architecture = Some(text::config_of(&hparams.pretrained, "distilbert")?);
         }
         crate::classes::check(&hparams.classes)?;
@@ -119,14 +124,17 @@ impl TextData {
 
     /// Whole numbers are in their own order, so that a label is its class's number.
     fn classes_in(&self, rows: &[Row]) -> Result<Vec<String>> {
-        let labels = rows.iter().map(|row| {
-            filled(row, &self.label_column, "label").map(|label| (label.parse::<i64>().ok(), label))
-        });
-        Ok(labels
-            .collect::<Result<BTreeSet<_>>>()?
-            .into_iter()
-            .map(|(_, label)| label.into())
-            .collect())
+        let mut classes = BTreeMap::new();
+        for row in rows {
+            let label = filled(row, &self.label_column, "label")?;
+            let earlier = *classes
+                .entry((label.parse::<i64>().ok(), label.trim_end_matches('.').to_lowercase()))
+                .or_insert(label);
+            if earlier != label {
+                return Err(row.error(format!("the label {label:?} is also spelled {earlier:?}; use one spelling, or list both in model.classes")));
+            }
+        }
+        Ok(classes.into_values().map(String::from).collect())
     }
 
     fn encode(

@@ -29,9 +29,6 @@ pub struct TextHparams {
     pub classes: Vec<String>,
     /// Read from `pretrained`.
     pub architecture: Option<DistilBertConfig>,
-    /// Whether `pretrained` has these same classes.
-    #[serde(skip)]
-    keeps_head: bool,
 }
 
 impl Default for TextHparams {
@@ -41,7 +38,6 @@ impl Default for TextHparams {
             dropout: None,
             classes: Vec::new(),
             architecture: None,
-            keeps_head: false,
         }
     }
 }
@@ -72,13 +68,14 @@ impl LightningModule for TextClassifier {
         Ok(Self { net, hparams: hparams.clone() })
     }
 
-    fn pretrained(hparams: &TextHparams) -> Option<Weights> {
+    fn pretrained(hparams: &TextHparams) -> Result<Option<Weights>> {
         // A model saved without a head has no prefix.
         let weights = Weights::new(&hparams.pretrained)
             .rename("embeddings.", "distilbert.embeddings.")
             .rename("transformer.", "distilbert.transformer.");
-        let head = ["pre_classifier", "classifier"].into_iter().filter(|_| !hparams.keeps_head);
-        Some(weights.unused(["vocab_*", "qa_outputs", "*.position_ids"]).fresh(head))
+        let keeps_head = data::published_classes(&hparams.pretrained)? == hparams.classes;
+        let head = ["pre_classifier", "classifier"].into_iter().filter(|_| !keeps_head);
+        Ok(Some(weights.unused(["vocab_*", "qa_outputs", "*.position_ids"]).fresh(head)))
     }
 
     fn training_step(&self, (texts, labels): &Self::Batch, step: &mut Step) -> Result<Tensor> {

@@ -91,7 +91,9 @@ fn the_text_models_have_the_losses_of_transformers() {
 
 #[test]
 fn the_image_classifier_resumes_predicts_and_exports_to_stock_candle() {
-    let arguments = format!("{SMALL_IMAGES} --model.pretrained=resnet.safetensors --export=tuned");
+    let arguments = format!(
+        "{SMALL_IMAGES} --model.pretrained=resnet.safetensors --model.preprocessing.std=[1,2,3] --export=tuned"
+    );
     let folder = assert_resumes(stocked, IMAGES, &arguments, &["val_acc"]);
     fs::create_dir(folder.path("new"))
         .and_then(|()| fs::copy(folder.path("pictures/light/9.png"), folder.path("new/=a,b.PNG")))
@@ -100,7 +102,12 @@ fn the_image_classifier_resumes_predicts_and_exports_to_stock_candle() {
         folder.run_program(env!("CARGO_BIN_EXE_stock-resnet"), "tuned new/=a,b.PNG", 0, &[]);
     let stock: Value = serde_json::from_str(&stock).unwrap();
     let expected: Vec<f32> = serde_json::from_value(stock["logits"].clone()).unwrap();
-    for model in ["--resume=last", "--weights=tuned", "--model.pretrained=tuned"] {
+    for model in [
+        "--resume=last --model.preprocessing.size=32",
+        "--weights=tuned --model.preprocessing.size=32",
+        "--model.pretrained=tuned",
+        "--model.pretrained=tuned --model.classes=[dark,light]",
+    ] {
         assert_close(&logits(&folder, IMAGES, &format!("{model} --data.dir=new")), &expected);
     }
     folder.run_program(IMAGES, "predict --weights=tuned --data.dir=new", 0, &[]);
@@ -159,6 +166,53 @@ fn the_text_classifier_resumes_in_a_pipeline_with_varying_shapes_and_exports_a_f
 }
 
 #[test]
+fn an_export_stands_alone_and_is_not_overwritten_by_accident() {
+    let folder = stocked();
+    folder.run_program(
+        TEXTS,
+        &format!("{SMALL_TEXTS} --trainer.max_steps=2 --export=tuned"),
+        0,
+        &[],
+    );
+    let (config, export) = ("--config lightning_logs/version_0/config.yaml", || {
+        fs::read(folder.path("tuned/model.safetensors")).unwrap()
+    });
+    let (before, expected) =
+        (export(), logits(&folder, TEXTS, "--resume=last --data.file=reviews.csv"));
+    folder.run_program(TEXTS, &format!("predict {config}"), 2, &["needs a trained model"]);
+    folder.run_program(
+        TEXTS,
+        &format!("{config} --trainer.fast_dev_run=true --trainer.check_gradients=false"),
+        0,
+        &[],
+    );
+    folder.run_program(
+        TEXTS,
+        "predict --weights=tuned --data.file=reviews.csv --predictions=./reviews.csv",
+        2,
+        &["data.file", "overwritten"],
+    );
+    assert_eq!(export(), before);
+
+    fs::remove_dir_all(folder.path("distilbert")).unwrap();
+    for model in ["--weights=tuned", "--model.pretrained=tuned --model.classes=[bad,good]"] {
+        assert_eq!(logits(&folder, TEXTS, &format!("{model} --data.file=reviews.csv")), expected);
+    }
+}
+
+#[test]
+fn a_vocabulary_stands_in_for_a_tokenizer() {
+    let folder = stocked();
+    let with_tokenizer = logits(&folder, TEXTS, SMALL_TEXTS);
+    let words =
+        "[PAD] [UNK] [CLS] [SEP] the a film book was is very not good bad dull fine and but";
+    fs::write(folder.path("distilbert/vocab.txt"), words.replace(' ', "\n")).unwrap();
+    fs::write(folder.path("reviews.csv"), folder.read("reviews.csv").to_uppercase()).unwrap();
+    fs::remove_file(folder.path("distilbert/tokenizer.json")).unwrap();
+    assert_eq!(logits(&folder, TEXTS, SMALL_TEXTS), with_tokenizer);
+}
+
+#[test]
 fn lora_trains_only_its_adapters_resumes_and_is_merged_on_export() {
     let arguments = format!(
         "{SMALL_GPT2} --model.lora.rank=2 --optimizer.lr=0.05 --trainer.max_epochs=2 --data.prompt=the --export=tuned"
@@ -192,8 +246,18 @@ fn bad_data_and_bad_models_are_named() {
     let [deeper, wider] =
         [("\"n_layer\": 2", "\"n_layer\": 3"), ("\"n_embd\": 8", "\"n_embd\": 10")]
             .map(|(from, to)| config.replace(from, to));
+    let no_rank = format!("{SMALL_GPT2} --model.lora.alpha=4");
     type Case<'a> = (&'a str, &'a str, &'a str, &'a [u8], i32, &'a [&'a str]);
-    let cases: [Case; 13] = [
+    let cases: [Case; 15] = [
+        (GPT2, &no_rank, "x", b"", 1, &["needs a rank"]),
+        (
+            TEXTS,
+            SMALL_TEXTS,
+            "reviews.csv",
+            b"text,label\nfine,good\nfine,Good\n",
+            1,
+            &["line 3", "also spelled"],
+        ),
         (
             IMAGES,
             SMALL_IMAGES,

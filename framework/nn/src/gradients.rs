@@ -18,6 +18,7 @@ use crate::{block, op, parallel};
 
 /// How [`Gradients`] sums micro batches.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(hidden)]
 pub struct Accumulation {
     /// The weight that counts as 1 in the sum. `None` keeps a running mean instead, which never
     /// grows beyond the gradients themselves.

@@ -64,6 +64,7 @@ pub use data::{with_slice, with_slices_mut};
 pub use embedding::{Embedding, embedding};
 pub use gradients::{Accumulation, Gradients};
 pub use group_norm::{GroupNorm, group_norm};
+#[doc(hidden)]
 pub use kernels::update;
 pub use layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,

@@ -70,6 +70,9 @@ struct Adapter {
 pub fn lora(base: Linear, config: LoraConfig, vb: VarBuilder) -> Result<Lora> {
     let (LoraConfig { rank, alpha, dropout }, (inputs, outputs)) = (config, base.features()?);
     if rank == 0 {
+        if config != LoraConfig::default() {
+            bail!("lora: an alpha or a dropout needs a rank above 0")
+        }
         return Ok(Lora { base, adapter: None });
     }
     if rank >= inputs.min(outputs) || !(alpha.is_finite() && alpha > 0.) {
@@ -91,8 +94,15 @@ pub fn lora(base: Linear, config: LoraConfig, vb: VarBuilder) -> Result<Lora> {
         factor(inputs, rank, DOWN, init::fan_in_uniform(inputs))?,
         factor(rank, outputs, UP, init::ZERO)?,
     );
-    let scale =
-        crate::data::to_f64(&buffer(&vb, 1, SCALE, Init::Const(alpha / rank as f64))?.detach())?[0];
+    let scale = alpha / rank as f64;
+    let saved = crate::data::to_f64(&buffer(&vb, 1, SCALE, Init::Const(scale))?.detach())?[0];
+    if (saved / scale - 1.).abs() > 1e-2 {
+        bail!(
+            "lora: the adapter of {} was trained with an alpha of {}, not {alpha}",
+            vb.prefix(),
+            saved * rank as f64
+        )
+    }
     Ok(Lora { base, adapter: Some(Adapter { dropout: Dropout::new(dropout), down, up, scale }) })
 }
 

@@ -26,6 +26,7 @@ use crate::{autograd, op};
 
 /// How layers compute in half precision.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(hidden)]
 pub struct Precision {
     /// Of operands, results and gradients.
     pub rounding: Rounding,
@@ -35,6 +36,7 @@ pub struct Precision {
 
 /// How many elements of gradients were rounded, and how many of them came near to overflowing f16.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[doc(hidden)]
 pub struct GradientSizes {
     /// All of them.
     pub total: u64,

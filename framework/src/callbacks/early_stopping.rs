@@ -91,7 +91,8 @@ impl EarlyStopping {
         {
             "has diverged".into()
         } else if bad_checks >= self.patience.max(1) {
-            format!("has not improved in {bad_checks} checks")
+            let record = if self.mode == Goal::Min { "low" } else { "high" };
+            format!("has reached no new {record} in {bad_checks} checks")
         } else {
             return;
         };

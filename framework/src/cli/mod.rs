@@ -44,7 +44,17 @@ where
 }
 
 /// Passes settings between a model and its data. Outside `fit`, the hyperparameters may be saved ones.
-pub type Link<M, D> = fn(&mut <M as LightningModule>::Config, &mut D, Command) -> Result<()>;
+pub type Link<M, D> = fn(&mut <M as LightningModule>::Config, &mut D, Invocation) -> Result<()>;
+
+/// What a [`Link`] knows of the rest of the command line.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Invocation<'a> {
+    /// What is about to be done.
+    pub command: Command,
+    /// The `weights` key.
+    pub weights: Option<&'a std::path::Path>,
+}
 
 /// [`main`] with configurations that are built in, or with a model and data that depend on each other.
 #[must_use]
@@ -132,7 +142,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         let given_keys: Vec<_> = given
             .iter()
             .filter(|assignment| section_of(assignment) == 0)
-            .map(|assignment| assignment.path.get(1).cloned())
+            .map(|assignment| assignment.path[1..].to_vec())
             .collect();
         let assignments = [base, given].concat();
         let mut sections: [Vec<Assignment>; 5] = Default::default();
@@ -167,11 +177,10 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         (config.optimizers, config.data) = (Some(optimizers), Some(json::to_value(&data)?));
 
         let mut given_hparams = json::to_value(&hparams)?;
-        if let Some(keys) = given_hparams.as_object_mut() {
-            keys.retain(|key, _| {
-                given_keys.iter().any(|given| given.as_ref().is_none_or(|given| given == key))
-            });
-        }
+        json::retain_paths(
+            &mut given_hparams,
+            &given_keys.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+        );
         Ok(Program {
             command,
             trainer: config.build()?,

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::{Command, DataConfig, Link, help};
+use super::{Command, DataConfig, Invocation, Link, help};
 use crate::checkpoint::Header;
 use crate::trainer::Report;
 use crate::weights::Pretrained;
-use crate::{Error, LightningModule, Model, Result, Trainer, console, ensure_config, json, module};
+use crate::{Error, LightningModule, Model, Result, Trainer, console, ensure_config, json};
 
 /// A command line that has been read and checked.
 #[non_exhaustive]
@@ -27,6 +27,10 @@ pub struct Program<M: LightningModule, D> {
     pub(super) link: Link<M, D>,
 }
 
+fn invocation(command: Command, trainer: &Trainer) -> Invocation<'_> {
+    Invocation { command, weights: trainer.config.weights.as_deref() }
+}
+
 impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Program<M, D> {
     /// The resolved configuration.
     pub fn config(&self) -> Result<Value> {
@@ -39,10 +43,17 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
 
     /// Fits, validates, tests or predicts. Asked for help or the configuration, it returns `None`.
     pub fn run(&mut self) -> Result<Option<Report>> {
+        if matches!(self.command, Command::Help | Command::PrintConfig) {
+            return Ok(None);
+        }
+        self.protect_files()?;
         Ok(Some(match self.command {
-            Command::Help | Command::PrintConfig => return Ok(None),
             Command::Fit => {
-                (self.link)(&mut self.hparams, &mut self.data, self.command)?;
+                (self.link)(
+                    &mut self.hparams,
+                    &mut self.data,
+                    invocation(self.command, &self.trainer),
+                )?;
                 self.trainer.fit::<M>(&self.hparams, &self.data)?.report
             }
             command => {
@@ -56,13 +67,42 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         }))
     }
 
+    /// Refuses to write over the data, or to replace an export with a model that was never trained.
+    fn protect_files(&self) -> Result<()> {
+        let config = &self.trainer.config;
+        ensure_config!(
+            self.command == Command::Fit
+                || config.export.is_none()
+                || config.resume.is_some()
+                || config.weights.is_some(),
+            "outside `fit`, `export` needs a trained model; give --resume or --weights, or else --export=null"
+        );
+        let data = config.data.clone().unwrap_or_default();
+        let inputs = json::leaves(&data)
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, std::fs::canonicalize(value.as_str()?).ok()?)));
+        let predictions = (self.command == Command::Predict).then_some(&self.predictions);
+        let outputs: Vec<_> = predictions
+            .into_iter()
+            .chain(&config.export)
+            .chain(&config.summary)
+            .flat_map(std::fs::canonicalize)
+            .collect();
+        for (key, input) in inputs {
+            ensure_config!(
+                !(input.is_file() && outputs.contains(&input)),
+                "{input:?} is data.{key}, and would be overwritten; choose another output"
+            );
+        }
+        Ok(())
+    }
+
     /// The model of `resume`, or else of `weights`, with the hyperparameters saved there.
     fn trained_model(&mut self) -> Result<Model<M>> {
         let (config, given) = (&self.trainer.config, json!({ "model": self.given_hparams }));
         let changes = |header: &Header| json::differences(&header.config, &given);
-        let other_module = |header: &Header| {
-            json::differences(&header.recipe, &json!({ "module": module::name_of::<M>() }))
-        };
+        let other_module =
+            |header: &Header| json::differences(&header.recipe, &json!({ "module": M::name() }));
         if let Some(checkpoint) =
             config.find_checkpoint(|header| other_module(header).or_else(|| changes(header)))?
         {
@@ -73,7 +113,11 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 }
                 None => {
                     let mut hparams = Model::<M>::saved_hparams(&checkpoint)?;
-                    (self.link)(&mut hparams, &mut self.data, self.command)?;
+                    (self.link)(
+                        &mut hparams,
+                        &mut self.data,
+                        invocation(self.command, &self.trainer),
+                    )?;
                     Model::from_checkpoint(&hparams, checkpoint, config.new_store(0)?)
                 }
             };
@@ -84,18 +128,21 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             config.trainer.root_dir
         );
         let recorded = || {
-            config.weights.as_ref().map_or(Ok(None), |source| {
-                Pretrained::open(source)?.hparams_of(module::name_of::<M>())
-            })
+            config
+                .weights
+                .as_ref()
+                .map_or(Ok(None), |source| Pretrained::open(source)?.hparams_of(M::name()))
         };
-        if let Some(Value::Object(mut hparams)) = config.instances()?.from_first(recorded)? {
-            hparams.extend(self.given_hparams.as_object().cloned().unwrap_or_default());
-            self.hparams = json::from_value(&hparams.into())?;
+        if let Some(mut hparams) = config.instances()?.from_first(recorded)? {
+            json::merge(&mut hparams, &self.given_hparams);
+            self.hparams = json::from_value(&hparams)?;
         }
-        (self.link)(&mut self.hparams, &mut self.data, self.command)?;
-        if config.weights.is_none() && M::pretrained(&self.hparams).is_none() {
+        (self.link)(&mut self.hparams, &mut self.data, invocation(self.command, &self.trainer))?;
+        if config.weights.is_none()
+            && M::pretrained(&self.hparams)?.is_none_or(|weights| weights.has_fresh_layers())
+        {
             console::warn(
-                "this model is untrained; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
+                "this model is untrained, in whole or in part; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
             );
         }
         self.trainer.initial_model(&self.hparams, self.trainer.draw_seed()?)
@@ -113,6 +160,12 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         let speed = console::rate(report.samples_per_s);
         let mut lines = vec![report.metrics.to_string()];
         match self.command {
+            Command::Fit if report.samples_per_s == 0. && report.global_step > 0 => {
+                lines.push(format!(
+                    "The run had already finished, after {} updates",
+                    report.global_step
+                ));
+            }
             Command::Fit => lines.push(format!(
                 "{} updates in {} calls, {speed} samples/s",
                 report.global_step, report.calls

@@ -37,6 +37,11 @@ pub trait DataModule {
         Ok(Vec::new())
     }
 
+    /// What [`Trainer::validate`](crate::Trainer::validate) runs on; by default the validation sets.
+    fn validate_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
+        self.val_dataloader()
+    }
+
     /// The test sets; none by default.
     fn test_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
         Ok(Vec::new())
@@ -54,12 +59,16 @@ pub trait DataModule {
     }
 }
 
-/// `fit` trains on it without validating; `test` and `predict` run on it.
+/// `fit` trains on it without validating; `validate`, `test` and `predict` run on it.
 impl<B: Batch> DataModule for DataLoader<B> {
     type Batch = B;
 
     fn train_dataloader(&self) -> Result<Self> {
         Ok(self.clone())
+    }
+
+    fn validate_dataloader(&self) -> Result<Vec<Self>> {
+        Ok(vec![self.clone()])
     }
 
     fn test_dataloader(&self) -> Result<Vec<Self>> {

@@ -257,6 +257,8 @@ impl TrainerBuilder {
     /// Checks the settings.
     pub fn build(mut self) -> Result<Trainer> {
         self.choose_devices()?;
+        // A trial is a new run, which `last` has no checkpoint of.
+        self.resume.take_if(|resume| self.trainer.is_trial() && matches!(resume, Resume::Last));
         let settings = &self.trainer;
         self.strategy.batching()?;
         super::numerics::Numerics::new(&self)?;

@@ -1,13 +1,13 @@
 //! Checks for the traps that make a model train wrongly without a word.
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::builder::Settings;
 use super::run::Run;
 use super::values::NonFinite;
 use crate::data::Batch;
 use crate::json::abridged;
-use crate::nn::Gradients;
+use crate::nn::{self, Gradients};
 use crate::strategy::Outcome;
 use crate::{Error, Result, console};
 
@@ -76,6 +76,14 @@ impl Guards {
                 abridged(&unused, ", ")
             )));
         }
+        let dead = dead_matrices(run, gradients)?;
+        if !dead.is_empty() {
+            console::warn(format_args!(
+                "these parameters are all zeros, and so is their gradient: {}. If that is not intended: `vb.get` makes zeros \
+         where there are no weights, so give an `Init` to `get_with_hints`, or compute a constant without `vb`",
+                abridged(&dead, ", ")
+            ));
+        }
         let idle = self.idle_batch_norms(run, &trained)?;
         if !idle.is_empty() {
             console::warn(format_args!(
@@ -139,6 +147,26 @@ impl Guards {
         }
         run.count_skipped(Some(what))
     }
+}
+
+/// Models written for inference get their tensors without an `Init`, since they expect a file to have them.
+fn dead_matrices<'a>(run: &'a Run, gradients: &Gradients) -> Result<Vec<&'a str>> {
+    let is_zero = |tensor: &Tensor| -> Result<bool> {
+        Ok(nn::with_slice(&tensor.detach().to_device(&Device::Cpu)?, |values: &[f32]| {
+            values.iter().all(|&value| value == 0.)
+        })?)
+    };
+    let mut dead = Vec::new();
+    for (index, parameter) in run.parameters.iter().enumerate() {
+        if parameter.tensor().rank() > 1
+            && is_zero(parameter.tensor())?
+            && let Some(gradient) = gradients.tensor(index, &Device::Cpu)?
+            && is_zero(&gradient)?
+        {
+            dead.push(parameter.name());
+        }
+    }
+    Ok(dead)
 }
 
 impl Run {

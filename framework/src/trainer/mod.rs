@@ -92,7 +92,8 @@ impl Trainer {
         data: &impl DataModule<Batch = M::Batch>,
     ) -> Result<Report> {
         self.launch(|| {
-            let loaders = self.eval_loaders(Stage::Validate, data, DataModule::val_dataloader)?;
+            let loaders =
+                self.eval_loaders(Stage::Validate, data, DataModule::validate_dataloader)?;
             self.evaluate(Stage::Validate, model, &loaders, &mut |_, _| Ok(()))
         })
     }
@@ -176,7 +177,7 @@ impl Trainer {
         sink: Sink,
     ) -> Result<Report> {
         let (settings, seed, export) =
-            (&self.config.trainer, self.draw_seed()?, self.plan_outputs(model)?);
+            (&self.config.trainer, self.draw_seed()?, self.plan_outputs(model, false)?);
         let (run, replicas) = (
             Run::new(run::Activity::Evaluating, &model.store),
             Replicas::build(&self.config, model, None, seed)?,
@@ -201,7 +202,7 @@ impl Trainer {
             session.fire(Hook::setup).and_then(|()| session.evaluate(stage, &mut feeds, sink));
         let report =
             session.finish(result).map(|_| Report::of(&session.run, session.run.samples()))?;
-        self.write_outputs(export, &model.store, &report).map(|()| report)
+        self.write_outputs(export, &model.store, (&report, false)).map(|()| report)
     }
 
     fn thread_pool(&self) -> Result<ThreadPool> {

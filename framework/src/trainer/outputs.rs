@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::numerics::Numerics;
 use super::plan::any_of;
-use super::{ExportFrom, Report, Trainer, TrainerBuilder};
+use super::{ExportFrom, Report, Resume, Trainer, TrainerBuilder};
 use crate::callbacks::ModelCheckpoint;
 use crate::model::weights_of;
 use crate::nn::ParamStore;
@@ -33,9 +33,11 @@ impl Trainer {
         seed: u64,
     ) -> Result<Model<M>> {
         let (config, store) = (&self.config, self.config.new_store(seed)?);
-        let Some(weights) =
-            config.weights.clone().map(Weights::new).or_else(|| M::pretrained(hparams))
-        else {
+        let chosen = config
+            .weights
+            .as_ref()
+            .map_or_else(|| M::pretrained(hparams), |source| Ok(Some(Weights::new(source))));
+        let Some(weights) = chosen? else {
             ensure_config!(
                 config.rename_weights.is_empty(),
                 "rename_weights is given, but no weights are"
@@ -57,12 +59,23 @@ impl Trainer {
     pub(super) fn plan_outputs<M: LightningModule>(
         &self,
         model: &Model<M>,
+        is_fitting: bool,
     ) -> Result<Option<Export>> {
         if !self.config.instances()?.is_first() {
             return Ok(None);
         }
         self.config.summary.iter().try_for_each(|path| files::check_writable(path))?;
         let Some(path) = &self.config.export else { return Ok(None) };
+        if self.config.trainer.is_trial() {
+            console::info(format_args!("A trial leaves {path:?} as it is."));
+            return Ok(None);
+        }
+        ensure_config!(
+            is_fitting
+                || self.config.export_from == ExportFrom::Last
+                || matches!(self.config.resume, Some(Resume::Best)),
+            "outside `fit`, export_from=best needs resume=best; or give export=null and export_from=last"
+        );
         let export = Export::of(model)?;
         export.check_writable(path).map(|()| Some(export))
     }
@@ -71,23 +84,22 @@ impl Trainer {
         &self,
         export: Option<Export>,
         store: &ParamStore,
-        report: &Report,
+        (report, is_fitting): (&Report, bool),
     ) -> Result<()> {
         if let Some((export, path)) = export.zip(self.config.export.as_ref()) {
-            let weights = match (
-                self.config.export_from,
-                &report.best_model_path,
-                report.best_model_score,
-            ) {
-                (ExportFrom::Last, ..) => weights_of(store),
-                (ExportFrom::Best, Some(best), Some(_)) => {
-                    console::info(format_args!("Exporting the weights of {best:?}"));
-                    Pretrained::open(best)?.tensors()?
-                }
-                (ExportFrom::Best, ..) => {
-                    return Err(Error::Config("export_from=best, but this run ranked no checkpoint; to export an earlier run's, use `validate --resume=best`".into()));
-                }
-            };
+            let weights =
+                match (self.config.export_from, &report.best_model_path, report.best_model_score) {
+                    (ExportFrom::Best, Some(best), Some(_)) => {
+                        console::info(format_args!("Exporting the weights of {best:?}"));
+                        Pretrained::open(best)?.tensors()?
+                    }
+                    (ExportFrom::Best, ..) if is_fitting => {
+                        return Err(Error::Config(
+                            "export_from=best, but this run has ranked no checkpoint".into(),
+                        ));
+                    }
+                    _ => weights_of(store),
+                };
             let (format, parameters) = (Numerics::new(&self.config)?.weights, store.parameters());
             let parameters: HashSet<_> =
                 parameters.iter().map(|parameter| parameter.name()).collect();

@@ -11,7 +11,7 @@ use crate::strategy::MemoryPlan;
 /// What [`Trainer::fit`](super::Trainer::fit) returns.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Fitted<M> {
+pub struct Fitted<M: crate::LightningModule> {
     /// The trained model.
     pub model: Model<M>,
     /// How it went.

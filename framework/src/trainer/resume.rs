@@ -45,6 +45,8 @@ impl TrainerBuilder {
         if let Some(data) = data.as_object_mut() {
             data.retain(|key, _| !LOCAL_DATA_KEYS.contains(&key.as_str()));
         }
+        let has_rules =
+            self.rename_weights.len() + self.fresh_layers.len() + self.unused_weights.len() > 0;
         let recipe = json!({
             "module": module,
             "optimizers": json::to_value(optimizers)?,
@@ -52,6 +54,7 @@ impl TrainerBuilder {
             "trainer": { "gradient_clip_val": self.trainer.gradient_clip_val, "precision": self.trainer.precision },
             "strategy": { "reduction": self.strategy.options().reduction },
             "weights": self.weights.as_ref().map(|path| path.to_string_lossy()),
+        "rules for the weights": has_rules.then_some((&self.rename_weights, &self.fresh_layers, &self.unused_weights)),
             "data": data,
         });
         Ok(Description { identity, recipe })

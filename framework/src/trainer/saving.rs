@@ -138,11 +138,7 @@ impl Fit<'_> {
     pub fn restore(&mut self, Checkpoint { path, header, tensors }: Checkpoint) -> Result<()> {
         self.restore_state(header, tensors).map_err(|error| Error::checkpoint(&path, error))?;
         let run = &self.session.run;
-        console::info(format_args!(
-            "Resuming from {path:?} at epoch {}, step {}",
-            run.current_epoch(),
-            run.global_step()
-        ));
+        console::info(format_args!("Resuming from {path:?} at step {}", run.global_step()));
         self.saver.newest = Some(path);
         Ok(())
     }

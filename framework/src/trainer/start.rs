@@ -21,7 +21,7 @@ use super::{Fitted, Report, Trainer, TrainerBuilder};
 use crate::checkpoint::Checkpoint;
 use crate::data::loader::{Feed, Loader};
 use crate::data::{DataLoader, DataModule};
-use crate::module::{self, Stage};
+use crate::module::Stage;
 use crate::nn::ParamStore;
 use crate::optim::Optimizers;
 use crate::optim::updater::Updater;
@@ -47,11 +47,8 @@ impl Trainer {
         let val_loaders = config.eval_loaders(Stage::Validate, || data.val_dataloader())?;
         let plan = Plan::new(settings, &train, batching, !val_loaders.is_empty())?;
 
-        let mut description = config.describe(
-            (module::name_of::<M>(), &json::to_value(hparams)?),
-            &optimizers,
-            &train,
-        )?;
+        let mut description =
+            config.describe((M::name(), &json::to_value(hparams)?), &optimizers, &train)?;
         require_same(&instances, || {
             self.common_ground(&description.identity, &optimizers, &val_loaders)
         })?;
@@ -78,7 +75,7 @@ impl Trainer {
             let shapes: serde_json::Map<_, _> = shapes.collect();
             Ok(json!({ "the number of tensors": shapes.len(), "shape": shapes }))
         })?;
-        let export = self.plan_outputs(&model)?;
+        let export = self.plan_outputs(&model, true)?;
         let replicas = Replicas::build(config, &model, Some(hparams), seed)?;
         if settings.is_trial() && settings.check_gradients {
             check_first_batch::<M>(hparams, &optimizers, loader.clone())?;
@@ -117,7 +114,7 @@ impl Trainer {
             self.run_fit(session, (plan, saver), (train, val_loaders), checkpoint, &|dir| {
                 data.save_beside_run(dir)
             })?;
-        self.write_outputs(export, &model.store, &report)?;
+        self.write_outputs(export, &model.store, (&report, true))?;
         Ok(Fitted { model, report })
     }
 
@@ -267,5 +264,7 @@ fn check_first_batch<M: LightningModule>(
             "{message}. If they are cut on purpose, set trainer.check_gradients to false"
         )),
         other => other,
-    })
+    })?;
+    console::info("The gradients agree with finite differences.");
+    Ok(())
 }

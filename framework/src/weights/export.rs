@@ -9,9 +9,10 @@ use serde::Serialize;
 use super::Pretrained;
 use crate::checkpoint::{self, Tensors};
 use crate::nn::lora;
-use crate::{Error, LightningModule, Model, Result, files, module};
+use crate::{Error, LightningModule, Model, Result, files};
 
 pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
+pub(super) const CLASS_NAMES_KEY: &str = "class_names";
 pub(super) const MODULE_KEY: &str = "module";
 pub(super) const HPARAMS_KEY: &str = "hparams";
 
@@ -48,10 +49,10 @@ impl Export {
 
     pub(crate) fn of<M: LightningModule>(model: &Model<M>) -> Result<Self> {
         let mut export = Self::default();
-        export.metadata.insert(MODULE_KEY.into(), module::name_of::<M>().into());
+        export.metadata.insert(MODULE_KEY.into(), M::name().into());
         export.record(HPARAMS_KEY, &model.hparams)?;
         if !model.class_names().is_empty() {
-            export.record("class_names", &model.class_names())?;
+            export.record(CLASS_NAMES_KEY, &model.class_names())?;
         }
         model.on_export(&mut export).map(|()| export)
     }

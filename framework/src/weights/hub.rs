@@ -88,7 +88,13 @@ impl Repository {
             |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
         if variable("HF_HUB_OFFLINE").is_some_and(is_on) {
             return match pinned {
-                Some(_) => Ok(None),
+                Some(_) => {
+                    console::warn(format_args!(
+                        "{name} of {} is not in the cache, and HF_HUB_OFFLINE is set",
+                        self.id
+                    ));
+                    Ok(None)
+                }
                 None => {
                     Err(self.failure(name, "it is not in the cache, and HF_HUB_OFFLINE is set"))
                 }

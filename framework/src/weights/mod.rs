@@ -21,7 +21,7 @@ use crate::checkpoint::Tensors;
 use crate::nn::{ParamStore, lora};
 use crate::optim::{check_patterns, matches_name};
 use crate::strategy::Instances;
-use crate::{LightningModule, Model, Result, ensure_config};
+use crate::{LightningModule, Model, Result, console, ensure_config};
 
 /// The weights to start from, and how their names become the model's. All names must then match,
 /// but for those declared [fresh](Self::fresh) or [unused](Self::unused).
@@ -58,6 +58,10 @@ impl Weights {
         self
     }
 
+    pub(crate) fn has_fresh_layers(&self) -> bool {
+        !self.fresh.is_empty()
+    }
+
     fn read(&self) -> Result<Tensors> {
         let mut tensors = Tensors::new();
         for (name, tensor) in Pretrained::open(&self.source)?.tensors()? {
@@ -85,7 +89,7 @@ impl Weights {
         instances: &Instances,
     ) -> Result<Model<M>> {
         let tensors = if instances.is_first() { self.read()? } else { Tensors::new() };
-        let (model, mut report) = Model::with_weights(
+        let (model, mut report) = Model::<M>::with_weights(
             hparams,
             store,
             instances.tensors_from_first(tensors)?,
@@ -93,6 +97,19 @@ impl Weights {
         )?;
         check_patterns(&self.fresh, &model.store.parameters())?;
         report.missing.retain(|name| !matches_name(&self.fresh, name) && !lora::is_adapter(name));
-        report.require_exact(&self.source).map(|()| model)
+        report.require_exact(&self.source)?;
+        if instances.is_first()
+            && !self.has_fresh_layers()
+            && !model.class_names().is_empty()
+            && Pretrained::open(&self.source)?
+                .class_names()?
+                .is_some_and(|names| names != model.class_names())
+        {
+            console::warn(format_args!(
+                "{:?} was trained for other classes; to start its head anew, name that in fresh_layers",
+                self.source
+            ));
+        }
+        Ok(model)
     }
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::export::{HPARAMS_KEY, MODULE_KEY, WEIGHTS_FILE};
+use super::export::{CLASS_NAMES_KEY, HPARAMS_KEY, MODULE_KEY, WEIGHTS_FILE};
 use crate::checkpoint::{self, Tensors, file};
 use crate::{Error, Result, ensure_config};
 
@@ -65,7 +65,7 @@ impl Pretrained {
                 return Err(Error::checkpoint(
                     name,
                     format!(
-                        "{error}; give a file, a folder, or a hub id such as distilbert/distilgpt2"
+                        "{error}; give a file, a folder, or a hub id: owner/name, with no folder here called as the owner is"
                     ),
                 ));
             }
@@ -119,7 +119,13 @@ impl Pretrained {
                 Error::checkpoint(&self.name, format!("its hyperparameters do not fit: {error}"))
             })
         };
-        self.hparams_of(crate::module::name_of::<M>())?.map(read).transpose()
+        self.hparams_of(M::name())?.map(read).transpose()
+    }
+
+    /// The classes that an export has recorded.
+    pub fn class_names(&self) -> Result<Option<Vec<String>>> {
+        let (_, metadata) = file::read_metadata(&self.shards()?[0])?;
+        Ok(metadata.get(CLASS_NAMES_KEY).and_then(|names| serde_json::from_str(names).ok()))
     }
 
     pub(crate) fn hparams_of(&self, module: &str) -> Result<Option<Value>> {

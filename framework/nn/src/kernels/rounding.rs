@@ -19,6 +19,7 @@ pub enum Half {
 
 /// A way to round to a 16-bit format.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(hidden)]
 pub struct Rounding {
     /// The format.
     pub format: Half,

@@ -24,7 +24,7 @@ use crate::{Error, Result};
 /// may have either name in the file, and goes by the first.
 ///
 /// ```no_run
-/// use candle_lightning::data::{CsvDataset, Dataset};
+/// use candle_lightning::data::CsvDataset;
 ///
 /// let houses = CsvDataset::open("houses.csv", &["area", "price"])?
 ///     .map(|row| Ok(([row.number("area")? as f32], row.number("price")? as f32)));
@@ -54,6 +54,21 @@ impl CsvDataset {
             return Err(Error::Data(format!("{:?} has a header but no rows", bytes.path)));
         }
         Ok(Self { dialect, bytes, rows, fingerprint: hash.digest() })
+    }
+
+    /// [`Dataset::map`], with the file and the line added to any error.
+    pub fn map<T, F: Fn(Row) -> Result<T> + Send + Sync + 'static>(
+        self,
+        f: F,
+    ) -> impl Dataset<Item = T> {
+        Dataset::map(self, move |row: Row| {
+            let (dialect, line) = (row.dialect.clone(), row.line);
+            f(row).map_err(|error| match error {
+                // A row's own errors have both.
+                Error::Data(_) => error,
+                other => dialect.error(line, other),
+            })
+        })
     }
 
     /// Every row, in order.
