@@ -201,7 +201,9 @@ impl Conv {
         let table = sweep.tap_table();
         let mut dx = unfilled(sweep.batch * x_image);
         let cost = pixels * filter_len * self.out_channels / FMAS_PER_OPERATION;
-        let images = parallel::items_per_task(sweep.batch, cost);
+        // No more tasks than threads, since each packs the weights again.
+        let images =
+            sweep.batch.div_ceil(parallel::task_count(sweep.batch.saturating_mul(cost))).max(1);
         let scratch = BACKEND.get().scratch_limit.unwrap_or(usize::MAX) / parallel::threads();
         let most_rows = (scratch / 2 / size_of::<T>() / filter_len).max(1);
         let parts =

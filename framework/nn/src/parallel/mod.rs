@@ -13,6 +13,7 @@
 //! ```
 
 mod pool;
+mod shares;
 
 use std::cell::Cell;
 use std::sync::{Arc, LazyLock};
@@ -21,6 +22,7 @@ use parking_lot::Mutex;
 
 use crate::context::{BACKEND, peek, scoped};
 pub use pool::ThreadPool;
+pub(crate) use shares::Shares;
 
 /// The stack of every thread that runs a model. Candle walks and drops its graph recursively, and
 /// this fits about a million chained ops; only the pages that get used cost memory.
@@ -113,7 +115,10 @@ pub fn task_count(cost: usize) -> usize {
     (cost / MIN_TASK_COST).clamp(1, threads())
 }
 
-/// How many of `items` each task should take when one costs `cost` operations; at least 1.
+/// How many of `items` each task should take when one costs `cost` operations; at least 1. Long work
+/// makes several tasks for each thread, so that one that is ahead can help the others.
 pub fn items_per_task(items: usize, cost: usize) -> usize {
-    items.div_ceil(task_count(items.saturating_mul(cost))).max(1)
+    let (total, tasks) = (items.saturating_mul(cost), task_count(items.saturating_mul(cost)));
+    let each = if tasks > 1 { (total / tasks / (4 * MIN_TASK_COST)).clamp(1, 8) } else { 1 };
+    items.div_ceil(tasks * each).max(1)
 }

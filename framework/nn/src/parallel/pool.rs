@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 use parking_lot::{Condvar, Mutex};
 
-use super::{POOL, STACK_BYTES, with_threads};
+use super::{POOL, STACK_BYTES, Shares, with_threads};
 use crate::context::{BACKEND, Backend, scoped};
 
 /// How long a thread polls before it sleeps.
@@ -108,23 +108,14 @@ const HELPER: usize = 4;
 
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
-    /// The next task and the end of each thread's share. A thread starts on its own, so that
-    /// consecutive kernels find their part of a tensor in its cache, and then helps the others.
-    shares: Vec<CachePadded<(AtomicUsize, usize)>>,
+    shares: Shares,
     backend: Backend,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Job<'_> {
     fn work(&self, thread: usize) {
-        let run_tasks = || {
-            for turn in 0..self.shares.len() {
-                let (next, end) = &*self.shares[(thread + turn) % self.shares.len()];
-                while let Some(index) = Some(next.fetch_add(1, Relaxed)).filter(|i| i < end) {
-                    (self.task)(index);
-                }
-            }
-        };
+        let run_tasks = || self.shares.claims(thread).for_each(self.task);
         let in_context = || scoped(&BACKEND, self.backend, || with_threads(1, run_tasks));
         if let Err(panic) = catch_unwind(AssertUnwindSafe(in_context)) {
             self.panic.lock().get_or_insert(panic);
@@ -135,11 +126,9 @@ impl Job<'_> {
 impl Shared {
     /// Runs `task(0..tasks)` here and on whichever workers are free.
     pub(super) fn run(&self, tasks: usize, threads: usize, task: &(dyn Fn(usize) + Sync)) {
-        let parts = threads.min(tasks);
-        let share = |part| (AtomicUsize::new(part * tasks / parts), (part + 1) * tasks / parts);
         let job = Job {
             task,
-            shares: (0..parts).map(|part| share(part).into()).collect(),
+            shares: Shares::new(tasks, threads),
             backend: BACKEND.get(),
             panic: Mutex::new(None),
         };

@@ -18,7 +18,7 @@ proptest! {
     #[test]
     fn products_equal_their_definition(
         seed: u64,
-        (m, k, n) in prop_oneof![(0..130usize, 0..70usize, 0..90usize), (1..20usize, 300..900usize, 1..40usize), (50..70usize, 380..400usize, 260..300usize)],
+        (m, k, n) in prop_oneof![(0..130usize, 0..70usize, 0..90usize), (1..20usize, 300..900usize, 1..40usize), (50..70usize, 380..400usize, 260..300usize), (400..450usize, 385..400usize, 130..190usize), (1..9usize, 1..9usize, 1500..2500usize)],
         (flip_a, flip_b) in any::<(bool, bool)>(),
         start in 0..3usize,
         threads in 1..5usize,

@@ -4,6 +4,8 @@
 //! panels in a tile of registers. Elements of `a` are broadcast from wherever they lie, so `a` is
 //! packed only when its stride would make its cache lines evict each other.
 
+use std::ops::Range;
+
 use super::matrix::Matrix;
 use super::{Start, pack, ranges};
 use crate::kernels::buffer::{Aligned, prefetch};
@@ -12,7 +14,8 @@ use crate::kernels::simd::{Real, Simd, Span, Vector, compiled_for};
 pub(super) const TILE_ROWS: usize = 6;
 const MAX_DEPTH: usize = 384;
 pub(super) const PACKED_B_BYTES: usize = 192 << 10;
-const PACKED_A_ROWS: usize = 8 * TILE_ROWS;
+const KEPT_B_BYTES: usize = 320 << 10;
+pub(super) const PACKED_A_ROWS: usize = 8 * TILE_ROWS;
 const L1_BYTES: usize = 32 << 10;
 
 /// The top left of an output matrix that tasks share.
@@ -65,19 +68,26 @@ const fn panel_vectors<S: Simd>() -> usize {
     if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
-/// Writes `start + a · b` to `out`, with packed copies of about `scratch` bytes at most.
+/// Whether a task can keep all of `b` packed, and so take on any rows of `a` at no extra cost.
+pub(super) fn can_keep<T: Real>(b: Matrix<T>, scratch: usize) -> bool {
+    b.rows().len() * b.cols().len().next_multiple_of(64) * size_of::<T>()
+        <= KEPT_B_BYTES.min(scratch / 2)
+}
+
+/// Writes `start + a · b` to `out`, with packed copies of about `scratch` bytes at most. Given
+/// `shares`, it writes only the rows that it claims there.
 ///
 /// # Safety
-/// No dimension is zero, a bias has a value for every column, and the caller alone may write the
-/// `a.rows() × b.cols()` matrix at `out`.
+/// No dimension is zero, a bias has a value for every column, and the caller alone may write those
+/// rows of the `a.rows() × b.cols()` matrix at `out`.
 #[inline(always)]
 pub(super) unsafe fn multiply<T: Real, S: Simd>(
     s: S,
-    a: Matrix<T>,
-    b: Matrix<T>,
+    (a, b): (Matrix<T>, Matrix<T>),
     out: Target<T>,
     start: Start<T>,
     scratch: usize,
+    shares: Option<&mut dyn Iterator<Item = Range<usize>>>,
 ) {
     let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
     let width = panel_vectors::<S>() * Vector::<T, S>::LANES;
@@ -94,20 +104,34 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
     });
     let packs_a =
         n > width && a.rows().stride() == Some(1) && a.cols().stride().is_some_and(spreads_past_l1);
-    let mut packed_b = b_in_place.is_none().then(|| Aligned::new(max_depth * max_cols));
+    let keeps_b = shares.is_some();
+    let packed_len = if keeps_b { k * n.next_multiple_of(width) } else { max_depth * max_cols };
+    let mut packed_b = b_in_place.is_none().then(|| Aligned::new(packed_len));
     let mut packed_a = packs_a.then(|| Aligned::new(max_depth * PACKED_A_ROWS));
     let mut offsets = Vec::with_capacity(max_depth);
 
-    for cols in ranges(n, column_blocks, width) {
-        for depth in ranges(k, depth_blocks, 1) {
+    let mut all = std::iter::once(0..m);
+    for (turn, own) in shares.unwrap_or(&mut all).enumerate() {
+        let (a, out, m) = (a.row_range(own.clone()), out.at(own.start, 0), own.len());
+        let blocks = ranges(n, column_blocks, width)
+            .flat_map(|cols| ranges(k, depth_blocks, 1).map(move |depth| (cols.clone(), depth)));
+        for (cols, depth) in blocks {
             let start =
                 if depth.start == 0 { start.skip_columns(cols.start) } else { Start::Output };
+            let kept_at = if keeps_b {
+                cols.start * k + depth.start * cols.len().next_multiple_of(width)
+            } else {
+                0
+            };
             let (a, b) = (a.col_range(depth.clone()), b.row_range(depth.clone()));
             let (b, depth) = (b.col_range(cols.clone()), depth.len());
             let (first, panel_step, row_step) = match &mut packed_b {
                 Some(packed) => {
-                    pack::panels(s, b, width, packed.as_mut_slice());
-                    (packed.as_mut_slice().as_ptr(), width * depth, width)
+                    let packed = &mut packed.as_mut_slice()[kept_at..];
+                    if turn == 0 {
+                        pack::panels(s, b, width, packed);
+                    }
+                    (packed.as_ptr(), width * depth, width)
                 }
                 None => (b.data().as_ptr(), width, b_in_place.unwrap_or_default()),
             };

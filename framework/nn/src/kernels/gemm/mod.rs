@@ -15,9 +15,9 @@ use super::simd::{Real, simd};
 use super::{elementwise, unfilled};
 use crate::block::survey;
 use crate::context::BACKEND;
-use crate::parallel;
+use crate::parallel::{self, Shares};
 use crate::precision::{self, Precision, Rounding};
-use block::{TILE_ROWS, Target};
+use block::{PACKED_A_ROWS, TILE_ROWS, Target};
 pub(crate) use matrix::{Grid, Matrix};
 
 /// Multiply-adds that take as long as one elementwise operation.
@@ -141,22 +141,34 @@ fn split_output<T: Real>(
     (tasks, scratch): (usize, usize),
 ) {
     let (m, n) = (a.rows().len(), b.cols().len());
-    let compute = |a, b, out, start| {
-        // SAFETY: `gemm` checked the output and the bias, and the rectangles do not overlap.
-        simd!(|s| unsafe { block::multiply(s, a, b, out, start, scratch / tasks) });
+    let compute = |a, b, out, start, shares: Option<&mut dyn Iterator<Item = _>>| {
+        // SAFETY: `gemm` checked the output and the bias, and no two tasks get the same part of it.
+        simd!(|s| unsafe { block::multiply(s, (a, b), out, start, scratch / tasks, shares) });
     };
     if tasks == 1 {
-        return compute(a, b, out, start);
+        return compute(a, b, out, start, None);
+    }
+    if m >= 4 * tasks * PACKED_A_ROWS && m >= n && block::can_keep(b, scratch / tasks) {
+        // Cores seldom run equally fast. Who computes a row makes no difference to its value.
+        let runs: Vec<_> = ranges(m, 16 * tasks, PACKED_A_ROWS).collect();
+        let shares = Shares::new(runs.len(), tasks);
+        return parallel::for_each(0..tasks, |task| {
+            compute(a, b, out, start, Some(&mut shares.claims(task).map(|run| runs[run].clone())));
+        });
     }
     // A task reads its rows of `a` and packs its columns of `b`, which costs about twice as much.
     let traffic = |down: &usize| m.div_ceil(*down) + 2 * n.div_ceil(tasks / down).max(32);
     let down =
         (1..=tasks).filter(|down| tasks.is_multiple_of(*down)).min_by_key(traffic).unwrap_or(1);
-    let rectangles = ranges(m, down, TILE_ROWS)
-        .flat_map(|rows| ranges(n, tasks / down, 16).map(move |cols| (rows.clone(), cols)));
+    // A wide rectangle is packed in blocks anyway, which might as well be tasks.
+    let across = tasks / down * (n * down / tasks / 384).clamp(1, 8);
+    let rectangles = ranges(m, down, TILE_ROWS).flat_map(|rows| {
+        ranges(n, across, if n >= 128 * across { 64 } else { 16 })
+            .map(move |cols| (rows.clone(), cols))
+    });
     parallel::for_each(rectangles, |(rows, cols)| {
         let (out, start) = (out.at(rows.start, cols.start), start.skip_columns(cols.start));
-        compute(a.row_range(rows), b.col_range(cols), out, start);
+        compute(a.row_range(rows), b.col_range(cols), out, start, None);
     });
 }
 
