@@ -12,11 +12,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use candle_core::{
-    CpuStorage, CustomOp1, CustomOp3, Device, Layout, Result, Shape, Tensor, TensorId,
+    CpuStorage, CustomOp1, CustomOp3, Device, Layout, Result, Shape, Tensor, TensorId, bail,
 };
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
+use crate::block::boundary::{self, Stash};
 use crate::data::Data;
 use crate::kernels::simd::Real;
 use crate::kernels::{elementwise, unfilled};
@@ -95,9 +96,20 @@ struct Node<T> {
     edges: Vec<Option<Edge<T>>>,
     mailbox: Arc<Mailbox<T>>,
     len: usize,
-    pass: Box<dyn Pass<T>>,
-    output: OnceLock<Data<T>>,
+    kept: RwLock<Option<Kept<T>>>,
     precision: Option<Precision>,
+}
+
+/// The activations that a backward pass reads.
+struct Kept<T> {
+    pass: Box<dyn Pass<T>>,
+    output: Option<Data<T>>,
+}
+
+impl<T: Real> Stash for Node<T> {
+    fn release(&self) {
+        self.kept.write().take();
+    }
 }
 
 /// Makes the tensor of an op's result and, if any input needs a gradient, records `pass`.
@@ -118,9 +130,10 @@ pub(crate) fn record_keeping_output<T: Real>(
     pass: impl Fn(Vec<T>, Backward<T>) + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let (output, node) = attach(inputs, output, shape.into(), Box::new(pass))?;
-    if let Some(node) = node {
-        let kept = Data::of(&output)?;
-        node.output.get_or_init(|| kept);
+    if let Some(node) = node
+        && let Some(kept) = &mut *node.kept.write()
+    {
+        kept.output = Some(Data::of(&output)?);
     }
     Ok(output)
 }
@@ -167,14 +180,8 @@ fn attach<T: Real>(
         return Ok((Tensor::from_vec(output, shape, &Device::Cpu)?, None));
     }
     let (mailbox, len) = (Mailbox::new(), output.len());
-    let node = Arc::new(Node {
-        edges,
-        mailbox: mailbox.clone(),
-        len,
-        pass,
-        output: OnceLock::new(),
-        precision,
-    });
+    let kept = RwLock::new(Some(Kept { pass, output: None }));
+    let node = Arc::new(Node { edges, mailbox: mailbox.clone(), len, kept, precision });
 
     // A custom op has three arguments, so further parents hang on earlier links of a chain.
     let token = loop {
@@ -188,7 +195,7 @@ fn attach<T: Real>(
         }
         parents.push((token, Parent::Token));
     };
-    crate::block::boundary::note_token(&token);
+    boundary::note_op(&token, &node);
     let origin = Arc::new(Origin {
         token: token.clone(),
         mailbox,
@@ -267,11 +274,17 @@ impl<T: Real> CustomOp3 for Link<T> {
         _: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
         if self.is_last {
-            let Node { edges, mailbox, len, pass, output, precision } = &*self.node;
+            let Node { edges, mailbox, len, kept, precision } = &*self.node;
+            let kept = kept.read();
+            let Some(Kept { pass, output }) = &*kept else {
+                bail!(
+                    "a step uses a tensor from an earlier step of a pipeline; keep its `detach()`"
+                )
+            };
             let (mut gradient, failure) = (mailbox.collect(*len), Cell::new(None));
             precision.inspect(|precision| precision.round_gradient(&mut gradient));
             precision::set(*precision, || {
-                pass(gradient, Backward { edges, output: output.get(), failure: &failure })
+                pass(gradient, Backward { edges, output: output.as_ref(), failure: &failure })
             });
             failure.into_inner().map_or(Ok(()), Err)?;
         }

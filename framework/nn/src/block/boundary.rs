@@ -3,10 +3,10 @@
 //! The graph stays whole, since cutting it would lose the gradients of skip connections. Candle orders a
 //! backward pass by a depth-first walk from the loss, which on its own may finish one of two towers
 //! before it starts on the later one. So the walk starts at a chain instead, which leads to the end of
-//! each stage in turn, and has a marker after each.
+//! each stage in turn, and has a marker after each. A marker also frees what the later stage has kept.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use candle_core::{CpuStorage, CustomOp2, Layout, Result, Shape, Tensor};
 use rustc_hash::FxHashSet;
@@ -15,10 +15,22 @@ use crate::autograd;
 
 pub(super) type OnReturn = Arc<dyn Fn() + Send + Sync>;
 
+/// What an op keeps for its backward pass. Candle would hold it until the whole pass ends.
+pub(crate) trait Stash: Send + Sync + 'static {
+    fn release(&self);
+}
+
+struct Boundary {
+    /// Nodes at the end of the stage before it.
+    before: Vec<Tensor>,
+    /// Those of the stage after it.
+    stashes: Vec<Weak<dyn Stash>>,
+    on_return: OnReturn,
+}
+
 #[derive(Default)]
 pub(super) struct Boundaries {
-    /// For each, nodes at the end of the stage before it.
-    passed: Vec<(Vec<Tensor>, OnReturn)>,
+    passed: Vec<Boundary>,
     newest_token: Option<Tensor>,
 }
 
@@ -27,9 +39,14 @@ thread_local! {
     pub(super) static BOUNDARIES: RefCell<Option<Boundaries>> = const { RefCell::new(None) };
 }
 
-pub(crate) fn note_token(token: &Tensor) {
+pub(crate) fn note_op(token: &Tensor, stash: &Arc<impl Stash>) {
     BOUNDARIES.with_borrow_mut(|boundaries| {
-        boundaries.iter_mut().for_each(|own| own.newest_token = Some(token.clone()))
+        let Some(own) = boundaries else { return };
+        own.newest_token = Some(token.clone());
+        if let Some(boundary) = own.passed.last_mut() {
+            let stash = Arc::downgrade(stash);
+            boundary.stashes.push(stash);
+        }
     });
 }
 
@@ -41,8 +58,8 @@ pub(super) fn pass(inputs: &[&Tensor], on_return: OnReturn) {
         .collect::<Vec<_>>();
     BOUNDARIES.with_borrow_mut(|boundaries| {
         if let Some(own) = boundaries {
-            own.passed
-                .push((inputs.into_iter().chain(own.newest_token.take()).collect(), on_return));
+            let before = inputs.into_iter().chain(own.newest_token.take()).collect();
+            own.passed.push(Boundary { before, stashes: Vec::new(), on_return });
         }
     });
 }
@@ -56,11 +73,11 @@ pub(crate) fn root(loss: Tensor) -> Result<Tensor> {
     // A node that the loss does not use must stay out of the pass.
     let used: FxHashSet<_> = loss.sorted_nodes().iter().map(|node| node.id()).collect();
     let mut chain = autograd::signal();
-    for (nodes, on_return) in passed {
-        for node in nodes.iter().filter(|node| used.contains(&node.id())) {
+    for Boundary { before, stashes, on_return } in passed {
+        for node in before.iter().filter(|node| used.contains(&node.id())) {
             chain = chain.apply_op2(node, Link::Visit)?;
         }
-        chain = chain.apply_op2(&autograd::signal(), Link::Marker(on_return))?;
+        chain = chain.apply_op2(&autograd::signal(), Link::Marker(stashes, on_return))?;
     }
     chain.apply_op2(&loss, Link::Loss)
 }
@@ -68,7 +85,7 @@ pub(crate) fn root(loss: Tensor) -> Result<Tensor> {
 /// Joins the chain so far to another node.
 enum Link {
     Visit,
-    Marker(OnReturn),
+    Marker(Vec<Weak<dyn Stash>>, OnReturn),
     Loss,
 }
 
@@ -94,7 +111,8 @@ impl CustomOp2 for Link {
         _: &Tensor,
         _: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        if let Self::Marker(on_return) = self {
+        if let Self::Marker(stashes, on_return) = self {
+            stashes.iter().filter_map(Weak::upgrade).for_each(|stash| stash.release());
             on_return();
         }
         Ok((
