@@ -149,7 +149,7 @@ def main() -> None:
     sections = ["workloads", "sizes", "large", "replicas", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
-    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     loops = build_bench("loops")
