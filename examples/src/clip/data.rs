@@ -267,6 +267,10 @@ impl DataModule for ClipData {
         Ok(())
     }
 
+    fn local_keys(&self) -> &'static [&'static str] {
+        &["captions"]
+    }
+
     fn train_dataloader(&self) -> Result<DataLoader<Pairs>> {
         let train = self.open()?.train.clone();
         Ok(train.shuffle(self.shuffle).whole_updates(true).workers(self.workers).mode(self.mode))

@@ -184,6 +184,10 @@ impl Corpus {
 impl DataModule for Corpus {
     type Batch = Padded;
 
+    fn local_keys(&self) -> &'static [&'static str] {
+        &["prompt"]
+    }
+
     fn train_dataloader(&self) -> Result<DataLoader<Padded>> {
         Ok(self.loader(self.split()?.0).shuffle(self.shuffle).named(self.file()?.display()))
     }

@@ -58,7 +58,7 @@ impl ImageData {
     pub fn link(
         hparams: &mut ImageHparams,
         data: &mut Self,
-        Invocation { command, .. }: Invocation,
+        invocation @ Invocation { command, .. }: Invocation,
     ) -> Result<()> {
         if command == Command::Fit && hparams.classes.is_empty() {
             hparams.classes = ImageFolder::open(data.dir()?)?.classes().to_vec();
@@ -68,7 +68,7 @@ impl ImageData {
             command == Command::Fit || source.exists() || hparams.classes.is_empty()
         }) && let Some(earlier) = Pretrained::open(source)?.hparams::<ImageClassifier>()?
         {
-            hparams.inherit(earlier);
+            hparams.inherit(earlier, invocation);
         }
         let Preprocessing { size, crop_fraction, .. } = hparams.preprocessing;
         check_count("model.preprocessing.size", size, 4096)?;

@@ -6,6 +6,7 @@ mod resnet;
 use std::path::PathBuf;
 
 use candle_lightning::check_count;
+use candle_lightning::cli::Invocation;
 use candle_lightning::data::Normalize;
 use candle_lightning::optim::Cosine;
 use candle_lightning::prelude::*;
@@ -57,24 +58,25 @@ impl Default for ImageHparams {
 }
 
 impl ImageHparams {
-    /// Takes from an earlier export what is still at its default here.
-    fn inherit(&mut self, earlier: Self) {
-        fn inherit<T: PartialEq>(own: &mut T, default: T, earlier: T) {
-            if *own == default {
-                *own = earlier;
-            }
+    /// Takes from an earlier export what has not been given here.
+    fn inherit(&mut self, earlier: Self, invocation: Invocation) {
+        macro_rules! inherit {
+            ($($first:ident $(.$rest:ident)?),*) => {$(
+                if !invocation.is_given(concat!(stringify!($first) $(, ".", stringify!($rest))?)) {
+                    self.$first$(.$rest)? = earlier.$first$(.$rest)?;
+                }
+            )*};
         }
-        let (own, default) = (&mut self.preprocessing, Self::default());
-        inherit(&mut own.size, default.preprocessing.size, earlier.preprocessing.size);
-        inherit(
-            &mut own.crop_fraction,
-            default.preprocessing.crop_fraction,
-            earlier.preprocessing.crop_fraction,
+        inherit!(
+            width,
+            preprocessing.size,
+            preprocessing.crop_fraction,
+            preprocessing.mean,
+            preprocessing.std
         );
-        inherit(&mut own.mean, default.preprocessing.mean, earlier.preprocessing.mean);
-        inherit(&mut own.std, default.preprocessing.std, earlier.preprocessing.std);
-        inherit(&mut self.width, default.width, earlier.width);
-        inherit(&mut self.classes, default.classes, earlier.classes);
+        if self.classes.is_empty() {
+            self.classes = earlier.classes;
+        }
     }
 }
 

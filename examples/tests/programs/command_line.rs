@@ -9,7 +9,7 @@ fn the_default_recipe_learns_the_sample() {
         "built-in sample",
         "--data.download=true",
         "val_acc",
-        "63 updates in 1 calls",
+        "63 updates in 1 call,",
         "lightning_logs/version_0",
     ];
     folder.run("--data.sample --summary=summary.json", 0, &parts);

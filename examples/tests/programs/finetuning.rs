@@ -110,6 +110,16 @@ fn the_image_classifier_resumes_predicts_and_exports_to_stock_candle() {
     ] {
         assert_close(&logits(&folder, IMAGES, &format!("{model} --data.dir=new")), &expected);
     }
+    // 224 is also the default, and still overrides the export's 32.
+    let [given, overridden] = ["--model.pretrained", "--weights"].map(|source| {
+        logits(
+            &folder,
+            IMAGES,
+            &format!("{source}=tuned --model.preprocessing.size=224 --data.dir=pictures"),
+        )
+    });
+    assert_eq!(given, overridden);
+    assert_ne!(given, logits(&folder, IMAGES, "--model.pretrained=tuned --data.dir=pictures"));
     folder.run_program(IMAGES, "predict --weights=tuned --data.dir=new", 0, &[]);
     let (table, probability) =
         (folder.read("predictions.csv"), 1. / (1. + (-(expected[0] - expected[1]).abs()).exp()));

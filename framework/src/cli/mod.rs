@@ -54,6 +54,17 @@ pub struct Invocation<'a> {
     pub command: Command,
     /// The `weights` key.
     pub weights: Option<&'a std::path::Path>,
+    /// `None` if the hyperparameters are saved ones.
+    given_hparams: Option<&'a Value>,
+}
+
+impl Invocation<'_> {
+    /// Whether this dotted key of the `model` section was given or saved, even if as its default.
+    pub fn is_given(&self, key: &str) -> bool {
+        self.given_hparams.is_none_or(|given| {
+            key.split('.').try_fold(given, |value, key| value.get(key)).is_some()
+        })
+    }
 }
 
 /// [`main`] with configurations that are built in, or with a model and data that depend on each other.
@@ -175,6 +186,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         )?;
         let mut config = resolve(None, &defaults, &for_trainer, &all)?;
         (config.optimizers, config.data) = (Some(optimizers), Some(json::to_value(&data)?));
+        config.local_data_keys = data.local_keys();
 
         let mut given_hparams = json::to_value(&hparams)?;
         json::retain_paths(

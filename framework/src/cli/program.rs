@@ -27,10 +27,6 @@ pub struct Program<M: LightningModule, D> {
     pub(super) link: Link<M, D>,
 }
 
-fn invocation(command: Command, trainer: &Trainer) -> Invocation<'_> {
-    Invocation { command, weights: trainer.config.weights.as_deref() }
-}
-
 impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Program<M, D> {
     /// The resolved configuration.
     pub fn config(&self) -> Result<Value> {
@@ -49,11 +45,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         self.protect_files()?;
         Ok(Some(match self.command {
             Command::Fit => {
-                (self.link)(
-                    &mut self.hparams,
-                    &mut self.data,
-                    invocation(self.command, &self.trainer),
-                )?;
+                self.link_sections(false)?;
                 self.trainer.fit::<M>(&self.hparams, &self.data)?.report
             }
             command => {
@@ -65,6 +57,15 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 }?
             }
         }))
+    }
+
+    fn link_sections(&mut self, are_hparams_saved: bool) -> Result<()> {
+        let invocation = Invocation {
+            command: self.command,
+            weights: self.trainer.config.weights.as_deref(),
+            given_hparams: (!are_hparams_saved).then_some(&self.given_hparams),
+        };
+        (self.link)(&mut self.hparams, &mut self.data, invocation)
     }
 
     /// Refuses to write over the data, or to replace an export with a model that was never trained.
@@ -112,13 +113,13 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                     Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)))
                 }
                 None => {
-                    let mut hparams = Model::<M>::saved_hparams(&checkpoint)?;
-                    (self.link)(
-                        &mut hparams,
-                        &mut self.data,
-                        invocation(self.command, &self.trainer),
-                    )?;
-                    Model::from_checkpoint(&hparams, checkpoint, config.new_store(0)?)
+                    self.hparams = Model::<M>::saved_hparams(&checkpoint)?;
+                    self.link_sections(true)?;
+                    Model::from_checkpoint(
+                        &self.hparams,
+                        checkpoint,
+                        self.trainer.config.new_store(0)?,
+                    )
                 }
             };
         }
@@ -133,12 +134,13 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 .as_ref()
                 .map_or(Ok(None), |source| Pretrained::open(source)?.hparams_of(M::name()))
         };
-        if let Some(mut hparams) = config.instances()?.from_first(recorded)? {
-            json::merge(&mut hparams, &self.given_hparams);
-            self.hparams = json::from_value(&hparams)?;
+        let mut recorded = config.instances()?.from_first(recorded)?;
+        if let Some(hparams) = &mut recorded {
+            json::merge(hparams, &self.given_hparams);
+            self.hparams = json::from_value(hparams)?;
         }
-        (self.link)(&mut self.hparams, &mut self.data, invocation(self.command, &self.trainer))?;
-        if config.weights.is_none()
+        self.link_sections(recorded.is_some())?;
+        if self.trainer.config.weights.is_none()
             && M::pretrained(&self.hparams)?.is_none_or(|weights| weights.has_fresh_layers())
         {
             console::warn(
@@ -157,23 +159,23 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 json::to_yaml(&self.config()?)
             };
         };
-        let speed = console::rate(report.samples_per_s);
+        let (updates, speed) =
+            (counted(report.global_step, "update"), console::rate(report.samples_per_s));
         let mut lines = vec![report.metrics.to_string()];
         match self.command {
             Command::Fit if report.samples_per_s == 0. && report.global_step > 0 => {
-                lines.push(format!(
-                    "The run had already finished, after {} updates",
-                    report.global_step
-                ));
+                lines.push(format!("The run had already finished, after {updates}"));
             }
-            Command::Fit => lines.push(format!(
-                "{} updates in {} calls, {speed} samples/s",
-                report.global_step, report.calls
-            )),
+            Command::Fit => lines
+                .push(format!("{updates} in {}, {speed} samples/s", counted(report.calls, "call"))),
             Command::Predict => lines.push(format!("Predictions: {}", self.predictions.display())),
             _ => {}
         }
         lines.extend(report.log_dir.map(|dir| format!("Logs: {}", dir.display())));
         Ok(console::escape_controls(lines.join("\n").trim_start(), &['\n']))
     }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

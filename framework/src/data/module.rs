@@ -27,6 +27,13 @@ pub trait DataModule {
         false
     }
 
+    /// The keys of the command line's `data` section that may differ between machines, or when a run is
+    /// resumed, since they do not change what is learned. `dir`, `file`, `download`, `mirror`, `workers`
+    /// and `mode` always may.
+    fn local_keys(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// Writes into the run's folder what it takes to use the model later, such as a tokenizer.
     fn save_beside_run(&self, _dir: &std::path::Path) -> Result<()> {
         Ok(())

@@ -158,6 +158,8 @@ pub struct TrainerBuilder {
     /// The command line's `data` section, for the record.
     #[serde(skip)]
     pub(crate) data: Option<serde_json::Value>,
+    #[serde(skip)]
+    pub(crate) local_data_keys: &'static [&'static str],
 }
 
 impl Default for TrainerBuilder {
@@ -176,6 +178,7 @@ impl Default for TrainerBuilder {
             summary: None,
             optimizers: None,
             data: None,
+            local_data_keys: &[],
         }
     }
 }

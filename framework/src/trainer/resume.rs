@@ -14,8 +14,7 @@ use crate::optim::Optimizers;
 use crate::{Error, Result, json};
 
 /// Keys of the `data` section that say where data is and how it is loaded, but not what it is.
-pub(super) const LOCAL_DATA_KEYS: [&str; 8] =
-    ["dir", "prompt", "file", "captions", "download", "mirror", "workers", "mode"];
+const LOCAL_DATA_KEYS: [&str; 6] = ["dir", "file", "download", "mirror", "workers", "mode"];
 
 /// What makes a run the run that it is. Limits, threads, logging and the layout over replicas do
 /// not.
@@ -41,10 +40,6 @@ impl TrainerBuilder {
         if let Seed::Fixed(seed) = self.chosen_seed() {
             identity["trainer"] = json!({ "seed": seed });
         }
-        let mut data = self.data.clone().unwrap_or_default();
-        if let Some(data) = data.as_object_mut() {
-            data.retain(|key, _| !LOCAL_DATA_KEYS.contains(&key.as_str()));
-        }
         let has_rules =
             self.rename_weights.len() + self.fresh_layers.len() + self.unused_weights.len() > 0;
         let recipe = json!({
@@ -54,10 +49,21 @@ impl TrainerBuilder {
             "trainer": { "gradient_clip_val": self.trainer.gradient_clip_val, "precision": self.trainer.precision },
             "strategy": { "reduction": self.strategy.options().reduction },
             "weights": self.weights.as_ref().map(|path| path.to_string_lossy()),
-        "rules for the weights": has_rules.then_some((&self.rename_weights, &self.fresh_layers, &self.unused_weights)),
-            "data": data,
+            "rules for the weights": has_rules.then_some((&self.rename_weights, &self.fresh_layers, &self.unused_weights)),
+            "data": self.data_recipe(),
         });
         Ok(Description { identity, recipe })
+    }
+
+    /// The `data` section without its local keys.
+    pub(super) fn data_recipe(&self) -> Value {
+        let mut data = self.data.clone().unwrap_or_default();
+        if let Some(data) = data.as_object_mut() {
+            data.retain(|key, _| {
+                !LOCAL_DATA_KEYS.iter().chain(self.local_data_keys).any(|local| local == key)
+            });
+        }
+        data
     }
 
     /// Everywhere that runs under this root keep checkpoints.

@@ -11,7 +11,6 @@ use super::exchange::require_same;
 use super::fit::Fit;
 use super::folder::RunFolder;
 use super::plan::{Plan, is_checkpoint};
-use super::resume::LOCAL_DATA_KEYS;
 use super::run::{Activity, Run};
 use super::saving::{self, Saver};
 use super::session::{Replicas, Session};
@@ -131,9 +130,7 @@ impl Trainer {
             .root_dir("")
             .threads(1)
             .whole(&identity["model"], Some(optimizers))?;
-        if let Some(data) = common.get_mut("data").and_then(Value::as_object_mut) {
-            data.retain(|key, _| !LOCAL_DATA_KEYS.contains(&key.as_str()));
-        }
+        common["data"] = self.config.data_recipe();
         common["training data"] = identity["data"].clone();
         common["validation samples"] = val_loaders.iter().map(Loader::samples).collect();
         Ok(common)
