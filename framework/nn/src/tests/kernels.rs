@@ -11,6 +11,46 @@ use crate::kernels::simd::Isa;
 use crate::parallel::{self, ThreadPool};
 use crate::{Rng, context, ops};
 
+/// `start` picks zero, a bias or the output.
+fn check_product(
+    seed: u64,
+    (m, k, n): (usize, usize, usize),
+    (flip_a, flip_b): (bool, bool),
+    start: usize,
+    threads: usize,
+) {
+    let mut rng = Rng::new(seed);
+    let [a, b, bias, before] = [m * k, k * n, n, m * (n + 3)]
+        .map(|len| rng.randn(len, &Device::Cpu).unwrap().to_vec1::<f32>().unwrap());
+    let mut expected: Vec<f64> = before.iter().map(|&value| value.into()).collect();
+    for (i, j) in (0..m).flat_map(|i| (0..n).map(move |j| (i, j))) {
+        let term = |p: usize| {
+            f64::from(a[if flip_a { p * m + i } else { i * k + p }])
+                * f64::from(b[if flip_b { j * k + p } else { p * n + j }])
+        };
+        expected[i * (n + 3) + j] = f64::from([0., bias[j], before[i * (n + 3) + j]][start])
+            + (0..k).map(term).sum::<f64>();
+    }
+    let view = |data, rows, cols, flip| {
+        if flip { Matrix::dense(data, cols, rows).t() } else { Matrix::dense(data, rows, cols) }
+    };
+    for isa in Isa::available() {
+        let (mut out, start) =
+            (before.clone(), [Start::Zero, Start::Bias(&bias), Start::Output][start]);
+        context::with_isa(isa, || {
+            parallel::with_threads(threads, || {
+                gemm(view(&a, m, k, flip_a), view(&b, k, n, flip_b), (&mut out, n + 3), start)
+            })
+        });
+        assert_close(
+            &format!("{isa:?}"),
+            &out.into_iter().map(f64::from).collect::<Vec<_>>(),
+            &expected,
+            1e-5,
+        );
+    }
+}
+
 proptest! {
     #![proptest_config(cases(60))]
 
@@ -23,19 +63,19 @@ proptest! {
         start in 0..3usize,
         threads in 1..5usize,
     ) {
-        let mut rng = Rng::new(seed);
-        let [a, b, bias, before] = [m * k, k * n, n, m * (n + 3)].map(|len| rng.randn(len, &Device::Cpu).unwrap().to_vec1::<f32>().unwrap());
-        let mut expected: Vec<f64> = before.iter().map(|&value| value.into()).collect();
-        for (i, j) in (0..m).flat_map(|i| (0..n).map(move |j| (i, j))) {
-            let term = |p: usize| f64::from(a[if flip_a { p * m + i } else { i * k + p }]) * f64::from(b[if flip_b { j * k + p } else { p * n + j }]);
-            expected[i * (n + 3) + j] = f64::from([0., bias[j], before[i * (n + 3) + j]][start]) + (0..k).map(term).sum::<f64>();
-        }
-        let view = |data, rows, cols, flip| if flip { Matrix::dense(data, cols, rows).t() } else { Matrix::dense(data, rows, cols) };
-        for isa in Isa::available() {
-            let (mut out, start) = (before.clone(), [Start::Zero, Start::Bias(&bias), Start::Output][start]);
-            context::with_isa(isa, || parallel::with_threads(threads, || gemm(view(&a, m, k, flip_a), view(&b, k, n, flip_b), (&mut out, n + 3), start)));
-            assert_close(&format!("{isa:?}"), &out.into_iter().map(f64::from).collect::<Vec<_>>(), &expected, 1e-5);
-        }
+        check_product(seed, (m, k, n), (flip_a, flip_b), start, threads);
+    }
+}
+
+#[test]
+fn a_small_batch_times_a_large_weight_equals_its_definition() {
+    for (sizes, start, threads) in [
+        ((16, 256, 2061), 1, 2),
+        ((48, 259, 101), 0, 3),
+        ((32, 400, 64), 1, 1),
+        ((16, 256, 40), 2, 2),
+    ] {
+        check_product(0, sizes, (false, true), start, threads);
     }
 }
 

@@ -17,6 +17,7 @@ pub(super) const PACKED_B_BYTES: usize = 192 << 10;
 const KEPT_B_BYTES: usize = 320 << 10;
 pub(super) const PACKED_A_ROWS: usize = 8 * TILE_ROWS;
 const L1_BYTES: usize = 32 << 10;
+const B_ROWS_AHEAD: usize = 8;
 
 /// The top left of an output matrix that tasks share.
 #[derive(Clone, Copy)]
@@ -99,8 +100,13 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
     let max_cols = n.div_ceil(column_blocks).next_multiple_of(width);
     let spreads_past_l1 = |stride: usize| stride * max_depth * size_of::<T>() > L1_BYTES;
     let b_in_place = b.rows().stride().filter(|&stride| {
-        let is_whole_vectors = b.cols().stride() == Some(1) && n % Vector::<T, S>::LANES == 0;
-        is_whole_vectors && (m <= TILE_ROWS || stride <= 2 * width || !spreads_past_l1(stride))
+        let lanes = Vector::<T, S>::LANES;
+        let is_whole_vectors = b.cols().stride() == Some(1) && n % lanes == 0;
+        // The allocator does not align, and a vector that straddles two lines of L2 is slow to read.
+        let is_aligned =
+            stride % lanes == 0 && b.data().as_ptr().addr().is_multiple_of(lanes * size_of::<T>());
+        let is_quick = stride <= 2 * width && (is_aligned || m <= PACKED_A_ROWS);
+        is_whole_vectors && (m <= TILE_ROWS || is_quick || !spreads_past_l1(stride))
     });
     let packs_a =
         n > width && a.rows().stride() == Some(1) && a.cols().stride().is_some_and(spreads_past_l1);
@@ -253,6 +259,10 @@ unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize, const 
                 for v in 0..VECTORS {
                     sums[i][v] = a.mul_add(b[v], sums[i][v]);
                 }
+            }
+            // Only the widest tile reads its panel faster than the processor fetches ahead.
+            if VECTORS == 4 {
+                prefetch(b_row.wrapping_add(B_ROWS_AHEAD * VECTORS * lanes), VECTORS * lanes);
             }
             b_row = b_row.wrapping_add(panel.row_step);
         }};

@@ -11,7 +11,8 @@ mod pack;
 
 use std::ops::Range;
 
-use super::simd::{Real, simd};
+use super::simd::{MAX_LANES, Real, simd};
+use super::transpose::transpose;
 use super::{elementwise, unfilled};
 use crate::block::survey;
 use crate::context::BACKEND;
@@ -22,6 +23,9 @@ pub(crate) use matrix::{Grid, Matrix};
 
 /// Multiply-adds that take as long as one elementwise operation.
 pub(crate) const FMAS_PER_OPERATION: usize = 8;
+
+/// A transposed product is made this many columns at a time, to keep its buffer small.
+const TRANSPOSED_COLS: usize = 2048;
 
 /// What the product is added to.
 #[derive(Clone, Copy)]
@@ -85,6 +89,8 @@ pub(crate) fn gemm<T: Real>(
         });
     } else if let Some(Precision { rounding, .. }) = partials {
         sum_in_half(a, b, (out, stride), start, rounding);
+    } else if is_quicker_transposed(a, b, start, scratch) {
+        multiply_transposed(a, b, (out, stride), start);
     } else if tasks > 1
         && k >= tasks * m.max(n).max(128)
         && 2 * tasks * m * n * size_of::<T>() <= scratch
@@ -92,6 +98,53 @@ pub(crate) fn gemm<T: Real>(
         split_depth(a, b, (out, stride), start, tasks);
     } else {
         split_output(a, b, Target { first: out.as_mut_ptr(), stride }, start, (tasks, scratch));
+    }
+}
+
+/// Whether `b` is column-major, and so much larger than `a` that packing it would take a good part
+/// of the time: a linear layer's weight beside a small batch. The rows of `a` must fill whole vectors.
+fn is_quicker_transposed<T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    start: Start<T>,
+    scratch: usize,
+) -> bool {
+    let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
+    b.rows().stride() == Some(1)
+        && b.cols().stride().is_some_and(|stride| stride > 1)
+        && a.cols().stride() == Some(1)
+        && a.rows().stride().is_some()
+        && m.is_multiple_of(MAX_LANES)
+        && m <= 64
+        && n >= 2 * m
+        && k >= 256
+        && !matches!(start, Start::Output)
+        && 2 * m * n.min(TRANSPOSED_COLS) * size_of::<T>() <= scratch
+}
+
+/// Computes bᵀ · aᵀ, which reads `b` in place, and transposes that into `out`.
+fn multiply_transposed<T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    (out, stride): (&mut [T], usize),
+    start: Start<T>,
+) {
+    let (m, n) = (a.rows().len(), b.cols().len());
+    for cols in ranges(n, n.div_ceil(TRANSPOSED_COLS), MAX_LANES) {
+        let transposed = product(b.col_range(cols.clone()).t(), a.t(), Start::Zero);
+        let run = m.div_ceil(parallel::task_count(transposed.len())).next_multiple_of(MAX_LANES);
+        parallel::for_each(
+            out.chunks_mut(run * stride).zip((0..m).step_by(run)),
+            |(out, first)| {
+                let (out, rows) = (&mut out[cols.start..], first..m.min(first + run));
+                transpose((&transposed[rows.start..], m), (out, stride), cols.len(), rows.len());
+                if let Start::Bias(bias) = start {
+                    for row in out.chunks_mut(stride).take(rows.len()) {
+                        elementwise::add_serial(&mut row[..cols.len()], &bias[cols.clone()]);
+                    }
+                }
+            },
+        );
     }
 }
 
