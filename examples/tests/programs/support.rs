@@ -232,10 +232,12 @@ pub fn serve(answer: impl Fn(&str, &str) -> (String, Vec<u8>) + Send + 'static) 
                 .collect();
             let (status, body) =
                 answer(request[0].split(' ').nth(1).unwrap(), &request[1..].join("\n"));
-            let head = format!(
-                "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                body.len()
-            );
+            let length = if status.contains("Content-Length") {
+                String::new()
+            } else {
+                format!("Content-Length: {}\r\n", body.len())
+            };
+            let head = format!("HTTP/1.1 {status}\r\n{length}Connection: close\r\n\r\n");
             // A client may hang up early: ureq does once it has read where a redirect leads.
             let _ = stream.write_all(&[head.as_bytes(), &body].concat());
         }

@@ -61,6 +61,24 @@ fn clip_reports_and_resumes() {
 }
 
 #[test]
+fn checkpoints_that_a_program_configures_can_be_turned_off() {
+    let (folder, off) = (
+        Folder::new(),
+        format!(
+            "{SMALL_CLIP} --data.sample --trainer.max_steps=1 --trainer.limit_val_batches=0 --trainer.enable_checkpointing=false"
+        ),
+    );
+    folder.run_program(CLIP, &off, 0, &["steps 1"]);
+    assert!(folder.checkpoints().is_empty());
+    folder.run_program(
+        CLIP,
+        &format!("{off} --checkpoint.every_n_steps=5"),
+        2,
+        &["enable_checkpointing is off"],
+    );
+}
+
+#[test]
 fn generated_data_is_never_checkpointed() {
     for place in ["host", "device"] {
         let folder = Folder::new();

@@ -24,6 +24,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tree::{Assignment, Tree};
 
+use crate::callbacks::ModelCheckpoint;
 use crate::data::DataModule;
 use crate::optim::{OptimizerConfig, Optimizers};
 use crate::{LightningModule, Result, TrainerBuilder, console, json};
@@ -155,6 +156,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
             .filter(|assignment| section_of(assignment) == 0)
             .map(|assignment| assignment.path[1..].to_vec())
             .collect();
+        let is_checkpoint_given = given.iter().any(|assignment| assignment.path[0] == "checkpoint");
         let assignments = [base, given].concat();
         let mut sections: [Vec<Assignment>; 5] = Default::default();
         assignments
@@ -187,6 +189,10 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         let mut config = resolve(None, &defaults, &for_trainer, &all)?;
         (config.optimizers, config.data) = (Some(optimizers), Some(json::to_value(&data)?));
         config.local_data_keys = data.local_keys();
+        // Turning checkpoints off contradicts only the user's own settings for them, not the program's.
+        if !config.trainer.enable_checkpointing && !is_checkpoint_given {
+            config.checkpoint = ModelCheckpoint::new();
+        }
 
         let mut given_hparams = json::to_value(&hparams)?;
         json::retain_paths(

@@ -3,10 +3,12 @@
 //! `hf-hub` lays out the cache. The transfer is ours, since that crate's blocking client trusts
 //! only its built-in certificates, which shuts out mirrors and company proxies, and never times out.
 
-use std::path::PathBuf;
+use std::io::Seek;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hf_hub::{Cache, CacheRepo, Repo, RepoType};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ureq::http::Response;
 use ureq::{Body, RequestBuilder};
 
@@ -14,6 +16,8 @@ use crate::{Error, Result, console, files, http};
 
 /// A transfer slower than this counts as stalled.
 const LEAST_BYTES_PER_SECOND: u64 = 50_000;
+/// How often a transfer that breaks off is continued.
+const MOST_BREAKS: usize = 5;
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
@@ -103,22 +107,19 @@ impl Repository {
 
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = endpoint.trim_end_matches('/');
-        let url = format!(
-            "{endpoint}/{}/resolve/{}/{name}",
-            self.id,
-            pinned.as_ref().unwrap_or(&self.revision)
-        );
+        let url = |revision: &str| format!("{endpoint}/{}/resolve/{revision}/{name}", self.id);
         let unreachable = |error| {
             self.failure(name, format!("{endpoint} cannot be reached ({error}); check the network, or give a folder instead"))
         };
-        let answer = ask(endpoint, &url).map_err(unreachable)?;
+        let answer =
+            ask(endpoint, &url(pinned.as_ref().unwrap_or(&self.revision))).map_err(unreachable)?;
         let commit = pinned.or_else(|| as_commit(header(&answer, "x-repo-commit")?));
         match (answer.status().as_u16(), commit) {
             (200..=399, Some(commit)) => {
                 let path = cache.pointer_path(&commit).join(name);
                 let size = header(&answer, "x-linked-size").or(header(&answer, "content-length")).and_then(|size| size.parse().ok());
                 console::info(format_args!("Downloading {name} of {}", self.id));
-                download(&url, size, &path).map_err(|error| self.failure(name, error))?;
+                download(&url(&commit), size, &path).map_err(|error| self.failure(name, error))?;
                 cache.create_ref(&commit).map_err(Error::io("write", &folder))?;
                 Ok(Some(path))
             }
@@ -156,25 +157,35 @@ fn ask(endpoint: &str, url: &str) -> Result<Response<Body>, ureq::Error> {
     Err(ureq::Error::TooManyRedirects)
 }
 
-fn download(url: &str, size: Option<u64>, path: &std::path::Path) -> Result<()> {
+/// `url` names a commit, so every request gets a part of the same file.
+fn download(url: &str, size: Option<u64>, path: &Path) -> Result<()> {
     let time = patience()
         + Duration::from_secs(size.unwrap_or(1 << 30).min(1 << 40) / LEAST_BYTES_PER_SECOND);
-    let request = with_token(http::agent(patience()).get(url));
-    let body = request
-        .config()
-        .timeout_recv_body(Some(time))
-        .build()
-        .call()
-        .map_err(Error::other)?
-        .into_body();
+    let request = || {
+        with_token(http::agent(patience()).get(url)).config().timeout_recv_body(Some(time)).build()
+    };
+    let rest_from = |first: u64| {
+        let answer = request().header("range", format!("bytes={first}-")).call().ok()?;
+        header(&answer, "content-range")?
+            .starts_with(&format!("bytes {first}-"))
+            .then(|| answer.into_body())
+    };
+    let mut body = request().call().map_err(Error::other)?.into_body();
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")
+        .map_err(Error::other)?;
     let bar = body
         .content_length()
-        .map_or_else(indicatif::ProgressBar::no_length, indicatif::ProgressBar::new);
-    let style = indicatif::ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")
-        .map_err(Error::other)?;
-    let mut reader = bar
+        .map_or_else(ProgressBar::no_length, ProgressBar::new)
         .with_style(style)
-        .with_finish(indicatif::ProgressFinish::AndClear)
-        .wrap_read(body.into_reader());
-    files::write_atomically(path, |file| std::io::copy(&mut reader, file).map(drop))
+        .with_finish(ProgressFinish::AndClear);
+    files::write_atomically(path, |file| {
+        let mut breaks = 0;
+        while let Err(error) = std::io::copy(&mut bar.wrap_read(body.into_reader()), file) {
+            let written = file.stream_position()?;
+            breaks += 1;
+            body = (breaks <= MOST_BREAKS).then(|| rest_from(written)).flatten().ok_or(error)?;
+            bar.set_position(written);
+        }
+        Ok(())
+    })
 }
