@@ -6,7 +6,7 @@ use crate::parallel;
 
 /// `to += from`, on this thread.
 pub(crate) fn add_serial<T: Real>(to: &mut [T], from: &[T]) {
-    simd!(T, |s| spans!(s, T, to.len(), |at| at.add_to(to, at.load(from))));
+    simd!(T, |s| spans!(s, T, to.len(), |at| at.store(to, at.stream(to) + at.stream(from))));
 }
 
 /// `to += from`.
@@ -58,7 +58,7 @@ pub(crate) fn sum_of<T: Real>(a: &[T], b: &[T]) -> Vec<T> {
     parallel::for_each(
         sum.chunks_mut(chunk).zip(a.chunks(chunk).zip(b.chunks(chunk))),
         |(sum, (a, b))| {
-            simd!(T, |s| spans!(s, T, a.len(), |at| at.store(sum, at.load(a) + at.load(b))));
+            simd!(T, |s| spans!(s, T, a.len(), |at| at.store(sum, at.stream(a) + at.stream(b))));
         },
     );
     sum

@@ -59,7 +59,7 @@ impl Function {
         let (mut y, chunk) = (unfilled(x.len()), self.task_len(x.len()));
         parallel::for_each(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
             simd!(T, |s| specialised!(self, |f| {
-                spans!(s, T, x.len(), |at| at.store(y, f.value_and_slope(at.load(x)).0));
+                spans!(s, T, x.len(), |at| at.store(y, f.value_and_slope(at.stream(x)).0));
             }));
         });
         y
@@ -71,7 +71,7 @@ impl Function {
         parallel::for_each(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
             simd!(T, |s| specialised!(self, |f| {
                 spans!(s, T, x.len(), |at| at
-                    .store(dy, at.load(dy) * f.value_and_slope(at.load(x)).1));
+                    .store(dy, at.stream(dy) * f.value_and_slope(at.stream(x)).1));
             }));
         });
     }

@@ -369,6 +369,19 @@ impl<T: Real, S: Simd> Span<T, S> {
         }
     }
 
+    /// [`Self::load`] in one pass over a long slice. The processor's own prefetching stops at each page.
+    #[inline(always)]
+    pub fn stream(self, from: &[T]) -> Vector<T, S> {
+        const BYTES_AHEAD: usize = 2048;
+        if let Some(ahead) = from
+            .get(self.start + BYTES_AHEAD / size_of::<T>())
+            .filter(|_| Vector::<T, S>::LANES > 1)
+        {
+            super::buffer::prefetch(ahead, 1);
+        }
+        self.load(from)
+    }
+
     #[inline(always)]
     pub fn store(self, to: &mut [T], value: Vector<T, S>) {
         let to = &mut to[self.start..self.start + self.len];

@@ -23,9 +23,9 @@ fn flushed<S: Simd>(state: Vector<f32, S>) -> Vector<f32, S> {
 /// `values = (values + Σ others) * scale`, summed in the order given.
 pub fn sum_and_scale(values: &mut [f32], others: &[&[f32]], scale: f64) {
     simd!(|s| spans!(s, f32, values.len(), |at| {
-        let mut sum = at.load(values);
+        let mut sum = at.stream(values);
         for other in others {
-            sum = sum + at.load(other);
+            sum = sum + at.stream(other);
         }
         at.store(values, sum * scale);
     }));
@@ -33,23 +33,30 @@ pub fn sum_and_scale(values: &mut [f32], others: &[&[f32]], scale: f64) {
 
 /// `values += factor * other`.
 pub fn add_scaled(values: &mut [f32], other: &[f32], factor: f64) {
-    simd!(|s| spans!(s, f32, values.len(), |at| at.add_to(values, at.load(other) * factor)));
+    simd!(|s| spans!(s, f32, values.len(), |at| at.add_to(values, at.stream(other) * factor)));
 }
 
 /// Σ values².
 pub fn sum_of_squares(values: &[f32]) -> f64 {
-    let run_sum = |run: &[f32]| {
+    const RUN: usize = 512;
+    let run_sum = |first: usize, run: &[f32]| {
         simd!(|s| {
             let mut sum = Vector::zero(s);
-            spans!(s, f32, run.len(), |at| sum = at.load(run).mul_add(at.load(run), sum));
+            spans!(s, f32, run.len(), |at| {
+                let value = at.shift(first).stream(values);
+                sum = value.mul_add(value, sum);
+            });
             f64::from(sum.sum())
         })
     };
     // Squares that overflow f32 are rare enough to sum again slowly.
     let exactly = |run: &[f32]| run.iter().map(|&value| f64::from(value).powi(2)).sum();
-    values
-        .chunks(512)
-        .map(|run| Some(run_sum(run)).filter(|sum| sum.is_finite()).unwrap_or_else(|| exactly(run)))
+    (0..)
+        .step_by(RUN)
+        .zip(values.chunks(RUN))
+        .map(|(first, run)| {
+            Some(run_sum(first, run)).filter(|sum| sum.is_finite()).unwrap_or_else(|| exactly(run))
+        })
         .sum()
 }
 
@@ -72,11 +79,11 @@ impl SgdRule {
     /// Updates the weights, and the velocity if there is one.
     pub fn apply(self, weights: &mut [f32], gradient: &[f32], mut velocity: Option<&mut [f32]>) {
         simd!(|s| spans!(s, f32, weights.len(), |at| {
-            let weight = at.load(weights);
-            let mut step = at.load(gradient) + weight * self.weight_decay;
+            let weight = at.stream(weights);
+            let mut step = at.stream(gradient) + weight * self.weight_decay;
             if let Some(velocity) = &mut velocity {
                 let next =
-                    flushed(at.load(velocity) * self.momentum + step * (1. - self.dampening));
+                    flushed(at.stream(velocity) * self.momentum + step * (1. - self.dampening));
                 at.store(velocity, next);
                 step = if self.nesterov { step + next * self.momentum } else { next };
             }
@@ -112,9 +119,9 @@ impl AdamRule {
         simd!(|s| {
             let rule = self.splat(s);
             spans!(s, f32, weights.len(), |at| {
-                let weight = at.load(weights);
+                let weight = at.stream(weights);
                 let [step, m, v] =
-                    rule.step([weight, at.load(gradient), at.load(first), at.load(second)]);
+                    rule.step([weight, at.stream(gradient), at.stream(first), at.stream(second)]);
                 at.store(first, m);
                 at.store(second, v);
                 at.store(weights, step.mul_add(step.of(-lr), weight));
@@ -133,10 +140,10 @@ impl AdamRule {
             let rule = self.splat(s);
             spans!(s, f32, weights.len(), |at| {
                 let [step, m, v] = rule.step([
-                    at.load(weights),
-                    at.load(gradient),
-                    at.load(first),
-                    at.load(second),
+                    at.stream(weights),
+                    at.stream(gradient),
+                    at.stream(first),
+                    at.stream(second),
                 ]);
                 at.store(first, m);
                 at.store(second, v);
@@ -206,21 +213,22 @@ impl RmsPropRule {
         [mut mean, mut velocity]: [Option<&mut [f32]>; 2],
     ) {
         simd!(|s| spans!(s, f32, weights.len(), |at| {
-            let weight = at.load(weights);
-            let gradient = at.load(gradient) + weight * self.weight_decay;
+            let weight = at.stream(weights);
+            let gradient = at.stream(gradient) + weight * self.weight_decay;
             let mut spread = flushed(
-                at.load(mean_square) * self.alpha + gradient * gradient * (1. - self.alpha),
+                at.stream(mean_square) * self.alpha + gradient * gradient * (1. - self.alpha),
             );
             at.store(mean_square, spread);
             if let Some(mean) = &mut mean {
-                let next = flushed(at.load(mean) + (gradient - at.load(mean)) * (1. - self.alpha));
+                let next =
+                    flushed(at.stream(mean) + (gradient - at.stream(mean)) * (1. - self.alpha));
                 at.store(mean, next);
                 // Rounding can take a steady gradient's variance below zero.
                 spread = (spread - next * next).where_positive(spread - next * next);
             }
             let mut step = gradient / (spread.sqrt() + self.eps);
             if let Some(velocity) = &mut velocity {
-                step = flushed(at.load(velocity) * self.momentum + step);
+                step = flushed(at.stream(velocity) * self.momentum + step);
                 at.store(velocity, step);
             }
             at.store(weights, weight - step * self.lr);
