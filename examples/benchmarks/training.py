@@ -42,6 +42,14 @@ def pytorch(workload: str, seconds: float, peer: str, *flags: str) -> Result:
     return Result(json.loads(output.splitlines()[-1])["samples_per_s"], peak)
 
 
+def printed_rate(*command: object) -> Result:
+    """Runs a program that prints nothing but its rate."""
+    output, peak = run(command)
+    return Result(float(output), peak)
+
+
+ORDINARY_MODELS = ["unet", "vae", "gpt", "gpt-ops", "lstm", "gru"]
+
 OTHER_SIZES = [
     ("cnn", 37, {"channels": 19}),
     ("cnn", 128, {"channels": 64}),
@@ -63,11 +71,7 @@ class Benchmarks:
         return partial(ours, self.programs, workload, self.seconds, *flags)
 
     def loop(self, *words: object) -> Callable[[], Result]:
-        def measure() -> Result:
-            output, peak = run([self.loops, *words])
-            return Result(float(output), peak)
-
-        return measure
+        return partial(printed_rate, self.loops, *words)
 
     def against_pytorch(
         self, title: str, workload: str, others: dict[str, Callable[[], Result]], *flags: str, peak: float | None = None
@@ -96,6 +100,13 @@ class Benchmarks:
             self.against_pytorch(
                 f"`{name}`, batch {work.batch}", name, contenders, peak=gflops * 1e9 / work.flops_per_sample()
             )
+
+    def ordinary(self) -> None:
+        program = build_bench("ordinary")
+        for name in ORDINARY_MODELS:
+            peer = partial(printed_rate, sys.executable, HERE / "ordinary_peer.py", name, self.seconds)
+            own = partial(printed_rate, program, name, self.seconds)
+            self.against_first(f"`{name}`", {"PyTorch, eager": peer, "candle-lightning": own})
 
     def sizes(self) -> None:
         for name, batch, sizes in OTHER_SIZES:
@@ -146,7 +157,7 @@ class Benchmarks:
 
 
 def main() -> None:
-    sections = ["workloads", "sizes", "large", "replicas", "overhead"]
+    sections = ["workloads", "ordinary", "sizes", "large", "replicas", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--seconds", type=float, default=6)

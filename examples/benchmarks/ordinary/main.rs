@@ -1,0 +1,61 @@
+//! Trains one of the models that are written the ordinary Candle way, and prints its samples/s.
+
+#[rustfmt::skip]
+mod models;
+
+use std::time::Duration;
+
+use candle_lightning::prelude::*;
+use clap::Parser;
+
+#[derive(Parser)]
+struct Arguments {
+    /// `unet`, `vae`, `gpt`, `gpt-ops`, `lstm` or `gru`.
+    #[arg(default_value = "vae")]
+    model: String,
+    #[arg(default_value_t = 2.)]
+    seconds: f64,
+    /// Prints where the time goes.
+    #[arg(long)]
+    profile: bool,
+    /// `cargo bench` passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+struct Ordinary(models::Loss);
+
+impl LightningModule for Ordinary {
+    type Config = String;
+    type Batch = (Tensor, Tensor);
+
+    fn new(name: &String, vb: VarBuilder) -> Result<Self> {
+        Ok(Self(models::build(name, vb)?))
+    }
+
+    fn training_step(&self, (x, y): &Self::Batch, step: &mut Step) -> Result<Tensor> {
+        let loss = self.0(x, y)?;
+        step.log("train_loss", &loss)?;
+        Ok(loss)
+    }
+
+    fn configure_optimizers(_: &String) -> Optimizers {
+        Adam::new(1e-3).into()
+    }
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let root = tempfile::tempdir().map_err(Error::other)?;
+    let trainer = Trainer::builder()
+        .root_dir(root.path())
+        .max_time(Duration::from_secs_f64(arguments.seconds))
+        .enable_checkpointing(false)
+        .enable_model_summary(false)
+        .profiler(arguments.profile)
+        .build()?;
+    let batches = DataLoader::repeating(models::batch(&arguments.model)?, 1_000_000);
+    let fitted = trainer.fit::<Ordinary>(&arguments.model, &batches)?;
+    println!("{}", fitted.report.samples_per_s);
+    Ok(())
+}
