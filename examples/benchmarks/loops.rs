@@ -132,7 +132,7 @@ fn bare(batch: usize, seconds: f64) -> Result<f64> {
             AdamRule { betas, corrections, eps: 1e-8, coupled_decay: 0., decoupled_decay: 0. };
         Ok(nn::with_slices_mut(&weights, |weights| {
             let tensors = weights.into_iter().zip(gradients.iter_mut().flatten()).zip(&mut moments);
-            parallel::for_each(tensors, |((weights, gradient), [first, second])| {
+            parallel::for_each_part(tensors, |((weights, gradient), [first, second])| {
                 adam.apply(1e-2, weights, gradient, [first, second])
             });
         })?)

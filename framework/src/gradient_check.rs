@@ -5,83 +5,106 @@ use candle_core::{DType, Device, Tensor};
 use crate::data::Batch;
 use crate::error::catch;
 use crate::json::abridged;
+use crate::nn::autograd::{self, Diagnosis};
+use crate::nn::context::{self, Checks};
 use crate::nn::parallel::{ThreadPool, threads};
-use crate::nn::{ParamStore, Parameter, Rng, context};
+use crate::nn::{ParamStore, Parameter, Rng};
 use crate::optim::Optimizers;
 use crate::optim::updater::Updater;
 use crate::step::Place;
-use crate::{Error, LightningModule, Model, Result, Step, metrics};
+use crate::{Error, LightningModule, Model, Result, Step, console, metrics};
 
 /// Compares the gradients of `training_step` on `batch` with finite differences, and returns an
 /// error that names the parameters for which they disagree.
 ///
-/// It builds a model of its own, in f64 if the module and the batch allow that, and otherwise in
-/// f32, where only errors above 5% show. It takes two or more forward passes for each parameter
-/// tensor. A gradient that is cut on purpose, with `detach`, is reported too.
+/// It builds a model of its own, in f64 if the module and the batch allow that. Where the model
+/// computes in f32, only errors above 5% show. It takes two or more forward passes for each parameter
+/// tensor. A `detach` or `no_grad` that cuts a part of a gradient is taken to be meant, and only noted.
 pub fn check_gradients<M: LightningModule>(config: &M::Config, batch: M::Batch) -> Result<()> {
     let pool = ThreadPool::new(threads()).map_err(Error::other)?;
-    pool.enter(|| check::<M>(config, &M::configure_optimizers(config), batch))
+    let optimizers = M::configure_optimizers(config);
+    let verdict = pool.enter(|| check::<M>(config, &optimizers, batch, Checks::Values))?;
+    if verdict != AGREED {
+        console::info(verdict);
+    }
+    Ok(())
 }
+
+const AGREED: &str = "The gradients agree with finite differences.";
 
 /// How finely a precision can tell.
 struct Precision {
-    dtype: DType,
     /// Tried in turn: a long step may cross a kink, and a short one drowns in rounding.
     steps: [f64; 4],
     tolerance: f64,
     rounding: f64,
 }
 
-const DOUBLE: Precision = Precision {
-    dtype: DType::F64,
-    steps: [1e-5, 1e-6, 1e-7, 1e-8],
-    tolerance: 1e-4,
-    rounding: 1e-14,
-};
-const SINGLE: Precision = Precision {
-    dtype: DType::F32,
-    steps: [1e-2, 3e-3, 1e-3, 3e-4],
-    tolerance: 5e-2,
-    rounding: 2e-7,
-};
+const DOUBLE: Precision =
+    Precision { steps: [1e-5, 1e-6, 1e-7, 1e-8], tolerance: 1e-4, rounding: 1e-14 };
+const SINGLE: Precision =
+    Precision { steps: [1e-2, 3e-3, 1e-3, 3e-4], tolerance: 5e-2, rounding: 2e-7 };
 
+/// What came of comparing.
+#[derive(Default)]
+struct Findings {
+    /// The parameters that disagree, each with both slopes.
+    disagreeing: Vec<String>,
+    /// Why that cannot be put down to a deliberate cut.
+    faults: Vec<String>,
+    /// A type in the model that is too coarse for finite differences.
+    too_coarse: Option<DType>,
+}
+
+/// Returns what to tell the user, if nothing is wrong.
 pub(crate) fn check<M: LightningModule>(
     config: &M::Config,
     optimizers: &Optimizers,
     mut batch: M::Batch,
-) -> Result<()> {
+    checks: Checks,
+) -> Result<String> {
     let originals: Vec<Tensor> =
         batch.tensors_mut().into_iter().map(|tensor| tensor.clone()).collect();
     for tensor in batch.tensors_mut().into_iter().filter(|tensor| tensor.dtype() == DType::F32) {
         *tensor = tensor.to_dtype(DType::F64)?;
     }
-    let wrong =
-        catch(|| disagreements::<M>(config, optimizers, &batch, &DOUBLE)).or_else(|_| {
-            batch
-                .tensors_mut()
-                .into_iter()
-                .zip(originals)
-                .for_each(|(tensor, original)| *tensor = original);
-            catch(|| disagreements::<M>(config, optimizers, &batch, &SINGLE))
-        })?;
-    if wrong.is_empty() {
-        return Ok(());
+    let compare_in = |dtype, batch: &M::Batch| {
+        catch(|| context::step(true, || compare::<M>(config, optimizers, batch, dtype, checks)))
+    };
+    let findings = compare_in(DType::F64, &batch).or_else(|_| {
+        for (tensor, original) in batch.tensors_mut().into_iter().zip(originals) {
+            *tensor = original;
+        }
+        compare_in(DType::F32, &batch)
+    })?;
+    let count = findings.disagreeing.len();
+    let parameters = abridged(&findings.disagreeing, ", ");
+    if !findings.faults.is_empty() {
+        return Err(Error::Training(format!(
+            "the gradients of {count} parameters disagree with finite differences: {parameters}. {}",
+            findings.faults.join(". ")
+        )));
     }
-    Err(Error::Training(format!(
-        "the gradients of {} parameters disagree with finite differences: {}. Look between the last of them and the \
-         loss for a `detach`, a layer of candle-nn, or a Tensor method such as max_pool2d that nn::ops replaces",
-        wrong.len(),
-        abridged(&wrong, ", ")
-    )))
+    Ok(match findings.too_coarse {
+        Some(dtype) => {
+            format!("The model computes in {dtype:?}, which is too coarse to check its gradients.")
+        }
+        None if count == 0 => AGREED.to_owned(),
+        None => format!(
+            "A part of the gradient is cut for {count} parameters, as by `detach` or `no_grad`: {parameters}. \
+             The others agree with finite differences."
+        ),
+    })
 }
 
-fn disagreements<M: LightningModule>(
+fn compare<M: LightningModule>(
     config: &M::Config,
     optimizers: &Optimizers,
     batch: &M::Batch,
-    precision: &Precision,
-) -> Result<Vec<String>> {
-    let model = Model::<M>::build(config, ParamStore::new(0).with_dtype(precision.dtype))?;
+    dtype: DType,
+    checks: Checks,
+) -> Result<Findings> {
+    let model = Model::<M>::build(config, ParamStore::new(0).with_dtype(dtype))?;
     let (parameters, mut rng) = (model.store.parameters(), Rng::new(0));
     let mut noise = |like: &Tensor| rng.randn(like.shape(), &Device::Cpu)?.to_dtype(like.dtype());
     // Layers that start at zero would hide whatever is wrong behind them.
@@ -97,7 +120,7 @@ fn disagreements<M: LightningModule>(
         .map(|config| Updater::new(config, &parameters, Default::default()))
         .collect::<Result<Vec<_>>>()?;
 
-    let mut wrong = Vec::new();
+    let mut findings = Findings::default();
     for (optimizer_idx, updater) in updaters.iter().enumerate() {
         let loss = || {
             buffers.iter().try_for_each(|(initial, buffer)| buffer.set(initial))?;
@@ -105,7 +128,26 @@ fn disagreements<M: LightningModule>(
                 Step::new(Place { optimizer_idx, ..Place::default() }, batch.size(), true);
             context::with_rng(Rng::new(0), || model.training_step(batch, &mut step))
         };
-        let gradients = loss()?.backward()?;
+        // Not under `no_grad`, since the step may take gradients of its own.
+        let value = || metrics::scalar("the loss", &loss()?);
+        check_repeats(value()?, value()?)?;
+        let (gradients, diagnosis) = context::with_checks(checks, || -> Result<_> {
+            let loss = loss()?;
+            if checks == Checks::Values {
+                autograd::audit(&loss)?;
+            }
+            Ok((autograd::backward(&loss)?, autograd::diagnose(&loss)?))
+        })?;
+        let precision = match diagnosis.narrowest {
+            DType::F64 => &DOUBLE,
+            DType::F32 => &SINGLE,
+            coarse => {
+                findings.too_coarse = Some(coarse);
+                continue;
+            }
+        };
+        let agreed_so_far = findings.disagreeing.len();
+        let mut unreached = Vec::new();
         let trained = parameters
             .iter()
             .enumerate()
@@ -120,18 +162,55 @@ fn disagreements<M: LightningModule>(
             let (claimed, original) = (dot(&gradient, &direction)?, weights.detach().copy()?);
             let loss_at = |distance: f64| {
                 weights.set(&(&original + (&direction * distance)?)?)?;
-                metrics::scalar("the loss", &context::no_grad(loss)?)
+                value()
             };
             if let Some(measured) = precision.contradict(claimed, loss_at)? {
-                wrong.push(format!(
+                if gradients.get(weights).is_none() {
+                    unreached.push(parameter.name());
+                }
+                findings.disagreeing.push(format!(
                     "{} (slope {claimed:.3e}, measured {measured:.3e})",
                     parameter.name()
                 ));
             }
             weights.set(&original)?;
         }
+        if findings.disagreeing.len() > agreed_so_far {
+            findings.faults.extend(faults(&diagnosis, &unreached));
+        }
     }
-    Ok(wrong)
+    Ok(findings)
+}
+
+fn check_repeats(first: f64, second: f64) -> Result<()> {
+    if first == second || first.is_nan() {
+        return Ok(());
+    }
+    Err(Error::Training(format!(
+        "two runs of the step on one batch gave losses of {first} and {second}, so it draws unseeded random \
+         numbers or keeps state outside nn::buffer. Tensor::rand, randn and candle-nn's dropout cannot be seeded; \
+         use step.rng() and nn::Dropout"
+    )))
+}
+
+/// The causes of a disagreement that no one intends.
+fn faults(diagnosis: &Diagnosis, unreached: &[&str]) -> Vec<String> {
+    let mut faults = Vec::new();
+    if !unreached.is_empty() {
+        faults.push(format!(
+            "No gradient at all reaches {}; look for a `detach` or a layer of candle-nn, or freeze them",
+            abridged(unreached, ", ")
+        ));
+    }
+    if diagnosis.has_constant_attention {
+        faults.push(
+            "The attention weights have no gradient; nn replaces candle-nn's softmax_last_dim and rope".to_owned(),
+        );
+    }
+    for op in &diagnosis.wrong_ops {
+        faults.push(format!("The backward rule of {op} does not fit its forward pass"));
+    }
+    faults
 }
 
 impl Precision {

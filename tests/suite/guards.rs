@@ -1,8 +1,8 @@
 //! Traps in users' own models.
 
-use candle_lightning::check_gradients;
 use candle_lightning::nn::{RNN, ops};
 use candle_lightning::prelude::*;
+use candle_lightning::{candle, check_gradients};
 use candle_lightning_examples::models::{Arch, Classifier, Gan, GanHparams, Hparams};
 use candle_lightning_strategies::DataParallel;
 use serde::{Deserialize, Serialize};
@@ -14,8 +14,32 @@ enum Trap {
     None,
     /// Sound, but it cannot run in f64.
     CastsToF32,
+    /// Sound, and it runs in f64 but for one stretch.
+    PassesThroughF32,
+    Detaches,
     TensorMaxPool,
+    UnseededNoise,
+    WrongRule,
+    StockSoftmax,
     StockLayerNorm,
+}
+
+/// A square whose rule lacks a factor of 2.
+struct BadSquare;
+
+impl nn::autograd::Function for BadSquare {
+    fn forward(&self, inputs: &[Tensor]) -> candle::Result<Tensor> {
+        inputs[0].sqr()
+    }
+
+    fn backward(
+        &self,
+        inputs: &[Tensor],
+        _: &Tensor,
+        dy: &Tensor,
+    ) -> candle::Result<Vec<Option<Tensor>>> {
+        Ok(vec![Some((dy * &inputs[0])?)])
+    }
 }
 
 struct Trapped {
@@ -57,6 +81,18 @@ impl LightningModule for Trapped {
             ops::max_pool2d(&x, 2)?
         }
         .flatten_from(1)?;
+        let x = match self.trap {
+            Trap::PassesThroughF32 => x.to_dtype(DType::F32)?.tanh()?.to_dtype(x.dtype())?,
+            Trap::Detaches => (&x + (x.sin()? - &x)?.sqr()?.exp()?.detach())?,
+            Trap::UnseededNoise => (&x + x.randn_like(0., 0.1)?)?,
+            Trap::WrongRule => nn::autograd::apply(BadSquare, &[&x])?,
+            Trap::StockSoftmax => {
+                let tokens = x.reshape(((), 4, 2))?;
+                let scores = (tokens.matmul(&tokens.t()?)? * 20.)?;
+                candle_nn::ops::softmax_last_dim(&scores)?.matmul(&tokens)?.flatten_from(1)?
+            }
+            _ => x,
+        };
         let stock = candle_nn::LayerNorm::new(
             self.norm.weight().clone(),
             self.norm.bias().unwrap().clone(),
@@ -81,14 +117,21 @@ fn batch() -> (Tensor, Tensor) {
 
 #[test]
 fn check_gradients_names_what_a_trap_spoils() -> Result<()> {
-    check_gradients::<Trapped>(&Trap::None, batch())?;
-    check_gradients::<Trapped>(&Trap::CastsToF32, batch())?;
+    use Trap::*;
+    for sound in [None, CastsToF32, PassesThroughF32, Detaches, TensorMaxPool] {
+        check_gradients::<Trapped>(&sound, batch())?;
+    }
+    assert_fails(check_gradients::<Trapped>(&UnseededNoise, batch()), &["unseeded", "step.rng()"]);
     assert_fails(
-        check_gradients::<Trapped>(&Trap::TensorMaxPool, batch()),
-        &["2 parameters", "conv.weight", "conv.bias"],
+        check_gradients::<Trapped>(&WrongRule, batch()),
+        &["2 parameters", "conv.weight", "conv.bias", "BadSquare does not fit"],
     );
     assert_fails(
-        check_gradients::<Trapped>(&Trap::StockLayerNorm, batch()),
+        check_gradients::<Trapped>(&StockSoftmax, batch()),
+        &["conv.weight", "softmax_last_dim"],
+    );
+    assert_fails(
+        check_gradients::<Trapped>(&StockLayerNorm, batch()),
         &["conv.weight", "norm.weight", "norm.bias"],
     );
     Ok(())
@@ -109,7 +152,7 @@ fn fast_dev_run_checks_gradients_unless_told_not_to() -> Result<()> {
             .fast_dev_run(1)
             .check_gradients(check)
             .build()?
-            .fit::<Trapped>(&Trap::TensorMaxPool, &clothes(8, 4, 0.))
+            .fit::<Trapped>(&Trap::WrongRule, &clothes(8, 4, 0.))
     };
     assert_fails(fit(true), &["conv.weight", "trainer.check_gradients"]);
     fit(false).map(drop)
@@ -167,6 +210,53 @@ fn a_recurrence_of_ten_thousand_steps_fits_every_stack() -> Result<()> {
     Ok(())
 }
 
+/// What a test writes to standard error when it is run alone, with this `setting`.
+fn stderr_of(test: &str, setting: &str) -> String {
+    let mut itself = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = itself.arg(test).env("SETTING", setting).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+#[test]
+fn a_penalty_on_tensor_methods_from_candles_pass_gets_a_warning() -> Result<()> {
+    if let Ok(setting) = std::env::var("SETTING") {
+        let script = script().train(move |weight, _, _| {
+            let x = candle::Var::ones((1, 1), DType::F32, CPU)?;
+            let score = x.matmul(&weight.reshape((1, 1))?)?;
+            let slope = match setting.as_str() {
+                "candle" => score.backward()?.remove(&x).unwrap(),
+                _ => nn::autograd::Grad::of(&score).create_graph(true).wrt([&x])?[0].clone(),
+            };
+            Ok((slope - 1.)?.sqr()?.sum_all()?)
+        });
+        return script.fit(quiet(), &numbers(0..2, 1)).map(drop);
+    }
+    let warnings = |setting| {
+        stderr_of("a_penalty_on_tensor_methods", setting).matches("create_graph(true)").count()
+    };
+    assert_eq!(["candle", "ours"].map(warnings), [1, 0]);
+    Ok(())
+}
+
+#[test]
+fn the_profiler_names_faster_calls() -> Result<()> {
+    if std::env::var("SETTING").is_ok() {
+        let script = script().train(|weight, _, _| {
+            let x = weight.broadcast_as((2, 3, 4))?.contiguous()?.gelu_erf()?;
+            let weights = ops::softmax(&(x.matmul(&x.t()?)? / 2.)?, 2)?;
+            Ok(weights.matmul(&x)?.sum_all()?)
+        });
+        return script.fit(quiet().profiler(true), &numbers(0..2, 1)).map(drop);
+    }
+    let report = stderr_of("the_profiler_names_faster_calls", "on");
+    let row = |start: &str| report.lines().find(|line| line.starts_with(start)).expect(&report);
+    assert!(row("Tensor::gelu_erf").ends_with("ops::gelu_erf"));
+    assert!(row("attention from Tensor methods").ends_with("ops::Attention"));
+    assert_eq!(row("softmax").split_whitespace().nth(1), Some("1"));
+    Ok(())
+}
+
 /// The warning goes to standard error, so the test runs itself to read that.
 #[test]
 fn a_batch_norm_that_never_trains_and_a_dead_matrix_get_warnings() -> Result<()> {
@@ -187,20 +277,14 @@ fn a_batch_norm_that_never_trains_and_a_dead_matrix_get_warnings() -> Result<()>
             Sgd::new(0.1).into()
         }
     }
-    if let Ok(train) = std::env::var("TRAINING_MODE") {
+    if let Ok(train) = std::env::var("SETTING") {
         let data = DataLoader::repeating(Tensor::new(&[[0f32], [5.]], CPU)?, 1);
         return quiet().build()?.fit::<Normed>(&(train == "true"), &data).map(drop);
     }
     for train in [false, true] {
-        let mut itself = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = itself
-            .arg("a_batch_norm_that_never_trains")
-            .env("TRAINING_MODE", train.to_string())
-            .output()
-            .unwrap();
-        let warns = String::from_utf8_lossy(&output.stderr).contains("will never change: norm.");
-        assert!(String::from_utf8_lossy(&output.stderr).contains("so is their gradient: table."));
-        assert!(output.status.success() && warns != train, "{output:?}");
+        let warnings = stderr_of("a_batch_norm_that_never_trains", &train.to_string());
+        assert!(warnings.contains("so is their gradient: table."));
+        assert_eq!(warnings.contains("will never change: norm."), !train, "{warnings}");
     }
     Ok(())
 }

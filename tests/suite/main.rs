@@ -1,5 +1,6 @@
 //! Tests that cross crates. The programs' own are in `examples/tests`.
 
+mod autograd;
 mod callbacks;
 mod checkpoints;
 mod configuration;
@@ -23,6 +24,7 @@ mod precision;
 mod readers;
 mod resuming;
 mod support;
+mod tensor_methods;
 mod updates;
 mod weights;
 mod workloads;

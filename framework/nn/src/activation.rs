@@ -12,6 +12,7 @@ use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use serde::{Deserialize, Serialize};
 
+use crate::graph::operand;
 use crate::kernels::pointwise::Function;
 use crate::ops;
 
@@ -114,8 +115,9 @@ impl Module for PReLU {
         };
         let wide = crate::op::widened(x.dtype());
         let positive = ops::relu(x)?.to_dtype(wide)?;
-        let slopes = self.weight.reshape(dims)?.to_dtype(wide)?;
-        ((x.to_dtype(wide)? - &positive)?.broadcast_mul(&slopes)? + positive)?.to_dtype(x.dtype())
+        let slopes = operand(&self.weight).reshape(dims)?.to_dtype(wide)?;
+        ((operand(x).to_dtype(wide)? - &positive)?.broadcast_mul(&slopes)? + positive)?
+            .to_dtype(x.dtype())
     }
 }
 

@@ -2,32 +2,42 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
-use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail};
+use candle_core::{
+    CpuStorage, DType, Device, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail,
+};
 use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
 
 use crate::block::survey::{self, Claim};
+use crate::context::{Fingerprint, Scope};
+use crate::kernels::strided::{self, Strided};
 
 /// A tensor's elements in row-major order, without its history.
+#[derive(Clone)]
 pub(crate) struct Data<T> {
     tensor: Tensor,
     _claim: Claim,
+    /// Lets a step that is being checked notice a change in place before the backward pass.
+    _fingerprint: Option<Arc<Fingerprint>>,
     element: PhantomData<T>,
 }
 
 impl<T: WithDType> Data<T> {
     /// Shares the storage of a contiguous tensor, and copies a strided one.
     pub fn of(tensor: &Tensor) -> Result<Self> {
-        if tensor.dtype() != T::DTYPE || !tensor.device().is_cpu() {
-            bail!(
-                "expected {:?} on the CPU, got {:?} on {:?}",
-                T::DTYPE,
-                tensor.dtype(),
-                tensor.device()
-            )
-        }
-        let tensor = tensor.detach().contiguous()?;
-        Ok(Self { _claim: survey::claim_tensor(&tensor), tensor, element: PhantomData })
+        check_on_host::<T>(tensor)?;
+        let tensor = contiguous(&tensor.detach())?;
+        Ok(Self {
+            _claim: survey::claim_tensor(&tensor),
+            _fingerprint: Scope::read(|scope| scope.observer.as_ref()?.watch(&tensor)),
+            tensor,
+            element: PhantomData,
+        })
+    }
+
+    pub fn tensor(&self) -> &Tensor {
+        &self.tensor
     }
 
     pub fn optional(tensor: Option<&&Tensor>) -> Result<Option<Self>> {
@@ -45,6 +55,53 @@ impl<T: WithDType> Data<T> {
             }
         })
     }
+}
+
+fn check_on_host<T: WithDType>(tensor: &Tensor) -> Result<()> {
+    if tensor.dtype() != T::DTYPE || !tensor.device().is_cpu() {
+        bail!(
+            "expected {:?} on the CPU, got {:?} on {:?}",
+            T::DTYPE,
+            tensor.dtype(),
+            tensor.device()
+        )
+    }
+    Ok(())
+}
+
+/// Lends `f` the elements of a CPU tensor where they lie.
+pub(crate) fn with_strided<T: WithDType, R>(
+    tensor: &Tensor,
+    f: impl FnOnce(Strided<T>) -> R,
+) -> Result<R> {
+    check_on_host::<T>(tensor)?;
+    let (storage, layout) = tensor.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { unreachable!("the device was checked") };
+    let data = T::cpu_storage_as_slice(storage)?.get(layout.start_offset()..).unwrap_or_default();
+    Ok(f(Strided { data, dims: layout.dims(), strides: layout.stride() }))
+}
+
+/// `tensor.contiguous()`, by our own kernel where there is no history to keep.
+pub(crate) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
+    let has_kernel = !tensor.is_contiguous() && !tensor.track_op() && tensor.device().is_cpu();
+    let shape = tensor.shape();
+    match tensor.dtype() {
+        DType::F32 if has_kernel => {
+            Tensor::from_vec(with_strided(tensor, strided::to_vec::<f32>)?, shape, &Device::Cpu)
+        }
+        DType::F64 if has_kernel => {
+            Tensor::from_vec(with_strided(tensor, strided::to_vec::<f64>)?, shape, &Device::Cpu)
+        }
+        _ => tensor.contiguous(),
+    }
+}
+
+pub(crate) fn share_storage(a: &Tensor, b: &Tensor) -> bool {
+    storage_address(a) == storage_address(b)
+}
+
+pub(crate) fn storage_address(tensor: &Tensor) -> usize {
+    std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
 }
 
 /// Lends `f` the elements of a CPU tensor in row-major order, copying only a strided one.
@@ -99,7 +156,7 @@ impl InplaceOp1 for Lock<'_, '_, '_> {
 
 /// The elements of a short vector, such as one with a value per channel.
 pub(crate) fn to_f64(vector: &Tensor) -> Result<Vec<f64>> {
-    vector.detach().to_dtype(candle_core::DType::F64)?.to_vec1()
+    vector.detach().to_dtype(DType::F64)?.to_vec1()
 }
 
 /// The elements of a tensor of labels or ids, of any integer type.
@@ -107,5 +164,5 @@ pub(crate) fn to_indices(layer: &str, indices: &Tensor) -> Result<Vec<i64>> {
     if !indices.dtype().is_int() {
         bail!("{layer}: indices {:?} are {:?}, not integers", indices.dims(), indices.dtype())
     }
-    indices.flatten_all()?.to_dtype(candle_core::DType::I64)?.to_vec1()
+    indices.flatten_all()?.to_dtype(DType::I64)?.to_vec1()
 }

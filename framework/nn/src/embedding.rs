@@ -12,9 +12,10 @@
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
-use crate::autograd::record;
 use crate::data::{Data, to_indices};
-use crate::kernels::elementwise::{add_serial, for_row_runs};
+use crate::graph::{Operands, record};
+use crate::kernels::elementwise::for_row_runs;
+use crate::kernels::scatter::{self, Lanes};
 use crate::kernels::simd::Real;
 use crate::kernels::unfilled;
 use crate::op::{self, Op};
@@ -49,8 +50,8 @@ impl Module for Embedding {
         if table.len() != 2 || table[1] != width {
             bail!("embedding: the table {table:?} for ids {:?} is not (ids, {width})", ids.dims())
         }
-        let row_of = |id: i64| match u32::try_from(id) {
-            Ok(row) if (row as usize) < table[0] => Ok(row),
+        let row_of = |id: i64| match usize::try_from(id) {
+            Ok(row) if row < table[0] => Ok(row),
             _ => bail!("embedding: id {id} among {:?} is outside the table {table:?}", ids.dims()),
         };
         let rows = to_indices("embedding", ids)?.into_iter().map(row_of).collect::<Result<_>>()?;
@@ -70,44 +71,32 @@ pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embe
 }
 
 struct Lookup {
-    rows: Vec<u32>,
+    rows: Vec<usize>,
     shape: Vec<usize>,
 }
 
 impl Op for Lookup {
     const ONLY_MOVES: bool = true;
 
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (table, width, rows) =
             (Data::<T>::of(inputs[0])?, inputs[0].dim(1)?, self.rows.clone());
         let (table, mut y) = (&*table.read(), unfilled(rows.len() * width));
         for_row_runs(&mut y, (width, 1), |first, run| {
             for (y, &row) in run.chunks_exact_mut(width).zip(&rows[first..]) {
-                y.copy_from_slice(&table[row as usize * width..][..width]);
+                y.copy_from_slice(&table[row * width..][..width]);
             }
         });
+        let lanes = Lanes { len: inputs[0].dim(0)?, picked: rows.len(), inner: width };
         record(inputs, y, &self.shape[..], move |dy, back| {
             back.write(0, |table, accumulate| {
-                // Each task owns a part of the table, so repeated ids add up in a fixed order.
-                for_row_runs(table, (width, 1), |first, run| {
-                    if !accumulate {
-                        run.fill(T::zero());
-                    }
-                    for (dy, &row) in dy.chunks_exact(width).zip(&rows) {
-                        let own = (row as usize)
-                            .checked_sub(first)
-                            .and_then(|row| run.chunks_exact_mut(width).nth(row));
-                        if let Some(sum) = own {
-                            add_serial(sum, dy);
-                        }
-                    }
-                });
+                scatter::add_rows(table, lanes, &rows, &dy, accumulate)
             });
         })
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let rows = Tensor::new(&self.rows[..], inputs[0].device())?;
+        let rows = Tensor::from_iter(self.rows.iter().map(|&row| row as u32), inputs[0].device())?;
         inputs[0].contiguous()?.index_select(&rows, 0)?.reshape(&self.shape[..])
     }
 }

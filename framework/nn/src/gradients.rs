@@ -1,17 +1,15 @@
-use std::cell::Cell;
 use std::ops::Range;
-use std::sync::Arc;
 
-use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, TensorId, bail};
 use parking_lot::Mutex;
 use rand::RngCore;
 use rustc_hash::FxHashMap;
 
-use crate::context::{self, peek, scoped};
-use crate::data::Data;
-use crate::kernels::simd::Real;
-use crate::kernels::{elementwise, unfilled, update};
+use crate::autograd::{Arrival, Pass};
+use crate::context;
+use crate::data::{self, Data};
+use crate::graph::{self, Edge, Gradient, Seed, Sink};
+use crate::kernels::{elementwise, strided, unfilled, update};
 use crate::params::Parameter;
 use crate::precision::{self, Half, Rounding};
 use crate::{block, op, parallel};
@@ -37,14 +35,12 @@ impl Default for Accumulation {
 
 /// A running sum of gradients for each of a model's parameters, in memory that is reused.
 ///
-/// This crate's layers add to it in place, and it never keeps a graph alive, as Candle's own
+/// The backward pass adds to it in place, and it never keeps a graph alive, as Candle's own
 /// gradients do. Several threads may add to it at once; the order of the sums is then up to them.
 #[derive(Debug, Default)]
-pub struct Gradients(Arc<Shared>);
-
-#[derive(Debug, Default)]
-struct Shared {
+pub struct Gradients {
     positions: FxHashMap<TensorId, usize>,
+    parameters: Vec<Parameter>,
     sums: Vec<Mutex<Sum>>,
     rule: Accumulation,
     is_on_device: bool,
@@ -103,7 +99,7 @@ impl Sum {
     ) {
         self.write(|values, is_filled| {
             let chunk = parallel::items_per_task(values.len(), 3);
-            parallel::for_each(values.chunks_mut(chunk).enumerate(), |(task, values)| {
+            parallel::for_each_part(values.chunks_mut(chunk).enumerate(), |(task, values)| {
                 if !is_filled {
                     values.fill(0.);
                 } else if keep != 1. {
@@ -118,21 +114,34 @@ impl Sum {
     }
 }
 
-/// Where the parameters' gradients of one backward pass go.
-struct Collector {
-    shared: Arc<Shared>,
-    /// Holds them, by position, if they must be whole before they are added.
-    held: Option<Vec<Option<Tensor>>>,
-}
+/// Adds gradients to the sums on the host, by their positions.
+struct InPlace<'a>(&'a [Mutex<Sum>]);
 
-thread_local! {
-    static COLLECTING: Cell<Option<Collector>> = const { Cell::new(None) };
+impl Sink for InPlace<'_> {
+    fn add(&mut self, position: usize, gradient: Gradient) -> Result<()> {
+        data::with_strided(gradient.peek(), |term| {
+            self.0[position]
+                .lock()
+                .write(|sum, accumulate| strided::write_dense(sum, term, accumulate));
+        })
+    }
+
+    fn write_bytes(
+        &mut self,
+        position: usize,
+        write: &mut dyn FnMut(&mut [u8], bool),
+    ) -> Result<()> {
+        self.0[position]
+            .lock()
+            .write(|sum, accumulate| write(bytemuck::cast_slice_mut(sum), accumulate));
+        Ok(())
+    }
 }
 
 impl Gradients {
     /// Empty sums for `parameters`, which must be f32.
     pub fn new(parameters: &[Parameter]) -> Result<Self> {
-        let mut shared = Shared::default();
+        let mut gradients = Self { parameters: parameters.to_vec(), ..Self::default() };
         for (position, parameter) in parameters.iter().enumerate() {
             let tensor = parameter.tensor();
             if tensor.dtype() != DType::F32 {
@@ -142,35 +151,84 @@ impl Gradients {
                     tensor.dtype()
                 )
             }
-            shared.is_on_device |= !op::is_tuned(tensor.device());
-            shared.positions.extend(parameter.copies().iter().map(|copy| (copy.id(), position)));
-            shared.sums.push(Mutex::new(Sum {
+            gradients.is_on_device |= !op::is_tuned(tensor.device());
+            gradients.positions.extend(parameter.copies().iter().map(|copy| (copy.id(), position)));
+            gradients.sums.push(Mutex::new(Sum {
                 parameter: parameter.clone(),
                 values: Vec::new(),
                 is_filled: false,
                 tensor: None,
             }));
         }
-        Ok(Self(Arc::new(shared)))
+        Ok(gradients)
     }
 
     /// Adds the gradients of `loss`, with this `weight`, to the sums of the trainable parameters.
     pub fn backward(&self, loss: &Tensor, weight: f64) -> Result<()> {
-        let Accumulation { unit, loss_scale, rounding } = self.0.rule;
-        // In half precision the weight must not reach the backward pass, whose range it would shift.
-        let in_place = unit.filter(|_| {
-            rounding.is_none() && precision::current().is_none() && !self.0.is_on_device
-        });
-        let scaled = loss.affine(loss_scale * in_place.map_or(1., |unit| weight / unit), 0.)?;
-        let held = in_place.is_none().then(|| vec![None; self.0.sums.len()]);
-        let held = scoped(&COLLECTING, Some(Collector { shared: self.0.clone(), held }), || {
-            let store = block::boundary::root(scaled)?.backward()?;
-            block::end_backward();
-            collect(store).map(|()| COLLECTING.take().and_then(|collector| collector.held))
-        })?;
-        let Some(held) = held else { return Ok(()) };
+        self.add_gradients(loss.clone(), weight, true)
+    }
 
-        let mut total = self.0.weight.lock();
+    /// [`Self::backward`], which frees each op as soon as it is done with it.
+    pub fn backward_and_free(&self, loss: Tensor, weight: f64) -> Result<()> {
+        self.add_gradients(loss, weight, false)
+    }
+
+    fn add_gradients(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
+        let Accumulation { unit, loss_scale, rounding } = self.rule;
+        // In half precision the weight must not reach the backward pass, whose range it would shift.
+        let in_place = unit
+            .filter(|_| rounding.is_none() && precision::current().is_none() && !self.is_on_device);
+        let scale = loss_scale * in_place.map_or(1., |unit| weight / unit);
+        let gradient = Gradient::fresh(loss.ones_like()?.affine(scale, 0.)?);
+        let mut sums = InPlace(&self.sums);
+        let sink = in_place.map(|_| &mut sums as &mut dyn Sink);
+        let arrivals = self.differentiate(Seed { tensor: loss, gradient }, sink, is_borrowed)?;
+        block::end_backward();
+        if in_place.is_some() {
+            return arrivals.into_iter().try_for_each(|own| sums.add(own.target, own.gradient));
+        }
+        let mut held = vec![None; self.sums.len()];
+        for Arrival { target, gradient } in arrivals {
+            Gradient::accumulate(&mut held[target], gradient.contiguous()?)?;
+        }
+        self.blend(held.into_iter().map(|sum| sum.map(Gradient::into_tensor)), weight)
+    }
+
+    /// The position of a variable that is a trainable parameter.
+    fn trained_position(&self, variable: TensorId) -> Option<usize> {
+        let position = self.positions.get(&variable).copied();
+        position.filter(|&position| self.parameters[position].is_trainable())
+    }
+
+    /// The parameters' gradients, but for those that have gone to `sink`.
+    fn differentiate(
+        &self,
+        seed: Seed,
+        sink: Option<&mut dyn Sink>,
+        is_borrowed: bool,
+    ) -> Result<Vec<Arrival>> {
+        if !graph::is_readable() {
+            let store = (seed.tensor * seed.gradient.peek())?.backward()?;
+            let arrival = |&id: &TensorId| {
+                let gradient = Gradient::shared(store.get_id(id)?.detach());
+                Some(Arrival { target: self.trained_position(id)?, gradient })
+            };
+            return Ok(store.get_ids().filter_map(arrival).collect());
+        }
+        let mut find_parameter = |edge: &Edge, _| self.trained_position(edge.in_candle().id());
+        let pass = Pass {
+            sink: sink.map(|sink| sink as _),
+            boundaries: block::take_boundaries(),
+            is_borrowed,
+            ..Pass::to(&mut find_parameter)
+        };
+        pass.run(vec![seed])
+    }
+
+    /// Adds a micro batch's whole gradient for each parameter, by the rule.
+    fn blend(&self, held: impl Iterator<Item = Option<Tensor>>, weight: f64) -> Result<()> {
+        let Accumulation { unit, rounding, .. } = self.rule;
+        let mut total = self.weight.lock();
         *total += weight;
         let factors =
             unit.map_or([1. - weight / *total, weight / *total], |unit| [1., weight / unit]);
@@ -178,8 +236,8 @@ impl Gradients {
             format,
             key: is_random.then(|| context::fork_rng().next_u64()),
         });
-        for ((sum, gradient), stream) in self.0.sums.iter().zip(held).zip(0..) {
-            if self.0.is_on_device {
+        for ((sum, gradient), stream) in self.sums.iter().zip(held).zip(0..) {
+            if self.is_on_device {
                 sum.lock().blend_on_device(gradient, factors)?;
                 continue;
             }
@@ -195,44 +253,40 @@ impl Gradients {
         Ok(())
     }
 
-    fn shared_mut(&mut self) -> &mut Shared {
-        Arc::get_mut(&mut self.0).expect("only a backward pass shares it")
-    }
-
     fn sums_mut(&mut self) -> impl Iterator<Item = &mut Sum> {
-        self.shared_mut().sums.iter_mut().map(Mutex::get_mut)
+        self.sums.iter_mut().map(Mutex::get_mut)
     }
 
     /// What to multiply the sums by to get Σ weight · gradient.
     pub fn worth(&self) -> f64 {
-        self.0.rule.unit.unwrap_or_else(|| *self.0.weight.lock()) / self.0.rule.loss_scale
+        self.rule.unit.unwrap_or_else(|| *self.weight.lock()) / self.rule.loss_scale
     }
 
     /// Whether the sums are tensors on a device. They can still be read as slices, at the cost of a copy.
     pub fn is_on_device(&self) -> bool {
-        self.0.is_on_device
+        self.is_on_device
     }
 
     /// The number of parameters.
     #[allow(clippy::len_without_is_empty, reason = "that would suggest that there are no sums")]
     pub fn len(&self) -> usize {
-        self.0.sums.len()
+        self.sums.len()
     }
 
     /// The parameter at `position`.
     pub fn parameter(&self, position: usize) -> Parameter {
-        self.0.sums[position].lock().parameter.clone()
+        self.parameters[position].clone()
     }
 
     /// Whether a gradient has reached the parameter at `position`.
     pub fn has(&self, position: usize) -> bool {
-        let sum = self.0.sums[position].lock();
+        let sum = self.sums[position].lock();
         sum.is_filled || sum.tensor.is_some()
     }
 
     /// The sum at `position` as a tensor on `device`.
     pub fn tensor(&self, position: usize, device: &Device) -> Result<Option<Tensor>> {
-        let sum = self.0.sums[position].lock();
+        let sum = self.sums[position].lock();
         let from_host = || {
             sum.is_filled
                 .then(|| Tensor::from_slice(&sum.values, sum.parameter.tensor().shape(), device))
@@ -242,7 +296,7 @@ impl Gradients {
 
     /// Replaces the sum at `position`.
     pub fn set(&mut self, position: usize, values: &Tensor) -> Result<()> {
-        let sum = self.shared_mut().sums[position].get_mut();
+        let sum = self.sums[position].get_mut();
         if values.shape() != sum.parameter.tensor().shape() || values.dtype() != DType::F32 {
             bail!(
                 "{:?} of {:?} is no gradient of {}",
@@ -257,7 +311,7 @@ impl Gradients {
 
     /// Each parameter's sum, or `None` if no gradient has reached it since [`Self::restart`].
     pub fn iter_mut(&mut self) -> impl Iterator<Item = Option<&mut [f32]>> {
-        self.range_mut(0..self.0.sums.len())
+        self.range_mut(0..self.sums.len())
     }
 
     /// [`Self::iter_mut`] for the parameters at these positions.
@@ -265,17 +319,14 @@ impl Gradients {
         &mut self,
         positions: Range<usize>,
     ) -> impl Iterator<Item = Option<&mut [f32]>> {
-        let sums = self.shared_mut().sums[positions].iter_mut().map(Mutex::get_mut);
+        let sums = self.sums[positions].iter_mut().map(Mutex::get_mut);
         sums.map(Sum::on_host)
     }
 
     /// Takes over those of `other`'s sums at these positions that are empty here.
     pub fn adopt(&mut self, other: &mut Self, positions: Range<usize>) {
         for position in positions {
-            let (here, there) = (
-                self.shared_mut().sums[position].get_mut(),
-                other.shared_mut().sums[position].get_mut(),
-            );
+            let (here, there) = (self.sums[position].get_mut(), other.sums[position].get_mut());
             if there.is_filled && !here.is_filled {
                 std::mem::swap(here, there);
             }
@@ -293,51 +344,7 @@ impl Gradients {
     /// Forgets the sums, keeps their memory, and sums by `rule` from now on.
     pub fn restart(&mut self, rule: Accumulation) {
         self.sums_mut().for_each(|sum| (sum.is_filled, sum.tensor) = (false, None));
-        (self.shared_mut().rule, *self.shared_mut().weight.get_mut()) = (rule, 0.);
+        self.rule = rule;
+        *self.weight.get_mut() = 0.;
     }
-}
-
-/// Hands the parameters' gradients that Candle has summed to this thread's collector.
-pub(crate) fn collect(store: GradStore) -> Result<()> {
-    peek(&COLLECTING, |collector| {
-        let Some(Collector { shared, held }) = collector else {
-            bail!("a recomputed block needs Gradients::backward")
-        };
-        for &id in store.get_ids() {
-            let Some((&position, gradient)) = shared.positions.get(&id).zip(store.get_id(id))
-            else {
-                continue;
-            };
-            let mut sum = shared.sums[position].lock();
-            match held.as_mut().map(|held| &mut held[position]) {
-                _ if !sum.parameter.is_trainable() => {}
-                Some(Some(earlier)) => *earlier = (&*earlier + gradient.detach())?,
-                Some(empty) => *empty = Some(gradient.detach()),
-                None => {
-                    let gradient = Data::of(gradient)?;
-                    sum.write(|to, accumulate| {
-                        elementwise::add_or_assign(to, &gradient.read(), accumulate)
-                    });
-                }
-            }
-        }
-        Ok(())
-    })
-}
-
-/// Runs `write` on the sum of `variable` if this thread is adding to it in place, and else returns it.
-pub(crate) fn write_if_collecting<T: Real, F: FnOnce(&mut [T], bool)>(
-    variable: Option<TensorId>,
-    write: F,
-) -> Option<F> {
-    let Some(variable) = variable else { return Some(write) };
-    peek(&COLLECTING, |collector| {
-        let Some(Collector { shared, held: None }) = collector else { return Some(write) };
-        let Some(&position) = shared.positions.get(&variable) else { return Some(write) };
-        // `new` admits only f32 parameters, so the cast changes nothing.
-        shared.sums[position]
-            .lock()
-            .write(|to, accumulate| write(bytemuck::cast_slice_mut(to), accumulate));
-        None
-    })
 }

@@ -12,8 +12,8 @@
 use candle_core::{D, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-use crate::autograd::record;
 use crate::data::{Data, to_f64};
+use crate::graph::{Operands, record};
 use crate::image::Image;
 use crate::kernels::batch_norm::{ChannelMap, per_channel, statistics};
 use crate::kernels::simd::Real;
@@ -109,21 +109,23 @@ impl Groups {
 }
 
 impl Op for Groups {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (groups, channels, x) = (*self, self.channels, Data::<T>::of(inputs[0])?);
         let (gain, shift) = (to_f64(inputs[1])?, to_f64(inputs[2])?);
         let sample_len: usize = inputs[0].dims()[1..].iter().product();
         let mut y = unfilled(inputs[0].elem_count());
-        let samples =
-            parallel::map(x.read().chunks(sample_len).zip(y.chunks_mut(sample_len)), |(x, y)| {
+        let samples = parallel::map_parts(
+            x.read().chunks(sample_len).zip(y.chunks_mut(sample_len)),
+            |(x, y)| {
                 let sample = groups.measure(x, &gain, &shift);
                 sample.0.apply_serial(x, y, false);
                 sample
-            });
+            },
+        );
         record(inputs, y, inputs[0].shape(), move |mut dy, back| {
             let (x, pixels) = (x.read(), (sample_len / channels) as f64);
             let parts = x.chunks(sample_len).zip(dy.chunks_mut(sample_len)).zip(&samples);
-            let sums = parallel::map(parts, |((x, dy), (map, inverse_std))| {
+            let sums = parallel::map_parts(parts, |((x, dy), (map, inverse_std))| {
                 let [sum, moment] = map.gradient_sums(x, dy, false);
                 let scale = |c: usize| -gain[c] * inverse_std[c] / pixels;
                 let slope = groups.means(|c| scale(c) * moment[c] * inverse_std[c].powi(2));

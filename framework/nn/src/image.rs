@@ -1,12 +1,9 @@
 //! Activations with a channel axis, in whichever order the last layer left them.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
-use crate::autograd;
-use crate::data::Data;
-use crate::kernels::simd::Real;
-use crate::kernels::transpose::transpose_each;
 use crate::op::{self, Op};
+use crate::ops::permute;
 
 /// Users see (batch, channels, ...). The kernels vectorise over channels and so want them last.
 #[derive(Clone)]
@@ -26,7 +23,9 @@ impl Image {
     pub fn dims(&self) -> Vec<usize> {
         match self {
             Self::ChannelsFirst(tensor) => tensor.dims().to_vec(),
-            Self::ChannelsLast(tensor) => Move::ChannelsToFront.dims(tensor.dims()),
+            Self::ChannelsLast(tensor) => {
+                channels_to_front(tensor.rank()).iter().map(|&axis| tensor.dims()[axis]).collect()
+            }
         }
     }
 
@@ -46,88 +45,61 @@ impl Image {
     pub fn into_channels_first(self) -> Result<Tensor> {
         match self {
             Self::ChannelsFirst(tensor) => Ok(tensor),
-            Self::ChannelsLast(tensor) => op::run("transpose", &Move::ChannelsToFront, [&tensor]),
+            Self::ChannelsLast(tensor) => {
+                permute("transpose", &tensor, channels_to_front(tensor.rank()))
+            }
+        }
+    }
+
+    /// [`Self::into_channels_first`] without a copy, and so perhaps strided.
+    pub fn channels_first_view(self) -> Result<Tensor> {
+        match self {
+            Self::ChannelsFirst(tensor) => Ok(tensor),
+            Self::ChannelsLast(tensor) => tensor.permute(channels_to_front(tensor.rank())),
         }
     }
 
     pub fn into_channels_last(self, layer: &str) -> Result<Tensor> {
         match self {
-            Self::ChannelsFirst(tensor) => channels_last(layer, &tensor),
+            Self::ChannelsFirst(tensor) => permute(layer, &tensor, channels_to_back(tensor.rank())),
             Self::ChannelsLast(tensor) => Ok(tensor),
+        }
+    }
+
+    /// In the order that ops want on its device.
+    pub fn into_working_order(self, layer: &str) -> Result<Self> {
+        if op::is_tuned(self.tensor().device()) {
+            self.into_channels_last(layer).map(Self::ChannelsLast)
+        } else {
+            self.into_channels_first().map(Self::ChannelsFirst)
         }
     }
 
     /// Runs an op whose tuned form has channels last and whose composed form has them first.
     pub fn run<'a>(
         self,
-        name: &str,
+        name: &'static str,
         op: &impl Op,
         parameters: impl IntoIterator<Item = &'a Tensor>,
     ) -> Result<Self> {
-        let run = |x: &Tensor| {
+        self.into_working_order(name)?.map(|x| {
             let mut inputs = vec![x];
-            parameters.into_iter().for_each(|parameter| inputs.push(parameter));
-            op::run(name, op, inputs)
-        };
-        match self {
-            image if !op::is_tuned(image.tensor().device()) => {
-                run(&image.into_channels_first()?).map(Self::ChannelsFirst)
+            for parameter in parameters {
+                inputs.push(parameter);
             }
-            image => run(&image.into_channels_last(name)?).map(Self::ChannelsLast),
-        }
+            op::run(name, op, inputs)
+        })
     }
 }
 
-fn channels_last(layer: &str, x: &Tensor) -> Result<Tensor> {
-    let known = match x.dtype() {
-        DType::F32 => autograd::channels_last_of::<f32>(x),
-        _ => autograd::channels_last_of::<f64>(x),
-    };
-    match known.filter(|known| Move::ChannelsToFront.dims(known.dims()) == x.dims()) {
-        Some(known) => Ok(known),
-        None => op::run(layer, &Move::ChannelsToBack, [x]),
-    }
+fn channels_to_front(rank: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..rank).collect();
+    order[1..].rotate_right(1);
+    order
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Move {
-    ChannelsToFront,
-    ChannelsToBack,
-}
-
-impl Move {
-    fn dims(self, dims: &[usize]) -> Vec<usize> {
-        let mut dims = dims.to_vec();
-        match self {
-            Self::ChannelsToFront => dims[1..].rotate_right(1),
-            Self::ChannelsToBack => dims[1..].rotate_left(1),
-        }
-        dims
-    }
-}
-
-impl Op for Move {
-    const ONLY_MOVES: bool = true;
-
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let (x, dims) = (inputs[0], inputs[0].dims());
-        let split = if *self == Self::ChannelsToBack { 2 } else { dims.len() - 1 };
-        let (rows, cols) = (dims[1..split].iter().product(), dims[split..].iter().product());
-        if rows == 1 || cols == 1 {
-            return crate::ops::reshape(x, self.dims(dims));
-        }
-        let y = transpose_each(&Data::<T>::of(x)?.read(), rows, cols);
-        let y = autograd::record(inputs, y, self.dims(dims), move |dy, back| {
-            back.give(0, || transpose_each(&dy, cols, rows));
-        })?;
-        if *self == Self::ChannelsToFront {
-            autograd::set_channels_last::<T>(&y, x);
-        }
-        Ok(y)
-    }
-
-    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let axes: Vec<_> = (0..inputs[0].rank()).collect();
-        inputs[0].permute(self.dims(&axes))?.contiguous()
-    }
+fn channels_to_back(rank: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..rank).collect();
+    order[1..].rotate_left(1);
+    order
 }

@@ -13,8 +13,8 @@ use candle_core::{D, Module, Result, Tensor, bail};
 pub use candle_nn::LayerNormConfig;
 use candle_nn::VarBuilder;
 
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Operands, Recording};
 use crate::init;
 use crate::kernels::row_norm::RowNorm;
 use crate::kernels::simd::Real;
@@ -84,12 +84,16 @@ impl Module for LayerNorm {
 }
 
 impl Op for RowNorm {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (norm, x, gain) = (*self, Data::<T>::of(inputs[0])?, Data::<T>::of(inputs[1])?);
         let shift = Data::optional(inputs.get(2))?;
         let (y, statistics) =
             norm.forward(&x.read(), &gain.read(), shift.as_ref().map(Data::read).as_deref());
-        record(inputs, y, inputs[0].shape(), move |mut dy, back| {
+        let kept = [&x, &gain].into_iter().chain(&shift);
+        let kept: Vec<_> = kept.map(|operand| operand.tensor().clone()).collect();
+        let recording = Recording::of(inputs)
+            .second_order(move |dy, again| again.through(&kept, dy, |x| norm.composed(x)));
+        recording.finish(y, inputs[0].shape(), move |mut dy, back| {
             let mut sums = norm.backward(&x.read(), &statistics, &gain.read(), &mut dy);
             let d_shift = sums.split_off(norm.cols);
             back.give(2, || d_shift);

@@ -1,8 +1,8 @@
 //! Layers and losses for Candle that train correctly, under candle-nn's names and signatures.
 //!
 //! On the CPU each layer is a tuned kernel with a backward pass of its own. On other devices it is
-//! composed of those Candle ops whose gradients are right. What candle-nn already gets right is
-//! re-exported.
+//! composed of Candle's ops. [`autograd`] differentiates both, and whatever else a model does with
+//! `Tensor` methods. What candle-nn already gets right is re-exported.
 //!
 //! ```
 //! use candle_lightning_nn::{self as nn, Module, candle::*};
@@ -10,13 +10,14 @@
 //! let store = nn::ParamStore::new(0);
 //! let norm = store.build(|vb| nn::layer_norm(4, 1e-5, vb))?;
 //! let x = nn::Rng::new(0).randn((2, 4), &Device::Cpu)?;
-//! let gradients = norm.forward(&x)?.sum_all()?.backward()?;
+//! let gradients = nn::autograd::backward(&norm.forward(&x)?.sum_all()?)?;
 //! assert_eq!(gradients.get(norm.bias().unwrap()).unwrap().to_vec1::<f32>()?, [2.; 4]);
 //! # Ok::<(), Error>(())
 //! ```
 
 pub mod activation;
-mod autograd;
+pub mod attention;
+pub mod autograd;
 pub mod batch_norm;
 pub mod block;
 pub mod context;
@@ -24,6 +25,7 @@ pub mod conv;
 mod data;
 pub mod embedding;
 mod gradients;
+mod graph;
 pub mod group_norm;
 mod image;
 pub mod init;
@@ -32,6 +34,7 @@ pub mod layer_norm;
 pub mod linear;
 pub mod lora;
 pub mod loss;
+pub mod moe;
 mod op;
 pub mod ops;
 pub mod parallel;
@@ -40,6 +43,7 @@ pub mod pool;
 pub mod precision;
 mod process;
 mod random;
+pub mod rnn;
 pub mod rotary_emb;
 pub mod sequential;
 #[cfg(test)]
@@ -51,9 +55,8 @@ pub use block::{Block, BlockT};
 pub use candle_core as candle;
 pub use candle_core::{Module, ModuleT};
 pub use candle_nn::{
-    AdamW, Func, FuncT, GRU, GRUConfig, Init, LSTM, LSTMConfig, Optimizer, ParamsAdamW, RNN, SGD,
-    VarBuilder, VarMap, encoding, func, func_t, gru, kv_cache, lstm, optim, rnn, sampling,
-    var_builder, var_map,
+    AdamW, Func, FuncT, Init, Optimizer, ParamsAdamW, SGD, VarBuilder, VarMap, encoding, func,
+    func_t, kv_cache, optim, sampling, var_builder, var_map,
 };
 pub use conv::{
     Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d, ConvTranspose1dConfig,
@@ -72,10 +75,11 @@ pub use layer_norm::{
 pub use linear::{Linear, linear, linear_b, linear_no_bias, linear_transposed};
 pub use lora::{Lora, LoraConfig, lora};
 pub use ops::Dropout;
-pub use params::{ParamStore, Parameter, buffer};
+pub use params::{ParamStore, Parameter, buffer, snapshot};
 pub use pool::{
     AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, Interpolation, MaxPool2d, Upsample2d,
 };
 pub use process::tune_process;
 pub use random::Rng;
+pub use rnn::{GRU, GRUConfig, LSTM, LSTMConfig, RNN, gru, lstm};
 pub use sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};

@@ -12,13 +12,14 @@
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Operands, Recording};
 use crate::init;
 use crate::kernels::columns;
 use crate::kernels::gemm::{Matrix, Start, gemm, product};
 use crate::kernels::simd::Real;
 use crate::op::{self, Op};
+use crate::ops;
 
 /// `y = x · weightᵀ + bias` over the last axis of an input of any rank.
 #[derive(Clone, Debug)]
@@ -109,7 +110,7 @@ fn oriented<T: Real>(
 }
 
 impl Op for Affine {
-    fn tuned<T: Real>(&self, operands: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, operands: &Operands) -> Result<Tensor> {
         let &Self { rows, inputs, outputs, is_transposed, .. } = self;
         let (x, weight) = (Data::<T>::of(operands[0])?, Data::<T>::of(operands[1])?);
         let bias = Data::optional(operands.get(2))?;
@@ -118,7 +119,21 @@ impl Op for Affine {
             oriented(&weight.read(), (outputs, inputs), is_transposed).t(),
             Start::bias(bias.as_ref().map(Data::read).as_deref()),
         );
-        record(operands, y, &self.shape[..], move |dy, back| {
+        let kept_x = x.tensor().clone();
+        let kept_weight = weight.tensor().clone();
+        let recording = Recording::of(operands).second_order(move |dy, again| {
+            again.give(0, |again| {
+                let weight = again.input(1, &kept_weight)?;
+                Linear { weight, bias: None, is_transposed: !is_transposed }.forward(dy)
+            })?;
+            let dy = dy.reshape((rows, outputs))?;
+            again.give(1, |again| {
+                let x = again.input(0, &kept_x)?.reshape((rows, inputs))?;
+                if is_transposed { ops::matmul(&x.t()?, &dy) } else { ops::matmul(&dy.t()?, &x) }
+            })?;
+            again.give(2, |_| ops::sum(&dy, 0))
+        });
+        recording.finish(y, &self.shape[..], move |dy, back| {
             back.give(2, || columns::sums(&dy, outputs));
             let dy = Matrix::dense(&dy, rows, outputs);
             back.write(1, |dw, accumulate| {

@@ -1,9 +1,12 @@
 //! The choice between an op's tuned and composed forms.
 
+use std::time::Instant;
+
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use crate::block::survey;
-use crate::context::BACKEND;
+use crate::context::{self, BACKEND};
+use crate::graph::{Operands, operand};
 use crate::kernels::simd::Real;
 use crate::precision;
 
@@ -13,9 +16,9 @@ pub(crate) trait Op {
     const ONLY_MOVES: bool = false;
 
     /// On the CPU, with a backward pass of its own.
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor>;
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor>;
 
-    /// On any device, from those of Candle's ops whose gradients are right.
+    /// On any device, from those of Candle's ops that its own backward pass gets right too.
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor>;
 }
 
@@ -28,22 +31,22 @@ pub(crate) fn widened(dtype: DType) -> DType {
     if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
 }
 
+/// `x` in the dtype in which it is summed.
+pub(crate) fn widen(x: &Tensor) -> Result<Tensor> {
+    x.to_dtype(widened(x.dtype()))
+}
+
 /// Runs `op` for the layer called `name`. The result has the dtype of the first input. If that is
 /// half precision, the work is done in f32 and the other inputs may be f32 too.
 pub(crate) fn run<'a, O: Op>(
-    name: &str,
+    name: &'static str,
     op: &O,
     inputs: impl IntoIterator<Item = &'a Tensor>,
 ) -> Result<Tensor> {
     let inputs: Vec<_> = inputs.into_iter().collect();
     let (first, dtype) = (inputs[0], inputs[0].dtype());
     let wide = widened(dtype);
-    if !matches!(wide, DType::F32 | DType::F64) {
-        bail!(
-            "{name}: input {:?} is {dtype:?}, not a float; convert it with to_dtype",
-            first.dims()
-        )
-    }
+    check_float(name, first)?;
     for other in &inputs[1..] {
         let (dims, other_dims) = (first.dims(), other.dims());
         if other.dtype() != dtype && other.dtype() != wide {
@@ -57,33 +60,65 @@ pub(crate) fn run<'a, O: Op>(
             bail!("{name}: input {dims:?} and its operand {other_dims:?} are on different devices")
         }
     }
-    let output = if wide == dtype {
-        run_wide(op, &inputs)?
-    } else {
-        let widened: Vec<_> =
-            inputs.iter().map(|input| input.to_dtype(wide)).collect::<Result<_>>()?;
-        run_wide(op, &widened.iter().collect::<Vec<_>>())?.to_dtype(dtype)?
+    let compute = || {
+        if wide == dtype {
+            return run_wide(name, op, &inputs);
+        }
+        let widened = inputs.iter().map(|x| widen(&operand(x))).collect::<Result<Vec<_>>>()?;
+        run_wide(name, op, &widened.iter().collect::<Vec<_>>())?.to_dtype(dtype)
     };
+    // A composed op is charged for the ops that it is made of.
+    let output = if is_tuned(first.device()) { timed(name, compute) } else { compute() }?;
     survey::note_op(&inputs, &output);
     Ok(output)
 }
 
-fn run_wide<O: Op>(op: &O, inputs: &[&Tensor]) -> Result<Tensor> {
-    let (is_tuned, is_f32) = (is_tuned(inputs[0].device()), inputs[0].dtype() == DType::F32);
-    let Some(half) = precision::current().filter(|_| is_f32 && !(is_tuned && O::ONLY_MOVES)) else {
-        return match (is_tuned, is_f32) {
-            (false, _) => op.composed(inputs),
-            (true, true) => op.tuned::<f32>(inputs),
-            (true, false) => op.tuned::<f64>(inputs),
-        };
-    };
-    let rounded = inputs.iter().map(|input| half.operand(input)).collect::<Result<Vec<_>>>()?;
-    let rounded: Vec<_> = rounded.iter().collect();
-    if is_tuned {
-        op.tuned::<f32>(&rounded)
-    } else {
-        half.operand(&precision::full(|| op.composed(&rounded))?)
+/// Runs the forward pass of the op called `name`, and tells the profiler if there is one.
+pub(crate) fn timed<R>(name: &'static str, forward: impl FnOnce() -> R) -> R {
+    let Some(profiler) = context::profiler() else { return forward() };
+    let started = Instant::now();
+    let result = forward();
+    profiler.charge(name, |cost| {
+        cost.calls += 1;
+        cost.forward += started.elapsed();
+    });
+    result
+}
+
+fn run_wide<O: Op>(name: &'static str, op: &O, inputs: &[&Tensor]) -> Result<Tensor> {
+    let is_tuned = is_tuned(inputs[0].device());
+    let is_f32 = inputs[0].dtype() == DType::F32;
+    let half = precision::current().filter(|_| is_f32 && !(is_tuned && O::ONLY_MOVES));
+    match half {
+        None if !is_tuned => composed(op, inputs),
+        None if is_f32 => op.tuned::<f32>(&Operands { name, tensors: inputs }),
+        None => op.tuned::<f64>(&Operands { name, tensors: inputs }),
+        Some(half) => {
+            let rounded = inputs.iter().map(|x| half.operand(x)).collect::<Result<Vec<_>>>()?;
+            let rounded: Vec<_> = rounded.iter().collect();
+            if is_tuned {
+                return op.tuned::<f32>(&Operands { name, tensors: &rounded });
+            }
+            half.operand(&precision::full(|| composed(op, &rounded))?)
+        }
     }
+}
+
+/// The composed form, which records nothing for inputs that need no gradient.
+pub(crate) fn composed(op: &impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
+    let operands: Vec<_> = inputs.iter().map(|input| operand(input)).collect();
+    op.composed(&operands.iter().collect::<Vec<_>>())
+}
+
+pub(crate) fn check_float(layer: &str, x: &Tensor) -> Result<()> {
+    if !matches!(widened(x.dtype()), DType::F32 | DType::F64) {
+        bail!(
+            "{layer}: input {:?} is {:?}, not a float; convert it with to_dtype",
+            x.dims(),
+            x.dtype()
+        )
+    }
+    Ok(())
 }
 
 /// Checks that an optional parameter is a vector of `len`.

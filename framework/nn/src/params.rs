@@ -11,18 +11,25 @@ use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::context::{peek, scoped};
+use crate::context::{Scope, scoped};
 use crate::{Rng, init, op};
 
 thread_local! {
     static REGISTERING_BUFFER: Cell<bool> = const { Cell::new(false) };
-    static ACTIVE: Cell<Option<Arc<FxHashMap<TensorId, Parameter>>>> = const { Cell::new(None) };
 }
 
 /// Gets a *buffer* from `vb`: state that is saved with the model but not trained, such as running
-/// statistics. Each replica has its own. Read it through `detach()`, and change it with `set`.
+/// statistics. Each replica has its own. Read it with [`snapshot`], and change it with `set`.
 pub fn buffer(vb: &VarBuilder, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Var> {
     Var::from_tensor(&scoped(&REGISTERING_BUFFER, true, || vb.get_with_hints(shape, name, init))?)
+}
+
+/// The present values of a [`buffer`], as a constant that a later `set` leaves alone.
+///
+/// `detach()` is not enough for state that a step reads and then sets, such as a recurrent layer's
+/// carried state: it shares the buffer's memory, and the backward pass would read the new values.
+pub fn snapshot(buffer: &Var) -> Result<Tensor> {
+    buffer.detach().copy()
 }
 
 /// A named tensor that training changes. Clones share the values and the trainable flag.
@@ -63,16 +70,6 @@ impl Parameter {
     pub fn set_trainable(&self, trainable: bool) {
         self.0.is_trainable.store(trainable, Ordering::Relaxed);
     }
-}
-
-pub(crate) fn is_frozen(tensor: &Tensor) -> bool {
-    let find = |active: &mut Option<Arc<FxHashMap<TensorId, Parameter>>>| {
-        active
-            .as_ref()
-            .and_then(|active| active.get(&tensor.id()))
-            .is_some_and(|p| !p.is_trainable())
-    };
-    tensor.is_variable() && peek(&ACTIVE, find)
 }
 
 /// A model's parameters and buffers, in the order in which the model asked for them.
@@ -193,7 +190,8 @@ impl ParamStore {
     /// Runs a forward pass in which layers record nothing for this store's frozen parameters.
     pub fn skipping_frozen<R>(&self, forward: impl FnOnce() -> R) -> R {
         let by_id = self.entries.lock().by_id.clone();
-        scoped(&ACTIVE, Some(by_id), forward)
+        let is_frozen = move |id| by_id.get(&id).is_some_and(|own| !own.is_trainable());
+        Scope { is_frozen: Some(Arc::new(is_frozen)), ..Scope::current() }.run(forward)
     }
 
     fn initial(

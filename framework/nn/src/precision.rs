@@ -22,7 +22,7 @@ use candle_core::{DType, Result, Tensor};
 use crate::context::{BACKEND, scoped, with_backend};
 pub use crate::kernels::rounding::{Half, Rounding};
 use crate::kernels::simd::Real;
-use crate::{autograd, op};
+use crate::{graph, op};
 
 /// How layers compute in half precision.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,6 +91,11 @@ impl Half {
 }
 
 impl Precision {
+    /// With a random stream for the task at `position`, apart from those that an op forks.
+    pub(crate) fn for_task(self, position: usize) -> Self {
+        Self { rounding: self.rounding.forked((1 << 40) + position as u64), ..self }
+    }
+
     pub(crate) fn round_output<T: Real>(self, values: &mut [T]) {
         self.rounding.forked(1).apply(bytemuck::cast_slice_mut(values));
     }
@@ -103,8 +108,8 @@ impl Precision {
     /// An f32 operand in this precision, with a gradient that is rounded too.
     pub(crate) fn operand(self, x: &Tensor) -> Result<Tensor> {
         if !op::is_tuned(x.device()) {
-            return x.to_dtype(self.rounding.format.dtype())?.to_dtype(DType::F32);
+            return graph::operand(x).to_dtype(self.rounding.format.dtype())?.to_dtype(DType::F32);
         }
-        if autograd::is_rounded(x) { Ok(x.clone()) } else { autograd::relay(x) }
+        if graph::is_rounded(x) { Ok(x.clone()) } else { graph::relay(x) }
     }
 }

@@ -38,6 +38,17 @@ impl Rng {
         Self(ChaCha8Rng::from_rng(&mut self.0))
     }
 
+    /// One of many independent streams of a generator that has not been drawn from.
+    pub(crate) fn stream(&self, number: u64) -> Self {
+        let mut stream = self.0.clone();
+        stream.set_stream(number);
+        Self(stream)
+    }
+
+    pub(crate) fn has_been_drawn_from(&self) -> bool {
+        self.0.get_word_pos() != 0
+    }
+
     /// An f32 tensor, uniform in [0, 1).
     pub fn rand(&mut self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
         self.tensor(shape.into(), device, |rng| rng.random())

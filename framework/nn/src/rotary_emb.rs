@@ -12,8 +12,8 @@
 
 use candle_core::{D, Result, Tensor, bail};
 
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Operands, needs_gradient, record};
 use crate::kernels::elementwise::{copy, for_row_runs};
 use crate::kernels::simd::{Real, simd};
 use crate::op::{self, Op};
@@ -42,7 +42,7 @@ struct Rotation {
 }
 
 impl Rotation {
-    fn run(self, name: &str, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    fn run(self, name: &'static str, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
         let trim = |table: &Tensor| {
             if let (&[batch, _, _, depth], [table_batch @ .., positions, pairs]) =
                 (x.dims(), table.dims())
@@ -97,16 +97,16 @@ impl Rotation {
 }
 
 impl Op for Rotation {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         // The kernel has no gradient for learned angles.
-        if inputs[1].track_op() || inputs[2].track_op() {
-            return self.composed(inputs);
+        if needs_gradient(inputs[1]) || needs_gradient(inputs[2]) {
+            return op::composed(self, inputs);
         }
         let (rotation, dims) = (*self, <[usize; 4]>::from(inputs[0].dims4()?));
         let (cos, sin) = (Data::<T>::of(inputs[1])?, Data::<T>::of(inputs[2])?);
         let mut y = copy(&Data::<T>::of(inputs[0])?.read());
         rotation.rotate(&mut y, dims, [&cos.read(), &sin.read()], T::one());
-        record(&inputs[..1], y, inputs[0].shape(), move |mut dy, back| {
+        record(inputs, y, inputs[0].shape(), move |mut dy, back| {
             rotation.rotate(&mut dy, dims, [&cos.read(), &sin.read()], -T::one());
             back.give(0, || dy);
         })

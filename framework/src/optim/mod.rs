@@ -136,7 +136,7 @@ pub fn follow(follower: &Tensor, leader: &Tensor, momentum: f64) -> Result<()> {
     let blend = |leader: &[f32]| {
         nn::with_slices_mut(&[follower], |mut slices| {
             let chunk = nn::parallel::items_per_task(leader.len(), 1);
-            nn::parallel::for_each(
+            nn::parallel::for_each_part(
                 slices[0].chunks_mut(chunk).zip(leader.chunks(chunk)),
                 |(follower, leader)| {
                     let share = (1. - momentum) as f32;

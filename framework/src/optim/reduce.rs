@@ -47,7 +47,7 @@ impl<T: Send> Hands<T> {
     }
 
     pub fn run<R: Send>(&mut self, f: impl Fn(&mut T) -> R + Sync) -> impl Iterator<Item = R> {
-        parallel::map(&mut self.hands, |hand| hand.iter_mut().map(&f).collect::<Vec<_>>())
+        parallel::map_parts(&mut self.hands, |hand| hand.iter_mut().map(&f).collect::<Vec<_>>())
             .into_iter()
             .flatten()
     }

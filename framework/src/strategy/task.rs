@@ -9,10 +9,11 @@ use crate::loggers::Media;
 use crate::metrics::{self, Entry};
 use crate::module::{AnyModule, Stage};
 use crate::nn::block::{self, RecomputeAll, Scheduler, Visit};
+use crate::nn::context::{self, Checks, OpCosts};
 use crate::nn::precision::{self, GradientSizes, Precision};
-use crate::nn::{Gradients, ParamStore, Rng, context};
+use crate::nn::{Gradients, ParamStore, Rng, autograd};
 use crate::step::Place;
-use crate::{Error, Result, Step};
+use crate::{Error, Result, Step, console};
 
 /// One micro batch for one replica: a step and, in training, its backward pass.
 pub struct Task {
@@ -25,6 +26,9 @@ pub struct Task {
     pub(crate) rng: Rng,
     pub(crate) precision: Option<Precision>,
     pub(crate) scheduler: Option<Arc<dyn Scheduler>>,
+    pub(crate) checks: Checks,
+    /// Whether each op is timed.
+    pub(crate) is_profiled: bool,
 }
 
 /// What came of a [`Task`], for the Trainer to read.
@@ -41,6 +45,8 @@ pub struct Outcome {
     pub(crate) outputs: Vec<(String, Tensor)>,
     pub(crate) gradient_sizes: GradientSizes,
     pub(crate) spans: Vec<Span>,
+    /// Empty unless the task was profiled.
+    pub(crate) op_costs: OpCosts,
     pub(crate) media: Vec<(String, Media)>,
     pub(crate) logs: Vec<(String, Entry)>,
     /// When the step began, when it ended, and when the backward pass did.
@@ -95,14 +101,15 @@ impl Task {
             Some(scheduler) => block::with_scheduler(scheduler, || self.step(gradients)),
             None => self.step(gradients),
         };
-        let (outcome, gradient_sizes) =
-            precision::with(self.precision, || self.in_context(scheduled));
-        outcome.map(|outcome| Outcome { gradient_sizes, ..outcome })
+        let in_precision = || precision::with(self.precision, || self.in_context(scheduled));
+        let ((outcome, gradient_sizes), op_costs) =
+            context::observed(self.checks, self.is_profiled, in_precision);
+        outcome.map(|outcome| Outcome { gradient_sizes, op_costs, ..outcome })
     }
 
-    /// The step alone, for its effect on the buffers.
+    /// The step alone, for its effect on the buffers. Gradients stay on, since it may take some itself.
     pub(crate) fn run_forward(self) -> Result<()> {
-        let forward = || context::no_grad(|| self.forward(&mut self.new_step()));
+        let forward = || self.forward(&mut self.new_step());
         precision::with(self.precision, || self.in_context(forward)).0.map(drop)
     }
 
@@ -113,10 +120,14 @@ impl Task {
 
     fn in_context<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {
         let (replica, step) = (self.place.replica, self.stage.method());
-        let with_gradients =
-            || if self.is_training() { self.store.skipping_frozen(f) } else { context::no_grad(f) };
-        catch(|| context::with_rng(self.rng.clone(), with_gradients))
-            .map_err(|source| Error::Replica { replica, step, source: source.into() })
+        let skipping_frozen =
+            || if self.is_training() { self.store.skipping_frozen(f) } else { f() };
+        let as_step = || context::step(self.is_training(), skipping_frozen);
+        catch(|| context::with_rng(self.rng.clone(), as_step)).map_err(|source| Error::Replica {
+            replica,
+            step,
+            source: source.into(),
+        })
     }
 
     fn new_step(&self) -> Step {
@@ -130,7 +141,8 @@ impl Task {
     fn step(&self, gradients: &Gradients) -> Result<Outcome> {
         let (start, mut step) = (Instant::now(), self.new_step());
         let (output, middle) = (self.forward(&mut step)?, Instant::now());
-        let loss = match &output {
+        let detached = output.as_ref().map(Tensor::detach);
+        let loss = match output {
             Some(loss) if self.is_training() => self.backward(loss, &mut step, gradients)?,
             _ => None,
         };
@@ -139,8 +151,8 @@ impl Task {
             0 => "loss".into(),
             later => format!("loss-{later}"),
         };
-        let outputs = output
-            .map(|output| (name, output.detach()))
+        let outputs = detached
+            .map(|output| (name, output))
             .into_iter()
             .chain(step.outputs.drain(..))
             .collect();
@@ -153,6 +165,7 @@ impl Task {
             outputs,
             gradient_sizes: GradientSizes::default(),
             spans: Vec::new(),
+            op_costs: OpCosts::new(),
             media: std::mem::take(&mut step.media),
             logs: step.into_logs(),
             times: [start, middle, Instant::now()],
@@ -161,17 +174,24 @@ impl Task {
 
     fn backward(
         &self,
-        loss: &Tensor,
+        loss: Tensor,
         step: &mut Step,
         gradients: &Gradients,
     ) -> Result<Option<(f64, f64)>> {
         if step.is_skipped || step.weight == 0. {
             return Ok(None);
         }
-        let (value, weight) = (metrics::scalar("the loss", loss)?, step.weight);
+        let value = metrics::scalar("the loss", &loss)?;
+        let weight = step.weight;
+        if self.checks == Checks::Values
+            && let Some(warning) = autograd::audit(&loss)?
+            && self.place.replica == 0
+        {
+            console::warn(warning);
+        }
         if value.is_finite() {
-            self.module.before_backward(loss, step)?;
-            gradients.backward(loss, weight)?;
+            self.module.before_backward(&loss, step)?;
+            gradients.backward_and_free(loss, weight)?;
             self.module.after_backward(step)?;
         }
         Ok(Some((value, weight)))

@@ -97,7 +97,7 @@ trainer_settings! {
     overfit_batches: Limit = Limit::Batches(0), (limit: Limit) => limit;
     /// A trial of this many updates and evaluation batches, with a gradient check and no files.
     fast_dev_run: TrialSteps = TrialSteps(0), (steps: usize) => TrialSteps(steps);
-    /// Whether `fast_dev_run` checks gradients; turn it off if the model cuts some on purpose.
+    /// Whether `fast_dev_run` checks gradients; turn it off if the model has false ones on purpose.
     check_gradients: bool = true, (check: bool) => check;
     /// How often to validate: a share of an epoch, a number of updates, or a time.
     val_check_interval: Every = Every::Fraction(1.), (every: Every) => every;
@@ -115,6 +115,8 @@ trainer_settings! {
     on_non_finite: NonFinite = NonFinite::Error, (action: NonFinite) => action;
     /// Lets trainable parameters go without a gradient in the first update.
     allow_unused_parameters: bool = false, (allow: bool) => allow;
+    /// Refuses results that Candle's forward pass gets wrong, and tensors changed in place during a step.
+    check_forward: bool = true, (check: bool) => check;
     /// All callbacks.
     callbacks: Vec<Box<dyn Callback>> = Vec::new(), (callbacks: Vec<Box<dyn Callback>>) => callbacks;
     /// All loggers.

@@ -87,6 +87,7 @@ impl Session {
                 outputs: predictions.remove_entry(&batch_idx.to_string()).into_iter().collect(),
                 gradient_sizes: GradientSizes { total, large },
                 spans: Vec::new(),
+                op_costs: Default::default(),
                 media: Vec::new(),
                 logs,
                 times: [Instant::now(); 3],

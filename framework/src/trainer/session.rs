@@ -11,7 +11,7 @@ use super::builder::TrainerBuilder;
 use super::compile::{self, Target};
 use super::folder::RunFolder;
 use super::numerics::Numerics;
-use super::profiler::Profiler;
+use super::profiler::{self, Profiler};
 use super::run::Run;
 use super::signals::Signals;
 use crate::data::Batch;
@@ -20,6 +20,7 @@ use crate::hooks::Hook;
 use crate::loggers::RunInfo;
 use crate::module::{AnyModule, Stage};
 use crate::nn::Rng;
+use crate::nn::context::Checks;
 use crate::step::Place;
 use crate::strategy::{Batching, Executor, Instances, Options, Task};
 use crate::{Callback, Error, LightningModule, Model, Result, console};
@@ -49,6 +50,8 @@ pub(super) struct Replicas {
     pub instances: Instances,
     /// For each module.
     devices: Vec<Device>,
+    checks_forward: bool,
+    is_profiled: bool,
 }
 
 impl Replicas {
@@ -82,6 +85,8 @@ impl Replicas {
             numerics: Numerics::new(config)?,
             instances,
             devices,
+            checks_forward: config.trainer.check_forward,
+            is_profiled: config.trainer.profiler,
         })
     }
 
@@ -133,7 +138,16 @@ impl Replicas {
         let rng = |purpose| Rng::keyed(seed, purpose, key.map(|part| part as u64));
         let (module, precision) =
             (self.modules[module].clone(), self.numerics.precision(|| rng("round")));
+        let is_training = stage == Stage::Train;
+        let is_replicas_first = position < self.modules.len() * self.instances.count();
+        let checks = match self.checks_forward {
+            true if is_training && place.global_step == 0 && is_replicas_first => Checks::Values,
+            true => Checks::Layouts,
+            false => Checks::None,
+        };
         Task {
+            checks,
+            is_profiled: self.is_profiled && is_training && profiler::times_ops(place.global_step),
             module,
             store: run.store.clone(),
             batch,

@@ -22,6 +22,7 @@ use crate::data::loader::{Feed, Loader};
 use crate::data::{DataLoader, DataModule};
 use crate::module::Stage;
 use crate::nn::ParamStore;
+use crate::nn::context::Checks;
 use crate::optim::Optimizers;
 use crate::optim::updater::Updater;
 use crate::{LightningModule, Model, Result, console, ensure_config, gradient_check, json};
@@ -77,7 +78,7 @@ impl Trainer {
         let export = self.plan_outputs(&model, true)?;
         let replicas = Replicas::build(config, &model, Some(hparams), seed)?;
         if settings.is_trial() && settings.check_gradients {
-            check_first_batch::<M>(hparams, &optimizers, loader.clone())?;
+            check_first_batch::<M>(hparams, &optimizers, loader.clone(), settings.check_forward)?;
         }
 
         let mut run =
@@ -254,14 +255,17 @@ fn check_first_batch<M: LightningModule>(
     hparams: &M::Config,
     optimizers: &Optimizers,
     loader: DataLoader<M::Batch>,
+    checks_forward: bool,
 ) -> Result<()> {
     let Some(batch) = loader.workers(0).batches()?.epoch().next() else { return Ok(()) };
-    gradient_check::check::<M>(hparams, optimizers, batch?).map_err(|error| match error {
+    let checks = if checks_forward { Checks::Values } else { Checks::None };
+    let verdict = gradient_check::check::<M>(hparams, optimizers, batch?, checks);
+    let verdict = verdict.map_err(|error| match error {
         crate::Error::Training(message) => crate::Error::Training(format!(
-            "{message}. If they are cut on purpose, set trainer.check_gradients to false"
+            "{message}. If that is on purpose, set trainer.check_gradients to false"
         )),
         other => other,
     })?;
-    console::info("The gradients agree with finite differences.");
+    console::info(verdict);
     Ok(())
 }

@@ -18,7 +18,7 @@ use crate::strategy::{Batching, Collector, MemoryPlan, OutputMode, Outputs, Stra
 use crate::{Error, LightningModule, Model, Result, ensure_config, json};
 
 /// The settings that mean something without the Trainer's loop.
-const SETTINGS: [&str; 22] = [
+const SETTINGS: [&str; 23] = [
     "rename_weights",
     "fresh_layers",
     "unused_weights",
@@ -41,6 +41,7 @@ const SETTINGS: [&str; 22] = [
     "trainer.gradient_clip_algorithm",
     "trainer.on_non_finite",
     "trainer.allow_unused_parameters",
+    "trainer.check_forward",
 ];
 
 /// A module wrapped in a strategy, to call on one *host batch* at a time.

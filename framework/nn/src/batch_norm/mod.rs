@@ -165,7 +165,8 @@ impl BatchNorm {
         if crate::block::is_recomputing() {
             return Ok(());
         }
-        let momentum = crate::context::NORM_MOMENTUM.get().unwrap_or(self.config.momentum);
+        let momentum = crate::context::Scope::read(|scope| scope.norm_momentum)
+            .unwrap_or(self.config.momentum);
         let blend = |running: &Var, batch: &Tensor, factor: f64| {
             let kept = (running.detach().to_dtype(batch.dtype())? * (1. - momentum))?;
             running

@@ -7,9 +7,9 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::BatchNorm;
-use crate::autograd::record;
 use crate::block::survey;
 use crate::data::{Data, to_f64};
+use crate::graph::{Operands, record};
 use crate::kernels::batch_norm::{ChannelMap, per_channel, statistics};
 use crate::kernels::max_pool::MaxPooling;
 use crate::kernels::simd::Real;
@@ -41,7 +41,7 @@ impl Norm<'_> {
 }
 
 impl Op for Norm<'_> {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (&Self { train, count, relu, .. }, config) = (self, self.layer.config);
         let x = Data::<T>::of(inputs[0])?;
         let [mean, variance] = self.mean_and_variance(&x.read())?;

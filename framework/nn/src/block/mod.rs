@@ -15,7 +15,6 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-pub(crate) mod boundary;
 mod recompute;
 pub(crate) mod survey;
 
@@ -27,7 +26,7 @@ use candle_core::{Module, ModuleT, Result, Tensor};
 pub use recompute::is_recomputing;
 pub use survey::{Visit, survey};
 
-use crate::context::{BACKEND, peek, scoped, with_backend};
+use crate::context::{BACKEND, Moment, Scope, peek, scoped, with_backend};
 
 /// Decides what happens as a forward pass enters each block.
 pub trait Scheduler: Send + Sync {
@@ -61,28 +60,38 @@ impl Scheduler for RecomputeAll {
     }
 }
 
+/// Where the forward pass went from one stage to the next. The graph stays whole, since cutting it
+/// would lose the gradients of skip connections.
+pub(crate) struct Boundary {
+    pub moment: Moment,
+    pub on_return: Arc<dyn Fn() + Send + Sync>,
+}
+
 thread_local! {
     static SCHEDULER: Cell<Option<Arc<dyn Scheduler>>> = const { Cell::new(None) };
+    /// Set during a scheduled forward pass.
+    static BOUNDARIES: Cell<Option<Vec<Boundary>>> = const { Cell::new(None) };
 }
 
 /// Runs `f` with `scheduler` in charge of its blocks.
 pub fn with_scheduler<R>(scheduler: Arc<dyn Scheduler>, f: impl FnOnce() -> R) -> R {
-    with_backend(
-        |backend| &mut backend.scratch_limit,
-        None,
-        || {
-            struct Ending;
-            impl Drop for Ending {
-                fn drop(&mut self) {
-                    boundary::BOUNDARIES.take();
-                }
-            }
-            let _ending = Ending;
-            boundary::BOUNDARIES.set(Some(Default::default()));
-            scheduler.start();
-            scoped(&SCHEDULER, Some(scheduler), f)
-        },
-    )
+    let scheduled = || {
+        scheduler.start();
+        scoped(&BOUNDARIES, Some(Vec::new()), || scoped(&SCHEDULER, Some(scheduler), f))
+    };
+    let scope = Scope { is_side_task: false, ..Scope::current() };
+    with_backend(|backend| &mut backend.scratch_limit, None, || scope.run(scheduled))
+}
+
+/// Tasks that a step starts have none, or it would matter which of them run on the step's thread.
+fn scheduler() -> Option<Arc<dyn Scheduler>> {
+    peek(&SCHEDULER, |scheduler| scheduler.clone())
+        .filter(|_| !Scope::read(|scope| scope.is_side_task))
+}
+
+/// Those that the forward pass has crossed, for its backward pass.
+pub(crate) fn take_boundaries() -> Vec<Boundary> {
+    peek(&BOUNDARIES, |crossed| crossed.as_mut().map(std::mem::take).unwrap_or_default())
 }
 
 /// For a [`Scheduler`]: from now until [`with_scheduler`] returns, matrix products and convolutions
@@ -92,11 +101,13 @@ pub fn limit_scratch(bytes: usize) {
 }
 
 pub(crate) fn end_backward() {
-    peek(&SCHEDULER, |scheduler| scheduler.clone()).inspect(|scheduler| scheduler.end_backward());
+    if let Some(scheduler) = scheduler() {
+        scheduler.end_backward();
+    }
 }
 
 pub(crate) fn is_plain() -> bool {
-    peek(&SCHEDULER, |scheduler| scheduler.is_none())
+    scheduler().is_none()
 }
 
 /// A layer under a name. It dereferences to the layer, and is a `Module` if the layer is.
@@ -113,13 +124,13 @@ impl<L: Send + Sync + 'static> Block<L> {
     }
 
     /// Runs a layer of any number of tensors. `forward` may be run again for the backward pass, with
-    /// the same random numbers, so pass it every tensor that has a gradient as an input.
+    /// the same random numbers.
     pub fn call<const N: usize, const M: usize>(
         &self,
         inputs: [&Tensor; N],
         forward: impl Fn(&L, [&Tensor; N]) -> Result<[Tensor; M]> + Send + Sync + 'static,
     ) -> Result<[Tensor; M]> {
-        let Some(scheduler) = peek(&SCHEDULER, |scheduler| scheduler.clone()) else {
+        let Some(scheduler) = scheduler() else {
             return forward(&self.layer, inputs);
         };
         let layer = self.layer.clone();
@@ -141,7 +152,10 @@ fn run_scheduled(
 ) -> Result<Vec<Tensor>> {
     survey::enter(name, inputs);
     let Entry { recompute, on_return } = scheduler.enter(name);
-    on_return.into_iter().for_each(|on_return| boundary::pass(inputs, on_return));
+    if let Some(on_return) = on_return {
+        let boundary = Boundary { moment: Moment::now(), on_return };
+        peek(&BOUNDARIES, |crossed| crossed.get_or_insert_default().push(boundary));
+    }
     let inputs: Vec<_> = inputs.iter().copied().cloned().collect();
     let forward: Forward = Box::new(move |inputs| scoped(&SCHEDULER, None, || forward(inputs)));
     let outputs = if recompute { recompute::run(&inputs, forward) } else { forward(&inputs) }?;

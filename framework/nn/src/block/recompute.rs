@@ -1,131 +1,87 @@
-//! Trading time for memory: a block as one node of the graph, whose backward pass runs it again.
+//! Trading time for memory: a block as one node of the graph, whose backward rule runs it again.
 
-use std::cell::Cell;
-use std::sync::{Arc, LazyLock};
-
-use candle_core::{DType, Device, Result, Tensor, Var};
-use parking_lot::Mutex;
+use candle_core::{Result, Tensor};
+use rustc_hash::FxHashSet;
 
 use super::Forward;
-use crate::autograd::{self, record};
-use crate::context::{self, scoped};
-use crate::data::Data;
-use crate::kernels::elementwise::copy;
+use crate::Rng;
+use crate::context::{self, Moment, Scope};
+use crate::graph::{
+    self, Edge, Gradient, Graph, Inputs, Origin, Rule, Seed, attach_copies, needs_gradient,
+};
 use crate::precision::{self, Precision};
-use crate::{Rng, gradients};
-
-thread_local! {
-    static IS_RECOMPUTING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Candle visits only nodes that depend on a variable, which a block on plain data would not.
-static ANCHOR: LazyLock<Var> =
-    LazyLock::new(|| Var::new(0f32, &Device::Cpu).expect("a scalar fits"));
 
 /// Whether this is a block's second run, in which a layer must leave its buffers alone.
 pub fn is_recomputing() -> bool {
-    IS_RECOMPUTING.get()
-}
-
-/// A gradient for each of several tensors, on its way from one node to another.
-type Slots = Arc<Mutex<Vec<Option<Vec<f32>>>>>;
-
-fn slots(count: usize) -> Slots {
-    Arc::new(Mutex::new(vec![None; count]))
-}
-
-/// A copy of `values` that is a child of `parent`, and whose gradient goes to one of the `slots`.
-fn port(
-    values: &Tensor,
-    is_rounded: bool,
-    parent: &Tensor,
-    (slots, slot): (&Slots, usize),
-) -> Result<Tensor> {
-    let slots = slots.clone();
-    let pass = move |dy, _: autograd::Backward<f32>| slots.lock()[slot] = Some(dy);
-    let copied = copy(&Data::<f32>::of(&on_host(&values.detach())?)?.read());
-    let port = precision::full(|| record(&[parent], copied, values.shape(), pass))?;
-    autograd::mark_rounded(&port, is_rounded);
-    port.to_device(values.device())?.to_dtype(values.dtype())
-}
-
-/// Our own nodes hold f32 on the CPU.
-fn on_host(x: &Tensor) -> Result<Tensor> {
-    x.to_dtype(DType::F32)?.to_device(&Device::Cpu)
+    Scope::read(|scope| scope.is_recomputing)
 }
 
 /// What it takes to run a block again.
 struct Replay {
     forward: Forward,
-    /// Each without its history, with whether it takes a gradient and whether it has been rounded.
-    inputs: Vec<(Tensor, bool, bool)>,
+    inputs: Vec<Tensor>,
     rng: Rng,
     precision: Option<Precision>,
+    /// The positions of the outputs that take gradients, which are the node's results.
+    tracked: Vec<usize>,
 }
 
 pub(super) fn run(inputs: &[Tensor], forward: Forward) -> Result<Vec<Tensor>> {
-    let kept =
-        inputs.iter().map(|x| (x.detach(), autograd::needs_gradient(x), autograd::is_rounded(x)));
-    let replay = Replay {
-        inputs: kept.collect(),
-        rng: context::current_rng(),
-        precision: precision::current(),
-        forward,
-    };
-    // The graph of this run says which outputs have gradients, and is dropped on return.
-    let outputs = (replay.forward)(inputs)?;
-    if !outputs.iter().any(autograd::needs_gradient) {
+    let rng = context::current_rng();
+    let precision = precision::current();
+    let start = Moment::now();
+    // The graph of this run says what the block depends on, and is dropped on return.
+    let mut outputs = forward(inputs)?;
+    let takes_gradient = |y: &Tensor| y.dtype().is_float() && needs_gradient(y);
+    let tracked: Vec<_> = (0..outputs.len()).filter(|&at| takes_gradient(&outputs[at])).collect();
+    let results: Vec<_> = tracked.iter().map(|&at| outputs[at].clone()).collect();
+    let sources = sources(&results, start);
+    if sources.is_empty() || !graph::is_readable() {
         return Ok(outputs);
     }
-    let widened =
-        inputs.iter().map(|x| if autograd::needs_gradient(x) { on_host(x) } else { Ok(x.clone()) });
-    let widened = widened.collect::<Result<Vec<_>>>()?;
-    let parents: Vec<_> = widened.iter().chain([ANCHOR.as_tensor()]).collect();
-    let received = slots(outputs.len());
-    let to_collect = received.clone();
-    let pass = move |_, back: autograd::Backward<f32>| match replay.backward(&to_collect) {
-        Ok(gradients) => (0..).zip(gradients).for_each(|(input, gradient)| {
-            gradient.into_iter().for_each(|gradient| back.give(input, || gradient))
-        }),
-        Err(error) => back.fail(error),
-    };
-    let node = precision::full(|| record(&parents, vec![0f32], (), pass))?;
-    let hang = |(slot, y): (usize, &Tensor)| match autograd::needs_gradient(y) {
-        true => port(y, autograd::is_rounded(y), &node, (&received, slot)),
-        false => Ok(y.clone()),
-    };
-    outputs.iter().enumerate().map(hang).collect()
+    let replay =
+        Replay { forward, inputs: inputs.to_vec(), rng, precision, tracked: tracked.clone() };
+    let copies = attach_copies("recomputed block", sources, &results, replay)?;
+    for (position, copy) in tracked.into_iter().zip(copies) {
+        outputs[position] = copy;
+    }
+    Ok(outputs)
 }
 
-impl Replay {
-    /// From the outputs' gradients to the inputs'. Parameters' go to whoever is collecting them.
-    fn backward(&self, received: &Slots) -> Result<Vec<Option<Vec<f32>>>> {
-        let to_return = slots(self.inputs.len());
-        let revive = |(slot, (x, needs_gradient, is_rounded)): (usize, &(Tensor, bool, bool))| {
-            match needs_gradient {
-                true => port(x, *is_rounded, &ANCHOR, (&to_return, slot)),
-                false => Ok(x.clone()),
-            }
-        };
-        let inputs = self.inputs.iter().enumerate().map(revive).collect::<Result<Vec<_>>>()?;
-        let forward = || precision::set(self.precision, || (self.forward)(&inputs));
-        let outputs =
-            scoped(&IS_RECOMPUTING, true, || context::with_rng(self.rng.clone(), forward))?;
-        let outputs = outputs
-            .into_iter()
-            .map(|y| if y.track_op() { on_host(&y) } else { Ok(y) })
-            .collect::<Result<Vec<_>>>()?;
+/// What `results` use from before `start`: inputs, parameters, and tensors that the block captured.
+fn sources(results: &[Tensor], start: Moment) -> Vec<Option<Edge>> {
+    let graph = Graph::explore(&results.iter().collect::<Vec<_>>(), |edge| edge.moment() > start);
+    let inner_ports = graph.vertices.iter().flat_map(|vertex| vertex.inputs.iter().flatten());
+    let mut seen = FxHashSet::default();
+    let mut sources = Vec::new();
+    for port in inner_ports.chain(&graph.roots) {
+        let edge = &graph.vertices[port.vertex].edge;
+        if edge.moment() < start && seen.insert((port.vertex, port.result)) {
+            sources.push(Some(match edge {
+                Edge::Candle(_) => edge.clone(),
+                Edge::Ours(origin) => Edge::Ours(Origin { result: port.result, ..origin.clone() }),
+            }));
+        }
+    }
+    sources
+}
 
-        let received = received.clone();
-        let pass = move |_, back: autograd::Backward<f32>| {
-            for (output, gradient) in received.lock().iter_mut().enumerate() {
-                gradient.take().into_iter().for_each(|gradient| back.give(output, || gradient));
-            }
+impl Rule for Replay {
+    fn backward(
+        &self,
+        _: &Origin,
+        gradients: &mut [Option<Gradient>],
+        inputs: &mut dyn Inputs,
+    ) -> Result<()> {
+        let start = Moment::now();
+        let forward = || precision::set(self.precision, || (self.forward)(&self.inputs));
+        let seeded = || context::with_rng(self.rng.clone(), || context::enable_grad(forward));
+        let outputs = Scope { is_recomputing: true, ..Scope::current() }.run(seeded)?;
+        let seed = |(&position, gradient): (&usize, &mut Option<Gradient>)| {
+            Some(Seed { tensor: outputs[position].clone(), gradient: gradient.take()? })
         };
-        let root =
-            precision::full(|| record(&outputs.iter().collect::<Vec<_>>(), vec![0f32], (), pass))?;
-        drop((inputs, outputs));
-        gradients::collect(root.backward()?)?;
-        Ok(std::mem::take(&mut to_return.lock()))
+        let seeds = self.tracked.iter().zip(gradients).filter_map(seed).collect();
+        drop(outputs);
+        inputs.pull_back(start, seeds)
     }
 }

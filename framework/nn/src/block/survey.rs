@@ -7,6 +7,7 @@ use candle_core::{Tensor, TensorId};
 use rustc_hash::FxHashSet;
 
 use super::{Entry, Scheduler, with_scheduler};
+use crate::data::storage_address;
 use crate::parallel;
 
 /// A block and what follows it up to the next one. Sizes are in bytes.
@@ -64,10 +65,6 @@ fn if_surveying<R>(f: impl FnOnce(&mut Survey) -> R) -> Option<R> {
     SURVEY.with_borrow_mut(|survey| survey.as_mut().map(f))
 }
 
-fn address(tensor: &Tensor) -> usize {
-    std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
-}
-
 /// Broadcast axes take no memory.
 fn bytes(tensor: &Tensor) -> usize {
     let stored = tensor.dims().iter().zip(tensor.stride()).filter(|(_, stride)| **stride > 0);
@@ -92,7 +89,7 @@ impl Survey {
     }
 
     fn note_variable(&mut self, variable: &Tensor) {
-        self.weights.insert(address(variable));
+        self.weights.insert(storage_address(variable));
         if !self.visit().variables.contains(&variable.id()) {
             self.visit().variables.push(variable.id());
         }
@@ -108,7 +105,7 @@ impl Survey {
                 self.note_variable(node);
             } else {
                 self.visit().cost += node.elem_count();
-                let claim = self.claim(Some(address(node)), bytes(node));
+                let claim = self.claim(Some(storage_address(node)), bytes(node));
                 self.nodes.push((node.detach(), claim));
             }
         }
@@ -154,7 +151,7 @@ pub(crate) fn note_kernel(cost: usize, scratch: usize) {
 }
 
 pub(crate) fn claim_tensor(tensor: &Tensor) -> Claim {
-    if_surveying(|survey| survey.claim(Some(address(tensor)), bytes(tensor)))
+    if_surveying(|survey| survey.claim(Some(storage_address(tensor)), bytes(tensor)))
 }
 
 pub(crate) fn claim_bytes(bytes: usize) -> Claim {

@@ -10,6 +10,7 @@
 //! ```
 
 mod composed;
+mod gradients;
 mod op;
 
 use candle_core::{Module, Result, Tensor, bail};
@@ -18,7 +19,7 @@ pub use candle_nn::{Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTrans
 
 use crate::image::Image;
 use crate::{BatchNorm, init};
-use op::Settings;
+pub(crate) use op::Settings;
 
 /// Defines a layer and its two constructors around a function from its config to [`Settings`].
 macro_rules! convolution {

@@ -3,18 +3,19 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::composed;
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Operands, Recording};
 use crate::image::Image;
 use crate::kernels::conv::Conv;
 use crate::kernels::simd::Real;
 use crate::kernels::window::{Sweep, Window};
 use crate::kernels::{columns, elementwise};
 use crate::op::{self, Op};
+use crate::ops;
 
 /// What the four configs have in common.
 #[derive(Clone, Copy)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     pub name: &'static str,
     pub axes: usize,
     /// Its size comes from the weight.
@@ -55,20 +56,25 @@ impl Settings {
     }
 
     pub fn apply(&self, x: Image, weight: &Tensor, bias: Option<&Tensor>) -> Result<Image> {
-        let (name, dims) = (self.name, x.dims());
-        let convolution = match self.plan(&dims, weight.dims()) {
+        let dims = x.dims();
+        let convolution = self.check(&dims, weight.dims())?;
+        op::check_vector(self.name, ("bias", bias), convolution.channels(), &dims)?;
+        x.run(self.name, &convolution, std::iter::once(weight).chain(bias))
+    }
+
+    /// The convolution of an input and a weight of these dimensions, if they fit.
+    pub fn check(&self, dims: &[usize], weight: &[usize]) -> Result<Convolution> {
+        let name = self.name;
+        let convolution = match self.plan(dims, weight) {
             Ok(convolution) => convolution,
-            Err(why) => {
-                bail!("{name}: cannot apply weight {:?} to input {dims:?}: {why}", weight.dims())
-            }
+            Err(why) => bail!("{name}: cannot apply weight {weight:?} to input {dims:?}: {why}"),
         };
         op::check_size(name, &convolution.shape)?;
         let Sweep { batch, input, windows, .. } = convolution.conv.sweep;
         let [height, width] =
             [0, 1].map(|i| windows[i].padding.saturating_mul(2).saturating_add(input[i]));
         op::check_size(name, &[batch, convolution.conv.in_channels, height, width])?;
-        op::check_vector(name, ("bias", bias), convolution.channels(), &dims)?;
-        x.run(name, &convolution, std::iter::once(weight).chain(bias))
+        Ok(convolution)
     }
 
     fn plan(&self, x: &[usize], weight: &[usize]) -> std::result::Result<Convolution, String> {
@@ -127,7 +133,8 @@ fn transposed_len(
 }
 
 /// A transposed convolution is `conv` run backwards: from its output to its input.
-pub(super) struct Convolution {
+#[derive(Clone)]
+pub(crate) struct Convolution {
     pub conv: Conv,
     pub is_transposed: bool,
     /// Of the result, with channels last.
@@ -141,7 +148,7 @@ impl Convolution {
 }
 
 impl Op for Convolution {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (conv, is_transposed, channels) = (self.conv, self.is_transposed, self.channels());
         let (x, weight) = (Data::<T>::of(inputs[0])?, Data::<T>::of(inputs[1])?);
         let bias = Data::<T>::optional(inputs.get(2))?;
@@ -153,7 +160,22 @@ impl Op for Convolution {
         } else {
             conv.forward(&x.read(), &weight.read(), bias.as_deref())
         };
-        record(inputs, y, &self.shape[..], move |dy, back| {
+        let convolution = self.clone();
+        let kept_x = x.tensor().clone();
+        let kept_weight = weight.tensor().clone();
+        let recording = Recording::of(inputs).second_order(move |dy, again| {
+            let image = || Image::ChannelsLast(dy.clone());
+            again.give(0, |again| {
+                let weight = again.input(1, &kept_weight)?;
+                convolution.input_gradient(image(), &weight)?.into_channels_last("convolution")
+            })?;
+            again.give(1, |again| {
+                let x = Image::ChannelsLast(again.input(0, &kept_x)?);
+                convolution.weight_gradient(x, image(), kept_weight.shape())
+            })?;
+            again.give(2, |_| ops::sum_to(dy, &channels.into()))
+        });
+        recording.finish(y, &self.shape[..], move |dy, back| {
             back.give(2, || columns::sums(&dy, channels));
             if is_transposed {
                 back.write(1, |dw, accumulate| {

@@ -150,7 +150,7 @@ impl<T: Real> Attention<'_, T> {
             kept.iter_mut().zip(keep).flat_map(|(kept, len)| kept.chunks_mut(per_task * len));
         let tasks =
             y.chunks_mut(per_task * head_len).enumerate().map(|task| (task, kept_by_task.next()));
-        parallel::for_each(tasks, |((task, y), mut kept)| {
+        parallel::for_each_part(tasks, |((task, y), mut kept)| {
             let mut scores = self.scratch();
             for (index, y) in y.chunks_mut(head_len).enumerate() {
                 for block in self.blocks(task * per_task + index) {
@@ -181,7 +181,7 @@ impl<T: Real> Attention<'_, T> {
         let per_task = parallel::items_per_task(batch * kv_heads, group * self.head_cost());
         let [mut dq, mut dk, mut dv] = lens.map(|len| unfilled(batch * kv_heads * len));
         let keyed = dk.chunks_mut(per_task * lens[1]).zip(dv.chunks_mut(per_task * lens[2]));
-        parallel::for_each(
+        parallel::for_each_part(
             dq.chunks_mut(per_task * lens[0]).zip(keyed).enumerate(),
             |(task, (dq, (dk, dv)))| {
                 let mut scratch = [self.scratch(), self.scratch()];

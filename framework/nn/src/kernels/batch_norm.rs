@@ -30,7 +30,7 @@ impl<T: Real> ChannelMap<T> {
     pub fn apply(&self, x: &[T], relu: bool) -> Vec<T> {
         let mut y = unfilled(x.len());
         let chunk = self.task_len(x);
-        parallel::for_each(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
+        parallel::for_each_part(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
             self.apply_serial(x, y, relu);
         });
         y
@@ -57,7 +57,7 @@ impl<T: Real> ChannelMap<T> {
     /// Turns `dy` into the gradient of `x` through this map, plus `through_statistics` of `x`.
     pub fn backward(&self, x: &[T], dy: &mut [T], relu: bool, through_statistics: Option<&Self>) {
         let (channels, chunk) = (self.mean.len(), self.task_len(x));
-        parallel::for_each(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
+        parallel::for_each_part(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
             simd!(
                 T,
                 |s| for (x, dy) in x.chunks_exact(channels).zip(dy.chunks_exact_mut(channels)) {

@@ -28,8 +28,16 @@ impl<T: Real> Aligned<T> {
         Self(unfilled(len + CACHE_LINE / size_of::<T>()))
     }
 
+    fn skip(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>()
+    }
+
+    pub fn as_slice(&self) -> &[T] {
+        &self.0[self.skip()..]
+    }
+
     pub fn as_mut_slice(&mut self) -> &mut [T] {
-        let skip = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+        let skip = self.skip();
         &mut self.0[skip..]
     }
 }

@@ -82,7 +82,7 @@ impl Conv {
             let images = parallel::items_per_task(batch, image);
             let x_line = input[1] * pixel;
             let parts = padded.chunks_mut(images * image).zip(x.chunks(images * input[0] * x_line));
-            parallel::for_each(parts, |(padded, x)| {
+            parallel::for_each_part(parts, |(padded, x)| {
                 for (padded, x) in padded.chunks_mut(image).zip(x.chunks(input[0] * x_line)) {
                     padded.fill(T::zero());
                     let inside =
@@ -208,7 +208,7 @@ impl Conv {
         let most_rows = (scratch / 2 / size_of::<T>() / filter_len).max(1);
         let parts =
             dx.chunks_mut(images * x_image).zip(dy.chunks(images * pixels * self.out_channels));
-        parallel::for_each(parts, |(dx, dy)| {
+        parallel::for_each_part(parts, |(dx, dy)| {
             dx.fill(T::zero());
             let rows = dy.len() / self.out_channels;
             let block =

@@ -18,21 +18,24 @@ pub(super) fn forward<T: Real>(sweep: &Sweep, x: &[T], weight: &[T], bias: Optio
     let (by_tap, table) = (transpose_each(weight, channels, sweep.taps()), sweep.tap_table());
     let (x_image, y_image, images) = layout(sweep, channels);
     let mut y = unfilled(sweep.batch * y_image);
-    parallel::for_each(x.chunks(images * x_image).zip(y.chunks_mut(images * y_image)), |(x, y)| {
-        for (x, y) in x.chunks(x_image).zip(y.chunks_mut(y_image)) {
-            simd!(T, |s| for (pixel, y) in y.chunks_exact_mut(channels).enumerate() {
-                spans!(s, T, channels, |at| {
-                    let mut sum =
-                        if let Some(bias) = bias { at.load(bias) } else { Vector::zero(s) };
-                    for &(tap, source) in table.of(pixel) {
-                        let weight = at.shift(tap * channels).load(&by_tap);
-                        sum = at.shift(source * channels).load(x).mul_add(weight, sum);
-                    }
-                    at.store(y, sum);
+    parallel::for_each_part(
+        x.chunks(images * x_image).zip(y.chunks_mut(images * y_image)),
+        |(x, y)| {
+            for (x, y) in x.chunks(x_image).zip(y.chunks_mut(y_image)) {
+                simd!(T, |s| for (pixel, y) in y.chunks_exact_mut(channels).enumerate() {
+                    spans!(s, T, channels, |at| {
+                        let mut sum =
+                            if let Some(bias) = bias { at.load(bias) } else { Vector::zero(s) };
+                        for &(tap, source) in table.of(pixel) {
+                            let weight = at.shift(tap * channels).load(&by_tap);
+                            sum = at.shift(source * channels).load(x).mul_add(weight, sum);
+                        }
+                        at.store(y, sum);
+                    });
                 });
-            });
-        }
-    });
+            }
+        },
+    );
     y
 }
 
@@ -41,7 +44,7 @@ pub(super) fn input_gradient<T: Real>(sweep: &Sweep, dy: &[T], weight: &[T]) -> 
     let (by_tap, table) = (transpose_each(weight, channels, sweep.taps()), sweep.tap_table());
     let (x_image, y_image, images) = layout(sweep, channels);
     let mut dx = unfilled(sweep.batch * x_image);
-    parallel::for_each(
+    parallel::for_each_part(
         dx.chunks_mut(images * x_image).zip(dy.chunks(images * y_image)),
         |(dx, dy)| {
             for (dx, dy) in dx.chunks_mut(x_image).zip(dy.chunks(y_image)) {
@@ -69,7 +72,7 @@ pub(super) fn weight_gradient<T: Real>(
     let (table, len) = (sweep.tap_table(), sweep.taps() * channels);
     let (x_image, y_image, images) = layout(sweep, channels);
     let mut by_image = vec![T::zero(); sweep.batch * len];
-    parallel::for_each(by_image.chunks_mut(images * len).enumerate(), |(task, sums)| {
+    parallel::for_each_part(by_image.chunks_mut(images * len).enumerate(), |(task, sums)| {
         for (image, sums) in (task * images..).zip(sums.chunks_mut(len)) {
             let (x, dy) = (&x[image * x_image..], &dy[image * y_image..][..y_image]);
             simd!(T, |s| for (pixel, dy) in dy.chunks_exact(channels).enumerate() {

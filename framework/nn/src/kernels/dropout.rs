@@ -27,7 +27,7 @@ impl DropMask {
 
     pub fn apply<T: Real>(&self, values: &mut [T]) {
         let chunk = parallel::items_per_task(values.len(), 2);
-        parallel::for_each(values.chunks_mut(chunk).enumerate(), |(task, values)| {
+        parallel::for_each_part(values.chunks_mut(chunk).enumerate(), |(task, values)| {
             self.apply_serial(values, task * chunk);
         });
     }

@@ -13,7 +13,7 @@ pub(crate) fn add_serial<T: Real>(to: &mut [T], from: &[T]) {
 pub(crate) fn add<T: Real>(to: &mut [T], from: &[T]) {
     assert_eq!(to.len(), from.len());
     let chunk = parallel::items_per_task(to.len(), 1);
-    parallel::for_each(to.chunks_mut(chunk).zip(from.chunks(chunk)), |(to, from)| {
+    parallel::for_each_part(to.chunks_mut(chunk).zip(from.chunks(chunk)), |(to, from)| {
         add_serial(to, from);
     });
 }
@@ -22,7 +22,7 @@ pub(crate) fn add<T: Real>(to: &mut [T], from: &[T]) {
 pub(crate) fn assign<T: Real>(to: &mut [T], from: &[T]) {
     assert_eq!(to.len(), from.len());
     let chunk = parallel::items_per_task(to.len(), 1);
-    parallel::for_each(to.chunks_mut(chunk).zip(from.chunks(chunk)), |(to, from)| {
+    parallel::for_each_part(to.chunks_mut(chunk).zip(from.chunks(chunk)), |(to, from)| {
         to.copy_from_slice(from);
     });
 }
@@ -35,6 +35,45 @@ pub(crate) fn copy<T: Real>(from: &[T]) -> Vec<T> {
 
 pub(crate) fn add_or_assign<T: Real>(to: &mut [T], from: &[T], accumulate: bool) {
     if accumulate { add(to, from) } else { assign(to, from) }
+}
+
+/// Replaces each of `values` by `f` of it. This and the next two are for functions so cheap that
+/// memory is the limit, which need no chosen instruction set.
+pub(crate) fn transform<T: Real>(values: &mut [T], f: impl Fn(T) -> T + Sync) {
+    for_row_runs(values, (1, 1), |_, run| {
+        for value in run {
+            *value = f(*value);
+        }
+    });
+}
+
+/// Replaces each of `values` by `f` of it and of its counterpart in `other`.
+pub(crate) fn combine<T: Real, U: Copy + Sync>(
+    values: &mut [T],
+    other: &[U],
+    f: impl Fn(T, U) -> T + Sync,
+) {
+    assert_eq!(values.len(), other.len());
+    for_row_runs(values, (1, 1), |first, run| {
+        for (value, &other) in run.iter_mut().zip(&other[first..]) {
+            *value = f(*value, other);
+        }
+    });
+}
+
+/// [`combine`] with two counterparts.
+pub(crate) fn combine_two<T: Real>(
+    values: &mut [T],
+    a: &[T],
+    b: &[T],
+    f: impl Fn(T, T, T) -> T + Sync,
+) {
+    assert!(values.len() == a.len() && values.len() == b.len());
+    for_row_runs(values, (1, 1), |first, run| {
+        for (value, (&a, &b)) in run.iter_mut().zip(a[first..].iter().zip(&b[first..])) {
+            *value = f(*value, a, b);
+        }
+    });
 }
 
 /// Adds `row` to each row of `matrix`.
@@ -55,7 +94,7 @@ pub(crate) fn sum_of<T: Real>(a: &[T], b: &[T]) -> Vec<T> {
         return sum;
     }
     let (mut sum, chunk) = (unfilled(a.len()), parallel::items_per_task(a.len(), 1));
-    parallel::for_each(
+    parallel::for_each_part(
         sum.chunks_mut(chunk).zip(a.chunks(chunk).zip(b.chunks(chunk))),
         |(sum, (a, b))| {
             simd!(T, |s| spans!(s, T, a.len(), |at| at.store(sum, at.stream(a) + at.stream(b))));
@@ -84,7 +123,7 @@ pub(crate) fn for_row_runs<T: Send>(
 ) {
     let cols = cols.max(1);
     let rows = parallel::items_per_task(matrix.len() / cols, cols * cost_per_element);
-    parallel::for_each(matrix.chunks_mut(rows * cols).enumerate(), |(task, run)| {
+    parallel::for_each_part(matrix.chunks_mut(rows * cols).enumerate(), |(task, run)| {
         f(task * rows, run)
     });
 }

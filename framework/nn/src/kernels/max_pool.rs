@@ -46,7 +46,7 @@ impl MaxPooling {
         let (x_image, y_image, images) = self.layout(signs.len());
         let (mut y, mut numbers) = (unfilled(self.batch * y_image), unfilled(self.batch * y_image));
         let outputs = y.chunks_mut(images * y_image).zip(numbers.chunks_mut(images * y_image));
-        parallel::for_each(x.chunks(images * x_image).zip(outputs), |(x, (y, numbers))| {
+        parallel::for_each_part(x.chunks(images * x_image).zip(outputs), |(x, (y, numbers))| {
             let outputs = y.chunks_mut(y_image).zip(numbers.chunks_mut(y_image));
             for (x, (y, numbers)) in x.chunks(x_image).zip(outputs) {
                 simd!(T, |s| self.pick(s, x, signs, &mut *y, &mut *numbers));
@@ -94,7 +94,7 @@ impl<T: Real> Winners<T> {
     pub fn backward(&self, dy: &[T], fill: impl Fn(&mut [T], usize) + Sync) -> Vec<T> {
         let (x_image, y_image, images) = self.pooling.layout(self.channels);
         let mut dx = unfilled(self.pooling.batch * x_image);
-        parallel::for_each(dx.chunks_mut(images * x_image).enumerate(), |(task, dx)| {
+        parallel::for_each_part(dx.chunks_mut(images * x_image).enumerate(), |(task, dx)| {
             for (image, dx) in (task * images..).zip(dx.chunks_mut(x_image)) {
                 fill(dx, image * x_image);
                 let (dy, numbers) = (&dy[image * y_image..], &self.numbers[image * y_image..]);

@@ -46,18 +46,13 @@ macro_rules! specialised {
 }
 
 impl Function {
-    /// Whether the output tells the slope as well as the input does, which can then be freed.
-    pub fn has_slope_from_output(self) -> bool {
-        self == Self::Relu
-    }
-
     fn task_len(self, len: usize) -> usize {
         parallel::items_per_task(len, if self == Self::Relu { 1 } else { 4 })
     }
 
     pub fn forward<T: Real>(self, x: &[T]) -> Vec<T> {
         let (mut y, chunk) = (unfilled(x.len()), self.task_len(x.len()));
-        parallel::for_each(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
+        parallel::for_each_part(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
             simd!(T, |s| specialised!(self, |f| {
                 spans!(s, T, x.len(), |at| at.store(y, f.value_and_slope(at.stream(x)).0));
             }));
@@ -68,12 +63,20 @@ impl Function {
     /// Turns the output's gradient into the input's.
     pub fn backward<T: Real>(self, x: &[T], dy: &mut [T]) {
         let chunk = self.task_len(x.len());
-        parallel::for_each(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
+        parallel::for_each_part(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
             simd!(T, |s| specialised!(self, |f| {
-                spans!(s, T, x.len(), |at| at
-                    .store(dy, at.stream(dy) * f.value_and_slope(at.stream(x)).1));
+                spans!(s, T, x.len(), |at| at.store(dy, f.chain(at.stream(x), at.stream(dy))));
             }));
         });
+    }
+
+    #[inline(always)]
+    fn chain<T: Real, S: Simd>(self, x: Vector<T, S>, dy: Vector<T, S>) -> Vector<T, S> {
+        match self {
+            // As in PyTorch it stops an infinite gradient too, such as that of a root at zero.
+            Self::Relu => dy.where_positive(x),
+            _ => dy * self.value_and_slope(x).1,
+        }
     }
 
     #[inline(always)]

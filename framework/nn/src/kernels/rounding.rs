@@ -45,7 +45,7 @@ impl Rounding {
     pub fn apply(self, values: &mut [f32]) -> usize {
         let chunk = parallel::items_per_task(values.len(), 2);
         let round = |(task, values)| self.apply_serial(values, task * chunk);
-        parallel::map(values.chunks_mut(chunk).enumerate(), round).into_iter().sum()
+        parallel::map_parts(values.chunks_mut(chunk).enumerate(), round).into_iter().sum()
     }
 
     /// [`Self::apply`] on this thread, to a part of a tensor that starts at index `first`.

@@ -50,7 +50,7 @@ impl RowNorm {
         let mut statistics =
             vec![RowStatistics { mean: T::zero(), inverse_std: T::zero() }; x.len() / cols];
         let outputs = y.chunks_mut(rows * cols).zip(statistics.chunks_mut(rows));
-        parallel::for_each(x.chunks(rows * cols).zip(outputs), |(x, (y, statistics))| {
+        parallel::for_each_part(x.chunks(rows * cols).zip(outputs), |(x, (y, statistics))| {
             simd!(T, |s| for ((x, y), row) in
                 x.chunks_exact(cols).zip(y.chunks_exact_mut(cols)).zip(&mut *statistics)
             {
@@ -80,7 +80,7 @@ impl RowNorm {
         // Parameter gradients are summed in runs, so that their error does not grow with the rows.
         const RUN_ROWS: usize = 256;
         let (cols, rows) = (self.cols, self.rows_per_task(x.len()));
-        let runs = parallel::map(dy.chunks_mut(rows * cols).enumerate(), |(task, dy)| {
+        let runs = parallel::map_parts(dy.chunks_mut(rows * cols).enumerate(), |(task, dy)| {
             let mut runs = vec![T::zero(); (dy.len() / cols).div_ceil(RUN_ROWS) * 2 * cols];
             simd!(T, |s| for (i, dy) in dy.chunks_exact_mut(cols).enumerate() {
                 let (row, sums) =

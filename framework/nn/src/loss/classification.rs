@@ -1,7 +1,9 @@
+use std::sync::Arc;
+
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
-use crate::autograd::record;
 use crate::data::{Data, to_f64, to_indices};
+use crate::graph::{Operands, Recording};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::simd::{Real, Vector, simd, spans};
 use crate::kernels::softmax::log_sum_exp;
@@ -173,11 +175,11 @@ impl Targets {
 }
 
 impl Op for Targets {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (x, (samples, classes), targets) =
-            (Data::<T>::of(inputs[0])?, inputs[0].dims2()?, self.clone());
+            (Data::<T>::of(inputs[0])?, inputs[0].dims2()?, Arc::new(self.clone()));
         let rows = parallel::items_per_task(samples, 4 * classes);
-        let runs = parallel::map(
+        let runs = parallel::map_parts(
             x.read().chunks(rows * classes).zip(self.labels.chunks(rows)),
             |(x, labels)| {
                 x.chunks(classes)
@@ -191,7 +193,11 @@ impl Op for Targets {
             Some(divisor) => (vec![T::from_f64(losses.iter().sum::<f64>() / divisor)], Vec::new()),
             None => (losses.into_iter().map(T::from_f64).collect(), vec![samples]),
         };
-        record(inputs, y, shape, move |dy, back| {
+        let kept = [x.tensor().clone()];
+        let op = targets.clone();
+        let recording = Recording::of(inputs)
+            .second_order(move |dy, again| again.through(&kept, dy, |x| op.composed(x)));
+        recording.finish(y, shape, move |dy, back| {
             let (x, mut dx) = (&*x.read(), unfilled(samples * classes));
             let total_spread: f64 = targets.spread.iter().flatten().sum();
             for_row_runs(&mut dx, (classes, 4), |first, run| {

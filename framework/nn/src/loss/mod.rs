@@ -14,8 +14,9 @@ mod classification;
 use candle_core::{Result, Tensor, bail};
 pub use classification::{CrossEntropy, Reduction, cross_entropy, nll};
 
+use crate::graph::operand;
 use crate::kernels::pointwise::Function;
-use crate::op::widened;
+use crate::op::{widen, widened};
 use crate::{ops, precision};
 
 /// The mean squared error.
@@ -62,6 +63,6 @@ fn mean_of(
             target.dtype()
         )
     }
-    let mean = || ops::mean_all(&loss(&input.to_dtype(wide)?, &target.to_dtype(wide)?)?);
+    let mean = || ops::mean_all(&loss(&widen(&operand(input))?, &widen(&operand(target))?)?);
     precision::full(mean)?.to_dtype(input.dtype())
 }

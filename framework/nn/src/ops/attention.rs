@@ -2,9 +2,9 @@ use candle_core::{D, DType, Result, Tensor, bail};
 
 use super::dropout::draw_mask;
 use super::{matmul, softmax_last_dim, tanh};
-use crate::autograd::{needs_gradient, record};
 use crate::block::survey;
 use crate::data::Data;
+use crate::graph::{Operands, Recording, needs_gradient, operand};
 use crate::kernels::attention::{self as kernel, Sizes};
 use crate::kernels::dropout::DropMask;
 use crate::kernels::simd::Real;
@@ -93,8 +93,9 @@ impl Attention {
                 )
             }
             let dims = [&[1; 4][mask.rank()..], mask.dims()].concat();
-            let mask =
-                mask.reshape(&dims[..])?.broadcast_as((dims[0], dims[1], dims[2], sizes.keys))?;
+            let mask = operand(mask)
+                .reshape(&dims[..])?
+                .broadcast_as((dims[0], dims[1], dims[2], sizes.keys))?;
             if mask.dtype().is_int() { hide_zeros(&mask, dtype) } else { mask.to_dtype(dtype) }
         });
         let padding = self.key_padding.as_ref().map(|padding| {
@@ -186,10 +187,10 @@ impl Attend {
 }
 
 impl Op for Attend {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         // The kernel has no cap, and no gradient for a learned bias.
-        if self.softcap.is_some() || inputs.get(3).is_some_and(|bias| bias.track_op()) {
-            return self.composed(inputs);
+        if self.softcap.is_some() || inputs.get(3).is_some_and(|bias| needs_gradient(bias)) {
+            return op::composed(self, inputs);
         }
         let qkv = [Data::<T>::of(inputs[0])?, Data::of(inputs[1])?, Data::of(inputs[2])?];
         let bias = Data::optional(inputs.get(3))?.map(|values| {
@@ -207,7 +208,11 @@ impl Op for Attend {
             kernel.forward(kernel.weights_worth_keeping().filter(|_| is_training))
         });
         let kept = kept.map(|weights| (survey::claim_bytes(size_of_val(&weights[..])), weights));
-        record(&inputs[..3], y, (batch, heads, queries, value_depth), move |dy, back| {
+        let operands = qkv.iter().chain(bias.as_ref().map(|(values, _)| values));
+        let operands: Vec<_> = operands.map(|operand| operand.tensor().clone()).collect();
+        let recording = Recording::of(inputs)
+            .second_order(move |dy, again| again.through(&operands, dy, |x| attend.composed(x)));
+        recording.finish(y, (batch, heads, queries, value_depth), move |dy, back| {
             let gradients = attend.with_kernel(&qkv, &bias, |kernel| {
                 kernel.backward(&dy, kept.as_ref().map(|kept| &kept.1[..]))
             });

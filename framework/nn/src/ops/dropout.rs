@@ -1,7 +1,7 @@
 use candle_core::{Device, ModuleT, Result, Tensor, bail};
 
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Operands, Recording};
 use crate::kernels::dropout::DropMask;
 use crate::kernels::elementwise;
 use crate::kernels::simd::Real;
@@ -48,10 +48,12 @@ impl ModuleT for Dropout {
 }
 
 impl Op for DropMask {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (mask, mut y) = (*self, elementwise::copy(&Data::<T>::of(inputs[0])?.read()));
         mask.apply(&mut y);
-        record(inputs, y, inputs[0].shape(), move |mut dy, back| {
+        let recording = Recording::of(inputs)
+            .second_order(move |dy, again| again.give(0, |_| op::run("dropout", &mask, [dy])));
+        recording.finish(y, inputs[0].shape(), move |mut dy, back| {
             mask.apply(&mut dy);
             back.give(0, || dy);
         })

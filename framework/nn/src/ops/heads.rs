@@ -2,8 +2,8 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Operands, Recording};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::simd::{Real, simd, spans};
 use crate::kernels::unfilled;
@@ -101,10 +101,15 @@ struct Split(Heads);
 impl Op for Split {
     const ONLY_MOVES: bool = true;
 
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
         let y = layout.gather(&Data::<T>::of(inputs[0])?.read());
-        record(inputs, y, (batch, heads, tokens, depth), move |dy, back| {
+        let recording = Recording::of(inputs).second_order(move |dy, again| {
+            let before = layout.part * heads * depth;
+            let after = (layout.parts - layout.part - 1) * heads * depth;
+            again.give(0, |_| merge_heads(dy)?.pad_with_zeros(2, before, after))
+        });
+        recording.finish(y, (batch, heads, tokens, depth), move |dy, back| {
             back.write(0, |dx, accumulate| layout.scatter(&dy, dx, accumulate));
         })
     }
@@ -121,11 +126,14 @@ struct Merge(Heads);
 impl Op for Merge {
     const ONLY_MOVES: bool = true;
 
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
         let mut y = unfilled(inputs[0].elem_count());
         layout.scatter(&Data::<T>::of(inputs[0])?.read(), &mut y, false);
-        record(inputs, y, (batch, tokens, heads * depth), move |dy, back| {
+        let recording = Recording::of(inputs).second_order(move |dy, again| {
+            again.give(0, |_| op::run("merge_heads", &Split(layout), [dy]))
+        });
+        recording.finish(y, (batch, tokens, heads * depth), move |dy, back| {
             back.give(0, || layout.gather(&dy))
         })
     }

@@ -1,9 +1,8 @@
 use candle_core::{Result, Shape, Tensor, bail};
 
-use crate::autograd::record;
 use crate::data::Data;
-use crate::kernels::elementwise::for_row_runs;
-use crate::kernels::gemm::{FMAS_PER_OPERATION, Matrix, Start, gemm};
+use crate::graph::{Operands, Recording, operand};
+use crate::kernels::gemm::Stack;
 use crate::kernels::simd::Real;
 use crate::kernels::unfilled;
 use crate::op::{self, Op};
@@ -27,56 +26,21 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
     let expand = |x: &Tensor, matrix: [usize; 2]| match [batch.dims(), &matrix].concat() {
         dims if dims == x.dims() => Ok(x.clone()),
-        dims => x.broadcast_as(dims),
+        dims => operand(x).broadcast_as(dims),
     };
     let product = Product { sizes: [batch.elem_count(), *m, *k, *n], shape };
     op::run("matmul", &product, [&expand(a, [*m, *k])?, &expand(b, [*k, *n])?])
 }
 
+#[derive(Clone)]
 struct Product {
     /// Batch, m, k and n.
     sizes: [usize; 4],
     shape: Vec<usize>,
 }
 
-/// Equally sized matrices, one after another.
-#[derive(Clone, Copy)]
-struct Stack<'a, T> {
-    data: &'a [T],
-    stored: (usize, usize),
-    is_transposed: bool,
-}
-
-impl<'a, T: Real> Stack<'a, T> {
-    fn new(data: &'a [T], rows: usize, cols: usize) -> Self {
-        Self { data, stored: (rows, cols), is_transposed: false }
-    }
-
-    fn t(self) -> Self {
-        Self { is_transposed: !self.is_transposed, ..self }
-    }
-
-    fn get(self, index: usize) -> Matrix<'a, T> {
-        let (rows, cols) = self.stored;
-        let matrix = Matrix::dense(&self.data[index * rows * cols..], rows, cols);
-        if self.is_transposed { matrix.t() } else { matrix }
-    }
-}
-
-fn multiply<T: Real>(a: Stack<T>, b: Stack<T>, out: &mut [T], accumulate: bool) {
-    if out.is_empty() {
-        return;
-    }
-    let (m, k, n) = (a.get(0).rows().len(), a.get(0).cols().len(), b.get(0).cols().len());
-    for_row_runs(out, (m * n, k.div_ceil(FMAS_PER_OPERATION)), |first, run| {
-        for (index, out) in (first..).zip(run.chunks_exact_mut(m * n)) {
-            gemm(a.get(index), b.get(index), (out, n), Start::accumulating(accumulate));
-        }
-    });
-}
-
 impl Op for Product {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let [batch, m, k, n] = self.sizes;
         // The usual `x · wᵀ` needs no copy.
         let flipped = inputs[1].detach().t()?;
@@ -85,18 +49,29 @@ impl Op for Product {
             Data::<T>::of(inputs[0])?,
             Data::<T>::of(if is_flipped { &flipped } else { inputs[1] })?,
         );
-        fn right<T: Real>(b: &[T], k: usize, n: usize, is_flipped: bool) -> Stack<'_, T> {
-            if is_flipped { Stack::new(b, n, k).t() } else { Stack::new(b, k, n) }
+        fn right<T: Real>(b: &[T], [batch, _, k, n]: [usize; 4], is_flipped: bool) -> Stack<'_, T> {
+            if is_flipped { Stack::dense(b, batch, n, k).t() } else { Stack::dense(b, batch, k, n) }
         }
+        let sizes = self.sizes;
         let mut y = unfilled(batch * m * n);
-        multiply(Stack::new(&a.read(), m, k), right(&b.read(), k, n, is_flipped), &mut y, false);
-        record(inputs, y, &self.shape[..], move |dy, back| {
-            let dy = Stack::new(&dy, m, n);
+        Stack::dense(&a.read(), batch, m, k).multiply(
+            &right(&b.read(), sizes, is_flipped),
+            &mut y,
+            false,
+        );
+
+        let kept =
+            [a.tensor().clone(), if is_flipped { b.tensor().t()? } else { b.tensor().clone() }];
+        let product = self.clone();
+        let recording = Recording::of(inputs)
+            .second_order(move |dy, again| again.through(&kept, dy, |x| product.composed(x)));
+        recording.finish(y, &self.shape[..], move |dy, back| {
+            let dy = Stack::dense(&dy, batch, m, n);
             back.write(0, |da, accumulate| {
-                multiply(dy, right(&b.read(), k, n, is_flipped).t(), da, accumulate)
+                dy.multiply(&right(&b.read(), sizes, is_flipped).t(), da, accumulate)
             });
             back.write(1, |db, accumulate| {
-                multiply(Stack::new(&a.read(), m, k).t(), dy, db, accumulate)
+                Stack::dense(&a.read(), batch, m, k).t().multiply(&dy, db, accumulate)
             });
         })
     }

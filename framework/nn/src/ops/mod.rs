@@ -1,5 +1,5 @@
-//! Functions on tensors, all with right gradients: those of `candle_nn::ops`, and stand-ins for the
-//! `Tensor` methods that train wrongly.
+//! Functions on tensors: those of `candle_nn::ops`, all with gradients, and stand-ins for `Tensor`
+//! methods that are faster, keep less for the backward pass, and take any strides.
 //!
 //! ```
 //! use candle_lightning_nn::{candle::*, ops};
@@ -30,6 +30,8 @@ pub use pointwise::{
     swiglu, tanh,
 };
 pub use reduce::{max, mean, mean_all, min, norm, sum, sum_all};
+pub(crate) use reduce::{sum_gradient_to, sum_to};
+pub(crate) use shape::permute;
 pub use shape::{add, flatten_from, pick_tokens, reshape, transpose};
 pub use softmax::{log_softmax, softmax, softmax_last_dim};
 pub use spatial::{

@@ -4,13 +4,13 @@ use std::f64::consts::FRAC_1_SQRT_2;
 
 use candle_core::{D, Result, Tensor, bail};
 
-use crate::autograd::{record, record_keeping_output};
 use crate::data::Data;
+use crate::graph::{Gradient, Operands, Recording, operand};
 use crate::kernels::pointwise::{Function, GELU_TANH};
 use crate::kernels::simd::Real;
 use crate::op::{self, Op};
 
-pub(crate) fn apply(name: &str, function: Function, x: &Tensor) -> Result<Tensor> {
+pub(crate) fn apply(name: &'static str, function: Function, x: &Tensor) -> Result<Tensor> {
     op::run(name, &function, [x])
 }
 
@@ -54,6 +54,7 @@ pub fn swiglu(x: &Tensor) -> Result<Tensor> {
     let Some(half) = x.dims().last().filter(|len| len.is_multiple_of(2)).map(|len| len / 2) else {
         bail!("swiglu: the last axis of input {:?} has no two halves", x.dims())
     };
+    let x = operand(x);
     silu(&x.narrow(D::Minus1, 0, half)?)? * x.narrow(D::Minus1, half, half)?
 }
 
@@ -87,19 +88,31 @@ pub fn abs(x: &Tensor) -> Result<Tensor> {
     apply("abs", Function::Abs, x)
 }
 
+impl Function {
+    fn input_gradient<T: Real>(self, x: &Data<T>, dy: Gradient) -> Result<Gradient> {
+        dy.update_with::<T>(x.tensor(), |dy, x| self.backward(&x.dense(), dy))
+    }
+}
+
 impl Op for Function {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (function, x, shape) = (*self, Data::<T>::of(inputs[0])?, inputs[0].shape());
         let y = function.forward(&x.read());
-        if function.has_slope_from_output() {
-            return record_keeping_output(inputs, y, shape, move |mut dy, back| {
-                function.backward(&back.output().read(), &mut dy);
-                back.give(0, || dy);
+        // The result of a ReLU tells its slope as well as its input does, which can then be freed.
+        if function == Self::Relu {
+            let recording = Recording::of(inputs).keep_output().second_order(|dy, again| {
+                let is_off = again.output()?.detach().le(0.)?;
+                again.give(0, |_| is_off.where_cond(&dy.zeros_like()?, dy))
+            });
+            return recording.finish_in_any_layout(y, shape, move |dy, back| {
+                back.pass_on(0, function.input_gradient(&back.outputs()[0], dy)?)
             });
         }
-        record(inputs, y, shape, move |mut dy, back| {
-            function.backward(&x.read(), &mut dy);
-            back.give(0, || dy);
+        let kept = [x.tensor().clone()];
+        let recording = Recording::of(inputs)
+            .second_order(move |dy, again| again.through(&kept, dy, |x| function.composed(x)));
+        recording.finish_in_any_layout(y, shape, move |dy, back| {
+            back.pass_on(0, function.input_gradient(&x, dy)?)
         })
     }
 
@@ -134,7 +147,8 @@ impl Op for Function {
             }
             Self::Abs => of(Self::Relu, x)? + of(Self::Relu, &x.neg()?)?,
             Self::Huber(delta) => {
-                let slope = x.detach().clamp(-delta, delta)?;
+                let is_inside = x.detach().abs()?.le(delta)?;
+                let slope = is_inside.where_cond(x, &x.detach().clamp(-delta, delta)?)?;
                 &slope * (x - (&slope * 0.5)?)?
             }
         }

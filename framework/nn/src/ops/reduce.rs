@@ -1,14 +1,15 @@
 //! Reductions that stay accurate in half precision and over long axes, and count a tie once.
 
 use candle_core::shape::Dim;
-use candle_core::{D, Result, Tensor};
+use candle_core::{D, Result, Shape, Tensor};
 
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Gradient, Operands, Recording, operand};
 use crate::kernels::elementwise::{for_row_runs, sum_row};
 use crate::kernels::simd::{Real, simd};
 use crate::kernels::{columns, unfilled};
 use crate::op::{self, Op};
+use crate::precision;
 
 /// The sum along `dim`, which is removed.
 pub fn sum(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
@@ -30,9 +31,37 @@ pub fn mean_all(x: &Tensor) -> Result<Tensor> {
     mean(&super::reshape(x, x.elem_count())?, 0)
 }
 
+/// Sums `x` over the axes along which a tensor of `shape` broadcasts to it.
+pub(crate) fn sum_to(x: &Tensor, shape: &Shape) -> Result<Tensor> {
+    let kept = [&vec![1; x.rank() - shape.rank()], shape.dims()].concat();
+    let mut sums = op::widen(x)?;
+    let mut axis = 0;
+    while axis < kept.len() {
+        // Neighbouring axes are summed in one pass.
+        let run = kept[axis..].iter().take_while(|&&len| len == 1).count();
+        let outer: usize = kept[..axis].iter().product();
+        let terms: usize = x.dims()[axis..axis + run].iter().product();
+        let inner: usize = x.dims()[axis + run..].iter().product();
+        if terms != 1 {
+            sums = sum(&sums.reshape((outer, terms, inner))?, 1)?;
+        }
+        axis += run.max(1);
+    }
+    sums.reshape(shape)?.to_dtype(x.dtype())
+}
+
+/// [`sum_to`] for the gradient of a tensor that was broadcast from `shape`.
+pub(crate) fn sum_gradient_to(gradient: Gradient, shape: &Shape) -> Result<Gradient> {
+    if gradient.shape().elem_count() == shape.elem_count() {
+        return gradient.reshape(shape);
+    }
+    // The sum keeps nothing of its terms, so their memory can still be reused.
+    precision::full(|| sum_to(gradient.contiguous()?.peek(), shape)).map(Gradient::fresh)
+}
+
 /// The maximum along `dim`, which is removed. The first of equals gets the gradient; a NaN wins.
 pub fn max(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    let (dim, x) = (dim.to_index(x.shape(), "max")?, x.contiguous()?);
+    let (dim, x) = (dim.to_index(x.shape(), "max")?, operand(x).contiguous()?);
     let values = x.detach();
     let is_nan = values.ne(&values)?;
     let has_nan = is_nan.max_keepdim(dim)?;
@@ -42,13 +71,12 @@ pub fn max(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
 
 /// The minimum along `dim`, with the rules of [`max`].
 pub fn min(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    max(&x.neg()?, dim)?.neg()
+    max(&operand(x).neg()?, dim)?.neg()
 }
 
 /// The Euclidean norm along the last axis, which is kept. Its gradient at zero is zero.
 pub fn norm(x: &Tensor) -> Result<Tensor> {
-    let squares =
-        sum(&x.to_dtype(op::widened(x.dtype()))?.sqr()?, D::Minus1)?.unsqueeze(D::Minus1)?;
+    let squares = sum(&op::widen(&operand(x))?.sqr()?, D::Minus1)?.unsqueeze(D::Minus1)?;
     let is_zero = squares.eq(0.)?;
     let roots = is_zero.where_cond(&squares.ones_like()?, &squares)?.sqrt()?;
     is_zero.where_cond(&roots.zeros_like()?, &roots)?.to_dtype(x.dtype())
@@ -60,7 +88,7 @@ struct Sum {
 }
 
 impl Op for Sum {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let mut dims = inputs[0].dims().to_vec();
         let len = dims.remove(self.dim);
         let inner: usize = dims[self.dim..].iter().product();
@@ -79,7 +107,12 @@ impl Op for Sum {
                 }
             }
         });
-        record(inputs, y, dims, move |mut dy, back| {
+        let dim = self.dim;
+        let shape = inputs[0].shape().clone();
+        let recording = Recording::of(inputs).second_order(move |dy, again| {
+            again.give(0, |_| (dy / divisor.to_f64())?.unsqueeze(dim)?.broadcast_as(&shape))
+        });
+        recording.finish(y, dims, move |mut dy, back| {
             dy.iter_mut().for_each(|dy| *dy /= divisor);
             let mut dx = unfilled(dy.len() * len);
             for_row_runs(&mut dx, (len * inner, 1), |first, run| {

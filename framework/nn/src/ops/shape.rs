@@ -1,22 +1,18 @@
-//! Reshaping and adding. Candle's own are right, but between two of our layers each costs several
-//! passes over memory on the way back, which these avoid.
+//! Reshaping, transposing and adding.
 
 use candle_core::shape::{Dim, ShapeWithOneHole};
 use candle_core::{Device, Module, Result, Tensor, bail};
 
 use crate::Embedding;
-use crate::autograd::{self, record};
-use crate::data::{Data, to_indices};
+use crate::data::{Data, to_indices, with_strided};
+use crate::graph::{Operands, operand, record_rule};
 use crate::kernels::simd::Real;
-use crate::kernels::transpose::transpose_each;
-use crate::kernels::{columns, elementwise};
+use crate::kernels::{elementwise, strided};
 use crate::op::{self, Op};
 
 /// `x.reshape(shape)`.
 pub fn reshape(x: &Tensor, shape: impl ShapeWithOneHole) -> Result<Tensor> {
-    let view = x.reshape(shape)?;
-    autograd::alias(&view, x);
-    Ok(view)
+    operand(x).reshape(shape)
 }
 
 /// `x.flatten_from(dim)`.
@@ -48,29 +44,45 @@ pub fn transpose(x: &Tensor) -> Result<Tensor> {
     if x.rank() < 2 {
         bail!("transpose: input {:?} has fewer than two dimensions", x.dims())
     }
-    op::run("transpose", &Transpose, [x])
+    let mut order: Vec<_> = (0..x.rank()).collect();
+    order.swap(x.rank() - 2, x.rank() - 1);
+    permute("transpose", x, order)
 }
 
-struct Transpose;
+/// A contiguous tensor with the axes of `x` in this `order`, for `layer`.
+pub(crate) fn permute(layer: &str, x: &Tensor, order: Vec<usize>) -> Result<Tensor> {
+    op::check_float(layer, x)?;
+    op::run("transpose", &Permute(order), [x])
+}
 
-impl Op for Transpose {
+struct Permute(Vec<usize>);
+
+impl Op for Permute {
     const ONLY_MOVES: bool = true;
 
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let (mut dims, last) = (inputs[0].dims().to_vec(), inputs[0].rank() - 1);
-        let (rows, cols) = (dims[last - 1], dims[last]);
-        dims.swap(last - 1, last);
-        let y = transpose_each(&Data::<T>::of(inputs[0])?.read(), rows, cols);
-        record(inputs, y, dims, move |dy, back| back.give(0, || transpose_each(&dy, cols, rows)))
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
+        let view = inputs[0].detach().permute(&self.0[..])?;
+        if view.is_contiguous() {
+            // The reshape gives axes of length 1 their usual strides.
+            return operand(inputs[0]).permute(&self.0[..])?.reshape(view.shape());
+        }
+        let y = with_strided(&view, strided::to_vec::<T>)?;
+        let back = strided::inverse(&self.0);
+        // The gradient stays a view, since the next rule may well want its layout.
+        record_rule(inputs, y, view.shape(), move |dy, inputs| {
+            let dx = dy.view(|dy| dy.permute(&back[..]))?;
+            drop(dy);
+            inputs.give(0, || Ok(dx))
+        })
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        inputs[0].t()?.contiguous()
+        inputs[0].permute(&self.0[..])?.contiguous()
     }
 }
 
 /// `a + b` for a residual connection, a bias or a position embedding: `b` has the shape of `a` or
-/// of its trailing axes.
+/// of its trailing axes. Unlike `+`, it keeps neither for the backward pass.
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if !a.dims().ends_with(b.dims()) {
         bail!(
@@ -85,19 +97,19 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 struct Add;
 
 impl Op for Add {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let sum = elementwise::sum_of(
             &Data::<T>::of(inputs[0])?.read(),
             &Data::<T>::of(inputs[1])?.read(),
         );
-        let b_len = inputs[1].elem_count();
-        record(inputs, sum, inputs[0].shape(), move |dy, back| {
-            if b_len == dy.len() {
-                back.write(1, |db, accumulate| elementwise::add_or_assign(db, &dy, accumulate));
-            } else {
-                back.give(1, || columns::sums(&dy, b_len));
-            }
-            back.give(0, || dy);
+        let a_shape = inputs[0].shape();
+        let repeated = Some(inputs[1].shape()).filter(|&b_shape| b_shape != a_shape).cloned();
+        record_rule(inputs, sum, a_shape, move |dy, inputs| {
+            inputs.give(1, || match &repeated {
+                Some(shape) => super::sum_gradient_to(dy.clone(), shape),
+                None => Ok(dy.clone()),
+            })?;
+            inputs.give(0, || Ok(dy))
         })
     }
 

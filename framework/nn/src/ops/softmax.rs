@@ -1,11 +1,13 @@
 use candle_core::shape::Dim;
 use candle_core::{D, Result, Tensor};
 
-use crate::autograd::record_keeping_output;
+use super::{permute, sum};
 use crate::data::Data;
+use crate::graph::{Operands, Recording};
 use crate::kernels::elementwise::{copy, for_row_runs};
 use crate::kernels::simd::{Real, simd};
 use crate::kernels::softmax as rows;
+use crate::kernels::strided;
 use crate::op::{self, Op};
 
 /// eˣ divided by its sum along `dim`.
@@ -31,15 +33,18 @@ struct Softmax {
 impl Softmax {
     fn along(&self, name: &'static str, x: &Tensor, dim: impl Dim) -> Result<Tensor> {
         let dim = dim.to_index(x.shape(), name)?;
-        // Transposing an axis with itself gives back the same tensor.
-        op::run(name, self, [&x.transpose(dim, D::Minus1)?])?
-            .transpose(dim, D::Minus1)?
-            .contiguous()
+        if dim + 1 == x.rank() {
+            return op::run(name, self, [x]);
+        }
+        let mut order: Vec<_> = (0..x.rank()).collect();
+        order[dim..].rotate_left(1);
+        let back = strided::inverse(&order);
+        permute(name, &op::run(name, self, [&permute(name, x, order)?])?, back)
     }
 }
 
 impl Op for Softmax {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (log, cols) = (self.log, inputs[0].dim(D::Minus1)?);
         let mut y = copy(&Data::<T>::of(inputs[0])?.read());
         for_row_runs(&mut y, (cols, 4), |_, run| {
@@ -47,8 +52,16 @@ impl Op for Softmax {
                 if log { rows::log_softmax(s, row) } else { rows::softmax(s, row, T::nan()) }
             });
         });
-        record_keeping_output(inputs, y, inputs[0].shape(), move |mut dy, back| {
-            let y = back.output().read();
+        let recording = Recording::of(inputs).keep_output().second_order(move |dy, again| {
+            let y = again.output()?;
+            let row_sums = |x: &Tensor| sum(x, D::Minus1)?.unsqueeze(D::Minus1);
+            again.give(0, |_| match log {
+                true => dy - y.exp()?.broadcast_mul(&row_sums(dy)?)?,
+                false => &y * dy.broadcast_sub(&row_sums(&(dy * &y)?)?)?,
+            })
+        });
+        recording.finish(y, inputs[0].shape(), move |mut dy, back| {
+            let y = back.outputs()[0].read();
             let y = &*y;
             for_row_runs(&mut dy, (cols, 2), |first, run| {
                 simd!(T, |s| for (y, dy) in

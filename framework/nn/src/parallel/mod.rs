@@ -12,6 +12,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod inherit;
 mod pool;
 mod shares;
 
@@ -21,11 +22,13 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 
 use crate::context::{BACKEND, peek, scoped};
+use inherit::Inheritance;
 pub use pool::ThreadPool;
 pub(crate) use shares::Shares;
 
-/// The stack of every thread that runs a model. Candle walks and drops its graph recursively, and
-/// this fits about a million chained ops; only the pages that get used cost memory.
+/// The stack of every thread that runs a model. Candle drops a graph recursively unless a backward
+/// pass has taken it apart, and this fits about a million chained ops. Only the pages that get used
+/// cost memory.
 pub const STACK_BYTES: usize = 512 << 20;
 
 /// Below this many elementwise operations, handing work to another core costs more than it saves.
@@ -57,7 +60,22 @@ pub fn with_threads<R>(threads: usize, f: impl FnOnce() -> R) -> R {
 
 /// Applies `f` to the items in parallel and returns the results in order. A panic in `f` resumes
 /// here once every task has ended.
+///
+/// Each task has the caller's [context](crate::context), and a random stream that depends on the
+/// caller's and on its position alone. A task that changes its gradient mode waits until the others
+/// have done so too, or have ended.
 pub fn map<I: Send, R: Send>(
+    items: impl IntoIterator<Item = I>,
+    f: impl Fn(I) -> R + Sync,
+) -> Vec<R> {
+    let tasks: Vec<_> = items.into_iter().enumerate().collect();
+    let inheritance = Inheritance::capture();
+    inheritance.lend(|| map_parts(tasks, |(position, item)| inheritance.join(position, || f(item))))
+}
+
+/// [`map`] for the parts of a kernel, which make no tensors and so need no context but the backend.
+#[doc(hidden)]
+pub fn map_parts<I: Send, R: Send>(
     items: impl IntoIterator<Item = I>,
     f: impl Fn(I) -> R + Sync,
 ) -> Vec<R> {
@@ -82,8 +100,14 @@ pub fn for_each<I: Send>(items: impl IntoIterator<Item = I>, f: impl Fn(I) + Syn
     map(items, f);
 }
 
+/// [`map_parts`] for parts without a result.
+#[doc(hidden)]
+pub fn for_each_part<I: Send>(items: impl IntoIterator<Item = I>, f: impl Fn(I) + Sync) {
+    map_parts(items, f);
+}
+
 /// [`map`] for tasks that wait for each other: each gets a thread of its own, with this one's pool,
-/// budget and settings. `f` must release the others if it fails.
+/// budget and context. `f` must release the others if it fails.
 pub fn map_concurrently<I: Send, R: Send>(
     items: Vec<I>,
     f: impl Fn(I) -> R + Sync,
@@ -91,8 +115,10 @@ pub fn map_concurrently<I: Send, R: Send>(
     let (pool, backend, threads) = (peek(&POOL, |pool| pool.clone()), BACKEND.get(), threads());
     // No task starts until all threads have, so none waits for one that never comes.
     let have_all_started = parking_lot::RwLock::new(false);
-    let run = |item| {
-        let in_context = || scoped(&BACKEND, backend, || with_threads(threads, || f(item)));
+    let inheritance = Inheritance::capture();
+    let run = |(position, item)| {
+        let task = || inheritance.run_apart(position, || f(item));
+        let in_context = || scoped(&BACKEND, backend, || with_threads(threads, task));
         { *have_all_started.read() }.then(|| scoped(&POOL, pool.clone(), in_context))
     };
     std::thread::scope(|scope| {
@@ -100,7 +126,8 @@ pub fn map_concurrently<I: Send, R: Send>(
         let spawn = |item| {
             std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || run(item))
         };
-        let threads = items.into_iter().map(spawn).collect::<std::io::Result<Vec<_>>>()?;
+        let threads =
+            items.into_iter().enumerate().map(spawn).collect::<std::io::Result<Vec<_>>>()?;
         *gate = true;
         drop(gate);
         let results = threads.into_iter().map(|thread| thread.join());

@@ -36,13 +36,18 @@ impl AvgPool2d {
     }
 
     pub(crate) fn apply(&self, x: Image) -> Result<Image> {
-        let sweep = self.geometry.plan("avg_pool2d", &x.dims())?;
+        let resample = self.plan(&x.dims())?;
+        x.run("avg_pool2d", &resample, [])
+    }
+
+    pub(crate) fn plan(&self, dims: &[usize]) -> Result<Resample> {
+        let sweep = self.geometry.plan("avg_pool2d", dims)?;
         let coverage = sweep.coverage();
         let maps = [0, 1].map(|axis| {
             let count = self.count_include_pad.then_some(sweep.windows[axis].size);
             averages(sweep.input[axis], &coverage[axis], count)
         });
-        x.run("avg_pool2d", &Resample(maps), [])
+        Ok(Resample(maps))
     }
 }
 

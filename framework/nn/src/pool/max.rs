@@ -1,8 +1,8 @@
 use candle_core::{D, Result, Tensor, ToUsize2};
 
 use super::{Geometry, adaptive_windows, resizing};
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Operands, record};
 use crate::image::Image;
 use crate::kernels::max_pool::MaxPooling;
 use crate::kernels::simd::Real;
@@ -59,7 +59,7 @@ impl AdaptiveMaxPool2d {
 }
 
 impl Op for MaxPooling {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let channels = inputs[0].dim(D::Minus1)?;
         let (y, winners) =
             self.forward(&Data::<T>::of(inputs[0])?.read(), &vec![T::one(); channels]);

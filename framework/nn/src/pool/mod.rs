@@ -1,5 +1,4 @@
-//! Pooling and upsampling. Use these instead of the `Tensor` methods of the same names, whose
-//! gradients are wrong or missing.
+//! Pooling and upsampling, which are faster than the `Tensor` methods of the same names.
 //!
 //! ```
 //! use candle_lightning_nn::{self as nn, candle::*};
@@ -21,6 +20,7 @@ use candle_core::{Result, bail};
 use crate::kernels::window::{Sweep, Window};
 pub use average::{AdaptiveAvgPool2d, AvgPool2d};
 pub use max::{AdaptiveMaxPool2d, MaxPool2d};
+pub(crate) use resample::Resample;
 pub use upsample::{Interpolation, Upsample2d};
 
 /// A pooling window; pairs are (height, width).

@@ -1,29 +1,44 @@
 //! The op behind average pooling and upsampling.
 
+use std::sync::Arc;
+
 use candle_core::{Result, Tensor};
 
-use crate::autograd::record;
 use crate::data::Data;
+use crate::graph::{Operands, Recording};
+use crate::image::Image;
 use crate::kernels::resample::{AxisMap, resample};
 use crate::kernels::simd::Real;
 use crate::op::Op;
 
 /// Maps for the height and the width.
-pub(super) struct Resample(pub [AxisMap; 2]);
+#[derive(Clone)]
+pub(crate) struct Resample(pub [AxisMap; 2]);
+
+impl Resample {
+    fn transposed(&self) -> Self {
+        Self(self.0.each_ref().map(AxisMap::transposed))
+    }
+
+    pub fn input_gradient(&self, dy: Image) -> Result<Image> {
+        dy.run("resampling", &self.transposed(), [])
+    }
+}
 
 impl Op for Resample {
-    fn tuned<T: Real>(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let (batch, _, _, channels) = inputs[0].dims4()?;
         let y = resample(&Data::<T>::of(inputs[0])?.read(), &self.0, channels);
-        let maps = self.0.clone();
-        record(
-            inputs,
-            y,
-            (batch, maps[0].sources.len(), maps[1].sources.len(), channels),
-            move |dy, back| {
-                back.give(0, || resample(&dy, &maps.each_ref().map(AxisMap::transposed), channels));
-            },
-        )
+        let shape = (batch, self.0[0].sources.len(), self.0[1].sources.len(), channels);
+        let maps = Arc::new(self.clone());
+        let kept = maps.clone();
+        let recording = Recording::of(inputs).second_order(move |dy, again| {
+            let dy = Image::ChannelsLast(dy.clone());
+            again.give(0, |_| kept.input_gradient(dy)?.into_channels_last("resampling"))
+        });
+        recording.finish(y, shape, move |dy, back| {
+            back.give(0, || resample(&dy, &maps.transposed().0, channels));
+        })
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
@@ -31,7 +46,7 @@ impl Op for Resample {
         for (axis, map) in (2..).zip(&self.0) {
             let size = map.sources.iter().map(Vec::len).max().unwrap_or(1);
             let term = |terms: &[(usize, f64)], i: usize| {
-                terms.get(i).copied().unwrap_or((terms[0].0, 0.))
+                terms.get(i).copied().unwrap_or((terms.first().map_or(0, |first| first.0), 0.))
             };
             let terms = map.sources.iter().flat_map(|terms| (0..size).map(|i| term(terms, i)));
             let (positions, weights): (Vec<_>, Vec<_>) =

@@ -43,18 +43,23 @@ impl Upsample2d {
     }
 
     pub(crate) fn apply(&self, x: Image) -> Result<Image> {
-        let (name, dims) = ("upsample2d", x.dims());
-        let [height, width] = image_size(name, &dims)?;
+        let resample = self.plan(&x.dims())?;
+        x.run("upsample2d", &resample, [])
+    }
+
+    pub(crate) fn plan(&self, dims: &[usize]) -> Result<Resample> {
+        let name = "upsample2d";
+        let [height, width] = image_size(name, dims)?;
         let size = match self.target {
             Target::Size(size) => size,
             Target::Factor(by) => (height.saturating_mul(by.0), width.saturating_mul(by.1)),
         };
-        let maps = resizing(name, &dims, size)?.map(|(input_len, output_len)| {
+        let maps = resizing(name, dims, size)?.map(|(input_len, output_len)| {
             let sources =
                 (0..output_len).map(|at| self.interpolation.sources(at, input_len, output_len));
             AxisMap { input_len, sources: sources.collect() }
         });
-        x.run(name, &Resample(maps), [])
+        Ok(Resample(maps))
     }
 }
 

@@ -74,7 +74,18 @@ fn check(seed: u64, shapes: &[&[usize]], layer: impl Fn(&[Tensor]) -> Result<Ten
             .collect();
         let (loss, output) = forward(&vars);
         assert!(output.is_contiguous());
-        let gradients = loss.backward().unwrap();
+        let gradients = crate::autograd::backward(&loss).unwrap();
+        let by_candle = loss.backward().unwrap();
+        for var in &vars {
+            let [candles, ours] =
+                [&by_candle, &gradients].map(|store| values(store.get(var).unwrap()));
+            assert_close(
+                "Tensor::backward",
+                &candles,
+                &ours,
+                if dtype == DType::F64 { 1e-9 } else { 1e-4 },
+            );
+        }
         let gradients =
             vars.iter().map(|var| values(gradients.get(var).expect("every input gets a gradient")));
         (
@@ -129,7 +140,7 @@ fn batch_norm_of(x: &[Tensor], remove_mean: bool) -> Result<BatchNorm> {
     batch_norm(channels, BatchNormConfig { remove_mean, ..Default::default() }, vb)
 }
 
-const ACTIVATIONS: [Activation; 13] = {
+pub(super) const ACTIVATIONS: [Activation; 13] = {
     use Activation::*;
     [
         Gelu,

@@ -1,9 +1,6 @@
 //! Our ops inside Candle's graph, and the store behind them.
 
-use std::sync::Arc;
-
 use candle_core::{DType, Device, Module, Result, Tensor};
-use parking_lot::Mutex;
 
 use super::{ones, values, var};
 use crate::*;
@@ -109,42 +106,5 @@ fn a_convolution_absorbs_its_batch_norm() -> Result<()> {
         &values(&x.apply(&conv)?.apply_t(&norm, false)?),
         1e-6,
     );
-    Ok(())
-}
-
-#[test]
-fn a_stage_frees_its_activations_before_the_backward_pass_leaves_it() -> Result<()> {
-    /// Notes how many stashes are left whenever the pass leaves a stage.
-    #[derive(Clone, Default)]
-    struct Stages(Arc<(Arc<()>, Mutex<Vec<usize>>)>);
-
-    impl block::Scheduler for Stages {
-        fn enter(&self, _: &str) -> block::Entry {
-            let own = self.0.clone();
-            let on_return = move || own.1.lock().push(Arc::strong_count(&own.0) - 1);
-            block::Entry { recompute: false, on_return: Some(Arc::new(on_return)) }
-        }
-    }
-
-    let (stages, store) = (Stages::default(), ParamStore::new(0));
-    let weight = store.build(|vb| vb.get(1, "weight"))?;
-    let mut gradients = Gradients::new(&store.parameters())?;
-    let stage = |x: &Tensor| {
-        Block::new("stage", stages.clone()).call([x], |stages, [x]| {
-            let stash = stages.0.0.clone();
-            let y = autograd::record(&[x], vec![0f32], 1, move |dy, back| {
-                let _ = &stash;
-                back.give(0, || vec![2. * dy[0]])
-            });
-            Ok([y?])
-        })
-    };
-    let loss = block::with_scheduler(Arc::new(stages.clone()), || {
-        let [loss] = (0..3).try_fold([weight], |[x], _| stage(&x))?;
-        gradients.backward(&loss, 1.).map(|()| loss)
-    })?;
-    assert_eq!(*stages.0.1.lock(), [2, 1, 0]);
-    assert_eq!(gradients.iter_mut().collect::<Vec<_>>(), [Some(&mut [8f32][..])]);
-    assert!(loss.backward().unwrap_err().to_string().contains("an earlier step"));
     Ok(())
 }

@@ -87,11 +87,12 @@ fn a_matrix_cannot_reach_past_its_data() {
 
 #[test]
 fn nested_jobs_run_every_task_once_and_in_order() {
-    let inner =
-        |outer: usize| parallel::with_threads(3, || parallel::map(0..7, |inner| outer * 7 + inner));
+    let inner = |outer: usize| {
+        parallel::with_threads(3, || parallel::map_parts(0..7, |inner| outer * 7 + inner))
+    };
     ThreadPool::new(5).unwrap().enter(|| {
         for _ in 0..500 {
-            assert_eq!(parallel::map(0..4, inner).concat(), (0..28).collect::<Vec<_>>());
+            assert_eq!(parallel::map_parts(0..4, inner).concat(), (0..28).collect::<Vec<_>>());
         }
     });
 }
@@ -100,10 +101,10 @@ fn nested_jobs_run_every_task_once_and_in_order() {
 fn a_panic_in_a_task_reaches_the_caller_and_spares_the_pool() {
     ThreadPool::new(3).unwrap().enter(|| {
         let panic = catch_unwind(AssertUnwindSafe(|| {
-            parallel::for_each(0..6, |task| assert!(task != 4, "task four"))
+            parallel::for_each_part(0..6, |task| assert!(task != 4, "task four"))
         }));
         assert_eq!(panic.unwrap_err().downcast_ref::<&str>(), Some(&"task four"));
-        assert_eq!((parallel::threads(), parallel::map(0..3, |n| n + 1)), (3, vec![1, 2, 3]));
+        assert_eq!((parallel::threads(), parallel::map_parts(0..3, |n| n + 1)), (3, vec![1, 2, 3]));
     });
 }
 

@@ -1,10 +1,13 @@
 //! Tests that need the instruction sets or the kernels. Those against PyTorch's numbers are in the
 //! workspace's `tests` crate.
 
+mod autograd;
 mod bad_input;
 mod gradients;
 mod graph;
 mod kernels;
+mod random_graphs;
+mod recurrent;
 mod rounding;
 mod traps;
 

@@ -69,6 +69,12 @@ const fn panel_vectors<S: Simd>() -> usize {
     if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
+/// The columns of a panel.
+#[inline(always)]
+pub(super) fn panel_width<T: Real, S: Simd>(_: S) -> usize {
+    panel_vectors::<S>() * Vector::<T, S>::LANES
+}
+
 /// Whether a task can keep all of `b` packed, and so take on any rows of `a` at no extra cost.
 pub(super) fn can_keep<T: Real>(b: Matrix<T>, scratch: usize) -> bool {
     b.rows().len() * b.cols().len().next_multiple_of(64) * size_of::<T>()
@@ -91,7 +97,7 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
     shares: Option<&mut dyn Iterator<Item = Range<usize>>>,
 ) {
     let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
-    let width = panel_vectors::<S>() * Vector::<T, S>::LANES;
+    let width = panel_width::<T, S>(s);
     let depth_blocks =
         k.div_ceil((scratch / 2 / size_of::<T>() / width.max(PACKED_A_ROWS)).clamp(1, MAX_DEPTH));
     let max_depth = k.div_ceil(depth_blocks);
@@ -179,6 +185,48 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
                         }
                         _ => sweep::<T, S, TILE_ROWS, LISTED>(s, &strip, &panels, out, start),
                     }
+                }
+            }
+        }
+    }
+}
+
+/// [`multiply`] for a few contiguous rows of `a`, and a `b` that is packed whole. Each panel meets all
+/// of the rows while it is in L1.
+///
+/// # Safety
+/// As for `multiply`. `packed` has the panels of a matrix with `cols` columns, for this instruction set.
+#[inline(always)]
+pub(super) unsafe fn multiply_packed<T: Real, S: Simd>(
+    s: S,
+    a: Matrix<T>,
+    packed: &[T],
+    cols: usize,
+    out: Target<T>,
+    start: Start<T>,
+) {
+    let m = a.rows().len();
+    let depth = a.cols().len();
+    let width = panel_width::<T, S>(s);
+    let offsets: Vec<_> = (0..depth).collect();
+    for col in (0..cols).step_by(width) {
+        let first = packed[col * depth..][..width * depth].as_ptr();
+        let panel = Panels { first, panel_step: 0, row_step: width, cols: width.min(cols - col) };
+        let start = start.skip_columns(col);
+        for row in (0..m).step_by(TILE_ROWS) {
+            let len = TILE_ROWS.min(m - row);
+            let first_of = |i: usize| a.data()[a.rows().offset(row + i.min(len - 1))..].as_ptr();
+            let strip = Strip { rows: std::array::from_fn(first_of), len, offsets: &offsets };
+            let out = out.at(row, col);
+            // SAFETY: a `Matrix` is in bounds, and these rows and columns are a part of the output.
+            unsafe {
+                match len {
+                    ..=2 => sweep::<T, S, 2, LISTED>(s, &strip, &panel, out, start),
+                    3..=4 => sweep::<T, S, 4, LISTED>(s, &strip, &panel, out, start),
+                    _ if size_of::<T>() == 4 => {
+                        sweep::<T, S, TILE_ROWS, 1>(s, &strip, &panel, out, start)
+                    }
+                    _ => sweep::<T, S, TILE_ROWS, LISTED>(s, &strip, &panel, out, start),
                 }
             }
         }

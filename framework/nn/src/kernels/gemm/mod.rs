@@ -8,6 +8,8 @@
 mod block;
 mod matrix;
 mod pack;
+mod packed;
+mod stack;
 
 use std::ops::Range;
 
@@ -20,6 +22,8 @@ use crate::parallel::{self, Shares};
 use crate::precision::{self, Precision, Rounding};
 use block::{PACKED_A_ROWS, TILE_ROWS, Target};
 pub(crate) use matrix::{Grid, Matrix};
+pub(crate) use packed::Packed;
+pub(crate) use stack::Stack;
 
 /// Multiply-adds that take as long as one elementwise operation.
 pub(crate) const FMAS_PER_OPERATION: usize = 8;
@@ -133,7 +137,7 @@ fn multiply_transposed<T: Real>(
     for cols in ranges(n, n.div_ceil(TRANSPOSED_COLS), MAX_LANES) {
         let transposed = product(b.col_range(cols.clone()).t(), a.t(), Start::Zero);
         let run = m.div_ceil(parallel::task_count(transposed.len())).next_multiple_of(MAX_LANES);
-        parallel::for_each(
+        parallel::for_each_part(
             out.chunks_mut(run * stride).zip((0..m).step_by(run)),
             |(out, first)| {
                 let (out, rows) = (&mut out[cols.start..], first..m.min(first + run));
@@ -159,7 +163,7 @@ fn sum_in_half<T: Real>(
     const TERMS: usize = 16;
     let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
     let rows = (8 * TILE_ROWS).min(m);
-    parallel::for_each(
+    parallel::for_each_part(
         out.chunks_mut(rows * stride).zip((0..m).step_by(rows)),
         |(out, first_row)| {
             let a = a.row_range(first_row..m.min(first_row + rows));
@@ -205,7 +209,7 @@ fn split_output<T: Real>(
         // Cores seldom run equally fast. Who computes a row makes no difference to its value.
         let runs: Vec<_> = ranges(m, 16 * tasks, PACKED_A_ROWS).collect();
         let shares = Shares::new(runs.len(), tasks);
-        return parallel::for_each(0..tasks, |task| {
+        return parallel::for_each_part(0..tasks, |task| {
             compute(a, b, out, start, Some(&mut shares.claims(task).map(|run| runs[run].clone())));
         });
     }
@@ -219,7 +223,7 @@ fn split_output<T: Real>(
         ranges(n, across, if n >= 128 * across { 64 } else { 16 })
             .map(move |cols| (rows.clone(), cols))
     });
-    parallel::for_each(rectangles, |(rows, cols)| {
+    parallel::for_each_part(rectangles, |(rows, cols)| {
         let (out, start) = (out.at(rows.start, cols.start), start.skip_columns(cols.start));
         compute(a.row_range(rows), b.col_range(cols), out, start, None);
     });
@@ -236,19 +240,20 @@ fn split_depth<T: Real>(
 ) {
     let n = b.cols().len();
     let first = std::iter::once(Some(&mut *out)).chain(std::iter::repeat_with(|| None));
-    let partials = parallel::map(ranges(a.cols().len(), tasks, 1).zip(first), |(depth, out)| {
-        let (a, b) = (a.col_range(depth.clone()), b.row_range(depth));
-        match out {
-            Some(out) => {
-                gemm(a, b, (out, stride), start);
-                Vec::new()
+    let partials =
+        parallel::map_parts(ranges(a.cols().len(), tasks, 1).zip(first), |(depth, out)| {
+            let (a, b) = (a.col_range(depth.clone()), b.row_range(depth));
+            match out {
+                Some(out) => {
+                    gemm(a, b, (out, stride), start);
+                    Vec::new()
+                }
+                None => product(a, b, Start::Zero),
             }
-            None => product(a, b, Start::Zero),
-        }
-    });
+        });
     let rows = parallel::items_per_task(a.rows().len(), n * (tasks - 1));
     let parts = out.chunks_mut(rows * stride).zip((0..a.rows().len()).step_by(rows));
-    parallel::for_each(parts, |(out, first_row)| {
+    parallel::for_each_part(parts, |(out, first_row)| {
         for partial in &partials[1..] {
             for (out, row) in out.chunks_mut(stride).zip(partial[first_row * n..].chunks_exact(n)) {
                 elementwise::add_serial(&mut out[..n], row);

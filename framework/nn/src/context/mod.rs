@@ -1,4 +1,5 @@
-//! Thread-scoped settings that layers read, since Candle's signatures carry no context.
+//! Thread-scoped settings that layers read, since Candle's signatures carry no context. The
+//! tasks that [`parallel`](crate::parallel) runs inherit them; a thread of your own does not.
 //!
 //! ```
 //! use candle_lightning_nn::{candle::*, context, ops};
@@ -8,8 +9,18 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod observer;
+mod scope;
+mod timeline;
+
 use std::cell::Cell;
+use std::sync::Arc;
 use std::thread::LocalKey;
+
+pub use observer::{Checks, OpCost, OpCosts};
+pub(crate) use observer::{Fingerprint, Observer};
+pub(crate) use scope::Scope;
+pub(crate) use timeline::{Mode, Moment};
 
 use crate::Rng;
 use crate::kernels::simd::Isa;
@@ -28,8 +39,6 @@ pub(crate) struct Backend {
 
 thread_local! {
     pub(crate) static BACKEND: Cell<Backend> = Cell::default();
-    static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) };
-    pub(crate) static NORM_MOMENTUM: Cell<Option<f64>> = const { Cell::new(None) };
     static RNG: Cell<Option<Rng>> = const { Cell::new(None) };
 }
 
@@ -82,14 +91,61 @@ pub(crate) fn peek<T, R>(
     result
 }
 
-/// Runs `f` while this crate's tuned layers record nothing for a backward pass.
+/// Runs `f` without gradients: what it computes is a constant to [`autograd`](crate::autograd) and
+/// the Trainer. This crate's layers record nothing. `Tensor` methods still do, so `detach` a result
+/// that you keep for long, hand to a thread of your own, or use with Candle's `backward()`.
 pub fn no_grad<R>(f: impl FnOnce() -> R) -> R {
-    scoped(&GRAD_ENABLED, false, f)
+    with_grad_mode(false, f)
+}
+
+/// Runs `f` with gradients, also inside [`no_grad`] or an evaluation step.
+pub fn enable_grad<R>(f: impl FnOnce() -> R) -> R {
+    with_grad_mode(true, f)
+}
+
+fn with_grad_mode<R>(is_grad_enabled: bool, f: impl FnOnce() -> R) -> R {
+    let outer = Scope::current();
+    if outer.is_grad_enabled == is_grad_enabled {
+        return f();
+    }
+    outer.step_aside(|| Scope { is_grad_enabled, ..outer.clone() }.join(f))
 }
 
 /// False inside [`no_grad`].
 pub fn is_grad_enabled() -> bool {
-    GRAD_ENABLED.get()
+    Scope::read(|scope| scope.is_grad_enabled)
+}
+
+/// Runs `f` as one step among others that may run at the same time, with or without gradients.
+#[doc(hidden)]
+pub fn step<R>(is_grad_enabled: bool, f: impl FnOnce() -> R) -> R {
+    Scope { is_grad_enabled, is_side_task: false, ..Scope::current() }.run_apart(f)
+}
+
+/// Runs a forward and a backward pass under these `checks`.
+pub fn with_checks<R>(checks: Checks, f: impl FnOnce() -> R) -> R {
+    observed(checks, false, f).0
+}
+
+/// [`with_checks`], which also times each op if `is_profiled`.
+#[doc(hidden)]
+pub fn observed<R>(checks: Checks, is_profiled: bool, f: impl FnOnce() -> R) -> (R, OpCosts) {
+    let costs = is_profiled.then(Default::default);
+    let observer = Arc::new(Observer { checks, costs, ..Observer::default() });
+    let result = Scope { observer: Some(observer.clone()), ..Scope::current() }.run(f);
+    let costs = observer.costs.as_ref().map(|costs| std::mem::take(&mut *costs.lock()));
+    (result, costs.unwrap_or_default())
+}
+
+pub(crate) fn checks() -> Checks {
+    Scope::read(|scope| scope.observer.as_ref().map_or(Checks::default(), |own| own.checks))
+}
+
+/// The observer, if ops are being timed.
+pub(crate) fn profiler() -> Option<Arc<Observer>> {
+    Scope::read(|scope| {
+        scope.observer.as_ref().filter(|own| own.costs.is_some() && !scope.is_in_rule).cloned()
+    })
 }
 
 /// Runs `f` with `rng` as the source of dropout masks and of [`fork_rng`].
@@ -110,7 +166,7 @@ pub(crate) fn current_rng() -> Rng {
 /// Runs `f` with every batch norm using `momentum`. Passing 1/n for the nth batch makes the running
 /// statistics plain averages.
 pub fn with_batch_norm_momentum<R>(momentum: f64, f: impl FnOnce() -> R) -> R {
-    scoped(&NORM_MOMENTUM, Some(momentum), f)
+    Scope { norm_momentum: Some(momentum), ..Scope::current() }.run(f)
 }
 
 /// Runs `f` with layers composed of Candle's own ops, as they are on CUDA and Metal.

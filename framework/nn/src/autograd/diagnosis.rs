@@ -1,0 +1,180 @@
+//! Looking through a whole graph, for the Trainer's first update and for `check_gradients`.
+
+use std::sync::atomic::Ordering;
+
+use candle_core::op::{BinaryOp, Op, UnaryOp};
+use candle_core::{D, DType, Result, Tensor, bail};
+
+use super::costs::method_name;
+use super::replay::{is_custom, replay_on};
+use super::traps::{self, CHANGED_IN_PLACE};
+use super::{Grad, reach, requires_grad};
+use crate::context::{Moment, Scope};
+use crate::graph::{CANDLE_GRADIENT, Edge, Graph, op_of, operands_of};
+use crate::{Rng, data};
+
+const USE_GRAD: &str = "It has no history, so a penalty on it trains nothing; call \
+    nn::autograd::Grad::of(&output).create_graph(true).wrt([&input])";
+
+/// Refuses what went wrong in the forward pass of `loss`, which ran under `Checks::Values`. Returns
+/// a warning for what only may have.
+pub fn audit(loss: &Tensor) -> Result<Option<String>> {
+    let graph = Graph::explore(&[loss], |_| true);
+    traps::check_values(&graph)?;
+    let Some(observer) = Scope::read(|scope| scope.observer.clone()) else { return Ok(None) };
+    for operand in observer.operands.lock().iter().filter_map(|operand| operand.upgrade()) {
+        if operand.has_changed() {
+            bail!(
+                "a tensor of {:?} was changed in place after a layer used it; {CHANGED_IN_PLACE}. To go on \
+                 regardless, set trainer.check_forward=false",
+                operand.tensor.dims()
+            )
+        }
+    }
+
+    // A gradient that goes through the model again, as an adversarial example does, is meant as data.
+    let tail = Graph::explore(&[loss], |edge| !applies_weights(edge));
+    let is_marked =
+        |edge: &Edge| matches!(edge, Edge::Ours(own) if own.node.name == CANDLE_GRADIENT);
+    if tail.vertices.iter().any(|vertex| is_marked(&vertex.edge)) {
+        bail!(
+            "the loss uses a gradient from Tensor::backward. {USE_GRAD}, or `detach` it if it is meant as a constant"
+        )
+    }
+    let mut ops = tail.vertices.iter().filter_map(|vertex| vertex.candle_op());
+    let is_suspect = observer.saw_candle_backward.load(Ordering::Relaxed)
+        || ops.any(|(_, op)| is_candles_first_sum(op));
+    Ok(is_suspect.then(|| {
+        format!(
+            "the step seems to call Tensor::backward. Is that gradient part of the loss? {USE_GRAD}"
+        )
+    }))
+}
+
+/// Whether the op is a layer, or drops the gradient anyway.
+fn applies_weights(edge: &Edge) -> bool {
+    match edge {
+        Edge::Ours(origin) => {
+            origin.node.inputs.iter().flatten().any(|input| input.in_candle().is_variable())
+        }
+        Edge::Candle(tensor) => {
+            let is_layer = |op: &Op| {
+                matches!(op, Op::Matmul(..) | Op::Conv1D { .. } | Op::Conv2D { .. })
+                    || matches!(op, Op::Unary(_, UnaryOp::Sign))
+            };
+            !tensor.dtype().is_float() || op_of(tensor).is_some_and(is_layer)
+        }
+    }
+}
+
+/// Candle's pass multiplies a detached gradient by an operand, then makes zeros and adds the two.
+fn is_candles_first_sum(op: &Op) -> bool {
+    let Op::Binary(zeros, term, BinaryOp::Add) = op else { return false };
+    let Some(Op::Matmul(gradient, _) | Op::Binary(gradient, _, BinaryOp::Mul)) = op_of(term) else {
+        return false;
+    };
+    !gradient.track_op()
+        && !zeros.track_op()
+        && Moment::of(term) < Moment::of(zeros)
+        && zeros.ne(0.).and_then(|is_nonzero| traps::any(&is_nonzero)).is_ok_and(|any| !any)
+}
+
+/// What may explain why gradients disagree with finite differences.
+#[derive(Debug)]
+pub struct Diagnosis {
+    /// The least precise type on the way to the loss.
+    pub narrowest: DType,
+    /// The users' ops whose backward rules disagree with their own forward passes.
+    pub wrong_ops: Vec<&'static str>,
+    /// Whether attention weights have no history, as after candle-nn's fused softmax or rope.
+    pub has_constant_attention: bool,
+}
+
+/// Looks through the graph of `loss`.
+pub fn diagnose(loss: &Tensor) -> Result<Diagnosis> {
+    let mut diagnosis =
+        Diagnosis { narrowest: DType::F64, wrong_ops: Vec::new(), has_constant_attention: false };
+    let graph = reach::explore(&[loss], &|_| false)?;
+    for vertex in graph.vertices.iter().filter(|vertex| !vertex.inputs.is_empty()) {
+        let dtype = vertex.edge.dtype();
+        if dtype.is_float() && dtype.size_in_bytes() < diagnosis.narrowest.size_in_bytes() {
+            diagnosis.narrowest = dtype;
+        }
+        if let Some(name) = wrong_user_op(&vertex.edge)
+            && !diagnosis.wrong_ops.contains(&name)
+        {
+            diagnosis.wrong_ops.push(name);
+        }
+        if let Some((_, Op::Matmul(weights, _))) = vertex.candle_op() {
+            diagnosis.has_constant_attention |= is_constant_distribution(weights)?;
+        }
+    }
+    Ok(diagnosis)
+}
+
+/// Whether `x` has no history, and is a batch of rows that a softmax could have made.
+fn is_constant_distribution(x: &Tensor) -> Result<bool> {
+    if x.track_op() || x.rank() < 3 || x.elem_count() == 0 {
+        return Ok(false);
+    }
+    let is_off = (x.sum(D::Minus1)? - 1.)?.abs()?.gt(1e-3)?;
+    let is_fraction = (x.gt(0.)? * x.lt(1.)?)?;
+    Ok(!traps::any(&is_off)? && !traps::any(&x.lt(0.)?)? && traps::any(&is_fraction)?)
+}
+
+/// An op whose rule fails is not reported: the backward pass has done without that rule.
+fn wrong_user_op(edge: &Edge) -> Option<&'static str> {
+    match edge {
+        Edge::Ours(origin) => {
+            let op = origin.node.rule.as_user_op()?;
+            let operands: Vec<_> = op.operands().iter().collect();
+            disagrees(&operands, |operands| op.run_on(operands)).ok()?.then_some(origin.node.name)
+        }
+        Edge::Candle(result) => {
+            let op = op_of(result).filter(|op| is_custom(op))?;
+            let run = |operands: &[Tensor]| {
+                Ok(replay_on(result, op, operands)?.expect("a custom op is no view"))
+            };
+            disagrees(&operands_of(op), run).ok()?.then(|| method_name(op))
+        }
+    }
+}
+
+/// Compares one op's rule with finite differences, along a random direction for each operand that
+/// has a history.
+fn disagrees(operands: &[&Tensor], run: impl Fn(&[Tensor]) -> Result<Tensor>) -> Result<bool> {
+    let mut rng = Rng::new(0);
+    let mut noise = |like: &Tensor| rng.randn(like.shape(), like.device())?.to_dtype(like.dtype());
+    let dot = |a: &Tensor, b: &Tensor| -> Result<f64> {
+        let product = (a.detach() * b)?.flatten_all()?.to_device(&candle_core::Device::Cpu)?;
+        Ok(data::to_f64(&product)?.iter().sum())
+    };
+    let constants: Vec<_> = operands.iter().map(|operand| operand.detach()).collect();
+    for (position, operand) in operands.iter().enumerate() {
+        if !(operand.track_op() && matches!(operand.dtype(), DType::F32 | DType::F64)) {
+            continue;
+        }
+        let run_at = |value: &Tensor| {
+            let mut moved = constants.clone();
+            moved[position] = value.clone();
+            run(&moved)
+        };
+        let variable = requires_grad(&constants[position])?;
+        let output = run_at(&variable)?;
+        let weights = noise(&output)?;
+        let direction = noise(operand)?;
+        let [gradient] = Grad::of(&output).weights(&weights).allow_unused(true).wrt([&variable])?;
+        let claimed = dot(&gradient, &direction)?;
+        let value_at =
+            |step: f64| dot(&run_at(&(&constants[position] + (&direction * step)?)?)?, &weights);
+        let mut is_confirmed = false;
+        for step in [1e-2, 1e-3, 1e-4, 1e-6] {
+            let measured = (value_at(step)? - value_at(-step)?) / (2. * step);
+            is_confirmed |= (measured - claimed).abs() <= 0.05 * measured.abs().max(claimed.abs());
+        }
+        if !is_confirmed {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,316 @@
+//! The backward pass: which ops it visits, in which order, and where their gradients go.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use candle_core::{DType, Result, Shape};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{costs, reach, rules, traps};
+use crate::block::Boundary;
+use crate::context::{self, Checks, Moment, Observer, Scope};
+use crate::graph::{Edge, Gradient, Graph, Inputs, Port, Seed, Sink, op_of};
+use crate::precision;
+
+/// Gives the number of the target, if any, that a result of an op is.
+pub(crate) type FindTarget<'a> = &'a mut dyn FnMut(&Edge, usize) -> Option<usize>;
+
+/// One backward pass.
+pub(crate) struct Pass<'a> {
+    pub find_target: FindTarget<'a>,
+    /// Takes the targets' gradients as they arise, so no target may depend on another. Without a
+    /// sink, the pass returns them.
+    pub sink: Option<&'a mut dyn Sink>,
+    /// Says of an op that no target lies behind it.
+    pub stops_at: &'a dyn Fn(&Edge) -> bool,
+    pub creates_graph: bool,
+    /// Those between a pipeline's stages, in the order of the forward pass.
+    pub boundaries: Vec<Boundary>,
+    /// Whether the caller keeps the seeds' tensors, and with them the whole graph.
+    pub is_borrowed: bool,
+}
+
+/// The whole gradient of a target.
+pub(crate) struct Arrival {
+    pub target: usize,
+    pub gradient: Gradient,
+}
+
+/// What is known about one result of an op.
+#[derive(Default)]
+struct Slot {
+    sum: Option<Gradient>,
+    target: Option<usize>,
+    /// Whether it is a target, or leads to one.
+    is_wanted: bool,
+    /// Whether its gradients go straight to the sink.
+    is_forwarded: bool,
+}
+
+/// The state of a pass.
+struct Engine<'a> {
+    /// `None` once the pass is done with the op.
+    ops: Vec<Option<Edge>>,
+    /// Each op has a slot for each of its results, from this one on.
+    first_slots: Vec<usize>,
+    slots: Vec<Slot>,
+    sink: Option<&'a mut dyn Sink>,
+    creates_graph: bool,
+    checks: Checks,
+    profiler: Option<Arc<Observer>>,
+}
+
+impl<'a> Pass<'a> {
+    /// A pass of the first order through a whole graph.
+    pub fn to(find_target: FindTarget<'a>) -> Self {
+        Self {
+            find_target,
+            sink: None,
+            stops_at: &|_| false,
+            creates_graph: false,
+            boundaries: Vec::new(),
+            is_borrowed: false,
+        }
+    }
+
+    /// Unless the graph is borrowed, each op is freed as soon as its rule has run.
+    pub fn run(mut self, seeds: Vec<Seed>) -> Result<Vec<Arrival>> {
+        let roots: Vec<_> = seeds.iter().map(|seed| &seed.tensor).collect();
+        let graph = reach::explore(&roots, self.stops_at)?;
+        if self.is_borrowed {
+            reach::guard_against_deep_drop(&graph);
+        }
+        let gradients: Vec<_> = seeds.into_iter().map(|seed| seed.gradient).collect();
+        let mut engine = self.prepare(&graph);
+        let labels = engine.profiler.as_ref().map(|_| costs::labels(&graph));
+        let stages = stages_of(&graph, &self.boundaries);
+        let mut order: Vec<_> = (0..graph.vertices.len()).collect();
+        if !self.boundaries.is_empty() {
+            order.sort_by_key(|&vertex| std::cmp::Reverse(stages[vertex]));
+        }
+        for (&root, gradient) in graph.roots.iter().zip(gradients) {
+            if engine.slot(root).is_wanted {
+                engine.add(root, gradient)?;
+            }
+        }
+        let ports: Vec<_> = graph.vertices.into_iter().map(|vertex| vertex.inputs).collect();
+
+        let mut arrivals = Vec::new();
+        let visit_all = || {
+            for vertex in order {
+                self.return_to_stage(stages[vertex]);
+                let label = labels.as_ref().map(|labels| labels[vertex]);
+                engine.visit(vertex, &ports[vertex], label, &mut arrivals)?;
+            }
+            self.return_to_stage(0);
+            Ok(arrivals)
+        };
+        // Candle's ops run in f32, and ours know their own precision.
+        Scope { is_in_rule: true, ..Scope::current() }.run(|| precision::full(visit_all))
+    }
+
+    /// Finds the targets, and what leads to them.
+    fn prepare(&mut self, graph: &Graph) -> Engine<'a> {
+        let mut first_slots = Vec::with_capacity(graph.vertices.len() + 1);
+        let mut slots = Vec::with_capacity(graph.vertices.len());
+        for vertex in &graph.vertices {
+            first_slots.push(slots.len());
+            let results = match &vertex.edge {
+                Edge::Candle(_) => 1,
+                Edge::Ours(origin) => origin.node.results.len(),
+            };
+            for result in 0..results {
+                let target = (self.find_target)(&vertex.edge, result);
+                let is_forwarded = target.is_some() && self.sink.is_some();
+                slots.push(Slot { sum: None, target, is_wanted: target.is_some(), is_forwarded });
+            }
+        }
+        first_slots.push(slots.len());
+        let mut engine = Engine {
+            ops: graph.vertices.iter().map(|vertex| Some(vertex.edge.clone())).collect(),
+            first_slots,
+            slots,
+            sink: self.sink.take(),
+            creates_graph: self.creates_graph,
+            checks: context::checks(),
+            profiler: context::profiler(),
+        };
+        for (position, vertex) in graph.vertices.iter().enumerate().rev() {
+            if engine.wants_any(&vertex.inputs) {
+                engine.slots_of(position).iter_mut().for_each(|slot| slot.is_wanted = true);
+            }
+            // A strategy keeps a weight that our layers share on one device, but does not see every
+            // use by Candle's ops. Such a gradient waits, so that one stage alone adds it to its sum.
+            if !self.boundaries.is_empty() && matches!(vertex.edge, Edge::Candle(_)) {
+                for &port in vertex.inputs.iter().flatten() {
+                    engine.slot_mut(port).is_forwarded = false;
+                }
+            }
+        }
+        engine
+    }
+
+    fn return_to_stage(&mut self, stage: usize) {
+        for boundary in self.boundaries.drain(stage..).rev() {
+            (boundary.on_return)();
+        }
+    }
+}
+
+/// How many boundaries the forward pass had passed at each op.
+fn stages_of(graph: &Graph, boundaries: &[Boundary]) -> Vec<usize> {
+    let stage = |moment| boundaries.partition_point(|boundary| boundary.moment < moment);
+    graph.vertices.iter().map(|vertex| stage(vertex.edge.moment())).collect()
+}
+
+impl Engine<'_> {
+    fn slot(&self, port: Port) -> &Slot {
+        &self.slots[self.first_slots[port.vertex] + port.result]
+    }
+
+    fn slot_mut(&mut self, port: Port) -> &mut Slot {
+        &mut self.slots[self.first_slots[port.vertex] + port.result]
+    }
+
+    fn slots_of(&mut self, vertex: usize) -> &mut [Slot] {
+        &mut self.slots[self.first_slots[vertex]..self.first_slots[vertex + 1]]
+    }
+
+    fn wants_any(&self, ports: &[Option<Port>]) -> bool {
+        ports.iter().flatten().any(|&port| self.slot(port).is_wanted)
+    }
+
+    fn op(&self, port: Port) -> &Edge {
+        self.ops[port.vertex].as_ref().expect("an op is visited after all that use it")
+    }
+
+    fn shape_and_dtype(&self, port: Port) -> (&Shape, DType) {
+        match self.op(port) {
+            Edge::Candle(tensor) => (tensor.shape(), tensor.dtype()),
+            Edge::Ours(origin) => {
+                let result = &origin.node.results[port.result];
+                (&result.shape, result.dtype)
+            }
+        }
+    }
+
+    /// The sink and the number that it knows `port` by, if gradients go straight there.
+    fn sink_of(&mut self, port: Port) -> Option<(&mut dyn Sink, usize)> {
+        let slot = self.slot(port);
+        let target = slot.target.filter(|_| slot.is_forwarded)?;
+        Some((&mut **self.sink.as_mut()?, target))
+    }
+
+    fn add(&mut self, port: Port, gradient: Gradient) -> Result<()> {
+        debug_assert_eq!(self.shape_and_dtype(port), (gradient.shape(), gradient.peek().dtype()));
+        match self.sink_of(port) {
+            Some((sink, target)) => sink.add(target, gradient),
+            None => Gradient::accumulate(&mut self.slot_mut(port).sum, gradient),
+        }
+    }
+
+    /// Runs the rule of one op, whose results have their whole gradients by now, and lets go of it.
+    fn visit(
+        &mut self,
+        vertex: usize,
+        ports: &[Option<Port>],
+        label: Option<costs::Label>,
+        arrivals: &mut Vec<Arrival>,
+    ) -> Result<()> {
+        let op = self.ops[vertex].take().expect("an op is visited once");
+        let goes_on = self.wants_any(ports);
+        let mut gradients = Vec::new();
+        for slot in self.slots_of(vertex) {
+            let sum = slot.sum.take();
+            if let (Some(target), Some(gradient)) = (slot.target, &sum) {
+                arrivals.push(Arrival { target, gradient: gradient.clone() });
+            }
+            if goes_on {
+                gradients.push(sum);
+            }
+        }
+        if gradients.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        if let (Checks::Values, Edge::Candle(result)) = (self.checks, &op) {
+            traps::check_unchanged(result, op_of(result).expect("it has inputs"))?;
+        }
+        let started = label.map(|_| Instant::now());
+        match &op {
+            Edge::Ours(origin) => {
+                origin.backward(&mut gradients, &mut Wiring { engine: self, ports })?;
+            }
+            Edge::Candle(result) => {
+                let op = op_of(result).expect("it has inputs");
+                let gradient = gradients[0].take().expect("the only result has a gradient");
+                rules::backward(result, op, gradient, &mut Wiring { engine: self, ports })?;
+            }
+        }
+        if let (Some(profiler), Some(label), Some(started)) = (&self.profiler, label, started) {
+            costs::charge(profiler, label, &op, started.elapsed())?;
+        }
+        Ok(())
+    }
+}
+
+/// The inputs of the op whose rule is running.
+struct Wiring<'a, 'b> {
+    engine: &'a mut Engine<'b>,
+    ports: &'a [Option<Port>],
+}
+
+impl Wiring<'_, '_> {
+    fn port(&self, input: usize) -> Port {
+        self.ports[input].expect("only wanted gradients are given")
+    }
+}
+
+impl Sink for Wiring<'_, '_> {
+    fn add(&mut self, input: usize, gradient: Gradient) -> Result<()> {
+        self.engine.add(self.port(input), gradient)
+    }
+
+    fn write_bytes(&mut self, input: usize, write: &mut dyn FnMut(&mut [u8], bool)) -> Result<()> {
+        let port = self.port(input);
+        if let Some((sink, target)) = self.engine.sink_of(port) {
+            return sink.write_bytes(target, write);
+        }
+        let sum = self.engine.slot_mut(port).sum.take();
+        let (shape, dtype) = self.engine.shape_and_dtype(port);
+        self.engine.slot_mut(port).sum = Some(Gradient::write_bytes(sum, shape, dtype, write)?);
+        Ok(())
+    }
+}
+
+impl Inputs for Wiring<'_, '_> {
+    fn wants(&self, input: usize) -> bool {
+        matches!(self.ports.get(input), Some(&Some(port)) if self.engine.slot(port).is_wanted)
+    }
+
+    fn creates_graph(&self) -> bool {
+        self.engine.creates_graph
+    }
+
+    fn pull_back(&mut self, start: Moment, seeds: Vec<Seed>) -> Result<()> {
+        if self.engine.checks == Checks::Values {
+            let roots: Vec<_> = seeds.iter().map(|seed| &seed.tensor).collect();
+            traps::check_values(&Graph::explore(&roots, |edge| edge.moment() >= start))?;
+        }
+        let mut positions = FxHashMap::default();
+        let mut input_ops = FxHashSet::default();
+        for (input, port) in self.ports.iter().enumerate() {
+            let Some(port) = *port else { continue };
+            let op = self.engine.op(port).moment();
+            input_ops.insert(op);
+            if self.wants(input) {
+                positions.insert((op, port.result), input);
+            }
+        }
+        let mut find_input = |edge: &Edge, result| positions.get(&(edge.moment(), result)).copied();
+        // Older ops are followed too, since the first run may have left a result in a cache.
+        let stops_at = &|edge: &Edge| input_ops.contains(&edge.moment());
+        let creates_graph = self.creates_graph();
+        let pass = Pass { sink: Some(self), stops_at, creates_graph, ..Pass::to(&mut find_input) };
+        pass.run(seeds).map(drop)
+    }
+}

@@ -1,0 +1,78 @@
+//! Pooling and upsampling.
+
+use candle_core::{Module, Result, Tensor, bail};
+
+use crate::autograd::traps::differ;
+use crate::context::{self, Moment};
+use crate::graph::{Gradient, Inputs, Seed};
+use crate::image::Image;
+use crate::kernels::resample::AxisMap;
+use crate::pool::{AvgPool2d, Interpolation, MaxPool2d, Resample, Upsample2d};
+
+type Pair = (usize, usize);
+
+/// Candle does not keep the winners, so our own layer finds them again.
+pub(super) fn max_pool(
+    x: &Tensor,
+    size: Pair,
+    stride: Pair,
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    let pool = || context::enable_grad(|| MaxPool2d::new(size).stride(stride).forward(x));
+    let start = Moment::now();
+    let tensor = if inputs.creates_graph() { context::composed(pool) } else { pool() }?;
+    inputs.pull_back(start, vec![Seed { tensor, gradient }])
+}
+
+pub(super) fn average_pool(
+    x: &Tensor,
+    size: Pair,
+    stride: Pair,
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    let resample = AvgPool2d::new(size).stride(stride).plan(x.dims())?;
+    inputs.give_tensor(0, || undo(&resample, &gradient.into_tensor()))
+}
+
+/// In one or two dimensions.
+pub(super) fn nearest(x: &Tensor, gradient: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+    let as_image = |t: &Tensor| if t.rank() == 3 { t.unsqueeze(2) } else { Ok(t.clone()) };
+    let image = as_image(&x.detach())?;
+    let dy = as_image(&gradient.into_tensor())?;
+    let maps = [2, 3].map(|axis| {
+        let input_len = image.dims()[axis];
+        let output_len = dy.dims()[axis];
+        // Candle's own arithmetic, which rounding makes differ from the exact quotient.
+        let scale = input_len as f64 / output_len as f64;
+        let source = |at: usize| vec![(((at as f64 * scale) as usize).min(input_len - 1), 1.)];
+        AxisMap { input_len, sources: (0..output_len).map(source).collect() }
+    });
+    let dx = undo(&Resample(maps), &dy)?;
+    inputs.give_tensor(0, || if x.rank() == 3 { dx.squeeze(2) } else { Ok(dx) })
+}
+
+pub(super) fn bilinear(
+    x: &Tensor,
+    y: &Tensor,
+    align_corners: bool,
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    let (_, _, height, width) = y.dims4()?;
+    let layer = Upsample2d::to_size((height, width), Interpolation::Bilinear { align_corners });
+    if !align_corners && differ(&layer.forward(&x.detach())?, y)? {
+        bail!(
+            "Tensor::upsample_bilinear2d_with_scale from {:?} to {:?} has a scale that is not the ratio of the \
+             sizes, and that Candle does not record; call upsample_bilinear2d with the size",
+            x.dims(),
+            y.dims()
+        )
+    }
+    inputs.give_tensor(0, || undo(&layer.plan(x.dims())?, &gradient.into_tensor()))
+}
+
+fn undo(resample: &Resample, dy: &Tensor) -> Result<Tensor> {
+    resample.input_gradient(Image::from(dy))?.channels_first_view()
+}

@@ -1,0 +1,138 @@
+//! Ops that pick or place elements by index.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::try_kernel;
+use crate::data::{self, Data};
+use crate::graph::{Gradient, Inputs};
+use crate::kernels::scatter::{self, Lanes};
+use crate::op::{widen, widened};
+
+/// The positions that `indices` name. Candle skips the largest value of their type, so that becomes
+/// a position that no axis has.
+fn positions(indices: &Tensor) -> Result<Vec<usize>> {
+    let skipped = match indices.dtype() {
+        DType::U8 => i64::from(u8::MAX),
+        DType::U32 => i64::from(u32::MAX),
+        _ => i64::MAX,
+    };
+    let position = |index: i64| if index == skipped { usize::MAX } else { index as usize };
+    Ok(data::to_indices("backward", &indices.detach())?.into_iter().map(position).collect())
+}
+
+fn lanes(x: &Tensor, dim: usize, picked: usize) -> Lanes {
+    Lanes { len: x.dims()[dim], picked, inner: x.dims()[dim + 1..].iter().product() }
+}
+
+/// Sums are made in at least f32.
+fn wide_zeros(dims: &[usize], like: &Tensor) -> Result<Tensor> {
+    Tensor::zeros(dims, widened(like.dtype()), like.device())
+}
+
+pub(super) fn select(
+    x: &Tensor,
+    indices: &Tensor,
+    dim: usize,
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    try_kernel!(inputs, x, |T| {
+        let positions = positions(indices)?;
+        let dy = Data::<T>::of(gradient.peek())?;
+        inputs.write(0, |dx, accumulate| {
+            let lanes = lanes(x, dim, positions.len());
+            scatter::add_rows(dx, lanes, &positions, &dy.read(), accumulate);
+        })
+    });
+    let dy = widen(&gradient.into_tensor())?.contiguous()?;
+    let dx = wide_zeros(x.dims(), x)?.index_add(&indices.detach().contiguous()?, &dy, dim)?;
+    inputs.give_tensor(0, || dx.to_dtype(x.dtype()))
+}
+
+pub(super) fn gather(
+    x: &Tensor,
+    indices: &Tensor,
+    dim: usize,
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    // The indices may cover only a corner of the other axes.
+    let mut corner = indices.dims().to_vec();
+    corner[dim] = x.dims()[dim];
+    if corner == x.dims() {
+        try_kernel!(inputs, x, |T| {
+            let positions = positions(indices)?;
+            let dy = Data::<T>::of(gradient.peek())?;
+            inputs.write(0, |dx, accumulate| {
+                let lanes = lanes(x, dim, indices.dims()[dim]);
+                scatter::add_elements(dx, lanes, &positions, &dy.read(), accumulate);
+            })
+        });
+    }
+    let dy = widen(&gradient.into_tensor())?.contiguous()?;
+    let mut dx = wide_zeros(&corner, x)?.scatter_add(&indices.detach().contiguous()?, &dy, dim)?;
+    for (axis, (&len, &covered)) in x.dims().iter().zip(&corner).enumerate() {
+        dx = dx.pad_with_zeros(axis, 0, len - covered)?;
+    }
+    inputs.give_tensor(0, || dx.to_dtype(x.dtype()))
+}
+
+/// `max` and `min` along an axis. The first of equals gets the gradient.
+pub(super) fn extremum(
+    x: &Tensor,
+    y: &Tensor,
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    let Some(dim) = (0..x.rank()).find(|&axis| x.dims()[axis] != y.dims()[axis]) else {
+        return inputs.add(0, gradient);
+    };
+    try_kernel!(inputs, x, |T| {
+        let lanes = lanes(x, dim, 1);
+        let winners = scatter::find(&Data::<T>::of(x)?.read(), lanes, &Data::of(y)?.read());
+        let dy = Data::<T>::of(gradient.peek())?;
+        inputs.write(0, |dx, accumulate| {
+            scatter::add_elements(dx, lanes, &winners, &dy.read(), accumulate);
+        })
+    });
+    // On CUDA, argmax does not give the first of equals. A NaN equals nothing, and picks the last.
+    let len = x.dims()[dim] as u32;
+    let mut along = vec![1; x.rank()];
+    along[dim] = x.dims()[dim];
+    let numbers = Tensor::arange(0, len, x.device())?.reshape(along)?.broadcast_as(x.shape())?;
+    let last = Tensor::new(len - 1, x.device())?.broadcast_as(x.shape())?;
+    let candidates = x.detach().broadcast_eq(&y.detach())?.where_cond(&numbers, &last)?;
+    gather(x, &candidates.min_keepdim(dim)?, dim, gradient, inputs)
+}
+
+/// Its inputs are the base, the indices and the source. Of several writes to one place, only the last
+/// has a gradient.
+pub(super) fn scatter(
+    indices: &Tensor,
+    dim: usize,
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    let indices = indices.detach().contiguous()?;
+    let dy = gradient.contiguous()?.into_tensor();
+    let count = indices.elem_count() as u32;
+    let numbers = Tensor::arange(1, count + 1, dy.device())?.reshape(indices.shape())?;
+    let writers =
+        Tensor::zeros(dy.shape(), DType::U32, dy.device())?.scatter(&indices, &numbers, dim)?;
+    inputs.give_tensor(0, || writers.where_cond(&dy.zeros_like()?, &dy))?;
+    inputs.give_tensor(2, || {
+        let picked = dy.gather(&indices, dim)?;
+        writers.gather(&indices, dim)?.eq(&numbers)?.where_cond(&picked, &picked.zeros_like()?)
+    })
+}
+
+/// `scatter_add` and `index_add`, whose source gets what `pick` takes from the gradient.
+pub(super) fn add_into(
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+    pick: impl FnOnce(&Tensor) -> Result<Tensor>,
+) -> Result<()> {
+    let gradient = gradient.contiguous()?;
+    inputs.give(2, || pick(gradient.peek()).map(Gradient::fresh))?;
+    inputs.give(0, || Ok(gradient))
+}

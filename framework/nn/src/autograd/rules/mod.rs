@@ -1,0 +1,157 @@
+//! The backward rule of each of Candle's ops, with PyTorch's conventions at kinks and ties.
+//!
+//! Each rule is written in tensor ops, which run on any device and can be differentiated again. Where
+//! that would be slow on the CPU, a kernel does the same for first derivatives in f32 and f64.
+
+mod custom;
+mod elementwise;
+mod image;
+mod index;
+mod product;
+mod shape;
+mod slopes;
+
+use candle_core::op::{Op, ReduceOp};
+use candle_core::{DType, Result, Tensor};
+
+pub(super) use custom::give_from_user;
+
+use crate::conv::Settings;
+use crate::graph::{Gradient, Inputs, operand, operands_of};
+use crate::kernels::strided;
+use crate::op::is_tuned;
+use crate::ops::sum_gradient_to;
+
+/// Evaluates the body and returns its value, with `$real` as the type of `$like`, if a kernel can
+/// serve. Otherwise the rule goes on.
+macro_rules! try_kernel {
+    ($inputs:expr, $like:expr, |$real:ident| $body:expr) => {
+        match $crate::autograd::rules::kernel_dtype($inputs, $like) {
+            Some(candle_core::DType::F32) => {
+                type $real = f32;
+                return $body;
+            }
+            Some(_) => {
+                type $real = f64;
+                return $body;
+            }
+            None => {}
+        }
+    };
+}
+use try_kernel;
+
+fn kernel_dtype(inputs: &dyn Inputs, like: &Tensor) -> Option<DType> {
+    let has_kernels = !inputs.creates_graph() && is_tuned(like.device());
+    Some(like.dtype()).filter(|dtype| has_kernels && matches!(dtype, DType::F32 | DType::F64))
+}
+
+/// A tensor of the forward pass for a rule to compute with: with its history only if that is wanted.
+fn saved(inputs: &dyn Inputs, tensor: &Tensor) -> Tensor {
+    if inputs.creates_graph() { operand(tensor) } else { tensor.detach() }
+}
+
+/// Sends the `gradient` of `result` to the operands of its `op`.
+pub(super) fn backward(
+    result: &Tensor,
+    op: &Op,
+    gradient: Gradient,
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    if result.elem_count() == 0 {
+        return give_zeros(op, inputs);
+    }
+    match *op {
+        Op::Binary(ref a, ref b, kind) => elementwise::binary(a, b, kind, gradient, inputs),
+        Op::Unary(ref x, kind) => match slopes::Unary::of(x, kind) {
+            Some(unary) => elementwise::unary(x, result, unary, gradient, inputs),
+            None => give_zeros(op, inputs),
+        },
+        Op::Elu(ref x, alpha) => {
+            elementwise::unary(x, result, slopes::Unary::Elu(alpha), gradient, inputs)
+        }
+        Op::Powf(_, 0.) => give_zeros(op, inputs),
+        Op::Powf(ref x, exponent) => {
+            elementwise::unary(x, result, slopes::Unary::Power(exponent), gradient, inputs)
+        }
+        Op::Affine { mul, .. } => elementwise::scale(0, mul, gradient, inputs),
+        Op::WhereCond(ref condition, ..) => elementwise::select(condition, gradient, inputs),
+        // Their results are integers, which the pass never reaches.
+        Op::Cmp(..) | Op::Reduce(_, ReduceOp::ArgMin | ReduceOp::ArgMax, _) => Ok(()),
+
+        Op::Copy(_) => inputs.add(0, gradient),
+        Op::ToDType(ref x) => inputs.give_tensor(0, || gradient.into_tensor().to_dtype(x.dtype())),
+        Op::ToDevice(ref x) => {
+            inputs.give_tensor(0, || gradient.contiguous()?.into_tensor().to_device(x.device()))
+        }
+        Op::Transpose(_, first, second) => {
+            shape::view(gradient, inputs, |dy| dy.transpose(first, second))
+        }
+        Op::Permute(_, ref order) => {
+            shape::view(gradient, inputs, |dy| dy.permute(strided::inverse(order)))
+        }
+        Op::Reduce(ref x, ReduceOp::Sum, _) => {
+            shape::view(gradient, inputs, |dy| dy.broadcast_as(x.shape()))
+        }
+        Op::Reshape(ref x) => shape::reshape(x, result, gradient, inputs),
+        Op::Broadcast(ref x) => inputs.add(0, sum_gradient_to(gradient, x.shape())?),
+        Op::Narrow(ref x, dim, start, _) => shape::narrow(x, dim, start, gradient, inputs),
+        Op::Cat(ref parts, dim) => shape::cat(parts, dim, gradient, inputs),
+        Op::SliceScatter0(_, ref part, start) => {
+            shape::slice_scatter(part, start, gradient, inputs)
+        }
+
+        Op::Reduce(ref x, ReduceOp::Max | ReduceOp::Min, _) => {
+            index::extremum(x, result, gradient, inputs)
+        }
+        Op::Gather(ref x, ref indices, dim) => index::gather(x, indices, dim, gradient, inputs),
+        Op::IndexSelect(ref x, ref indices, dim) => {
+            index::select(x, indices, dim, gradient, inputs)
+        }
+        Op::Scatter(_, ref indices, _, dim) => index::scatter(indices, dim, gradient, inputs),
+        Op::ScatterAdd(_, ref indices, _, dim) => {
+            index::add_into(gradient, inputs, |dy| dy.gather(&indices.detach().contiguous()?, dim))
+        }
+        Op::IndexAdd(_, ref indices, _, dim) => index::add_into(gradient, inputs, |dy| {
+            dy.index_select(&indices.detach().contiguous()?, dim)
+        }),
+
+        Op::Matmul(ref a, ref b) => product::matmul(a, b, gradient, inputs),
+        Op::Conv1D { ref arg, ref kernel, padding, stride, dilation }
+        | Op::Conv2D { ref arg, ref kernel, padding, stride, dilation } => {
+            let settings = Settings::new(arg.rank() - 2, [padding, stride, dilation], 1, None);
+            product::convolution(arg, kernel, settings, gradient, inputs)
+        }
+        Op::ConvTranspose1D { ref arg, ref kernel, padding, output_padding, stride, dilation }
+        | Op::ConvTranspose2D { ref arg, ref kernel, padding, output_padding, stride, dilation } => {
+            let window = [padding, stride, dilation];
+            let settings = Settings::new(arg.rank() - 2, window, 1, Some(output_padding));
+            product::convolution(arg, kernel, settings, gradient, inputs)
+        }
+
+        Op::MaxPool2D { ref arg, kernel_size, stride } => {
+            image::max_pool(arg, kernel_size, stride, gradient, inputs)
+        }
+        Op::AvgPool2D { ref arg, kernel_size, stride } => {
+            image::average_pool(arg, kernel_size, stride, gradient, inputs)
+        }
+        Op::UpsampleNearest1D { ref arg, .. } | Op::UpsampleNearest2D { ref arg, .. } => {
+            image::nearest(arg, gradient, inputs)
+        }
+        Op::UpsampleBilinear2D { ref arg, align_corners, .. } => {
+            image::bilinear(arg, result, align_corners, gradient, inputs)
+        }
+
+        Op::CustomOp1(..) | Op::CustomOp2(..) | Op::CustomOp3(..) => {
+            custom::backward(result, op, gradient, inputs)
+        }
+    }
+}
+
+/// Zeros and not nothing, as in PyTorch, so that weight decay and momentum still act.
+fn give_zeros(op: &Op, inputs: &mut dyn Inputs) -> Result<()> {
+    for (input, x) in operands_of(op).into_iter().enumerate() {
+        inputs.give(input, || x.zeros_like().map(Gradient::fresh))?;
+    }
+    Ok(())
+}

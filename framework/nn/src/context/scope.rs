@@ -1,0 +1,94 @@
+//! The settings of a step, which the tasks that it starts inherit.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use candle_core::TensorId;
+
+use super::observer::Observer;
+use super::timeline::Timeline;
+
+#[derive(Clone)]
+pub(crate) struct Scope {
+    pub is_grad_enabled: bool,
+    pub timeline: Arc<Timeline>,
+    pub is_frozen: Option<Arc<dyn Fn(TensorId) -> bool + Send + Sync>>,
+    /// Overrides that of every batch norm.
+    pub norm_momentum: Option<f64>,
+    /// Whether this is a block's second run.
+    pub is_recomputing: bool,
+    /// Whether this is one of several tasks of a step, where blocks are plain calls.
+    pub is_side_task: bool,
+    pub observer: Option<Arc<Observer>>,
+    /// Whether a backward rule is running, which is charged for any ops that it calls.
+    pub is_in_rule: bool,
+}
+
+thread_local! {
+    static SCOPE: RefCell<Scope> = RefCell::new(Scope {
+        is_grad_enabled: true,
+        timeline: Arc::new(Timeline::new(None, true)),
+        is_frozen: None,
+        norm_momentum: None,
+        is_recomputing: false,
+        is_side_task: false,
+        observer: None,
+        is_in_rule: false,
+    });
+}
+
+impl Scope {
+    /// Reads from this thread's scope.
+    pub fn read<R>(read: impl FnOnce(&Self) -> R) -> R {
+        SCOPE.with_borrow(read)
+    }
+
+    pub fn current() -> Self {
+        Self::read(Self::clone)
+    }
+
+    /// Runs `f` in this scope, and restores the thread's afterwards, on a panic too.
+    pub fn run<R>(self, f: impl FnOnce() -> R) -> R {
+        struct Restore(Scope);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                SCOPE.with_borrow_mut(|scope| std::mem::swap(scope, &mut self.0));
+            }
+        }
+        let _restore = Restore(SCOPE.replace(self));
+        f()
+    }
+
+    /// Runs `f` in this scope, on a thread that its timeline does not count yet.
+    pub fn join<R>(self, f: impl FnOnce() -> R) -> R {
+        struct Leave(Arc<Timeline>);
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                self.0.leave();
+            }
+        }
+        self.timeline.enter(self.is_grad_enabled);
+        let _leave = Leave(self.timeline.clone());
+        self.run(f)
+    }
+
+    /// Runs `f`, which makes no tensors outside [`Self::join`], while the timeline does not count
+    /// this thread. This must be the thread's current scope.
+    pub fn step_aside<R>(&self, f: impl FnOnce() -> R) -> R {
+        struct Return<'a>(&'a Scope);
+        impl Drop for Return<'_> {
+            fn drop(&mut self) {
+                self.0.timeline.enter(self.0.is_grad_enabled);
+            }
+        }
+        self.timeline.leave();
+        let _return = Return(self);
+        f()
+    }
+
+    /// Runs `f` in this scope with a timeline of its own, so that it never waits for other threads.
+    pub fn run_apart<R>(self, f: impl FnOnce() -> R) -> R {
+        let parent = self.timeline.clone();
+        parent.with_child(self.is_grad_enabled, |timeline| Self { timeline, ..self }.run(f))
+    }
+}

@@ -1,0 +1,230 @@
+//! Which tensors were made while gradients were off.
+//!
+//! A `Tensor` method records its op whatever the gradient mode is. But Candle numbers its tensors in
+//! the order in which they are made, so it is enough to note the numbers at which the mode changed.
+//! The numbers are shared by the whole process, which is why each step has a timeline of its own.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use candle_core::{Device, Tensor};
+use parking_lot::{Condvar, Mutex};
+
+/// A thread's own timeline remembers at least this many spans: those that it made or met last. That
+/// of a step ends with the step, and forgets nothing.
+const REMEMBERED_SPANS: usize = 1 << 16;
+
+/// How long a thread waits for the others to leave their mode. They may be waiting for a lock that
+/// it holds.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A place in the order in which tensors are made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Moment(u64);
+
+impl Moment {
+    /// When `tensor` was made. No other tensor has this moment.
+    pub fn of(tensor: &Tensor) -> Self {
+        let mut number = IdReader(0);
+        tensor.id().hash(&mut number);
+        Self(number.0)
+    }
+
+    /// Later than every tensor so far, and earlier than every further one.
+    pub fn now() -> Self {
+        Self::of(&Tensor::new(0u8, &Device::Cpu).expect("a scalar fits"))
+    }
+}
+
+/// A `TensorId` shows its number only to a hasher.
+struct IdReader(u64);
+
+impl Hasher for IdReader {
+    fn write_usize(&mut self, number: usize) {
+        self.0 = number as u64;
+    }
+
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("the id of the pinned Candle is one usize")
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+/// The gradient mode in which a tensor was made.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mode {
+    Enabled,
+    Disabled,
+    /// Threads in both modes were running.
+    Unknown,
+}
+
+/// The history of the gradient mode, for one thread or step and the tasks that it starts. Those of
+/// its threads that run at one time are in the same mode.
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    /// Knows about the tensors from before `start`.
+    parent: Option<Arc<Timeline>>,
+    start: Moment,
+    state: Mutex<State>,
+    all_left: Condvar,
+}
+
+#[derive(Debug)]
+struct State {
+    mode: Mode,
+    since: Moment,
+    threads: usize,
+    /// The past times in another mode than `Enabled`, by their starts. They do not overlap.
+    spans: BTreeMap<Moment, Span>,
+    forgets: bool,
+    children_running: usize,
+    children_started: usize,
+}
+
+#[derive(Debug)]
+struct Span {
+    end: Moment,
+    mode: Mode,
+    last_met: Moment,
+}
+
+impl Timeline {
+    /// A timeline with the calling thread in it.
+    pub fn new(parent: Option<Arc<Self>>, is_enabled: bool) -> Self {
+        let start = Moment::now();
+        let state = State {
+            forgets: parent.is_none(),
+            mode: mode_for(is_enabled),
+            since: start,
+            threads: 1,
+            spans: BTreeMap::new(),
+            children_running: 0,
+            children_started: 0,
+        };
+        Self { parent, start, state: Mutex::new(state), all_left: Condvar::new() }
+    }
+
+    pub fn mode_at(&self, moment: Moment) -> Mode {
+        if moment < self.start {
+            return self.parent.as_ref().map_or(Mode::Enabled, |parent| parent.mode_at(moment));
+        }
+        let mut state = self.state.lock();
+        if moment >= state.since {
+            return state.mode;
+        }
+        match state.spans.range_mut(..=moment).next_back() {
+            Some((_, span)) if moment < span.end => {
+                span.last_met = Moment::now();
+                span.mode
+            }
+            _ => Mode::Enabled,
+        }
+    }
+
+    /// Counts the calling thread in, once no other is running in the opposite mode.
+    pub fn enter(&self, is_enabled: bool) {
+        let wanted = mode_for(is_enabled);
+        let conflicts = |state: &mut State| {
+            state.threads > 0 && state.mode != wanted && state.mode != Mode::Unknown
+        };
+        let mut state = self.state.lock();
+        if conflicts(&mut state) {
+            self.all_left.wait_while_for(&mut state, conflicts, PATIENCE);
+        }
+        if state.threads == 0 {
+            state.switch_to(wanted);
+        } else if state.mode != wanted {
+            state.switch_to(Mode::Unknown);
+        }
+        state.threads += 1;
+    }
+
+    pub fn leave(&self) {
+        let mut state = self.state.lock();
+        state.threads -= 1;
+        if state.threads == 0 {
+            self.all_left.notify_all();
+        }
+    }
+
+    /// Runs `f` with a timeline of its own, which never waits for this one's threads. What it made
+    /// without gradients is remembered here, for tensors that outlive it.
+    pub fn with_child<R>(self: &Arc<Self>, is_enabled: bool, f: impl FnOnce(Arc<Self>) -> R) -> R {
+        let mut state = self.state.lock();
+        state.children_running += 1;
+        state.children_started += 1;
+        let adoption = Adoption {
+            child: Arc::new(Self::new(Some(self.clone()), is_enabled)),
+            number: state.children_started,
+            started_alone: state.children_running == 1,
+        };
+        drop(state);
+        f(adoption.child.clone())
+    }
+}
+
+/// Hands a child's spans to its parent when it ends.
+struct Adoption {
+    child: Arc<Timeline>,
+    number: usize,
+    started_alone: bool,
+}
+
+impl Drop for Adoption {
+    fn drop(&mut self) {
+        let mut child = self.child.state.lock();
+        child.switch_to(Mode::Enabled);
+        let mut parent = self.child.parent.as_ref().expect("it is a child").state.lock();
+        parent.children_running -= 1;
+        if parent.mode != Mode::Enabled {
+            return;
+        }
+        let ran_alone = self.started_alone && parent.children_started == self.number;
+        for (start, span) in std::mem::take(&mut child.spans) {
+            let mode = if ran_alone { span.mode } else { Mode::Unknown };
+            parent.since = parent.since.max(span.end);
+            parent.remember(start, Span { mode, ..span });
+        }
+    }
+}
+
+fn mode_for(is_enabled: bool) -> Mode {
+    if is_enabled { Mode::Enabled } else { Mode::Disabled }
+}
+
+impl State {
+    fn switch_to(&mut self, mode: Mode) {
+        if mode == self.mode {
+            return;
+        }
+        let now = Moment::now();
+        if self.mode != Mode::Enabled {
+            self.remember(self.since, Span { end: now, mode: self.mode, last_met: now });
+        }
+        self.mode = mode;
+        self.since = now;
+    }
+
+    fn remember(&mut self, mut start: Moment, mut span: Span) {
+        while let Some((&other_start, other)) = self.spans.range(..span.end).next_back()
+            && other.end > start
+        {
+            start = start.min(other_start);
+            span.end = span.end.max(other.end);
+            span.mode = Mode::Unknown;
+            self.spans.remove(&other_start);
+        }
+        self.spans.insert(start, span);
+        if self.forgets && self.spans.len() > 2 * REMEMBERED_SPANS {
+            let mut times: Vec<_> = self.spans.values().map(|span| span.last_met).collect();
+            let (_, &mut median, _) = times.select_nth_unstable(REMEMBERED_SPANS);
+            self.spans.retain(|_, span| span.last_met >= median);
+        }
+    }
+}

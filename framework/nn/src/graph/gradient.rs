@@ -1,0 +1,202 @@
+//! A gradient on its way back, whose memory is reused where no one else can see it.
+
+use std::cell::Cell;
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Tensor};
+
+use crate::data;
+use crate::kernels::simd::Real;
+use crate::kernels::strided::{self, Strided};
+use crate::kernels::unfilled;
+use crate::op::is_tuned;
+
+/// A tensor of any layout. Clones and views share its memory.
+#[derive(Clone)]
+pub(crate) struct Gradient {
+    tensor: Tensor,
+    /// Set if the backward pass allocated the memory. Each gradient on it holds a reference, and the
+    /// flag is raised once a plain tensor does too.
+    has_escaped: Option<Arc<AtomicBool>>,
+}
+
+impl Gradient {
+    /// A tensor that others may hold too, and that is therefore never written to.
+    pub fn shared(tensor: Tensor) -> Self {
+        Self { tensor, has_escaped: None }
+    }
+
+    /// A tensor whose memory no other tensor uses.
+    pub fn fresh(tensor: Tensor) -> Self {
+        let has_escaped = (!tensor.track_op()).then(Arc::default);
+        Self { tensor, has_escaped }
+    }
+
+    pub fn from_vec<T: Real>(values: Vec<T>, shape: impl Into<Shape>) -> Result<Self> {
+        Tensor::from_vec(values, shape.into(), &Device::Cpu).map(Self::fresh)
+    }
+
+    pub fn shape(&self) -> &Shape {
+        self.tensor.shape()
+    }
+
+    /// The values, to be read now. Nothing that shares their memory may be kept.
+    pub fn peek(&self) -> &Tensor {
+        &self.tensor
+    }
+
+    pub fn into_tensor(self) -> Tensor {
+        if let Some(has_escaped) = &self.has_escaped {
+            has_escaped.store(true, Ordering::Relaxed);
+        }
+        self.tensor
+    }
+
+    /// Another view of the same memory.
+    pub fn view(&self, view: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        Ok(Self { tensor: view(&self.tensor)?, has_escaped: self.has_escaped.clone() })
+    }
+
+    pub fn contiguous(self) -> Result<Self> {
+        if self.tensor.is_contiguous() {
+            return Ok(self);
+        }
+        data::contiguous(&self.tensor).map(Self::fresh)
+    }
+
+    pub fn reshape(self, shape: &Shape) -> Result<Self> {
+        self.contiguous()?.view(|tensor| tensor.reshape(shape))
+    }
+
+    /// Whether nothing else uses its memory.
+    pub fn is_exclusive(&self) -> bool {
+        self.has_escaped
+            .as_ref()
+            .is_some_and(|flag| Arc::strong_count(flag) == 1 && !flag.load(Ordering::Relaxed))
+    }
+
+    /// The elements in row-major order, without a copy if possible.
+    pub fn into_vec<T: Real>(self) -> Result<Vec<T>> {
+        if self.is_exclusive() && self.tensor.is_contiguous() {
+            let take = TakeStorage(Cell::new(None));
+            self.tensor.inplace_op1(&take)?;
+            match take.0.into_inner() {
+                Some(CpuStorage::F32(values)) => return Ok(bytemuck::cast_vec(values)),
+                Some(CpuStorage::F64(values)) => return Ok(bytemuck::cast_vec(values)),
+                _ => {}
+            }
+        }
+        data::with_strided(&self.tensor, strided::to_vec)
+    }
+
+    /// Has `write` change the elements in place.
+    pub fn update<T: Real>(self, write: impl FnOnce(&mut [T])) -> Result<Self> {
+        let shape = self.shape().clone();
+        let mut values = self.into_vec()?;
+        write(&mut values);
+        Self::from_vec(values, shape)
+    }
+
+    /// The axes in the order of the memory, if that is not the usual one: after a transposition, say,
+    /// or with channels last.
+    fn memory_order(&self) -> Option<Vec<usize>> {
+        let strides = self.tensor.stride();
+        if self.tensor.is_contiguous() || strides.contains(&0) {
+            return None;
+        }
+        let mut order: Vec<_> = (0..strides.len()).collect();
+        order.sort_by_key(|&axis| Reverse(strides[axis]));
+        Some(order)
+    }
+
+    /// Has `write` change the elements in place, given `other` of the same shape. The order of the
+    /// memory stays, since the next rule is likely to want it.
+    pub fn update_with<T: Real>(
+        self,
+        other: &Tensor,
+        write: impl FnOnce(&mut [T], Strided<T>),
+    ) -> Result<Self> {
+        let Some(order) = self.memory_order() else {
+            return data::with_strided(other, |other| self.update(|own| write(own, other)))?;
+        };
+        let in_order = self.view(|tensor| tensor.permute(&order[..]))?;
+        drop(self);
+        let other = other.detach().permute(&order[..])?;
+        let updated =
+            data::with_strided(&other, |other| in_order.update(|own| write(own, other)))??;
+        updated.view(|tensor| tensor.permute(strided::inverse(&order)))
+    }
+
+    /// Lends `write` the bytes of a `sum` that may not have begun, as a [`Sink`](super::Sink) does.
+    pub fn write_bytes(
+        sum: Option<Self>,
+        shape: &Shape,
+        dtype: DType,
+        write: &mut dyn FnMut(&mut [u8], bool),
+    ) -> Result<Self> {
+        fn typed<T: Real>(
+            sum: Option<Gradient>,
+            shape: &Shape,
+            write: &mut dyn FnMut(&mut [u8], bool),
+        ) -> Result<Gradient> {
+            let accumulate = sum.is_some();
+            let mut values = match sum {
+                Some(sum) => sum.into_vec::<T>()?,
+                None => unfilled(shape.elem_count()),
+            };
+            write(bytemuck::cast_slice_mut(&mut values), accumulate);
+            Gradient::from_vec(values, shape)
+        }
+        match dtype {
+            DType::F32 => typed::<f32>(sum, shape, write),
+            _ => typed::<f64>(sum, shape, write),
+        }
+    }
+
+    /// `sum + term`, where the sum may not have begun.
+    pub fn accumulate(sum: &mut Option<Self>, term: Self) -> Result<()> {
+        *sum = Some(match sum.take() {
+            Some(sum) => sum.plus(term)?,
+            None => term,
+        });
+        Ok(())
+    }
+
+    fn plus(self, other: Self) -> Result<Self> {
+        let has_history = self.tensor.track_op() || other.tensor.track_op();
+        let has_kernel = is_tuned(self.tensor.device()) && !has_history;
+        match self.tensor.dtype() {
+            DType::F32 if has_kernel => self.plus_in_place::<f32>(other),
+            DType::F64 if has_kernel => self.plus_in_place::<f64>(other),
+            _ => (self.into_tensor() + other.into_tensor()).map(Self::fresh),
+        }
+    }
+
+    fn plus_in_place<T: Real>(mut self, mut other: Self) -> Result<Self> {
+        if !self.is_exclusive() && other.is_exclusive() {
+            std::mem::swap(&mut self, &mut other);
+        }
+        self.update_with::<T>(&other.tensor, |sum, term| strided::write_dense(sum, term, true))
+    }
+}
+
+/// Moves the storage out of a tensor that covers all of it.
+struct TakeStorage(Cell<Option<CpuStorage>>);
+
+impl InplaceOp1 for TakeStorage {
+    fn name(&self) -> &'static str {
+        "take_storage"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+        let len = layout.shape().elem_count();
+        self.0.set(match storage {
+            CpuStorage::F32(all) if all.len() == len => Some(CpuStorage::F32(std::mem::take(all))),
+            CpuStorage::F64(all) if all.len() == len => Some(CpuStorage::F64(std::mem::take(all))),
+            _ => None,
+        });
+        Ok(())
+    }
+}

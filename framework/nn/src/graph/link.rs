@@ -1,0 +1,310 @@
+//! Tying a node into Candle's graph.
+//!
+//! A scalar token stands for the node there: it is a child of the node's inputs, or of their tokens,
+//! and the node's results are its children. Our own backward pass only follows a result to its node.
+//! The rest is for `Tensor::backward`, which must keep giving right values on our layers.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock};
+
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::{
+    CpuStorage, CudaStorage, CustomOp1, CustomOp3, DType, Layout, MetalStorage, Result, Shape,
+    Storage, Tensor, bail,
+};
+use parking_lot::Mutex;
+
+use super::Gradient;
+use super::node::{Description, Edge, Inputs, Node, Origin, Rule, Seed, Sink};
+use crate::context::{self, Checks, Moment, Scope};
+
+/// The name of [`Emit`], at an address that no other name has.
+pub(super) static OUTPUT: LazyLock<String> = LazyLock::new(|| "candle-lightning".to_owned());
+
+/// The name of the op that marks a gradient from `Tensor::backward`, in a step that is being checked.
+pub(crate) const CANDLE_GRADIENT: &str = "Tensor::backward";
+
+/// Makes the tensors of a node's results. At least one input of the node takes a gradient.
+pub(super) fn attach(
+    node: Node,
+    results: impl IntoIterator<Item = Storage>,
+) -> Result<Vec<Tensor>> {
+    let node = Arc::new(node);
+    let token = make_token(&node)?;
+    let origin = |result| Origin { token: token.clone(), node: node.clone(), result };
+    results.into_iter().enumerate().map(|(result, values)| emit(origin(result), values)).collect()
+}
+
+/// Copies of `results`, on any device, whose gradients `rule` takes to `inputs`.
+pub(crate) fn attach_copies(
+    name: &'static str,
+    inputs: Vec<Option<Edge>>,
+    results: &[Tensor],
+    rule: impl Rule,
+) -> Result<Vec<Tensor>> {
+    let describe = |result: &Tensor| Description {
+        shape: result.shape().clone(),
+        dtype: result.dtype(),
+        device: result.device().clone(),
+        is_rounded: super::is_rounded(result),
+    };
+    let node = Node {
+        name,
+        inputs,
+        results: results.iter().map(describe).collect(),
+        precision: None,
+        rule: Box::new(rule),
+        in_transit: InTransit::default(),
+    };
+    attach(node, results.iter().map(copy_storage).collect::<Result<Vec<_>>>()?)
+}
+
+/// A copy of `values` that is the result at `origin`.
+pub(crate) fn revive(origin: &Origin, values: &Tensor) -> Result<Tensor> {
+    emit(origin.clone(), copy_storage(values)?)
+}
+
+fn copy_storage(tensor: &Tensor) -> Result<Storage> {
+    let mut tensor = tensor.detach();
+    if !tensor.is_contiguous() || tensor.layout().start_offset() > 0 {
+        tensor = tensor.force_contiguous()?;
+    }
+    let (storage, layout) = tensor.storage_and_layout();
+    storage.try_clone(layout)
+}
+
+fn emit(origin: Origin, values: Storage) -> Result<Tensor> {
+    let token = origin.token.to_device(&origin.description().device)?;
+    token.apply_op1(Emit { origin, values: Mutex::new(Some(values)) })
+}
+
+/// A custom op has three arguments, so further inputs hang on earlier links of a chain.
+fn make_token(node: &Arc<Node>) -> Result<Tensor> {
+    let device = &node.results[0].device;
+    let mut waiting = Vec::with_capacity(node.inputs.len());
+    for (position, edge) in node.inputs.iter().enumerate() {
+        let Some(edge) = edge else { continue };
+        let role = match edge {
+            Edge::Candle(_) => Role::Input(position),
+            Edge::Ours(_) => Role::Token,
+        };
+        waiting.push(Argument { tensor: edge.in_candle().to_device(device)?, role });
+    }
+    loop {
+        let first = waiting.pop().expect("an input takes a gradient");
+        let unused = || Argument { tensor: first.tensor.clone(), role: Role::Unused };
+        let second = waiting.pop().unwrap_or_else(unused);
+        let third = waiting.pop().unwrap_or_else(unused);
+        let link = Link {
+            node: node.clone(),
+            roles: [first.role, second.role, third.role],
+            is_last: waiting.is_empty(),
+        };
+        let token = first.tensor.apply_op3(&second.tensor, &third.tensor, link)?;
+        if waiting.is_empty() {
+            return Ok(token);
+        }
+        waiting.push(Argument { tensor: token, role: Role::Token });
+    }
+}
+
+struct Argument {
+    tensor: Tensor,
+    role: Role,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Unused,
+    /// It has no gradient of its own, but Candle must visit it.
+    Token,
+    /// The node's input at this position, which Candle made.
+    Input(usize),
+}
+
+/// Makes a token of its arguments.
+struct Link {
+    node: Arc<Node>,
+    roles: [Role; 3],
+    /// Candle visits the last link of a chain first.
+    is_last: bool,
+}
+
+/// Makes a result of a token.
+pub(super) struct Emit {
+    pub origin: Origin,
+    values: Mutex<Option<Storage>>,
+}
+
+/// Implements the forward method of one of the two custom ops, for one kind of device.
+macro_rules! forward {
+    (Link, $method:ident, $storage:ty, |$like:ident| $device:expr) => {
+        fn $method(
+            &self,
+            $like: &$storage,
+            _: &Layout,
+            _: &$storage,
+            _: &Layout,
+            _: &$storage,
+            _: &Layout,
+        ) -> Result<($storage, Shape)> {
+            let shape = Shape::from(());
+            Ok(($device.zeros_impl(&shape, DType::F32)?, shape))
+        }
+    };
+    (Emit, $method:ident, $storage:ty, $variant:path) => {
+        fn $method(&self, _: &$storage, _: &Layout) -> Result<($storage, Shape)> {
+            match self.values.lock().take() {
+                Some($variant(values)) => Ok((values, self.origin.description().shape.clone())),
+                _ => unreachable!("the op is applied once, on the device of its values"),
+            }
+        }
+    };
+}
+
+impl CustomOp1 for Emit {
+    fn name(&self) -> &'static str {
+        &OUTPUT
+    }
+
+    forward!(Emit, cpu_fwd, CpuStorage, Storage::Cpu);
+    forward!(Emit, cuda_fwd, CudaStorage, Storage::Cuda);
+    forward!(Emit, metal_fwd, MetalStorage, Storage::Metal);
+
+    fn bwd(&self, token: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        self.origin.node.in_transit.add_to_result(self.origin.result, gradient.detach())?;
+        token.zeros_like().map(Some)
+    }
+}
+
+impl CustomOp3 for Link {
+    fn name(&self) -> &'static str {
+        self.node.name
+    }
+
+    forward!(Link, cpu_fwd, CpuStorage, |like| like.device());
+    forward!(Link, cuda_fwd, CudaStorage, |like| like.device());
+    forward!(Link, metal_fwd, MetalStorage, |like| like.device());
+
+    fn bwd(
+        &self,
+        first: &Tensor,
+        second: &Tensor,
+        third: &Tensor,
+        token: &Tensor,
+        _: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        if self.is_last {
+            self.run_rule(token)?;
+        }
+        Ok((self.gradient(0, first)?, self.gradient(1, second)?, self.gradient(2, third)?))
+    }
+}
+
+impl Link {
+    fn run_rule(&self, token: &Tensor) -> Result<()> {
+        if let Some(observer) = Scope::read(|scope| scope.observer.clone()) {
+            observer.saw_candle_backward.store(true, Ordering::Relaxed);
+        }
+        let mut gradients = std::mem::take(&mut *self.node.in_transit.results.lock());
+        if gradients.is_empty() {
+            return Ok(());
+        }
+        gradients.resize(self.node.results.len(), None);
+        let own = Origin { token: token.clone(), node: self.node.clone(), result: 0 };
+        own.backward(&mut gradients, &mut ForCandle(&self.node))
+    }
+
+    fn gradient(&self, position: usize, argument: &Tensor) -> Result<Option<Tensor>> {
+        let input = match self.roles[position] {
+            Role::Unused => return Ok(None),
+            Role::Token => return argument.zeros_like().map(Some),
+            Role::Input(input) => input,
+        };
+        let gradient = self.node.in_transit.inputs.lock().get_mut(input).and_then(Option::take);
+        let Some(gradient) = gradient else {
+            // Candle panics unless a computed tensor gets a gradient; a variable may go without.
+            return (!argument.is_variable()).then(|| argument.zeros_like()).transpose();
+        };
+        let gradient = gradient.contiguous()?.into_tensor().to_device(argument.device())?;
+        if context::checks() == Checks::Values && argument.is_variable() {
+            let inputs = vec![Some(Edge::Candle(argument.clone()))];
+            return Ok(attach_copies(CANDLE_GRADIENT, inputs, &[gradient], NoGradient)?.pop());
+        }
+        Ok(Some(gradient))
+    }
+}
+
+struct NoGradient;
+
+impl Rule for NoGradient {
+    fn backward(&self, _: &Origin, _: &mut [Option<Gradient>], _: &mut dyn Inputs) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The gradients that wait at a node during `Tensor::backward`, which has no place for them.
+#[derive(Default)]
+pub(crate) struct InTransit {
+    results: Mutex<Vec<Option<Gradient>>>,
+    inputs: Mutex<Vec<Option<Gradient>>>,
+}
+
+impl InTransit {
+    fn add_to_result(&self, result: usize, gradient: Tensor) -> Result<()> {
+        Gradient::accumulate(slot(&mut self.results.lock(), result), Gradient::shared(gradient))
+    }
+}
+
+fn slot(sums: &mut Vec<Option<Gradient>>, index: usize) -> &mut Option<Gradient> {
+    if sums.len() <= index {
+        sums.resize(index + 1, None);
+    }
+    &mut sums[index]
+}
+
+/// The inputs of a node during `Tensor::backward`.
+struct ForCandle<'a>(&'a Node);
+
+impl ForCandle<'_> {
+    fn edge(&self, input: usize) -> &Edge {
+        self.0.inputs[input].as_ref().expect("only wanted gradients are given")
+    }
+
+    fn with_sum<R>(&self, input: usize, f: impl FnOnce(&mut Option<Gradient>) -> R) -> R {
+        match self.edge(input) {
+            Edge::Candle(_) => f(slot(&mut self.0.in_transit.inputs.lock(), input)),
+            Edge::Ours(origin) => {
+                f(slot(&mut origin.node.in_transit.results.lock(), origin.result))
+            }
+        }
+    }
+}
+
+impl Sink for ForCandle<'_> {
+    fn add(&mut self, input: usize, gradient: Gradient) -> Result<()> {
+        self.with_sum(input, |sum| Gradient::accumulate(sum, gradient))
+    }
+
+    fn write_bytes(&mut self, input: usize, write: &mut dyn FnMut(&mut [u8], bool)) -> Result<()> {
+        let edge = self.edge(input);
+        self.with_sum(input, |sum| {
+            *sum = Some(Gradient::write_bytes(sum.take(), edge.shape(), edge.dtype(), write)?);
+            Ok(())
+        })
+    }
+}
+
+impl Inputs for ForCandle<'_> {
+    fn wants(&self, input: usize) -> bool {
+        matches!(self.0.inputs.get(input), Some(Some(_)))
+    }
+
+    fn creates_graph(&self) -> bool {
+        false
+    }
+
+    fn pull_back(&mut self, _: Moment, _: Vec<Seed>) -> Result<()> {
+        bail!("a recomputed block needs autograd::backward, not Tensor::backward")
+    }
+}
