@@ -80,6 +80,8 @@ pub use pool::{
     AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, Interpolation, MaxPool2d, Upsample2d,
 };
 pub use process::tune_process;
+#[doc(hidden)]
+pub use process::{Workload, tune_process_for};
 pub use random::Rng;
 pub use rnn::{GRU, GRUConfig, LSTM, LSTMConfig, RNN, gru, lstm};
 pub use sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};

@@ -1,7 +1,9 @@
 //! Process-wide settings without which Candle trains two to three times slower.
 #![allow(unsafe_code)]
 
-use std::sync::Once;
+use std::sync::OnceLock;
+
+use crate::parallel::available_cores;
 
 const UNOPTIMISED: &str = "warning: the layers were built without optimisation, and will be a hundred times slower; \
     use --release, or set opt-level = 3 under [profile.dev.package.\"*\"] in Cargo.toml";
@@ -16,23 +18,39 @@ const MAPPED_FROM: i32 = 32 << 20;
 /// - glibc keeps freed memory instead of returning it to the kernel after every step, so resident
 ///   memory stays at its peak.
 /// - Candle's elementwise ops run on the calling thread. Their process-wide pool would make
-///   replicas queue, and its spinning workers would compete with ours.
+///   threads queue. The Trainer lets `single_device` use it.
 /// - `RAYON_NUM_THREADS` is set to the core count, which Candle otherwise reads from `/proc` at
 ///   every matmul.
 ///
 /// The last two need the environment, so they apply only while the process has a single thread.
 /// Any of these that the user has set through the environment is left alone.
 pub fn tune_process() {
-    static TUNED: Once = Once::new();
-    TUNED.call_once(|| {
+    tune_process_for(Workload { threads: None, replicas: 1, has_cores_to_itself: false });
+}
+
+/// How the process is going to compute.
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct Workload {
+    /// By default, one for each core.
+    pub threads: Option<usize>,
+    pub replicas: usize,
+    /// Whether one step runs at a time, which Candle's elementwise pool needs.
+    pub has_cores_to_itself: bool,
+}
+
+/// [`tune_process`] that sizes Candle's pools for `workload`. They cannot be sized twice, so this
+/// returns the threads that the first call gave them.
+#[doc(hidden)]
+pub fn tune_process_for(workload: Workload) -> usize {
+    static THREADS: OnceLock<usize> = OnceLock::new();
+    *THREADS.get_or_init(|| {
         if env!("OPT_LEVEL") == "0" {
             eprintln!("{UNOPTIMISED}");
         }
         keep_freed_memory();
-        if cfg!(windows) || num_threads::is_single_threaded() == Some(true) {
-            configure_candle_pools();
-        }
-    });
+        size_candle_pools(workload)
+    })
 }
 
 fn is_unset(variable: &str) -> bool {
@@ -56,20 +74,30 @@ fn keep_freed_memory() {
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
 fn keep_freed_memory() {}
 
-fn configure_candle_pools() {
-    if is_unset("CANDLE_NUM_THREADS") {
-        // SAFETY: no other thread exists to read the environment, and a pool of one starts none.
-        unsafe {
-            std::env::set_var("CANDLE_NUM_THREADS", "1");
-            candle_core::utils::barrier_pool();
-            std::env::remove_var("CANDLE_NUM_THREADS");
+fn size_candle_pools(workload: Workload) -> usize {
+    let cores = candle_core::utils::get_num_threads().min(available_cores());
+    let threads = workload.threads.map_or(cores, |threads| threads.clamp(1, cores));
+    let share = (threads / workload.replicas.max(1)).max(1);
+    let sizes_rayon = is_unset("RAYON_NUM_THREADS");
+    if cfg!(windows) || num_threads::is_single_threaded() == Some(true) {
+        let elementwise = if workload.has_cores_to_itself { threads } else { 1 };
+        let settings = [
+            ("RAYON_NUM_THREADS", share),
+            ("CANDLE_NUM_THREADS", elementwise),
+            // Its workers sleep between ops, and leave their cores to ours.
+            ("CANDLE_BARRIER_POOL_SPIN_LIMIT", 0),
+        ];
+        for (variable, value) in settings.into_iter().filter(|(variable, _)| is_unset(variable)) {
+            // SAFETY: no other thread exists to read the environment.
+            unsafe { std::env::set_var(variable, value.to_string()) };
         }
     }
-    if is_unset("RAYON_NUM_THREADS") {
-        let cores = candle_core::utils::get_num_threads().min(crate::parallel::available_cores());
-        // SAFETY: as above.
-        unsafe { std::env::set_var("RAYON_NUM_THREADS", cores.to_string()) };
+    if sizes_rayon && share < cores {
+        // A product makes a task for each thread of its replica's share, but all replicas have one
+        // pool. If the program has made that pool itself, it stays as it is.
+        let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
     }
+    threads
 }
 
 /// The allocator maps buffers this large anew each time, and small pages would fault one by one.

@@ -62,6 +62,12 @@ pub trait Strategy: Debug + DynClone + Send + Sync {
         ))
     }
 
+    /// Whether it runs one step at a time, in a process that has its cores to itself. Only then do
+    /// Candle's elementwise ops get several threads, since all steps would queue for one pool.
+    fn runs_alone(&self) -> bool {
+        false
+    }
+
     /// What it asks of the Trainer's part of an update.
     fn options(&self) -> Options {
         Options::default()

@@ -27,6 +27,10 @@ impl Strategy for SingleDevice {
         Batching::new(self.gradient_accumulation, 1)
     }
 
+    fn runs_alone(&self) -> bool {
+        true
+    }
+
     fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
         setup.check_recompute(self.recompute)?;
         Ok(Box::new(InOrder {

@@ -287,9 +287,25 @@ impl TrainerBuilder {
             "checkpoints are configured, but trainer.enable_checkpointing is off"
         );
         if settings.tune_process {
-            crate::nn::tune_process();
+            self.tune()?;
         }
         Ok(Trainer { config: self })
+    }
+
+    fn tune(&self) -> Result<()> {
+        let threads = self.trainer.threads;
+        let candles = crate::nn::tune_process_for(crate::nn::Workload {
+            threads,
+            replicas: self.strategy.batching()?.replicas,
+            has_cores_to_itself: self.strategy.runs_alone(),
+        });
+        if let Some(threads) = threads.filter(|&threads| threads < candles) {
+            crate::console::warn(format_args!(
+                "trainer.threads is {threads}, but Tensor methods keep the {candles} threads that they were given \
+                 earlier in this process"
+            ));
+        }
+        Ok(())
     }
 
     pub(super) fn chosen_seed(&self) -> Seed {

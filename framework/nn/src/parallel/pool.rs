@@ -1,7 +1,7 @@
 //! The threads behind [`super::map`].
 //!
 //! Rayon's workers go to sleep between the kernels of a step, and waking one costs as much as a
-//! kernel. Ours poll for a moment first, yielding the core to anyone who wants it. A job never
+//! kernel. Ours poll for a moment first, unless another thread wants the core. A job never
 //! waits for a worker that has not joined it, so a busy machine only makes it serial.
 #![allow(unsafe_code)]
 
@@ -194,7 +194,14 @@ impl Slot {
     }
 }
 
-/// Waits for `ready` without sleeping; false if patience ran out first.
+/// Offers the core to other threads, such as Candle's, and says whether one took it.
+fn is_core_wanted() -> bool {
+    let offered = Instant::now();
+    thread::yield_now();
+    offered.elapsed() > BETWEEN_KERNELS
+}
+
+/// Waits for `ready` without sleeping; false if patience ran out first, or the core is wanted.
 fn poll(ready: impl Fn() -> bool) -> bool {
     let mut start = None;
     loop {
@@ -206,7 +213,7 @@ fn poll(ready: impl Fn() -> bool) -> bool {
         }
         match start.get_or_insert_with(Instant::now).elapsed() {
             waited if waited > PATIENCE => return false,
-            waited if waited > BETWEEN_KERNELS => thread::yield_now(),
+            waited if waited > BETWEEN_KERNELS && is_core_wanted() => return false,
             _ => {}
         }
     }
