@@ -9,6 +9,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod binary;
 mod classification;
 
 use candle_core::{Result, Tensor, bail};
@@ -16,7 +17,7 @@ pub use classification::{CrossEntropy, Reduction, cross_entropy, nll};
 
 use crate::graph::operand;
 use crate::kernels::pointwise::Function;
-use crate::op::{widen, widened};
+use crate::op::{self, widen, widened};
 use crate::{ops, precision};
 
 /// The mean squared error.
@@ -42,8 +43,7 @@ pub fn huber(input: &Tensor, target: &Tensor, delta: f64) -> Result<Tensor> {
 /// Binary cross-entropy of logits against probabilities; finite for every finite logit.
 pub fn binary_cross_entropy_with_logit(input: &Tensor, target: &Tensor) -> Result<Tensor> {
     mean_of("binary_cross_entropy_with_logit", input, target, |logit, target| {
-        (ops::softplus(logit)? * target.affine(-1., 1.)?)?
-            + (ops::softplus(&logit.neg()?)? * target)?
+        op::run("binary_cross_entropy_with_logit", &binary::CrossEntropy, [logit, target])
     })
 }
 
