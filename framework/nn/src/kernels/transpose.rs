@@ -15,7 +15,7 @@ pub(crate) fn transpose_each<T: Real>(from: &[T], rows: usize, cols: usize) -> V
     let size = rows * cols;
     let mut to = unfilled(from.len());
     let chunk = parallel::items_per_task(from.len() / size, size) * size;
-    parallel::for_each(from.chunks(chunk).zip(to.chunks_mut(chunk)), |(from, to)| {
+    parallel::for_each_part(from.chunks(chunk).zip(to.chunks_mut(chunk)), |(from, to)| {
         for (from, to) in from.chunks_exact(size).zip(to.chunks_exact_mut(size)) {
             transpose((from, cols), (to, rows), rows, cols);
         }
@@ -72,8 +72,12 @@ mod avx {
     ) {
         // The last tile of a side overlaps the one before it instead of being partial.
         let tiles = |len: usize| (0..len.div_ceil(TILE)).map(move |i| (i * TILE).min(len - TILE));
-        for row in tiles(rows) {
-            for col in tiles(cols) {
+        // Along the long side, so that the short one's cache lines are used up while they are at hand.
+        let is_wide = rows < cols && rows <= 8 * TILE;
+        let (outer_len, inner_len) = if is_wide { (cols, rows) } else { (rows, cols) };
+        for outer in tiles(outer_len) {
+            for inner in tiles(inner_len) {
+                let (row, col) = if is_wide { (inner, outer) } else { (outer, inner) };
                 for col in [col, col + 4] {
                     // SAFETY: rows `row..row + 8` and columns `col..col + 4` lie in the matrix.
                     unsafe {
