@@ -11,3 +11,7 @@ struct Tutorial;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/pretrained.md")]
 struct Pretrained;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/gradients.md")]
+struct Gradients;
