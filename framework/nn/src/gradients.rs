@@ -1,4 +1,6 @@
+use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, bail};
 use parking_lot::Mutex;
@@ -33,6 +35,13 @@ impl Default for Accumulation {
     }
 }
 
+/// Sees the sums of [`Gradients`] grow, so that it can send them on during the backward pass.
+#[doc(hidden)]
+pub trait SumWatcher: Debug + Send + Sync {
+    /// The backward pass has added to the sum at `position`, which is locked meanwhile.
+    fn added(&self, position: usize, sum: &[f32]);
+}
+
 /// A running sum of gradients for each of a model's parameters, in memory that is reused.
 ///
 /// The backward pass adds to it in place, and it never keeps a graph alive, as Candle's own
@@ -46,6 +55,8 @@ pub struct Gradients {
     is_on_device: bool,
     /// The total weight so far, under a running mean.
     weight: Mutex<f64>,
+    /// It is dropped by any change to the sums that it is not shown.
+    watcher: Option<Arc<dyn SumWatcher>>,
 }
 
 #[derive(Debug)]
@@ -115,14 +126,22 @@ impl Sum {
 }
 
 /// Adds gradients to the sums on the host, by their positions.
-struct InPlace<'a>(&'a [Mutex<Sum>]);
+struct InPlace<'a>(&'a Gradients);
+
+impl InPlace<'_> {
+    fn write(&self, position: usize, write: impl FnOnce(&mut [f32], bool)) {
+        let mut sum = self.0.sums[position].lock();
+        sum.write(write);
+        if let Some(watcher) = &self.0.watcher {
+            watcher.added(position, &sum.values);
+        }
+    }
+}
 
 impl Sink for InPlace<'_> {
     fn add(&mut self, position: usize, gradient: Gradient) -> Result<()> {
         data::with_strided(gradient.peek(), |term| {
-            self.0[position]
-                .lock()
-                .write(|sum, accumulate| strided::write_dense(sum, term, accumulate));
+            self.write(position, |sum, accumulate| strided::write_dense(sum, term, accumulate));
         })
     }
 
@@ -131,9 +150,7 @@ impl Sink for InPlace<'_> {
         position: usize,
         write: &mut dyn FnMut(&mut [u8], bool),
     ) -> Result<()> {
-        self.0[position]
-            .lock()
-            .write(|sum, accumulate| write(bytemuck::cast_slice_mut(sum), accumulate));
+        self.write(position, |sum, accumulate| write(bytemuck::cast_slice_mut(sum), accumulate));
         Ok(())
     }
 }
@@ -180,7 +197,7 @@ impl Gradients {
             .filter(|_| rounding.is_none() && precision::current().is_none() && !self.is_on_device);
         let scale = loss_scale * in_place.map_or(1., |unit| weight / unit);
         let gradient = Gradient::fresh(loss.ones_like()?.affine(scale, 0.)?);
-        let mut sums = InPlace(&self.sums);
+        let mut sums = InPlace(self);
         let sink = in_place.map(|_| &mut sums as &mut dyn Sink);
         let arrivals = self.differentiate(Seed { tensor: loss, gradient }, sink, is_borrowed)?;
         block::end_backward();
@@ -254,6 +271,7 @@ impl Gradients {
     }
 
     fn sums_mut(&mut self) -> impl Iterator<Item = &mut Sum> {
+        self.watcher = None;
         self.sums.iter_mut().map(Mutex::get_mut)
     }
 
@@ -296,6 +314,7 @@ impl Gradients {
 
     /// Replaces the sum at `position`.
     pub fn set(&mut self, position: usize, values: &Tensor) -> Result<()> {
+        self.watcher = None;
         let sum = self.sums[position].get_mut();
         if values.shape() != sum.parameter.tensor().shape() || values.dtype() != DType::F32 {
             bail!(
@@ -319,12 +338,15 @@ impl Gradients {
         &mut self,
         positions: Range<usize>,
     ) -> impl Iterator<Item = Option<&mut [f32]>> {
+        self.watcher = None;
         let sums = self.sums[positions].iter_mut().map(Mutex::get_mut);
         sums.map(Sum::on_host)
     }
 
     /// Takes over those of `other`'s sums at these positions that are empty here.
     pub fn adopt(&mut self, other: &mut Self, positions: Range<usize>) {
+        self.watcher = None;
+        other.watcher = None;
         for position in positions {
             let (here, there) = (self.sums[position].get_mut(), other.sums[position].get_mut());
             if there.is_filled && !here.is_filled {
@@ -339,6 +361,18 @@ impl Gradients {
             here.is_filled = false;
             there.inspect(|there| here.write(|values, _| elementwise::assign(values, there)));
         }
+    }
+
+    /// Shows `watcher` what the backward pass adds in place, which it does for f32 on the CPU.
+    #[doc(hidden)]
+    pub fn watch(&mut self, watcher: Arc<dyn SumWatcher>) {
+        self.watcher = Some(watcher);
+    }
+
+    /// Ends [`Self::watch`]. Returns false if the sums may have been changed in another way meanwhile.
+    #[doc(hidden)]
+    pub fn unwatch(&mut self) -> bool {
+        self.watcher.take().is_some()
     }
 
     /// Forgets the sums, keeps their memory, and sums by `rule` from now on.

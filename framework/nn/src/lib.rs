@@ -65,7 +65,7 @@ pub use conv::{
 };
 pub use data::{with_slice, with_slices_mut};
 pub use embedding::{Embedding, embedding};
-pub use gradients::{Accumulation, Gradients};
+pub use gradients::{Accumulation, Gradients, SumWatcher};
 pub use group_norm::{GroupNorm, group_norm};
 #[doc(hidden)]
 pub use kernels::update;
