@@ -11,7 +11,7 @@
 use candle_core::{DType, Device, Result, Shape, Tensor};
 pub use candle_nn::init::*;
 
-use crate::Rng;
+use crate::random::Rng;
 
 /// PyTorch's default for the weights and biases of linear and convolutional layers: uniform within
 /// ±1/√`fan_in`.

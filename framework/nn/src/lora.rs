@@ -16,7 +16,10 @@ use candle_core::{Module, ModuleT, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::{Dropout, Linear, buffer, context, init, ops, precision};
+use crate::linear::Linear;
+use crate::ops::{self, Dropout};
+use crate::params::buffer;
+use crate::{context, init, precision};
 
 const DOWN: &str = "lora_A";
 const UP: &str = "lora_B";

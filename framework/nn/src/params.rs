@@ -12,7 +12,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::context::{Scope, scoped};
-use crate::{Rng, init, op};
+use crate::random::Rng;
+use crate::{init, op};
 
 thread_local! {
     static REGISTERING_BUFFER: Cell<bool> = const { Cell::new(false) };

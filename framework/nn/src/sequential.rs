@@ -29,12 +29,14 @@ use std::sync::Arc;
 
 use candle_core::{Module, ModuleT, Result, Tensor, bail};
 
+use crate::activation::Activation;
+use crate::batch_norm::BatchNorm;
 use crate::block::{self, BlockT};
+use crate::conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
+use crate::group_norm::GroupNorm;
 use crate::image::Image;
-use crate::{
-    Activation, AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, BatchNorm, Conv1d, Conv2d,
-    ConvTranspose1d, ConvTranspose2d, GroupNorm, MaxPool2d, Upsample2d, ops,
-};
+use crate::ops;
+use crate::pool::{AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d, Upsample2d};
 
 /// Merges every axis after the first.
 #[derive(Clone, Copy, Debug, Default)]

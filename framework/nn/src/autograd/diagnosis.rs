@@ -10,8 +10,9 @@ use super::replay::{is_custom, replay_on};
 use super::traps::{self, CHANGED_IN_PLACE};
 use super::{Grad, reach, requires_grad};
 use crate::context::{Moment, Scope};
+use crate::data;
 use crate::graph::{CANDLE_GRADIENT, Edge, Graph, op_of, operands_of};
-use crate::{Rng, data};
+use crate::random::Rng;
 
 const USE_GRAD: &str = "It has no history, so a penalty on it trains nothing; call \
     nn::autograd::Grad::of(&output).create_graph(true).wrt([&input])";

@@ -16,9 +16,10 @@ pub use candle_nn::BatchNormConfig;
 use candle_nn::VarBuilder;
 
 use crate::image::Image;
+use crate::init;
 use crate::op::{check_vector, widened};
+use crate::params::buffer;
 use crate::pool::MaxPool2d;
-use crate::{buffer, init};
 
 /// Normalises each channel of (batch, channels, ...): over the batch in training, and by the
 /// running statistics otherwise.

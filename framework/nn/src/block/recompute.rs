@@ -4,12 +4,12 @@ use candle_core::{Result, Tensor};
 use rustc_hash::FxHashSet;
 
 use super::Forward;
-use crate::Rng;
 use crate::context::{self, Moment, Scope};
 use crate::graph::{
     self, Edge, Gradient, Graph, Inputs, Origin, Rule, Seed, attach_copies, needs_gradient,
 };
 use crate::precision::{self, Precision};
+use crate::random::Rng;
 
 /// Whether this is a block's second run, in which a layer must leave its buffers alone.
 pub fn is_recomputing() -> bool {

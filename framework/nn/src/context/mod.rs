@@ -22,9 +22,9 @@ pub(crate) use observer::{Fingerprint, Observer};
 pub(crate) use scope::Scope;
 pub(crate) use timeline::{Mode, Moment};
 
-use crate::Rng;
 use crate::kernels::simd::Isa;
 use crate::precision::Precision;
+use crate::random::Rng;
 
 /// Which implementation layers use. Pool threads inherit it from whoever gives them work.
 #[derive(Clone, Copy, Default)]

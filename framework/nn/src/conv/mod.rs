@@ -17,8 +17,9 @@ use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 pub use candle_nn::{Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig};
 
+use crate::batch_norm::BatchNorm;
 use crate::image::Image;
-use crate::{BatchNorm, init};
+use crate::init;
 pub(crate) use op::Settings;
 
 /// Defines a layer and its two constructors around a function from its config to [`Settings`].

@@ -3,8 +3,8 @@
 use candle_core::shape::{Dim, ShapeWithOneHole};
 use candle_core::{Device, Module, Result, Tensor, bail};
 
-use crate::Embedding;
 use crate::data::{Data, to_indices, with_strided};
+use crate::embedding::Embedding;
 use crate::graph::{Operands, operand, record_rule};
 use crate::kernels::simd::Real;
 use crate::kernels::{elementwise, strided};

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::Rng;
 use crate::context::{self, Scope};
 use crate::precision::{self, Precision};
+use crate::random::Rng;
 
 /// The context of the thread that starts some tasks. It must be dropped on that thread.
 pub(super) struct Inheritance {

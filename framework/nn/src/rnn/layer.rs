@@ -8,7 +8,8 @@ use candle_nn::{Init, VarBuilder};
 use super::recurrence;
 use crate::graph::operand;
 use crate::kernels::recurrent::{Cell, Recurrence};
-use crate::{Linear, init, ops};
+use crate::linear::Linear;
+use crate::{init, ops};
 
 /// 1/√3, which makes Kaiming's uniform bound 1/√fan.
 const DEFAULT_GAIN: f64 = 0.577_350_269_189_625_8;

@@ -7,8 +7,9 @@ use crate::data::Data;
 use crate::graph::{Operands, Recording, operand};
 use crate::kernels::recurrent::{Cell, Recurrence, State};
 use crate::kernels::simd::Real;
+use crate::linear::Linear;
 use crate::op::{is_tuned, timed};
-use crate::{Linear, ops, precision};
+use crate::{ops, precision};
 
 /// Each part of the state after every step, from the inputs' share of the gates.
 pub(super) fn run(
