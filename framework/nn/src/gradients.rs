@@ -14,7 +14,7 @@ use crate::graph::{self, Edge, Gradient, Seed, Sink};
 use crate::kernels::{elementwise, strided, unfilled, update};
 use crate::params::Parameter;
 use crate::precision::{self, Half, Rounding};
-use crate::{block, op, parallel};
+use crate::{block, parallel};
 
 /// How [`Gradients`] sums micro batches.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -168,7 +168,7 @@ impl Gradients {
                     tensor.dtype()
                 )
             }
-            gradients.is_on_device |= !op::is_tuned(tensor.device());
+            gradients.is_on_device |= !context::is_tuned(tensor.device());
             gradients.positions.extend(parameter.copies().iter().map(|copy| (copy.id(), position)));
             gradients.sums.push(Mutex::new(Sum {
                 parameter: parameter.clone(),

@@ -2,6 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
+use crate::context;
 use crate::op::{self, Op};
 use crate::ops::permute;
 
@@ -68,7 +69,7 @@ impl Image {
 
     /// In the order that ops want on its device.
     pub fn into_working_order(self, layer: &str) -> Result<Self> {
-        if op::is_tuned(self.tensor().device()) {
+        if context::is_tuned(self.tensor().device()) {
             self.into_channels_last(layer).map(Self::ChannelsLast)
         } else {
             self.into_channels_first().map(Self::ChannelsFirst)

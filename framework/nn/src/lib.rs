@@ -45,6 +45,7 @@ mod process;
 mod random;
 pub mod rnn;
 pub mod rotary_emb;
+mod rounding;
 pub mod sequential;
 #[cfg(test)]
 mod tests;

@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 use crate::block::survey;
-use crate::context::{self, BACKEND};
-use crate::graph::{Operands, operand};
+use crate::context::{self, is_tuned};
+use crate::graph::{self, Operands, operand};
 use crate::kernels::simd::Real;
-use crate::precision;
+use crate::precision::{self, Precision};
 
 /// An operation on float tensors whose shapes have been checked.
 pub(crate) trait Op {
@@ -20,10 +20,6 @@ pub(crate) trait Op {
 
     /// On any device, from those of Candle's ops that its own backward pass gets right too.
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor>;
-}
-
-pub(crate) fn is_tuned(device: &Device) -> bool {
-    device.is_cpu() && !BACKEND.get().composed
 }
 
 /// The dtype in which `dtype` is summed.
@@ -94,14 +90,22 @@ fn run_wide<O: Op>(name: &'static str, op: &O, inputs: &[&Tensor]) -> Result<Ten
         None if is_f32 => op.tuned::<f32>(&Operands { name, tensors: inputs }),
         None => op.tuned::<f64>(&Operands { name, tensors: inputs }),
         Some(half) => {
-            let rounded = inputs.iter().map(|x| half.operand(x)).collect::<Result<Vec<_>>>()?;
+            let rounded = inputs.iter().map(|x| in_half(x, half)).collect::<Result<Vec<_>>>()?;
             let rounded: Vec<_> = rounded.iter().collect();
             if is_tuned {
                 return op.tuned::<f32>(&Operands { name, tensors: &rounded });
             }
-            half.operand(&precision::full(|| composed(op, &rounded))?)
+            in_half(&precision::full(|| composed(op, &rounded))?, half)
         }
     }
+}
+
+/// An f32 tensor rounded to `half`, with a gradient that is rounded too.
+fn in_half(x: &Tensor, half: Precision) -> Result<Tensor> {
+    if !is_tuned(x.device()) {
+        return operand(x).to_dtype(half.rounding.format.dtype())?.to_dtype(DType::F32);
+    }
+    if graph::is_rounded(x) { Ok(x.clone()) } else { graph::relay(x) }
 }
 
 /// The composed form, which records nothing for inputs that need no gradient.

@@ -17,22 +17,10 @@
 
 use std::cell::Cell;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, WithDType};
 
 use crate::context::{BACKEND, scoped, with_backend};
-pub use crate::kernels::rounding::{Half, Rounding};
-use crate::kernels::simd::Real;
-use crate::{graph, op};
-
-/// How layers compute in half precision.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[doc(hidden)]
-pub struct Precision {
-    /// Of operands, results and gradients.
-    pub rounding: Rounding,
-    /// Whether matrix products and convolutions round their running sums too, after every 16 terms.
-    pub half_partials: bool,
-}
+pub use crate::rounding::{Half, Precision, Rounding};
 
 /// How many elements of gradients were rounded, and how many of them came near to overflowing f16.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -75,41 +63,16 @@ pub(crate) fn current() -> Option<Precision> {
 }
 
 /// The precision of the next op on `T`, with a random stream of its own.
-pub(crate) fn draw<T: Real>() -> Option<Precision> {
+pub(crate) fn draw<T: WithDType>() -> Option<Precision> {
     let mut backend = BACKEND.get();
     let own = backend.precision.filter(|_| T::DTYPE == DType::F32)?;
-    backend.precision = Some(Precision { rounding: own.rounding.forked(0), ..own });
+    backend.precision =
+        Some(Precision { rounding: own.rounding.forked(Precision::NEXT_OP_STREAM), ..own });
     BACKEND.set(backend);
     Some(own)
 }
 
-impl Half {
-    /// Candle's name for it.
-    pub fn dtype(self) -> DType {
-        if self == Self::F16 { DType::F16 } else { DType::BF16 }
-    }
-}
-
-impl Precision {
-    /// With a random stream for the task at `position`, apart from those that an op forks.
-    pub(crate) fn for_task(self, position: usize) -> Self {
-        Self { rounding: self.rounding.forked((1 << 40) + position as u64), ..self }
-    }
-
-    pub(crate) fn round_output<T: Real>(self, values: &mut [T]) {
-        self.rounding.forked(1).apply(bytemuck::cast_slice_mut(values));
-    }
-
-    pub(crate) fn round_gradient<T: Real>(self, values: &mut [T]) {
-        let large = self.rounding.forked(2).apply(bytemuck::cast_slice_mut(values)) as u64;
-        SIZES.set(SIZES.get() + GradientSizes { total: values.len() as u64, large });
-    }
-
-    /// An f32 operand in this precision, with a gradient that is rounded too.
-    pub(crate) fn operand(self, x: &Tensor) -> Result<Tensor> {
-        if !op::is_tuned(x.device()) {
-            return graph::operand(x).to_dtype(self.rounding.format.dtype())?.to_dtype(DType::F32);
-        }
-        if graph::is_rounded(x) { Ok(x.clone()) } else { graph::relay(x) }
-    }
+/// Adds to the sizes that [`with`] returns.
+pub(crate) fn count_gradients(sizes: GradientSizes) {
+    SIZES.set(SIZES.get() + sizes);
 }

@@ -9,6 +9,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod backend;
 mod observer;
 mod scope;
 mod timeline;
@@ -17,28 +18,15 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::thread::LocalKey;
 
+pub(crate) use backend::{BACKEND, Backend, Isa, is_tuned, with_backend};
 pub use observer::{Checks, OpCost, OpCosts};
 pub(crate) use observer::{Fingerprint, Observer};
 pub(crate) use scope::Scope;
 pub(crate) use timeline::{Mode, Moment};
 
-use crate::kernels::simd::Isa;
-use crate::precision::Precision;
 use crate::random::Rng;
 
-/// Which implementation layers use. Pool threads inherit it from whoever gives them work.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Backend {
-    /// `None` is the best that this processor has.
-    pub isa: Option<Isa>,
-    pub composed: bool,
-    pub precision: Option<Precision>,
-    /// In bytes, for one matrix product or convolution.
-    pub scratch_limit: Option<usize>,
-}
-
 thread_local! {
-    pub(crate) static BACKEND: Cell<Backend> = Cell::default();
     static RNG: Cell<Option<Rng>> = const { Cell::new(None) };
 }
 
@@ -53,30 +41,6 @@ pub(crate) fn scoped<T, R>(key: &'static LocalKey<Cell<T>>, value: T, f: impl Fn
         }
     }
     let _restore = Restore(key, Some(key.replace(value)));
-    f()
-}
-
-/// [`scoped`] for one field of the backend; changes to the others outlast it.
-pub(crate) fn with_backend<T: Copy, R>(
-    field: fn(&mut Backend) -> &mut T,
-    value: T,
-    f: impl FnOnce() -> R,
-) -> R {
-    struct Swap<T: Copy>(fn(&mut Backend) -> &mut T, T);
-    impl<T: Copy> Swap<T> {
-        fn swap(&mut self) {
-            let mut backend = BACKEND.get();
-            std::mem::swap(self.0(&mut backend), &mut self.1);
-            BACKEND.set(backend);
-        }
-    }
-    impl<T: Copy> Drop for Swap<T> {
-        fn drop(&mut self) {
-            self.swap();
-        }
-    }
-    let mut swap = Swap(field, value);
-    swap.swap();
     f()
 }
 

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Tensor};
 
+use crate::context::is_tuned;
 use crate::data;
 use crate::kernels::simd::Real;
 use crate::kernels::strided::{self, Strided};
 use crate::kernels::unfilled;
-use crate::op::is_tuned;
 
 /// A tensor of any layout. Clones and views share its memory.
 #[derive(Clone)]

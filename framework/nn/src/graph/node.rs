@@ -8,7 +8,7 @@ use super::Gradient;
 use super::link::InTransit;
 use crate::context::Moment;
 use crate::kernels::simd::Real;
-use crate::precision::{self, Precision};
+use crate::precision::{self, GradientSizes, Precision};
 
 /// One call of one of our ops.
 pub(crate) struct Node {
@@ -102,7 +102,11 @@ impl Origin {
                 let Some(gradient) = slot.take() else { continue };
                 let shape = gradient.shape().clone();
                 let mut values = gradient.into_vec::<f32>()?;
-                half.round_gradient(&mut values);
+                let large = half.rounding.forked(Precision::GRADIENT_STREAM).apply(&mut values);
+                precision::count_gradients(GradientSizes {
+                    total: values.len() as u64,
+                    large: large as u64,
+                });
                 *slot = Some(Gradient::from_vec(values, shape)?);
             }
         }

@@ -13,7 +13,7 @@ use crate::context::{self, Mode, Moment, Scope};
 use crate::data::Data;
 use crate::kernels::elementwise;
 use crate::kernels::simd::Real;
-use crate::precision;
+use crate::precision::{self, Precision};
 
 /// The inputs of one call of an op.
 pub(crate) struct Operands<'a> {
@@ -198,7 +198,8 @@ fn attach<T: Real>(
     for result in &mut results {
         assert_eq!(result.values.len(), result.shape.elem_count());
         if let Some(precision) = precision {
-            precision.round_output(&mut result.values);
+            let rounding = precision.rounding.forked(Precision::OUTPUT_STREAM);
+            rounding.apply(bytemuck::cast_slice_mut(&mut result.values));
         }
     }
     let edges: Vec<_> =

@@ -3,44 +3,13 @@
 use super::hash::index_hash;
 use super::simd::simd;
 use crate::parallel;
+use crate::rounding::{Half, Rounding};
 
 const F16_MAX: f32 = 65504.;
 /// An eighth of f16's range: automatic loss scaling keeps gradients below this.
 pub(crate) const LARGE: f32 = F16_MAX / 8.;
 
-/// A 16-bit float format.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Half {
-    /// 11 significant bits, from 6e-8 to 65,504.
-    F16,
-    /// 8 significant bits, with the range of f32.
-    Bf16,
-}
-
-/// A way to round to a 16-bit format.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[doc(hidden)]
-pub struct Rounding {
-    /// The format.
-    pub format: Half,
-    /// With a key, a value goes to either neighbour at random, so that its mean stays the same; the
-    /// draw depends on the key and the value's index alone. Without one it goes to the nearest.
-    pub key: Option<u64>,
-}
-
 impl Rounding {
-    /// The same way, with draws that are independent of this one's and of other `streams`.
-    pub fn forked(self, stream: u64) -> Self {
-        // SplitMix64's finaliser.
-        let mix = |key: u64| {
-            let key = key.wrapping_add((stream + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-            let key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            let key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-            key ^ (key >> 31)
-        };
-        Self { key: self.key.map(mix), ..self }
-    }
-
     /// Rounds `values` on all threads, and returns how many are above an eighth of f16's range.
     pub fn apply(self, values: &mut [f32]) -> usize {
         let chunk = parallel::items_per_task(values.len(), 2);

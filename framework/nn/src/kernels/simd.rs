@@ -4,50 +4,10 @@
 //! `#[inline(always)]`, or it is compiled without the chosen instructions.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
-use std::sync::LazyLock;
 
 use bytemuck::Pod;
 use candle_core::WithDType;
 pub(crate) use pulp::Simd;
-
-/// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Isa {
-    Portable,
-    /// Sixteen lanes in plain Rust: the shapes of AVX-512 on any test machine.
-    #[cfg(test)]
-    PortableWide,
-    #[cfg(target_arch = "x86_64")]
-    Avx2(pulp::x86::V3),
-    #[cfg(target_arch = "x86_64")]
-    Avx512(pulp::x86::V4),
-    #[cfg(target_arch = "aarch64")]
-    Neon(pulp::aarch64::Neon),
-}
-
-impl Isa {
-    /// From the slowest to the fastest.
-    pub fn available() -> Vec<Self> {
-        let candidates = [
-            #[cfg(test)]
-            Some(Self::PortableWide),
-            Some(Self::Portable),
-            #[cfg(target_arch = "x86_64")]
-            pulp::x86::V3::try_new().map(Self::Avx2),
-            #[cfg(target_arch = "x86_64")]
-            pulp::x86::V4::try_new().map(Self::Avx512),
-            #[cfg(target_arch = "aarch64")]
-            pulp::aarch64::Neon::try_new().map(Self::Neon),
-        ];
-        candidates.into_iter().flatten().collect()
-    }
-
-    pub fn current() -> Self {
-        static BEST: LazyLock<Isa> =
-            LazyLock::new(|| Isa::available().pop().unwrap_or(Isa::Portable));
-        crate::context::BACKEND.get().isa.unwrap_or_else(|| *BEST)
-    }
-}
 
 /// Evaluates the body with `$s` bound to the current instruction set, compiled for it.
 ///
@@ -62,7 +22,8 @@ macro_rules! simd {
         }
     };
     (|$s:ident| $body:expr) => {{
-        use $crate::kernels::simd::{Isa, compiled_for};
+        use $crate::context::Isa;
+        use $crate::kernels::simd::compiled_for;
         match Isa::current() {
             Isa::Portable => compiled_for!(pulp::Scalar, |$s| $body),
             #[cfg(test)]

@@ -55,7 +55,7 @@ mod avx {
     use std::arch::x86_64::*;
 
     use super::TILE;
-    use crate::kernels::simd::Isa;
+    use crate::context::Isa;
 
     pub fn is_enabled() -> bool {
         matches!(Isa::current(), Isa::Avx2(_) | Isa::Avx512(_))

@@ -3,12 +3,13 @@
 use candle_core::{DType, Module, Result, Shape, Tensor};
 
 use crate::block::survey;
+use crate::context::is_tuned;
 use crate::data::Data;
 use crate::graph::{Operands, Recording, operand};
 use crate::kernels::recurrent::{Cell, Recurrence, State};
 use crate::kernels::simd::Real;
 use crate::linear::Linear;
-use crate::op::{is_tuned, timed};
+use crate::op::timed;
 use crate::{ops, precision};
 
 /// Each part of the state after every step, from the inputs' share of the gates.

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use rand::Rng as _;
 
 use super::{assert_close, cases, values};
-use crate::kernels::simd::Isa;
+use crate::context::Isa;
 use crate::loss::{CrossEntropy, Reduction};
 use crate::parallel::{ThreadPool, with_threads};
 use crate::{Rng, *};

@@ -6,8 +6,8 @@ use candle_core::Device;
 use proptest::prelude::*;
 
 use super::{assert_close, cases, ones, values};
+use crate::context::Isa;
 use crate::kernels::gemm::{Matrix, Start, gemm};
-use crate::kernels::simd::Isa;
 use crate::parallel::{self, ThreadPool};
 use crate::{Rng, context, ops};
 

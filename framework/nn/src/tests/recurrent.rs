@@ -3,7 +3,7 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::{assert_close, on_both_paths, ones, values};
-use crate::kernels::simd::Isa;
+use crate::context::Isa;
 use crate::parallel::ThreadPool;
 use crate::rnn::{Direction, StackedConfig, stacked_gru, stacked_lstm};
 use crate::*;

@@ -3,8 +3,7 @@
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::{ones, values};
-use crate::context::with_isa;
-use crate::kernels::simd::Isa;
+use crate::context::{Isa, with_isa};
 use crate::precision::{self, Half, Precision, Rounding};
 use crate::{Linear, Rng, block};
 

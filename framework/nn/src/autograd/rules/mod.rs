@@ -16,10 +16,10 @@ use candle_core::{DType, Result, Tensor};
 
 pub(super) use custom::give_from_user;
 
+use crate::context::is_tuned;
 use crate::conv::Settings;
 use crate::graph::{Gradient, Inputs, operand, operands_of};
 use crate::kernels::strided;
-use crate::op::is_tuned;
 use crate::ops::sum_gradient_to;
 
 /// Evaluates the body and returns its value, with `$real` as the type of `$like`, if a kernel can

@@ -175,7 +175,7 @@ fn sum_in_half<T: Real>(
                 });
                 for (row, sums) in (first_row..m).zip(out.chunks_mut(stride)) {
                     rounding
-                        .forked(3 + first as u64)
+                        .forked(Precision::PARTIAL_SUM_STREAMS + first as u64)
                         .apply_serial(bytemuck::cast_slice_mut(&mut sums[..n]), row * n);
                 }
             }
