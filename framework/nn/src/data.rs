@@ -9,9 +9,9 @@ use candle_core::{
 };
 use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
 
-use crate::block::survey::{self, Claim};
 use crate::context::{Fingerprint, Scope};
 use crate::kernels::strided::{self, Strided};
+use crate::survey::{self, Claim};
 
 /// A tensor's elements in row-major order, without its history.
 #[derive(Clone)]
@@ -94,14 +94,6 @@ pub(crate) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
         }
         _ => tensor.contiguous(),
     }
-}
-
-pub(crate) fn share_storage(a: &Tensor, b: &Tensor) -> bool {
-    storage_address(a) == storage_address(b)
-}
-
-pub(crate) fn storage_address(tensor: &Tensor) -> usize {
-    std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
 }
 
 /// Lends `f` the elements of a CPU tensor in row-major order, copying only a strided one.

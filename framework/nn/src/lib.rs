@@ -47,6 +47,8 @@ pub mod rnn;
 pub mod rotary_emb;
 mod rounding;
 pub mod sequential;
+mod storage;
+mod survey;
 #[cfg(test)]
 mod tests;
 

@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::block::survey;
 use crate::context::{self, is_tuned};
 use crate::graph::{self, Operands, operand};
 use crate::kernels::simd::Real;
 use crate::precision::{self, Precision};
+use crate::survey;
 
 /// An operation on float tensors whose shapes have been checked.
 pub(crate) trait Op {

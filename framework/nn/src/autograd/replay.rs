@@ -4,6 +4,7 @@ use candle_core::op::{BinaryOp, Op, ReduceOp, UnaryOp};
 use candle_core::{Result, Tensor};
 
 use crate::graph::operands_of;
+use crate::storage::share_storage;
 
 /// `op` on the present values of its operands; `None` for one that only makes a view.
 pub(super) fn replay(result: &Tensor, op: &Op) -> Result<Option<Tensor>> {
@@ -18,7 +19,7 @@ pub(super) fn replay_on(result: &Tensor, op: &Op, operands: &[Tensor]) -> Result
     let third = || &operands[2];
     let again = match *op {
         Op::Broadcast(_) | Op::Narrow(..) | Op::Transpose(..) | Op::Permute(..) => return Ok(None),
-        Op::Reshape(_) if crate::data::share_storage(x, result) => return Ok(None),
+        Op::Reshape(_) if share_storage(x, result) => return Ok(None),
         Op::Reshape(_) | Op::Copy(_) => x.force_contiguous(),
         // The other side of a comparison is not recorded.
         Op::Cmp(..) | Op::Reduce(_, ReduceOp::ArgMax | ReduceOp::ArgMin, _) => return Ok(None),

@@ -7,13 +7,13 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::BatchNorm;
-use crate::block::survey;
 use crate::data::{Data, to_f64};
 use crate::graph::{Operands, record};
 use crate::kernels::batch_norm::{ChannelMap, per_channel, statistics};
 use crate::kernels::max_pool::MaxPooling;
 use crate::kernels::simd::Real;
 use crate::op::Op;
+use crate::survey;
 
 pub(super) struct Norm<'a> {
     pub layer: &'a BatchNorm,

@@ -16,7 +16,6 @@
 //! ```
 
 mod recompute;
-pub(crate) mod survey;
 
 use std::cell::Cell;
 use std::ops::Deref;
@@ -24,9 +23,10 @@ use std::sync::Arc;
 
 use candle_core::{Module, ModuleT, Result, Tensor};
 pub use recompute::is_recomputing;
-pub use survey::{Visit, survey};
 
 use crate::context::{BACKEND, Moment, Scope, peek, scoped, with_backend};
+pub use crate::survey::Visit;
+use crate::{parallel, survey};
 
 /// Decides what happens as a forward pass enters each block.
 pub trait Scheduler: Send + Sync {
@@ -81,6 +81,21 @@ pub fn with_scheduler<R>(scheduler: Arc<dyn Scheduler>, f: impl FnOnce() -> R) -
     };
     let scope = Scope { is_side_task: false, ..Scope::current() };
     with_backend(|backend| &mut backend.scratch_limit, None, || scope.run(scheduled))
+}
+
+/// Runs `forward`, which returns its loss if it has one, and measures its blocks in the order in
+/// which they ran. The first visit is what precedes them. Sizes are those of f32.
+pub fn survey<E>(
+    forward: impl FnOnce() -> std::result::Result<Option<Tensor>, E>,
+) -> std::result::Result<Vec<Visit>, E> {
+    struct RunPlainly;
+    impl Scheduler for RunPlainly {
+        fn enter(&self, _: &str) -> Entry {
+            Entry::default()
+        }
+    }
+    // On one thread, so that every kernel reports to this thread's survey.
+    survey::record(|| parallel::with_threads(1, || with_scheduler(Arc::new(RunPlainly), forward)))
 }
 
 /// Tasks that a step starts have none, or it would matter which of them run on the step's thread.

@@ -10,9 +10,9 @@ use super::simd::{Real, simd, spans};
 use super::transpose::transpose_each;
 use super::unfilled;
 use super::window::Sweep;
-use crate::block::survey;
 use crate::context::BACKEND;
 use crate::parallel;
+use crate::survey;
 
 /// The gradients of this many patch elements are held at a time, so that they stay in L2.
 const PATCH_BLOCK: usize = 48 << 10;

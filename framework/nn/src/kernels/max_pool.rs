@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::simd::{Real, Simd, Vector, simd, spans};
 use super::unfilled;
-use crate::block::survey::{self, Claim};
 use crate::parallel;
+use crate::survey::{self, Claim};
 
 /// The windows of one pooling. Pairs are (height, width).
 #[derive(Clone)]

@@ -9,8 +9,8 @@ use std::ops::Range;
 use super::gemm::{FMAS_PER_OPERATION, Matrix, Packed, Start, gemm};
 use super::simd::{Real, Simd, simd, spans};
 use super::{columns, elementwise, unfilled};
-use crate::block::survey::{self, Claim};
 use crate::parallel;
+use crate::survey::{self, Claim};
 
 /// The values that a step keeps for each hidden unit: an LSTM's four gates, or a GRU's three and the
 /// hidden state's share of the last.

@@ -2,13 +2,13 @@ use candle_core::{D, DType, Result, Tensor, bail};
 
 use super::dropout::draw_mask;
 use super::{matmul, softmax_last_dim, tanh};
-use crate::block::survey;
 use crate::data::Data;
 use crate::graph::{Operands, Recording, needs_gradient, operand};
 use crate::kernels::attention::{self as kernel, Sizes};
 use crate::kernels::dropout::DropMask;
 use crate::kernels::simd::Real;
 use crate::op::{self, Op};
+use crate::survey;
 
 /// Scaled dot-product attention: softmax(q · kᵀ · scale + masks) · v.
 ///

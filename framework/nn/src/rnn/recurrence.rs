@@ -2,7 +2,6 @@
 
 use candle_core::{DType, Module, Result, Shape, Tensor};
 
-use crate::block::survey;
 use crate::context::is_tuned;
 use crate::data::Data;
 use crate::graph::{Operands, Recording, operand};
@@ -10,6 +9,7 @@ use crate::kernels::recurrent::{Cell, Recurrence, State};
 use crate::kernels::simd::Real;
 use crate::linear::Linear;
 use crate::op::timed;
+use crate::survey;
 use crate::{ops, precision};
 
 /// Each part of the state after every step, from the inputs' share of the gates.

@@ -3,10 +3,11 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::{index, try_kernel};
-use crate::data::{self, share_storage};
+use crate::data;
 use crate::graph::{Gradient, Inputs};
 use crate::kernels::elementwise::transform;
 use crate::kernels::strided;
+use crate::storage::share_storage;
 
 pub(super) fn view(
     gradient: Gradient,

@@ -6,9 +6,7 @@ use std::sync::{Arc, Weak};
 use candle_core::{Tensor, TensorId};
 use rustc_hash::FxHashSet;
 
-use super::{Entry, Scheduler, with_scheduler};
-use crate::data::storage_address;
-use crate::parallel;
+use crate::storage::storage_address;
 
 /// A block and what follows it up to the next one. Sizes are in bytes.
 #[derive(Clone, Debug, Default)]
@@ -110,9 +108,28 @@ impl Survey {
             }
         }
     }
+
+    /// Charges each visit with the memory that it claimed and that is still in use.
+    fn finish(mut self) -> Vec<Visit> {
+        // Each storage counts once, and those of variables not at all.
+        let mut counted = self.weights;
+        for memory in &self.memory {
+            let is_kept = memory.claim.strong_count() > 0;
+            if !is_kept || memory.address.is_some_and(|address| !counted.insert(address)) {
+                continue;
+            }
+            let visit = &mut self.visits[memory.visit];
+            if memory.is_inside {
+                visit.kept_inside += memory.bytes;
+            } else {
+                visit.kept_after += memory.bytes;
+            }
+        }
+        self.visits
+    }
 }
 
-pub(super) fn enter(block: &str, inputs: &[&Tensor]) {
+pub(crate) fn enter(block: &str, inputs: &[&Tensor]) {
     if_surveying(|survey| {
         inputs.iter().for_each(|input| survey.note_graph(input));
         let inputs = inputs.iter().map(|input| bytes(input)).sum();
@@ -121,7 +138,7 @@ pub(super) fn enter(block: &str, inputs: &[&Tensor]) {
     });
 }
 
-pub(super) fn leave(outputs: &[Tensor]) {
+pub(crate) fn leave(outputs: &[Tensor]) {
     if_surveying(|survey| {
         outputs.iter().for_each(|output| survey.note_graph(output));
         survey.is_inside = false;
@@ -158,35 +175,24 @@ pub(crate) fn claim_bytes(bytes: usize) -> Claim {
     if_surveying(|survey| survey.claim(None, bytes))
 }
 
-struct Plain;
-
-impl Scheduler for Plain {
-    fn enter(&self, _: &str) -> Entry {
-        Entry::default()
-    }
-}
-
-/// Runs `forward`, which returns its loss if it has one, and measures its blocks in the order in
-/// which they ran. The first visit is what precedes them. Sizes are those of f32.
-pub fn survey<E>(forward: impl FnOnce() -> Result<Option<Tensor>, E>) -> Result<Vec<Visit>, E> {
-    struct Ending;
-    impl Drop for Ending {
+/// Runs `forward`, which returns its loss if it has one, and gathers what blocks, ops and kernels
+/// report on this thread meanwhile.
+pub(crate) fn record<E>(
+    forward: impl FnOnce() -> Result<Option<Tensor>, E>,
+) -> Result<Vec<Visit>, E> {
+    struct EndSurvey;
+    impl Drop for EndSurvey {
         fn drop(&mut self) {
             SURVEY.take();
         }
     }
-    let _ending = Ending;
+    let _end_survey = EndSurvey;
     SURVEY.set(Some(Survey { visits: vec![Visit::default()], ..Survey::default() }));
-    // On one thread, so that every kernel reports here.
-    let loss = parallel::with_threads(1, || with_scheduler(Arc::new(Plain), forward))?;
+    let loss = forward()?;
     let mut survey = SURVEY.take().expect("surveys do not nest");
-    loss.iter().for_each(|loss| survey.note_graph(loss));
-    for Memory { address, bytes, claim, visit, is_inside } in survey.memory {
-        if claim.strong_count() > 0 && address.is_none_or(|address| survey.weights.insert(address))
-        {
-            let visit = &mut survey.visits[visit];
-            *if is_inside { &mut visit.kept_inside } else { &mut visit.kept_after } += bytes;
-        }
+    if let Some(loss) = &loss {
+        survey.note_graph(loss);
     }
-    Ok(survey.visits)
+    // The loss is still alive here, and with it all that the backward pass would need.
+    Ok(survey.finish())
 }
