@@ -2,9 +2,9 @@
 
 use candle_core::{Result, Tensor};
 
+use crate::axes::permute;
 use crate::context;
 use crate::op::{self, Op};
-use crate::ops::permute;
 
 /// Users see (batch, channels, ...). The kernels vectorise over channels and so want them last.
 #[derive(Clone)]

@@ -18,6 +18,7 @@
 pub mod activation;
 pub mod attention;
 pub mod autograd;
+mod axes;
 pub mod batch_norm;
 pub mod block;
 pub mod context;

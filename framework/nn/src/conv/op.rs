@@ -11,7 +11,7 @@ use crate::kernels::simd::Real;
 use crate::kernels::window::{Sweep, Window};
 use crate::kernels::{columns, elementwise};
 use crate::op::{self, Op};
-use crate::ops;
+use crate::axes;
 
 /// What the four configs have in common.
 #[derive(Clone, Copy)]
@@ -173,7 +173,7 @@ impl Op for Convolution {
                 let x = Image::ChannelsLast(again.input(0, &kept_x)?);
                 convolution.weight_gradient(x, image(), kept_weight.shape())
             })?;
-            again.give(2, |_| ops::sum_to(dy, &channels.into()))
+            again.give(2, |_| axes::sum_to(dy, &channels.into()))
         });
         recording.finish(y, &self.shape[..], move |dy, back| {
             back.give(2, || columns::sums(&dy, channels));

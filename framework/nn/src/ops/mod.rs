@@ -10,16 +10,17 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod add;
 mod attention;
 mod dropout;
 mod heads;
 mod matmul;
 pub(crate) mod pointwise;
-mod reduce;
-mod shape;
 mod softmax;
 mod spatial;
+mod tokens;
 
+pub use add::add;
 pub use attention::{Attention, sdpa};
 pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
 pub use dropout::{Dropout, dropout};
@@ -29,14 +30,14 @@ pub use pointwise::{
     abs, elu, gelu, gelu_erf, hard_sigmoid, leaky_relu, mish, relu, selu, sigmoid, silu, softplus,
     swiglu, tanh,
 };
-pub use reduce::{max, mean, mean_all, min, norm, sum, sum_all};
-pub(crate) use reduce::{sum_gradient_to, sum_to};
-pub(crate) use shape::permute;
-pub use shape::{add, flatten_from, pick_tokens, reshape, transpose};
 pub use softmax::{log_softmax, softmax, softmax_last_dim};
 pub use spatial::{
     avg_pool2d, avg_pool2d_with_stride, max_pool2d, max_pool2d_with_stride, upsample_bilinear2d,
     upsample_nearest1d, upsample_nearest2d,
 };
+pub use tokens::pick_tokens;
 
+pub use crate::axes::{
+    flatten_from, max, mean, mean_all, min, norm, reshape, sum, sum_all, transpose,
+};
 pub use crate::layer_norm::functional::{layer_norm, layer_norm_slow, rms_norm, rms_norm_slow};

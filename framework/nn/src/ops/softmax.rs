@@ -1,7 +1,7 @@
 use candle_core::shape::Dim;
 use candle_core::{D, Result, Tensor};
 
-use super::{permute, sum};
+use crate::axes::{permute, sum};
 use crate::data::Data;
 use crate::graph::{Operands, Recording};
 use crate::kernels::elementwise::{copy, for_row_runs};

@@ -1,6 +1,7 @@
 use candle_core::{D, Result, Tensor, ToUsize2};
 
 use super::{Geometry, adaptive_windows, resizing};
+use crate::axes;
 use crate::data::Data;
 use crate::graph::{Operands, record};
 use crate::image::Image;
@@ -79,7 +80,7 @@ impl Op for MaxPooling {
                 x.contiguous()?.index_select(&Tensor::from_iter(positions, x.device())?, axis)?;
             let mut dims = x.dims().to_vec();
             dims.splice(axis..=axis, [windows.len(), size]);
-            x = crate::ops::max(&taps.reshape(dims)?, axis + 1)?;
+            x = axes::max(&taps.reshape(dims)?, axis + 1)?;
         }
         Ok(x)
     }

@@ -9,7 +9,7 @@ use super::recurrence;
 use crate::graph::operand;
 use crate::kernels::recurrent::{Cell, Recurrence};
 use crate::linear::Linear;
-use crate::{init, ops};
+use crate::{axes, init};
 
 /// 1/√3, which makes Kaiming's uniform bound 1/√fan.
 const DEFAULT_GAIN: f64 = 0.577_350_269_189_625_8;
@@ -94,7 +94,7 @@ impl Layer {
         if !matches!(*x.dims(), [_, _, found] if found == features) {
             bail!("{}: input {:?} is not (batch, time, {features})", self.name(), x.dims())
         }
-        ops::permute(self.name(), x, vec![1, 0, 2])
+        axes::permute(self.name(), x, vec![1, 0, 2])
     }
 
     /// The state after each step, in the order of time whatever the direction.

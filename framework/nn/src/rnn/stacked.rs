@@ -10,7 +10,7 @@ use super::cells::{Cell, GRU, LSTM};
 use super::layer::{DEFAULT_INIT, Layer, Recipe};
 use crate::data::to_indices;
 use crate::kernels::recurrent::Cell as Kind;
-use crate::ops;
+use crate::{axes, ops};
 
 /// The options of a [`Stacked`] layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -180,7 +180,7 @@ impl<C: Cell> Stacked<C> {
             }
             sequence = Tensor::cat(&outputs, 2)?;
         }
-        let outputs = ops::permute(name, &padding.clear(sequence)?, vec![1, 0, 2])?;
+        let outputs = axes::permute(name, &padding.clear(sequence)?, vec![1, 0, 2])?;
         Ok(StackedOutput { outputs, last_states })
     }
 }

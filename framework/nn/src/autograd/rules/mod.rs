@@ -16,11 +16,11 @@ use candle_core::{DType, Result, Tensor};
 
 pub(super) use custom::give_from_user;
 
+use crate::axes::sum_gradient_to;
 use crate::context::is_tuned;
 use crate::conv::Settings;
 use crate::graph::{Gradient, Inputs, operand, operands_of};
 use crate::kernels::strided;
-use crate::ops::sum_gradient_to;
 
 /// Evaluates the body and returns its value, with `$real` as the type of `$like`, if a kernel can
 /// serve. Otherwise the rule goes on.
