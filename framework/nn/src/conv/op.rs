@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::composed;
+use crate::axes;
 use crate::data::Data;
 use crate::graph::{Operands, Recording};
 use crate::image::Image;
@@ -11,7 +12,6 @@ use crate::kernels::simd::Real;
 use crate::kernels::window::{Sweep, Window};
 use crate::kernels::{columns, elementwise};
 use crate::op::{self, Op};
-use crate::axes;
 
 /// What the four configs have in common.
 #[derive(Clone, Copy)]

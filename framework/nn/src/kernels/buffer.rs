@@ -1,23 +1,74 @@
 //! Output and scratch memory for kernels.
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
+
 use super::simd::Real;
+use crate::{parallel, process};
 
 const CACHE_LINE: usize = 64;
 
-/// A vector for a kernel to fill. Zeroing it first would cost as much as most kernels do.
+/// No system that we run on has smaller pages.
+const PAGE_BYTES: usize = 4096;
+
+/// What a write to a page that is not in the cache costs, in elementwise operations.
+const PAGE_WRITE_COST: usize = 64;
+
+/// A vector of arbitrary values, for a kernel to overwrite. Zeroing it would cost as much as most
+/// kernels do. To read an element first gives a wrong result, but is not undefined behaviour.
 ///
 /// Debug builds fill it with NaN, so that tests catch an element that a kernel leaves unwritten.
-#[allow(clippy::uninit_vec)]
 pub(crate) fn unfilled<T: Real>(len: usize) -> Vec<T> {
-    if cfg!(debug_assertions) {
-        return vec![T::nan(); len];
-    }
     let mut values = Vec::with_capacity(len);
-    crate::process::prefer_huge_pages(values.spare_capacity_mut());
-    // SAFETY: the capacity is there, `T` is a plain float, and callers write before they read.
+    let memory = &mut values.spare_capacity_mut()[..len];
+    process::prefer_huge_pages(memory);
+    initialise_arbitrarily(memory);
+    // SAFETY: the capacity is there, its bytes are initialised, and any bytes are a valid `Pod`.
     unsafe { values.set_len(len) };
+    if cfg!(debug_assertions) {
+        values.fill(T::nan());
+    }
     values
+}
+
+/// Initialises `memory` to values that no one may rely on, with one write to each page.
+///
+/// Inline assembly may stand for any Rust code whose effect it has on the machine. The block here
+/// stands for a loop that writes some byte to each address: it "chooses" the bytes that are there
+/// already, and so needs no instruction. That holds only if those bytes stay as they are until they
+/// are overwritten, which [`write_to_each_page`] ensures.
+fn initialise_arbitrarily<T: Real>(memory: &mut [MaybeUninit<T>]) {
+    let page_len = PAGE_BYTES / size_of::<T>();
+    let pages = memory.len().div_ceil(page_len);
+    let chunk = parallel::items_per_task(pages, PAGE_WRITE_COST) * page_len;
+    // A large buffer may be newly mapped, and then its page faults should be shared out too.
+    parallel::for_each_part(memory.chunks_mut(chunk), write_to_each_page);
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+    // SAFETY: the block runs no instruction, and the writes that it stands for stay within `memory`,
+    // which is borrowed exclusively. It must not be declared `nomem`, `readonly` or `pure`.
+    unsafe {
+        std::arch::asm!(
+            "/* writes {bytes} bytes at {first} */",
+            first = in(reg) memory.as_mut_ptr(),
+            bytes = in(reg) size_of_val(memory),
+            options(nostack, preserves_flags),
+        );
+    }
+    // Where inline assembly may be missing, real writes take its place.
+    #[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri))))]
+    memory.fill(MaybeUninit::new(T::zero()));
+}
+
+/// An allocator may have offered a free page back to the system, as jemalloc does with `MADV_FREE`.
+/// Such a page can turn to zeros between two reads, until it is written to.
+fn write_to_each_page<T: Real>(memory: &mut [MaybeUninit<T>]) {
+    for page in memory.chunks_mut(PAGE_BYTES / size_of::<T>()) {
+        page[0].write(T::zero());
+    }
+    // The chunks need not start where pages do, so the last one may reach into another page.
+    if let Some(last) = memory.last_mut() {
+        last.write(T::zero());
+    }
 }
 
 /// Unfilled memory that starts on a cache line.
