@@ -1,21 +1,13 @@
 //! How far a backward pass reaches, and what becomes of a graph that it may not take apart.
 
-use std::cell::RefCell;
-
 use candle_core::{Result, Tensor, bail};
 
 use super::{costs, traps};
-use crate::context::{self, Checks, Mode, Scope};
+use crate::context::{self, Checks, DEEP_GRAPH, Mode, Scope};
 use crate::graph::{Edge, Graph, op_of};
 
 /// More than dropping one op takes of the stack, in an unoptimised build too.
 const DROP_FRAME_BYTES: usize = 2048;
-
-thread_local! {
-    /// The last graph that was too deep for this thread's stack and that the caller still held. While
-    /// it is listed here, dropping the loss frees nothing; dropping the list frees it op by op.
-    static TOO_DEEP: RefCell<Vec<Edge>> = const { RefCell::new(Vec::new()) };
-}
 
 /// The part of the graph that gradients can flow through, with its layouts checked.
 pub(super) fn explore(roots: &[&Tensor], stops_at: &dyn Fn(&Edge) -> bool) -> Result<Graph> {
@@ -69,6 +61,7 @@ pub(super) fn explore(roots: &[&Tensor], stops_at: &dyn Fn(&Edge) -> bool) -> Re
 pub(super) fn guard_against_deep_drop(graph: &Graph) {
     let room = stacker::remaining_stack().unwrap_or(1 << 20) / DROP_FRAME_BYTES;
     if graph.vertices.len() > room && graph.depth() > room {
-        drop(TOO_DEEP.replace(graph.vertices.iter().map(|vertex| vertex.edge.clone()).collect()));
+        let ops: Vec<Edge> = graph.vertices.iter().map(|vertex| vertex.edge.clone()).collect();
+        DEEP_GRAPH.set(Some(Box::new(ops)));
     }
 }

@@ -14,6 +14,7 @@ mod observer;
 mod scope;
 mod timeline;
 
+use std::any::Any;
 use std::cell::Cell;
 use std::sync::Arc;
 use std::thread::LocalKey;
@@ -28,6 +29,9 @@ use crate::random::Rng;
 
 thread_local! {
     static RNG: Cell<Option<Rng>> = const { Cell::new(None) };
+    /// The ops of the last graph that was too deep for this thread's stack to drop recursively. While
+    /// they are listed here, dropping the loss frees nothing; dropping the list frees them one by one.
+    pub(crate) static DEEP_GRAPH: Cell<Option<Box<dyn Any>>> = const { Cell::new(None) };
 }
 
 /// Runs `f` with `key` set to `value`, and restores it afterwards, on a panic too.

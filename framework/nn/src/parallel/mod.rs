@@ -12,6 +12,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod dedicated;
 mod inherit;
 mod pool;
 mod shares;
@@ -21,7 +22,7 @@ use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use crate::context::{BACKEND, peek, scoped};
+use crate::context::{BACKEND, DEEP_GRAPH, peek, scoped};
 use inherit::Inheritance;
 pub use pool::ThreadPool;
 pub(crate) use shares::Shares;
@@ -87,8 +88,7 @@ pub fn map_parts<I: Send, R: Send>(
     }
     let tasks: Vec<_> =
         first.into_iter().chain(items).map(|item| Mutex::new((Some(item), None))).collect();
-    let pool = peek(&POOL, |pool| pool.clone()).unwrap_or_else(|| DEFAULT_POOL.shared());
-    pool.run(tasks.len(), threads, &|index| {
+    current_pool().run(tasks.len(), threads, &|index| {
         let (item, result) = &mut *tasks[index].lock();
         *result = item.take().map(&f);
     });
@@ -108,33 +108,31 @@ pub fn for_each_part<I: Send>(items: impl IntoIterator<Item = I>, f: impl Fn(I) 
 
 /// [`map`] for tasks that wait for each other: each gets a thread of its own, with this one's pool,
 /// budget and context. `f` must release the others if it fails.
+///
+/// The threads are kept for the next call, until the [`ThreadPool`] is dropped. Each task starts
+/// with a fresh context, but thread-locals of your own keep their values, as they do in [`map`].
 pub fn map_concurrently<I: Send, R: Send>(
     items: Vec<I>,
     f: impl Fn(I) -> R + Sync,
 ) -> std::io::Result<Vec<R>> {
-    let (pool, backend, threads) = (peek(&POOL, |pool| pool.clone()), BACKEND.get(), threads());
-    // No task starts until all threads have, so none waits for one that never comes.
-    let have_all_started = parking_lot::RwLock::new(false);
+    let pool = current_pool();
+    let backend = BACKEND.get();
+    let budget = threads();
     let inheritance = Inheritance::capture();
-    let run = |(position, item)| {
+    let tasks = items.into_iter().enumerate().collect();
+    // Each of these settings is undone when the task ends, so none reaches the thread's next task.
+    pool.dedicated.map(tasks, |(position, item)| {
         let task = || inheritance.run_apart(position, || f(item));
-        let in_context = || scoped(&BACKEND, backend, || with_threads(threads, task));
-        { *have_all_started.read() }.then(|| scoped(&POOL, pool.clone(), in_context))
-    };
-    std::thread::scope(|scope| {
-        let mut gate = have_all_started.write();
-        let spawn = |item| {
-            std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || run(item))
-        };
-        let threads =
-            items.into_iter().enumerate().map(spawn).collect::<std::io::Result<Vec<_>>>()?;
-        *gate = true;
-        drop(gate);
-        let results = threads.into_iter().map(|thread| thread.join());
-        Ok(results
-            .filter_map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect())
+        let task = || with_threads(budget, task);
+        let task = || scoped(&BACKEND, backend, task);
+        let task = || scoped(&DEEP_GRAPH, None, task);
+        scoped(&POOL, Some(pool.clone()), task)
     })
+}
+
+/// The pool that this thread has entered, or else the process-wide one.
+fn current_pool() -> Arc<pool::Shared> {
+    peek(&POOL, |pool| pool.clone()).unwrap_or_else(|| DEFAULT_POOL.shared())
 }
 
 /// How many tasks are worth making of `cost` elementwise operations.

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 use parking_lot::{Condvar, Mutex};
 
+use super::dedicated::DedicatedThreads;
 use super::{POOL, STACK_BYTES, Shares, with_threads};
 use crate::context::{BACKEND, Backend, scoped};
 
@@ -82,6 +83,7 @@ impl Drop for ThreadPool {
             // Workers catch their tasks' panics, so there is nothing to report.
             let _ = worker.join();
         }
+        self.shared.dedicated.stop();
     }
 }
 
@@ -93,6 +95,8 @@ pub(super) struct Shared {
     stopping: AtomicBool,
     sleep: Mutex<()>,
     wake: Condvar,
+    /// For tasks that wait for each other, and so cannot run on the workers.
+    pub(super) dedicated: DedicatedThreads,
 }
 
 /// Where a job is offered. `state` is `OWNED | OPEN` plus `HELPER` for each worker inside it.

@@ -6,6 +6,7 @@ mod bad_input;
 mod gradients;
 mod graph;
 mod kernels;
+mod parallel;
 mod random_graphs;
 mod recurrent;
 mod rounding;
