@@ -62,8 +62,10 @@ fn initialise_arbitrarily<T: Real>(memory: &mut [MaybeUninit<T>]) {
 /// An allocator may have offered a free page back to the system, as jemalloc does with `MADV_FREE`.
 /// Such a page can turn to zeros between two reads, until it is written to.
 fn write_to_each_page<T: Real>(memory: &mut [MaybeUninit<T>]) {
-    for page in memory.chunks_mut(PAGE_BYTES / size_of::<T>()) {
-        page[0].write(T::zero());
+    // Writes exactly a page apart would all compete for the same few sets of the cache.
+    let stride = (PAGE_BYTES - CACHE_LINE) / size_of::<T>();
+    for chunk in memory.chunks_mut(stride) {
+        chunk[0].write(T::zero());
     }
     // The chunks need not start where pages do, so the last one may reach into another page.
     if let Some(last) = memory.last_mut() {
