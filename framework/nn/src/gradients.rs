@@ -1,3 +1,5 @@
+//! The sums of a model's gradients over the micro batches of an update.
+
 use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
@@ -48,14 +50,15 @@ pub trait SumWatcher: Debug + Send + Sync {
 /// gradients do. Several threads may add to it at once; the order of the sums is then up to them.
 #[derive(Debug, Default)]
 pub struct Gradients {
+    /// The position of each parameter, by the ids of all its copies.
     positions: FxHashMap<TensorId, usize>,
     parameters: Vec<Parameter>,
     sums: Vec<Mutex<Sum>>,
     rule: Accumulation,
     is_on_device: bool,
     /// The total weight so far, under a running mean.
-    weight: Mutex<f64>,
-    /// It is dropped by any change to the sums that it is not shown.
+    total_weight: Mutex<f64>,
+    /// Removed by every `&mut self` method that may change the sums, since it would miss that change.
     watcher: Option<Arc<dyn SumWatcher>>,
 }
 
@@ -64,12 +67,25 @@ struct Sum {
     parameter: Parameter,
     /// Allocated at the first gradient, so frozen parameters cost nothing.
     values: Vec<f32>,
+    /// Whether `values` holds a sum. If not, it is only memory to reuse.
     is_filled: bool,
     /// Holds the sum instead of `values`, while it is on a device.
     tensor: Option<Tensor>,
 }
 
+/// How a gradient enters a sum: `sum = self.sum · sum + self.gradient · gradient`.
+#[derive(Clone, Copy)]
+struct Factors {
+    sum: f64,
+    gradient: f64,
+}
+
 impl Sum {
+    fn empty(parameter: Parameter) -> Self {
+        Self { parameter, values: Vec::new(), is_filled: false, tensor: None }
+    }
+
+    /// Lends `write` the values. Its flag says whether to add to them, or else to overwrite them.
     fn write(&mut self, write: impl FnOnce(&mut [f32], bool)) {
         if self.values.is_empty() {
             self.values = unfilled(self.parameter.tensor().elem_count());
@@ -90,49 +106,57 @@ impl Sum {
         self.is_filled.then_some(&mut self.values[..])
     }
 
-    fn blend_on_device(&mut self, gradient: Option<Tensor>, [keep, gain]: [f64; 2]) -> Result<()> {
-        let scaled = |tensor: Option<Tensor>, factor| {
-            tensor.map(|tensor| if factor == 1. { Ok(tensor) } else { tensor * factor }).transpose()
+    fn add_on_device(&mut self, gradient: Option<Tensor>, factors: Factors) -> Result<()> {
+        let scale = |tensor: Option<Tensor>, factor: f64| match tensor {
+            Some(tensor) if factor != 1. => (tensor * factor).map(Some),
+            unchanged => Ok(unchanged),
         };
-        self.tensor = match (scaled(self.tensor.take(), keep)?, scaled(gradient, gain)?) {
+        let sum = scale(self.tensor.take(), factors.sum)?;
+        let gradient = scale(gradient, factors.gradient)?;
+        self.tensor = match (sum, gradient) {
             (Some(sum), Some(gradient)) => Some((sum + gradient)?),
             (sum, gradient) => sum.or(gradient),
         };
         Ok(())
     }
 
-    /// `values = keep · values + gain · gradient`, rounded.
-    fn blend(
+    /// Without a `gradient`, the sum is still scaled and rounded.
+    fn add_on_host(
         &mut self,
         gradient: Option<&[f32]>,
-        [keep, gain]: [f64; 2],
+        factors: Factors,
         rounding: Option<Rounding>,
     ) {
         self.write(|values, is_filled| {
             let chunk = parallel::items_per_task(values.len(), 3);
             parallel::for_each_part(values.chunks_mut(chunk).enumerate(), |(task, values)| {
+                let first = task * chunk;
                 if !is_filled {
                     values.fill(0.);
-                } else if keep != 1. {
-                    update::sum_and_scale(values, &[], keep);
+                } else if factors.sum != 1. {
+                    update::sum_and_scale(values, &[], factors.sum);
                 }
-                gradient.inspect(|gradient| {
-                    update::add_scaled(values, &gradient[task * chunk..], gain)
-                });
-                rounding.map(|rounding| rounding.apply_serial(values, task * chunk));
+                if let Some(gradient) = gradient {
+                    update::add_scaled(values, &gradient[first..], factors.gradient);
+                }
+                if let Some(rounding) = rounding {
+                    rounding.apply_serial(values, first);
+                }
             });
         });
     }
 }
 
 /// Adds gradients to the sums on the host, by their positions.
-struct InPlace<'a>(&'a Gradients);
+struct InPlace<'a> {
+    gradients: &'a Gradients,
+}
 
 impl InPlace<'_> {
     fn write(&self, position: usize, write: impl FnOnce(&mut [f32], bool)) {
-        let mut sum = self.0.sums[position].lock();
+        let mut sum = self.gradients.sums[position].lock();
         sum.write(write);
-        if let Some(watcher) = &self.0.watcher {
+        if let Some(watcher) = &self.gradients.watcher {
             watcher.added(position, &sum.values);
         }
     }
@@ -169,13 +193,10 @@ impl Gradients {
                 )
             }
             gradients.is_on_device |= !context::is_tuned(tensor.device());
-            gradients.positions.extend(parameter.copies().iter().map(|copy| (copy.id(), position)));
-            gradients.sums.push(Mutex::new(Sum {
-                parameter: parameter.clone(),
-                values: Vec::new(),
-                is_filled: false,
-                tensor: None,
-            }));
+            for copy in parameter.copies() {
+                gradients.positions.insert(copy.id(), position);
+            }
+            gradients.sums.push(Mutex::new(Sum::empty(parameter.clone())));
         }
         Ok(gradients)
     }
@@ -190,25 +211,40 @@ impl Gradients {
         self.add_gradients(loss, weight, false)
     }
 
+    /// `is_borrowed` says that the caller keeps the loss, and so the graph must stay whole.
     fn add_gradients(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
-        let Accumulation { unit, loss_scale, rounding } = self.rule;
         // In half precision the weight must not reach the backward pass, whose range it would shift.
-        let in_place = unit
-            .filter(|_| rounding.is_none() && precision::current().is_none() && !self.is_on_device);
-        let scale = loss_scale * in_place.map_or(1., |unit| weight / unit);
-        let gradient = Gradient::fresh(loss.ones_like()?.affine(scale, 0.)?);
-        let mut sums = InPlace(self);
-        let sink = in_place.map(|_| &mut sums as &mut dyn Sink);
-        let arrivals = self.differentiate(Seed { tensor: loss, gradient }, sink, is_borrowed)?;
+        let is_f32 = self.rule.rounding.is_none() && precision::current().is_none();
+        match self.rule.unit {
+            Some(unit) if is_f32 && !self.is_on_device => {
+                self.add_during_backward(loss, weight / unit, is_borrowed)
+            }
+            _ => self.add_after_backward(loss, weight, is_borrowed),
+        }
+    }
+
+    /// Scales the loss by `factor`, so that the backward pass can add straight to the sums.
+    fn add_during_backward(&self, loss: Tensor, factor: f64, is_borrowed: bool) -> Result<()> {
+        let seed = scaled_seed(loss, self.rule.loss_scale * factor)?;
+        let mut sums = InPlace { gradients: self };
+        let remaining = self.differentiate(seed, Some(&mut sums), is_borrowed)?;
         block::end_backward();
-        if in_place.is_some() {
-            return arrivals.into_iter().try_for_each(|own| sums.add(own.target, own.gradient));
+        for Arrival { target, gradient } in remaining {
+            sums.add(target, gradient)?;
         }
-        let mut held = vec![None; self.sums.len()];
+        Ok(())
+    }
+
+    /// Computes each parameter's whole gradient first, and then weighs and adds it.
+    fn add_after_backward(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
+        let seed = scaled_seed(loss, self.rule.loss_scale)?;
+        let arrivals = self.differentiate(seed, None, is_borrowed)?;
+        block::end_backward();
+        let mut gradients = vec![None; self.sums.len()];
         for Arrival { target, gradient } in arrivals {
-            Gradient::accumulate(&mut held[target], gradient.contiguous()?)?;
+            Gradient::accumulate(&mut gradients[target], gradient.contiguous()?)?;
         }
-        self.blend(held.into_iter().map(|sum| sum.map(Gradient::into_tensor)), weight)
+        self.add_weighted(gradients, weight)
     }
 
     /// The position of a variable that is a trainable parameter.
@@ -217,7 +253,8 @@ impl Gradients {
         position.filter(|&position| self.parameters[position].is_trainable())
     }
 
-    /// The parameters' gradients, but for those that have gone to `sink`.
+    /// Runs the backward pass, and returns those of the parameters' gradients that it has not
+    /// added to `sink`.
     fn differentiate(
         &self,
         seed: Seed,
@@ -225,12 +262,7 @@ impl Gradients {
         is_borrowed: bool,
     ) -> Result<Vec<Arrival>> {
         if !graph::is_readable() {
-            let store = (seed.tensor * seed.gradient.peek())?.backward()?;
-            let arrival = |&id: &TensorId| {
-                let gradient = Gradient::shared(store.get_id(id)?.detach());
-                Some(Arrival { target: self.trained_position(id)?, gradient })
-            };
-            return Ok(store.get_ids().filter_map(arrival).collect());
+            return self.differentiate_with_candle(seed);
         }
         let mut find_parameter = |edge: &Edge, _| self.trained_position(edge.in_candle().id());
         let pass = Pass {
@@ -242,29 +274,46 @@ impl Gradients {
         pass.run(vec![seed])
     }
 
-    /// Adds a micro batch's whole gradient for each parameter, by the rule.
-    fn blend(&self, held: impl Iterator<Item = Option<Tensor>>, weight: f64) -> Result<()> {
-        let Accumulation { unit, rounding, .. } = self.rule;
-        let mut total = self.weight.lock();
-        *total += weight;
-        let factors =
-            unit.map_or([1. - weight / *total, weight / *total], |unit| [1., weight / unit]);
-        let rounding = rounding.map(|(format, is_random)| Rounding {
+    /// The fallback for a graph that our own backward pass cannot read.
+    fn differentiate_with_candle(&self, seed: Seed) -> Result<Vec<Arrival>> {
+        let store = (seed.tensor * seed.gradient.peek())?.backward()?;
+        let mut arrivals = Vec::new();
+        for &id in store.get_ids() {
+            if let Some(target) = self.trained_position(id)
+                && let Some(gradient) = store.get_id(id)
+            {
+                arrivals.push(Arrival { target, gradient: Gradient::shared(gradient.detach()) });
+            }
+        }
+        Ok(arrivals)
+    }
+
+    /// Adds one micro batch's gradients, which are in the order of the parameters.
+    fn add_weighted(&self, gradients: Vec<Option<Gradient>>, weight: f64) -> Result<()> {
+        // The lock is held to the end, so that each step of a running mean is taken whole.
+        let mut total_weight = self.total_weight.lock();
+        *total_weight += weight;
+        let factors = match self.rule.unit {
+            Some(unit) => Factors { sum: 1., gradient: weight / unit },
+            None => {
+                let share = weight / *total_weight;
+                Factors { sum: 1. - share, gradient: share }
+            }
+        };
+        let rounding = self.rule.rounding.map(|(format, is_random)| Rounding {
             format,
             key: is_random.then(|| context::fork_rng().next_u64()),
         });
-        for ((sum, gradient), stream) in self.sums.iter().zip(held).zip(0..) {
+        for (position, gradient) in gradients.into_iter().enumerate() {
+            let gradient = gradient.map(Gradient::into_tensor);
+            let mut sum = self.sums[position].lock();
             if self.is_on_device {
-                sum.lock().blend_on_device(gradient, factors)?;
-                continue;
-            }
-            let (mut sum, gradient) = (sum.lock(), Data::optional(gradient.as_ref().as_ref())?);
-            if gradient.is_some() || sum.is_filled {
-                sum.blend(
-                    gradient.as_ref().map(Data::read).as_deref(),
-                    factors,
-                    rounding.map(|rounding| rounding.forked(stream)),
-                );
+                sum.add_on_device(gradient, factors)?;
+            } else if gradient.is_some() || sum.is_filled {
+                let gradient = gradient.as_ref().map(Data::of).transpose()?;
+                let values = gradient.as_ref().map(Data::read);
+                let rounding = rounding.map(|rounding| rounding.forked(position as u64));
+                sum.add_on_host(values.as_deref(), factors, rounding);
             }
         }
         Ok(())
@@ -277,7 +326,7 @@ impl Gradients {
 
     /// What to multiply the sums by to get Σ weight · gradient.
     pub fn worth(&self) -> f64 {
-        self.rule.unit.unwrap_or_else(|| *self.weight.lock()) / self.rule.loss_scale
+        self.rule.unit.unwrap_or_else(|| *self.total_weight.lock()) / self.rule.loss_scale
     }
 
     /// Whether the sums are tensors on a device. They can still be read as slices, at the cost of a copy.
@@ -305,11 +354,13 @@ impl Gradients {
     /// The sum at `position` as a tensor on `device`.
     pub fn tensor(&self, position: usize, device: &Device) -> Result<Option<Tensor>> {
         let sum = self.sums[position].lock();
-        let from_host = || {
-            sum.is_filled
-                .then(|| Tensor::from_slice(&sum.values, sum.parameter.tensor().shape(), device))
-        };
-        sum.tensor.as_ref().map(|tensor| tensor.to_device(device)).or_else(from_host).transpose()
+        if let Some(tensor) = &sum.tensor {
+            return tensor.to_device(device).map(Some);
+        }
+        if !sum.is_filled {
+            return Ok(None);
+        }
+        Tensor::from_slice(&sum.values, sum.parameter.tensor().shape(), device).map(Some)
     }
 
     /// Replaces the sum at `position`.
@@ -324,7 +375,8 @@ impl Gradients {
                 sum.parameter.name()
             )
         }
-        (sum.tensor, sum.is_filled) = (Some(values.detach()), false);
+        sum.tensor = Some(values.detach());
+        sum.is_filled = false;
         Ok(())
     }
 
@@ -348,7 +400,8 @@ impl Gradients {
         self.watcher = None;
         other.watcher = None;
         for position in positions {
-            let (here, there) = (self.sums[position].get_mut(), other.sums[position].get_mut());
+            let here = self.sums[position].get_mut();
+            let there = other.sums[position].get_mut();
             if there.is_filled && !here.is_filled {
                 std::mem::swap(here, there);
             }
@@ -359,7 +412,9 @@ impl Gradients {
     pub fn copy_from(&mut self, other: &mut Self) {
         for (here, there) in self.sums_mut().zip(other.iter_mut()) {
             here.is_filled = false;
-            there.inspect(|there| here.write(|values, _| elementwise::assign(values, there)));
+            if let Some(there) = there {
+                here.write(|values, _| elementwise::assign(values, there));
+            }
         }
     }
 
@@ -377,8 +432,17 @@ impl Gradients {
 
     /// Forgets the sums, keeps their memory, and sums by `rule` from now on.
     pub fn restart(&mut self, rule: Accumulation) {
-        self.sums_mut().for_each(|sum| (sum.is_filled, sum.tensor) = (false, None));
+        for sum in self.sums_mut() {
+            sum.is_filled = false;
+            sum.tensor = None;
+        }
         self.rule = rule;
-        *self.weight.get_mut() = 0.;
+        *self.total_weight.get_mut() = 0.;
     }
+}
+
+/// Where the backward pass of `scale · loss` starts.
+fn scaled_seed(loss: Tensor, scale: f64) -> Result<Seed> {
+    let gradient = Gradient::fresh(loss.ones_like()?.affine(scale, 0.)?);
+    Ok(Seed { tensor: loss, gradient })
 }
