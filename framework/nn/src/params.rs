@@ -11,18 +11,20 @@ use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::context::{Scope, scoped};
+use crate::context::{self, Scope, scoped};
 use crate::random::Rng;
 use crate::{init, op};
 
 thread_local! {
+    /// Set inside [`buffer`]. A `VarBuilder` has no other way to tell its backend what is asked for.
     static REGISTERING_BUFFER: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Gets a *buffer* from `vb`: state that is saved with the model but not trained, such as running
 /// statistics. Each replica has its own. Read it with [`snapshot`], and change it with `set`.
 pub fn buffer(vb: &VarBuilder, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Var> {
-    Var::from_tensor(&scoped(&REGISTERING_BUFFER, true, || vb.get_with_hints(shape, name, init))?)
+    let tensor = scoped(&REGISTERING_BUFFER, true, || vb.get_with_hints(shape, name, init))?;
+    Var::from_tensor(&tensor)
 }
 
 /// The present values of a [`buffer`], as a constant that a later `set` leaves alone.
@@ -42,11 +44,20 @@ struct Shared {
     name: String,
     values: Var,
     is_trainable: AtomicBool,
-    /// Those of replicas that do not share the first one's.
+    /// One for each replica that does not share `values`.
     further_copies: Mutex<Vec<Var>>,
 }
 
 impl Parameter {
+    fn new(name: &str, values: Var) -> Self {
+        Self(Arc::new(Shared {
+            name: name.to_owned(),
+            values,
+            is_trainable: AtomicBool::new(true),
+            further_copies: Mutex::default(),
+        }))
+    }
+
     /// The dotted name, such as `conv1.weight`.
     pub fn name(&self) -> &str {
         &self.0.name
@@ -99,12 +110,34 @@ struct Entries {
     /// A parameter's entry is replaced by the parameter once it is made, to free the memory.
     pretrained: HashMap<String, Tensor>,
     parameters: Vec<Parameter>,
+    /// Each parameter's position in `parameters`, by its name.
     positions: HashMap<String, usize>,
+    /// The parameters by the ids of all their copies.
     by_id: Arc<FxHashMap<TensorId, Parameter>>,
-    /// For each replica.
+    /// The named buffers of each replica.
     buffers: Vec<Vec<(String, Var)>>,
     /// The replica under construction.
     building: Option<usize>,
+}
+
+impl Entries {
+    /// Starts the construction of one more replica, and returns its index.
+    fn start_replica(&mut self) -> usize {
+        let replica = self.buffers.len();
+        self.buffers.push(Vec::new());
+        self.building = Some(replica);
+        replica
+    }
+
+    fn add_parameter(&mut self, name: &str, values: &Var) {
+        let parameter = Parameter::new(name, values.clone());
+        if let Some(pretrained) = self.pretrained.get_mut(name) {
+            *pretrained = values.detach();
+        }
+        self.positions.insert(name.to_owned(), self.parameters.len());
+        Arc::make_mut(&mut self.by_id).insert(values.id(), parameter.clone());
+        self.parameters.push(parameter);
+    }
 }
 
 impl ParamStore {
@@ -148,25 +181,23 @@ impl ParamStore {
         device: &Device,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
-        let copy = self.entries.lock().parameters.first().map_or(0, |first| first.copies().len());
-        self.build_on(copy, device, new)
+        let next_copy =
+            self.entries.lock().parameters.first().map_or(0, |first| first.copies().len());
+        self.build_on(next_copy, device, new)
     }
 
+    /// Builds a replica that uses this `copy` of each parameter.
     fn build_on<M, E>(
         &self,
         copy: usize,
         device: &Device,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
-        let replica = {
-            let mut entries = self.entries.lock();
-            entries.buffers.push(Vec::new());
-            let replica = entries.buffers.len() - 1;
-            *entries.building.insert(replica)
-        };
-        let backend = Box::new(Backend { store: self.clone(), replica, copy });
+        let replica = self.entries.lock().start_replica();
+        let backend = Box::new(ReplicaBackend { store: self.clone(), replica, copy });
         let vb = VarBuilder::from_backend(backend, self.dtype, device.clone());
-        let model = crate::context::with_rng(Rng::keyed(self.seed, "build", [0, 0]), || new(vb));
+        let rng = Rng::keyed(self.seed, "build", [0, 0]);
+        let model = context::with_rng(rng, || new(vb));
         self.entries.lock().building = None;
         model
     }
@@ -183,19 +214,22 @@ impl ParamStore {
 
     /// The parameters and the first replica's buffers: PyTorch's `state_dict`.
     pub fn named_tensors(&self) -> Vec<(String, Var)> {
-        let parameters =
-            self.parameters().into_iter().map(|p| (p.name().to_owned(), p.tensor().clone()));
-        parameters.chain(self.buffers(0)).collect()
+        let mut tensors = Vec::new();
+        for parameter in self.parameters() {
+            tensors.push((parameter.name().to_owned(), parameter.tensor().clone()));
+        }
+        tensors.extend(self.buffers(0));
+        tensors
     }
 
     /// Runs a forward pass in which layers record nothing for this store's frozen parameters.
     pub fn skipping_frozen<R>(&self, forward: impl FnOnce() -> R) -> R {
         let by_id = self.entries.lock().by_id.clone();
-        let is_frozen = move |id| by_id.get(&id).is_some_and(|own| !own.is_trainable());
+        let is_frozen = move |id| by_id.get(&id).is_some_and(|parameter| !parameter.is_trainable());
         Scope { is_frozen: Some(Arc::new(is_frozen)), ..Scope::current() }.run(forward)
     }
 
-    fn initial(
+    fn initial_values(
         &self,
         name: &str,
         shape: &Shape,
@@ -220,17 +254,20 @@ impl ParamStore {
     }
 }
 
-struct Backend {
+/// What the `VarBuilder` of one replica gets its tensors from.
+struct ReplicaBackend {
     store: ParamStore,
     replica: usize,
     /// Which of each parameter's copies the replica uses.
     copy: usize,
 }
 
-impl Backend {
+impl ReplicaBackend {
+    /// The replica's tensor of this `name`, if the store has one. A parameter is copied to `device`
+    /// when an unshared replica first asks for it.
     fn find(&self, entries: &mut Entries, name: &str, device: &Device) -> Result<Option<Tensor>> {
         let Some(&position) = entries.positions.get(name) else {
-            let buffer = entries.buffers[self.replica].iter().find(|entry| entry.0 == name);
+            let buffer = entries.buffers[self.replica].iter().find(|(known, _)| known == name);
             return Ok(buffer.map(|(_, buffer)| buffer.as_tensor().clone()));
         };
         let parameter = &entries.parameters[position];
@@ -243,7 +280,7 @@ impl Backend {
     }
 }
 
-impl SimpleBackend for Backend {
+impl SimpleBackend for ReplicaBackend {
     fn get(
         &self,
         shape: Shape,
@@ -264,26 +301,14 @@ impl SimpleBackend for Backend {
                 "{name} was asked for after the model was built; create every tensor in its constructor"
             )
         }
-        let values = self.store.initial(name, &shape, init, entries.pretrained.get(name))?;
+        let values = self.store.initial_values(name, &shape, init, entries.pretrained.get(name))?;
         let var = Var::from_tensor(&values.to_dtype(dtype)?.to_device(device)?)?;
         // candle-nn's own batch norm cannot say that these are buffers.
         let is_statistic = matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"));
         if REGISTERING_BUFFER.get() || is_statistic {
             entries.buffers[self.replica].push((name.to_owned(), var.clone()));
         } else {
-            let parameter = Parameter(Arc::new(Shared {
-                name: name.to_owned(),
-                values: var.clone(),
-                is_trainable: true.into(),
-                further_copies: Mutex::default(),
-            }));
-            if let Some(pretrained) = entries.pretrained.get_mut(name) {
-                *pretrained = var.detach();
-            }
-            let position = entries.parameters.len();
-            entries.positions.insert(name.to_owned(), position);
-            Arc::make_mut(&mut entries.by_id).insert(var.id(), parameter.clone());
-            entries.parameters.push(parameter);
+            entries.add_parameter(name, &var);
         }
         Ok(var.into_inner())
     }
