@@ -17,6 +17,7 @@ use crate::survey::{self, Claim};
 #[derive(Clone)]
 pub(crate) struct Data<T> {
     tensor: Tensor,
+    /// Lets a survey see how long the memory is kept.
     _claim: Claim,
     /// Lets a step that is being checked notice a change in place before the backward pass.
     _fingerprint: Option<Arc<Fingerprint>>,
@@ -104,30 +105,35 @@ pub fn with_slice<T: WithDType, R>(tensor: &Tensor, f: impl FnOnce(&[T]) -> R) -
 /// Write-locks all `tensors`, which must be distinct, contiguous, f32 and on the CPU, and lends
 /// their elements to `f`. Any `Tensor` method called on them meanwhile would block.
 pub fn with_slices_mut<R>(tensors: &[&Tensor], f: impl FnOnce(Vec<&mut [f32]>) -> R) -> Result<R> {
-    let (mut f, mut result) = (Some(f), None);
+    let mut f = Some(f);
+    let mut result = None;
     lock_next(tensors, Vec::with_capacity(tensors.len()), &mut |slices| {
-        result = f.take().map(|f| f(slices));
+        let f = f.take().expect("the innermost lock calls back once");
+        result = Some(f(slices));
     })?;
     Ok(result.expect("the innermost lock calls back"))
 }
 
-type Held<'a> = Vec<&'a mut [f32]>;
-type Borrower<'a> = &'a mut dyn FnMut(Vec<&mut [f32]>);
+type UseSlices<'a> = &'a mut dyn FnMut(Vec<&mut [f32]>);
 
+/// Locks `tensors` one inside the other, and then calls `f` with the `locked` slices and theirs.
 /// Candle lends storage only to a callback, so holding many locks takes one frame for each.
-fn lock_next(tensors: &[&Tensor], held: Vec<&mut [f32]>, f: Borrower) -> Result<()> {
+fn lock_next(tensors: &[&Tensor], locked: Vec<&mut [f32]>, f: UseSlices) -> Result<()> {
+    const MIN_FREE_STACK: usize = 256 << 10;
+    const NEW_STACK: usize = 16 << 20;
     let Some((first, rest)) = tensors.split_first() else {
-        f(held);
+        f(locked);
         return Ok(());
     };
-    stacker::maybe_grow(256 << 10, 16 << 20, || {
-        first.inplace_op1(&Lock { rest, state: Cell::new(Some((held, f))) })
-    })
+    let lock = Lock { rest, locked: Cell::new(locked), f: Cell::new(Some(f)) };
+    stacker::maybe_grow(MIN_FREE_STACK, NEW_STACK, || first.inplace_op1(&lock))
 }
 
+/// An op that changes nothing, and goes on with [`lock_next`] while Candle holds its tensor's lock.
 struct Lock<'a, 'b, 'c> {
     rest: &'a [&'a Tensor],
-    state: Cell<Option<(Held<'b>, Borrower<'c>)>>,
+    locked: Cell<Vec<&'b mut [f32]>>,
+    f: Cell<Option<UseSlices<'c>>>,
 }
 
 impl InplaceOp1 for Lock<'_, '_, '_> {
@@ -136,13 +142,14 @@ impl InplaceOp1 for Lock<'_, '_, '_> {
     }
 
     fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-        let (CpuStorage::F32(values), Some((start, end)), Some((mut held, f))) =
-            (storage, layout.contiguous_offsets(), self.state.take())
+        let (CpuStorage::F32(values), Some((start, end))) = (storage, layout.contiguous_offsets())
         else {
             bail!("only contiguous f32 tensors can be updated in place")
         };
-        held.push(&mut values[start..end]);
-        lock_next(self.rest, held, f)
+        let f = self.f.take().expect("the op is applied once");
+        let mut locked = self.locked.take();
+        locked.push(&mut values[start..end]);
+        lock_next(self.rest, locked, f)
     }
 }
 

@@ -64,8 +64,8 @@ impl GroupNorm {
                 "group_norm: input {dims:?} is not (batch, channels, ...) for a weight of [{channels}]"
             )
         }
-        check_vector("group_norm", ("weight", Some(&self.weight)), channels, &dims)?;
-        check_vector("group_norm", ("bias", Some(&self.bias)), channels, &dims)?;
+        check_vector("group_norm", "weight", Some(&self.weight), channels, &dims)?;
+        check_vector("group_norm", "bias", Some(&self.bias), channels, &dims)?;
         x.run("group_norm", &self.groups, [&self.weight, &self.bias])
     }
 }

@@ -76,8 +76,8 @@ impl Module for LayerNorm {
                 self.weight.dims()
             )
         };
-        op::check_vector(name, ("weight", Some(&self.weight)), cols, x.dims())?;
-        op::check_vector(name, ("bias", self.bias()), cols, x.dims())?;
+        op::check_vector(name, "weight", Some(&self.weight), cols, x.dims())?;
+        op::check_vector(name, "bias", self.bias(), cols, x.dims())?;
         let norm = RowNorm { cols, eps: self.eps, remove_mean: self.remove_mean };
         op::run(name, &norm, [x, &self.weight].into_iter().chain(self.bias()))
     }

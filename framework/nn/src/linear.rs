@@ -75,7 +75,7 @@ impl Module for Linear {
                 self.weight.dims()
             )
         }
-        op::check_vector("linear", ("bias", self.bias()), outputs, x.dims())?;
+        op::check_vector("linear", "bias", self.bias(), outputs, x.dims())?;
         let shape = [leading, &[outputs]].concat();
         let affine = Affine {
             rows: leading.iter().product(),

@@ -40,12 +40,31 @@ pub(crate) fn run<'a, O: Op>(
     inputs: impl IntoIterator<Item = &'a Tensor>,
 ) -> Result<Tensor> {
     let inputs: Vec<_> = inputs.into_iter().collect();
-    let (first, dtype) = (inputs[0], inputs[0].dtype());
-    let wide = widened(dtype);
+    check_operands(name, &inputs)?;
+    let dtype = inputs[0].dtype();
+    let compute = || {
+        if widened(dtype) == dtype {
+            return run_wide(name, op, &inputs);
+        }
+        let wide = inputs.iter().map(|x| widen(&operand(x))).collect::<Result<Vec<_>>>()?;
+        let wide: Vec<_> = wide.iter().collect();
+        run_wide(name, op, &wide)?.to_dtype(dtype)
+    };
+    // The profiler charges a composed op for the ops that it is made of.
+    let output = if is_tuned(inputs[0].device()) { timed(name, compute)? } else { compute()? };
+    survey::note_op(&inputs, &output);
+    Ok(output)
+}
+
+/// Checks that the first input is a float, and that the others suit its dtype and device.
+fn check_operands(name: &str, inputs: &[&Tensor]) -> Result<()> {
+    let first = inputs[0];
     check_float(name, first)?;
+    let dtype = first.dtype();
+    let dims = first.dims();
     for other in &inputs[1..] {
-        let (dims, other_dims) = (first.dims(), other.dims());
-        if other.dtype() != dtype && other.dtype() != wide {
+        let other_dims = other.dims();
+        if other.dtype() != dtype && other.dtype() != widened(dtype) {
             bail!(
                 "{name}: input {dims:?} is {dtype:?} but its operand {other_dims:?} is {:?}; \
                  convert one with to_dtype",
@@ -56,17 +75,7 @@ pub(crate) fn run<'a, O: Op>(
             bail!("{name}: input {dims:?} and its operand {other_dims:?} are on different devices")
         }
     }
-    let compute = || {
-        if wide == dtype {
-            return run_wide(name, op, &inputs);
-        }
-        let widened = inputs.iter().map(|x| widen(&operand(x))).collect::<Result<Vec<_>>>()?;
-        run_wide(name, op, &widened.iter().collect::<Vec<_>>())?.to_dtype(dtype)
-    };
-    // A composed op is charged for the ops that it is made of.
-    let output = if is_tuned(first.device()) { timed(name, compute) } else { compute() }?;
-    survey::note_op(&inputs, &output);
-    Ok(output)
+    Ok(())
 }
 
 /// Runs the forward pass of the op called `name`, and tells the profiler if there is one.
@@ -81,23 +90,26 @@ pub(crate) fn timed<R>(name: &'static str, forward: impl FnOnce() -> R) -> R {
     result
 }
 
+/// Runs `op` on f32 or f64 inputs, in the form and the precision that the context asks for.
 fn run_wide<O: Op>(name: &'static str, op: &O, inputs: &[&Tensor]) -> Result<Tensor> {
     let is_tuned = is_tuned(inputs[0].device());
     let is_f32 = inputs[0].dtype() == DType::F32;
-    let half = precision::current().filter(|_| is_f32 && !(is_tuned && O::ONLY_MOVES));
-    match half {
-        None if !is_tuned => composed(op, inputs),
-        None if is_f32 => op.tuned::<f32>(&Operands { name, tensors: inputs }),
-        None => op.tuned::<f64>(&Operands { name, tensors: inputs }),
-        Some(half) => {
-            let rounded = inputs.iter().map(|x| in_half(x, half)).collect::<Result<Vec<_>>>()?;
-            let rounded: Vec<_> = rounded.iter().collect();
-            if is_tuned {
-                return op.tuned::<f32>(&Operands { name, tensors: &rounded });
-            }
-            in_half(&precision::full(|| composed(op, &rounded))?, half)
+    // A tuned op rounds its own result, which is enough if it only moves values.
+    let rounds_operands = is_f32 && !(is_tuned && O::ONLY_MOVES);
+    if rounds_operands && let Some(half) = precision::current() {
+        let rounded = inputs.iter().map(|x| in_half(x, half)).collect::<Result<Vec<_>>>()?;
+        let rounded: Vec<_> = rounded.iter().collect();
+        if is_tuned {
+            return op.tuned::<f32>(&Operands { name, tensors: &rounded });
         }
+        let output = precision::full(|| composed(op, &rounded))?;
+        return in_half(&output, half);
     }
+    if !is_tuned {
+        return composed(op, inputs);
+    }
+    let operands = Operands { name, tensors: inputs };
+    if is_f32 { op.tuned::<f32>(&operands) } else { op.tuned::<f64>(&operands) }
 }
 
 /// An f32 tensor rounded to `half`, with a gradient that is rounded too.
@@ -128,7 +140,8 @@ pub(crate) fn check_float(layer: &str, x: &Tensor) -> Result<()> {
 /// Checks that an optional parameter is a vector of `len`.
 pub(crate) fn check_vector(
     layer: &str,
-    (name, parameter): (&str, Option<&Tensor>),
+    name: &str,
+    parameter: Option<&Tensor>,
     len: usize,
     input: &[usize],
 ) -> Result<()> {

@@ -93,13 +93,13 @@ impl BatchNorm {
             )
         }
         let (weight, bias) = weight_and_bias.as_ref().map(|(weight, bias)| (weight, bias)).unzip();
-        for named in [
+        for (name, vector) in [
             ("running_mean", Some(mean)),
             ("running_var", Some(var)),
             ("weight", weight),
             ("bias", bias),
         ] {
-            check_vector("batch_norm", named, channels, &[channels])?;
+            check_vector("batch_norm", name, vector, channels, &[channels])?;
         }
         let (running_mean, running_var) = (Var::from_tensor(mean)?, Var::from_tensor(var)?);
         Ok(Self { running_mean, running_var, weight_and_bias, config })

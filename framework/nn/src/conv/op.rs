@@ -58,7 +58,7 @@ impl Settings {
     pub fn apply(&self, x: Image, weight: &Tensor, bias: Option<&Tensor>) -> Result<Image> {
         let dims = x.dims();
         let convolution = self.check(&dims, weight.dims())?;
-        op::check_vector(self.name, ("bias", bias), convolution.channels(), &dims)?;
+        op::check_vector(self.name, "bias", bias, convolution.channels(), &dims)?;
         x.run(self.name, &convolution, std::iter::once(weight).chain(bias))
     }
 

@@ -117,7 +117,7 @@ impl CrossEntropy {
         if !(0.0..=1.0).contains(&smoothing) {
             bail!("{name}: label smoothing must be within 0..=1, got {smoothing}")
         }
-        op::check_vector(name, ("class weight", self.class_weights.as_ref()), classes, dims)?;
+        op::check_vector(name, "class weight", self.class_weights.as_ref(), classes, dims)?;
         let weights = self.class_weights.as_ref().map_or(Ok(vec![1.; classes]), to_f64)?;
         let is_ignored = |label| {
             label == self.ignore_index
