@@ -36,15 +36,19 @@ thread_local! {
 
 /// Runs `f` with `key` set to `value`, and restores it afterwards, on a panic too.
 pub(crate) fn scoped<T, R>(key: &'static LocalKey<Cell<T>>, value: T, f: impl FnOnce() -> R) -> R {
-    struct Restore<T: 'static>(&'static LocalKey<Cell<T>>, Option<T>);
+    struct Restore<T: 'static> {
+        key: &'static LocalKey<Cell<T>>,
+        previous: Option<T>,
+    }
     impl<T> Drop for Restore<T> {
         fn drop(&mut self) {
-            if let Some(previous) = self.1.take() {
-                self.0.set(previous);
+            if let Some(previous) = self.previous.take() {
+                self.key.set(previous);
             }
         }
     }
-    let _restore = Restore(key, Some(key.replace(value)));
+    let previous = key.replace(value);
+    let _restore = Restore { key, previous: Some(previous) };
     f()
 }
 
@@ -76,7 +80,8 @@ fn with_grad_mode<R>(is_grad_enabled: bool, f: impl FnOnce() -> R) -> R {
     if outer.is_grad_enabled == is_grad_enabled {
         return f();
     }
-    outer.step_aside(|| Scope { is_grad_enabled, ..outer.clone() }.join(f))
+    let inner = Scope { is_grad_enabled, ..outer.clone() };
+    outer.step_aside(|| inner.join(f))
 }
 
 /// False inside [`no_grad`].
@@ -92,7 +97,8 @@ pub fn step<R>(is_grad_enabled: bool, f: impl FnOnce() -> R) -> R {
 
 /// Runs a forward and a backward pass under these `checks`.
 pub fn with_checks<R>(checks: Checks, f: impl FnOnce() -> R) -> R {
-    observed(checks, false, f).0
+    let (result, _) = observed(checks, false, f);
+    result
 }
 
 /// [`with_checks`], which also times each op if `is_profiled`.
@@ -101,18 +107,26 @@ pub fn observed<R>(checks: Checks, is_profiled: bool, f: impl FnOnce() -> R) -> 
     let costs = is_profiled.then(Default::default);
     let observer = Arc::new(Observer { checks, costs, ..Observer::default() });
     let result = Scope { observer: Some(observer.clone()), ..Scope::current() }.run(f);
-    let costs = observer.costs.as_ref().map(|costs| std::mem::take(&mut *costs.lock()));
-    (result, costs.unwrap_or_default())
+    let costs = match &observer.costs {
+        Some(costs) => std::mem::take(&mut *costs.lock()),
+        None => OpCosts::new(),
+    };
+    (result, costs)
 }
 
 pub(crate) fn checks() -> Checks {
-    Scope::read(|scope| scope.observer.as_ref().map_or(Checks::default(), |own| own.checks))
+    Scope::read(|scope| match &scope.observer {
+        Some(observer) => observer.checks,
+        None => Checks::default(),
+    })
 }
 
 /// The observer, if ops are being timed.
 pub(crate) fn profiler() -> Option<Arc<Observer>> {
     Scope::read(|scope| {
-        scope.observer.as_ref().filter(|own| own.costs.is_some() && !scope.is_in_rule).cloned()
+        let observer = scope.observer.as_ref()?;
+        let is_timing = observer.costs.is_some() && !scope.is_in_rule;
+        is_timing.then(|| observer.clone())
     })
 }
 
@@ -127,6 +141,7 @@ pub fn fork_rng() -> Rng {
     peek(&RNG, |rng| rng.get_or_insert_with(|| Rng::new(0)).fork())
 }
 
+/// A copy of this thread's generator, which draws what that would draw next.
 pub(crate) fn current_rng() -> Rng {
     peek(&RNG, |rng| rng.get_or_insert_with(|| Rng::new(0)).clone())
 }

@@ -68,6 +68,7 @@ impl Observer {
         Some(fingerprint)
     }
 
+    /// Has `add` add to the cost of `op`, if the step is being profiled.
     pub fn charge(&self, op: &'static str, add: impl FnOnce(&mut OpCost)) {
         if let Some(costs) = &self.costs {
             add(costs.lock().entry(op).or_default());

@@ -8,17 +8,20 @@ use candle_core::TensorId;
 use super::observer::Observer;
 use super::timeline::Timeline;
 
+/// The settings that concern tensors and their graph. Those of kernels are the backend's.
 #[derive(Clone)]
 pub(crate) struct Scope {
     pub is_grad_enabled: bool,
     pub timeline: Arc<Timeline>,
+    /// Says whether a variable is a frozen parameter.
     pub is_frozen: Option<Arc<dyn Fn(TensorId) -> bool + Send + Sync>>,
-    /// Overrides that of every batch norm.
+    /// Overrides the momentum of every batch norm.
     pub norm_momentum: Option<f64>,
     /// Whether this is a block's second run.
     pub is_recomputing: bool,
     /// Whether this is one of several tasks of a step, where blocks are plain calls.
     pub is_side_task: bool,
+    /// Set while a step is checked or profiled.
     pub observer: Option<Arc<Observer>>,
     /// Whether a backward rule is running, which is charged for any ops that it calls.
     pub is_in_rule: bool,
@@ -49,40 +52,46 @@ impl Scope {
 
     /// Runs `f` in this scope, and restores the thread's afterwards, on a panic too.
     pub fn run<R>(self, f: impl FnOnce() -> R) -> R {
-        struct Restore(Scope);
+        struct Restore {
+            previous: Scope,
+        }
         impl Drop for Restore {
             fn drop(&mut self) {
-                SCOPE.with_borrow_mut(|scope| std::mem::swap(scope, &mut self.0));
+                SCOPE.with_borrow_mut(|scope| std::mem::swap(scope, &mut self.previous));
             }
         }
-        let _restore = Restore(SCOPE.replace(self));
+        let _restore = Restore { previous: SCOPE.replace(self) };
         f()
     }
 
     /// Runs `f` in this scope, on a thread that its timeline does not count yet.
     pub fn join<R>(self, f: impl FnOnce() -> R) -> R {
-        struct Leave(Arc<Timeline>);
+        struct Leave {
+            timeline: Arc<Timeline>,
+        }
         impl Drop for Leave {
             fn drop(&mut self) {
-                self.0.leave();
+                self.timeline.leave();
             }
         }
         self.timeline.enter(self.is_grad_enabled);
-        let _leave = Leave(self.timeline.clone());
+        let _leave = Leave { timeline: self.timeline.clone() };
         self.run(f)
     }
 
-    /// Runs `f`, which makes no tensors outside [`Self::join`], while the timeline does not count
-    /// this thread. This must be the thread's current scope.
+    /// Runs `f` while the timeline does not count this thread, so that the gradient mode can change.
+    /// `f` may make tensors only inside [`Self::join`], and `self` must be the thread's scope.
     pub fn step_aside<R>(&self, f: impl FnOnce() -> R) -> R {
-        struct Return<'a>(&'a Scope);
-        impl Drop for Return<'_> {
+        struct Reenter<'a> {
+            scope: &'a Scope,
+        }
+        impl Drop for Reenter<'_> {
             fn drop(&mut self) {
-                self.0.timeline.enter(self.0.is_grad_enabled);
+                self.scope.timeline.enter(self.scope.is_grad_enabled);
             }
         }
         self.timeline.leave();
-        let _return = Return(self);
+        let _reenter = Reenter { scope: self };
         f()
     }
 

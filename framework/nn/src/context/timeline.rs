@@ -12,13 +12,13 @@ use std::time::Duration;
 use candle_core::{Device, Tensor};
 use parking_lot::{Condvar, Mutex};
 
-/// A thread's own timeline remembers at least this many spans: those that it made or met last. That
-/// of a step ends with the step, and forgets nothing.
+/// A thread's own timeline lasts as long as the thread, so it drops the least recently used spans,
+/// but keeps at least this many. The timeline of a step ends with the step, and keeps them all.
 const REMEMBERED_SPANS: usize = 1 << 16;
 
 /// How long a thread waits for the others to leave their mode. They may be waiting for a lock that
 /// it holds.
-const PATIENCE: Duration = Duration::from_secs(30);
+const MODE_CHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A place in the order in which tensors are made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -77,12 +77,15 @@ pub(crate) struct Timeline {
 
 #[derive(Debug)]
 struct State {
+    /// The present mode.
     mode: Mode,
+    /// When the present mode began.
     since: Moment,
+    /// How many threads are running in it.
     threads: usize,
     /// The past times in another mode than `Enabled`, by their starts. They do not overlap.
     spans: BTreeMap<Moment, Span>,
-    forgets: bool,
+    drops_old_spans: bool,
     children_running: usize,
     children_started: usize,
 }
@@ -91,7 +94,7 @@ struct State {
 struct Span {
     end: Moment,
     mode: Mode,
-    last_met: Moment,
+    last_used: Moment,
 }
 
 impl Timeline {
@@ -99,7 +102,7 @@ impl Timeline {
     pub fn new(parent: Option<Arc<Self>>, is_enabled: bool) -> Self {
         let start = Moment::now();
         let state = State {
-            forgets: parent.is_none(),
+            drops_old_spans: parent.is_none(),
             mode: mode_for(is_enabled),
             since: start,
             threads: 1,
@@ -110,6 +113,7 @@ impl Timeline {
         Self { parent, start, state: Mutex::new(state), all_left: Condvar::new() }
     }
 
+    /// The mode in which the tensor of this `moment` was made.
     pub fn mode_at(&self, moment: Moment) -> Mode {
         if moment < self.start {
             return self.parent.as_ref().map_or(Mode::Enabled, |parent| parent.mode_at(moment));
@@ -120,7 +124,7 @@ impl Timeline {
         }
         match state.spans.range_mut(..=moment).next_back() {
             Some((_, span)) if moment < span.end => {
-                span.last_met = Moment::now();
+                span.last_used = Moment::now();
                 span.mode
             }
             _ => Mode::Enabled,
@@ -135,7 +139,7 @@ impl Timeline {
         };
         let mut state = self.state.lock();
         if conflicts(&mut state) {
-            self.all_left.wait_while_for(&mut state, conflicts, PATIENCE);
+            self.all_left.wait_while_for(&mut state, conflicts, MODE_CHANGE_TIMEOUT);
         }
         if state.threads == 0 {
             state.switch_to(wanted);
@@ -159,24 +163,26 @@ impl Timeline {
         let mut state = self.state.lock();
         state.children_running += 1;
         state.children_started += 1;
-        let adoption = Adoption {
+        let running = RunningChild {
             child: Arc::new(Self::new(Some(self.clone()), is_enabled)),
             number: state.children_started,
             started_alone: state.children_running == 1,
         };
         drop(state);
-        f(adoption.child.clone())
+        f(running.child.clone())
     }
 }
 
 /// Hands a child's spans to its parent when it ends.
-struct Adoption {
+struct RunningChild {
     child: Arc<Timeline>,
+    /// How many children the parent had started, this one included.
     number: usize,
+    /// Whether no other child was running when this one started.
     started_alone: bool,
 }
 
-impl Drop for Adoption {
+impl Drop for RunningChild {
     fn drop(&mut self) {
         let mut child = self.child.state.lock();
         child.switch_to(Mode::Enabled);
@@ -185,6 +191,7 @@ impl Drop for Adoption {
         if parent.mode != Mode::Enabled {
             return;
         }
+        // If another child ran at the same time, a tensor from one of these spans may be that one's.
         let ran_alone = self.started_alone && parent.children_started == self.number;
         for (start, span) in std::mem::take(&mut child.spans) {
             let mode = if ran_alone { span.mode } else { Mode::Unknown };
@@ -205,12 +212,13 @@ impl State {
         }
         let now = Moment::now();
         if self.mode != Mode::Enabled {
-            self.remember(self.since, Span { end: now, mode: self.mode, last_met: now });
+            self.remember(self.since, Span { end: now, mode: self.mode, last_used: now });
         }
         self.mode = mode;
         self.since = now;
     }
 
+    /// Adds a span, merged with those that it overlaps into one of unknown mode.
     fn remember(&mut self, mut start: Moment, mut span: Span) {
         while let Some((&other_start, other)) = self.spans.range(..span.end).next_back()
             && other.end > start
@@ -221,10 +229,10 @@ impl State {
             self.spans.remove(&other_start);
         }
         self.spans.insert(start, span);
-        if self.forgets && self.spans.len() > 2 * REMEMBERED_SPANS {
-            let mut times: Vec<_> = self.spans.values().map(|span| span.last_met).collect();
+        if self.drops_old_spans && self.spans.len() > 2 * REMEMBERED_SPANS {
+            let mut times: Vec<_> = self.spans.values().map(|span| span.last_used).collect();
             let (_, &mut median, _) = times.select_nth_unstable(REMEMBERED_SPANS);
-            self.spans.retain(|_, span| span.last_met >= median);
+            self.spans.retain(|_, span| span.last_used >= median);
         }
     }
 }
