@@ -9,10 +9,11 @@ use crate::random::Rng;
 /// The context of the thread that starts some tasks. It must be dropped on that thread.
 pub(super) struct Inheritance {
     scope: Scope,
-    /// What the thread would split off its stream next. Each task has a stream of it.
+    /// The generator that the thread would fork next. Each task draws from its own stream of it.
     rng: Rng,
-    /// Each task has a stream of its stochastic rounding too.
+    /// Each task has its own stream for stochastic rounding too.
     precision: Option<Precision>,
+    /// Whether any task has used its generator.
     has_drawn: AtomicBool,
 }
 
@@ -26,8 +27,8 @@ impl Inheritance {
         }
     }
 
-    /// Runs `f`, in which the tasks [join](Self::join).
-    pub fn lend<R>(&self, f: impl FnOnce() -> R) -> R {
+    /// Runs `f`, in which the tasks [join](Self::join) the step in place of this thread.
+    pub fn step_aside<R>(&self, f: impl FnOnce() -> R) -> R {
         self.scope.step_aside(f)
     }
 
@@ -63,6 +64,7 @@ impl Drop for Inheritance {
         if *self.has_drawn.get_mut() {
             context::fork_rng();
         }
+        // The next tasks must not round with the same streams as these.
         precision::draw::<f32>();
     }
 }

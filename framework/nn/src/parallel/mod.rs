@@ -37,7 +37,9 @@ pub const STACK_BYTES: usize = 512 << 20;
 const MIN_TASK_COST: usize = if cfg!(test) { 8 } else { 12_000 };
 
 thread_local! {
+    /// The pool that this thread has entered or works for.
     static POOL: Cell<Option<Arc<pool::Shared>>> = const { Cell::new(None) };
+    /// How many of the pool's threads its kernels may use.
     static BUDGET: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
@@ -71,7 +73,8 @@ pub fn map<I: Send, R: Send>(
 ) -> Vec<R> {
     let tasks: Vec<_> = items.into_iter().enumerate().collect();
     let inheritance = Inheritance::capture();
-    inheritance.lend(|| map_parts(tasks, |(position, item)| inheritance.join(position, || f(item))))
+    let run_task = |(position, item)| inheritance.join(position, || f(item));
+    inheritance.step_aside(|| map_parts(tasks, run_task))
 }
 
 /// [`map`] for the parts of a kernel, which make no tensors and so need no context but the backend.
@@ -83,16 +86,25 @@ pub fn map_parts<I: Send, R: Send>(
     let mut items = items.into_iter().peekable();
     let first = items.next();
     let threads = threads();
-    if threads == 1 || items.peek().is_none() {
-        return first.into_iter().chain(items).map(f).collect();
+    let is_serial = threads == 1 || items.peek().is_none();
+    let items = first.into_iter().chain(items);
+    if is_serial {
+        return items.map(f).collect();
     }
     let tasks: Vec<_> =
-        first.into_iter().chain(items).map(|item| Mutex::new((Some(item), None))).collect();
+        items.map(|item| Mutex::new(Task { item: Some(item), result: None })).collect();
     current_pool().run(tasks.len(), threads, &|index| {
-        let (item, result) = &mut *tasks[index].lock();
-        *result = item.take().map(&f);
+        let mut task = tasks[index].lock();
+        let item = task.item.take().expect("each task is claimed once");
+        task.result = Some(f(item));
     });
-    tasks.into_iter().filter_map(|task| task.into_inner().1).collect()
+    tasks.into_iter().filter_map(|task| task.into_inner().result).collect()
+}
+
+/// One item of [`map_parts`], until a thread has turned it into its result.
+struct Task<I, R> {
+    item: Option<I>,
+    result: Option<R>,
 }
 
 /// [`map`] for tasks without a result.
@@ -143,7 +155,12 @@ pub fn task_count(cost: usize) -> usize {
 /// How many of `items` each task should take when one costs `cost` operations; at least 1. Long work
 /// makes several tasks for each thread, so that one that is ahead can help the others.
 pub fn items_per_task(items: usize, cost: usize) -> usize {
-    let (total, tasks) = (items.saturating_mul(cost), task_count(items.saturating_mul(cost)));
-    let each = if tasks > 1 { (total / tasks / (4 * MIN_TASK_COST)).clamp(1, 8) } else { 1 };
-    items.div_ceil(tasks * each).max(1)
+    let total_cost = items.saturating_mul(cost);
+    let busy_threads = task_count(total_cost);
+    let tasks_per_thread = if busy_threads > 1 {
+        (total_cost / busy_threads / (4 * MIN_TASK_COST)).clamp(1, 8)
+    } else {
+        1
+    };
+    items.div_ceil(busy_threads * tasks_per_thread).max(1)
 }

@@ -21,7 +21,7 @@ use super::{POOL, STACK_BYTES, Shares, with_threads};
 use crate::context::{BACKEND, Backend, scoped};
 
 /// How long a thread polls before it sleeps.
-const PATIENCE: Duration = Duration::from_millis(1);
+const POLL_TIME: Duration = Duration::from_millis(1);
 
 /// How long it polls before it starts to yield, since a thread inside a system call joins a job late.
 const BETWEEN_KERNELS: Duration = Duration::from_micros(50);
@@ -48,6 +48,7 @@ impl ThreadPool {
         Ok(pool)
     }
 
+    /// A pool without workers, whose jobs run on the calling thread.
     pub(super) fn inline() -> Self {
         Self::with_slots(1)
     }
@@ -87,10 +88,13 @@ impl Drop for ThreadPool {
     }
 }
 
+/// What a pool's threads have in common.
 #[derive(Debug, Default)]
 pub(super) struct Shared {
     slots: Vec<CachePadded<Slot>>,
+    /// Counts the jobs offered and the order to stop. Idle workers watch it for a change.
     announcements: CachePadded<AtomicUsize>,
+    /// How many workers wait on `wake`.
     sleepers: AtomicUsize,
     stopping: AtomicBool,
     sleep: Mutex<()>,
@@ -106,20 +110,28 @@ struct Slot {
     job: AtomicPtr<()>,
 }
 
+/// A thread has taken the slot for its job.
 const OWNED: usize = 1;
+/// Workers may join the job.
 const OPEN: usize = 2;
 const HELPER: usize = 4;
 
+/// One call of [`Shared::run`]: numbered tasks, for whichever threads join in.
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
     shares: Shares,
     backend: Backend,
+    /// The first panic of a task.
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Job<'_> {
     fn work(&self, thread: usize) {
-        let run_tasks = || self.shares.claims(thread).for_each(self.task);
+        let run_tasks = || {
+            for index in self.shares.claims(thread) {
+                (self.task)(index);
+            }
+        };
         let in_context = || scoped(&BACKEND, self.backend, || with_threads(1, run_tasks));
         if let Err(panic) = catch_unwind(AssertUnwindSafe(in_context)) {
             self.panic.lock().get_or_insert(panic);
@@ -136,8 +148,8 @@ impl Shared {
             backend: BACKEND.get(),
             panic: Mutex::new(None),
         };
-        let claim = |slot: &Slot| slot.state.compare_exchange(0, OWNED, Acquire, Relaxed).is_ok();
-        let slot = self.slots.iter().find(|slot| claim(slot));
+        // If no slot is free, this thread does the whole job.
+        let slot = self.slots.iter().find(|slot| slot.try_take());
         if let Some(slot) = slot {
             slot.job.store((&raw const job).cast_mut().cast(), Relaxed);
             slot.state.store(OWNED | OPEN, Release);
@@ -145,14 +157,7 @@ impl Shared {
         }
         job.work(0);
         if let Some(slot) = slot {
-            slot.state.fetch_and(!OPEN, Relaxed);
-            let helpers_left = || slot.state.load(Acquire) == OWNED;
-            if !poll(helpers_left) {
-                while !helpers_left() {
-                    thread::sleep(Duration::from_micros(20));
-                }
-            }
-            slot.state.store(0, Release);
+            slot.close_and_release();
         }
         if let Some(panic) = job.panic.into_inner() {
             resume_unwind(panic);
@@ -167,13 +172,16 @@ impl Shared {
         }
     }
 
+    /// The loop of the worker with this index.
     fn serve(&self, thread: usize) {
         loop {
             let seen = self.announcements.load(SeqCst);
             if self.stopping.load(SeqCst) {
                 return;
             }
-            self.slots.iter().for_each(|slot| slot.help(thread));
+            for slot in &self.slots {
+                slot.help(thread);
+            }
             let has_news = || self.announcements.load(SeqCst) != seen;
             if !poll(has_news) {
                 let mut sleep = self.sleep.lock();
@@ -186,6 +194,23 @@ impl Shared {
 }
 
 impl Slot {
+    fn try_take(&self) -> bool {
+        self.state.compare_exchange(0, OWNED, Acquire, Relaxed).is_ok()
+    }
+
+    /// Admits no more helpers, waits for those inside to leave, and frees the slot.
+    fn close_and_release(&self) {
+        self.state.fetch_and(!OPEN, Relaxed);
+        let all_have_left = || self.state.load(Acquire) == OWNED;
+        if !poll(all_have_left) {
+            while !all_have_left() {
+                thread::sleep(Duration::from_micros(20));
+            }
+        }
+        self.state.store(0, Release);
+    }
+
+    /// Works on the slot's job, if one is open.
     fn help(&self, thread: usize) {
         let join = |state| (state & OPEN != 0).then_some(state + HELPER);
         if self.state.fetch_update(Acquire, Relaxed, join).is_err() {
@@ -205,7 +230,7 @@ fn is_core_wanted() -> bool {
     offered.elapsed() > BETWEEN_KERNELS
 }
 
-/// Waits for `ready` without sleeping; false if patience ran out first, or the core is wanted.
+/// Waits for `ready` without sleeping; false if [`POLL_TIME`] ran out first, or the core is wanted.
 fn poll(ready: impl Fn() -> bool) -> bool {
     let mut start = None;
     loop {
@@ -216,7 +241,7 @@ fn poll(ready: impl Fn() -> bool) -> bool {
             std::hint::spin_loop();
         }
         match start.get_or_insert_with(Instant::now).elapsed() {
-            waited if waited > PATIENCE => return false,
+            waited if waited > POLL_TIME => return false,
             waited if waited > BETWEEN_KERNELS && is_core_wanted() => return false,
             _ => {}
         }

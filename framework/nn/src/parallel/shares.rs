@@ -5,22 +5,41 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
 
-/// The next task and the end of each thread's share. A thread starts on its own, so that
-/// consecutive kernels find their part of a tensor in its cache, and then helps the others.
-pub(crate) struct Shares(Vec<CachePadded<(AtomicUsize, usize)>>);
+/// The tasks of a job, split into a range for each thread. A thread starts on its own range, so
+/// that consecutive kernels find their part of a tensor in its cache, and then helps the others.
+pub(crate) struct Shares {
+    shares: Vec<CachePadded<Share>>,
+}
+
+/// The tasks `next..end`, which no thread has claimed yet.
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
 
 impl Shares {
     pub fn new(tasks: usize, threads: usize) -> Self {
-        let parts = threads.min(tasks);
-        let share = |part| (AtomicUsize::new(part * tasks / parts), (part + 1) * tasks / parts);
-        Self((0..parts).map(|part| share(part).into()).collect())
+        let count = threads.min(tasks);
+        let share = |index: usize| Share {
+            next: AtomicUsize::new(index * tasks / count),
+            end: (index + 1) * tasks / count,
+        };
+        Self { shares: (0..count).map(share).map(CachePadded::new).collect() }
     }
 
-    /// Each task comes to exactly one of all callers.
+    /// The tasks that `thread` gets to do. Each task comes to exactly one of all callers.
     pub fn claims(&self, thread: usize) -> impl Iterator<Item = usize> {
-        (0..self.0.len()).flat_map(move |turn| {
-            let (next, end) = &*self.0[(thread + turn) % self.0.len()];
-            std::iter::from_fn(move || Some(next.fetch_add(1, Relaxed)).filter(|task| task < end))
+        let count = self.shares.len();
+        (0..count).flat_map(move |turn| {
+            let share = &self.shares[(thread + turn) % count];
+            std::iter::from_fn(move || share.claim())
         })
+    }
+}
+
+impl Share {
+    fn claim(&self) -> Option<usize> {
+        let task = self.next.fetch_add(1, Relaxed);
+        (task < self.end).then_some(task)
     }
 }
