@@ -1,4 +1,6 @@
 //! Measuring what each block of a forward pass costs and keeps.
+//!
+//! Blocks, ops and kernels report here. Unless [`record`] is running on their thread, nothing is noted.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
@@ -31,25 +33,36 @@ pub struct Visit {
     pub scratch: usize,
 }
 
-/// Stands for memory as long as it is kept.
+/// Kept beside some memory, so that a survey can tell whether that is still in use. `None` outside
+/// a survey.
 pub(crate) type Claim = Option<Arc<()>>;
 
+/// Memory that was claimed during a visit.
 struct Memory {
     /// Of the storage, if others may share it.
     address: Option<usize>,
     bytes: usize,
     claim: Weak<()>,
+    /// The position of that visit.
     visit: usize,
+    /// Whether it was claimed inside the visit's block, or else after it.
     is_inside: bool,
+}
+
+/// Keeps the result of one of Candle's ops claimed, and its address from being used again.
+struct CandleNode {
+    _tensor: Tensor,
+    _claim: Arc<()>,
 }
 
 #[derive(Default)]
 struct Survey {
     visits: Vec<Visit>,
+    /// Whether the forward pass is inside a block.
     is_inside: bool,
     memory: Vec<Memory>,
     /// Candle's nodes so far, which keep their tensors for as long as the graph lives.
-    nodes: Vec<(Tensor, Arc<()>)>,
+    nodes: Vec<CandleNode>,
     seen: FxHashSet<TensorId>,
     /// The addresses of variables, whose views are no activations.
     weights: FxHashSet<usize>,
@@ -75,13 +88,13 @@ impl Survey {
     }
 
     fn claim(&mut self, address: Option<usize>, bytes: usize) -> Arc<()> {
-        let (claim, visit, is_inside) = (Arc::new(()), self.visits.len() - 1, self.is_inside);
+        let claim = Arc::new(());
         self.memory.push(Memory {
             address,
             bytes,
             claim: Arc::downgrade(&claim),
-            visit,
-            is_inside,
+            visit: self.visits.len() - 1,
+            is_inside: self.is_inside,
         });
         claim
     }
@@ -104,7 +117,7 @@ impl Survey {
             } else {
                 self.visit().cost += node.elem_count();
                 let claim = self.claim(Some(storage_address(node)), bytes(node));
-                self.nodes.push((node.detach(), claim));
+                self.nodes.push(CandleNode { _tensor: node.detach(), _claim: claim });
             }
         }
     }
@@ -131,7 +144,9 @@ impl Survey {
 
 pub(crate) fn enter(block: &str, inputs: &[&Tensor]) {
     if_surveying(|survey| {
-        inputs.iter().for_each(|input| survey.note_graph(input));
+        for input in inputs {
+            survey.note_graph(input);
+        }
         let inputs = inputs.iter().map(|input| bytes(input)).sum();
         survey.visits.push(Visit { block: block.to_owned(), inputs, ..Visit::default() });
         survey.is_inside = true;
@@ -140,30 +155,35 @@ pub(crate) fn enter(block: &str, inputs: &[&Tensor]) {
 
 pub(crate) fn leave(outputs: &[Tensor]) {
     if_surveying(|survey| {
-        outputs.iter().for_each(|output| survey.note_graph(output));
+        for output in outputs {
+            survey.note_graph(output);
+        }
         survey.is_inside = false;
     });
 }
 
 pub(crate) fn note_op(inputs: &[&Tensor], output: &Tensor) {
     if_surveying(|survey| {
-        let (variables, others): (Vec<&Tensor>, _) =
-            inputs.iter().partition(|input| input.is_variable());
-        for variable in variables {
-            survey.seen.insert(variable.id());
-            survey.note_variable(variable);
+        let mut activation_bytes = bytes(output);
+        for input in inputs {
+            if input.is_variable() {
+                survey.seen.insert(input.id());
+                survey.note_variable(input);
+            } else {
+                activation_bytes += bytes(input);
+            }
         }
-        let (visit, in_flight) =
-            (survey.visit(), others.into_iter().chain([output]).map(bytes).sum());
-        (visit.cost, visit.largest_op) =
-            (visit.cost + output.elem_count(), visit.largest_op.max(in_flight));
+        let visit = survey.visit();
+        visit.cost += output.elem_count();
+        visit.largest_op = visit.largest_op.max(activation_bytes);
     });
 }
 
 pub(crate) fn note_kernel(cost: usize, scratch: usize) {
     if_surveying(|survey| {
         let visit = survey.visit();
-        (visit.cost, visit.scratch) = (visit.cost + cost, visit.scratch.max(scratch));
+        visit.cost += cost;
+        visit.scratch = visit.scratch.max(scratch);
     });
 }
 

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use candle_core::{Module, ModuleT, Result, Tensor};
 pub use recompute::is_recomputing;
 
-use crate::context::{BACKEND, Moment, Scope, peek, scoped, with_backend};
+use crate::context::{BACKEND, Backend, Moment, Scope, peek, scoped, with_backend};
 pub use crate::survey::Visit;
 use crate::{parallel, survey};
 
@@ -98,13 +98,15 @@ pub fn survey<E>(
     survey::record(|| parallel::with_threads(1, || with_scheduler(Arc::new(RunPlainly), forward)))
 }
 
-/// Tasks that a step starts have none, or it would matter which of them run on the step's thread.
+/// The scheduler in charge here. The parallel tasks of a step have none, or it would matter which
+/// of them happen to run on the step's own thread.
 fn scheduler() -> Option<Arc<dyn Scheduler>> {
-    peek(&SCHEDULER, |scheduler| scheduler.clone())
-        .filter(|_| !Scope::read(|scope| scope.is_side_task))
+    let scheduler = peek(&SCHEDULER, |scheduler| scheduler.clone())?;
+    let is_side_task = Scope::read(|scope| scope.is_side_task);
+    if is_side_task { None } else { Some(scheduler) }
 }
 
-/// Those that the forward pass has crossed, for its backward pass.
+/// The boundaries that the forward pass has crossed, for its backward pass.
 pub(crate) fn take_boundaries() -> Vec<Boundary> {
     peek(&BOUNDARIES, |crossed| crossed.as_mut().map(std::mem::take).unwrap_or_default())
 }
@@ -112,15 +114,17 @@ pub(crate) fn take_boundaries() -> Vec<Boundary> {
 /// For a [`Scheduler`]: from now until [`with_scheduler`] returns, matrix products and convolutions
 /// split their work so that their scratch memory stays within about this many bytes.
 pub fn limit_scratch(bytes: usize) {
-    BACKEND.set(crate::context::Backend { scratch_limit: Some(bytes), ..BACKEND.get() });
+    BACKEND.set(Backend { scratch_limit: Some(bytes), ..BACKEND.get() });
 }
 
+/// Tells the scheduler, if there is one, that the backward pass is at its end.
 pub(crate) fn end_backward() {
     if let Some(scheduler) = scheduler() {
         scheduler.end_backward();
     }
 }
 
+/// Whether a block is a plain call here.
 pub(crate) fn is_plain() -> bool {
     scheduler().is_none()
 }
@@ -172,8 +176,9 @@ fn run_scheduled(
         peek(&BOUNDARIES, |crossed| crossed.get_or_insert_default().push(boundary));
     }
     let inputs: Vec<_> = inputs.iter().copied().cloned().collect();
+    // Blocks inside this one are plain calls.
     let forward: Forward = Box::new(move |inputs| scoped(&SCHEDULER, None, || forward(inputs)));
-    let outputs = if recompute { recompute::run(&inputs, forward) } else { forward(&inputs) }?;
+    let outputs = if recompute { recompute::run(&inputs, forward)? } else { forward(&inputs)? };
     survey::leave(&outputs);
     Ok(outputs)
 }
@@ -194,7 +199,8 @@ impl<L> Deref for Block<L> {
 
 impl<L: Module + Send + Sync + 'static> Module for Block<L> {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.call([x], |layer, [x]| Ok([layer.forward(x)?])).map(|[y]| y)
+        let [y] = self.call([x], |layer, [x]| Ok([layer.forward(x)?]))?;
+        Ok(y)
     }
 }
 
@@ -211,6 +217,7 @@ impl<L: ModuleT + Send + Sync + 'static> BlockT<L> {
 
 impl<L: ModuleT + Send + Sync + 'static> ModuleT for BlockT<L> {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-        self.0.call([x], move |layer, [x]| Ok([layer.forward_t(x, train)?])).map(|[y]| y)
+        let [y] = self.0.call([x], move |layer, [x]| Ok([layer.forward_t(x, train)?]))?;
+        Ok(y)
     }
 }

@@ -26,6 +26,7 @@ struct Replay {
     tracked: Vec<usize>,
 }
 
+/// Runs a block, and replaces its graph with one node that keeps only the inputs.
 pub(super) fn run(inputs: &[Tensor], forward: Forward) -> Result<Vec<Tensor>> {
     let rng = context::current_rng();
     let precision = precision::current();
@@ -77,10 +78,12 @@ impl Rule for Replay {
         let forward = || precision::set(self.precision, || (self.forward)(&self.inputs));
         let seeded = || context::with_rng(self.rng.clone(), || context::enable_grad(forward));
         let outputs = Scope { is_recomputing: true, ..Scope::current() }.run(seeded)?;
-        let seed = |(&position, gradient): (&usize, &mut Option<Gradient>)| {
-            Some(Seed { tensor: outputs[position].clone(), gradient: gradient.take()? })
-        };
-        let seeds = self.tracked.iter().zip(gradients).filter_map(seed).collect();
+        let mut seeds = Vec::new();
+        for (&position, gradient) in self.tracked.iter().zip(gradients) {
+            if let Some(gradient) = gradient.take() {
+                seeds.push(Seed { tensor: outputs[position].clone(), gradient });
+            }
+        }
         drop(outputs);
         inputs.pull_back(start, seeds)
     }
