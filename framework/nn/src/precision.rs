@@ -46,7 +46,10 @@ thread_local! {
 
 /// Runs `f` in this precision, or in f32, and also returns what its backward passes saw.
 pub fn with<R>(precision: Option<Precision>, f: impl FnOnce() -> R) -> (R, GradientSizes) {
-    scoped(&SIZES, GradientSizes::default(), || (set(precision, f), SIZES.get()))
+    scoped(&SIZES, GradientSizes::default(), || {
+        let result = set(precision, f);
+        (result, SIZES.get())
+    })
 }
 
 /// Runs `f` in f32, for a part of a model that half precision would harm.
@@ -54,6 +57,7 @@ pub fn full<R>(f: impl FnOnce() -> R) -> R {
     set(None, f)
 }
 
+/// Runs `f` in this precision, or in f32.
 pub(crate) fn set<R>(precision: Option<Precision>, f: impl FnOnce() -> R) -> R {
     with_backend(|backend| &mut backend.precision, precision, f)
 }
@@ -62,14 +66,18 @@ pub(crate) fn current() -> Option<Precision> {
     BACKEND.get().precision
 }
 
-/// The precision of the next op on `T`, with a random stream of its own.
+/// The precision of the next op on `T`. Moves this thread's stochastic rounding on, so that each op
+/// has random bits of its own.
 pub(crate) fn draw<T: WithDType>() -> Option<Precision> {
+    if T::DTYPE != DType::F32 {
+        return None;
+    }
     let mut backend = BACKEND.get();
-    let own = backend.precision.filter(|_| T::DTYPE == DType::F32)?;
-    backend.precision =
-        Some(Precision { rounding: own.rounding.forked(Precision::NEXT_OP_STREAM), ..own });
+    let precision = backend.precision?;
+    let rounding = precision.rounding.forked(Precision::NEXT_OP_STREAM);
+    backend.precision = Some(Precision { rounding, ..precision });
     BACKEND.set(backend);
-    Some(own)
+    Some(precision)
 }
 
 /// Adds to the sizes that [`with`] returns.

@@ -8,9 +8,9 @@ use crate::parallel::available_cores;
 const UNOPTIMISED: &str = "warning: the layers were built without optimisation, and will be a hundred times slower; \
     use --release, or set opt-level = 3 under [profile.dev.package.\"*\"] in Cargo.toml";
 
-/// The largest threshold that glibc accepts.
+/// The size from which glibc maps each allocation anew. It accepts no larger threshold.
 #[cfg(target_os = "linux")]
-const MAPPED_FROM: i32 = 32 << 20;
+const MMAP_THRESHOLD: i32 = 32 << 20;
 
 /// Tunes the allocator and Candle's thread pools for training, once per process. The Trainer
 /// calls it unless told not to; call it first thing in `main` if you write your own loop.
@@ -59,40 +59,43 @@ fn is_unset(variable: &str) -> bool {
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 fn keep_freed_memory() {
-    let settings = [
-        ("MALLOC_MMAP_THRESHOLD_", libc::M_MMAP_THRESHOLD, MAPPED_FROM),
-        ("MALLOC_TRIM_THRESHOLD_", libc::M_TRIM_THRESHOLD, i32::MAX),
-        // Other threads' arenas unmap their 64 MiB heaps unless the padding covers one.
-        ("MALLOC_TOP_PAD_", libc::M_TOP_PAD, 64 << 20),
-    ];
-    for (_, parameter, value) in settings.into_iter().filter(|setting| is_unset(setting.0)) {
-        // SAFETY: mallopt takes the allocator's lock and only changes its policy.
-        unsafe { libc::mallopt(parameter, value) };
-    }
+    let set_unless_in_environment = |variable, parameter, value| {
+        if is_unset(variable) {
+            // SAFETY: mallopt takes the allocator's lock and only changes its policy.
+            unsafe { libc::mallopt(parameter, value) };
+        }
+    };
+    set_unless_in_environment("MALLOC_MMAP_THRESHOLD_", libc::M_MMAP_THRESHOLD, MMAP_THRESHOLD);
+    set_unless_in_environment("MALLOC_TRIM_THRESHOLD_", libc::M_TRIM_THRESHOLD, i32::MAX);
+    // Other threads' arenas unmap their 64 MiB heaps unless the padding covers one.
+    set_unless_in_environment("MALLOC_TOP_PAD_", libc::M_TOP_PAD, 64 << 20);
 }
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
 fn keep_freed_memory() {}
 
+/// Returns the threads that all replicas have together.
 fn size_candle_pools(workload: Workload) -> usize {
     let cores = candle_core::utils::get_num_threads().min(available_cores());
     let threads = workload.threads.map_or(cores, |threads| threads.clamp(1, cores));
-    let share = (threads / workload.replicas.max(1)).max(1);
+    let threads_per_replica = (threads / workload.replicas.max(1)).max(1);
     let sizes_rayon = is_unset("RAYON_NUM_THREADS");
     if cfg!(windows) || num_threads::is_single_threaded() == Some(true) {
         let elementwise = if workload.has_cores_to_itself { threads } else { 1 };
         let settings = [
-            ("RAYON_NUM_THREADS", share),
+            ("RAYON_NUM_THREADS", threads_per_replica),
             ("CANDLE_NUM_THREADS", elementwise),
             // Its workers sleep between ops, and leave their cores to ours.
             ("CANDLE_BARRIER_POOL_SPIN_LIMIT", 0),
         ];
-        for (variable, value) in settings.into_iter().filter(|(variable, _)| is_unset(variable)) {
-            // SAFETY: no other thread exists to read the environment.
-            unsafe { std::env::set_var(variable, value.to_string()) };
+        for (variable, value) in settings {
+            if is_unset(variable) {
+                // SAFETY: no other thread exists to read the environment.
+                unsafe { std::env::set_var(variable, value.to_string()) };
+            }
         }
     }
-    if sizes_rayon && share < cores {
+    if sizes_rayon && threads_per_replica < cores {
         // A product makes a task for each thread of its replica's share, but all replicas have one
         // pool. If the program has made that pool itself, it stays as it is.
         let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
@@ -103,7 +106,7 @@ fn size_candle_pools(workload: Workload) -> usize {
 /// The allocator maps buffers this large anew each time, and small pages would fault one by one.
 pub(crate) fn prefer_huge_pages<T>(buffer: &mut [T]) {
     #[cfg(target_os = "linux")]
-    if size_of_val(buffer) >= MAPPED_FROM as usize {
+    if size_of_val(buffer) >= MMAP_THRESHOLD as usize {
         const HUGE_PAGE: usize = 2 << 20;
         let skip = buffer.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
         let (first, len) = (

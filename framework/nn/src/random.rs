@@ -1,3 +1,5 @@
+//! Seeded random numbers.
+
 use candle_core::{Device, Result, Shape, Tensor};
 use rand::{Rng as _, RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -25,11 +27,7 @@ impl Rng {
     /// The stream that `seed` has for one `purpose` at one `position`, such as (epoch, sample).
     /// Streams with different keys are independent.
     pub fn keyed(seed: u64, purpose: &str, position: [u64; 2]) -> Self {
-        // FNV-1a: unlike the standard library's hashers it never changes between releases.
-        let purpose = purpose.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        let key = [seed, purpose, position[0], position[1]].map(u64::to_le_bytes);
+        let key = [seed, fnv1a(purpose), position[0], position[1]].map(u64::to_le_bytes);
         Self(ChaCha8Rng::from_seed(bytemuck::cast(key)))
     }
 
@@ -68,6 +66,15 @@ impl Rng {
         let values = (0..shape.elem_count()).map(|_| draw(&mut self.0)).collect();
         Tensor::from_vec(values, shape, device)
     }
+}
+
+/// The FNV-1a hash. Unlike the standard library's hashers, it never changes between releases.
+fn fnv1a(text: &str) -> u64 {
+    let mut hash: u64 = 0xcbf2_9ce4_8422_2325;
+    for byte in text.bytes() {
+        hash = (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    }
+    hash
 }
 
 impl RngCore for Rng {

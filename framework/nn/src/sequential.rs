@@ -62,19 +62,23 @@ impl Residual {
     }
 
     fn run(&self, x: Image, train: bool) -> Result<Image> {
-        match (self.body.run(x.clone(), train)?, self.shortcut.run(x, train)?) {
-            (body, shortcut) if body.dims() != shortcut.dims() => {
-                bail!(
-                    "residual: the body gives {:?} but the shortcut {:?}",
-                    body.dims(),
-                    shortcut.dims()
-                )
+        let body = self.body.run(x.clone(), train)?;
+        let shortcut = self.shortcut.run(x, train)?;
+        if body.dims() != shortcut.dims() {
+            bail!(
+                "residual: the body gives {:?} but the shortcut {:?}",
+                body.dims(),
+                shortcut.dims()
+            )
+        }
+        match body {
+            Image::ChannelsLast(body) => {
+                let shortcut = shortcut.into_channels_last("residual")?;
+                Ok(Image::ChannelsLast(ops::add(&body, &shortcut)?))
             }
-            (Image::ChannelsLast(body), shortcut) => {
-                ops::add(&body, &shortcut.into_channels_last("residual")?).map(Image::ChannelsLast)
-            }
-            (Image::ChannelsFirst(body), shortcut) => {
-                ops::add(&body, &shortcut.into_channels_first()?).map(Image::ChannelsFirst)
+            Image::ChannelsFirst(body) => {
+                let shortcut = shortcut.into_channels_first()?;
+                Ok(Image::ChannelsFirst(ops::add(&body, &shortcut)?))
             }
         }
     }
@@ -86,6 +90,7 @@ impl ModuleT for Residual {
     }
 }
 
+/// A layer of a sequence, whose type can be looked at.
 trait Layer: ModuleT + Any + Send + Sync {
     fn name(&self) -> &'static str {
         type_name::<Self>()
@@ -95,14 +100,15 @@ trait Layer: ModuleT + Any + Send + Sync {
 impl<M: ModuleT + Any + Send + Sync> Layer for M {}
 
 impl dyn Layer {
-    fn get<M: Any>(&self) -> Option<&M> {
+    fn downcast<M: Any>(&self) -> Option<&M> {
         (self as &dyn Any).downcast_ref()
     }
 
+    /// Runs the layer. Only one that is not known to take any layout gets its channels first.
     fn apply(&self, x: Image, train: bool) -> Result<Image> {
         macro_rules! keep_channels_last {
             ($($layer:ty),*) => {$(
-                if let Some(layer) = self.get::<$layer>() {
+                if let Some(layer) = self.downcast::<$layer>() {
                     return layer.apply(x);
                 }
             )*};
@@ -116,15 +122,15 @@ impl dyn Layer {
             Upsample2d
         );
         keep_channels_last!(MaxPool2d, AvgPool2d, AdaptiveMaxPool2d, AdaptiveAvgPool2d);
-        if let Some(BlockT(sequence)) =
-            self.get::<BlockT<SequentialT>>().filter(|_| block::is_plain())
+        if let Some(BlockT(sequence)) = self.downcast::<BlockT<SequentialT>>()
+            && block::is_plain()
         {
             return sequence.run(x, train);
         }
-        if let Some(residual) = self.get::<Residual>() {
+        if let Some(residual) = self.downcast::<Residual>() {
             return residual.run(x, train);
         }
-        match self.get::<Activation>() {
+        match self.downcast::<Activation>() {
             Some(activation) if *activation != Activation::Swiglu => {
                 x.map(|x| activation.forward(x))
             }
@@ -149,7 +155,7 @@ impl SequentialT {
     #[allow(clippy::should_implement_trait, reason = "candle-nn's name")]
     pub fn add<M: ModuleT + Send + Sync + 'static>(mut self, layer: M) -> Self {
         let layer: Arc<dyn Layer> = Arc::new(layer);
-        match layer.get::<Self>().or(layer.get::<Sequential>().map(|inner| &inner.0)) {
+        match layer.downcast::<Self>().or(layer.downcast::<Sequential>().map(|inner| &inner.0)) {
             Some(inner) => self.layers.extend_from_slice(&inner.layers),
             None => self.layers.push(layer),
         }
@@ -174,11 +180,12 @@ impl SequentialT {
     fn run(&self, mut x: Image, train: bool) -> Result<Image> {
         let mut layers = self.layers.iter().map(Arc::as_ref).peekable();
         while let Some(layer) = layers.next() {
-            x = match layer.get::<BatchNorm>() {
+            x = match layer.downcast::<BatchNorm>() {
                 Some(norm) => {
-                    let relu = layers.next_if(|next| next.get() == Some(&Activation::Relu));
-                    let pool = layers.next_if(|next| next.get::<MaxPool2d>().is_some());
-                    norm.apply(x, train, relu.is_some(), pool.and_then(|pool| pool.get()))?
+                    // One op does the norm, and the ReLU and the max pooling if they follow.
+                    let relu = layers.next_if(|next| next.downcast() == Some(&Activation::Relu));
+                    let pool = layers.next_if(|next| next.downcast::<MaxPool2d>().is_some());
+                    norm.apply(x, train, relu.is_some(), pool.and_then(|pool| pool.downcast()))?
                 }
                 None => layer.apply(x, train)?,
             };
