@@ -46,7 +46,8 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let (table, width) = (self.embeddings.dims(), self.hidden_size);
+        let table = self.embeddings.dims();
+        let width = self.hidden_size;
         if table.len() != 2 || table[1] != width {
             bail!("embedding: the table {table:?} for ids {:?} is not (ids, {width})", ids.dims())
         }
@@ -79,9 +80,11 @@ impl Op for Lookup {
     const ONLY_MOVES: bool = true;
 
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (table, width, rows) =
-            (Data::<T>::of(inputs[0])?, inputs[0].dim(1)?, self.rows.clone());
-        let (table, mut y) = (&*table.read(), unfilled(rows.len() * width));
+        let table = Data::<T>::of(inputs[0])?;
+        let width = inputs[0].dim(1)?;
+        let rows = self.rows.clone();
+        let table = &*table.read();
+        let mut y = unfilled(rows.len() * width);
         for_row_runs(&mut y, (width, 1), |first, run| {
             for (y, &row) in run.chunks_exact_mut(width).zip(&rows[first..]) {
                 y.copy_from_slice(&table[row * width..][..width]);

@@ -58,7 +58,8 @@ impl GroupNorm {
     }
 
     pub(crate) fn apply(&self, x: Image) -> Result<Image> {
-        let (dims, channels) = (x.dims(), self.groups.channels);
+        let dims = x.dims();
+        let channels = self.groups.channels;
         if dims.get(1) != Some(&channels) || dims[1..].contains(&0) {
             bail!(
                 "group_norm: input {dims:?} is not (batch, channels, ...) for a weight of [{channels}]"
@@ -110,8 +111,11 @@ impl Groups {
 
 impl Op for Groups {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (groups, channels, x) = (*self, self.channels, Data::<T>::of(inputs[0])?);
-        let (gain, shift) = (to_f64(inputs[1])?, to_f64(inputs[2])?);
+        let groups = *self;
+        let channels = self.channels;
+        let x = Data::<T>::of(inputs[0])?;
+        let gain = to_f64(inputs[1])?;
+        let shift = to_f64(inputs[2])?;
         let sample_len: usize = inputs[0].dims()[1..].iter().product();
         let mut y = unfilled(inputs[0].elem_count());
         let samples = parallel::map_parts(
@@ -123,7 +127,8 @@ impl Op for Groups {
             },
         );
         record(inputs, y, inputs[0].shape(), move |mut dy, back| {
-            let (x, pixels) = (x.read(), (sample_len / channels) as f64);
+            let x = x.read();
+            let pixels = (sample_len / channels) as f64;
             let parts = x.chunks(sample_len).zip(dy.chunks_mut(sample_len)).zip(&samples);
             let sums = parallel::map_parts(parts, |((x, dy), (map, inverse_std))| {
                 let [sum, moment] = map.gradient_sums(x, dy, false);
@@ -149,7 +154,8 @@ impl Op for Groups {
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let (x, batch) = (inputs[0], inputs[0].dim(0)?);
+        let x = inputs[0];
+        let batch = inputs[0].dim(0)?;
         let pixels: usize = x.dims()[2..].iter().product();
         let by_group = x.reshape((batch, self.channels / self.size, self.size * pixels))?;
         let y = layer_norm::standardise(&by_group, true, self.eps)?.reshape((
@@ -157,7 +163,8 @@ impl Op for Groups {
             self.channels,
             pixels,
         ))?;
-        let (gain, shift) = (inputs[1].unsqueeze(D::Minus1)?, inputs[2].unsqueeze(D::Minus1)?);
+        let gain = inputs[1].unsqueeze(D::Minus1)?;
+        let shift = inputs[2].unsqueeze(D::Minus1)?;
         y.broadcast_mul(&gain)?.broadcast_add(&shift)?.reshape(x.shape())
     }
 }

@@ -85,7 +85,9 @@ impl Module for LayerNorm {
 
 impl Op for RowNorm {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (norm, x, gain) = (*self, Data::<T>::of(inputs[0])?, Data::<T>::of(inputs[1])?);
+        let norm = *self;
+        let x = Data::<T>::of(inputs[0])?;
+        let gain = Data::<T>::of(inputs[1])?;
         let shift = Data::optional(inputs.get(2))?;
         let (y, statistics) =
             norm.forward(&x.read(), &gain.read(), shift.as_ref().map(Data::read).as_deref());

@@ -112,7 +112,8 @@ fn oriented<T: Real>(
 impl Op for Affine {
     fn tuned<T: Real>(&self, operands: &Operands) -> Result<Tensor> {
         let &Self { rows, inputs, outputs, is_transposed, .. } = self;
-        let (x, weight) = (Data::<T>::of(operands[0])?, Data::<T>::of(operands[1])?);
+        let x = Data::<T>::of(operands[0])?;
+        let weight = Data::<T>::of(operands[1])?;
         let bias = Data::optional(operands.get(2))?;
         let y = product(
             Matrix::dense(&x.read(), rows, inputs),
@@ -137,7 +138,8 @@ impl Op for Affine {
             back.give(2, || columns::sums(&dy, outputs));
             let dy = Matrix::dense(&dy, rows, outputs);
             back.write(1, |dw, accumulate| {
-                let (x, start) = (x.read(), Start::accumulating(accumulate));
+                let x = x.read();
+                let start = Start::accumulating(accumulate);
                 match Matrix::dense(&x, rows, inputs) {
                     x if is_transposed => gemm(x.t(), dy, (dw, outputs), start),
                     x => gemm(dy.t(), x, (dw, inputs), start),

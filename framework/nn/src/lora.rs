@@ -71,7 +71,8 @@ struct Adapter {
 
 /// Adapts `base`. `vb` must be the one that `base` was made from, so that [`merge`] finds its weight.
 pub fn lora(base: Linear, config: LoraConfig, vb: VarBuilder) -> Result<Lora> {
-    let (LoraConfig { rank, alpha, dropout }, (inputs, outputs)) = (config, base.features()?);
+    let LoraConfig { rank, alpha, dropout } = config;
+    let (inputs, outputs) = base.features()?;
     if rank == 0 {
         if config != LoraConfig::default() {
             bail!("lora: an alpha or a dropout needs a rank above 0")
@@ -93,10 +94,8 @@ pub fn lora(base: Linear, config: LoraConfig, vb: VarBuilder) -> Result<Lora> {
             vb.get_with_hints((outputs, inputs), name, init).map(|weight| Linear::new(weight, None))
         }
     };
-    let (down, up) = (
-        factor(inputs, rank, DOWN, init::fan_in_uniform(inputs))?,
-        factor(rank, outputs, UP, init::ZERO)?,
-    );
+    let down = factor(inputs, rank, DOWN, init::fan_in_uniform(inputs))?;
+    let up = factor(rank, outputs, UP, init::ZERO)?;
     let scale = alpha / rank as f64;
     let saved = crate::data::to_f64(&buffer(&vb, 1, SCALE, Init::Const(scale))?.detach())?[0];
     if (saved / scale - 1.).abs() > 1e-2 {
@@ -141,7 +140,10 @@ pub fn merge(tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
                 "lora: there is {layer}{SCALE} but no {layer}{name}; give `lora` the VarBuilder of its layer"
             ),
         };
-        let (weight, down, up, scale) = (take("weight")?, take(DOWN)?, take(UP)?, take(SCALE)?);
+        let weight = take("weight")?;
+        let down = take(DOWN)?;
+        let up = take(UP)?;
+        let scale = take(SCALE)?;
         // The rank is below both of the weight's sizes, so only one order fits.
         let (left, right) = if up.dim(0)? == weight.dim(0)? { (up, down) } else { (down, up) };
         let correction = context::no_grad(|| {

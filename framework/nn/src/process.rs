@@ -109,10 +109,8 @@ pub(crate) fn prefer_huge_pages<T>(buffer: &mut [T]) {
     if size_of_val(buffer) >= MMAP_THRESHOLD as usize {
         const HUGE_PAGE: usize = 2 << 20;
         let skip = buffer.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
-        let (first, len) = (
-            buffer.as_mut_ptr().wrapping_byte_add(skip),
-            (size_of_val(buffer) - skip) / HUGE_PAGE * HUGE_PAGE,
-        );
+        let first = buffer.as_mut_ptr().wrapping_byte_add(skip);
+        let len = (size_of_val(buffer) - skip) / HUGE_PAGE * HUGE_PAGE;
         // SAFETY: the range lies in the buffer, and the advice changes none of its content.
         unsafe { libc::madvise(first.cast(), len, libc::MADV_HUGEPAGE) };
     }

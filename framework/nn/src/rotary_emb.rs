@@ -5,7 +5,8 @@
 //! use candle_lightning_nn::{self as nn, candle::*};
 //!
 //! let x = Tensor::new(&[[[[1f32, 2.]]]], &Device::Cpu)?;
-//! let (cos, sin) = (Tensor::new(&[[0f32]], &Device::Cpu)?, Tensor::new(&[[1f32]], &Device::Cpu)?);
+//! let cos = Tensor::new(&[[0f32]], &Device::Cpu)?;
+//! let sin = Tensor::new(&[[1f32]], &Device::Cpu)?;
 //! assert_eq!(nn::rotary_emb::rope(&x, &cos, &sin)?.flatten_all()?.to_vec1::<f32>()?, [-2., 1.]);
 //! # Ok::<(), Error>(())
 //! ```
@@ -65,12 +66,14 @@ impl Rotation {
 
     /// In place; a `direction` of -1 undoes one of 1.
     fn rotate<T: Real>(self, x: &mut [T], dims: [usize; 4], [cos, sin]: [&[T]; 2], direction: T) {
-        let (depth, half, tokens) = (dims[3], dims[3] / 2, dims[self.token_axis]);
+        let depth = dims[3];
+        let half = dims[3] / 2;
+        let tokens = dims[self.token_axis];
         let rows_per_token = if self.token_axis == 1 { dims[2] } else { 1 };
         for_row_runs(x, (depth, 2), |first, run| {
             simd!(T, |_s| for (index, row) in (first..).zip(run.chunks_exact_mut(depth)) {
-                let (sample, token) =
-                    (index / (dims[1] * dims[2]), index / rows_per_token % tokens);
+                let sample = index / (dims[1] * dims[2]);
+                let token = index / rows_per_token % tokens;
                 // A table without a batch axis wraps round.
                 let start = (sample * tokens + token) * half % cos.len();
                 let angles = cos[start..][..half].iter().zip(&sin[start..][..half]);
@@ -102,8 +105,10 @@ impl Op for Rotation {
         if needs_gradient(inputs[1]) || needs_gradient(inputs[2]) {
             return op::composed(self, inputs);
         }
-        let (rotation, dims) = (*self, <[usize; 4]>::from(inputs[0].dims4()?));
-        let (cos, sin) = (Data::<T>::of(inputs[1])?, Data::<T>::of(inputs[2])?);
+        let rotation = *self;
+        let dims = <[usize; 4]>::from(inputs[0].dims4()?);
+        let cos = Data::<T>::of(inputs[1])?;
+        let sin = Data::<T>::of(inputs[2])?;
         let mut y = copy(&Data::<T>::of(inputs[0])?.read());
         rotation.rotate(&mut y, dims, [&cos.read(), &sin.read()], T::one());
         record(inputs, y, inputs[0].shape(), move |mut dy, back| {
@@ -113,7 +118,8 @@ impl Op for Rotation {
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let (x, (batch, outer, inner, depth)) = (inputs[0], inputs[0].dims4()?);
+        let x = inputs[0];
+        let (batch, outer, inner, depth) = inputs[0].dims4()?;
         let pair_axis = if self.interleaved { 4 } else { 3 };
         let mut paired = vec![batch, outer, inner, depth / 2];
         paired.insert(pair_axis, 2);
@@ -123,8 +129,10 @@ impl Op for Rotation {
             let table = if table.rank() == 2 { table.unsqueeze(0)? } else { table.clone() };
             table.unsqueeze(3 - self.token_axis)
         };
-        let (a, b, cos, sin) =
-            (member(0)?, member(1)?, for_all_heads(inputs[1])?, for_all_heads(inputs[2])?);
+        let a = member(0)?;
+        let b = member(1)?;
+        let cos = for_all_heads(inputs[1])?;
+        let sin = for_all_heads(inputs[2])?;
         let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
         let second = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
         Tensor::stack(&[first, second], pair_axis)?.reshape(x.shape())

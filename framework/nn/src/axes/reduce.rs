@@ -61,7 +61,8 @@ pub(crate) fn sum_gradient_to(gradient: Gradient, shape: &Shape) -> Result<Gradi
 
 /// The maximum along `dim`, which is removed. The first of equals gets the gradient; a NaN wins.
 pub fn max(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    let (dim, x) = (dim.to_index(x.shape(), "max")?, operand(x).contiguous()?);
+    let dim = dim.to_index(x.shape(), "max")?;
+    let x = operand(x).contiguous()?;
     let values = x.detach();
     let is_nan = values.ne(&values)?;
     let has_nan = is_nan.max_keepdim(dim)?;
@@ -93,7 +94,8 @@ impl Op for Sum {
         let len = dims.remove(self.dim);
         let inner: usize = dims[self.dim..].iter().product();
         let divisor = T::from_f64(if self.is_mean { len as f64 } else { 1. });
-        let (x, mut y) = (Data::<T>::of(inputs[0])?, unfilled(dims.iter().product()));
+        let x = Data::<T>::of(inputs[0])?;
+        let mut y = unfilled(dims.iter().product());
         let x = &*x.read();
         for_row_runs(&mut y, (inner, len), |first, run| {
             for (outer, y) in (first..).zip(run.chunks_exact_mut(inner)) {

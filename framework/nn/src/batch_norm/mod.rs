@@ -101,7 +101,8 @@ impl BatchNorm {
         ] {
             check_vector("batch_norm", name, vector, channels, &[channels])?;
         }
-        let (running_mean, running_var) = (Var::from_tensor(mean)?, Var::from_tensor(var)?);
+        let running_mean = Var::from_tensor(mean)?;
+        let running_var = Var::from_tensor(var)?;
         Ok(Self { running_mean, running_var, weight_and_bias, config })
     }
 
@@ -143,7 +144,8 @@ impl BatchNorm {
         relu: bool,
         pool: Option<&MaxPool2d>,
     ) -> Result<Image> {
-        let (dims, channels) = (x.dims(), self.running_mean.elem_count());
+        let dims = x.dims();
+        let channels = self.running_mean.elem_count();
         if dims.get(1) != Some(&channels) || channels == 0 {
             bail!(
                 "batch_norm: input {dims:?} is not (batch, channels, ...) for statistics of [{channels}]"
@@ -192,7 +194,8 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
     config: C,
     vb: VarBuilder,
 ) -> Result<BatchNorm> {
-    let (config, wide) = (config.into(), vb.to_dtype(widened(vb.dtype())));
+    let config = config.into();
+    let wide = vb.to_dtype(widened(vb.dtype()));
     let mean = buffer(&wide, num_features, "running_mean", init::ZERO)?;
     let var = buffer(&wide, num_features, "running_var", init::ONE)?;
     let affine = config.affine.then(|| init::gain_and_shift(&vb, num_features)).transpose()?;

@@ -42,7 +42,8 @@ impl Norm<'_> {
 
 impl Op for Norm<'_> {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (&Self { train, count, relu, .. }, config) = (self, self.layer.config);
+        let &Self { train, count, relu, .. } = self;
+        let config = self.layer.config;
         let x = Data::<T>::of(inputs[0])?;
         let [mean, variance] = self.mean_and_variance(&x.read())?;
         let channels = mean.len();
@@ -50,7 +51,8 @@ impl Op for Norm<'_> {
         let parameter = |input: usize, default| {
             inputs.get(input).map_or(Ok(vec![default; channels]), |t| to_f64(t))
         };
-        let (gain, shift) = (parameter(1, 1.)?, parameter(2, 0.)?);
+        let gain = parameter(1, 1.)?;
+        let shift = parameter(2, 0.)?;
         let map = ChannelMap::<T>::normalising(&mean, &inverse_std, &gain, &shift);
         let pooled = self.pool.as_ref().map(|pool| {
             let signs =
@@ -93,7 +95,8 @@ impl Op for Norm<'_> {
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let (x, layer) = (inputs[0], self.layer);
+        let x = inputs[0];
+        let layer = self.layer;
         let channels = x.dim(1)?;
         let column = |vector: &Tensor| vector.to_dtype(x.dtype())?.reshape((channels, 1));
         let by_channel = x.transpose(0, 1)?;

@@ -11,10 +11,12 @@ pub(super) fn convolve(
     weight: &Tensor,
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let (sweep, groups) = (convolution.conv.sweep, convolution.conv.groups);
+    let sweep = convolution.conv.sweep;
+    let groups = convolution.conv.groups;
     // A one-dimensional input is an image of one row, which any stride and dilation leave alone.
     let as_image = |t: &Tensor| if t.rank() == 3 { t.unsqueeze(2) } else { Ok(t.clone()) };
-    let (mut image, mut weight) = (as_image(x)?, as_image(weight)?);
+    let mut image = as_image(x)?;
+    let mut weight = as_image(weight)?;
     let Window { mut stride, dilation, .. } = sweep.windows[1];
     for (axis, window) in sweep.windows.into_iter().enumerate() {
         let extent = (window.size - 1) * window.dilation + 1;
@@ -45,7 +47,8 @@ pub(super) fn convolve(
 
 /// `len` elements along `axis`, with `x` starting at `start` and zeros around it.
 fn reframe(x: &Tensor, axis: usize, start: isize, len: usize) -> Result<Tensor> {
-    let (before, skip) = (start.max(0).unsigned_abs(), start.min(0).unsigned_abs());
+    let before = start.max(0).unsigned_abs();
+    let skip = start.min(0).unsigned_abs();
     let after = (skip + len).saturating_sub(before + x.dim(axis)?);
     x.pad_with_zeros(axis, before, after)?.narrow(axis, skip, len)
 }

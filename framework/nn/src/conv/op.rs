@@ -89,7 +89,8 @@ impl Settings {
         if groups == 0 || !weight[0].is_multiple_of(groups) {
             return Err(format!("{} channels do not divide into {groups} groups", weight[0]));
         }
-        let (in_channels, out_channels) = (weight[1] * groups, weight[0]);
+        let in_channels = weight[1] * groups;
+        let out_channels = weight[0];
         let (takes, gives) = if output_padding.is_some() {
             (out_channels, in_channels)
         } else {
@@ -149,8 +150,11 @@ impl Convolution {
 
 impl Op for Convolution {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (conv, is_transposed, channels) = (self.conv, self.is_transposed, self.channels());
-        let (x, weight) = (Data::<T>::of(inputs[0])?, Data::<T>::of(inputs[1])?);
+        let conv = self.conv;
+        let is_transposed = self.is_transposed;
+        let channels = self.channels();
+        let x = Data::<T>::of(inputs[0])?;
+        let weight = Data::<T>::of(inputs[1])?;
         let bias = Data::<T>::optional(inputs.get(2))?;
         let bias = bias.as_ref().map(Data::read);
         let y = if is_transposed {

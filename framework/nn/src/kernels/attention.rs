@@ -98,13 +98,14 @@ impl<T: Real> Attention<'_, T> {
     /// Writes the block's attention weights, before dropout, with zeros in the padding.
     fn probabilities(&self, block: &Block, scores: &mut [T]) {
         let Sizes { heads, depth, .. } = self.sizes;
-        let (q, k) = (self.query_rows(block, self.q, depth), self.key_rows(block, self.k, depth));
+        let q = self.query_rows(block, self.q, depth);
+        let k = self.key_rows(block, self.k, depth);
         gemm(q, k.t(), (scores, block.stride), Start::Zero);
         simd!(T, |s| for (query, row) in
             block.queries.clone().zip(scores.chunks_exact_mut(block.stride))
         {
-            let (visible, scale) =
-                (self.visible_keys(query), Vector::splat(s, T::from_f64(self.scale)));
+            let visible = self.visible_keys(query);
+            let scale = Vector::splat(s, T::from_f64(self.scale));
             let bias = self.bias.map(|(bias, [by_batch, by_head, by_query])| {
                 &bias[block.head / heads * by_batch
                     + block.head % heads * by_head
@@ -142,10 +143,10 @@ impl<T: Real> Attention<'_, T> {
     /// The output and, given their length for a head, the weights before dropout.
     pub fn forward(&self, keep: Option<usize>) -> (Vec<T>, Option<Vec<T>>) {
         let Sizes { batch, heads, queries, value_depth, .. } = self.sizes;
-        let (head_len, per_task) =
-            (queries * value_depth, parallel::items_per_task(batch * heads, self.head_cost()));
-        let (mut y, mut kept) =
-            (unfilled(batch * heads * head_len), keep.map(|len| unfilled(batch * heads * len)));
+        let head_len = queries * value_depth;
+        let per_task = parallel::items_per_task(batch * heads, self.head_cost());
+        let mut y = unfilled(batch * heads * head_len);
+        let mut kept = keep.map(|len| unfilled(batch * heads * len));
         let mut kept_by_task =
             kept.iter_mut().zip(keep).flat_map(|(kept, len)| kept.chunks_mut(per_task * len));
         let tasks =
@@ -176,8 +177,8 @@ impl<T: Real> Attention<'_, T> {
     /// The gradients of the queries, the keys and the values.
     pub fn backward(&self, dy: &[T], kept: Option<&[T]>) -> [Vec<T>; 3] {
         let Sizes { batch, kv_heads, queries, keys, depth, value_depth, .. } = self.sizes;
-        let (group, lens) =
-            (self.group(), [self.group() * queries * depth, keys * depth, keys * value_depth]);
+        let group = self.group();
+        let lens = [self.group() * queries * depth, keys * depth, keys * value_depth];
         let per_task = parallel::items_per_task(batch * kv_heads, group * self.head_cost());
         let [mut dq, mut dk, mut dv] = lens.map(|len| unfilled(batch * kv_heads * len));
         let keyed = dk.chunks_mut(per_task * lens[1]).zip(dv.chunks_mut(per_task * lens[2]));

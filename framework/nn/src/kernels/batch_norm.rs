@@ -38,8 +38,9 @@ impl<T: Real> ChannelMap<T> {
 
     pub fn apply_serial(&self, x: &[T], y: &mut [T], relu: bool) {
         let channels = self.mean.len();
-        let (mean, scale, shift) =
-            (&self.mean[..], &self.scale[..channels], &self.shift[..channels]);
+        let mean = &self.mean[..];
+        let scale = &self.scale[..channels];
+        let shift = &self.shift[..channels];
         simd!(T, |s| for (x, y) in x.chunks_exact(channels).zip(y.chunks_exact_mut(channels)) {
             spans!(s, T, channels, |at| {
                 let value = (at.load(x) - at.load(mean)).mul_add(at.load(scale), at.load(shift));
@@ -56,13 +57,15 @@ impl<T: Real> ChannelMap<T> {
 
     /// Turns `dy` into the gradient of `x` through this map, plus `through_statistics` of `x`.
     pub fn backward(&self, x: &[T], dy: &mut [T], relu: bool, through_statistics: Option<&Self>) {
-        let (channels, chunk) = (self.mean.len(), self.task_len(x));
+        let channels = self.mean.len();
+        let chunk = self.task_len(x);
         parallel::for_each_part(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
             simd!(
                 T,
                 |s| for (x, dy) in x.chunks_exact(channels).zip(dy.chunks_exact_mut(channels)) {
                     spans!(s, T, channels, |at| {
-                        let (x, mut dx) = (at.load(x), at.load(dy) * at.load(&self.scale));
+                        let x = at.load(x);
+                        let mut dx = at.load(dy) * at.load(&self.scale);
                         if relu {
                             dx = dx.where_positive(self.at(at, x));
                         }
@@ -92,7 +95,8 @@ struct GradientTerms<'a, T> {
 impl<T: Real> Terms<T, 2> for GradientTerms<'_, T> {
     #[inline(always)]
     fn at<S: Simd>(&self, columns: Span<T, S>, row: usize) -> [Vector<T, S>; 2] {
-        let (x, dy) = (columns.shift(row).load(self.x), columns.shift(row).load(self.dy));
+        let x = columns.shift(row).load(self.x);
+        let dy = columns.shift(row).load(self.dy);
         let g = if self.relu { dy.where_positive(self.map.at(columns, x)) } else { dy };
         [g, g * (x - columns.load(&self.map.mean))]
     }

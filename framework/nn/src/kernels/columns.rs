@@ -34,7 +34,8 @@ pub(crate) fn sum_terms<T: Real, const N: usize>(
     const RUN_ROWS: usize = 512;
     let per_task = parallel::items_per_task(rows, cols);
     let parts = parallel::map_parts((0..rows).step_by(per_task), |first| {
-        let (mut totals, mut run) = (vec![0f64; N * cols], vec![T::zero(); N * cols]);
+        let mut totals = vec![0f64; N * cols];
+        let mut run = vec![T::zero(); N * cols];
         let end = rows.min(first + per_task);
         for first in (first..end).step_by(RUN_ROWS) {
             simd!(T, |s| add_run(s, terms, first..end.min(first + RUN_ROWS), cols, &mut run));

@@ -120,10 +120,8 @@ impl Conv {
         survey::note_kernel(0, batch * per_image);
         let images =
             BACKEND.get().scratch_limit.map_or(batch, |limit| limit / 2 / per_image).max(1);
-        let (x_image, y_image) = (
-            self.sweep.input_pixels() * self.in_channels,
-            self.sweep.output_pixels() * self.out_channels,
-        );
+        let x_image = self.sweep.input_pixels() * self.in_channels;
+        let y_image = self.sweep.output_pixels() * self.out_channels;
         (0..batch).step_by(images).map(move |first| {
             let end = batch.min(first + images);
             let piece = Self { sweep: Sweep { batch: end - first, ..self.sweep }, ..*self };
@@ -138,7 +136,8 @@ impl Conv {
         let filters = self.group_outputs();
         let mut y = unfilled(self.sweep.batch * self.sweep.output_pixels() * self.out_channels);
         for (piece, inputs, outputs) in self.pieces::<T>() {
-            let (patches, y) = (piece.patches(&x[inputs]), &mut y[outputs]);
+            let patches = piece.patches(&x[inputs]);
+            let y = &mut y[outputs];
             for (group, weight) in weight.chunks(filters * self.filter_len()).enumerate() {
                 gemm(
                     patches.of_group(group),
@@ -160,19 +159,19 @@ impl Conv {
                 accumulate,
             );
         }
-        let (filters, filter_len) = (self.group_outputs(), self.filter_len());
+        let filters = self.group_outputs();
+        let filter_len = self.filter_len();
         // Either the patches are gathered one value at a time, or the result is transposed.
         let has_few_pixels =
             (1..=2 * filters).contains(&(self.sweep.batch * self.sweep.output_pixels()));
         let mut transposed = vec![T::zero(); if has_few_pixels { 0 } else { dw.len() }];
         for (piece, inputs, outputs) in self.pieces::<T>() {
             let start = Start::accumulating(accumulate || inputs.start > 0);
-            let (patches, dy) = (piece.patches(&x[inputs]), &dy[outputs]);
+            let patches = piece.patches(&x[inputs]);
+            let dy = &dy[outputs];
             for group in 0..self.groups {
-                let (dy, first) = (
-                    self.output_of_group(dy, patches.corners.axis().len(), group),
-                    group * filters * filter_len,
-                );
+                let dy = self.output_of_group(dy, patches.corners.axis().len(), group);
+                let first = group * filters * filter_len;
                 match patches.of_group(group) {
                     patches if has_few_pixels => {
                         gemm(dy.t(), patches, (&mut dw[first..], filter_len), start)
@@ -194,8 +193,10 @@ impl Conv {
         if self.is_depthwise() {
             return depthwise::input_gradient(sweep, dy, weight);
         }
-        let (channels, filter_len) = (self.group_inputs(), self.filter_len());
-        let (x_image, pixels) = (sweep.input_pixels() * self.in_channels, sweep.output_pixels());
+        let channels = self.group_inputs();
+        let filter_len = self.filter_len();
+        let x_image = sweep.input_pixels() * self.in_channels;
+        let pixels = sweep.output_pixels();
         // With channels last, each tap of a patch's gradient is one run to add to the image.
         let weight = transpose_each(weight, channels, sweep.taps());
         let table = sweep.tap_table();

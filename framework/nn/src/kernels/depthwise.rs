@@ -15,7 +15,8 @@ fn layout(sweep: &Sweep, channels: usize) -> (usize, usize, usize) {
 
 pub(super) fn forward<T: Real>(sweep: &Sweep, x: &[T], weight: &[T], bias: Option<&[T]>) -> Vec<T> {
     let channels = weight.len() / sweep.taps();
-    let (by_tap, table) = (transpose_each(weight, channels, sweep.taps()), sweep.tap_table());
+    let by_tap = transpose_each(weight, channels, sweep.taps());
+    let table = sweep.tap_table();
     let (x_image, y_image, images) = layout(sweep, channels);
     let mut y = unfilled(sweep.batch * y_image);
     parallel::for_each_part(
@@ -41,7 +42,8 @@ pub(super) fn forward<T: Real>(sweep: &Sweep, x: &[T], weight: &[T], bias: Optio
 
 pub(super) fn input_gradient<T: Real>(sweep: &Sweep, dy: &[T], weight: &[T]) -> Vec<T> {
     let channels = weight.len() / sweep.taps();
-    let (by_tap, table) = (transpose_each(weight, channels, sweep.taps()), sweep.tap_table());
+    let by_tap = transpose_each(weight, channels, sweep.taps());
+    let table = sweep.tap_table();
     let (x_image, y_image, images) = layout(sweep, channels);
     let mut dx = unfilled(sweep.batch * x_image);
     parallel::for_each_part(
@@ -69,12 +71,14 @@ pub(super) fn weight_gradient<T: Real>(
     x: &[T],
     dy: &[T],
 ) -> Vec<T> {
-    let (table, len) = (sweep.tap_table(), sweep.taps() * channels);
+    let table = sweep.tap_table();
+    let len = sweep.taps() * channels;
     let (x_image, y_image, images) = layout(sweep, channels);
     let mut by_image = vec![T::zero(); sweep.batch * len];
     parallel::for_each_part(by_image.chunks_mut(images * len).enumerate(), |(task, sums)| {
         for (image, sums) in (task * images..).zip(sums.chunks_mut(len)) {
-            let (x, dy) = (&x[image * x_image..], &dy[image * y_image..][..y_image]);
+            let x = &x[image * x_image..];
+            let dy = &dy[image * y_image..][..y_image];
             simd!(T, |s| for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
                 for &(tap, source) in table.of(pixel) {
                     spans!(s, T, channels, |at| {

@@ -34,7 +34,8 @@ impl DropMask {
 
     /// Masks `values`, which start at index `first` of their tensor.
     pub fn apply_serial<T: Real>(&self, values: &mut [T], first: usize) {
-        let (scale, Self { key, threshold, .. }) = (T::from_f64(self.scale), *self);
+        let scale = T::from_f64(self.scale);
+        let Self { key, threshold, .. } = *self;
         simd!(T, |_s| for (offset, value) in values.iter_mut().enumerate() {
             let hash = index_hash(key, (first as u32).wrapping_add(offset as u32));
             *value *= if hash < threshold { T::zero() } else { scale };

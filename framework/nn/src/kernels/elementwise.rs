@@ -93,7 +93,8 @@ pub(crate) fn sum_of<T: Real>(a: &[T], b: &[T]) -> Vec<T> {
         add_to_rows(&mut sum, b);
         return sum;
     }
-    let (mut sum, chunk) = (unfilled(a.len()), parallel::items_per_task(a.len(), 1));
+    let mut sum = unfilled(a.len());
+    let chunk = parallel::items_per_task(a.len(), 1);
     parallel::for_each_part(
         sum.chunks_mut(chunk).zip(a.chunks(chunk).zip(b.chunks(chunk))),
         |(sum, (a, b))| {

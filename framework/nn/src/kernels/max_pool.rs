@@ -44,7 +44,8 @@ impl MaxPooling {
     /// The signs let a batch norm be applied after the pooling, to a fraction of the elements.
     pub fn forward<T: Real>(&self, x: &[T], signs: &[T]) -> (Vec<T>, Winners<T>) {
         let (x_image, y_image, images) = self.layout(signs.len());
-        let (mut y, mut numbers) = (unfilled(self.batch * y_image), unfilled(self.batch * y_image));
+        let mut y = unfilled(self.batch * y_image);
+        let mut numbers = unfilled(self.batch * y_image);
         let outputs = y.chunks_mut(images * y_image).zip(numbers.chunks_mut(images * y_image));
         parallel::for_each_part(x.chunks(images * x_image).zip(outputs), |(x, (y, numbers))| {
             let outputs = y.chunks_mut(y_image).zip(numbers.chunks_mut(y_image));
@@ -58,15 +59,19 @@ impl MaxPooling {
 
     #[inline(always)]
     fn pick<T: Real, S: Simd>(&self, s: S, x: &[T], signs: &[T], y: &mut [T], numbers: &mut [T]) {
-        let (channels, mut out) = (signs.len(), 0);
+        let channels = signs.len();
+        let mut out = 0;
         let line = self.input[1] * channels;
         for rows in &self.windows[0] {
             for cols in &self.windows[1] {
                 spans!(s, T, channels, |at| {
-                    let (sign, zero) = (at.load(signs), Vector::zero(s));
+                    let sign = at.load(signs);
+                    let zero = Vector::zero(s);
                     let mut picked = at.shift(rows.start * line + cols.start * channels).load(x);
-                    let (mut best, mut winner, mut number, mut size) =
-                        (picked * sign, zero, zero, zero);
+                    let mut best = picked * sign;
+                    let mut winner = zero;
+                    let mut number = zero;
+                    let mut size = zero;
                     for row in rows.clone() {
                         for col in cols.clone() {
                             let value = at.shift(row * line + col * channels).load(x);
@@ -97,7 +102,8 @@ impl<T: Real> Winners<T> {
         parallel::for_each_part(dx.chunks_mut(images * x_image).enumerate(), |(task, dx)| {
             for (image, dx) in (task * images..).zip(dx.chunks_mut(x_image)) {
                 fill(dx, image * x_image);
-                let (dy, numbers) = (&dy[image * y_image..], &self.numbers[image * y_image..]);
+                let dy = &dy[image * y_image..];
+                let numbers = &self.numbers[image * y_image..];
                 simd!(T, |s| self.scatter(s, dy, numbers, &mut *dx));
             }
         });
@@ -106,12 +112,14 @@ impl<T: Real> Winners<T> {
 
     #[inline(always)]
     fn scatter<S: Simd>(&self, s: S, dy: &[T], numbers: &[T], dx: &mut [T]) {
-        let (channels, mut out) = (self.channels, 0);
+        let channels = self.channels;
+        let mut out = 0;
         let line = self.pooling.input[1] * channels;
         for rows in &self.pooling.windows[0] {
             for cols in &self.pooling.windows[1] {
                 spans!(s, T, channels, |at| {
-                    let (gradient, zero) = (at.shift(out).load(dy), Vector::zero(s));
+                    let gradient = at.shift(out).load(dy);
+                    let zero = Vector::zero(s);
                     let mut countdown = at.shift(out).load(numbers);
                     for row in rows.clone() {
                         for col in cols.clone() {

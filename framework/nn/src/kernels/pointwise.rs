@@ -51,7 +51,8 @@ impl Function {
     }
 
     pub fn forward<T: Real>(self, x: &[T]) -> Vec<T> {
-        let (mut y, chunk) = (unfilled(x.len()), self.task_len(x.len()));
+        let mut y = unfilled(x.len());
+        let chunk = self.task_len(x.len());
         parallel::for_each_part(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
             simd!(T, |s| specialised!(self, |f| {
                 spans!(s, T, x.len(), |at| at.store(y, f.value_and_slope(at.stream(x)).0));
@@ -81,8 +82,10 @@ impl Function {
 
     #[inline(always)]
     fn value_and_slope<T: Real, S: Simd>(self, x: Vector<T, S>) -> (Vector<T, S>, Vector<T, S>) {
-        let (zero, one) = (x.of(0.), x.of(1.));
-        let (positive_part, not_positive) = (x.where_positive(x), x.le(zero));
+        let zero = x.of(0.);
+        let one = x.of(1.);
+        let positive_part = x.where_positive(x);
+        let not_positive = x.le(zero);
         match self {
             Self::Relu => (positive_part, one.where_positive(x)),
             Self::Relu2 => (positive_part * positive_part, positive_part * 2.),
@@ -102,7 +105,8 @@ impl Function {
                 (x * cdf, x.mul_add(pdf, cdf))
             }
             Self::GeluTanh => {
-                let (linear, cubic) = (GELU_TANH.0, GELU_TANH.0 * GELU_TANH.1);
+                let linear = GELU_TANH.0;
+                let cubic = GELU_TANH.0 * GELU_TANH.1;
                 let (gate, rest) = (x * (x * x).mul_add(x.of(cubic), x.of(linear))).sigmoids();
                 let growth = (x * x).mul_add(x.of(3. * cubic), x.of(linear));
                 (x * gate, (x * gate * rest).mul_add(growth, gate))

@@ -24,13 +24,16 @@ impl AxisMap {
 }
 
 pub(crate) fn resample<T: Real>(x: &[T], [down, across]: &[AxisMap; 2], channels: usize) -> Vec<T> {
-    let (x_line, y_line) = (across.input_len * channels, across.sources.len() * channels);
-    let (x_image, height) = (down.input_len * x_line, down.sources.len());
+    let x_line = across.input_len * channels;
+    let y_line = across.sources.len() * channels;
+    let x_image = down.input_len * x_line;
+    let height = down.sources.len();
     let mut y = unfilled(x.len() / x_image * height * y_line);
     let lines = parallel::items_per_task(y.len() / y_line, y_line.max(x_image / height));
     parallel::for_each_part(y.chunks_mut(lines * y_line).enumerate(), |(task, y)| {
         simd!(T, |s| for (line, y) in (task * lines..).zip(y.chunks_exact_mut(y_line)) {
-            let (x, rows) = (&x[line / height * x_image..], &down.sources[line % height]);
+            let x = &x[line / height * x_image..];
+            let rows = &down.sources[line % height];
             for (y, cols) in y.chunks_exact_mut(channels).zip(&across.sources) {
                 spans!(s, T, channels, |at| {
                     let mut sum = Vector::zero(s);

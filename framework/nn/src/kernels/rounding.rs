@@ -26,7 +26,8 @@ impl Rounding {
                     let mut large = 0u32;
                     for (offset, slot) in values.iter_mut().enumerate() {
                         let index = (first as u32).wrapping_add(offset as u32);
-                        let ($value, $bits) = (*slot, index_hash(key, index));
+                        let $value = *slot;
+                        let $bits = index_hash(key, index);
                         *slot = $rounded;
                         large = large.wrapping_add(u32::from(slot.abs() > LARGE));
                     }

@@ -45,7 +45,8 @@ impl RowNorm {
         gain: &[T],
         shift: Option<&[T]>,
     ) -> (Vec<T>, Vec<RowStatistics<T>>) {
-        let (cols, rows) = (self.cols, self.rows_per_task(x.len()));
+        let cols = self.cols;
+        let rows = self.rows_per_task(x.len());
         let mut y = unfilled(x.len());
         let mut statistics =
             vec![RowStatistics { mean: T::zero(), inverse_std: T::zero() }; x.len() / cols];
@@ -55,8 +56,8 @@ impl RowNorm {
                 x.chunks_exact(cols).zip(y.chunks_exact_mut(cols)).zip(&mut *statistics)
             {
                 *row = self.measure(s, x);
-                let (mean, inverse_std) =
-                    (Vector::splat(s, row.mean), Vector::splat(s, row.inverse_std));
+                let mean = Vector::splat(s, row.mean);
+                let inverse_std = Vector::splat(s, row.inverse_std);
                 spans!(s, T, cols, |at| {
                     let scaled = (at.load(x) - mean) * inverse_std * at.load(gain);
                     at.store(
@@ -79,12 +80,13 @@ impl RowNorm {
     ) -> Vec<T> {
         // Parameter gradients are summed in runs, so that their error does not grow with the rows.
         const RUN_ROWS: usize = 256;
-        let (cols, rows) = (self.cols, self.rows_per_task(x.len()));
+        let cols = self.cols;
+        let rows = self.rows_per_task(x.len());
         let runs = parallel::map_parts(dy.chunks_mut(rows * cols).enumerate(), |(task, dy)| {
             let mut runs = vec![T::zero(); (dy.len() / cols).div_ceil(RUN_ROWS) * 2 * cols];
             simd!(T, |s| for (i, dy) in dy.chunks_exact_mut(cols).enumerate() {
-                let (row, sums) =
-                    (task * rows + i, &mut runs[i / RUN_ROWS * 2 * cols..][..2 * cols]);
+                let row = task * rows + i;
+                let sums = &mut runs[i / RUN_ROWS * 2 * cols..][..2 * cols];
                 self.backward_row(s, (&x[row * cols..][..cols], statistics[row]), gain, dy, sums);
             });
             runs
@@ -101,10 +103,13 @@ impl RowNorm {
         dy: &mut [T],
         sums: &mut [T],
     ) {
-        let (mean, inverse_std) = (Vector::splat(s, row.mean), Vector::splat(s, row.inverse_std));
-        let (mut total, mut moment) = (Vector::zero(s), Vector::zero(s));
+        let mean = Vector::splat(s, row.mean);
+        let inverse_std = Vector::splat(s, row.inverse_std);
+        let mut total = Vector::zero(s);
+        let mut moment = Vector::zero(s);
         spans!(s, T, x.len(), |at| {
-            let (normalised, dy) = ((at.load(x) - mean) * inverse_std, at.load(dy));
+            let normalised = (at.load(x) - mean) * inverse_std;
+            let dy = at.load(dy);
             at.add_to(sums, dy * normalised);
             at.shift(x.len()).add_to(sums, dy);
             total = dy.mul_add(at.load(gain), total);

@@ -62,7 +62,8 @@ pub(crate) fn vectorize<S: Simd, R>(s: S, kernel: impl FnOnce() -> R) -> R {
 /// Runs the body for each [`Span`] of `0..$len`: whole vectors, then a partial one.
 macro_rules! spans {
     ($s:expr, $real:ty, $len:expr, |$at:ident| $body:expr) => {{
-        let (len, lanes) = ($len, $crate::kernels::simd::lanes::<$real, _>($s));
+        let len = $len;
+        let lanes = $crate::kernels::simd::lanes::<$real, _>($s);
         let mut start = 0;
         while start + lanes <= len {
             let $at = $crate::kernels::simd::Span::<$real, _>::new($s, start, lanes);

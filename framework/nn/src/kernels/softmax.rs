@@ -48,7 +48,8 @@ pub(crate) fn softmax_backward<T: Real, S: Simd>(
 ) {
     let mut dot = Vector::zero(s);
     spans!(s, T, dy.len(), |at| dot = at.load(dy).mul_add(at.load(probabilities), dot));
-    let (dot, scale) = (Vector::splat(s, dot.sum()), Vector::splat(s, scale));
+    let dot = Vector::splat(s, dot.sum());
+    let scale = Vector::splat(s, scale);
     spans!(s, T, dy.len(), |at| at.store(dy, (at.load(dy) - dot) * at.load(probabilities) * scale));
 }
 
@@ -56,7 +57,8 @@ pub(crate) fn softmax_backward<T: Real, S: Simd>(
 #[inline(always)]
 pub(crate) fn log_softmax<T: Real, S: Simd>(s: S, row: &mut [T]) {
     let (max, rest) = log_sum_exp(s, row);
-    let (max, rest) = (Vector::splat(s, max), Vector::splat(s, rest));
+    let max = Vector::splat(s, max);
+    let rest = Vector::splat(s, rest);
     spans!(s, T, row.len(), |at| at.store(row, at.load(row) - max - rest));
 }
 

@@ -37,7 +37,8 @@ pub(crate) fn transpose<T: Real>(
     assert!((cols - 1) * to_stride + rows <= to.len());
     #[cfg(target_arch = "x86_64")]
     if size_of::<T>() == 4 && rows.min(cols) >= TILE && avx::is_enabled() {
-        let (from, to) = (from.as_ptr().cast(), to.as_mut_ptr().cast());
+        let from = from.as_ptr().cast();
+        let to = to.as_mut_ptr().cast();
         // SAFETY: AVX is there, `T` is f32, and both matrices were just found to be in bounds.
         return unsafe { avx::transpose((from, from_stride), (to, to_stride), rows, cols) };
     }
@@ -83,7 +84,10 @@ mod avx {
                     unsafe {
                         let at = |r: usize| from.add((row + r) * from_stride + col);
                         let pair = |r: usize| _mm256_loadu2_m128(at(r + 4), at(r));
-                        let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
+                        let a = pair(0);
+                        let b = pair(1);
+                        let c = pair(2);
+                        let d = pair(3);
                         let low = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
                         let high = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
                         let out = |c: usize| to.add((col + c) * to_stride + row);

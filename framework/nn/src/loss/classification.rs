@@ -105,7 +105,8 @@ impl CrossEntropy {
         labels: &Tensor,
         from_logits: bool,
     ) -> Result<Targets> {
-        let (dims, smoothing) = (input.dims(), self.label_smoothing);
+        let dims = input.dims();
+        let smoothing = self.label_smoothing;
         let classes = match *dims {
             [samples, classes] if classes > 0 && labels.dims() == [samples] => classes,
             _ => bail!(
@@ -176,8 +177,9 @@ impl Targets {
 
 impl Op for Targets {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (x, (samples, classes), targets) =
-            (Data::<T>::of(inputs[0])?, inputs[0].dims2()?, Arc::new(self.clone()));
+        let x = Data::<T>::of(inputs[0])?;
+        let (samples, classes) = inputs[0].dims2()?;
+        let targets = Arc::new(self.clone());
         let rows = parallel::items_per_task(samples, 4 * classes);
         let runs = parallel::map_parts(
             x.read().chunks(rows * classes).zip(self.labels.chunks(rows)),
@@ -198,7 +200,8 @@ impl Op for Targets {
         let recording = Recording::of(inputs)
             .second_order(move |dy, again| again.through(&kept, dy, |x| op.composed(x)));
         recording.finish(y, shape, move |dy, back| {
-            let (x, mut dx) = (&*x.read(), unfilled(samples * classes));
+            let x = &*x.read();
+            let mut dx = unfilled(samples * classes);
             let total_spread: f64 = targets.spread.iter().flatten().sum();
             for_row_runs(&mut dx, (classes, 4), |first, run| {
                 for (sample, dx) in (first..).zip(run.chunks_exact_mut(classes)) {
@@ -209,7 +212,8 @@ impl Op for Targets {
                     let dy = targets
                         .divisor
                         .map_or_else(|| dy[sample].to_f64(), |by| dy[0].to_f64() / by);
-                    let (row, (max, rest)) = (&x[sample * classes..], normalisers[sample]);
+                    let row = &x[sample * classes..];
+                    let (max, rest) = normalisers[sample];
                     if targets.from_logits {
                         simd!(T, |s| spans!(s, T, classes, |at| {
                             let log_probability =

@@ -202,7 +202,8 @@ impl Op for Attend {
                 ),
             )
         });
-        let (attend, Sizes { batch, heads, queries, value_depth, .. }) = (*self, self.sizes);
+        let attend = *self;
+        let Sizes { batch, heads, queries, value_depth, .. } = self.sizes;
         let is_training = inputs.iter().any(|input| needs_gradient(input));
         let (y, kept) = attend.with_kernel(&qkv, &bias, |kernel| {
             kernel.forward(kernel.weights_worth_keeping().filter(|_| is_training))
@@ -225,7 +226,10 @@ impl Op for Attend {
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let Sizes { batch, heads, kv_heads, queries, keys, depth, value_depth } = self.sizes;
-        let (q, k, v, device) = (inputs[0], inputs[1], inputs[2], inputs[0].device());
+        let q = inputs[0];
+        let k = inputs[1];
+        let v = inputs[2];
+        let device = inputs[0].device();
         // The queries of the heads that share keys are simply more queries.
         let rows = heads / kv_heads * queries;
         let scores = (matmul(&q.reshape((batch, kv_heads, rows, depth))?, &k.t()?)? * self.scale)?;

@@ -49,7 +49,8 @@ impl ModuleT for Dropout {
 
 impl Op for DropMask {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (mask, mut y) = (*self, elementwise::copy(&Data::<T>::of(inputs[0])?.read()));
+        let mask = *self;
+        let mut y = elementwise::copy(&Data::<T>::of(inputs[0])?.read());
         mask.apply(&mut y);
         let recording = Recording::of(inputs)
             .second_order(move |dy, again| again.give(0, |_| op::run("dropout", &mask, [dy])));
@@ -61,7 +62,8 @@ impl Op for DropMask {
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         // Made on the host, so that every device drops the same elements.
-        let (x, mut factors) = (inputs[0], vec![1f64; inputs[0].elem_count()]);
+        let x = inputs[0];
+        let mut factors = vec![1f64; inputs[0].elem_count()];
         self.apply(&mut factors);
         x * Tensor::from_vec(factors, x.shape(), &Device::Cpu)?
             .to_dtype(x.dtype())?

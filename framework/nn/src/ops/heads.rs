@@ -75,7 +75,8 @@ impl Heads {
         let Self { heads, tokens, depth, parts, part, .. } = self;
         let width = heads * depth;
         for_row_runs(merged, (parts * width, 1), |first, run| {
-            let (mut sample, mut token) = (first / tokens.max(1), first % tokens.max(1));
+            let mut sample = first / tokens.max(1);
+            let mut token = first % tokens.max(1);
             simd!(T, |s| for row in run.chunks_exact_mut(parts * width) {
                 if !accumulate && parts > 1 {
                     row.fill(T::zero());

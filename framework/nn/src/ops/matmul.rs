@@ -45,10 +45,8 @@ impl Op for Product {
         // The usual `x · wᵀ` needs no copy.
         let flipped = inputs[1].detach().t()?;
         let is_flipped = flipped.is_contiguous();
-        let (a, b) = (
-            Data::<T>::of(inputs[0])?,
-            Data::<T>::of(if is_flipped { &flipped } else { inputs[1] })?,
-        );
+        let a = Data::<T>::of(inputs[0])?;
+        let b = Data::<T>::of(if is_flipped { &flipped } else { inputs[1] })?;
         fn right<T: Real>(b: &[T], [batch, _, k, n]: [usize; 4], is_flipped: bool) -> Stack<'_, T> {
             if is_flipped { Stack::dense(b, batch, n, k).t() } else { Stack::dense(b, batch, k, n) }
         }

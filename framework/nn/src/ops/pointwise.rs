@@ -96,7 +96,9 @@ impl Function {
 
 impl Op for Function {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (function, x, shape) = (*self, Data::<T>::of(inputs[0])?, inputs[0].shape());
+        let function = *self;
+        let x = Data::<T>::of(inputs[0])?;
+        let shape = inputs[0].shape();
         let y = function.forward(&x.read());
         // The result of a ReLU tells its slope as well as its input does, which can then be freed.
         if function == Self::Relu {
@@ -118,7 +120,8 @@ impl Op for Function {
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let x = inputs[0];
-        let (zeros, not_positive) = (x.zeros_like()?, x.le(0.)?);
+        let zeros = x.zeros_like()?;
+        let not_positive = x.le(0.)?;
         let of = |function: Self, x: &Tensor| function.composed(&[x]);
         match *self {
             Self::Relu => not_positive.where_cond(&zeros, x),

@@ -45,7 +45,8 @@ impl Softmax {
 
 impl Op for Softmax {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let (log, cols) = (self.log, inputs[0].dim(D::Minus1)?);
+        let log = self.log;
+        let cols = inputs[0].dim(D::Minus1)?;
         let mut y = copy(&Data::<T>::of(inputs[0])?.read());
         for_row_runs(&mut y, (cols, 4), |_, run| {
             simd!(T, |s| for row in run.chunks_exact_mut(cols) {

@@ -52,9 +52,11 @@ impl AdaptiveMaxPool2d {
     }
 
     pub(crate) fn apply(&self, x: Image) -> Result<Image> {
-        let (name, dims) = ("adaptive_max_pool2d", x.dims());
+        let name = "adaptive_max_pool2d";
+        let dims = x.dims();
         let axes = resizing(name, &dims, self.0)?;
-        let (input, windows) = (axes.map(|axis| axis.0), axes.map(adaptive_windows));
+        let input = axes.map(|axis| axis.0);
+        let windows = axes.map(adaptive_windows);
         x.run(name, &MaxPooling { batch: dims[0], input, windows }, [])
     }
 }

@@ -65,13 +65,16 @@ impl Upsample2d {
 
 impl Interpolation {
     fn sources(self, position: usize, input_len: usize, output_len: usize) -> Vec<(usize, f64)> {
-        let (at, from, to) = (position as f64, input_len as f64, output_len as f64);
+        let at = position as f64;
+        let from = input_len as f64;
+        let to = output_len as f64;
         let centre = match self {
             Self::Nearest => return vec![(position * input_len / output_len, 1.)],
             Self::Bilinear { align_corners: true } => at * (from - 1.) / (to - 1.).max(1.),
             Self::Bilinear { align_corners: false } => ((at + 0.5) * from / to - 0.5).max(0.),
         };
-        let (before, fraction) = (centre as usize, centre.fract());
+        let before = centre as usize;
+        let fraction = centre.fract();
         vec![(before, 1. - fraction), ((before + 1).min(input_len - 1), fraction)]
     }
 }

@@ -8,7 +8,8 @@ use crate::*;
 
 #[test]
 fn errors_name_the_layer_and_both_shapes() {
-    let (x, v) = (ones(&[2, 3, 4, 4]), |len| ones(&[len]));
+    let x = ones(&[2, 3, 4, 4]);
+    let v = |len| ones(&[len]);
     let labels = |labels: &[i64]| Tensor::new(labels, &Device::Cpu).unwrap();
     on_both_paths(|| {
         let failures = [
@@ -76,9 +77,14 @@ fn errors_name_the_layer_and_both_shapes() {
 }
 
 fn every_layer(x: &Tensor, w: &Tensor, [a, b, c]: [usize; 3]) -> Vec<Result<Tensor>> {
-    let (padding, stride, dilation, groups, output_padding) = (a, b, c, b, a % 2);
+    let padding = a;
+    let stride = b;
+    let dilation = c;
+    let groups = b;
+    let output_padding = a % 2;
     let channels = x.dims().get(1).copied().unwrap_or(1);
-    let (per_channel, ids) = (ones(&[channels]), w.to_dtype(DType::U32).unwrap());
+    let per_channel = ones(&[channels]);
+    let ids = w.to_dtype(DType::U32).unwrap();
     vec![
         Linear::new(w.clone(), None).forward(x),
         Conv1d::new(

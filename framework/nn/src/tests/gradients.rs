@@ -23,7 +23,8 @@ struct Operand {
 
 impl Operand {
     fn new(dims: &[usize], rng: &mut Rng) -> Self {
-        let (view, mut stored) = (rng.random_range(0..4), dims.to_vec());
+        let view = rng.random_range(0..4);
+        let mut stored = dims.to_vec();
         match view {
             1 => stored.reverse(),
             2 => stored[0] += 1,
@@ -127,7 +128,8 @@ fn check(seed: u64, shapes: &[&[usize]], layer: impl Fn(&[Tensor]) -> Result<Ten
 }
 
 fn batch_norm_of(x: &[Tensor], remove_mean: bool) -> Result<BatchNorm> {
-    let (channels, dtype) = (x[1].elem_count(), x[1].dtype());
+    let channels = x[1].elem_count();
+    let dtype = x[1].dtype();
     let tensors = [("weight", x[1].clone()), ("bias", x[2].clone())];
     let statistics = [("running_mean", 0.3), ("running_var", 1.7)].map(|(name, value)| {
         (name, Tensor::full(value, channels, &Device::Cpu).unwrap().contiguous().unwrap())
@@ -178,19 +180,23 @@ proptest! {
         (rows, cols, extra_height, extra_width) in (1..4usize, 1..4usize, 0..5usize, 0..5usize),
         (padding, stride, dilation) in (0..3usize, 1..4usize, 1..3usize),
     ) {
-        let (height, width) = ((rows - 1) * dilation + 1 + extra_height, (cols - 1) * dilation + 1 + extra_width);
+        let height = (rows - 1) * dilation + 1 + extra_height;
+        let width = (cols - 1) * dilation + 1 + extra_width;
         let conv2d = |groups| move |x: &[Tensor]| {
             let config = Conv2dConfig { padding, stride, dilation, groups, ..Default::default() };
             Conv2d::new(x[1].clone(), x.get(2).cloned(), config).forward(&x[0])
         };
-        let (all_in, all_out) = (groups * inputs, groups * outputs);
+        let all_in = groups * inputs;
+        let all_out = groups * outputs;
         check(seed, &[&[batch, all_in, height, width], &[all_out, inputs, rows, cols], &[all_out]], conv2d(groups));
         check(seed, &[&[batch, all_out, height, width], &[all_out, 1, rows, cols]], conv2d(all_out));
         check(seed, &[&[batch, all_in, width], &[all_out, inputs, cols], &[all_out]], |x| {
             let config = Conv1dConfig { padding, stride, dilation, groups, ..Default::default() };
             Conv1d::new(x[1].clone(), Some(x[2].clone()), config).forward(&x[0])
         });
-        let (output_padding, height, width) = (seed as usize % stride.max(dilation), height + 2 * padding, width + 2 * padding);
+        let output_padding = seed as usize % stride.max(dilation);
+        let height = height + 2 * padding;
+        let width = width + 2 * padding;
         check(seed, &[&[batch, all_in, width], &[all_in, outputs, cols], &[all_out]], |x| {
             let config = ConvTranspose1dConfig { padding, output_padding, stride, dilation, groups };
             ConvTranspose1d::new(x[1].clone(), Some(x[2].clone()), config).forward(&x[0])
@@ -209,7 +215,8 @@ proptest! {
         target in (1..12usize, 1..12usize),
         flag: bool,
     ) {
-        let (shape, padding) = (&[&<[usize; 4]>::from(dims)[..]], if flag { (size.0 / 2, size.1 / 2) } else { (0, 0) });
+        let shape = &[&<[usize; 4]>::from(dims)[..]];
+        let padding = if flag { (size.0 / 2, size.1 / 2) } else { (0, 0) };
         check(seed, shape, |x| MaxPool2d::new(size).stride(stride).padding(padding).forward(&x[0]));
         check(seed, shape, |x| AvgPool2d::new(size).stride(stride).padding(padding).count_include_pad(seed % 2 == 0).forward(&x[0]));
         check(seed, shape, |x| AdaptiveMaxPool2d::new(target).forward(&x[0]));

@@ -35,8 +35,8 @@ fn check_product(
         if flip { Matrix::dense(data, cols, rows).t() } else { Matrix::dense(data, rows, cols) }
     };
     for isa in Isa::available() {
-        let (mut out, start) =
-            (before.clone(), [Start::Zero, Start::Bias(&bias), Start::Output][start]);
+        let mut out = before.clone();
+        let start = [Start::Zero, Start::Bias(&bias), Start::Output][start];
         context::with_isa(isa, || {
             parallel::with_threads(threads, || {
                 gemm(view(&a, m, k, flip_a), view(&b, k, n, flip_b), (&mut out, n + 3), start)

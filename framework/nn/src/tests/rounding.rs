@@ -62,7 +62,8 @@ fn stochastic_rounding_picks_a_neighbour_without_bias() {
             assert!(values.iter().all(|&value| value == below || value == below + spacing));
             values.into_iter().map(|value| value != below).collect::<Vec<_>>()
         };
-        let (first, second) = (round(0), round(1));
+        let first = round(0);
+        let second = round(1);
         let share = |is_counted: &dyn Fn(usize) -> bool| {
             (0..40_000).filter(|&at| is_counted(at)).count() as f64 / 40_000.
         };
@@ -94,7 +95,8 @@ fn a_scratch_limit_changes_only_the_order_of_sums() -> Result<()> {
         let mut rng = Rng::new(0);
         move |dims: &[usize]| candle_core::Var::from_tensor(&rng.randn(dims, &Device::Cpu)?)
     };
-    let (x, weight) = (draw(&[5, 6, 9, 9])?, draw(&[70, 3, 3, 3])?);
+    let x = draw(&[5, 6, 9, 9])?;
+    let weight = draw(&[70, 3, 3, 3])?;
     let conv = crate::Conv2d::new(
         weight.as_tensor().clone(),
         None,

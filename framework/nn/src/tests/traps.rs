@@ -39,7 +39,8 @@ fn transposed_batches_are_read_correctly() {
 #[test]
 fn conv1d_has_right_gradients_over_a_batch_and_takes_a_transposed_kernel() {
     on_both_paths(|| {
-        let (x, filters) = (var(&[1., 2.], &[2, 1, 1]), var(&[1., 2.], &[2, 1, 1]));
+        let x = var(&[1., 2.], &[2, 1, 1]);
+        let filters = var(&[1., 2.], &[2, 1, 1]);
         let first_channel = || {
             Conv1d::new(filters.as_tensor().clone(), None, Default::default())
                 .forward(&x)?
@@ -60,7 +61,8 @@ fn conv1d_has_right_gradients_over_a_batch_and_takes_a_transposed_kernel() {
 #[test]
 fn pooling_gives_each_window_its_whole_gradient_once() {
     on_both_paths(|| {
-        let (rising, tied) = (var(&[1., 2., 3., 4.], &[1, 1, 2, 2]), var(&[1.; 4], &[1, 1, 2, 2]));
+        let rising = var(&[1., 2., 3., 4.], &[1, 1, 2, 2]);
+        let tied = var(&[1.; 4], &[1, 1, 2, 2]);
         assert_eq!(gradient(ops::max_pool2d(&rising, 2), &rising), [0., 0., 0., 1.]);
         assert_eq!(gradient(ops::max_pool2d(&tied, 2), &tied), [1., 0., 0., 0.]);
         let odd = var(&[0., 1., 5., 0., 0., 0., 0., 0., 0., 0.], &[1, 1, 2, 5]);
@@ -89,11 +91,10 @@ fn an_upsampled_input_keeps_its_other_gradient() {
 #[test]
 fn norms_survive_a_large_mean() {
     on_both_paths(|| {
-        let (x, expected) = (
-            var(&[10_000., 10_001., 10_002., 10_003.], &[1, 4]),
-            [-1.341_635, -0.447_212, 0.447_212, 1.341_635],
-        );
-        let (one, zeros) = (ones(&[1]), |len| Tensor::zeros(len, DType::F32, CPU).unwrap());
+        let x = var(&[10_000., 10_001., 10_002., 10_003.], &[1, 4]);
+        let expected = [-1.341_635, -0.447_212, 0.447_212, 1.341_635];
+        let one = ones(&[1]);
+        let zeros = |len| Tensor::zeros(len, DType::F32, CPU).unwrap();
         assert_close(
             "layer",
             &value(ops::layer_norm(&x, &ones(&[4]), &zeros(4), 1e-5)),
@@ -117,7 +118,8 @@ fn norms_survive_a_large_mean() {
 #[test]
 fn kinks_and_ties_follow_pytorch() {
     on_both_paths(|| {
-        let (zero, tied) = (var(&[0.], &[1]), var(&[2., 2., 1.], &[3]));
+        let zero = var(&[0.], &[1]);
+        let tied = var(&[2., 2., 1.], &[3]);
         for function in [ops::relu, ops::abs, ops::norm] {
             assert_eq!(gradient(function(&zero), &zero), [0.]);
         }
@@ -185,7 +187,9 @@ fn half_precision_accumulates_in_f32() {
     on_both_paths(|| {
         for dtype in [DType::F16, DType::BF16] {
             let half = |dims: &[usize]| Var::ones(dims, dtype, CPU).unwrap();
-            let (column, bias, logits) = (half(&[4096, 1]), half(&[1]), half(&[1, 4096]));
+            let column = half(&[4096, 1]);
+            let bias = half(&[1]);
+            let logits = half(&[1, 4096]);
             assert_eq!(
                 [value(ops::sum_all(&column)), value(ops::mean(&column, 0))],
                 [[4096.], [1.]]
@@ -281,7 +285,8 @@ fn initialisers_are_pytorchs_and_parameters_keep_their_order() -> Result<()> {
 
 #[test]
 fn data_gets_no_gradient() -> Result<()> {
-    let (x, weight) = (ones(&[2, 2]), var(&[1., 2.], &[1, 2]));
+    let x = ones(&[2, 2]);
+    let weight = var(&[1., 2.], &[1, 2]);
     let gradients = Linear::new(weight.as_tensor().clone(), None).forward(&x)?.backward()?;
     assert!(gradients.get(&x).is_none());
     assert!(!gradients.get(&weight).unwrap().is_variable());

@@ -96,7 +96,9 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
     scratch: usize,
     shares: Option<&mut dyn Iterator<Item = Range<usize>>>,
 ) {
-    let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
+    let m = a.rows().len();
+    let k = a.cols().len();
+    let n = b.cols().len();
     let width = panel_width::<T, S>(s);
     let depth_blocks =
         k.div_ceil((scratch / 2 / size_of::<T>() / width.max(PACKED_A_ROWS)).clamp(1, MAX_DEPTH));
@@ -124,7 +126,9 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
 
     let mut all = std::iter::once(0..m);
     for (turn, own) in shares.unwrap_or(&mut all).enumerate() {
-        let (a, out, m) = (a.row_range(own.clone()), out.at(own.start, 0), own.len());
+        let a = a.row_range(own.clone());
+        let out = out.at(own.start, 0);
+        let m = own.len();
         let blocks = ranges(n, column_blocks, width)
             .flat_map(|cols| ranges(k, depth_blocks, 1).map(move |depth| (cols.clone(), depth)));
         for (cols, depth) in blocks {
@@ -135,8 +139,10 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
             } else {
                 0
             };
-            let (a, b) = (a.col_range(depth.clone()), b.row_range(depth.clone()));
-            let (b, depth) = (b.col_range(cols.clone()), depth.len());
+            let a = a.col_range(depth.clone());
+            let b = b.row_range(depth.clone());
+            let b = b.col_range(cols.clone());
+            let depth = depth.len();
             let (first, panel_step, row_step) = match &mut packed_b {
                 Some(packed) => {
                     let packed = &mut packed.as_mut_slice()[kept_at..];
@@ -169,8 +175,8 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
                         *first = first.wrapping_add(a.rows().offset(row + i.min(len - 1)));
                     }
                 }
-                let (strip, out) =
-                    (Strip { rows, len, offsets: &offsets }, out.at(row, cols.start));
+                let strip = Strip { rows, len, offsets: &offsets };
+                let out = out.at(row, cols.start);
                 // SAFETY: a `Matrix` is in bounds, the packed copies were just filled, and these
                 // rows and columns are a part of the caller's output.
                 unsafe {
@@ -249,10 +255,12 @@ unsafe fn sweep<T: Real, S: Simd, const ROWS: usize, const STEP: usize>(
     let lanes = Vector::<T, S>::LANES;
     let width = panel_vectors::<S>() * lanes;
     compiled_for!(token, |s| {
-        let (mut col, mut first) = (0, panels.first);
+        let mut col = 0;
+        let mut first = panels.first;
         while col < panels.cols {
             let panel = Panels { first, cols: width.min(panels.cols - col), ..*panels };
-            let (out, start) = (out.at(0, col), start.skip_columns(col));
+            let out = out.at(0, col);
+            let start = start.skip_columns(col);
             // SAFETY: the tile has exactly the vectors that this panel's columns need.
             unsafe {
                 match panel.cols.div_ceil(lanes) {
@@ -287,7 +295,8 @@ unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize, const 
 ) {
     let lanes = Vector::<T, S>::LANES;
     let mut sums = [[Vector::<T, S>::zero(s); VECTORS]; ROWS];
-    let (mut rows, mut b_row) = (strip.rows, panel.first);
+    let mut rows = strip.rows;
+    let mut b_row = panel.first;
     // The output is seldom in a cache, and a long sum leaves time to fetch it.
     if strip.offsets.len() >= 32 {
         for i in 0..ROWS {
@@ -358,8 +367,8 @@ unsafe fn store<T: Real, S: Simd, const VECTORS: usize>(
                 // SAFETY: as the caller promised.
                 let $row = unsafe { std::slice::from_raw_parts_mut(out.at(i, 0).first, cols) };
                 for v in 0..VECTORS {
-                    let ($at, $sum) =
-                        (Span::new(s, v * lanes, lanes.min(cols - v * lanes)), sums[i][v]);
+                    let $at = Span::new(s, v * lanes, lanes.min(cols - v * lanes));
+                    let $sum = sums[i][v];
                     $at.store($row, $value);
                 }
             }

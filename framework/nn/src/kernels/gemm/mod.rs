@@ -72,7 +72,9 @@ pub(crate) fn gemm<T: Real>(
     (out, stride): (&mut [T], usize),
     start: Start<T>,
 ) {
-    let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
+    let m = a.rows().len();
+    let k = a.cols().len();
+    let n = b.cols().len();
     assert_eq!(k, b.rows().len());
     if m == 0 || n == 0 {
         return;
@@ -80,7 +82,8 @@ pub(crate) fn gemm<T: Real>(
     assert!(n <= stride && (m - 1) * stride + n <= out.len());
     assert!(!matches!(start, Start::Bias(bias) if bias.len() < n));
     let cost = (m * n).saturating_mul(k) / FMAS_PER_OPERATION;
-    let (tasks, backend) = (parallel::task_count(cost), BACKEND.get());
+    let tasks = parallel::task_count(cost);
+    let backend = BACKEND.get();
     let scratch = backend.scratch_limit.unwrap_or(usize::MAX);
     let partials =
         backend.precision.filter(|precision| precision.half_partials && size_of::<T>() == 4);
@@ -113,7 +116,9 @@ fn is_quicker_transposed<T: Real>(
     start: Start<T>,
     scratch: usize,
 ) -> bool {
-    let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
+    let m = a.rows().len();
+    let k = a.cols().len();
+    let n = b.cols().len();
     b.rows().stride() == Some(1)
         && b.cols().stride().is_some_and(|stride| stride > 1)
         && a.cols().stride() == Some(1)
@@ -133,14 +138,16 @@ fn multiply_transposed<T: Real>(
     (out, stride): (&mut [T], usize),
     start: Start<T>,
 ) {
-    let (m, n) = (a.rows().len(), b.cols().len());
+    let m = a.rows().len();
+    let n = b.cols().len();
     for cols in ranges(n, n.div_ceil(TRANSPOSED_COLS), MAX_LANES) {
         let transposed = product(b.col_range(cols.clone()).t(), a.t(), Start::Zero);
         let run = m.div_ceil(parallel::task_count(transposed.len())).next_multiple_of(MAX_LANES);
         parallel::for_each_part(
             out.chunks_mut(run * stride).zip((0..m).step_by(run)),
             |(out, first)| {
-                let (out, rows) = (&mut out[cols.start..], first..m.min(first + run));
+                let out = &mut out[cols.start..];
+                let rows = first..m.min(first + run);
                 transpose((&transposed[rows.start..], m), (out, stride), cols.len(), rows.len());
                 if let Start::Bias(bias) = start {
                     for row in out.chunks_mut(stride).take(rows.len()) {
@@ -161,15 +168,17 @@ fn sum_in_half<T: Real>(
     rounding: Rounding,
 ) {
     const TERMS: usize = 16;
-    let (m, k, n) = (a.rows().len(), a.cols().len(), b.cols().len());
+    let m = a.rows().len();
+    let k = a.cols().len();
+    let n = b.cols().len();
     let rows = (8 * TILE_ROWS).min(m);
     parallel::for_each_part(
         out.chunks_mut(rows * stride).zip((0..m).step_by(rows)),
         |(out, first_row)| {
             let a = a.row_range(first_row..m.min(first_row + rows));
             for first in (0..k).step_by(TERMS) {
-                let (terms, start) =
-                    (first..k.min(first + TERMS), if first == 0 { start } else { Start::Output });
+                let terms = first..k.min(first + TERMS);
+                let start = if first == 0 { start } else { Start::Output };
                 precision::full(|| {
                     gemm(a.col_range(terms.clone()), b.row_range(terms), (out, stride), start)
                 });
@@ -197,7 +206,8 @@ fn split_output<T: Real>(
     start: Start<T>,
     (tasks, scratch): (usize, usize),
 ) {
-    let (m, n) = (a.rows().len(), b.cols().len());
+    let m = a.rows().len();
+    let n = b.cols().len();
     let compute = |a, b, out, start, shares: Option<&mut dyn Iterator<Item = _>>| {
         // SAFETY: `gemm` checked the output and the bias, and no two tasks get the same part of it.
         simd!(|s| unsafe { block::multiply(s, (a, b), out, start, scratch / tasks, shares) });
@@ -224,7 +234,8 @@ fn split_output<T: Real>(
             .map(move |cols| (rows.clone(), cols))
     });
     parallel::for_each_part(rectangles, |(rows, cols)| {
-        let (out, start) = (out.at(rows.start, cols.start), start.skip_columns(cols.start));
+        let out = out.at(rows.start, cols.start);
+        let start = start.skip_columns(cols.start);
         compute(a.row_range(rows), b.col_range(cols), out, start, None);
     });
 }
@@ -242,7 +253,8 @@ fn split_depth<T: Real>(
     let first = std::iter::once(Some(&mut *out)).chain(std::iter::repeat_with(|| None));
     let partials =
         parallel::map_parts(ranges(a.cols().len(), tasks, 1).zip(first), |(depth, out)| {
-            let (a, b) = (a.col_range(depth.clone()), b.row_range(depth));
+            let a = a.col_range(depth.clone());
+            let b = b.row_range(depth);
             match out {
                 Some(out) => {
                     gemm(a, b, (out, stride), start);

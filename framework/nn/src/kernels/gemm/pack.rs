@@ -11,7 +11,9 @@ const ROWS_AHEAD: usize = 8;
 /// Lays `b` out as panels of `width` columns, each `depth × width`, the last padded with zeros.
 #[inline(always)]
 pub(super) fn panels<T: Real, S: Simd>(s: S, b: Matrix<T>, width: usize, packed: &mut [T]) {
-    let (depth, n, data) = (b.rows().len(), b.cols().len(), b.data());
+    let depth = b.rows().len();
+    let n = b.cols().len();
+    let data = b.data();
     let whole = n / width;
     packed[whole * width * depth..n.next_multiple_of(width) * depth].fill(T::zero());
     match (b.rows().stride(), b.cols().stride()) {
@@ -34,7 +36,8 @@ pub(super) fn panels<T: Real, S: Simd>(s: S, b: Matrix<T>, width: usize, packed:
         }
         (Some(1), Some(stride)) => {
             for first in (0..n).step_by(width) {
-                let (from, to) = (&data[first * stride..], &mut packed[first * depth..]);
+                let from = &data[first * stride..];
+                let to = &mut packed[first * depth..];
                 transpose((from, stride), (to, width), width.min(n - first), depth);
             }
         }
@@ -53,7 +56,8 @@ pub(super) fn panels<T: Real, S: Simd>(s: S, b: Matrix<T>, width: usize, packed:
 /// Lays a column-major `a` out as strips of `TILE_ROWS` rows, each `depth × TILE_ROWS`.
 #[inline(always)]
 pub(super) fn strips<T: Real>(a: Matrix<T>, packed: &mut [T]) {
-    let (m, depth) = (a.rows().len(), a.cols().len());
+    let m = a.rows().len();
+    let depth = a.cols().len();
     let packed = &mut packed.as_chunks_mut::<TILE_ROWS>().0[..m.div_ceil(TILE_ROWS) * depth];
     for p in 0..depth {
         // They may straddle a further line.
