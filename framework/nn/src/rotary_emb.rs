@@ -78,21 +78,20 @@ impl Rotation {
                 let start = (sample * tokens + token) * half % cos.len();
                 let angles = cos[start..][..half].iter().zip(&sin[start..][..half]);
                 let turn = |a: &mut T, b: &mut T, (&cos, &sin): (&T, &T)| {
-                    (*a, *b) = (*a * cos - *b * sin * direction, *b * cos + *a * sin * direction);
+                    let turned_a = *a * cos - *b * sin * direction;
+                    let turned_b = *b * cos + *a * sin * direction;
+                    *a = turned_a;
+                    *b = turned_b;
                 };
                 if self.interleaved {
-                    row.as_chunks_mut()
-                        .0
-                        .iter_mut()
-                        .zip(angles)
-                        .for_each(|([a, b], angle)| turn(a, b, angle));
+                    for ([a, b], angle) in row.as_chunks_mut().0.iter_mut().zip(angles) {
+                        turn(a, b, angle);
+                    }
                 } else {
                     let (front, back) = row.split_at_mut(half);
-                    front
-                        .iter_mut()
-                        .zip(back)
-                        .zip(angles)
-                        .for_each(|((a, b), angle)| turn(a, b, angle));
+                    for ((a, b), angle) in front.iter_mut().zip(back).zip(angles) {
+                        turn(a, b, angle);
+                    }
                 }
             });
         });

@@ -137,7 +137,9 @@ impl<'a> Pass<'a> {
         };
         for (position, vertex) in graph.vertices.iter().enumerate().rev() {
             if engine.wants_any(&vertex.inputs) {
-                engine.slots_of(position).iter_mut().for_each(|slot| slot.is_wanted = true);
+                for slot in engine.slots_of(position) {
+                    slot.is_wanted = true;
+                }
             }
             // A strategy keeps a weight that our layers share on one device, but does not see every
             // use by Candle's ops. Such a gradient waits, so that one stage alone adds it to its sum.

@@ -102,10 +102,11 @@ impl Op for Sum {
                 let x = &x[outer * len * inner..][..len * inner];
                 match y {
                     [y] => *y = simd!(T, |s| sum_row(s, x)) / divisor,
-                    _ => y
-                        .iter_mut()
-                        .zip(columns::sums(x, inner))
-                        .for_each(|(y, sum)| *y = sum / divisor),
+                    _ => {
+                        for (y, sum) in y.iter_mut().zip(columns::sums(x, inner)) {
+                            *y = sum / divisor;
+                        }
+                    }
                 }
             }
         });
@@ -115,7 +116,9 @@ impl Op for Sum {
             again.give(0, |_| (dy / divisor.to_f64())?.unsqueeze(dim)?.broadcast_as(&shape))
         });
         recording.finish(y, dims, move |mut dy, back| {
-            dy.iter_mut().for_each(|dy| *dy /= divisor);
+            for dy in &mut dy {
+                *dy /= divisor;
+            }
             let mut dx = unfilled(dy.len() * len);
             for_row_runs(&mut dx, (len * inner, 1), |first, run| {
                 for (dx, dy) in
@@ -123,7 +126,11 @@ impl Op for Sum {
                 {
                     match *dy {
                         [dy] => dx.fill(dy),
-                        _ => dx.chunks_exact_mut(inner).for_each(|dx| dx.copy_from_slice(dy)),
+                        _ => {
+                            for dx in dx.chunks_exact_mut(inner) {
+                                dx.copy_from_slice(dy);
+                            }
+                        }
                     }
                 }
             });

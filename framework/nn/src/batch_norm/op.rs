@@ -32,7 +32,9 @@ impl Norm<'_> {
         }
         let [mut mean, mut variance] = statistics(x, layer.running_mean.elem_count());
         if !layer.config.remove_mean {
-            variance.iter_mut().zip(&mut mean).for_each(|(v, m)| *v += std::mem::take(m).powi(2));
+            for (v, m) in variance.iter_mut().zip(&mut mean) {
+                *v += std::mem::take(m).powi(2);
+            }
         }
         let as_tensor = |values: &[f64]| Tensor::new(values, &Device::Cpu);
         layer.track(&as_tensor(&mean)?, &as_tensor(&variance)?, self.count)?;

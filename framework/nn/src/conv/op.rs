@@ -109,8 +109,13 @@ impl Settings {
                 None => window.places(len).ok_or("the kernel is larger than the padded input")?,
                 Some(extra) => transposed_len(window, len, extra)?,
             };
-            (sweep.input[axis], sweep.output[axis]) =
-                if output_padding.is_some() { (result, len) } else { (len, result) };
+            if output_padding.is_some() {
+                sweep.input[axis] = result;
+                sweep.output[axis] = len;
+            } else {
+                sweep.input[axis] = len;
+                sweep.output[axis] = result;
+            }
             shape.push(result);
         }
         shape.push(gives);
@@ -159,7 +164,9 @@ impl Op for Convolution {
         let bias = bias.as_ref().map(Data::read);
         let y = if is_transposed {
             let mut y = conv.input_gradient(&x.read(), &weight.read());
-            bias.inspect(|bias| elementwise::add_to_rows(&mut y, bias));
+            if let Some(bias) = &bias {
+                elementwise::add_to_rows(&mut y, bias);
+            }
             y
         } else {
             conv.forward(&x.read(), &weight.read(), bias.as_deref())

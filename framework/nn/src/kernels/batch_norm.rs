@@ -110,10 +110,9 @@ pub(crate) fn statistics<T: Real>(x: &[T], channels: usize) -> [Vec<f64>; 2] {
     let mut pivot = vec![T::zero(); channels];
     for sample in 0..SAMPLES {
         let row = &x[(2 * sample + 1) * rows / (2 * SAMPLES) * channels..];
-        pivot
-            .iter_mut()
-            .zip(row)
-            .for_each(|(sum, &x)| *sum += x * T::from_f64(1. / SAMPLES as f64));
+        for (sum, &x) in pivot.iter_mut().zip(row) {
+            *sum += x * T::from_f64(1. / SAMPLES as f64);
+        }
     }
     let [mut mean, mut variance] = sum_terms(&Deviations { x, pivot: &pivot }, rows, channels);
     for ((mean, variance), pivot) in mean.iter_mut().zip(&mut variance).zip(pivot) {

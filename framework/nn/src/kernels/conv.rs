@@ -87,9 +87,9 @@ impl Conv {
                     padded.fill(T::zero());
                     let inside =
                         padded[down.padding * line + across.padding * pixel..].chunks_mut(line);
-                    inside
-                        .zip(x.chunks(x_line))
-                        .for_each(|(to, x)| to[..x_line].copy_from_slice(x));
+                    for (to, x) in inside.zip(x.chunks(x_line)) {
+                        to[..x_line].copy_from_slice(x);
+                    }
                 }
             });
             Cow::Owned(padded)

@@ -11,7 +11,9 @@ impl<T: Real, S: Simd> Vector<T, S> {
     #[inline(always)]
     fn lane_by_lane(mut self, f: fn(f64) -> f64) -> Self {
         let lanes: &mut [T] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut self.1));
-        lanes.iter_mut().for_each(|lane| *lane = T::from_f64(f(lane.to_f64())));
+        for lane in lanes {
+            *lane = T::from_f64(f(lane.to_f64()));
+        }
         self
     }
 

@@ -17,7 +17,9 @@ impl AxisMap {
     pub fn transposed(&self) -> Self {
         let mut sources = vec![Vec::new(); self.input_len];
         for (output, terms) in self.sources.iter().enumerate() {
-            terms.iter().for_each(|&(input, weight)| sources[input].push((output, weight)));
+            for &(input, weight) in terms {
+                sources[input].push((output, weight));
+            }
         }
         Self { input_len: self.sources.len(), sources }
     }

@@ -226,9 +226,9 @@ impl Op for Targets {
                     } else {
                         dx.fill(T::zero());
                     }
-                    dx.iter_mut()
-                        .zip(targets.spread.iter().flatten())
-                        .for_each(|(dx, t)| *dx -= T::from_f64(dy * t));
+                    for (dx, t) in dx.iter_mut().zip(targets.spread.iter().flatten()) {
+                        *dx -= T::from_f64(dy * t);
+                    }
                     dx[class] -= T::from_f64(dy * peak);
                 }
             });

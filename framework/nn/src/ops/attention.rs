@@ -217,10 +217,9 @@ impl Op for Attend {
             let gradients = attend.with_kernel(&qkv, &bias, |kernel| {
                 kernel.backward(&dy, kept.as_ref().map(|kept| &kept.1[..]))
             });
-            gradients
-                .into_iter()
-                .enumerate()
-                .for_each(|(input, gradient)| back.give(input, || gradient));
+            for (input, gradient) in gradients.into_iter().enumerate() {
+                back.give(input, || gradient);
+            }
         })
     }
 

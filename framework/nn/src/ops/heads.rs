@@ -90,8 +90,11 @@ impl Heads {
                         if accumulate { at.load(to) + at.load(from) } else { at.load(from) }
                     ));
                 }
-                (sample, token) =
-                    if token + 1 == tokens { (sample + 1, 0) } else { (sample, token + 1) };
+                token += 1;
+                if token == tokens {
+                    sample += 1;
+                    token = 0;
+                }
             });
         });
     }

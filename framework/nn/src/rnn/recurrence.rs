@@ -107,7 +107,9 @@ fn stepwise(
         }
     }
     if sizes.is_reversed {
-        history.iter_mut().for_each(|all| all.reverse());
+        for all in &mut history {
+            all.reverse();
+        }
     }
     history.iter().map(|all| Tensor::stack(all, 0)).collect()
 }

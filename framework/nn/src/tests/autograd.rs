@@ -124,7 +124,9 @@ fn layers_record_nothing_under_no_grad_or_for_frozen_weights() {
         let net = store.build(build).unwrap();
         let has_history = || net.forward_t(&ones(&[2, 1, 2, 2]), true).unwrap().track_op();
         assert!(has_history() && !context::no_grad(has_history));
-        store.parameters().iter().for_each(|parameter| parameter.set_trainable(false));
+        for parameter in store.parameters() {
+            parameter.set_trainable(false);
+        }
         assert!(!store.skipping_frozen(has_history));
     });
 }

@@ -46,7 +46,9 @@ fn collected_gradients_are_weighted_sums_and_leave_frozen_parameters_out() -> Re
 fn a_frozen_layer_on_data_records_nothing() -> Result<()> {
     let store = ParamStore::new(0);
     let layer = store.build(|vb| linear(2, 1, vb))?;
-    store.parameters().iter().for_each(|parameter| parameter.set_trainable(false));
+    for parameter in store.parameters() {
+        parameter.set_trainable(false);
+    }
     assert!(!store.skipping_frozen(|| layer.forward(&ones(&[2])))?.track_op());
     Ok(())
 }

@@ -274,7 +274,8 @@ unsafe fn sweep<T: Real, S: Simd, const ROWS: usize, const STEP: usize>(
                     _ => tile::<T, S, ROWS, 2, STEP>(s, strip, panel, out, start),
                 }
             }
-            (col, first) = (col + width, first.wrapping_add(panels.panel_step));
+            col += width;
+            first = first.wrapping_add(panels.panel_step);
         }
     });
 }

@@ -9,10 +9,12 @@ pub(crate) struct Grid {
 impl Grid {
     /// From each axis's length and step.
     pub fn new(axes @ [outer, middle, inner]: [(usize, usize); 3]) -> Self {
-        let plane =
-            (0..middle.0).flat_map(|j| (0..inner.0).map(move |k| j * middle.1 + k * inner.1));
         let mut plane_offsets = Vec::with_capacity(middle.0 * inner.0);
-        plane.for_each(|offset| plane_offsets.push(offset));
+        for j in 0..middle.0 {
+            for k in 0..inner.0 {
+                plane_offsets.push(j * middle.1 + k * inner.1);
+            }
+        }
         let mut offsets = Vec::with_capacity(outer.0 * plane_offsets.len());
         for first in (0..outer.0).map(|i| i * outer.1) {
             offsets.extend(plane_offsets.iter().map(|offset| first + offset));

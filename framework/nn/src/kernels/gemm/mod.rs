@@ -89,11 +89,13 @@ pub(crate) fn gemm<T: Real>(
         backend.precision.filter(|precision| precision.half_partials && size_of::<T>() == 4);
     survey::note_kernel(cost, block::PACKED_B_BYTES.min(k * n * size_of::<T>()));
     if k == 0 {
-        out.chunks_mut(stride).take(m).for_each(|row| match start {
-            Start::Zero => row[..n].fill(T::zero()),
-            Start::Bias(bias) => row[..n].copy_from_slice(&bias[..n]),
-            Start::Output => {}
-        });
+        for row in out.chunks_mut(stride).take(m) {
+            match start {
+                Start::Zero => row[..n].fill(T::zero()),
+                Start::Bias(bias) => row[..n].copy_from_slice(&bias[..n]),
+                Start::Output => {}
+            }
+        }
     } else if let Some(Precision { rounding, .. }) = partials {
         sum_in_half(a, b, (out, stride), start, rounding);
     } else if is_quicker_transposed(a, b, start, scratch) {

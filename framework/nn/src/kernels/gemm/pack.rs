@@ -46,7 +46,9 @@ pub(super) fn panels<T: Real, S: Simd>(s: S, b: Matrix<T>, width: usize, packed:
             for (columns, panel) in columns.chunks(width).zip(packed.chunks_mut(width * depth)) {
                 for (p, to) in panel.chunks_exact_mut(width).enumerate() {
                     let from = &data[b.rows().offset(p)..];
-                    to.iter_mut().zip(columns).for_each(|(to, &column)| *to = from[column]);
+                    for (to, &column) in to.iter_mut().zip(columns) {
+                        *to = from[column];
+                    }
                 }
             }
         }
