@@ -121,9 +121,9 @@ impl Op for Groups {
         let samples = parallel::map_parts(
             x.read().chunks(sample_len).zip(y.chunks_mut(sample_len)),
             |(x, y)| {
-                let sample = groups.measure(x, &gain, &shift);
-                sample.0.apply_serial(x, y, false);
-                sample
+                let (map, inverse_std) = groups.measure(x, &gain, &shift);
+                map.apply_serial(x, y, false);
+                (map, inverse_std)
             },
         );
         record(inputs, y, inputs[0].shape(), move |mut dy, back| {

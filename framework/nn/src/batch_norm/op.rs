@@ -63,13 +63,13 @@ impl Op for Norm<'_> {
             let claim = survey::claim_bytes(size_of_val(&values[..]));
             (values, winners, claim)
         });
-        let y = map.apply(pooled.as_ref().map_or(&*x.read(), |pooled| &pooled.0), relu);
+        let y = map.apply(pooled.as_ref().map_or(&*x.read(), |(values, ..)| values), relu);
         let shape =
             self.pool.as_ref().map_or(inputs[0].dims().to_vec(), |pool| pool.shape(channels));
 
         record(inputs, y, shape, move |mut dy, back| {
             let x = x.read();
-            let normalised = pooled.as_ref().map_or(&*x, |pooled| &pooled.0);
+            let normalised = pooled.as_ref().map_or(&*x, |(values, ..)| values);
             let [sum, moment] = map.gradient_sums(normalised, &dy, relu);
             back.give(2, || per_channel(channels, |c| sum[c]));
             back.give(1, || per_channel(channels, |c| moment[c] * inverse_std[c]));

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::depthwise;
 use super::elementwise::add_or_assign;
-use super::gemm::{FMAS_PER_OPERATION, Grid, Matrix, Start, gemm};
+use super::gemm::{FMAS_PER_OPERATION, Grid, GridAxis, Matrix, Start, gemm};
 use super::simd::{Real, simd, spans};
 use super::transpose::transpose_each;
 use super::unfilled;
@@ -97,14 +97,14 @@ impl Conv {
         Patches {
             padded,
             corners: Grid::new([
-                (batch, image),
-                (output[0], down.stride * line),
-                (output[1], across.stride * pixel),
+                GridAxis { len: batch, step: image },
+                GridAxis { len: output[0], step: down.stride * line },
+                GridAxis { len: output[1], step: across.stride * pixel },
             ]),
             taps: Grid::new([
-                (self.group_inputs(), 1),
-                (down.size, down.dilation * line),
-                (across.size, across.dilation * pixel),
+                GridAxis { len: self.group_inputs(), step: 1 },
+                GridAxis { len: down.size, step: down.dilation * line },
+                GridAxis { len: across.size, step: across.dilation * pixel },
             ]),
             group_channels: self.group_inputs(),
         }

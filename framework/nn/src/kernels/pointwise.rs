@@ -4,8 +4,9 @@ use super::simd::{Real, Simd, Vector, simd, spans};
 use super::unfilled;
 use crate::parallel;
 
-/// √(2/π) doubled, and the cubic's factor, in the tanh form of GELU written as x · σ(u).
-pub(crate) const GELU_TANH: (f64, f64) = (1.595_769_121_605_730_8, 0.044_715);
+/// The tanh form of GELU is x · σ(linear · x + cubic · x³). The linear factor is 2 · √(2/π).
+pub(crate) const GELU_LINEAR: f64 = 1.595_769_121_605_730_8;
+pub(crate) const GELU_CUBIC: f64 = GELU_LINEAR * 0.044_715;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Function {
@@ -105,8 +106,8 @@ impl Function {
                 (x * cdf, x.mul_add(pdf, cdf))
             }
             Self::GeluTanh => {
-                let linear = GELU_TANH.0;
-                let cubic = GELU_TANH.0 * GELU_TANH.1;
+                let linear = GELU_LINEAR;
+                let cubic = GELU_CUBIC;
                 let (gate, rest) = (x * (x * x).mul_add(x.of(cubic), x.of(linear))).sigmoids();
                 let growth = (x * x).mul_add(x.of(3. * cubic), x.of(linear));
                 (x * gate, (x * gate * rest).mul_add(growth, gate))

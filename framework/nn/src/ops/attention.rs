@@ -215,7 +215,7 @@ impl Op for Attend {
             .second_order(move |dy, again| again.through(&operands, dy, |x| attend.composed(x)));
         recording.finish(y, (batch, heads, queries, value_depth), move |dy, back| {
             let gradients = attend.with_kernel(&qkv, &bias, |kernel| {
-                kernel.backward(&dy, kept.as_ref().map(|kept| &kept.1[..]))
+                kernel.backward(&dy, kept.as_ref().map(|(_claim, weights)| &weights[..]))
             });
             for (input, gradient) in gradients.into_iter().enumerate() {
                 back.give(input, || gradient);

@@ -6,7 +6,7 @@ use candle_core::{D, Result, Tensor, bail};
 
 use crate::data::Data;
 use crate::graph::{Gradient, Operands, Recording, operand};
-use crate::kernels::pointwise::{Function, GELU_TANH};
+use crate::kernels::pointwise::{Function, GELU_CUBIC, GELU_LINEAR};
 use crate::kernels::simd::Real;
 use crate::op::{self, Op};
 
@@ -135,7 +135,7 @@ impl Op for Function {
             // Candle's GELUs round their constants to six digits in the backward pass.
             Self::Gelu => x * (x * FRAC_1_SQRT_2)?.erf()?.affine(0.5, 0.5)?,
             Self::GeluTanh => {
-                let inner = (x * x.sqr()?.affine(GELU_TANH.0 * GELU_TANH.1, GELU_TANH.0)?)?;
+                let inner = (x * x.sqr()?.affine(GELU_CUBIC, GELU_LINEAR)?)?;
                 x * of(Self::Sigmoid, &inner)?
             }
             Self::Silu => x * of(Self::Sigmoid, x)?,

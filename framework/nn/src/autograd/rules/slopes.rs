@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 
 use crate::graph::op_of;
 use crate::kernels::elementwise::combine;
-use crate::kernels::pointwise::{Function, GELU_TANH};
+use crate::kernels::pointwise::{Function, GELU_CUBIC, GELU_LINEAR};
 use crate::kernels::simd::Real;
 use crate::ops;
 
@@ -121,8 +121,8 @@ impl Unary {
                 dy * (distribution + (x * density)?)?
             }
             Self::GeluTanh => {
-                let linear = GELU_TANH.0;
-                let cubic = GELU_TANH.0 * GELU_TANH.1;
+                let linear = GELU_LINEAR;
+                let cubic = GELU_CUBIC;
                 let gate = ops::sigmoid(&(x * x.sqr()?.affine(cubic, linear)?)?)?;
                 let growth = (x * x.sqr()?.affine(3. * cubic, linear)?)?;
                 dy * gated_slope(&gate, &growth)?

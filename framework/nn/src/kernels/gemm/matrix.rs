@@ -6,20 +6,26 @@ pub(crate) struct Grid {
     largest: usize,
 }
 
+/// One axis of a [`Grid`]: `len` points that are `step` apart.
+#[derive(Clone, Copy)]
+pub(crate) struct GridAxis {
+    pub len: usize,
+    pub step: usize,
+}
+
 impl Grid {
-    /// From each axis's length and step.
-    pub fn new(axes @ [outer, middle, inner]: [(usize, usize); 3]) -> Self {
-        let mut plane_offsets = Vec::with_capacity(middle.0 * inner.0);
-        for j in 0..middle.0 {
-            for k in 0..inner.0 {
-                plane_offsets.push(j * middle.1 + k * inner.1);
+    pub fn new(axes @ [outer, middle, inner]: [GridAxis; 3]) -> Self {
+        let mut plane_offsets = Vec::with_capacity(middle.len * inner.len);
+        for j in 0..middle.len {
+            for k in 0..inner.len {
+                plane_offsets.push(j * middle.step + k * inner.step);
             }
         }
-        let mut offsets = Vec::with_capacity(outer.0 * plane_offsets.len());
-        for first in (0..outer.0).map(|i| i * outer.1) {
+        let mut offsets = Vec::with_capacity(outer.len * plane_offsets.len());
+        for first in (0..outer.len).map(|i| i * outer.step) {
             offsets.extend(plane_offsets.iter().map(|offset| first + offset));
         }
-        let reach = axes.map(|(len, step)| len.saturating_sub(1).saturating_mul(step));
+        let reach = axes.map(|axis| axis.len.saturating_sub(1).saturating_mul(axis.step));
         Self { offsets, largest: reach.into_iter().fold(0, usize::saturating_add) }
     }
 

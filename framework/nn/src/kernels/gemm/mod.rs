@@ -21,7 +21,7 @@ use crate::parallel::{self, Shares};
 use crate::precision::{self, Precision, Rounding};
 use crate::survey;
 use block::{PACKED_A_ROWS, TILE_ROWS, Target};
-pub(crate) use matrix::{Grid, Matrix};
+pub(crate) use matrix::{Grid, GridAxis, Matrix};
 pub(crate) use packed::Packed;
 pub(crate) use stack::Stack;
 
