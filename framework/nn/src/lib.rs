@@ -15,6 +15,16 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+// Imports between these modules point one way. From the bottom:
+//
+// 1. plain data: random, rounding, storage
+// 2. what a thread knows: context, survey, precision
+// 3. threads: parallel, process
+// 4. arithmetic on slices: kernels
+// 5. tensors and their history: data, graph, op, block
+// 6. parameters, and the layers, from axes and image up to conv, rnn and sequential
+// 7. the backward pass, whose rules use the layers: autograd, gradients
+
 pub mod activation;
 pub mod attention;
 pub mod autograd;
