@@ -1,4 +1,5 @@
 use std::fmt;
+use std::iter::successors;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
@@ -6,20 +7,18 @@ use std::path::{Path, PathBuf};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong. Each message names the value, and the remedy where there is one.
-#[derive(thiserror::Error)]
+///
+/// A message includes its cause. So that a report of the whole chain says nothing twice,
+/// [`source`](std::error::Error::source) gives only what the message leaves out.
 #[non_exhaustive]
 pub enum Error {
     /// A setting is invalid, or does not go with another.
-    #[error("{0}")]
     Config(String),
     /// A dataset or one of its files is not what it should be.
-    #[error("{0}")]
     Data(String),
     /// Training cannot sensibly go on: a loss is not finite, say, or gradients are missing.
-    #[error("{0}")]
     Training(String),
     /// A file or folder could not be used.
-    #[error("cannot {action} {path:?}: {source}")]
     Io {
         /// What was attempted, such as "write".
         action: &'static str,
@@ -29,7 +28,6 @@ pub enum Error {
         source: std::io::Error,
     },
     /// A checkpoint or a file of weights is damaged, or does not fit.
-    #[error("cannot use {path:?}: {reason}")]
     Checkpoint {
         /// The file.
         path: PathBuf,
@@ -37,7 +35,6 @@ pub enum Error {
         reason: String,
     },
     /// A step failed on one replica.
-    #[error("replica {replica} failed in {step}: {source}")]
     Replica {
         /// The replica's number.
         replica: usize,
@@ -47,7 +44,6 @@ pub enum Error {
         source: Box<Error>,
     },
     /// A sample could not be loaded.
-    #[error("cannot load sample {index}: {source}")]
     Sample {
         /// Its index in the dataset, or its position in the stream.
         index: usize,
@@ -55,10 +51,8 @@ pub enum Error {
         source: Box<Error>,
     },
     /// Code that the framework called has panicked with this message.
-    #[error("panicked: {0}")]
     Panic(String),
     /// A signal stopped the run.
-    #[error("stopped by signal {signal}{}", saved_to(checkpoint))]
     Interrupted {
         /// The signal's number.
         signal: i32,
@@ -66,15 +60,57 @@ pub enum Error {
         checkpoint: Option<PathBuf>,
     },
     /// Candle or a layer refused an operation.
-    #[error(transparent)]
-    Candle(#[from] candle_core::Error),
+    Candle(candle_core::Error),
     /// An error of the user's own; see [`Error::other`].
-    #[error(transparent)]
     Other(Box<dyn std::error::Error + Send + Sync>),
 }
 
-fn saved_to(checkpoint: &Option<PathBuf>) -> String {
-    checkpoint.as_ref().map(|path| format!(" after saving {path:?}")).unwrap_or_default()
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Config(message) | Self::Data(message) | Self::Training(message) => {
+                f.write_str(message)
+            }
+            Self::Io { action, path, source } => write!(f, "cannot {action} {path:?}: {source}"),
+            Self::Checkpoint { path, reason } => write!(f, "cannot use {path:?}: {reason}"),
+            Self::Replica { replica, step, source } => {
+                write!(f, "replica {replica} failed in {step}: {source}")
+            }
+            Self::Sample { index, source } => write!(f, "cannot load sample {index}: {source}"),
+            Self::Panic(message) => write!(f, "panicked: {message}"),
+            Self::Interrupted { signal, checkpoint: Some(path) } => {
+                write!(f, "stopped by signal {signal} after saving {path:?}")
+            }
+            Self::Interrupted { signal, checkpoint: None } => {
+                write!(f, "stopped by signal {signal}")
+            }
+            Self::Candle(error) => error.fmt(f),
+            Self::Other(error) => error.fmt(f),
+        }
+    }
+}
+
+// Not derived: thiserror would return each field named `source`, which the message already shows.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        let first_cause = match self {
+            Self::Io { source, .. } => source.source(),
+            Self::Replica { source, .. } | Self::Sample { source, .. } => source.source(),
+            Self::Candle(error) => error.source(),
+            Self::Other(error) => error.source(),
+            _ => None,
+        };
+        // Some errors that we wrap, such as those of safetensors, show their own causes too.
+        let message = self.to_string();
+        successors(first_cause, |&cause| cause.source())
+            .find(|cause| !message.contains(&cause.to_string()))
+    }
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        Self::Candle(error)
+    }
 }
 
 /// The message, since that is what a `main` that returns an error should print.
