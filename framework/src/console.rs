@@ -1,4 +1,8 @@
-//! Messages on standard error that leave a progress bar intact.
+//! Messages for the user, which leave a progress bar intact.
+//!
+//! If the program has installed a logger of the [`log`] crate, they go to that under the target
+//! `candle_lightning`. Otherwise they go to standard error. Control characters are escaped, so that
+//! a name or a path cannot steer the terminal.
 //!
 //! ```
 //! candle_lightning::console::warn(format_args!("{} rows have no label", 3));
@@ -10,9 +14,12 @@ use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use indicatif::WeakProgressBar;
+use log::{Level, LevelFilter};
 use parking_lot::Mutex;
 
-use crate::Error;
+use crate::error::Error;
+
+const TARGET: &str = "candle_lightning";
 
 static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
@@ -23,57 +30,102 @@ pub(crate) fn set_rank(rank: usize) {
     RANK_PLUS_ONE.store(rank + 1, Ordering::Relaxed);
 }
 
+/// `None` unless this process is one of several.
+fn rank() -> Option<usize> {
+    RANK_PLUS_ONE.load(Ordering::Relaxed).checked_sub(1)
+}
+
 /// False on all ranks of a job but the first.
 pub fn is_speaker() -> bool {
-    RANK_PLUS_ONE.load(Ordering::Relaxed) <= 1
+    matches!(rank(), None | Some(0))
 }
 
 pub(crate) fn set_bar(bar: WeakProgressBar) {
     *BAR.lock() = Some(bar);
 }
 
-/// Prints a line above the progress bar. Control characters are escaped, so that a name or a path
-/// cannot steer the terminal.
+/// Reports progress. Only the first rank of a job does so.
 pub fn info(message: impl Display) {
     if is_speaker() {
-        print(message);
+        report(Level::Info, None, message);
     }
 }
 
-/// Prints why a program ends. Unlike the other messages, it comes from any rank.
+/// Warns, from any rank. Ranks other than the first give their number.
+pub fn warn(message: impl Display) {
+    report(Level::Warn, rank().filter(|&rank| rank > 0), message);
+}
+
+/// [`warn`] of something that is the same on all ranks, such as a setting. Only the first says it.
+pub fn warn_on_first_rank(message: impl Display) {
+    if is_speaker() {
+        warn(message);
+    }
+}
+
+/// Says why a program ends, from any rank. If a logger does not take it, it is printed.
 pub fn error(error: &Error) {
-    match (error, RANK_PLUS_ONE.load(Ordering::Relaxed)) {
-        (Error::Interrupted { .. }, _) => info(error),
-        (_, 0) => print(format_args!("error: {error}")),
-        (_, rank) => print(format_args!("error on rank {}: {error}", rank - 1)),
+    match error {
+        // All ranks stop together, and nothing has gone wrong.
+        Error::Interrupted { .. } => info(error),
+        _ if log::log_enabled!(target: TARGET, Level::Error) => report(Level::Error, rank(), error),
+        _ => print(Level::Error, rank(), error),
+    }
+    // The job may be aborted next.
+    log::logger().flush();
+}
+
+fn report(level: Level, rank: Option<usize>, message: impl Display) {
+    if !has_logger() {
+        print(level, rank, message);
+    } else if log::log_enabled!(target: TARGET, level) {
+        let text = escape_controls(&message.to_string(), &['\n']);
+        above_bar(|| match rank {
+            Some(rank) => log::log!(target: TARGET, level, "rank {rank}: {text}"),
+            None => log::log!(target: TARGET, level, "{text}"),
+        });
     }
 }
 
-fn print(message: impl Display) {
+/// `log` has no call for this. Without a logger its level is `Off`, but so is that of a logger that
+/// was told to be silent. Such a logger holds its filter, while `log`'s stand-in holds nothing.
+fn has_logger() -> bool {
+    log::max_level() != LevelFilter::Off || size_of_val(log::logger()) > 0
+}
+
+fn print(level: Level, rank: Option<usize>, message: impl Display) {
     let text = escape_controls(&message.to_string(), &['\n']);
-    // A closed standard error is no reason to stop training.
-    let print = || drop(std::io::stderr().write_all(format!("{text}\n").as_bytes()));
+    let place = rank.map(|rank| format!(" on rank {rank}")).unwrap_or_default();
+    let line = match level {
+        Level::Error => format!("error{place}: {text}\n"),
+        Level::Warn => format!("warning{place}: {text}\n"),
+        _ => format!("{text}\n"),
+    };
+    above_bar(|| {
+        // A closed standard error is no reason to stop training.
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    });
+}
+
+/// Hides the progress bar while `write` runs, and draws it again below what was written.
+fn above_bar(write: impl FnOnce()) {
     let bar = BAR.lock().as_ref().and_then(WeakProgressBar::upgrade);
     match bar {
-        Some(bar) => bar.suspend(print),
-        None => print(),
+        Some(bar) => bar.suspend(write),
+        None => write(),
     }
-}
-
-/// [`info`], marked as a warning.
-pub fn warn(message: impl Display) {
-    info(format_args!("warning: {message}"));
 }
 
 pub(crate) fn escape_controls(text: &str, allowed: &[char]) -> String {
-    let escape = |c: char| {
-        if c.is_control() && !allowed.contains(&c) {
-            c.escape_default().collect()
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && !allowed.contains(&character) {
+            escaped.extend(character.escape_default());
         } else {
-            c.to_string()
+            escaped.push(character);
         }
-    };
-    text.chars().map(escape).collect()
+    }
+    escaped
 }
 
 /// A metric with four significant digits.

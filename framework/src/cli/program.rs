@@ -143,7 +143,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         if self.trainer.config.weights.is_none()
             && M::pretrained(&self.hparams)?.is_none_or(|weights| weights.has_fresh_layers())
         {
-            console::warn(
+            console::warn_on_first_rank(
                 "this model is untrained, in whole or in part; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
             );
         }
