@@ -14,9 +14,11 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use encoding_rs::{DecoderResult, UTF_8};
+
+use crate::error::{Error, Result};
 #[cfg(feature = "hub")]
 pub use crate::http::download;
-use crate::{Error, Result};
 
 const PARTIAL_PREFIX: &str = ".partial-";
 
@@ -61,24 +63,34 @@ pub fn write_text(path: &Path, text: &str) -> Result<()> {
     write_atomically(path, |file| file.write_all(text.as_bytes()))
 }
 
-/// A UTF-8 file, without any byte order mark and with `\n` for every line end.
+/// The text of a file, with `\n` for every line end.
+///
+/// The file is UTF-8, or UTF-16 with a byte order mark, as PowerShell and Excel write it. Any other
+/// encoding could only be guessed, so it is an error that names the line.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).map_err(Error::io("read", path))?;
-    // UTF-16 without a mark is valid UTF-8, but full of zeros.
-    match std::str::from_utf8(&bytes)
-        .map_err(|error| error.valid_up_to())
-        .and_then(|text| text.find('\0').map_or(Ok(text), Err))
-    {
-        Ok(text) => {
-            Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-        }
-        Err(at) => {
-            let line = 1 + bytes[..at].iter().filter(|&&byte| byte == b'\n').count();
-            Err(Error::Data(format!(
-                "{path:?}, line {line}: the file is not UTF-8 text; save it as UTF-8"
-            )))
-        }
-    }
+    decode(path, &bytes)
+}
+
+/// [`read_text`] for `bytes` that came from `path`.
+pub(crate) fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
+    // A byte order mark overrides the decoder's encoding. It stops at the first malformed byte.
+    let mut decoder = UTF_8.new_decoder();
+    let capacity = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+    let mut text = String::with_capacity(capacity.expect("the bytes fit in memory"));
+    let (result, _) = decoder.decode_to_string_without_replacement(bytes, &mut text, true);
+    // Saving a file again can put a second mark before the first.
+    text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    text = text.replace('\r', "\n");
+
+    // UTF-16 without a mark passes for UTF-8, but is full of zeros.
+    let end_of_text = match text.find('\0') {
+        Some(zero) => zero,
+        None if result == DecoderResult::InputEmpty => return Ok(text),
+        None => text.len(),
+    };
+    let line = 1 + text[..end_of_text].matches('\n').count();
+    Err(Error::Data(format!("{path:?}, line {line}: the file is not UTF-8 text; save it as UTF-8")))
 }
 
 /// Fails now, and not after hours of training, if `path` cannot be written.
