@@ -4,13 +4,21 @@ use candle_core::Tensor;
 
 use super::on_device::{self, blend};
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
-use crate::Result;
 use crate::nn::update::{AdamRule, add_scaled, sum_of_squares};
-use crate::settings;
+use crate::{Result, settings};
 
-/// Defines an optimizer with Adam's settings and state, and the given ones of its own.
+/// Defines an optimizer with Adam's settings and state. `settings` are those that it has besides, and
+/// `methods` are the rest of its [`Optimizer`].
 macro_rules! adam_family {
-    ($(#[$doc:meta])* $name:ident, $tag:literal, $decay:literal, { $($own:tt)* }, { $($methods:tt)* }) => {
+    (
+        $(#[$doc:meta])*
+        name: $name:ident,
+        tag: $tag:literal,
+        default_weight_decay: $decay:literal,
+        decay_mode: $decay_mode:expr,
+        settings: { $($own:tt)* },
+        methods: { $($methods:tt)* },
+    ) => {
         settings! {
             $(#[$doc])*
             pub struct $name {
@@ -34,10 +42,23 @@ macro_rules! adam_family {
                 Self::default().lr(lr)
             }
 
-            fn rule(&self, step: &UpdateStep, [coupled_decay, decoupled_decay]: [f64; 2]) -> AdamRule {
-                let correction = |beta: f64| if self.bias_correction { 1. - beta.powf(step.count as f64) } else { 1. };
-                let corrections = (correction(self.betas.0), correction(self.betas.1));
-                AdamRule { betas: self.betas, corrections, eps: self.eps, coupled_decay, decoupled_decay }
+            /// What the kernel needs to know for one update of one parameter.
+            fn rule(&self, step: &UpdateStep) -> AdamRule {
+                let mut rule = AdamRule {
+                    betas: self.betas,
+                    corrections: (1., 1.),
+                    eps: self.eps,
+                    coupled_decay: 0.,
+                    decoupled_decay: 0.,
+                };
+                if self.bias_correction {
+                    rule.corrections = bias_corrections(self.betas, step.count);
+                }
+                match $decay_mode {
+                    DecayMode::Coupled => rule.coupled_decay = step.weight_decay,
+                    DecayMode::Decoupled => rule.decoupled_decay = step.weight_decay,
+                }
+                rule
             }
         }
 
@@ -64,114 +85,168 @@ macro_rules! adam_family {
     };
 }
 
-fn check_moments(betas: (f64, f64), eps: f64) -> Result<()> {
-    check_decay_rate("each of optimizer.betas", betas.0)?;
-    check_decay_rate("each of optimizer.betas", betas.1)?;
-    check_non_negative("optimizer.eps", eps)
-}
-
-fn moments<'a>(state: &'a mut [&mut [f32]]) -> [&'a mut [f32]; 2] {
-    let [first, second] = state else { unreachable!("Adam names two moments") };
-    [first, second]
-}
-
-adam_family!(
+adam_family! {
     /// Adam, as in PyTorch: weight decay is added to the gradient. Its type is `adam`.
-    Adam,
-    "adam",
-    0.0,
-    {},
-    {
+    name: Adam,
+    tag: "adam",
+    default_weight_decay: 0.0,
+    decay_mode: DecayMode::Coupled,
+    settings: {},
+    methods: {
         fn validate(&self) -> Result<()> {
-            check_moments(self.betas, self.eps)
+            check_settings(self.betas, self.eps)
         }
 
         fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
-            let rule = self.rule(step, [step.weight_decay, 0.]);
-            rule.apply(step.lr, shard.weights, shard.gradient, moments(&mut shard.state));
+            let moments = moments(&mut shard.state);
+            self.rule(step).apply(step.lr, shard.weights, shard.gradient, moments);
             None
         }
 
-        fn update_tensors(&self, step: &UpdateStep, shard: &mut TensorShard) -> Result<Option<[f64; 2]>> {
-            let direction = direction_of(self.rule(step, [step.weight_decay, 0.]), shard)?;
-            shard.descend(&direction, step.lr).map(|()| None)
+        fn update_tensors(
+            &self,
+            step: &UpdateStep,
+            shard: &mut TensorShard,
+        ) -> Result<Option<[f64; 2]>> {
+            let direction = tensor_direction(self.rule(step), shard)?;
+            shard.descend(&direction, step.lr)?;
+            Ok(None)
         }
-    }
-);
+    },
+}
 
-adam_family!(
+adam_family! {
     /// AdamW, as in PyTorch: weight decay shrinks the weights directly. Its type is `adamw`.
-    AdamW,
-    "adamw",
-    0.01,
-    {},
-    {
+    name: AdamW,
+    tag: "adamw",
+    default_weight_decay: 0.01,
+    decay_mode: DecayMode::Decoupled,
+    settings: {},
+    methods: {
         fn validate(&self) -> Result<()> {
-            check_moments(self.betas, self.eps)
+            check_settings(self.betas, self.eps)
         }
 
         fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
-            let rule = self.rule(step, [0., step.weight_decay]);
-            rule.apply(step.lr, shard.weights, shard.gradient, moments(&mut shard.state));
+            let moments = moments(&mut shard.state);
+            self.rule(step).apply(step.lr, shard.weights, shard.gradient, moments);
             None
         }
 
-        fn update_tensors(&self, step: &UpdateStep, shard: &mut TensorShard) -> Result<Option<[f64; 2]>> {
-            let direction = direction_of(self.rule(step, [0., step.weight_decay]), shard)?;
-            shard.descend(&direction, step.lr).map(|()| None)
+        fn update_tensors(
+            &self,
+            step: &UpdateStep,
+            shard: &mut TensorShard,
+        ) -> Result<Option<[f64; 2]>> {
+            let direction = tensor_direction(self.rule(step), shard)?;
+            shard.descend(&direction, step.lr)?;
+            Ok(None)
         }
-    }
-);
+    },
+}
 
-adam_family!(
+adam_family! {
     /// LAMB, as in PopTorch: AdamW's step, scaled for each parameter by the norm of its weights over
     /// the norm of that step. Its type is `lamb`.
-    Lamb,
-    "lamb",
-    0.01,
-    {
+    name: Lamb,
+    tag: "lamb",
+    default_weight_decay: 0.01,
+    decay_mode: DecayMode::Decoupled,
+    settings: {
         /// The most that the norm of the weights counts for; 0 turns the scaling off.
         max_weight_norm: f64 = 65500.,
     },
-    {
+    methods: {
         fn validate(&self) -> Result<()> {
-            check_moments(self.betas, self.eps)?;
+            check_settings(self.betas, self.eps)?;
             check_non_negative("optimizer.max_weight_norm", self.max_weight_norm)
         }
 
+        // The norms are of the whole parameter, so the weights change only in the second pass. Until
+        // then, the direction is kept in the gradient's place.
         fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
-            let rule = self.rule(step, [0., step.weight_decay]);
-            rule.direction(shard.weights, shard.gradient, moments(&mut shard.state));
+            let moments = moments(&mut shard.state);
+            self.rule(step).direction(shard.weights, shard.gradient, moments);
             Some([sum_of_squares(shard.weights), sum_of_squares(shard.gradient)])
         }
 
         fn finish(&self, step: &UpdateStep, squares: [f64; 2], shard: &mut Shard) {
-            add_scaled(shard.weights, shard.gradient, -step.lr * self.trust(squares));
+            add_scaled(shard.weights, shard.gradient, -step.lr * self.trust_ratio(squares));
         }
 
-        fn update_tensors(&self, step: &UpdateStep, shard: &mut TensorShard) -> Result<Option<[f64; 2]>> {
-            shard.gradient = direction_of(self.rule(step, [0., step.weight_decay]), shard)?;
-            Ok(Some([on_device::sum_of_squares(&shard.weights)?, on_device::sum_of_squares(&shard.gradient)?]))
+        fn update_tensors(
+            &self,
+            step: &UpdateStep,
+            shard: &mut TensorShard,
+        ) -> Result<Option<[f64; 2]>> {
+            shard.gradient = tensor_direction(self.rule(step), shard)?;
+            let weight_squares = on_device::sum_of_squares(&shard.weights)?;
+            let direction_squares = on_device::sum_of_squares(&shard.gradient)?;
+            Ok(Some([weight_squares, direction_squares]))
         }
 
-        fn finish_tensors(&self, step: &UpdateStep, squares: [f64; 2], shard: &mut TensorShard) -> Result<()> {
-            shard.descend(&shard.gradient.clone(), step.lr * self.trust(squares))
+        fn finish_tensors(
+            &self,
+            step: &UpdateStep,
+            squares: [f64; 2],
+            shard: &mut TensorShard,
+        ) -> Result<()> {
+            let direction = shard.gradient.clone();
+            shard.descend(&direction, step.lr * self.trust_ratio(squares))
         }
-    }
-);
+    },
+}
 
 impl Lamb {
-    fn trust(&self, [weights, direction]: [f64; 2]) -> f64 {
-        let (weight_norm, step_norm) = (weights.sqrt().min(self.max_weight_norm), direction.sqrt());
-        if weight_norm > 0. && step_norm > 0. { weight_norm / step_norm } else { 1. }
+    /// The norm of the weights over that of the direction, or 1 if either is zero.
+    fn trust_ratio(&self, squares: [f64; 2]) -> f64 {
+        let [weight_squares, direction_squares] = squares;
+        let weight_norm = weight_squares.sqrt().min(self.max_weight_norm);
+        let direction_norm = direction_squares.sqrt();
+        if weight_norm > 0. && direction_norm > 0. { weight_norm / direction_norm } else { 1. }
     }
 }
 
-/// Updates the moments, and returns the step for a rate of 1.
-fn direction_of(rule: AdamRule, shard: &mut TensorShard) -> Result<Tensor> {
-    let (gradient, (beta1, beta2)) = (shard.decayed_gradient(rule.coupled_decay)?, rule.betas);
-    let first = (blend(&mut shard.state[0], beta1, &gradient, 1. - beta1)? / rule.corrections.0)?;
-    let second =
-        (blend(&mut shard.state[1], beta2, &gradient.sqr()?, 1. - beta2)? / rule.corrections.1)?;
-    Ok(((first / (second.sqrt()? + rule.eps)?)? + (&shard.weights * rule.decoupled_decay)?)?)
+/// Where weight decay enters an update.
+enum DecayMode {
+    /// It is added to the gradient, and so to the moments.
+    Coupled,
+    /// It is added to the direction, and leaves the moments alone.
+    Decoupled,
+}
+
+fn check_settings(betas: (f64, f64), eps: f64) -> Result<()> {
+    let (beta1, beta2) = betas;
+    check_decay_rate("each of optimizer.betas", beta1)?;
+    check_decay_rate("each of optimizer.betas", beta2)?;
+    check_non_negative("optimizer.eps", eps)
+}
+
+/// 1 - βᵗ for each moment: how far it has come from zero after `count` updates.
+fn bias_corrections(betas: (f64, f64), count: u64) -> (f64, f64) {
+    let (beta1, beta2) = betas;
+    (1. - beta1.powf(count as f64), 1. - beta2.powf(count as f64))
+}
+
+/// A shard's `exp_avg` and `exp_avg_sq`.
+fn moments<'a>(state: &'a mut [&mut [f32]]) -> [&'a mut [f32]; 2] {
+    let [exp_avg, exp_avg_sq] = state else { unreachable!("Adam names two moments") };
+    [exp_avg, exp_avg_sq]
+}
+
+/// [`AdamRule::direction`] in tensor ops: updates the moments, and returns what a rate of 1 would
+/// subtract from the weights.
+fn tensor_direction(rule: AdamRule, shard: &mut TensorShard) -> Result<Tensor> {
+    let (beta1, beta2) = rule.betas;
+    let (correction1, correction2) = rule.corrections;
+    let gradient = shard.decayed_gradient(rule.coupled_decay)?;
+
+    let exp_avg = blend(&mut shard.state[0], beta1, &gradient, 1. - beta1)?;
+    let exp_avg_sq = blend(&mut shard.state[1], beta2, &gradient.sqr()?, 1. - beta2)?;
+
+    let mean = (exp_avg / correction1)?;
+    let mean_square = (exp_avg_sq / correction2)?;
+    let normalized = (mean / (mean_square.sqrt()? + rule.eps)?)?;
+    let decay = (&shard.weights * rule.decoupled_decay)?;
+    Ok((normalized + decay)?)
 }

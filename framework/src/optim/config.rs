@@ -8,8 +8,7 @@ use wildmatch::WildMatch;
 use super::{Constant, Optimizer, Schedule};
 use crate::json::abridged;
 use crate::nn::Parameter;
-use crate::settings;
-use crate::{Result, ensure_config};
+use crate::{Result, ensure_config, settings};
 
 /// The optimizers of a module, usually one; any [`Optimizer`] or [`OptimizerConfig`] converts.
 ///
@@ -43,19 +42,21 @@ impl<const N: usize> From<[OptimizerConfig; N]> for Optimizers {
 #[serde(deny_unknown_fields)]
 pub struct OptimizerConfig {
     pub(crate) optimizer: Box<dyn Optimizer>,
-    #[serde(default = "constant")]
+    #[serde(default = "constant_schedule")]
     pub(crate) scheduler: Box<dyn Schedule>,
-    #[serde(default = "constant")]
+    #[serde(default = "constant_schedule")]
     pub(crate) weight_decay_scheduler: Box<dyn Schedule>,
     #[serde(default)]
     pub(crate) param_groups: Vec<ParamGroup>,
+    /// Patterns for the parameters that it trains; none means all.
     #[serde(default)]
     pub(crate) parameters: Vec<String>,
+    /// The global batch size that the rates are meant for, if they scale with it.
     #[serde(default)]
     pub(crate) lr_batch_size: Option<NonZero<usize>>,
 }
 
-fn constant() -> Box<dyn Schedule> {
+fn constant_schedule() -> Box<dyn Schedule> {
     Box::new(Constant::new())
 }
 
@@ -74,8 +75,8 @@ impl OptimizerConfig {
     pub fn new(optimizer: impl Optimizer + 'static) -> Self {
         Self {
             optimizer: Box::new(optimizer),
-            scheduler: constant(),
-            weight_decay_scheduler: constant(),
+            scheduler: constant_schedule(),
+            weight_decay_scheduler: constant_schedule(),
             param_groups: Vec::new(),
             parameters: Vec::new(),
             lr_batch_size: None,
@@ -143,28 +144,31 @@ impl ParamGroup {
     }
 
     pub(super) fn contains(&self, parameter: &Parameter) -> bool {
-        (self.names.is_empty() || matches_name(&self.names, parameter.name()))
-            && self.up_to_rank.is_none_or(|rank| parameter.tensor().rank() <= rank)
+        let has_name = self.names.is_empty() || matches_name(&self.names, parameter.name());
+        let has_rank = self.up_to_rank.is_none_or(|rank| parameter.tensor().rank() <= rank);
+        has_name && has_rank
     }
 }
 
+/// Whether any of the [patterns](ParamGroup::named) matches the parameter called `name`.
 pub(crate) fn matches_name(patterns: &[String], name: &str) -> bool {
-    let layers = || name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]);
-    patterns
-        .iter()
-        .map(|pattern| WildMatch::new(pattern))
-        .any(|pattern| layers().any(|layer| pattern.matches(layer)))
+    patterns.iter().any(|pattern| matches_pattern(pattern, name))
 }
 
-/// A pattern that matches nothing is a typing mistake.
+/// A pattern matches `a.b.weight` if it matches that, or one of the layers `a.b` and `a`.
+fn matches_pattern(pattern: &str, name: &str) -> bool {
+    let pattern = WildMatch::new(pattern);
+    let mut layers = name.match_indices('.').map(|(dot, _)| &name[..dot]);
+    layers.any(|layer| pattern.matches(layer)) || pattern.matches(name)
+}
+
+/// Refuses a pattern that matches no parameter, since it is most likely a typing mistake.
 pub(crate) fn check_patterns(patterns: &[String], parameters: &[Parameter]) -> Result<()> {
     let names: Vec<_> = parameters.iter().map(Parameter::name).collect();
-    for pattern in patterns.chunks(1) {
-        let is_used = names.iter().any(|name| matches_name(pattern, name));
+    for pattern in patterns {
         ensure_config!(
-            is_used,
-            "{:?} matches none of the parameters: {}",
-            pattern[0],
+            names.iter().any(|name| matches_pattern(pattern, name)),
+            "{pattern:?} matches none of the parameters: {}",
             abridged(&names, ", ")
         );
     }

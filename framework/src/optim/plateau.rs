@@ -1,11 +1,12 @@
+//! A schedule that follows a metric instead of the time.
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Schedule, Timeline, check_decay_rate, check_non_negative};
-use crate::Result;
 use crate::json::{self, Float};
 use crate::metrics::Goal;
-use crate::settings;
+use crate::{Result, settings};
 
 settings! {
     /// PyTorch's `ReduceLROnPlateau`. Its type is `plateau`.
@@ -25,15 +26,20 @@ settings! {
         /// The lowest that all reductions together may reach.
         min_factor: f64 = 0.,
         ;
-        seen: Seen,
+        history: History,
     }
 }
 
+/// What the checks so far have shown. Checkpoints hold it under these field names.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Seen {
+struct History {
+    /// The best value of the metric.
     best: Option<Float>,
+    /// The checks without improvement that count against the patience.
     bad_checks: usize,
+    /// The checks that are left of the cooldown.
     cooling: usize,
+    /// How often the rate has been reduced.
     reductions: i32,
 }
 
@@ -41,6 +47,13 @@ impl ReduceOnPlateau {
     /// Reduces when the metric called `monitor` stops falling.
     pub fn new(monitor: impl Into<String>) -> Self {
         Self::default().monitor(monitor)
+    }
+
+    fn is_improvement(&self, value: f64) -> bool {
+        match self.history.best {
+            Some(Float(best)) => self.mode.improves(value, best, self.threshold * best.abs()),
+            None => value.is_finite(),
+        }
     }
 }
 
@@ -50,7 +63,7 @@ impl Schedule for ReduceOnPlateau {
         check_decay_rate("scheduler.factor", self.factor)?;
         check_non_negative("scheduler.threshold", self.threshold)?;
         check_non_negative("scheduler.min_factor", self.min_factor)?;
-        Ok(self.factor.powi(self.seen.reductions).max(self.min_factor))
+        Ok(self.factor.powi(self.history.reductions).max(self.min_factor))
     }
 
     fn watches(&self) -> Option<&str> {
@@ -58,27 +71,31 @@ impl Schedule for ReduceOnPlateau {
     }
 
     fn observe(&mut self, value: f64) {
-        let seen = &mut self.seen;
-        let improves = |Float(best)| self.mode.improves(value, best, self.threshold * best.abs());
-        if seen.best.map_or(value.is_finite(), improves) {
-            (seen.best, seen.bad_checks) = (Some(Float(value)), 0);
+        let is_improvement = self.is_improvement(value);
+        let history = &mut self.history;
+        if is_improvement {
+            history.best = Some(Float(value));
+            history.bad_checks = 0;
         } else {
-            seen.bad_checks += 1;
+            history.bad_checks += 1;
         }
-        if seen.cooling > 0 {
-            (seen.cooling, seen.bad_checks) = (seen.cooling - 1, 0);
+        if history.cooling > 0 {
+            history.cooling -= 1;
+            history.bad_checks = 0;
         }
-        if seen.bad_checks > self.patience {
-            (seen.reductions, seen.cooling, seen.bad_checks) =
-                (seen.reductions + 1, self.cooldown, 0);
+        if history.bad_checks > self.patience {
+            history.reductions += 1;
+            history.cooling = self.cooldown;
+            history.bad_checks = 0;
         }
     }
 
     fn state(&self) -> Result<Value> {
-        json::to_value(&self.seen)
+        json::to_value(&self.history)
     }
 
     fn load_state(&mut self, state: &Value) -> Result<()> {
-        json::from_value(state).map(|seen| self.seen = seen)
+        self.history = json::from_value(state)?;
+        Ok(())
     }
 }

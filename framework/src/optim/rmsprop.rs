@@ -1,8 +1,9 @@
+//! RMSprop, which divides each gradient by the root of its running mean square.
+
 use super::on_device::blend;
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
-use crate::Result;
 use crate::nn::update::RmsPropRule;
-use crate::settings;
+use crate::{Result, settings};
 
 settings! {
     /// RMSprop, as in PyTorch. Its type is `rmsprop`.
@@ -46,22 +47,30 @@ impl Optimizer for RmsProp {
     }
 
     fn state_names(&self) -> Vec<&'static str> {
-        let names = [
-            ("square_avg", true),
-            ("grad_avg", self.centered),
-            ("momentum_buffer", self.momentum > 0.),
-        ];
-        names.into_iter().filter_map(|(name, is_kept)| is_kept.then_some(name)).collect()
+        let mut names = vec!["square_avg"];
+        if self.centered {
+            names.push("grad_avg");
+        }
+        if self.momentum > 0. {
+            names.push("momentum_buffer");
+        }
+        names
     }
 
     fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
-        let (&UpdateStep { lr, weight_decay, .. }, &Self { alpha, eps, momentum, .. }) =
-            (step, self);
+        let rule = RmsPropRule {
+            lr: step.lr,
+            weight_decay: step.weight_decay,
+            alpha: self.alpha,
+            eps: self.eps,
+            momentum: self.momentum,
+        };
+        // In the order of `state_names`.
         let mut state = shard.state.iter_mut().map(|state| &mut **state);
         let mean_square = state.next()?;
         let mean = if self.centered { state.next() } else { None };
-        let rule = RmsPropRule { lr, weight_decay, alpha, eps, momentum };
-        rule.apply(shard.weights, shard.gradient, mean_square, [mean, state.next()]);
+        let velocity = state.next();
+        rule.apply(shard.weights, shard.gradient, mean_square, [mean, velocity]);
         None
     }
 
@@ -70,17 +79,22 @@ impl Optimizer for RmsProp {
         step: &UpdateStep,
         shard: &mut TensorShard,
     ) -> Result<Option<[f64; 2]>> {
-        let (gradient, alpha) = (shard.decayed_gradient(step.weight_decay)?, self.alpha);
-        let mut spread = blend(&mut shard.state[0], alpha, &gradient.sqr()?, 1. - alpha)?;
+        let alpha = self.alpha;
+        let gradient = shard.decayed_gradient(step.weight_decay)?;
+        let mut mean_square = blend(&mut shard.state[0], alpha, &gradient.sqr()?, 1. - alpha)?;
         if self.centered {
-            spread = (spread - blend(&mut shard.state[1], alpha, &gradient, 1. - alpha)?.sqr()?)?
-                .relu()?;
+            let mean = blend(&mut shard.state[1], alpha, &gradient, 1. - alpha)?;
+            // This is the variance, which rounding can take below zero.
+            mean_square = (mean_square - mean.sqr()?)?.relu()?;
         }
-        let mut direction = (gradient / (spread.sqrt()? + self.eps)?)?;
-        if let Some(velocity) = shard.state.last_mut().filter(|_| self.momentum > 0.) {
+        let mut direction = (gradient / (mean_square.sqrt()? + self.eps)?)?;
+        if self.momentum > 0.
+            && let Some(velocity) = shard.state.last_mut()
+        {
             direction = blend(velocity, self.momentum, &direction, 1.)?;
         }
-        shard.descend(&direction, step.lr).map(|()| None)
+        shard.descend(&direction, step.lr)?;
+        Ok(None)
     }
 
     fn momentum_mut(&mut self) -> Option<&mut f64> {

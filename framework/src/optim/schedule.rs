@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::check_non_negative;
-use crate::settings;
-use crate::{Error, Result, check_count, ensure_config};
+use crate::{Error, Result, check_count, ensure_config, settings};
 
 /// A factor on the learning rate or on the weight decay that changes during a run.
 #[typetag::serde(tag = "type")]
@@ -59,17 +58,22 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    fn total(&self, given: Option<usize>) -> Result<f64> {
-        given.map_or(Ok(()), |total| check_count("scheduler.total_steps", total, usize::MAX))?;
-        given.or(self.total_steps).map(|total| total as f64).ok_or_else(|| {
-            Error::Config(
+    /// A schedule's length in updates: its own `total_steps`, or else the run's.
+    fn schedule_length(&self, total_steps: Option<usize>) -> Result<f64> {
+        if let Some(total_steps) = total_steps {
+            check_count("scheduler.total_steps", total_steps, usize::MAX)?;
+        }
+        match total_steps.or(self.total_steps) {
+            Some(total_steps) => Ok(total_steps as f64),
+            None => Err(Error::Config(
                 "the run's length is unknown; set scheduler.total_steps or trainer.max_steps"
                     .into(),
-            )
-        })
+            )),
+        }
     }
 
-    fn warmup(&self, steps: usize, epochs: f64) -> Result<f64> {
+    /// The length in updates of a warm-up that is given in `steps` or in `epochs`.
+    fn warmup_length(&self, steps: usize, epochs: f64) -> Result<f64> {
         check_non_negative("scheduler.warmup_epochs", epochs)?;
         if epochs == 0. {
             return Ok(steps as f64);
@@ -78,17 +82,40 @@ impl Timeline {
             steps == 0,
             "give scheduler.warmup_steps or scheduler.warmup_epochs, not both"
         );
-        self.steps_per_epoch.map(|per_epoch| (epochs * per_epoch as f64).round()).ok_or_else(|| {
-            Error::Config(
+        match self.steps_per_epoch {
+            Some(steps_per_epoch) => Ok((epochs * steps_per_epoch as f64).round()),
+            None => Err(Error::Config(
                 "the length of a stream's epoch is unknown; use scheduler.warmup_steps".into(),
-            )
-        })
+            )),
+        }
+    }
+
+    /// How far the run has come from the end of the warm-up, at 0, to the end of the schedule, at 1.
+    fn progress_after(&self, warmup: f64, total_steps: Option<usize>) -> Result<f64> {
+        let length = (self.schedule_length(total_steps)? - warmup).max(1.);
+        Ok(((self.step as f64 - warmup) / length).min(1.))
     }
 }
 
-/// Defines a schedule that rises from 0 over a warm-up, and then follows `$after(self, now, warmup)`.
-macro_rules! with_warmup {
-    ($(#[$doc:meta])* $name:ident, $tag:literal, { $($own:tt)* }, $after:expr) => {
+/// The value that is `share` of the way from `from` to `to`.
+fn interpolate(from: f64, to: f64, share: f64) -> f64 {
+    from + (to - from) * share
+}
+
+/// Falls from 1 to 0 as `progress` goes from 0 to 1.
+fn half_cosine(progress: f64) -> f64 {
+    0.5 * (1. + (PI * progress).cos())
+}
+
+/// Defines a schedule whose factor rises from 0 over a warm-up. From then on the factor is what the
+/// schedule's method `after_warmup` returns, given the time and the warm-up's length in updates.
+macro_rules! warmup_schedule {
+    (
+        $(#[$doc:meta])*
+        name: $name:ident,
+        tag: $tag:literal,
+        settings: { $($own:tt)* },
+    ) => {
         settings! {
             $(#[$doc])*
             pub struct $name {
@@ -110,63 +137,68 @@ macro_rules! with_warmup {
         #[typetag::serde(name = $tag)]
         impl Schedule for $name {
             fn factor(&self, now: &Timeline) -> Result<f64> {
-                let warmup = now.warmup(self.warmup_steps, self.warmup_epochs)?;
-                let after: Result<f64> = ($after)(self, now, warmup);
-                after.map(|after| if (now.step as f64) < warmup { now.step as f64 / warmup } else { after })
+                let warmup = now.warmup_length(self.warmup_steps, self.warmup_epochs)?;
+                // Asked during the warm-up too, so that bad settings are refused before training.
+                let after_warmup = self.after_warmup(now, warmup)?;
+                let step = now.step as f64;
+                Ok(if step < warmup { step / warmup } else { after_warmup })
             }
         }
     };
 }
 
-/// Defines a schedule that goes from 1 to its final factor along `$remaining`.
-macro_rules! decaying {
-    ($(#[$doc:meta])* $name:ident, $tag:literal, $remaining:expr) => {
-        with_warmup!(
-            $(#[$doc])*
-            $name,
-            $tag,
-            {
-                /// When the final factor is reached, warm-up included; by default at the run's end.
-                total_steps: Option<usize> => usize = None,
-                /// Where the factor ends; 0 by default. Above 1, the schedule rises.
-                final_factor: f64 = 0.,
-            },
-            |schedule: &$name, now: &Timeline, warmup: f64| {
-                check_non_negative("scheduler.final_factor", schedule.final_factor)?;
-                let done = (now.step as f64 - warmup) / (now.total(schedule.total_steps)? - warmup).max(1.);
-                Ok(between(schedule.final_factor, 1., ($remaining)(done.min(1.))))
-            }
-        );
-    };
-}
-
-fn between(from: f64, to: f64, share: f64) -> f64 {
-    from + (to - from) * share
-}
-
-fn half_cosine(done: f64) -> f64 {
-    0.5 * (1. + (PI * done).cos())
-}
-
-with_warmup!(
+warmup_schedule! {
     /// A factor of 1 after any warm-up. Its type is `constant`.
-    Constant,
-    "constant",
-    {},
-    |_, _, _| Ok(1.)
-);
-decaying!(
+    name: Constant,
+    tag: "constant",
+    settings: {},
+}
+
+impl Constant {
+    fn after_warmup(&self, _now: &Timeline, _warmup: f64) -> Result<f64> {
+        Ok(1.)
+    }
+}
+
+warmup_schedule! {
     /// A straight line after any warm-up. Its type is `linear`.
-    Linear,
-    "linear",
-    |done: f64| 1. - done
-);
-decaying!(
+    name: Linear,
+    tag: "linear",
+    settings: {
+        /// When the final factor is reached, warm-up included; by default at the run's end.
+        total_steps: Option<usize> => usize = None,
+        /// Where the factor ends; 0 by default. Above 1, the schedule rises.
+        final_factor: f64 = 0.,
+    },
+}
+
+impl Linear {
+    fn after_warmup(&self, now: &Timeline, warmup: f64) -> Result<f64> {
+        check_non_negative("scheduler.final_factor", self.final_factor)?;
+        let progress = now.progress_after(warmup, self.total_steps)?;
+        Ok(interpolate(self.final_factor, 1., 1. - progress))
+    }
+}
+
+warmup_schedule! {
     /// Half a cosine after any warm-up. Its type is `cosine`.
-    Cosine,
-    "cosine",
-    half_cosine
-);
+    name: Cosine,
+    tag: "cosine",
+    settings: {
+        /// When the final factor is reached, warm-up included; by default at the run's end.
+        total_steps: Option<usize> => usize = None,
+        /// Where the factor ends; 0 by default. Above 1, the schedule rises.
+        final_factor: f64 = 0.,
+    },
+}
+
+impl Cosine {
+    fn after_warmup(&self, now: &Timeline, warmup: f64) -> Result<f64> {
+        check_non_negative("scheduler.final_factor", self.final_factor)?;
+        let progress = now.progress_after(warmup, self.total_steps)?;
+        Ok(interpolate(self.final_factor, 1., half_cosine(progress)))
+    }
+}
 
 /// What a schedule counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -180,18 +212,20 @@ pub enum Interval {
 }
 
 impl Interval {
-    fn decayed(self, gamma: f64, every: usize, now: &Timeline) -> Result<f64> {
-        check_non_negative("scheduler.gamma", gamma)?;
-        check_count("scheduler.step_size", every, usize::MAX)?;
-        Ok(gamma.powf((if self == Self::Epoch { now.epoch } else { now.step } / every) as f64))
+    /// How many of these intervals have passed.
+    fn elapsed(self, now: &Timeline) -> usize {
+        match self {
+            Self::Epoch => now.epoch,
+            Self::Step => now.step,
+        }
     }
 }
 
-with_warmup!(
+warmup_schedule! {
     /// PyTorch's `StepLR`. Its type is `step`.
-    StepDecay,
-    "step",
-    {
+    name: StepDecay,
+    tag: "step",
+    settings: {
         /// The intervals between two decays; 30 by default.
         step_size: usize = 30,
         /// What each decay multiplies by; 0.1 by default.
@@ -199,20 +233,35 @@ with_warmup!(
         /// Epochs by default.
         interval: Interval = Interval::Epoch,
     },
-    |schedule: &StepDecay, now, _| schedule.interval.decayed(schedule.gamma, schedule.step_size, now)
-);
-with_warmup!(
+}
+
+impl StepDecay {
+    fn after_warmup(&self, now: &Timeline, _warmup: f64) -> Result<f64> {
+        check_non_negative("scheduler.gamma", self.gamma)?;
+        check_count("scheduler.step_size", self.step_size, usize::MAX)?;
+        let decays = self.interval.elapsed(now) / self.step_size;
+        Ok(self.gamma.powf(decays as f64))
+    }
+}
+
+warmup_schedule! {
     /// PyTorch's `ExponentialLR`. Its type is `exponential`.
-    Exponential,
-    "exponential",
-    {
+    name: Exponential,
+    tag: "exponential",
+    settings: {
         /// What each interval multiplies by; 0.9 by default.
         gamma: f64 = 0.9,
         /// Epochs by default.
         interval: Interval = Interval::Epoch,
     },
-    |schedule: &Exponential, now, _| schedule.interval.decayed(schedule.gamma, 1, now)
-);
+}
+
+impl Exponential {
+    fn after_warmup(&self, now: &Timeline, _warmup: f64) -> Result<f64> {
+        check_non_negative("scheduler.gamma", self.gamma)?;
+        Ok(self.gamma.powf(self.interval.elapsed(now) as f64))
+    }
+}
 
 settings! {
     /// PyTorch's `OneCycleLR`, with the optimizer's rate as the peak. Its type is `one_cycle`.
@@ -232,30 +281,39 @@ settings! {
     }
 }
 
+/// The values that a [`OneCycle`] takes the rate's factor, or the momentum, through.
+struct Cycle {
+    at_start: f64,
+    /// When the rate is highest.
+    at_peak: f64,
+    at_end: f64,
+}
+
 impl OneCycle {
     /// PyTorch's defaults.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Goes through the three values along half cosines.
-    fn cycle(&self, now: &Timeline, [first, peak, last]: [f64; 3]) -> Result<f64> {
+    /// Follows half a cosine from the start to the peak, and another from there to the end.
+    fn anneal(&self, now: &Timeline, cycle: Cycle) -> Result<f64> {
         ensure_config!(
             (0.0..=1.0).contains(&self.pct_start),
             "scheduler.pct_start must be within 0..=1, got {}",
             self.pct_start
         );
-        let total = now.total(self.total_steps)?;
-        let (step, top) = ((now.step as f64).min(total - 1.), self.pct_start * total - 1.);
-        Ok(if step <= top && top > 0. {
-            between(peak, first, half_cosine(step / top))
+        let length = now.schedule_length(self.total_steps)?;
+        let peak_step = self.pct_start * length - 1.;
+        let last_step = length - 1.;
+        let step = (now.step as f64).min(last_step);
+        if step <= peak_step && peak_step > 0. {
+            let progress = step / peak_step;
+            Ok(interpolate(cycle.at_peak, cycle.at_start, half_cosine(progress)))
         } else {
-            between(
-                last,
-                peak,
-                half_cosine((step - top) / (total - 1. - top).max(f64::MIN_POSITIVE)),
-            )
-        })
+            // The peak may be the last step.
+            let progress = (step - peak_step) / (last_step - peak_step).max(f64::MIN_POSITIVE);
+            Ok(interpolate(cycle.at_end, cycle.at_peak, half_cosine(progress)))
+        }
     }
 }
 
@@ -266,7 +324,9 @@ impl Schedule for OneCycle {
             self.div_factor > 0. && self.final_div_factor > 0.,
             "the scheduler's div factors must be positive"
         );
-        self.cycle(now, [1. / self.div_factor, 1., 1. / self.div_factor / self.final_div_factor])
+        let at_start = 1. / self.div_factor;
+        let at_end = at_start / self.final_div_factor;
+        self.anneal(now, Cycle { at_start, at_peak: 1., at_end })
     }
 
     fn momentum(&self, now: &Timeline) -> Result<Option<f64>> {
@@ -275,6 +335,10 @@ impl Schedule for OneCycle {
             0. < at_peak && at_peak <= at_ends && at_ends < 1.,
             "scheduler.momentum_range must rise within (0, 1)"
         );
-        self.cycle_momentum.then(|| self.cycle(now, [at_ends, at_peak, at_ends])).transpose()
+        if !self.cycle_momentum {
+            return Ok(None);
+        }
+        let momentum = self.anneal(now, Cycle { at_start: at_ends, at_peak, at_end: at_ends })?;
+        Ok(Some(momentum))
     }
 }

@@ -1,8 +1,9 @@
+//! Stochastic gradient descent, with or without momentum.
+
 use super::on_device::blend;
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_non_negative};
 use crate::nn::update::SgdRule;
-use crate::settings;
-use crate::{Result, ensure_config};
+use crate::{Result, ensure_config, settings};
 
 settings! {
     /// Stochastic gradient descent, as in PyTorch. Its type is `sgd`.
@@ -24,6 +25,11 @@ impl Sgd {
     /// Plain gradient descent at this rate.
     pub fn new(lr: f64) -> Self {
         Self::default().lr(lr)
+    }
+
+    /// As in PyTorch, the velocity starts as the whole first gradient.
+    fn dampening_at(&self, step: &UpdateStep) -> f64 {
+        if step.count == 1 { 0. } else { self.dampening }
     }
 }
 
@@ -56,15 +62,15 @@ impl Optimizer for Sgd {
     }
 
     fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
-        let (&UpdateStep { lr, weight_decay, count }, &Self { momentum, nesterov, .. }) =
-            (step, self);
-        let dampening = if count == 1 { 0. } else { self.dampening };
+        let rule = SgdRule {
+            lr: step.lr,
+            weight_decay: step.weight_decay,
+            momentum: self.momentum,
+            dampening: self.dampening_at(step),
+            nesterov: self.nesterov,
+        };
         let velocity = shard.state.first_mut().map(|velocity| &mut **velocity);
-        SgdRule { lr, weight_decay, momentum, dampening, nesterov }.apply(
-            shard.weights,
-            shard.gradient,
-            velocity,
-        );
+        rule.apply(shard.weights, shard.gradient, velocity);
         None
     }
 
@@ -73,14 +79,16 @@ impl Optimizer for Sgd {
         step: &UpdateStep,
         shard: &mut TensorShard,
     ) -> Result<Option<[f64; 2]>> {
-        let mut direction = shard.decayed_gradient(step.weight_decay)?;
-        if let Some(velocity) = shard.state.first_mut() {
-            let share = if step.count == 1 { 1. } else { 1. - self.dampening };
-            let velocity = blend(velocity, self.momentum, &direction, share)?;
-            direction =
-                if self.nesterov { (direction + (velocity * self.momentum)?)? } else { velocity };
-        }
-        shard.descend(&direction, step.lr).map(|()| None)
+        let gradient = shard.decayed_gradient(step.weight_decay)?;
+        let direction = if let Some(velocity) = shard.state.first_mut() {
+            let share = 1. - self.dampening_at(step);
+            let velocity = blend(velocity, self.momentum, &gradient, share)?;
+            if self.nesterov { (gradient + (velocity * self.momentum)?)? } else { velocity }
+        } else {
+            gradient
+        };
+        shard.descend(&direction, step.lr)?;
+        Ok(None)
     }
 
     fn momentum_mut(&mut self) -> Option<&mut f64> {
