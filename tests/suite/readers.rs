@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use candle_lightning::data::*;
+use candle_lightning::files;
 use candle_lightning::nn::Rng;
 use candle_lightning::prelude::*;
 use proptest::prelude::{any, prop, proptest};
@@ -175,6 +176,97 @@ fn tables_as_people_save_them_read_alike() -> Result<()> {
     Ok(())
 }
 
+fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(to_bytes).collect()
+}
+
+#[test]
+fn utf16_tables_read_like_utf8() -> Result<()> {
+    let table = "\u{feff}text\tunit_price\r\n\"a\r\n🙂\"\t1.5\r\ncafé\t-20\r\n";
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let rows = read_table(&utf16(table, to_bytes))?;
+        assert_eq!(rows, [("a\n🙂".to_owned(), 1.5), ("café".to_owned(), -20.)]);
+        let ragged = utf16(&format!("{table}alone"), to_bytes);
+        assert_fails(read_table(&ragged), &["line 5", "1 cells"]);
+        let unmarked = utf16(table.trim_start_matches('\u{feff}'), to_bytes);
+        assert_fails(read_table(&unmarked), &["UTF-16", "byte order mark"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn text_files_are_decoded_or_refused_with_their_line() -> Result<()> {
+    let dir = temp_dir();
+    let read = |bytes: &[u8]| {
+        fs::write(dir.path().join("notes.txt"), bytes).unwrap();
+        files::read_text(&dir.path().join("notes.txt"))
+    };
+    let marked = "\u{feff}é\u{fffd}\r\n🙂\rend";
+    let little_endian = utf16(marked, u16::to_le_bytes);
+    for bytes in [marked.as_bytes(), &little_endian, &utf16(marked, u16::to_be_bytes)] {
+        assert_eq!(read(bytes)?, "é\u{fffd}\n🙂\nend");
+    }
+    assert_eq!(read("\u{feff}\u{feff}twice".as_bytes())?, "twice");
+    assert_eq!(read(b"")?, "");
+
+    let latin1 = [marked.as_bytes(), b"\xe9"].concat();
+    assert_fails(read(&latin1), &["notes.txt", "line 3", "not UTF-8"]);
+    assert_fails(read(&little_endian[..little_endian.len() - 1]), &["line 3"]);
+    assert_fails(read(&utf16("no mark", u16::to_le_bytes)), &["line 1", "not UTF-8"]);
+    Ok(())
+}
+
+#[test]
+fn stray_quotes_are_refused_with_any_line_end() {
+    for line_end in ["\n", "\r\n", "\r"] {
+        for cell in ["\"5\" nails", "\"5\" nails\"", "\"a\" \"b\"", "\"open,1\n\"next\""] {
+            let table =
+                format!("text,unit_price\n\n\"a\nb\",1\n{cell},2\n").replace('\n', line_end);
+            assert_fails(read_table(table.as_bytes()), &["line 5", "follows a closing quote"]);
+        }
+    }
+}
+
+#[test]
+fn an_error_says_each_cause_once() {
+    /// As a report of the whole chain prints it.
+    fn report(error: &dyn std::error::Error) -> String {
+        match error.source() {
+            Some(source) => format!("{error}: {}", report(source)),
+            None => error.to_string(),
+        }
+    }
+    let unreadable =
+        || Error::io("read", Path::new("a.png"))(std::io::Error::other("disk is gone"));
+    let sample = Error::Sample { index: 3, source: Box::new(unreadable()) };
+    let replica = Error::Replica { replica: 1, step: "training_step", source: Box::new(sample) };
+    let expected = "replica 1 failed in training_step: cannot load sample 3: cannot read \"a.png\": disk is gone";
+    assert_eq!(replica.to_string(), expected);
+    assert_eq!(report(&replica), expected);
+
+    /// A user's error that leaves its cause to the chain.
+    #[derive(Debug)]
+    struct NoPicture(Error);
+
+    impl std::fmt::Display for NoPicture {
+        fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("no picture")
+        }
+    }
+
+    impl std::error::Error for NoPicture {
+        fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+            Some(&self.0)
+        }
+    }
+    let sample =
+        Error::Sample { index: 3, source: Box::new(Error::other(NoPicture(unreadable()))) };
+    assert_eq!(
+        report(&sample),
+        "cannot load sample 3: no picture: cannot read \"a.png\": disk is gone"
+    );
+}
+
 #[test]
 fn a_users_error_gets_its_rows_line() -> Result<()> {
     let dir = temp_dir();
@@ -205,6 +297,23 @@ fn a_table_that_cannot_be_read_says_where_and_why() {
 
 proptest! {
     #![proptest_config(cases(300))]
+
+    #[test]
+    fn written_tables_are_read_back(
+        texts in prop::collection::vec("[ab\",; \n\u{feff}é]{0,6}", 1..6),
+        padding in " {0,2}",
+        line_end in "\n|\r\n|\r",
+    ) {
+        let mut table = "text,unit_price\n".to_owned();
+        let mut expected = Vec::new();
+        for (price, text) in (0..).zip(&texts) {
+            let needs_quotes = text.contains([',', '\n']) || text.trim_start().starts_with('"');
+            let cell = if needs_quotes { format!("\"{}\"", text.replace('"', "\"\"")) } else { text.clone() };
+            table += &format!("{padding}{cell}{padding},{price}\n");
+            expected.push((text.trim().to_owned(), f64::from(price)));
+        }
+        assert_eq!(read_table(table.replace('\n', &line_end).as_bytes())?, expected);
+    }
 
     #[test]
     fn damaged_tables_never_cause_a_panic(damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {

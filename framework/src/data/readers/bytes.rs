@@ -37,6 +37,11 @@ impl Bytes {
         Ok(Self { path: path.to_owned(), len: metadata.len(), store: Store::File(file) })
     }
 
+    /// Holds `bytes` in place of the file at `path`.
+    pub fn in_memory(path: &Path, bytes: Vec<u8>) -> Self {
+        Self { path: path.to_owned(), len: bytes.len() as u64, store: Store::Memory(bytes) }
+    }
+
     /// Keeps the first `at_most` bytes of `reader`, which unpacks the file at `path`.
     pub fn unpack(path: &Path, reader: impl Read, at_most: u64) -> Result<Self> {
         let mut reader = reader.take(at_most);

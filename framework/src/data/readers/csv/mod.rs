@@ -1,27 +1,32 @@
 //! Tables as people save them.
 
 mod dialect;
+mod records;
 mod row;
+mod text;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use dialect::Dialect;
+use records::Position;
 pub use row::Row;
+use text::Text;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::bytes::Bytes;
 use crate::data::dataset::check_index;
 use crate::data::{Dataset, Stream};
 use crate::nn::Rng;
 use crate::{Error, Result};
 
-/// The rows of a UTF-8 CSV or TSV file, read from disk as they are loaded.
+/// The rows of a CSV or TSV file, read from disk as they are loaded.
 ///
 /// The header is the first row that has all the columns asked for, in any case and order. That
 /// also finds the delimiter (comma, semicolon, tab or bar) and passes over title rows. Byte order
 /// marks, Windows line ends and blank rows make no difference. A column asked for as `"text|caption"`
 /// may have either name in the file, and goes by the first.
+///
+/// The file is UTF-8, or UTF-16 with a byte order mark. UTF-16 is decoded into memory.
 ///
 /// ```no_run
 /// use candle_lightning::data::CsvDataset;
@@ -33,27 +38,29 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct CsvDataset {
     dialect: Arc<Dialect>,
-    bytes: Bytes,
-    /// Where each row starts, and on which line.
-    rows: Vec<(u64, u64)>,
+    text: Text,
+    rows: Vec<Position>,
     fingerprint: u64,
 }
 
 impl CsvDataset {
     /// Checks every row of the file, and keeps 16 bytes for each.
     pub fn open(path: impl AsRef<Path>, columns: &[&str]) -> Result<Self> {
-        let (bytes, dialect) =
-            (Bytes::open(path.as_ref())?, Dialect::detect(path.as_ref(), columns)?);
-        let (mut rows, mut hash) = (Vec::new(), Xxh3::new());
-        for row in dialect.rows()? {
-            let (start, row) = row?;
-            rows.push((start, row.line()));
-            row.cells.iter().for_each(|cell| hash.update(cell.as_bytes()));
+        let text = Text::open(path.as_ref())?;
+        let dialect = Dialect::detect(&text, columns)?;
+        let mut rows = Vec::new();
+        let mut hash = Xxh3::new();
+        for row in dialect.rows(&text) {
+            let row = row?;
+            rows.push(row.start);
+            for cell in &row.cells {
+                hash.update(cell.as_bytes());
+            }
         }
         if rows.is_empty() {
-            return Err(Error::Data(format!("{:?} has a header but no rows", bytes.path)));
+            return Err(Error::Data(format!("{:?} has a header but no rows", text.path())));
         }
-        Ok(Self { dialect, bytes, rows, fingerprint: hash.digest() })
+        Ok(Self { dialect, text, rows, fingerprint: hash.digest() })
     }
 
     /// [`Dataset::map`], with the file and the line added to any error.
@@ -62,7 +69,8 @@ impl CsvDataset {
         f: F,
     ) -> impl Dataset<Item = T> {
         Dataset::map(self, move |row: Row| {
-            let (dialect, line) = (row.dialect.clone(), row.line);
+            let dialect = row.dialect.clone();
+            let line = row.line();
             f(row).map_err(|error| match error {
                 // A row's own errors have both.
                 Error::Data(_) => error,
@@ -78,15 +86,15 @@ impl CsvDataset {
 
     fn row(&self, index: usize) -> Result<Row> {
         check_index(index, self.len())?;
-        let (start, line) = self.rows[index];
-        let end = self.rows.get(index + 1).map_or(self.bytes.len, |next| next.0);
-        self.dialect.parse(&self.bytes.read(start, (end - start) as usize)?, line)
+        let start = self.rows[index];
+        let end = self.rows.get(index + 1).map(|next| next.offset);
+        self.dialect.parse(&self.text.between(start.offset, end)?, start)
     }
 
     /// Reads the file from top to bottom in each epoch instead, and keeps nothing.
     pub fn stream(path: impl AsRef<Path>, columns: &[&str]) -> Result<Stream<Row>> {
-        let dialect = Dialect::detect(path.as_ref(), columns)?;
-        Ok(Stream::new(move || Ok(dialect.rows()?.map(|row| row.map(|(_, row)| row)))))
+        let dialect = Dialect::detect(&Text::open(path.as_ref())?, columns)?;
+        Ok(Stream::new(move || Ok(dialect.rows(&Text::open(&dialect.path)?))))
     }
 }
 

@@ -1,25 +1,26 @@
 use std::sync::Arc;
 
 use super::dialect::{Dialect, column_key};
+use super::records::Position;
 use crate::Result;
 
 /// One row of a [`CsvDataset`](super::CsvDataset). Its errors name the file, line and column.
 #[derive(Clone, Debug)]
 pub struct Row {
     pub(super) dialect: Arc<Dialect>,
-    pub(super) line: u64,
+    pub(super) start: Position,
     pub(super) cells: Vec<String>,
 }
 
 impl Row {
     /// The line of the file on which the row starts, from 1.
     pub fn line(&self) -> u64 {
-        self.line
+        self.start.line
     }
 
     /// An error that names this row's file and line.
     pub fn error(&self, problem: impl std::fmt::Display) -> crate::Error {
-        self.dialect.error(self.line, problem)
+        self.dialect.error(self.line(), problem)
     }
 
     /// The cell in `column`, without the white space around it.
@@ -27,7 +28,7 @@ impl Row {
         let key = column_key(column.split('|').next().unwrap_or(column));
         match self.dialect.columns.iter().position(|name| *name == key) {
             Some(position) => Ok(self.cells[position].trim()),
-            None => Err(self.dialect.error(self.line, format!("there is no column {column:?}"))),
+            None => Err(self.error(format!("there is no column {column:?}"))),
         }
     }
 
@@ -37,9 +38,7 @@ impl Row {
     /// `1.234` in a file with semicolons, and `1,234` in any other.
     pub fn number(&self, column: &str) -> Result<f64> {
         let text = self.text(column)?;
-        let refuse = |why: &str| {
-            self.dialect.error(self.line, format!("{text:.60?} in column {column:?} {why}"))
-        };
+        let refuse = |why: &str| self.error(format!("{text:.60?} in column {column:?} {why}"));
         let could_be_grouped = |mark: char| {
             text.trim_start_matches(['-', '+']).split_once(mark).is_some_and(|(before, after)| {
                 let is_digits =

@@ -1,0 +1,76 @@
+//! A table's file as UTF-8 bytes.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use encoding_rs::{Encoding, UTF_8};
+
+use crate::data::readers::bytes::Bytes;
+use crate::{Error, Result, files};
+
+/// How much of a file is looked at to tell that it is no text.
+const HEAD_BYTES: u64 = 8 << 10;
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// UTF-8 stays on disk, and each row is checked as it is read. Offsets count from after any byte
+/// order mark.
+#[derive(Debug)]
+pub(super) struct Text {
+    /// What the file itself is in.
+    pub encoding: &'static Encoding,
+    bytes: Arc<Bytes>,
+    mark_len: u64,
+}
+
+impl Text {
+    pub fn open(path: &Path) -> Result<Self> {
+        let bytes = Bytes::open(path)?;
+        let head = bytes.read(0, bytes.len.min(HEAD_BYTES) as usize)?;
+        let (encoding, mark_len) = Encoding::for_bom(&head).unwrap_or((UTF_8, 0));
+        if encoding != UTF_8 {
+            let decoded = Bytes::in_memory(path, files::read_text(path)?.into_bytes());
+            return Ok(Self { encoding, bytes: Arc::new(decoded), mark_len: 0 });
+        }
+        let refuse =
+            |format| Error::Data(format!("{path:?} is {format}; save it as \"CSV UTF-8\""));
+        if head.starts_with(b"PK\x03\x04") {
+            return Err(refuse("a zip archive, such as an Excel workbook"));
+        }
+        if head.contains(&0) {
+            return Err(refuse("binary, or UTF-16 text without a byte order mark"));
+        }
+        Ok(Self { encoding, bytes: Arc::new(bytes), mark_len: mark_len as u64 })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.bytes.path
+    }
+
+    /// The bytes from `start` up to `end`, or else to the end of the file.
+    pub fn between(&self, start: u64, end: Option<u64>) -> Result<Vec<u8>> {
+        let end = end.unwrap_or(self.bytes.len - self.mark_len);
+        self.bytes.read(self.mark_len + start, (end - start) as usize)
+    }
+
+    /// Reads from the top.
+    pub fn reader(&self) -> impl BufRead + use<> {
+        let cursor = Cursor { bytes: self.bytes.clone(), offset: self.mark_len };
+        BufReader::with_capacity(BUFFER_BYTES, cursor)
+    }
+}
+
+struct Cursor {
+    bytes: Arc<Bytes>,
+    offset: u64,
+}
+
+impl Read for Cursor {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = (self.bytes.len - self.offset).min(buffer.len() as u64) as usize;
+        let bytes = self.bytes.read(self.offset, len).map_err(io::Error::other)?;
+        buffer[..len].copy_from_slice(&bytes);
+        self.offset += len as u64;
+        Ok(len)
+    }
+}
