@@ -1,4 +1,7 @@
-//! Plans on disk.
+//! Plans on disk, in `strategy.cache_dir`.
+//!
+//! A file is named after the hash of its key. It holds a checksum on one line, and then a
+//! [`CachedPlan`] as JSON.
 
 use std::io::Write;
 use std::path::Path;
@@ -11,51 +14,67 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Compiled, Ipu};
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct CachedPlan {
     /// The model, its shapes and the options.
     key: String,
-    /// The build of the program, whose model may have changed.
+    /// The build of the program. The key cannot tell whether the model's code has changed.
     program: String,
     compiled: Compiled,
 }
 
-fn program() -> String {
-    let metadata = std::env::current_exe().and_then(std::fs::metadata);
-    format!("{:?}", metadata.map(|metadata| (metadata.len(), metadata.modified().ok())).ok())
+/// The cached plan if there is one for this model and this build, or else what `compile` makes.
+pub(super) fn read_or_compile(
+    settings: &Ipu,
+    setup: &Setup,
+    compile: impl FnOnce() -> Result<Compiled>,
+) -> Result<Compiled> {
+    let Some(dir) = &settings.cache_dir else { return compile() };
+    let key = cache_key(settings, setup)?;
+    let program = program_fingerprint();
+    let path = dir.join(format!("{}.plan", hash(&key)));
+
+    if let Some(mut cached) = read(&path) {
+        if cached.key == key && cached.program == program {
+            cached.compiled.memory.is_cached = true;
+            return Ok(cached.compiled);
+        }
+    } else if path.exists() {
+        console::warn(format_args!("the cached plan {path:?} is damaged; compiling again"));
+    }
+
+    let fresh = CachedPlan { key, program, compiled: compile()? };
+    write(&path, &fresh)?;
+    Ok(fresh.compiled)
 }
 
-/// The file is the hash of the entry on one line, and the entry's JSON.
-fn read(path: &Path) -> Option<Entry> {
+fn cache_key(settings: &Ipu, setup: &Setup) -> Result<String> {
+    // Neither of these changes the plan.
+    let relevant = Ipu { cache_dir: None, seed: None, ..settings.clone() };
+    Ok(format!("{} {relevant:?}", setup.describe()?))
+}
+
+/// The size of the running executable and the time when it was built, as far as they are known.
+fn program_fingerprint() -> String {
+    let metadata = std::env::current_exe().and_then(std::fs::metadata).ok();
+    let size_and_time = metadata.map(|metadata| (metadata.len(), metadata.modified().ok()));
+    format!("{size_and_time:?}")
+}
+
+/// `None` if the file is missing or damaged.
+fn read(path: &Path) -> Option<CachedPlan> {
     let text = std::fs::read_to_string(path).ok()?;
     let (checksum, json) = text.split_once('\n')?;
-    (checksum == hash(json)).then(|| serde_json::from_str(json).ok())?
+    if checksum != hash(json) {
+        return None;
+    }
+    serde_json::from_str(json).ok()
+}
+
+fn write(path: &Path, plan: &CachedPlan) -> Result<()> {
+    let json = serde_json::to_string(plan).map_err(Error::other)?;
+    files::write_atomically(path, |file| write!(file, "{}\n{json}", hash(&json)))
 }
 
 fn hash(text: &str) -> String {
     format!("{:016x}", xxh3_64(text.as_bytes()))
-}
-
-pub(super) fn read_or_compile(
-    ipu: &Ipu,
-    setup: &Setup,
-    compile: impl FnOnce() -> Result<Compiled>,
-) -> Result<Compiled> {
-    let Some(dir) = &ipu.cache_dir else { return compile() };
-    let key =
-        format!("{} {:?}", setup.describe()?, Ipu { cache_dir: None, seed: None, ..ipu.clone() });
-    let path = dir.join(format!("{}.plan", hash(&key)));
-    match read(&path) {
-        Some(mut entry) if entry.key == key && entry.program == program() => {
-            entry.compiled.memory.is_cached = true;
-            return Ok(entry.compiled);
-        }
-        None if path.exists() => {
-            console::warn(format_args!("the cached plan {path:?} is damaged; compiling again"))
-        }
-        _ => {}
-    }
-    let entry = Entry { key, program: program(), compiled: compile()? };
-    let json = serde_json::to_string(&entry).map_err(Error::other)?;
-    files::write_atomically(&path, |file| write!(file, "{}\n{json}", hash(&json)))?;
-    Ok(entry.compiled)
 }

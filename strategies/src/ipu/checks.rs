@@ -8,40 +8,33 @@ use super::{Execution, Ipu, PerIpu};
 /// The most that one process can drive.
 const MAX_IPUS: usize = 64;
 
+/// The settings that training and inference each have, with their defaults filled in.
+struct Section {
+    /// What their keys start with.
+    prefix: &'static str,
+    replicas: usize,
+    auto_round_num_ipus: bool,
+    device_iterations: usize,
+    output_mode: Option<OutputMode>,
+    is_pipelined: bool,
+}
+
 impl Ipu {
-    /// What can be told without the model.
+    /// Refuses the settings that are wrong whatever the model is.
     pub(super) fn check(&self) -> Result<()> {
-        let ipus = self.ipus();
-        check_count("strategy.ipus_per_replica", ipus, MAX_IPUS)?;
-        let placed =
-            self.stages.iter().map(|stage| stage.ipu.saturating_add(1)).max().unwrap_or(ipus);
-        ensure_config!(
-            placed == ipus,
-            "strategy.stages uses {placed} IPUs, but strategy.ipus_per_replica is {ipus}"
-        );
-        self.check_ipu_count("strategy", self.local_replicas(), self.auto_round_num_ipus)?;
-        self.check_ipu_count(
-            "strategy.inference",
-            self.inference_replicas(),
-            self.inference.auto_round_num_ipus.unwrap_or(self.auto_round_num_ipus),
-        )?;
+        // This comes first, since the sections compute with the number of IPUs.
+        self.check_ipus_per_replica()?;
+        let training = self.training_section();
+        let inference = self.inference_section();
+        training.check_total_ipus(self.ipus())?;
+        inference.check_total_ipus(self.ipus())?;
         check_count(
             "strategy.inference.device_iterations",
-            self.inference_iterations(),
+            inference.device_iterations,
             1_000_000,
         )?;
-        self.check_outputs(
-            "strategy",
-            self.output_mode,
-            self.device_iterations,
-            self.is_pipelined(true),
-        )?;
-        self.check_outputs(
-            "strategy.inference",
-            self.inference.output_mode,
-            self.inference_iterations(),
-            self.is_pipelined(false),
-        )?;
+        training.check_output_mode()?;
+        inference.check_output_mode()?;
 
         ensure_config!(
             self.execution != Execution::Phased
@@ -52,6 +45,59 @@ impl Ipu {
             self.reduction == Reduction::Mean || self.mean.is_none(),
             "strategy.mean has no effect when strategy.reduction is sum"
         );
+        self.check_memory_settings()
+    }
+
+    /// Refuses a pipeline that would have too few micro batches to fill its `stages`.
+    pub(super) fn check_stages(&self, stages: usize, is_training: bool) -> Result<()> {
+        if is_training && self.is_pipelined(true) {
+            let backward_stages = stages - 1;
+            let slots = stages + backward_stages;
+            let accumulation = self.gradient_accumulation;
+            ensure_config!(
+                accumulation >= slots,
+                "a pipeline of {slots} stages ({stages} forward and {backward_stages} backward) needs a \
+                 strategy.gradient_accumulation of at least {slots}, got {accumulation}; raise it, or set \
+                 strategy.execution to sharded"
+            );
+        }
+        if self.is_pipelined(false) {
+            let iterations = self.inference_iterations();
+            ensure_config!(
+                iterations >= stages,
+                "a pipeline of {stages} stages needs strategy.inference.device_iterations of at least {stages}, got {iterations}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Says how many IPUs `auto_round_num_ipus` reserves without using them.
+    pub(super) fn warn_of_idle_ipus(&self) {
+        let used = self.ipus() * self.local_replicas();
+        if !used.is_power_of_two() {
+            let reserved = used.next_power_of_two();
+            let idle = reserved - used;
+            console::warn(format_args!(
+                "reserving {reserved} IPUs to use {used}, so {idle} will be idle"
+            ));
+        }
+    }
+
+    fn check_ipus_per_replica(&self) -> Result<()> {
+        let ipus = self.ipus();
+        check_count("strategy.ipus_per_replica", ipus, MAX_IPUS)?;
+        if let Some(highest) = self.stages.iter().map(|stage| stage.ipu).max() {
+            let placed = highest.saturating_add(1);
+            ensure_config!(
+                placed == ipus,
+                "strategy.stages uses {placed} IPUs, but strategy.ipus_per_replica is {ipus}"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_memory_settings(&self) -> Result<()> {
+        let ipus = self.ipus();
         ensure_config!(
             self.memory_mb > 0.,
             "strategy.memory_mb must be above 0, got {}",
@@ -64,7 +110,8 @@ impl Ipu {
                 values.len()
             );
         }
-        for proportion in (0..ipus).map(|ipu| self.available_memory_proportion.of(ipu)) {
+        for ipu in 0..ipus {
+            let proportion = self.available_memory_proportion.of(ipu);
             ensure_config!(
                 (0.0..=1.0).contains(&proportion),
                 "strategy.available_memory_proportion must be within 0..=1, got {proportion}"
@@ -73,68 +120,63 @@ impl Ipu {
         Ok(())
     }
 
-    fn check_ipu_count(&self, section: &str, replicas: usize, rounds_up: bool) -> Result<()> {
-        check_count(&format!("{section}.replicas"), replicas, MAX_IPUS)?;
-        let (each, total) = (self.ipus(), self.ipus() * replicas);
-        let needs =
-            format!("{section}.replicas = {replicas} with {each} IPUs each needs {total} IPUs");
+    fn training_section(&self) -> Section {
+        Section {
+            prefix: "strategy",
+            replicas: self.local_replicas(),
+            auto_round_num_ipus: self.auto_round_num_ipus,
+            device_iterations: self.device_iterations,
+            output_mode: self.output_mode,
+            is_pipelined: self.is_pipelined(true),
+        }
+    }
+
+    fn inference_section(&self) -> Section {
+        let inference = &self.inference;
+        Section {
+            prefix: "strategy.inference",
+            replicas: self.inference_replicas(),
+            auto_round_num_ipus: inference.auto_round_num_ipus.unwrap_or(self.auto_round_num_ipus),
+            device_iterations: self.inference_iterations(),
+            output_mode: inference.output_mode,
+            is_pipelined: self.is_pipelined(false),
+        }
+    }
+}
+
+impl Section {
+    fn check_total_ipus(&self, ipus_per_replica: usize) -> Result<()> {
+        let Self { prefix, replicas, .. } = *self;
+        check_count(&format!("{prefix}.replicas"), replicas, MAX_IPUS)?;
+        let total = ipus_per_replica * replicas;
+        let needs = format!(
+            "{prefix}.replicas = {replicas} with {ipus_per_replica} IPUs each needs {total} IPUs"
+        );
         ensure_config!(
             total <= MAX_IPUS,
             "{needs}, but a process has {MAX_IPUS}; use at most {} replicas, or more instances",
-            MAX_IPUS / each
+            MAX_IPUS / ipus_per_replica
         );
         ensure_config!(
-            total.is_power_of_two() || rounds_up,
-            "{needs}, but they come in powers of two; use {} or {} in all, or set {section}.auto_round_num_ipus",
+            total.is_power_of_two() || self.auto_round_num_ipus,
+            "{needs}, but they come in powers of two; use {} or {} in all, or set {prefix}.auto_round_num_ipus",
             total.next_power_of_two() / 2,
             total.next_power_of_two()
         );
         Ok(())
     }
 
-    fn check_outputs(
-        &self,
-        section: &str,
-        mode: Option<OutputMode>,
-        iterations: usize,
-        is_pipelined: bool,
-    ) -> Result<()> {
-        let Some(OutputMode::EveryN(n)) = mode else { return Ok(()) };
+    fn check_output_mode(&self) -> Result<()> {
+        let Some(OutputMode::EveryN(n)) = self.output_mode else { return Ok(()) };
+        let Self { prefix, device_iterations, .. } = *self;
         ensure_config!(
-            n > 0 && iterations.is_multiple_of(n),
-            "{section}.output_mode.every_n = {n} must divide the {iterations} device iterations"
+            n > 0 && device_iterations.is_multiple_of(n),
+            "{prefix}.output_mode.every_n = {n} must divide the {device_iterations} device iterations"
         );
         ensure_config!(
-            !is_pipelined,
-            "{section}.output_mode cannot be every_n in a pipeline over several IPUs; use all, final or sum"
+            !self.is_pipelined,
+            "{prefix}.output_mode cannot be every_n in a pipeline over several IPUs; use all, final or sum"
         );
         Ok(())
-    }
-
-    pub(super) fn check_stages(&self, stages: usize, is_training: bool) -> Result<()> {
-        let (least, accumulation) = (2 * stages - 1, self.gradient_accumulation);
-        ensure_config!(
-            !(is_training && self.is_pipelined(true)) || accumulation >= least,
-            "a pipeline of {least} stages ({stages} forward and {} backward) needs a strategy.gradient_accumulation of at least \
-             {least}, got {accumulation}; raise it, or set strategy.execution to sharded",
-            stages - 1
-        );
-        ensure_config!(
-            !self.is_pipelined(false) || self.inference_iterations() >= stages,
-            "a pipeline of {stages} stages needs strategy.inference.device_iterations of at least {stages}, got {}",
-            self.inference_iterations()
-        );
-        Ok(())
-    }
-
-    pub(super) fn warn_of_idle_ipus(&self) {
-        let used = self.ipus() * self.local_replicas();
-        if !used.is_power_of_two() {
-            let reserved = used.next_power_of_two();
-            console::warn(format_args!(
-                "reserving {reserved} IPUs to use {used}, so {} will be idle",
-                reserved - used
-            ));
-        }
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Stage {
-    /// Within the replica, from 0.
+    /// The IPU's number within the replica, from 0.
     pub ipu: usize,
     /// The names given to `nn::Block`.
     pub blocks: Vec<String>,
@@ -30,9 +30,9 @@ pub enum AutoStage {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Execution {
-    /// Each works on a different one at the same time.
+    /// All IPUs work at the same time, each on a different micro batch.
     Pipelined,
-    /// One is busy at a time.
+    /// One micro batch goes through at a time, so only one IPU is busy.
     Sharded,
     /// Layers swap through off-chip memory. It is refused: a CPU has only one kind of memory.
     Phased,
@@ -53,13 +53,14 @@ pub enum UpdateSchedule {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a number, or a list with one for each IPU")]
 pub enum PerIpu {
-    /// For all.
+    /// The same number for every IPU.
     All(f64),
-    /// For each.
+    /// A number for each IPU, in their order.
     Each(Vec<f64>),
 }
 
 impl PerIpu {
+    /// The number for this IPU. The length of a list must have been checked.
     pub(super) fn of(&self, ipu: usize) -> f64 {
         match self {
             Self::All(value) => *value,
@@ -72,15 +73,15 @@ settings! {
     /// The options of validation, testing and prediction, which have training's placement.
     #[must_use]
     pub struct Inference {
-        /// By default as in training.
+        /// The copies of the model in this process; by default as in training.
         replicas: Option<usize> => usize = None,
         /// The batches that each replica takes in a call; by default 1, or 4 for each stage of a pipeline.
         device_iterations: Option<usize> => usize = None,
-        /// By default as in training.
+        /// Whether a replica's IPUs work at the same time; by default as in training.
         execution: Option<Execution> => Execution = None,
-        /// By default as in training.
+        /// Whether to allow any number of IPUs, and idle the rest; by default as in training.
         auto_round_num_ipus: Option<bool> => bool = None,
-        /// Of what steps draw; by default training's.
+        /// The seed of the random numbers that steps draw; by default training's.
         seed: Option<u64> => u64 = None,
         /// What a call returns; by default all outputs.
         output_mode: Option<OutputMode> => OutputMode = None,
