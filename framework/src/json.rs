@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(crate) fn to_value(value: &impl Serialize) -> Result<Value> {
     // Through text, so that an f32 of 0.1 stays 0.1 and does not become 0.10000000149.
@@ -38,9 +38,9 @@ pub(crate) fn leaves(value: &Value) -> Vec<(String, &Value)> {
 pub(crate) fn merge(target: &mut Value, changes: &Value) {
     match (target, changes) {
         (Value::Object(target), Value::Object(changes)) => {
-            changes
-                .iter()
-                .for_each(|(key, change)| merge(target.entry(key).or_insert(Value::Null), change));
+            for (key, change) in changes {
+                merge(target.entry(key).or_insert(Value::Null), change);
+            }
         }
         (target, _) => *target = changes.clone(),
     }

@@ -1,12 +1,16 @@
 //! Flags and files, and users' own kinds of component in them.
 
+use std::sync::Arc;
+
 use candle_lightning::cli::{Cli, Command};
 use candle_lightning::loggers::{LogRow, LogWriter, Logger, RunInfo};
 use candle_lightning::nn::Gradients;
 use candle_lightning::optim::{Optimizer, Shard, UpdateStep};
 use candle_lightning::prelude::*;
-use candle_lightning::strategy::{Batching, Executor, Outcome, Setup, Strategy, Task};
-use candle_lightning::{Callback, typetag};
+use candle_lightning::strategy::{
+    Batching, Collective, Executor, Instances, Outcome, Setup, Strategy, Task,
+};
+use candle_lightning::{Callback, console, typetag};
 use candle_lightning_examples::fashion_mnist::FashionMnist;
 use candle_lightning_examples::models::{Classifier, Gan};
 use serde::{Deserialize, Serialize};
@@ -115,6 +119,128 @@ fn mistakes_get_their_file_key_and_line() {
     for (file, flags, parts) in cases {
         assert_eq!(assert_fails(resolve(file, flags), parts).exit_code(), 2);
     }
+}
+
+#[test]
+fn a_mistake_is_traced_to_its_own_key() {
+    let cases: [(&str, &str, &[&str]); 6] = [
+        ("", "--fresh_layers=[a,[b]]", &["bad value for fresh_layers.1"]),
+        ("", "--optimizer=adamm", &["optimizer.type", "adamm", "adamw"]),
+        ("strategy:\n  type: backwards", "", &["line 2", "incomplete", "batches"]),
+        (
+            "strategy:\n  type: backwards\n  batches: many",
+            "",
+            &["line 3", "bad value for strategy.batches"],
+        ),
+        // Until the strategy is complete, serde does not get as far as the checkpoint.
+        (
+            "strategy: backwards\ncheckpoint:\n  monitor: [1]",
+            "--strategy.batches=2",
+            &["line 3", "bad value for checkpoint.monitor"],
+        ),
+        (
+            "strategy: backwards\ncheckpoint:\n  monitr: loss",
+            "--strategy.batches=2",
+            &["line 3", "unknown key checkpoint.monitr"],
+        ),
+    ];
+    for (file, flags, parts) in cases {
+        assert_eq!(assert_fails(resolve(file, flags), parts).exit_code(), 2);
+    }
+    let latin1 = assert_fails(resolve(b"data:\n  dir: caf\xe9", ""), &["line 2", "not UTF-8"]);
+    assert_eq!(latin1.exit_code(), 2);
+}
+
+/// A rank whose peers never hear from it.
+struct Rank(usize);
+
+impl Collective for Rank {
+    fn rank(&self) -> usize {
+        self.0
+    }
+
+    fn machines(&self) -> &[usize] {
+        &[0, 0]
+    }
+
+    fn sum(&self, _: &[f32], _: &mut [f32]) -> Result<()> {
+        unreachable!()
+    }
+
+    fn gather(&self, _: &[u8]) -> Result<Vec<Vec<u8>>> {
+        unreachable!()
+    }
+
+    fn broadcast(&self, _: &mut Vec<u8>) -> Result<()> {
+        unreachable!()
+    }
+
+    fn abort(&self, _: u8) -> ! {
+        unreachable!()
+    }
+}
+
+struct FilteringLogger(log::LevelFilter);
+
+impl log::Log for FilteringLogger {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.level() <= self.0
+    }
+
+    fn log(&self, record: &log::Record) {
+        eprintln!("[{} {}] {}", record.level(), record.target(), record.args());
+    }
+
+    fn flush(&self) {}
+}
+
+/// The logger and the rank belong to a process, so this runs itself again for each case.
+#[test]
+fn messages_go_to_a_logger_or_else_to_standard_error() {
+    if let Ok(rank) = std::env::var("TEST_RANK") {
+        if let Ok(rank) = rank.parse() {
+            Instances::new(Arc::new(Rank(rank)));
+        }
+        if let Ok(level) = std::env::var("TEST_LOG_LEVEL").unwrap().parse() {
+            log::set_logger(Box::leak(Box::new(FilteringLogger(level)))).unwrap();
+            log::set_max_level(level);
+        }
+        console::info("saved\x1b");
+        console::warn("mine");
+        console::warn_on_first_rank("ours");
+        console::error(&Error::other("failed"));
+        return;
+    }
+    let messages = |rank: &str, level: &str| {
+        let output = std::process::Command::new(std::env::current_exe().unwrap())
+            .args(["messages_go_to_a_logger", "--nocapture"])
+            .env("TEST_RANK", rank)
+            .env("TEST_LOG_LEVEL", level)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert_eq!(
+        messages("none", "none"),
+        "saved\\u{1b}\nwarning: mine\nwarning: ours\nerror: failed\n"
+    );
+    assert_eq!(
+        messages("0", "none"),
+        "saved\\u{1b}\nwarning: mine\nwarning: ours\nerror on rank 0: failed\n"
+    );
+    assert_eq!(messages("1", "none"), "warning on rank 1: mine\nerror on rank 1: failed\n");
+    assert_eq!(
+        messages("none", "info"),
+        "[INFO candle_lightning] saved\\u{1b}\n[WARN candle_lightning] mine\n\
+         [WARN candle_lightning] ours\n[ERROR candle_lightning] failed\n"
+    );
+    assert_eq!(
+        messages("1", "info"),
+        "[WARN candle_lightning] rank 1: mine\n[ERROR candle_lightning] rank 1: failed\n"
+    );
+    assert_eq!(messages("none", "error"), "[ERROR candle_lightning] failed\n");
+    assert_eq!(messages("none", "off"), "error: failed\n");
 }
 
 /// Runs each update's micro batches from the last to the first, each as a replica.

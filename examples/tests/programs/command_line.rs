@@ -62,6 +62,10 @@ fn help_lists_every_key_and_mistakes_have_their_status() {
         "--model.arch=cnn",
         "--checkpoint.every_n_minutes=30",
         "--resume=",
+        // The types that are linked into this program.
+        "data_parallel, ipu",
+        "adam, adamw, lamb",
+        "constant, cosine",
     ];
     folder.run("--help", 0, &keys);
     std::fs::write(

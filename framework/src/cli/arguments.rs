@@ -1,10 +1,13 @@
 //! From the words of a command line to assignments.
+//!
+//! Parsers such as clap need every flag in advance. Here a flag is any key of the user's own types,
+//! and which keys exist depends on the `type`s given before it.
 
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::tree::{Assignment, nearest};
-use super::yaml;
+use super::tree::Assignment;
+use super::{suggest, yaml};
 use crate::{Error, Result, ensure_config};
 
 /// What a command line asks for.
@@ -44,54 +47,66 @@ impl Arguments {
                 .map_err(|word| Error::Config(format!("the argument {word:?} is not UTF-8")))
         };
         let mut words = words.map(as_text).collect::<Result<Vec<_>>>()?.into_iter().peekable();
-        let (mut command, mut instead, mut assignments) = (None, None, Vec::new());
+        let mut command = None;
+        let mut wants_help = false;
+        let mut wants_config = false;
+        let mut assignments = Vec::new();
         while let Some(word) = words.next() {
             let flag = match word.as_str() {
                 "-h" => "help",
                 "-c" => "config",
                 _ => word.strip_prefix("--").unwrap_or_default(),
             };
-            let (key, attached) = flag
-                .split_once('=')
-                .map_or((flag, None), |(key, value)| (key, Some(value.to_owned())));
+            let (key, attached) = match flag.split_once('=') {
+                Some((key, value)) => (key, Some(value.to_owned())),
+                None => (flag, None),
+            };
             let value = || attached.or_else(|| words.next_if(|next| !next.starts_with("--")));
             match key.replace('-', "_").as_str() {
                 "" => {
-                    ensure_config!(
-                        command.is_none() || !COMMANDS.iter().any(|(name, _)| *name == word),
-                        "give one command, not several"
-                    );
-                    command = Some(parse_command(&word)?);
+                    let given = parse_command(&word)?;
+                    ensure_config!(command.is_none(), "give one command, not several");
+                    command = Some(given);
                 }
-                "help" => instead = Some(Command::Help),
-                "print_config" => instead = instead.or(Some(Command::PrintConfig)),
+                "help" => wants_help = true,
+                "print_config" => wants_config = true,
                 "config" => {
-                    let path =
-                        value().ok_or_else(|| Error::Config("--config needs a file".into()))?;
-                    assignments.extend(match presets
-                        .iter()
-                        .find(|(name, _)| *name == path && !Path::new(name).is_file())
-                    {
-                        Some((name, text)) => yaml::read_text(name, text),
-                        None => yaml::read_file(Path::new(&path)),
-                    }?);
+                    let Some(name) = value() else {
+                        return Err(Error::Config("--config needs a file".into()));
+                    };
+                    assignments.extend(read_config(&name, presets)?);
                 }
-                key => assignments.extend(yaml::read_flag(key, value().as_deref())?),
+                key => assignments.extend(yaml::read_flag(key, value().as_deref())),
             }
         }
-        Ok(Self { command: instead.or(command).unwrap_or(Command::Fit), assignments })
+        if wants_help {
+            command = Some(Command::Help);
+        } else if wants_config {
+            command = Some(Command::PrintConfig);
+        }
+        Ok(Self { command: command.unwrap_or(Command::Fit), assignments })
+    }
+}
+
+/// The file called `name`, or else the preset.
+fn read_config(name: &str, presets: &[(&str, &str)]) -> Result<Vec<Assignment>> {
+    let path = Path::new(name);
+    match presets.iter().find(|(preset, _)| *preset == name) {
+        Some((_, text)) if !path.is_file() => yaml::read_text(name, text),
+        _ => yaml::read_file(path),
     }
 }
 
 fn parse_command(word: &str) -> Result<Command> {
-    COMMANDS.iter().find(|(name, _)| *name == word).map(|(_, command)| *command).ok_or_else(|| {
-        let hint = match nearest(word, COMMANDS.iter().map(|(name, _)| name.to_string())) {
-            _ if word.contains(['=', '.']) => {
-                format!("settings start with two dashes: --{}", word.trim_start_matches('-'))
-            }
-            Some(name) => format!("did you mean {name}?"),
-            None => "the commands are fit, validate, test and predict".into(),
-        };
-        Error::Config(format!("unknown command {word:?}; {hint}"))
-    })
+    if let Some((_, command)) = COMMANDS.iter().find(|(name, _)| *name == word) {
+        return Ok(*command);
+    }
+    let hint = if word.contains(['=', '.']) {
+        format!("settings start with two dashes: --{}", word.trim_start_matches('-'))
+    } else if let Some(name) = suggest::nearest(word, COMMANDS.iter().map(|(name, _)| *name)) {
+        format!("did you mean {name}?")
+    } else {
+        "the commands are fit, validate, test and predict".into()
+    };
+    Err(Error::Config(format!("unknown command {word:?}; {hint}")))
 }

@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
+use super::problem::registered_types;
 use crate::json;
+use crate::optim::{Optimizer, Schedule};
+use crate::strategy::Strategy;
 use crate::trainer::Settings;
 
 const USAGE: &str = "\
@@ -16,8 +19,6 @@ Exit status: 0 done, 1 failed, 2 bad configuration, 130 or 143 stopped by a sign
 const HELP: &[(&str, &str)] = &[
     ("data.batch_size", "The micro batch: what one replica takes at a time."),
     ("data.mode", "sync, async or rebatched."),
-    ("optimizer.type", "sgd, adam, adamw, lamb or rmsprop."),
-    ("scheduler.type", "constant, linear, cosine, step, exponential, one_cycle or plateau."),
     ("weight_decay_scheduler.type", "The same, for the weight decay."),
     (
         "param_groups",
@@ -28,7 +29,6 @@ const HELP: &[(&str, &str)] = &[
         "optimizers",
         "Those that take turns. --optimizer.lr sets all, --optimizers.0.optimizer.lr one.",
     ),
-    ("strategy.type", "single_device, data_parallel or ipu."),
     ("strategy.gradient_accumulation", "The micro batches of each replica in an update."),
     ("strategy.replicas", "The copies of the model that run at once."),
     ("strategy.device_iterations", "The updates in a call."),
@@ -63,19 +63,37 @@ pub(super) fn text(config: &Value, presets: &[&str]) -> String {
     }
     let mut last_section = None;
     for (key, value) in json::leaves(config) {
-        let section = Some(key.split_once('.').map_or("", |(section, _)| section).to_owned());
-        if std::mem::replace(&mut last_section, section.clone()) != section {
+        let section = key.split_once('.').map_or("", |(section, _)| section);
+        if last_section.as_deref() != Some(section) {
             text.push('\n');
+            last_section = Some(section.to_owned());
         }
-        let flag =
-            format!("--{key}={}", value.as_str().map_or_else(|| value.to_string(), String::from));
-        let help = Settings::HELP
-            .iter()
-            .chain(HELP)
-            .find(|(known, _)| *known == key)
-            .map_or("", |(_, help)| help.trim());
-        text += format!("  {flag:42}  {help}").trim_end();
+        let flag = match value {
+            Value::String(unquoted) => format!("--{key}={unquoted}"),
+            _ => format!("--{key}={value}"),
+        };
+        text += format!("  {flag:42}  {}", describe(&key)).trim_end();
         text.push('\n');
     }
     text
+}
+
+fn describe(key: &str) -> String {
+    match key {
+        "strategy.type" => one_of(registered_types::<Box<dyn Strategy>>()),
+        "optimizer.type" => one_of(registered_types::<Box<dyn Optimizer>>()),
+        "scheduler.type" => one_of(registered_types::<Box<dyn Schedule>>()),
+        _ => {
+            let entry = Settings::HELP.iter().chain(HELP).find(|(known, _)| *known == key);
+            entry.map_or("", |(_, help)| help.trim()).to_owned()
+        }
+    }
+}
+
+fn one_of(names: &[&str]) -> String {
+    match names {
+        [] => String::new(),
+        [only] => format!("{only}."),
+        [others @ .., last] => format!("{} or {last}.", others.join(", ")),
+    }
 }

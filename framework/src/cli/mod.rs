@@ -8,7 +8,9 @@
 
 mod arguments;
 mod help;
+mod problem;
 mod program;
+mod suggest;
 mod tree;
 mod yaml;
 

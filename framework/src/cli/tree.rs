@@ -2,6 +2,9 @@
 //!
 //! After each assignment the value is deserialised and serialised again. That checks it, fills in
 //! a new type's defaults, and shows which keys exist, all without a schema.
+//!
+//! Layering crates such as figment and config merge all sources and deserialise once. They cannot
+//! reset a section whose `type` changes, reach into a list, or give the line of a bad value.
 
 use std::marker::PhantomData;
 
@@ -9,10 +12,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::problem::{Kind, Problem, deserialize};
+use super::suggest;
 use crate::{Error, Result, console, json};
 
-/// As the last part of a path, a new item of a list. `-1` is its last item.
+/// As a part of a path, a new item of a list.
 pub(super) const APPEND: &str = "+";
+/// As a part of a path, the last item of a list.
+pub(super) const LAST: &str = "-1";
 
 #[derive(Clone, Debug)]
 pub(super) struct Assignment {
@@ -38,10 +45,10 @@ impl Assignment {
 
     /// The key as users write it.
     fn key(&self) -> String {
-        let is_hoisted = self.path[0] == "optimizers"
+        let is_for_each_optimizer = self.path[0] == "optimizers"
             && self.path.len() > 2
             && !self.origin.contains("optimizers");
-        self.path[if is_hoisted { 2 } else { 0 }..].join(".")
+        self.path[if is_for_each_optimizer { 2 } else { 0 }..].join(".")
     }
 }
 
@@ -53,85 +60,107 @@ pub(super) struct Tree<'a, T> {
     all: &'a Value,
     /// Flags that have been applied.
     flags: Vec<Assignment>,
-    /// The first assignment since which a required key has been missing.
-    unfinished: Option<Assignment>,
+    /// The assignments since which a required key has been missing. serde stops at that key, so it
+    /// may not have seen their values.
+    unchecked: Vec<Assignment>,
     typed: PhantomData<T>,
 }
 
 impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
     pub fn new(key: Option<&str>, default: &T, all: &'a Value) -> Result<Self> {
-        let (value, depth) = (json::to_value(default)?, usize::from(key.is_some()));
-        Ok(Self { value, depth, all, flags: Vec::new(), unfinished: None, typed: PhantomData })
+        Ok(Self {
+            value: json::to_value(default)?,
+            depth: usize::from(key.is_some()),
+            all,
+            flags: Vec::new(),
+            unchecked: Vec::new(),
+            typed: PhantomData,
+        })
     }
 
     pub fn apply(&mut self, assignment: &Assignment) -> Result<()> {
-        let path = &assignment.path[self.depth..];
-        // A bare name stands for a type: `--strategy=ipu`, or `callbacks: [timer]`.
-        let typed = [path, &["type".into()]].concat();
+        let path = self.path_of(assignment);
         let as_given = assignment.readings.iter().map(|reading| (path, reading));
-        let as_type = assignment
-            .readings
-            .iter()
-            .filter(|reading| reading.is_string())
-            .map(|name| (&typed[..], name));
+        // A bare name stands for a type, as in `--optimizer=sgd` or `callbacks: [timer]`.
+        let path_of_type = [path, &["type".into()]].concat();
+        let names = assignment.readings.iter().filter(|reading| reading.is_string());
+        let as_type = names.map(|name| (&path_of_type[..], name));
+
         let mut problems = Vec::new();
         for (path, reading) in as_given.chain(as_type) {
-            match self.attempt(assignment, path, reading) {
-                Ok(()) => {
-                    self.flags
-                        .extend(assignment.origin.starts_with("--").then(|| assignment.clone()));
-                    return Ok(());
-                }
-                Err(problem) => problems.push(problem),
+            if let Err(problem) = self.attempt(assignment, path, reading) {
+                problems.push(problem);
+                continue;
             }
+            if assignment.origin.starts_with("--") {
+                self.flags.push(assignment.clone());
+            }
+            return Ok(());
         }
-        let problem = problems
-            .iter()
-            .find(|problem| problem.starts_with("unknown variant"))
-            .unwrap_or(&problems[0]);
-        Err(Error::Config(match problem.strip_prefix("unknown field") {
-            Some(_) => format!("{}: {}", assignment.origin, self.unknown_key(assignment)),
-            None => format!("{}: bad value for {}: {problem}", assignment.origin, assignment.key()),
-        }))
+        // An unknown name is the most helpful problem, since its message lists the known ones.
+        let unknown_name = problems.iter().find(|problem| problem.kind == Kind::UnknownName);
+        Err(self.explain(assignment, unknown_name.unwrap_or(&problems[0])))
     }
 
+    pub fn finish(self) -> Result<T> {
+        deserialize(&self.value).map_err(|problem| {
+            let culprit = self.unchecked.iter().find(|other| self.touches(other, &problem));
+            Error::Config(match culprit.or(self.unchecked.first()) {
+                Some(assignment) => format!(
+                    "{}: the section of {} is incomplete: {}",
+                    assignment.origin,
+                    assignment.key(),
+                    problem.message
+                ),
+                None => problem.message,
+            })
+        })
+    }
+
+    fn path_of<'b>(&self, assignment: &'b Assignment) -> &'b [String] {
+        &assignment.path[self.depth..]
+    }
+
+    /// Puts `reading` at `path`, unless the result is no `T`.
     fn attempt(
         &mut self,
         assignment: &Assignment,
         path: &[String],
         reading: &Value,
-    ) -> Result<(), String> {
+    ) -> Result<(), Problem> {
+        let bad_value = |message: String| Problem::new(Kind::BadValue, path, message);
         let mut value = self.value.clone();
-        let (mut is_reset, mut is_empty_section) = (false, false);
-        match path.split_last() {
-            Some((last, section)) if last == "type" => {
-                let section = slot(&mut value, section)?;
-                is_reset = section.get("type") != Some(reading);
-                if is_reset {
-                    *section = json!({ "type": reading });
-                }
+        let mut is_reset = false;
+        let mut is_empty_section = false;
+        if let [section @ .., last] = path
+            && last == "type"
+        {
+            let section = slot(&mut value, section).map_err(bad_value)?;
+            is_reset = section.get("type") != Some(reading);
+            if is_reset {
+                *section = json!({ "type": reading });
             }
-            _ => {
-                let target = slot(&mut value, path)?;
-                // A section with nothing under it changes nothing, unless it can be left out altogether.
-                is_empty_section = reading.is_null() && target.is_object();
-                *target = reading.clone();
-            }
+        } else {
+            let target = slot(&mut value, path).map_err(bad_value)?;
+            is_empty_section = reading.is_null() && target.is_object();
+            *target = reading.clone();
         }
-        match T::deserialize(&value).map_err(|error| error.to_string()) {
+
+        let is_blank_item = reading.is_null() && path.last().is_some_and(|last| last == APPEND);
+        match deserialize::<T>(&value) {
             Ok(typed) => {
-                value = json::to_value(&typed).map_err(|error| error.to_string())?;
+                value = json::to_value(&typed).map_err(|error| bad_value(error.to_string()))?;
+                // A type that does not deny unknown keys drops them.
                 if !reading.is_null() && find(&value, path).is_none() {
-                    return Err("unknown field".into());
+                    return Err(Problem::new(Kind::UnknownKey, path, ""));
                 }
-                self.unfinished = None;
+                self.unchecked.clear();
             }
+            // A section with nothing under it changes nothing, unless it can be left out altogether.
             Err(_) if is_empty_section => return Ok(()),
-            Err(problem)
-                if (problem.starts_with("missing field") && !problem.ends_with("`type`"))
-                    || (reading.is_null() && path.last().is_some_and(|last| last == APPEND)) =>
-            {
-                self.unfinished.get_or_insert_with(|| assignment.clone());
+            // Later assignments may bring the rest.
+            Err(problem) if problem.kind == Kind::MissingKey || is_blank_item => {
+                self.unchecked.push(assignment.clone());
             }
             Err(problem) => return Err(problem),
         }
@@ -144,95 +173,66 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
 
     fn warn_of_reset(&mut self, reset: &Assignment, section_len: usize) {
         let section = &reset.path[..section_len];
-        let is_lost =
+        let is_in_section =
             |flag: &mut Assignment| flag.path.starts_with(section) && flag.path.len() > section_len;
-        for lost in
-            self.flags.extract_if(.., is_lost).filter(|flag| flag.path[section_len] != "type")
-        {
-            console::warn(format_args!(
-                "{} has no effect, because {} comes later and resets that section",
-                lost.origin, reset.origin
-            ));
+        for lost in self.flags.extract_if(.., is_in_section) {
+            if lost.path[section_len] != "type" {
+                console::warn_on_first_rank(format_args!(
+                    "{} has no effect, because {} comes later and resets that section",
+                    lost.origin, reset.origin
+                ));
+            }
         }
     }
 
-    fn unknown_key(&self, assignment: &Assignment) -> String {
-        let (key, path) = (assignment.key(), &assignment.path[self.depth..]);
-        let known = (0..path.len())
-            .rev()
-            .find_map(|len| Some((len, find(&self.value, &path[..len])?.as_object()?)));
-        let (siblings, kind) = known.map_or((Vec::new(), None), |(len, section)| {
-            let prefix =
-                key.rsplitn(path.len() - len + 1, '.').nth(path.len() - len).unwrap_or_default();
-            (
-                section.keys().map(|name| json::join(prefix, name)).collect(),
-                section.get("type").and_then(Value::as_str),
-            )
-        });
-        let section_of = |key: &str| key.split('.').next().map(String::from);
-        let elsewhere = json::leaves(self.all)
-            .into_iter()
-            .map(|(other, _)| other)
-            .filter(|other| section_of(other) != section_of(&key));
-        let candidates: Vec<_> = siblings
-            .iter()
-            .cloned()
-            .chain(elsewhere)
-            .chain(["config".into(), "print_config".into()])
-            .collect();
-        let last_part = |key: &str| key.rsplit('.').next().map(String::from);
-        let moved = candidates
-            .iter()
-            .find(|other| last_part(other) == last_part(&key) && **other != key)
-            .cloned();
-        let renamed = LIGHTNING_KEYS
-            .iter()
-            .find(|(theirs, _)| key == *theirs || key.starts_with(&format!("{theirs}.")))
-            .map(|(_, ours)| ours.to_string());
-        let of_type = kind.map(|kind| format!(" for type {kind}")).unwrap_or_default();
-        match renamed.or(moved).or_else(|| nearest(&key, candidates.into_iter())) {
-            Some(other) => format!("unknown key {key}{of_type}; did you mean {other}?"),
-            None => format!(
-                "unknown key {key}{of_type}; the keys there are {}",
-                json::abridged(&siblings, ", ")
-            ),
+    /// Whether `assignment` is to the place of `problem`, or to one above or below it.
+    fn touches(&self, assignment: &Assignment, problem: &Problem) -> bool {
+        let mut parts = self.path_of(assignment).iter().zip(&problem.path);
+        parts.all(|(given, found)| given == found || given == APPEND || given == LAST)
+    }
+
+    /// The error for a `problem` that showed when `latest` was applied.
+    fn explain(&self, latest: &Assignment, problem: &Problem) -> Error {
+        let mut suspects = std::iter::once(latest).chain(self.unchecked.iter().rev());
+        let culprit = suspects.find(|suspect| self.touches(suspect, problem)).unwrap_or(latest);
+        let message = if problem.kind == Kind::UnknownKey {
+            self.describe_unknown_key(culprit)
+        } else {
+            // The fault may lie within the value, in an item of a list.
+            let within = problem.path.get(self.path_of(culprit).len()..).unwrap_or_default();
+            let key = json::join(&culprit.key(), &within.join("."));
+            format!("bad value for {key}: {}", problem.message)
+        };
+        Error::Config(format!("{}: {message}", culprit.origin))
+    }
+
+    fn describe_unknown_key(&self, assignment: &Assignment) -> String {
+        let key = assignment.key();
+        let path = self.path_of(assignment);
+        let mut siblings = Vec::new();
+        let mut of_type = String::new();
+        // The innermost section on the path that does exist.
+        let mut section_key = key.as_str();
+        for len in (0..path.len()).rev() {
+            section_key = section_key.rsplit_once('.').map_or("", |(outer, _)| outer);
+            if let Some(Value::Object(section)) = find(&self.value, &path[..len]) {
+                siblings.extend(section.keys().map(|name| json::join(section_key, name)));
+                if let Some(Value::String(name)) = section.get("type") {
+                    of_type = format!(" for type {name}");
+                }
+                break;
+            }
         }
+        let hint = match suggest::key(&key, &siblings, self.all) {
+            Some(other) => format!("did you mean {other}?"),
+            None => format!("the keys there are {}", json::abridged(&siblings, ", ")),
+        };
+        format!("unknown key {key}{of_type}; {hint}")
     }
-
-    pub fn finish(self) -> Result<T> {
-        T::deserialize(&self.value).map_err(|problem| match &self.unfinished {
-            Some(assignment) => Error::Config(format!(
-                "{}: the section of {} is incomplete: {problem}",
-                assignment.origin,
-                assignment.key()
-            )),
-            None => Error::Config(problem.to_string()),
-        })
-    }
-}
-
-/// Where Lightning's keys have gone.
-const LIGHTNING_KEYS: [(&str, &str); 7] = [
-    ("trainer.accumulate_grad_batches", "strategy.gradient_accumulation"),
-    ("trainer.strategy", "strategy.type"),
-    ("trainer.default_root_dir", "trainer.root_dir"),
-    ("trainer.logger", "trainer.loggers"),
-    ("lr_scheduler", "scheduler"),
-    ("seed_everything", "trainer.seed"),
-    ("ckpt_path", "resume"),
-];
-
-pub(super) fn nearest(word: &str, candidates: impl Iterator<Item = String>) -> Option<String> {
-    let scored =
-        candidates.map(|candidate| (strsim::damerau_levenshtein(word, &candidate), candidate));
-    scored
-        .min_by_key(|(distance, _)| *distance)
-        .filter(|(distance, _)| *distance <= (word.len() / 4).max(2))
-        .map(|(_, name)| name)
 }
 
 fn index_in(items: &[Value], part: &str) -> Option<usize> {
-    if part == "-1" { items.len().checked_sub(1) } else { part.parse().ok() }
+    if part == LAST { items.len().checked_sub(1) } else { part.parse().ok() }
 }
 
 fn find<'a>(value: &'a Value, path: &[String]) -> Option<&'a Value> {
@@ -244,22 +244,25 @@ fn find<'a>(value: &'a Value, path: &[String]) -> Option<&'a Value> {
 }
 
 /// The place at `path`, made if need be.
-fn slot<'a>(value: &'a mut Value, path: &[String]) -> Result<&'a mut Value, String> {
-    path.iter().try_fold(value, |value, part| {
+fn slot<'a>(mut value: &'a mut Value, path: &[String]) -> Result<&'a mut Value, String> {
+    for part in path {
         if value.is_null() {
             *value = json!({});
         }
-        match value {
-            Value::Object(section) => Ok(section.entry(part).or_insert(Value::Null)),
+        value = match value {
+            Value::Object(section) => section.entry(part).or_insert(Value::Null),
             Value::Array(items) => {
                 let index = if part == APPEND { Some(items.len()) } else { index_in(items, part) };
-                let index = index
-                    .filter(|&index| index <= items.len())
-                    .ok_or_else(|| format!("{part:?} is no place in a list of {}", items.len()))?;
-                items.resize(items.len().max(index + 1), Value::Null);
-                Ok(&mut items[index])
+                let Some(index) = index.filter(|&index| index <= items.len()) else {
+                    return Err(format!("{part:?} is no place in a list of {}", items.len()));
+                };
+                if index == items.len() {
+                    items.push(Value::Null);
+                }
+                &mut items[index]
             }
-            _ => Err("it takes a single value, and has no keys under it".into()),
-        }
-    })
+            _ => return Err("it takes a single value, and has no keys under it".into()),
+        };
+    }
+    Ok(value)
 }

@@ -8,13 +8,14 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Value, json};
 use serde_saphyr::Spanned;
 
-use super::tree::{APPEND, Assignment};
-use crate::{Error, Result, ensure_config};
+use super::tree::{APPEND, Assignment, LAST};
+use crate::{Error, Result, ensure_config, files};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub(super) fn read_file(path: &Path) -> Result<Vec<Assignment>> {
-    let (name, mut bytes) = (format!("{path:?}"), Vec::new());
+    let name = format!("{path:?}");
+    let mut bytes = Vec::new();
     let read = std::fs::File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     read.map_err(|error| Error::Config(format!("cannot read {name}: {error}")))?;
@@ -22,9 +23,7 @@ pub(super) fn read_file(path: &Path) -> Result<Vec<Assignment>> {
         bytes.len() as u64 <= MAX_FILE_BYTES,
         "{name} is larger than 1 MiB, so it is hardly a configuration"
     );
-    let text = decode(&bytes).map_err(|line| {
-        Error::Config(format!("{name}, line {line}: this is not UTF-8; save the file as UTF-8"))
-    })?;
+    let text = files::decode(path, &bytes).map_err(|error| Error::Config(error.to_string()))?;
     read_text(&name, &text)
 }
 
@@ -43,68 +42,50 @@ pub(super) fn read_text(name: &str, text: &str) -> Result<Vec<Assignment>> {
     Ok(document.assignments)
 }
 
-/// UTF-8, or UTF-16 with a byte order mark, as PowerShell writes. An error is the number of a line.
-fn decode(bytes: &[u8]) -> Result<String, usize> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
-            .map_err(|_| 1)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
-            Err(error) => {
-                Err(1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count())
-            }
-        },
-    }
-}
-
 /// `--key=VALUE`. Only lists and maps are read as YAML, so a `#` or a `:` in a path stays text.
-pub(super) fn read_flag(key: &str, value: Option<&str>) -> Result<Vec<Assignment>> {
-    let origin = format!("--{key}{}", value.map(|value| format!("={value}")).unwrap_or_default());
+pub(super) fn read_flag(key: &str, value: Option<&str>) -> Vec<Assignment> {
     let mut path: Vec<_> = key.trim_end_matches('+').split('.').map(String::from).collect();
-    path.extend(key.ends_with('+').then(|| APPEND.to_owned()));
-    let Some(text) = value else {
-        return Ok(vec![Assignment { path, readings: vec![json!(true)], origin }]);
-    };
-    let mut document = Document { text, origin: &|_| origin.clone(), assignments: Vec::new() };
-    match text.starts_with(['[', '{']).then(|| document.parse(&origin)) {
-        // A file name such as `{epoch}` looks like a map without values.
-        Some(Ok(node)) if !matches!(&node, Node::Map(entries) if entries.iter().any(|(_, value)| value.value.is_absent(text))) =>
-        {
-            if key.ends_with('+') && matches!(node, Node::Map(_)) {
-                document.assignments.push(Assignment {
-                    path: path.clone(),
-                    readings: vec![Value::Null],
-                    origin: origin.clone(),
-                });
-                path.last_mut().into_iter().for_each(|last| *last = "-1".into());
-            }
-            document.add(path, node, (1, text));
-        }
-        _ => document.assignments.push(Assignment {
-            path,
-            readings: readings(scalar(text), text),
-            origin: origin.clone(),
-        }),
+    let appends = key.ends_with('+');
+    if appends {
+        path.push(APPEND.to_owned());
     }
-    Ok(document.assignments)
+    let Some(text) = value else {
+        return vec![Assignment { path, readings: vec![json!(true)], origin: format!("--{key}") }];
+    };
+    let origin = format!("--{key}={text}");
+    let mut document = Document { text, origin: &|_| origin.clone(), assignments: Vec::new() };
+    let Some(node) = document.parse_collection() else {
+        return vec![Assignment { path, readings: readings(scalar(text), text), origin }];
+    };
+    if appends && matches!(node, Node::Map(_)) {
+        // One assignment makes the new item, and those of the map's keys fill it.
+        document.assign(path.clone(), vec![Value::Null], 1);
+        path.pop();
+        path.push(LAST.to_owned());
+    }
+    document.add(path, node, 1, text);
+    document.assignments
 }
 
 /// What plain text most likely means.
 fn scalar(text: &str) -> Value {
-    let digits = text.trim().replace('_', "");
     match text.trim().to_lowercase().as_str() {
         "true" | "yes" | "on" => json!(true),
         "false" | "no" | "off" => json!(false),
         "null" | "~" | "" => Value::Null,
-        _ => (digits.parse::<u64>().map(Value::from).ok())
-            .or(digits.parse::<i64>().map(Value::from).ok())
-            .or(digits.parse::<f64>().ok().filter(|number| number.is_finite()).map(Value::from))
-            .unwrap_or_else(|| json!(text)),
+        _ => number(text).unwrap_or_else(|| json!(text)),
     }
+}
+
+fn number(text: &str) -> Option<Value> {
+    let digits = text.trim().replace('_', "");
+    if let Ok(unsigned) = digits.parse::<u64>() {
+        return Some(unsigned.into());
+    }
+    if let Ok(signed) = digits.parse::<i64>() {
+        return Some(signed.into());
+    }
+    digits.parse::<f64>().ok().filter(|float| float.is_finite()).map(Value::from)
 }
 
 /// The ways to read a value that was written as `text`, the likeliest first. The key's type picks:
@@ -127,10 +108,6 @@ enum Node {
 }
 
 impl Node {
-    fn is_absent(&self, source: &str) -> bool {
-        matches!(self, Self::Scalar(Value::Null)) && !source.contains("null")
-    }
-
     fn has_maps(&self) -> bool {
         match self {
             Self::Scalar(_) => false,
@@ -164,13 +141,30 @@ impl Document<'_> {
         })
     }
 
+    /// The list or map that a flag's value is, if it is one.
+    fn parse_collection(&self) -> Option<Node> {
+        if !self.text.starts_with(['[', '{']) {
+            return None;
+        }
+        let node = serde_saphyr::from_str(self.text).ok()?;
+        // A file name such as `{epoch}` looks like a map without values.
+        if let Node::Map(entries) = &node
+            && entries.iter().any(|(_, node)| matches!(node.value, Node::Scalar(Value::Null)))
+            && !self.text.contains("null")
+        {
+            return None;
+        }
+        Some(node)
+    }
+
     /// `type` goes first, since it resets the others.
     fn add_entries(&mut self, path: &[String], mut entries: Vec<(Spanned<String>, Spanned<Node>)>) {
         entries.sort_by_key(|(key, _)| key.value != "type");
-        // A place for anchors, as in Compose files.
-        for (key, node) in
-            entries.into_iter().filter(|(key, _)| !(path.is_empty() && key.value.starts_with("x-")))
-        {
+        for (key, node) in entries {
+            // A place for anchors, as in Compose files.
+            if path.is_empty() && key.value.starts_with("x-") {
+                continue;
+            }
             let path = path.iter().cloned().chain(key.value.split('.').map(String::from)).collect();
             self.add_spanned(path, key.defined.line(), node);
         }
@@ -180,40 +174,31 @@ impl Document<'_> {
         let span = node.defined.span();
         let text: String =
             self.text.chars().skip(span.offset() as usize).take(span.len() as usize).collect();
-        self.add(path, node.value, (line, &text));
+        self.add(path, node.value, line, &text);
     }
 
-    fn add(&mut self, path: Vec<String>, node: Node, (line, text): (u64, &str)) {
-        let origin = (self.origin)(line);
+    /// Adds `node`, which was written as `text` on `line`.
+    fn add(&mut self, path: Vec<String>, node: Node, line: u64, text: &str) {
+        let is_list_of_types =
+            path.last().is_some_and(|key| key == "callbacks" || key == "loggers");
+        let has_maps = node.has_maps();
         match node {
             Node::Map(entries) => self.add_entries(&path, entries),
-            Node::Scalar(value) => {
-                self.assignments.push(Assignment { path, readings: readings(value, text), origin })
-            }
-            Node::List(items) => {
-                // Item by item, a name can stand for a type and an error has its own line.
-                let is_typed = ["callbacks", "loggers"].contains(&path[path.len() - 1].as_str());
-                if !is_typed && !items.iter().any(|item| item.value.has_maps()) {
-                    return self.assignments.push(Assignment {
-                        path,
-                        readings: vec![Node::List(items).into_value()],
-                        origin,
-                    });
-                }
-                self.assignments.push(Assignment {
-                    path: path.clone(),
-                    readings: vec![json!([])],
-                    origin,
-                });
+            Node::Scalar(value) => self.assign(path, readings(value, text), line),
+            // Item by item, a name can stand for a type and an error has its own line.
+            Node::List(items) if is_list_of_types || has_maps => {
+                self.assign(path.clone(), vec![json!([])], line);
                 for (index, item) in items.into_iter().enumerate() {
-                    self.add_spanned(
-                        [&path[..], &[index.to_string()]].concat(),
-                        item.referenced.line(),
-                        item,
-                    );
+                    let item_path = [&path[..], &[index.to_string()]].concat();
+                    self.add_spanned(item_path, item.referenced.line(), item);
                 }
             }
+            Node::List(_) => self.assign(path, vec![node.into_value()], line),
         }
+    }
+
+    fn assign(&mut self, path: Vec<String>, readings: Vec<Value>, line: u64) {
+        self.assignments.push(Assignment { path, readings, origin: (self.origin)(line) });
     }
 }
 
