@@ -22,6 +22,7 @@ mod pipelines;
 mod plans;
 mod precision;
 mod readers;
+mod released;
 mod resuming;
 mod support;
 mod tensor_methods;
