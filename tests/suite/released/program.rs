@@ -30,6 +30,7 @@ pub struct LineConfig {
 
 pub const CONFIG: LineConfig = LineConfig { lr: LR, fails_at: None };
 
+#[derive(Debug)]
 pub struct Line {
     layer: nn::Block<nn::Linear>,
     fails_at: Option<usize>,
