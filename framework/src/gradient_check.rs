@@ -9,9 +9,9 @@ use crate::nn::autograd::{self, Diagnosis};
 use crate::nn::context::{self, Checks};
 use crate::nn::parallel::{ThreadPool, threads};
 use crate::nn::{ParamStore, Parameter, Rng};
-use crate::optim::Optimizers;
-use crate::optim::updater::Updater;
+use crate::optim::{Optimizers, ScheduledOptimizer};
 use crate::step::Place;
+use crate::tensors::SavedBuffers;
 use crate::{Error, LightningModule, Model, Result, Step, console, metrics};
 
 /// Compares the gradients of `training_step` on `batch` with finite differences, and returns an
@@ -111,19 +111,14 @@ fn compare<M: LightningModule>(
     for weights in parameters.iter().map(Parameter::tensor) {
         weights.set(&(weights.detach() + (noise(weights)? * 0.01)?)?)?;
     }
-    let buffers =
-        model.store.buffers(0).into_iter().map(|(_, buffer)| Ok((buffer.detach().copy()?, buffer)));
-    let buffers = buffers.collect::<Result<Vec<_>>>()?;
-    let updaters = optimizers
-        .0
-        .iter()
-        .map(|config| Updater::new(config, &parameters, Default::default()))
-        .collect::<Result<Vec<_>>>()?;
+    let buffers = SavedBuffers::copy(&model.store, 1)?;
+    let schedule = |config| ScheduledOptimizer::new(config, &parameters, batch.size());
+    let optimizers = optimizers.0.iter().map(schedule).collect::<Result<Vec<_>>>()?;
 
     let mut findings = Findings::default();
-    for (optimizer_idx, updater) in updaters.iter().enumerate() {
+    for (optimizer_idx, optimizer) in optimizers.iter().enumerate() {
         let loss = || {
-            buffers.iter().try_for_each(|(initial, buffer)| buffer.set(initial))?;
+            buffers.restore()?;
             let mut step =
                 Step::new(Place { optimizer_idx, ..Place::default() }, batch.size(), true);
             context::with_rng(Rng::new(0), || model.training_step(batch, &mut step))
@@ -151,7 +146,7 @@ fn compare<M: LightningModule>(
         let trained = parameters
             .iter()
             .enumerate()
-            .filter(|(index, parameter)| updater.owns(*index) && parameter.is_trainable());
+            .filter(|(index, parameter)| optimizer.owns(*index) && parameter.is_trainable());
         for (_, parameter) in trained {
             let weights = parameter.tensor();
             let gradient = gradients

@@ -40,10 +40,10 @@ pub mod checkpoint;
 pub mod cli;
 pub mod console;
 pub mod data;
+mod distributed;
 mod error;
 pub mod files;
 mod gradient_check;
-mod hooks;
 #[cfg(feature = "hub")]
 mod http;
 mod json;
@@ -52,10 +52,14 @@ pub mod metrics;
 mod model;
 mod module;
 pub mod optim;
+mod progress;
+mod run;
 mod settings;
 mod step;
 pub mod strategy;
+mod tensors;
 pub mod trainer;
+mod values;
 pub mod weights;
 
 pub use callbacks::Callback;
@@ -63,13 +67,16 @@ pub use candle_core as candle;
 pub use candle_lightning_nn as nn;
 pub use error::{Error, Result, check_count};
 pub use gradient_check::check_gradients;
+#[doc(hidden)]
+pub use inventory;
 pub use model::{LoadReport, Model};
 pub use module::LightningModule;
+pub use run::Run;
 #[doc(hidden)]
 pub use settings::Setting;
 pub use step::{Loggable, Logged, Step};
 pub use strategy::SingleDevice;
-pub use trainer::{Fitted, Run, Trainer, TrainerBuilder};
+pub use trainer::{Fitted, Trainer, TrainerBuilder};
 pub use typetag;
 
 /// What most programs need: `use candle_lightning::prelude::*;`.

@@ -8,12 +8,16 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::checkpoint::{self, Checkpoint, Tensors};
+use crate::checkpoint::{self, Checkpoint};
+use crate::distributed::Instances;
 use crate::error::catch;
 use crate::json::{self, abridged};
-use crate::nn::ParamStore;
+use crate::module::LightningModule;
+use crate::nn::{ParamStore, lora};
+use crate::optim::{check_patterns, matches_name};
+use crate::tensors::{Tensors, take_group, values_of};
 use crate::weights::{Export, Pretrained, Weights};
-use crate::{Error, LightningModule, Result};
+use crate::{Error, Result, console};
 
 /// A built module and the store of its weights. It dereferences to the module.
 pub struct Model<M> {
@@ -62,7 +66,9 @@ impl<M: LightningModule> Model<M> {
     /// The model that a Trainer starts from under this `seed`, with any [pretrained](LightningModule::pretrained) weights.
     pub fn new(config: &M::Config, seed: u64) -> Result<Self> {
         match M::pretrained(config)? {
-            Some(weights) => weights.load(config, ParamStore::new(seed), &Default::default()),
+            Some(weights) => {
+                Self::from_weights(config, &weights, ParamStore::new(seed), &Instances::default())
+            }
             None => Self::build(config, ParamStore::new(seed)),
         }
     }
@@ -73,7 +79,12 @@ impl<M: LightningModule> Model<M> {
         let foreign =
             || Error::checkpoint(source, "it was not exported from this module; use load_weights");
         let config = Pretrained::open(source)?.hparams::<M>()?.ok_or_else(foreign)?;
-        Weights::new(source).load(&config, ParamStore::new(0), &Default::default())
+        Self::from_weights(
+            &config,
+            &Weights::new(source),
+            ParamStore::new(0),
+            &Instances::default(),
+        )
     }
 
     /// The model in a checkpoint, built from the hyperparameters saved with it.
@@ -113,13 +124,42 @@ impl<M: LightningModule> Model<M> {
         let (model, report) = Self::with_weights(
             config,
             store,
-            checkpoint::take_group(&mut tensors, checkpoint::WEIGHTS),
+            take_group(&mut tensors, checkpoint::WEIGHTS),
             &path,
         )?;
         report.require_exact(&path).map(|()| model)
     }
 
-    pub(crate) fn with_weights(
+    /// Only the first of the `instances` reads the weights.
+    pub(crate) fn from_weights(
+        config: &M::Config,
+        weights: &Weights,
+        store: ParamStore,
+        instances: &Instances,
+    ) -> Result<Self> {
+        let source = weights.source();
+        let fresh = weights.fresh_layers();
+        let tensors = if instances.is_first() { weights.read()? } else { Tensors::new() };
+        let tensors = instances.tensors_from_first(tensors)?;
+        let (model, mut report) = Self::with_weights(config, store, tensors, source)?;
+        check_patterns(fresh, &model.store.parameters())?;
+        report.missing.retain(|name| !matches_name(fresh, name) && !lora::is_adapter(name));
+        report.require_exact(source)?;
+
+        let keeps_head = fresh.is_empty() && !model.class_names().is_empty();
+        if keeps_head
+            && instances.is_first()
+            && let Some(trained_for) = Pretrained::open(source)?.class_names()?
+            && trained_for != model.class_names()
+        {
+            console::warn(format_args!(
+                "{source:?} was trained for other classes; to start its head anew, name that in fresh_layers"
+            ));
+        }
+        Ok(model)
+    }
+
+    fn with_weights(
         config: &M::Config,
         store: ParamStore,
         weights: Tensors,
@@ -163,13 +203,20 @@ impl<M: LightningModule> Model<M> {
 
     /// Writes the parameters and buffers to a safetensors file under PyTorch's names, as an [`Export`].
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        Export::of(self)?.write(path.as_ref(), weights_of(&self.store), |_| None)
+        self.start_export()?.write(path.as_ref(), weights_of(&self.store), |_| None)
+    }
+
+    /// All of an export but the weights.
+    pub(crate) fn start_export(&self) -> Result<Export> {
+        let mut export = Export::describing(M::name(), &self.hparams, self.class_names())?;
+        self.on_export(&mut export)?;
+        Ok(export)
     }
 }
 
 /// The parameters and the first replica's buffers, not copied.
 pub(crate) fn weights_of(store: &ParamStore) -> Tensors {
-    store.named_tensors().into_iter().map(|(name, var)| (name, var.detach())).collect()
+    values_of(store.named_tensors())
 }
 
 impl<M> Deref for Model<M> {

@@ -5,11 +5,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::data::{Batch, Repeated};
-use crate::hooks::{Hook, declare_hooks, for_all_hooks};
 use crate::nn::VarBuilder;
 use crate::optim::Optimizers;
-use crate::weights::{Export, Weights};
-use crate::{Error, Result, Run, Step};
+use crate::run::{Hook, Run, declare_hooks, define_call_hook, for_all_hooks};
+use crate::step::{Stage, Step, Steps};
+use crate::weights::{Export, Pretrained, Weights};
+use crate::{Error, Result, json};
 
 /// A model and how to train it: the one trait to implement.
 ///
@@ -84,41 +85,37 @@ fn missing(method: &str) -> Error {
     Error::Config(format!("the module has no {method}; implement it, or leave out the data for it"))
 }
 
-/// Which of a module's steps runs.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Stage {
-    Train,
-    Validate,
-    Test,
-    Predict,
-}
-
-impl Stage {
-    pub fn method(self) -> &'static str {
-        match self {
-            Self::Train => "training_step",
-            Self::Validate => "validation_step",
-            Self::Test => "test_step",
-            Self::Predict => "predict_step",
-        }
+impl Pretrained {
+    /// The hyperparameters of `M`, if these weights were exported or saved from that module.
+    pub fn hparams<M: LightningModule>(&self) -> Result<Option<M::Config>> {
+        let Some(hparams) = self.hparams_of(M::name())? else { return Ok(None) };
+        let misfit = |error| self.error(format!("its hyperparameters do not fit: {error}"));
+        json::from_value(&hparams).map(Some).map_err(misfit)
     }
 }
 
+for_all_hooks!(define_call_hook, &impl LightningModule);
+
 /// The object-safe twin of [`LightningModule`], so that the Trainer is compiled once.
-pub(crate) trait AnyModule: Send + Sync {
-    /// The loss or the predictions, if the stage has any.
-    fn step(&self, stage: Stage, batch: &dyn Batch, step: &mut Step) -> Result<Option<Tensor>>;
-    fn before_backward(&self, loss: &Tensor, step: &mut Step) -> Result<()>;
-    fn after_backward(&self, step: &mut Step) -> Result<()>;
-    fn hook(&self, hook: Hook, run: &mut Run) -> Result<()>;
+pub(crate) trait AnyModule: Steps {
+    /// Returns whether the module implements that hook.
+    fn hook(&self, hook: Hook, run: &mut Run) -> Result<bool>;
 }
 
 impl<M: LightningModule> AnyModule for M {
+    fn hook(&self, hook: Hook, run: &mut Run) -> Result<bool> {
+        call_hook(self, hook, run)
+    }
+}
+
+impl<M: LightningModule> Steps for M {
     fn step(&self, stage: Stage, batch: &dyn Batch, step: &mut Step) -> Result<Option<Tensor>> {
-        let repeated = (batch as &dyn Any).downcast_ref::<Repeated>();
-        let batch = (repeated.map_or(batch, |repeated| &*repeated.0) as &dyn Any)
-            .downcast_ref()
-            .expect("the Trainer's signatures match batches to modules");
+        let batch: &dyn Any = match (batch as &dyn Any).downcast_ref::<Repeated>() {
+            Some(Repeated(shared)) => &**shared,
+            None => batch,
+        };
+        let batch =
+            batch.downcast_ref().expect("the Trainer's signatures match batches to modules");
         match stage {
             Stage::Train => self.training_step(batch, step).map(Some),
             Stage::Validate => self.validation_step(batch, step).map(|()| None),
@@ -133,9 +130,5 @@ impl<M: LightningModule> AnyModule for M {
 
     fn after_backward(&self, step: &mut Step) -> Result<()> {
         self.on_after_backward(step)
-    }
-
-    fn hook(&self, hook: Hook, run: &mut Run) -> Result<()> {
-        hook.call_module(self, run)
     }
 }

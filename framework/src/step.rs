@@ -2,6 +2,7 @@
 
 use candle_core::{Device, Tensor};
 
+use crate::data::Batch;
 use crate::loggers::Media;
 use crate::metrics::{self, Entry, Metric, Reduce};
 use crate::nn::{self, Rng};
@@ -17,6 +18,34 @@ pub struct Step {
     logs: Vec<Logged>,
     pub(crate) outputs: Vec<(String, Tensor)>,
     pub(crate) media: Vec<(String, Media)>,
+}
+
+/// Which of a module's steps runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    Train,
+    Validate,
+    Test,
+    Predict,
+}
+
+impl Stage {
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::Train => "training_step",
+            Self::Validate => "validation_step",
+            Self::Test => "test_step",
+            Self::Predict => "predict_step",
+        }
+    }
+}
+
+/// A module's steps with its types erased, so that the Trainer is compiled once.
+pub(crate) trait Steps: Send + Sync {
+    /// Returns the loss or the predictions, if the stage has any.
+    fn step(&self, stage: Stage, batch: &dyn Batch, step: &mut Step) -> Result<Option<Tensor>>;
+    fn before_backward(&self, loss: &Tensor, step: &mut Step) -> Result<()>;
+    fn after_backward(&self, step: &mut Step) -> Result<()>;
 }
 
 /// Which micro batch a step works on.
@@ -54,14 +83,12 @@ impl Step {
     /// ```
     pub fn log(&mut self, name: &str, value: impl Loggable) -> Result<&mut Logged> {
         check_name(name)?;
-        let (value, on_step) = (value.into_value(name)?, self.is_training);
-        let name = name.to_owned();
         self.logs.push(Logged {
-            name,
-            value,
+            name: name.to_owned(),
+            value: value.into_value(name)?,
             reduce: Reduce::Mean,
-            on_step,
-            on_epoch: !on_step,
+            on_step: self.is_training,
+            on_epoch: !self.is_training,
             prog_bar: false,
         });
         Ok(self.logs.last_mut().expect("one was just pushed"))

@@ -2,12 +2,13 @@ use std::time::Duration;
 
 use candle_lightning::nn::Gradients;
 use candle_lightning::strategy::{
-    Batching, Executor, Instances, Options, Outcome, Setup, Strategy, Task,
+    Batching, DefaultFor, Executor, Instances, Options, Outcome, Registration, Setup, Strategy,
+    Task,
 };
-use candle_lightning::{Result, ensure_config, settings};
+use candle_lightning::{Result, ensure_config, register_strategy, settings};
 
 use crate::MIN_SHARD_ELEMENTS;
-use crate::lanes::Lanes;
+use crate::lanes::{Lanes, Rounds};
 
 settings! {
     /// Replicas that take their micro batches at the same time, on threads. Its type is `data_parallel`.
@@ -17,6 +18,8 @@ settings! {
         replicas: Option<usize> => usize = None,
         /// The micro batches that each replica takes in an update.
         gradient_accumulation: usize = 1,
+        /// The updates in a call. It does not change the results.
+        device_iterations: usize = 1,
         /// Whether to keep only the inputs of each block, and run it again for the backward pass.
         recompute: bool = false,
         /// Whether the replicas use one copy of the parameters and of the optimizer state, as by
@@ -36,6 +39,10 @@ impl DataParallel {
     }
 }
 
+register_strategy!(
+    Registration::new("data_parallel").spanning_processes().default_for(DefaultFor::SeveralDevices)
+);
+
 #[typetag::serde(name = "data_parallel")]
 impl Strategy for DataParallel {
     fn batching(&self) -> Result<Batching> {
@@ -43,16 +50,12 @@ impl Strategy for DataParallel {
             self.shard_optimizer_state || self.min_shard_elements == MIN_SHARD_ELEMENTS,
             "strategy.min_shard_elements needs strategy.shard_optimizer_state"
         );
-        Batching::new(self.gradient_accumulation, self.replicas.unwrap_or(1))
+        Batching::new(self.gradient_accumulation, self.replicas.unwrap_or(1))?
+            .with_calls(self.device_iterations, false)
     }
 
     fn use_devices(&mut self, devices: Option<usize>) -> Result<()> {
-        let replicas = *self.replicas.get_or_insert(devices.unwrap_or(1));
-        ensure_config!(
-            devices.is_none_or(|devices| devices == replicas),
-            "strategy.replicas = {replicas} differs from trainer.devices; give one of them"
-        );
-        Ok(())
+        crate::settle_replicas(&mut self.replicas, devices)
     }
 
     fn connect(&self, timeout: Duration) -> Result<Instances> {
@@ -69,11 +72,8 @@ impl Strategy for DataParallel {
     fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
         setup.check_recompute(self.recompute)?;
         let lanes = Lanes::new(self.replicas.unwrap_or(1), 1);
-        Ok(Box::new(Replicated {
-            lanes,
-            gradients: lanes.new_gradients(self.replicas.unwrap_or(1), setup)?,
-            recompute: self.recompute,
-        }))
+        let gradients = lanes.new_gradients(setup)?;
+        Ok(Box::new(Replicated { lanes, gradients, recompute: self.recompute }))
     }
 }
 
@@ -85,9 +85,10 @@ struct Replicated {
 
 impl Executor for Replicated {
     fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
-        self.lanes.run(tasks, false, &self.gradients, &|tasks, gradients| {
+        let run_in_order = |tasks: Vec<Task>, gradients: &Gradients| {
             tasks.into_iter().map(|task| task.recomputed(self.recompute).run(gradients)).collect()
-        })
+        };
+        self.lanes.run(tasks, Rounds::Short, &self.gradients, &run_in_order)
     }
 
     fn gradients(&mut self) -> &mut [Gradients] {

@@ -17,37 +17,57 @@ const TASKS_PER_ROUND: usize = 8;
 /// Runs one replica's tasks.
 pub(crate) type Runner<'a> = &'a (dyn Fn(Vec<Task>, &Gradients) -> Result<Vec<Outcome>> + Sync);
 
+/// How many of an update's tasks the lanes take at once.
+#[derive(Clone, Copy)]
+pub(crate) enum Rounds {
+    Short,
+    /// All of them, as a pipeline needs.
+    Whole,
+}
+
 /// How replicas share the threads.
 #[derive(Clone, Copy)]
 pub(crate) struct Lanes {
     count: usize,
+    replicas: usize,
     /// For each of a replica's devices.
     threads: usize,
+}
+
+/// One replica's tasks in a round.
+#[derive(Default)]
+struct Queue {
+    tasks: Vec<Task>,
+    /// Where each stands in the round.
+    positions: Vec<usize>,
 }
 
 impl Lanes {
     pub fn new(replicas: usize, devices_each: usize) -> Self {
         let count = (parallel::threads() / devices_each).clamp(1, replicas);
-        Self { count, threads: parallel::threads().div_ceil(count * devices_each) }
+        Self { count, replicas, threads: parallel::threads().div_ceil(count * devices_each) }
     }
 
-    pub fn new_gradients(self, replicas: usize, setup: &Setup) -> Result<Vec<Gradients>> {
-        let sets = if setup.needs_own_gradients { replicas } else { self.count };
+    pub fn new_gradients(self, setup: &Setup) -> Result<Vec<Gradients>> {
+        let sets = if setup.needs_own_gradients { self.replicas } else { self.count };
         (0..sets).map(|_| Ok(Gradients::new(setup.parameters)?)).collect()
     }
 
-    /// Runs the tasks a round at a time or, if they `must_be_whole` for each replica, all in one.
     pub fn run(
         self,
         tasks: &mut dyn Iterator<Item = Task>,
-        must_be_whole: bool,
+        rounds: Rounds,
         gradients: &[Gradients],
         runner: Runner,
     ) -> Result<Vec<Outcome>> {
-        let round = if must_be_whole { usize::MAX } else { TASKS_PER_ROUND * self.count };
-        let (mut tasks, mut outcomes) = (tasks.peekable(), Vec::new());
+        let round_len = match rounds {
+            Rounds::Short => TASKS_PER_ROUND * self.count,
+            Rounds::Whole => usize::MAX,
+        };
+        let mut tasks = tasks.peekable();
+        let mut outcomes = Vec::new();
         while tasks.peek().is_some() {
-            outcomes.extend(self.run_round(tasks.by_ref().take(round), gradients, runner)?);
+            outcomes.extend(self.run_round(tasks.by_ref().take(round_len), gradients, runner)?);
         }
         Ok(outcomes)
     }
@@ -58,29 +78,28 @@ impl Lanes {
         gradients: &[Gradients],
         runner: Runner,
     ) -> Result<Vec<Outcome>> {
-        let mut lanes = BTreeMap::<usize, BTreeMap<usize, (Vec<usize>, Vec<Task>)>>::new();
+        // By lane, and then by replica.
+        let mut lanes = BTreeMap::<usize, BTreeMap<usize, Queue>>::new();
         for (position, task) in tasks.enumerate() {
-            let replica = task.replica();
-            lanes
-                .entry(replica % self.count)
-                .or_default()
-                .entry(replica)
-                .or_default()
-                .extend([(position, task)]);
+            let lane = lanes.entry(task.replica() % self.count).or_default();
+            let queue = lane.entry(task.replica()).or_default();
+            queue.tasks.push(task);
+            queue.positions.push(position);
         }
-        let by_lane = parallel::map(lanes.into_values(), |replicas| {
+        let by_lane = parallel::map(lanes.into_values(), |queues| -> Result<_> {
             let mut outcomes = Vec::new();
-            for (replica, (positions, tasks)) in replicas {
-                let own = parallel::with_threads(self.threads, || {
-                    runner(tasks, &gradients[replica % gradients.len()])
-                })?;
-                outcomes.extend(positions.into_iter().zip(own));
+            for (replica, queue) in queues {
+                let own_gradients = &gradients[replica % gradients.len()];
+                let own =
+                    parallel::with_threads(self.threads, || runner(queue.tasks, own_gradients))?;
+                outcomes.extend(queue.positions.into_iter().zip(own));
             }
             Ok(outcomes)
         });
-        let mut outcomes: Vec<_> =
-            by_lane.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
-        outcomes.sort_by_key(|(position, _)| *position);
-        Ok(outcomes.into_iter().map(|(_, outcome)| outcome).collect())
+        let mut by_position = BTreeMap::new();
+        for outcomes in by_lane {
+            by_position.extend(outcomes?);
+        }
+        Ok(by_position.into_values().collect())
     }
 }

@@ -22,6 +22,7 @@ mod mpi;
 
 pub use candle_lightning::SingleDevice;
 use candle_lightning::strategy::Instances;
+use candle_lightning::{Result, ensure_config};
 pub use data_parallel::DataParallel;
 pub use ipu::Ipu;
 
@@ -30,7 +31,7 @@ const MIN_SHARD_ELEMENTS: usize = 8192;
 
 /// Joins the other processes that `mpirun` or `srun` has started, if there are any, and from then on
 /// waits up to `timeout` for them. The Trainer does this itself.
-pub fn connect(timeout: std::time::Duration) -> candle_lightning::Result<Instances> {
+pub fn connect(timeout: std::time::Duration) -> Result<Instances> {
     #[cfg(feature = "mpi")]
     if Instances::launched() > 1 {
         return mpi::connect(timeout);
@@ -39,4 +40,14 @@ pub fn connect(timeout: std::time::Duration) -> candle_lightning::Result<Instanc
     Instances::alone(
         "this program was built without the `mpi` feature; build it with --features mpi",
     )
+}
+
+/// Where each replica has a device, `trainer.devices` is another way to give their number.
+fn settle_replicas(replicas: &mut Option<usize>, devices: Option<usize>) -> Result<()> {
+    let replicas = *replicas.get_or_insert(devices.unwrap_or(1));
+    ensure_config!(
+        devices.is_none_or(|devices| devices == replicas),
+        "strategy.replicas = {replicas} differs from trainer.devices; give one of them"
+    );
+    Ok(())
 }

@@ -1,17 +1,20 @@
 //! Instances over MPI.
 #![allow(unsafe_code)]
 
+use std::cell::OnceCell;
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use candle_lightning::strategy::{Collective, Instances};
+use candle_lightning::strategy::{Collective, Instances, PendingSum};
 use candle_lightning::{Error, Result, console};
 use mpi::collective::SystemOperation;
 use mpi::datatype::PartitionMut;
+use mpi::ffi::{self, MPI_Request};
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, CommunicatorCollectives, Root};
+use mpi::traits::{AsRaw, Communicator, CommunicatorCollectives, Root};
 use parking_lot::Mutex;
 
 /// MPI counts in 32 bits.
@@ -21,21 +24,35 @@ struct Mpi {
     rank: usize,
     machines: Vec<usize>,
     thread: ThreadId,
-    /// How long a collective may take, and when the one under way began.
-    waiting: Mutex<(Duration, Option<Instant>)>,
+    deadline: Mutex<Deadline>,
+}
+
+struct Deadline {
+    /// How long a collective may take.
+    timeout: Duration,
+    /// When the one under way began.
+    waiting_since: Option<Instant>,
 }
 
 static MPI: OnceLock<Option<Arc<Mpi>>> = OnceLock::new();
 
+thread_local! {
+    /// Sums in the background have a communicator of their own, since collectives on one
+    /// communicator must start in the same order everywhere. It lives until MPI is finalised.
+    static BACKGROUND: OnceCell<ManuallyDrop<SimpleCommunicator>> = const { OnceCell::new() };
+}
+
 /// MPI can be initialised only once in a process, so later calls share the first one's.
+fn shared() -> Result<&'static Arc<Mpi>> {
+    let initialised = MPI.get_or_init(initialise).as_ref();
+    initialised.ok_or_else(|| Error::other("other code has initialised MPI already"))
+}
+
 pub(crate) fn connect(timeout: Duration) -> Result<Instances> {
-    let mpi = MPI
-        .get_or_init(initialise)
-        .clone()
-        .ok_or_else(|| Error::other("other code has initialised MPI already"))?;
-    mpi.waiting.lock().0 = timeout;
-    let (joined, launched) = (mpi.machines.len(), Instances::launched());
-    if joined < launched {
+    let mpi = shared()?.clone();
+    mpi.deadline.lock().timeout = timeout;
+    let joined = mpi.machines.len();
+    if joined < Instances::launched() {
         return Instances::alone(&format!(
             "MPI sees only {joined}; launch with this MPI's own mpirun, or with srun --mpi=pmix"
         ));
@@ -48,15 +65,19 @@ fn initialise() -> Option<Arc<Mpi>> {
     std::mem::forget(mpi::initialize_with_threading(mpi::Threading::Funneled)?);
     end_with_the_process();
     let world = SimpleCommunicator::world();
-    let (mut first_here, mut machines) = (world.rank(), vec![0; world.size() as usize]);
+    BACKGROUND.with(|background| {
+        background.get_or_init(|| ManuallyDrop::new(world.duplicate()));
+    });
+    // A machine goes by the lowest rank that it has.
+    let mut first_here = world.rank();
     world.split_shared(world.rank()).process_at_rank(0).broadcast_into(&mut first_here);
+    let mut machines = vec![0; world.size() as usize];
     world.all_gather_into(&first_here, &mut machines[..]);
-    let machines = machines.into_iter().map(|first| first as usize).collect();
     let mpi = Arc::new(Mpi {
         rank: world.rank() as usize,
-        machines,
+        machines: machines.into_iter().map(|first| first as usize).collect(),
         thread: thread::current().id(),
-        waiting: Mutex::new((Duration::MAX, None)),
+        deadline: Mutex::new(Deadline { timeout: Duration::MAX, waiting_since: None }),
     });
     let watched = mpi.clone();
     thread::spawn(move || watched.watch());
@@ -68,7 +89,7 @@ fn end_with_the_process() {
     fn end(status: c_int) {
         if matches!(status, 0 | 130 | 143) {
             // SAFETY: MPI is initialised, and nothing calls it after the process's exit handlers.
-            unsafe { mpi::ffi::MPI_Finalize() };
+            unsafe { ffi::MPI_Finalize() };
         } else {
             SimpleCommunicator::world().abort(status);
         }
@@ -100,8 +121,8 @@ impl Mpi {
     fn watch(&self) {
         loop {
             thread::sleep(Duration::from_millis(250));
-            let (timeout, since) = *self.waiting.lock();
-            if since.is_some_and(|since| since.elapsed() > timeout) {
+            let Deadline { timeout, waiting_since } = *self.deadline.lock();
+            if waiting_since.is_some_and(|since| since.elapsed() > timeout) {
                 console::error(&Error::Training(format!(
                     "another rank has not answered within the trainer.instance_timeout of {timeout:?}"
                 )));
@@ -117,9 +138,9 @@ impl Mpi {
                 "under MPI, every run must be made on the thread that made the first",
             ));
         }
-        self.waiting.lock().1 = Some(Instant::now());
+        self.deadline.lock().waiting_since = Some(Instant::now());
         let result = collective(SimpleCommunicator::world());
-        self.waiting.lock().1 = None;
+        self.deadline.lock().waiting_since = None;
         result
     }
 }
@@ -140,29 +161,39 @@ impl Collective for Mpi {
         })
     }
 
+    fn sums_in_background(&self) -> bool {
+        true
+    }
+
+    fn start_sum(&self, values: Vec<f32>) -> Result<Box<dyn PendingSum>> {
+        self.call(|_| Ok(Box::new(BackgroundSum::start(values)) as _))
+    }
+
     fn gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.call(|world| {
-            let (mut lens, most) =
-                (vec![0u64; self.machines.len()], MAX_MESSAGE_BYTES / self.machines.len());
+            let mut lens = vec![0u64; self.machines.len()];
             world.all_gather_into(&(bytes.len() as u64), &mut lens[..]);
+            let longest = lens.iter().copied().max().unwrap_or(0) as usize;
+            let piece_len = MAX_MESSAGE_BYTES / lens.len();
             let mut all = vec![Vec::new(); lens.len()];
-            for start in (0..lens.iter().copied().max().unwrap_or(0) as usize).step_by(most) {
-                let counts: Vec<_> = lens
-                    .iter()
-                    .map(|&len| (len as usize).saturating_sub(start).min(most) as i32)
-                    .collect();
-                let offsets: Vec<_> = counts
-                    .iter()
-                    .scan(0, |end, count| Some(std::mem::replace(end, *end + count)))
-                    .collect();
-                let mut received = vec![0u8; counts.iter().sum::<i32>() as usize];
+            for start in (0..longest).step_by(piece_len) {
+                let mut counts = Vec::new();
+                let mut offsets = Vec::new();
+                let mut total = 0;
+                for &len in &lens {
+                    let count = (len as usize).saturating_sub(start).min(piece_len) as i32;
+                    counts.push(count);
+                    offsets.push(total);
+                    total += count;
+                }
                 let own = &bytes[start.min(bytes.len())..][..counts[self.rank] as usize];
-                world.all_gather_varcount_into(
-                    own,
-                    &mut PartitionMut::new(&mut received[..], &counts[..], &offsets[..]),
-                );
-                for ((bytes, &count), &offset) in all.iter_mut().zip(&counts).zip(&offsets) {
-                    bytes.extend_from_slice(&received[offset as usize..][..count as usize]);
+                let mut received = vec![0u8; total as usize];
+                let mut pieces = PartitionMut::new(&mut received[..], &counts[..], &offsets[..]);
+                world.all_gather_varcount_into(own, &mut pieces);
+                for (rank, bytes) in all.iter_mut().enumerate() {
+                    bytes.extend_from_slice(
+                        &received[offsets[rank] as usize..][..counts[rank] as usize],
+                    );
                 }
             }
             Ok(all)
@@ -171,15 +202,75 @@ impl Collective for Mpi {
 
     fn broadcast(&self, bytes: &mut Vec<u8>) -> Result<()> {
         self.call(|world| {
-            let (first, mut len) = (world.process_at_rank(0), bytes.len() as u64);
+            let first = world.process_at_rank(0);
+            let mut len = bytes.len() as u64;
             first.broadcast_into(&mut len);
             bytes.resize(len as usize, 0);
-            bytes.chunks_mut(MAX_MESSAGE_BYTES).for_each(|message| first.broadcast_into(message));
+            for message in bytes.chunks_mut(MAX_MESSAGE_BYTES) {
+                first.broadcast_into(message);
+            }
             Ok(())
         })
     }
 
     fn abort(&self, exit_code: u8) -> ! {
         SimpleCommunicator::world().abort(exit_code.into())
+    }
+}
+
+/// A sum that MPI works on whenever it is called. One that is dropped unfinished leaks its buffers,
+/// since MPI may still use them.
+struct BackgroundSum {
+    request: MPI_Request,
+    values: ManuallyDrop<Vec<f32>>,
+    sums: ManuallyDrop<Vec<f32>>,
+}
+
+// SAFETY: the request is only used within `Mpi::call`, which admits no thread but MPI's own.
+unsafe impl Send for BackgroundSum {}
+
+impl BackgroundSum {
+    fn start(values: Vec<f32>) -> Self {
+        let count = c_int::try_from(values.len()).expect("a bucket has a few million elements");
+        let communicator = BACKGROUND.with(|own| own.get().expect("MPI is initialised").as_raw());
+        let values = ManuallyDrop::new(values);
+        let mut sums = ManuallyDrop::new(vec![0.; values.len()]);
+        // SAFETY: both buffers have `count` floats, and are neither touched nor freed before the
+        // request is complete.
+        unsafe {
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            ffi::MPI_Iallreduce(
+                values.as_ptr().cast(),
+                sums.as_mut_ptr().cast(),
+                count,
+                ffi::RSMPI_FLOAT,
+                ffi::RSMPI_SUM,
+                communicator,
+                &mut request,
+            );
+            Self { request, values, sums }
+        }
+    }
+}
+
+impl PendingSum for BackgroundSum {
+    fn poll(&mut self) {
+        let test = |_| {
+            let mut is_complete = 0;
+            // SAFETY: the request is active or, once complete, null, which MPI accepts.
+            unsafe { ffi::MPI_Test(&mut self.request, &mut is_complete, ffi::RSMPI_STATUS_IGNORE) };
+            Ok(())
+        };
+        // On the wrong thread this does nothing, and `finish` reports it.
+        let _ = shared().and_then(|mpi| mpi.call(test));
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<Vec<f32>> {
+        shared()?.call(|_| {
+            // SAFETY: as in `poll`.
+            unsafe { ffi::MPI_Wait(&mut self.request, ffi::RSMPI_STATUS_IGNORE) };
+            drop(ManuallyDrop::into_inner(self.values));
+            Ok(ManuallyDrop::into_inner(self.sums))
+        })
     }
 }

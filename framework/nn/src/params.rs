@@ -181,9 +181,22 @@ impl ParamStore {
         device: &Device,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
-        let next_copy =
-            self.entries.lock().parameters.first().map_or(0, |first| first.copies().len());
-        self.build_on(next_copy, device, new)
+        self.build_on(self.copy_count(), device, new)
+    }
+
+    /// Builds the first replica once more, with the same buffers and its own copy of each parameter.
+    #[doc(hidden)]
+    pub fn build_first_unshared<M, E>(
+        &self,
+        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
+    ) -> std::result::Result<M, E> {
+        self.entries.lock().building = Some(0);
+        let backend = ReplicaBackend { store: self.clone(), replica: 0, copy: self.copy_count() };
+        self.build_with(backend, &self.device, new)
+    }
+
+    fn copy_count(&self) -> usize {
+        self.entries.lock().parameters.first().map_or(0, |first| first.copies().len())
     }
 
     /// Builds a replica that uses this `copy` of each parameter.
@@ -194,8 +207,16 @@ impl ParamStore {
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
         let replica = self.entries.lock().start_replica();
-        let backend = Box::new(ReplicaBackend { store: self.clone(), replica, copy });
-        let vb = VarBuilder::from_backend(backend, self.dtype, device.clone());
+        self.build_with(ReplicaBackend { store: self.clone(), replica, copy }, device, new)
+    }
+
+    fn build_with<M, E>(
+        &self,
+        backend: ReplicaBackend,
+        device: &Device,
+        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
+    ) -> std::result::Result<M, E> {
+        let vb = VarBuilder::from_backend(Box::new(backend), self.dtype, device.clone());
         let rng = Rng::keyed(self.seed, "build", [0, 0]);
         let model = context::with_rng(rng, || new(vb));
         self.entries.lock().building = None;

@@ -5,9 +5,9 @@ use std::f64::consts::PI;
 use candle_core::DType;
 
 use super::{Callback, CallbackState};
-use crate::checkpoint::Tensors;
 use crate::optim::follow;
 use crate::settings;
+use crate::tensors::Tensors;
 use crate::{Error, Result, Run, ensure_config};
 
 /// A second set of the parameters and buffers, which can trade places with the model's.

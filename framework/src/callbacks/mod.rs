@@ -32,6 +32,7 @@ use std::fmt::Debug;
 
 pub use averaging::{Ema, Swa};
 pub use checkpoint::ModelCheckpoint;
+pub(crate) use checkpoint::{Best, best_checkpoint};
 use dyn_clone::DynClone;
 pub use early_stopping::EarlyStopping;
 pub use monitors::{GradientNorms, LearningRateMonitor, Throughput, Timer};
@@ -42,8 +43,8 @@ pub use step_log::StepLog;
 pub use summary::ModelSummary;
 pub use unfreezing::GradualUnfreezing;
 
-use crate::checkpoint::Tensors;
-use crate::hooks::{declare_hooks, for_all_hooks};
+use crate::run::{declare_hooks, define_call_hook, for_all_hooks};
+use crate::tensors::Tensors;
 use crate::{Result, json};
 
 /// Hooks into a run. They are called on the Trainer's own thread, once however many replicas there
@@ -57,6 +58,12 @@ pub trait Callback: Any + Debug + DynClone + Send + Sync {
     /// still log some, and `fast_dev_run` leaves it out.
     fn is_monitor(&self) -> bool {
         false
+    }
+
+    /// Whether its hooks may change the model's weights. Where each replica has its own copy of them,
+    /// saying no spares copying them after every hook that it implements.
+    fn changes_weights(&self) -> bool {
+        true
     }
 
     /// Adds to a checkpoint what it needs to carry on.
@@ -74,6 +81,17 @@ pub trait Callback: Any + Debug + DynClone + Send + Sync {
 }
 
 dyn_clone::clone_trait_object!(Callback);
+
+for_all_hooks!(define_call_hook, &mut dyn Callback);
+
+/// Those of the `callbacks` that are a `C`.
+pub(crate) fn of_type<C: Callback>(callbacks: &[Box<dyn Callback>]) -> impl Iterator<Item = &C> {
+    callbacks.iter().filter_map(|callback| (&**callback as &dyn Any).downcast_ref())
+}
+
+pub(crate) fn is_checkpoint(callback: &dyn Callback) -> bool {
+    (callback as &dyn Any).is::<ModelCheckpoint>()
+}
 
 /// A callback's part of a checkpoint.
 #[derive(Debug)]

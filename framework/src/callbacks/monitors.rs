@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Callback;
 use crate::nn::update::sum_of_squares;
 use crate::settings;
-use crate::trainer::Time;
+use crate::values::Time;
 use crate::{Result, Run};
 
 /// Logs each optimizer's rate as `lr-adam`, and a group's own as `lr-adam/pg1`. Its type is
@@ -26,6 +26,10 @@ impl LearningRateMonitor {
 
 #[typetag::serde(name = "lr_monitor")]
 impl Callback for LearningRateMonitor {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
     fn on_train_batch_end(&mut self, run: &mut Run) -> Result<()> {
         run.learning_rates()
             .into_iter()
@@ -51,6 +55,10 @@ impl GradientNorms {
 
 #[typetag::serde(name = "gradient_norms")]
 impl Callback for GradientNorms {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
     fn on_before_optimizer_step(&mut self, run: &mut Run) -> Result<()> {
         if !run.is_logging_step() {
             return Ok(());
@@ -88,6 +96,10 @@ impl Throughput {
 
 #[typetag::serde(name = "throughput")]
 impl Callback for Throughput {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
     fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
         self.last = (run.samples(), run.global_step(), run.training_time());
         Ok(())

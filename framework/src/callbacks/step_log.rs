@@ -45,6 +45,10 @@ impl StepLog {
 
 #[typetag::serde(name = "step_log")]
 impl Callback for StepLog {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
     fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
         self.readings = [Reading::of(run); 3];
         Ok(())

@@ -11,7 +11,7 @@ use safetensors::View;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{FORMAT_VERSION, Header, Tensors};
+use super::{FORMAT_VERSION, Header, Tensors, migrate};
 use crate::{Error, Result, files};
 
 const VERSION_KEY: &str = "format_version";
@@ -135,8 +135,8 @@ fn open(path: &Path) -> Result<Opened> {
                 "it has format version {version}, newer than this release's {FORMAT_VERSION}; upgrade candle-lightning"
             )));
         }
-        (Some(_), Some(header)) => Some(
-            serde_json::from_str(header)
+        (Some(version), Some(header)) => Some(
+            migrate::read_header(header, version)
                 .map_err(|error| refuse(format!("its header is damaged: {error}")))?,
         ),
         (None, Some(_)) => {

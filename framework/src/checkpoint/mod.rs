@@ -18,28 +18,27 @@
 //! ```
 
 pub(crate) mod file;
+mod migrate;
 pub(crate) mod search;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::metrics::{Metrics, Tally};
-use crate::optim::updater::UpdaterState;
-use crate::trainer::Progress;
+use crate::optim::SavedSchedule;
+use crate::optim::state::Counts;
+use crate::progress::Progress;
+pub use crate::tensors::Tensors;
 use crate::{Error, Result};
 
 /// The version of the format that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// The group of tensors that holds the parameters and the first replica's buffers.
 pub(crate) const WEIGHTS: &str = "state_dict";
-
-/// Tensors by name.
-pub type Tensors = BTreeMap<String, Tensor>;
 
 /// A checkpoint that has been read and verified.
 #[derive(Debug)]
@@ -77,10 +76,27 @@ pub(crate) struct RunId {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct TrainingState {
     pub epoch_metrics: Tally,
-    pub optimizers: Vec<UpdaterState>,
+    /// Those of the first replica, if replicas have their own.
+    pub optimizers: Vec<SavedOptimizer>,
+    /// The counts of the other independent replicas, by replica and then by optimizer.
+    pub replica_counts: BTreeMap<usize, Vec<Counts>>,
     pub frozen: Vec<String>,
     pub callbacks: BTreeMap<String, Value>,
     pub loggers: BTreeMap<String, Value>,
+}
+
+/// An optimizer's state without its tensors.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedOptimizer {
+    pub counts: Counts,
+    pub schedules: Vec<SavedSchedule>,
+}
+
+impl RunId {
+    /// Whether the file at `path` is one of this run's checkpoints.
+    pub fn has_written(&self, path: &Path) -> bool {
+        matches!(file::read_header(path), Ok(Some(header)) if header.run.id == self.id)
+    }
 }
 
 impl Checkpoint {
@@ -121,36 +137,4 @@ impl Checkpoint {
     pub fn tensors(&self) -> &Tensors {
         &self.tensors
     }
-}
-
-/// Removes and returns the tensors named `GROUP/NAME`, under `NAME`.
-pub(crate) fn take_group(tensors: &mut Tensors, group: &str) -> Tensors {
-    let prefix = format!("{group}/");
-    let names = tensors
-        .range(prefix.clone()..)
-        .map(|(name, _)| name)
-        .take_while(|name| name.starts_with(&prefix));
-    let names: Vec<_> = names.cloned().collect();
-    names
-        .iter()
-        .filter_map(|name| Some((name[prefix.len()..].to_owned(), tensors.remove(name)?)))
-        .collect()
-}
-
-pub(crate) fn put_group(
-    tensors: &mut Tensors,
-    group: &str,
-    members: impl IntoIterator<Item = (String, Tensor)>,
-) {
-    tensors.extend(members.into_iter().map(|(name, tensor)| (format!("{group}/{name}"), tensor)));
-}
-
-/// Keys for the state of things of the given `kinds`, with repeats numbered.
-pub(crate) fn keys<'a>(kinds: impl Iterator<Item = &'a str>) -> Vec<String> {
-    let mut seen = BTreeMap::new();
-    let key = |kind| match *seen.entry(kind).and_modify(|count| *count += 1).or_insert(1) {
-        1 => String::from(kind),
-        count => format!("{kind}#{count}"),
-    };
-    kinds.map(key).collect()
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Command, DataConfig, Invocation, Link, help};
 use crate::checkpoint::Header;
-use crate::trainer::Report;
+use crate::trainer::{Layout, Report, find_checkpoint, initial_model};
 use crate::weights::Pretrained;
 use crate::{Error, LightningModule, Model, Result, Trainer, console, ensure_config, json};
 
@@ -100,28 +100,22 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
 
     /// The model of `resume`, or else of `weights`, with the hyperparameters saved there.
     fn trained_model(&mut self) -> Result<Model<M>> {
-        let (config, given) = (&self.trainer.config, json!({ "model": self.given_hparams }));
+        let config = &self.trainer.config;
+        let layout = Layout::resolve(config)?;
+        let given = json!({ "model": self.given_hparams });
         let changes = |header: &Header| json::differences(&header.config, &given);
-        let other_module =
-            |header: &Header| json::differences(&header.recipe, &json!({ "module": M::name() }));
-        if let Some(checkpoint) =
-            config.find_checkpoint(|header| other_module(header).or_else(|| changes(header)))?
-        {
+        let objection = |header: &Header| {
+            let other_module = json::differences(&header.recipe, &json!({ "module": M::name() }));
+            other_module.or_else(|| changes(header))
+        };
+        if let Some(checkpoint) = find_checkpoint(config, &layout.instances, objection)? {
             console::info(format_args!("Using {:?}", checkpoint.path));
-            return match changes(&checkpoint.header) {
-                Some(changes) => {
-                    Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)))
-                }
-                None => {
-                    self.hparams = Model::<M>::saved_hparams(&checkpoint)?;
-                    self.link_sections(true)?;
-                    Model::from_checkpoint(
-                        &self.hparams,
-                        checkpoint,
-                        self.trainer.config.new_store(0)?,
-                    )
-                }
-            };
+            if let Some(changes) = changes(&checkpoint.header) {
+                return Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)));
+            }
+            self.hparams = Model::<M>::saved_hparams(&checkpoint)?;
+            self.link_sections(true)?;
+            return Model::from_checkpoint(&self.hparams, checkpoint, layout.new_store(0)?);
         }
         ensure_config!(
             config.resume.is_none(),
@@ -134,20 +128,21 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 .as_ref()
                 .map_or(Ok(None), |source| Pretrained::open(source)?.hparams_of(M::name()))
         };
-        let mut recorded = config.instances()?.from_first(recorded)?;
+        let mut recorded = layout.instances.from_first(recorded)?;
         if let Some(hparams) = &mut recorded {
             json::merge(hparams, &self.given_hparams);
             self.hparams = json::from_value(hparams)?;
         }
         self.link_sections(recorded.is_some())?;
         if self.trainer.config.weights.is_none()
-            && M::pretrained(&self.hparams)?.is_none_or(|weights| weights.has_fresh_layers())
+            && M::pretrained(&self.hparams)?
+                .is_none_or(|weights| !weights.fresh_layers().is_empty())
         {
             console::warn_on_first_rank(
                 "this model is untrained, in whole or in part; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
             );
         }
-        self.trainer.initial_model(&self.hparams, self.trainer.draw_seed()?)
+        initial_model(&self.trainer.config, &layout, &self.hparams, layout.draw_seed()?)
     }
 
     /// Runs the command, and returns what it has to say on standard output.

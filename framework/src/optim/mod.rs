@@ -17,9 +17,10 @@ mod plateau;
 pub(crate) mod reduce;
 mod rmsprop;
 mod schedule;
+mod scheduled;
 mod sgd;
-mod slot;
-pub(crate) mod updater;
+pub(crate) mod state;
+mod workload;
 
 use std::fmt::Debug;
 
@@ -35,6 +36,7 @@ pub use rmsprop::RmsProp;
 pub use schedule::{
     Constant, Cosine, Exponential, Interval, Linear, OneCycle, Schedule, StepDecay, Timeline,
 };
+pub(crate) use scheduled::{SavedSchedule, ScheduledOptimizer};
 pub use sgd::Sgd;
 
 use crate::{Result, ensure_config, nn};
@@ -122,10 +124,11 @@ pub struct Shard<'a> {
 /// Sets `follower` to `momentum · follower + (1 - momentum) · leader`, in place: the step of a
 /// moving average, or of a teacher that follows its student. They must not share storage.
 pub fn follow(follower: &Tensor, leader: &Tensor, momentum: f64) -> Result<()> {
-    let (dims, leader_dims) = (follower.dims(), leader.dims());
     ensure_config!(
-        dims == leader_dims,
-        "a tensor of {dims:?} cannot follow one of {leader_dims:?}"
+        follower.dims() == leader.dims(),
+        "a tensor of {:?} cannot follow one of {:?}",
+        follower.dims(),
+        leader.dims()
     );
     let storage = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
     ensure_config!(storage(follower) != storage(leader), "a tensor cannot follow itself");
@@ -133,22 +136,21 @@ pub fn follow(follower: &Tensor, leader: &Tensor, momentum: f64) -> Result<()> {
         let moved = ((follower.detach() * momentum)? + (leader.detach() * (1. - momentum))?)?;
         return Ok(follower.flatten_all()?.slice_set(&moved.flatten_all()?, 0, 0)?);
     }
-    let blend = |leader: &[f32]| {
-        nn::with_slices_mut(&[follower], |mut slices| {
-            let chunk = nn::parallel::items_per_task(leader.len(), 1);
-            nn::parallel::for_each_part(
-                slices[0].chunks_mut(chunk).zip(leader.chunks(chunk)),
-                |(follower, leader)| {
-                    let share = (1. - momentum) as f32;
-                    follower
-                        .iter_mut()
-                        .zip(leader)
-                        .for_each(|(value, target)| *value += share * (target - *value));
-                },
-            );
-        })
-    };
-    Ok(nn::with_slice(leader, blend)??)
+    let share = (1. - momentum) as f32;
+    nn::with_slice(leader, |leader| {
+        nn::with_slices_mut(&[follower], |mut slices| move_towards(slices[0], leader, share))
+    })??;
+    Ok(())
+}
+
+fn move_towards(values: &mut [f32], targets: &[f32], share: f32) {
+    let chunk = nn::parallel::items_per_task(targets.len(), 1);
+    let parts = values.chunks_mut(chunk).zip(targets.chunks(chunk));
+    nn::parallel::for_each_part(parts, |(values, targets)| {
+        for (value, target) in values.iter_mut().zip(targets) {
+            *value += share * (target - *value);
+        }
+    });
 }
 
 fn check_non_negative(key: &str, value: f64) -> Result<()> {

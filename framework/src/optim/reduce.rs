@@ -1,13 +1,14 @@
-//! Summing and clipping gradients, on all threads.
+//! Summing and clipping gradients: in place on all threads, or with tensor ops on another device.
 
 use std::ops::Range;
 
+use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::on_device;
-use crate::Result;
+use super::workload::Workload;
+use crate::nn::Gradients;
 use crate::nn::update::{sum_and_scale, sum_of_squares};
-use crate::nn::{Gradients, parallel};
+use crate::{Result, metrics};
 
 /// How `gradient_clip_val` limits the gradient.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,116 +22,151 @@ pub enum ClipAlgorithm {
     Value,
 }
 
-/// Deals pieces of tensors out to tasks. A large tensor is cut evenly, as the kernels that wrote
-/// its gradient cut it, so that each core finds its piece in its cache.
-pub(super) struct Hands<T> {
-    hands: Vec<Vec<T>>,
-    next: usize,
+/// A limit on the gradient.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Clipping {
+    pub algorithm: ClipAlgorithm,
+    pub limit: f64,
 }
 
-impl<T: Send> Hands<T> {
-    const SMALLEST_CUT: usize = 4096;
-
-    pub fn for_elements(elements: usize) -> Self {
-        Self { hands: (0..parallel::task_count(elements)).map(|_| Vec::new()).collect(), next: 0 }
+impl Clipping {
+    /// Limits `gradients`, whose norm is `norm`, with PyTorch's formulas.
+    pub fn apply(self, gradients: &mut Gradients, norm: f64) -> Result<()> {
+        let scale = self.limit / (norm + 1e-6);
+        if self.algorithm == ClipAlgorithm::Norm && scale >= 1. {
+            return Ok(());
+        }
+        if gradients.is_on_device() {
+            return self.apply_on_device(gradients, scale);
+        }
+        let limit = self.limit as f32;
+        let all = 0..gradients.len();
+        split(gradients, &mut [], all).run(|piece| {
+            match self.algorithm {
+                ClipAlgorithm::Norm => sum_and_scale(piece.sum, &[], scale),
+                ClipAlgorithm::Value => {
+                    for value in piece.sum.iter_mut() {
+                        *value = value.clamp(-limit, limit);
+                    }
+                }
+            }
+            None::<()>
+        });
+        Ok(())
     }
 
-    pub fn piece_len(&self, len: usize) -> usize {
-        len.div_ceil(self.hands.len()).next_multiple_of(16).max(Self::SMALLEST_CUT)
-    }
-
-    pub fn deal(&mut self, pieces: impl ExactSizeIterator<Item = T>) {
-        let first = if pieces.len() == self.hands.len() { 0 } else { self.next };
-        self.next += pieces.len();
-        let tasks = self.hands.len();
-        (first..).zip(pieces).for_each(|(hand, piece)| self.hands[hand % tasks].push(piece));
-    }
-
-    pub fn run<R: Send>(&mut self, f: impl Fn(&mut T) -> R + Sync) -> impl Iterator<Item = R> {
-        parallel::map_parts(&mut self.hands, |hand| hand.iter_mut().map(&f).collect::<Vec<_>>())
-            .into_iter()
-            .flatten()
+    fn apply_on_device(self, gradients: &mut Gradients, scale: f64) -> Result<()> {
+        for position in 0..gradients.len() {
+            let parameter = gradients.parameter(position);
+            if let Some(gradient) = gradients.tensor(position, parameter.tensor().device())? {
+                let clipped = match self.algorithm {
+                    ClipAlgorithm::Norm => (gradient * scale)?,
+                    ClipAlgorithm::Value => gradient.clamp(-self.limit, self.limit)?,
+                };
+                gradients.set(position, &clipped)?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// Applies `f` to pieces of the gradients in `first`, with the same pieces of the `others`.
-fn sum_over_pieces(
-    first: &mut Gradients,
-    others: &mut [Gradients],
-    parameters: Range<usize>,
-    f: impl Fn(&mut [f32], &[&[f32]]) -> f64 + Sync,
-) -> f64 {
-    let mut hands = Hands::for_elements(
-        first.range_mut(parameters.clone()).flatten().map(|sum| sum.len()).sum(),
-    );
-    let mut others: Vec<_> =
-        others.iter_mut().map(|other| other.range_mut(parameters.clone())).collect();
-    for sum in first.range_mut(parameters) {
-        let terms: Vec<&[f32]> = others
-            .iter_mut()
-            .filter_map(|other| other.next().flatten().map(|term| &*term))
-            .collect();
-        let Some(sum) = sum else { continue };
-        let len = hands.piece_len(sum.len());
-        let terms_from =
-            |piece: usize| terms.iter().map(|&term| &term[piece * len..]).collect::<Vec<_>>();
-        hands.deal(sum.chunks_mut(len).enumerate().map(|(piece, sum)| (sum, terms_from(piece))));
-    }
-    hands.run(|(sum, terms)| f(sum, terms)).sum()
-}
-
-/// Leaves in the first set the sum of all sets times their `factors`, for these `parameters`. Returns
-/// the square of its norm.
+/// Leaves in the first set the sum of all `sets` times their `factors`, for the parameters at these
+/// positions. Returns the square of its norm.
 pub(crate) fn reduce(
-    gradients: &mut [Gradients],
+    sets: &mut [Gradients],
     factors: &[f64],
-    parameters: Range<usize>,
+    positions: Range<usize>,
 ) -> Result<f64> {
-    if gradients[0].is_on_device() {
-        return on_device::reduce(gradients, factors, parameters);
+    if sets[0].is_on_device() {
+        return reduce_on_device(sets, factors, positions);
     }
-    // They differ only under a running mean whose replicas had different weights.
+    // The factors differ only under a running mean whose replicas had different weights.
     let scale = factors.iter().copied().fold(0., f64::max);
-    for (set, factor) in
-        gradients.iter_mut().zip(factors).filter(|(_, factor)| **factor != scale && scale > 0.)
-    {
-        set.range_mut(parameters.clone())
-            .flatten()
-            .for_each(|sum| sum_and_scale(sum, &[], factor / scale));
-    }
-    let Some((first, others)) = gradients.split_first_mut() else { return Ok(0.) };
-    others.iter_mut().for_each(|other| first.adopt(other, parameters.clone()));
-    Ok(sum_over_pieces(first, others, parameters, |sum, terms| {
-        if scale != 1. || !terms.is_empty() {
-            sum_and_scale(sum, terms, scale);
+    for (set, &factor) in sets.iter_mut().zip(factors) {
+        if factor != scale {
+            for sum in set.range_mut(positions.clone()).flatten() {
+                sum_and_scale(sum, &[], factor / scale);
+            }
         }
-        sum_of_squares(sum)
-    }))
+    }
+    let Some((first, others)) = sets.split_first_mut() else { return Ok(0.) };
+    for other in others.iter_mut() {
+        first.adopt(other, positions.clone());
+    }
+    let squares = split(first, others, positions).run(|piece| {
+        if scale != 1. || !piece.terms.is_empty() {
+            sum_and_scale(piece.sum, &piece.terms, scale);
+        }
+        Some(sum_of_squares(piece.sum))
+    });
+    Ok(squares.iter().sum())
 }
 
-/// Limits a gradient whose norm is `norm`, with PyTorch's formulas.
-pub(crate) fn clip(
-    gradients: &mut Gradients,
-    algorithm: ClipAlgorithm,
-    limit: f64,
-    norm: f64,
-) -> Result<()> {
-    let scale = limit / (norm + 1e-6);
-    if algorithm == ClipAlgorithm::Norm && scale >= 1. {
-        return Ok(());
-    }
-    if gradients.is_on_device() {
-        return on_device::clip(gradients, algorithm, limit, scale);
-    }
+/// Multiplies one set by `factor`, and returns its norm.
+pub(crate) fn rescale(gradients: &mut Gradients, factor: f64) -> Result<f64> {
     let all = 0..gradients.len();
-    sum_over_pieces(gradients, &mut [], all, |gradient, _| {
-        match algorithm {
-            ClipAlgorithm::Norm => sum_and_scale(gradient, &[], scale),
-            ClipAlgorithm::Value => gradient
-                .iter_mut()
-                .for_each(|value| *value = value.clamp(-limit as f32, limit as f32)),
+    Ok(reduce(std::slice::from_mut(gradients), &[factor], all)?.sqrt())
+}
+
+/// Some elements of a gradient in the first set, and the other sets' from the same element on.
+struct Piece<'a> {
+    sum: &'a mut [f32],
+    terms: Vec<&'a [f32]>,
+}
+
+fn split<'a>(
+    first: &'a mut Gradients,
+    others: &'a mut [Gradients],
+    positions: Range<usize>,
+) -> Workload<Piece<'a>> {
+    let elements = first.range_mut(positions.clone()).flatten().map(|sum| sum.len()).sum();
+    let mut workload = Workload::new(elements);
+    let mut others: Vec<_> =
+        others.iter_mut().map(|set| set.range_mut(positions.clone())).collect();
+    for sum in first.range_mut(positions) {
+        let mut terms: Vec<&[f32]> = Vec::new();
+        for other in &mut others {
+            if let Some(term) = other.next().flatten() {
+                terms.push(term);
+            }
         }
-        0.
-    });
-    Ok(())
+        let Some(sum) = sum else { continue };
+        let piece_len = workload.piece_len(sum.len());
+        workload.add(sum.chunks_mut(piece_len).enumerate().map(|(index, sum)| Piece {
+            sum,
+            terms: terms.iter().map(|term| &term[index * piece_len..]).collect(),
+        }));
+    }
+    workload
+}
+
+/// The sums end up on the first replica's device.
+fn reduce_on_device(
+    sets: &mut [Gradients],
+    factors: &[f64],
+    positions: Range<usize>,
+) -> Result<f64> {
+    let mut squares = Vec::new();
+    for position in positions {
+        let parameter = sets[0].parameter(position);
+        let mut sum: Option<Tensor> = None;
+        for (set, &factor) in sets.iter().zip(factors) {
+            if let Some(gradient) = set.tensor(position, parameter.tensor().device())? {
+                let term = (gradient * factor)?;
+                sum = Some(match sum {
+                    Some(sum) => (sum + term)?,
+                    None => term,
+                });
+            }
+        }
+        if let Some(sum) = sum {
+            squares.push(sum.sqr()?.sum_all()?);
+            sets[0].set(position, &sum)?;
+        }
+    }
+    if squares.is_empty() {
+        return Ok(0.);
+    }
+    // Only one number comes back, since each makes the host wait for the device.
+    metrics::scalar("a sum", &Tensor::stack(&squares, 0)?.sum_all()?)
 }

@@ -51,7 +51,8 @@ impl fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let header =
             ["IPU", "Weights", "Gradients", "Optimizer", "Stash", "Scratch", "Total", "Blocks"];
-        let row = |(index, device): (usize, &DeviceMemory)| {
+        let mut rows = vec![header.map(String::from).to_vec()];
+        for (index, device) in self.devices.iter().enumerate() {
             let bytes = [
                 device.weights,
                 device.gradients,
@@ -60,12 +61,12 @@ impl fmt::Display for MemoryPlan {
                 device.scratch,
                 device.total(),
             ];
-            let cells = bytes.map(|bytes| DecimalBytes(bytes as u64).to_string());
-            [&[index.to_string()], &cells[..], &[json::abridged(&device.blocks, " ")]].concat()
-        };
-        let rows = std::iter::once(header.map(String::from).to_vec())
-            .chain(self.devices.iter().enumerate().map(row));
-        f.write_str(&console::table(&rows.collect::<Vec<_>>()))?;
+            let mut row = vec![index.to_string()];
+            row.extend(bytes.map(|bytes| DecimalBytes(bytes as u64).to_string()));
+            row.push(json::abridged(&device.blocks, " "));
+            rows.push(row);
+        }
+        f.write_str(&console::table(&rows))?;
         if self.stages > 1 {
             write!(f, "\n{} stages, {:.0}% utilisation", self.stages, 100. * self.utilisation)?;
         }

@@ -1,8 +1,8 @@
-//! How micro batches are spread over replicas and threads.
+//! How a module is run: on which replicas and threads, and how its gradients become an update.
 //!
-//! A [`Strategy`] is configuration, and the [`Executor`] that it starts is live. The Trainer hands
-//! the executor each update's micro batches as [`Task`]s, then sums, clips and applies the gradients
-//! itself, so every strategy updates in the same way.
+//! A [`Strategy`] is configuration, and the [`Executor`] that it starts is live. The Trainer hands the
+//! executor a [`Call`] of one or more updates. For each [`Turn`] of that call, the executor runs the
+//! micro batches as [`Task`]s, and then reduces, clips and applies their gradients.
 //!
 //! ```
 //! use candle_lightning::{SingleDevice, Trainer};
@@ -11,31 +11,55 @@
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 
-mod instances;
+mod accelerator;
+mod batching;
+mod call;
+mod exchange;
+mod executor;
+mod guards;
+mod loss_scale;
 mod memory;
+mod numerics;
 mod options;
+mod outcome;
 mod outputs;
+mod registry;
 mod setup;
 mod single_device;
+mod stopwatch;
 mod task;
+mod turn;
+mod updater;
 
 use std::fmt::Debug;
-use std::sync::Arc;
 use std::time::Duration;
 
+pub use accelerator::Accelerator;
+pub use batching::Batching;
+pub use call::Call;
+pub(crate) use call::{Host, TurnResult, TurnStart};
 use dyn_clone::DynClone;
-pub use instances::{Collective, Instances};
+pub(crate) use exchange::{share_outcomes, share_predictions};
+pub use executor::Executor;
+pub(crate) use loss_scale::LossScaling;
 pub use memory::{DeviceMemory, MemoryPlan};
+pub(crate) use numerics::{Numerics, element_bytes};
 pub use options::{Mean, Options, PassOptions, Reduction};
-pub(crate) use outputs::Collector;
+pub use outcome::{Outcome, Span};
+pub(crate) use outputs::OutputCollector;
 pub use outputs::{OutputMode, Outputs};
+pub use registry::{DefaultFor, Registration};
+use serde_json::Value;
 pub(crate) use setup::Probe;
 pub use setup::{Footprint, Setup};
 pub use single_device::SingleDevice;
-pub use task::{Outcome, Span, Task};
+pub(crate) use stopwatch::Timed;
+pub use task::Task;
+pub use turn::Turn;
+pub(crate) use updater::{UpdateRules, Updater};
 
-use crate::nn::Gradients;
-use crate::{Result, check_count, ensure_config};
+pub use crate::distributed::{Collective, Instances, PendingSum};
+use crate::{Result, ensure_config};
 
 /// A way to run a module.
 #[typetag::serde(tag = "type")]
@@ -45,7 +69,7 @@ pub trait Strategy: Debug + DynClone + Send + Sync {
 
     /// Takes `trainer.devices`, before anything else is asked of it. By default it must be the number of replicas.
     fn use_devices(&mut self, devices: Option<usize>) -> Result<()> {
-        let replicas = self.batching()?.replicas;
+        let replicas = self.batching()?.replicas();
         ensure_config!(
             devices.is_none_or(|devices| devices == replicas),
             "trainer.devices does not match the strategy's {replicas} replicas"
@@ -57,8 +81,9 @@ pub trait Strategy: Debug + DynClone + Send + Sync {
     /// called any number of times. By default the process runs alone.
     fn connect(&self, _timeout: Duration) -> Result<Instances> {
         Instances::alone(&format!(
-            "the {} strategy runs in one process; use data_parallel or ipu",
-            self.typetag_name()
+            "the {} strategy runs in one process; use {}",
+            self.typetag_name(),
+            Registration::list(|known| known.spans_processes)
         ))
     }
 
@@ -68,9 +93,21 @@ pub trait Strategy: Debug + DynClone + Send + Sync {
         false
     }
 
-    /// What it asks of the Trainer's part of an update.
+    /// The only accelerator that it is meant for, if there is one. `auto` then chooses that.
+    fn accelerator(&self) -> Option<Accelerator> {
+        None
+    }
+
+    /// How it wants its replicas built, and the steps of a [`Turn`] carried out.
     fn options(&self) -> Options {
         Options::default()
+    }
+
+    /// Null for synchronous training, which gives the same weights on every strategy. Another
+    /// algorithm returns its name and the settings that its results depend on. A checkpoint continues
+    /// its run, with the executor's [state](Executor::load_state), only if this is unchanged.
+    fn algorithm(&self) -> Value {
+        Value::Null
     }
 
     /// Starts work on a model. It is called on the Trainer's
@@ -80,66 +117,8 @@ pub trait Strategy: Debug + DynClone + Send + Sync {
 
 dyn_clone::clone_trait_object!(Strategy);
 
-/// A strategy at work.
-pub trait Executor {
-    /// Runs every task and returns their outcomes in the same order, or the first error. Tasks of
-    /// one replica must run in order, and a task must add to the same gradients in every run.
-    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>>;
-
-    /// The gradients that tasks have added to: one set or more, which the Trainer sums in order.
-    fn gradients(&mut self) -> &mut [Gradients];
-
-    /// The plan, if it has compiled one.
-    fn plan(&self) -> Option<&MemoryPlan> {
-        None
-    }
-
-    /// A number for each parameter, to update them in groups, one after another.
-    fn update_groups(&self) -> Option<Arc<[usize]>> {
-        None
-    }
-}
-
-/// A strategy's batch arithmetic. An update takes G·R micro batches, of which number k goes to
-/// replica k mod R, and a call makes D updates.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Batching {
-    pub(crate) accumulation: usize,
-    pub(crate) replicas: usize,
-    pub(crate) device_iterations: usize,
-    pub(crate) strict: bool,
-    /// The processes that each have this many replicas.
-    pub(crate) instances: usize,
-}
-
-impl Batching {
-    /// G of at most 65,536 and R of at most 1,024, with one update in each call.
-    pub fn new(gradient_accumulation: usize, replicas: usize) -> Result<Self> {
-        check_count("strategy.gradient_accumulation", gradient_accumulation, 1 << 16)?;
-        check_count("strategy.replicas", replicas, 1 << 10)?;
-        Ok(Self {
-            accumulation: gradient_accumulation,
-            replicas,
-            device_iterations: 1,
-            strict: false,
-            instances: 1,
-        })
-    }
-
-    /// Makes D updates, at most a million, in each call. If `strict`, they share one learning rate,
-    /// only whole calls run, and all batches must have the shapes of the first.
-    pub fn with_calls(self, device_iterations: usize, strict: bool) -> Result<Self> {
-        check_count("strategy.device_iterations", device_iterations, 1_000_000)?;
-        Ok(Self { device_iterations, strict, ..self })
-    }
-
-    /// G·R.
-    pub fn batches_per_update(&self) -> usize {
-        self.accumulation * self.replicas * self.instances
-    }
-
-    /// G·R·D.
-    pub fn batches_per_call(&self) -> usize {
-        self.batches_per_update().saturating_mul(self.device_iterations)
+impl<S: Strategy + 'static> From<S> for Box<dyn Strategy> {
+    fn from(strategy: S) -> Self {
+        Box::new(strategy)
     }
 }

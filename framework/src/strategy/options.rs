@@ -1,4 +1,4 @@
-//! What a strategy asks of the Trainer's part of an update.
+//! What a strategy can choose without code of its own.
 
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +25,8 @@ pub enum Mean {
     Running,
 }
 
-/// The settings of a [`Strategy`](super::Strategy) that the Trainer carries out.
+/// How a [`Strategy`](super::Strategy) wants its replicas built, and the steps of a
+/// [`Turn`](super::Turn) carried out.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
@@ -41,6 +42,10 @@ pub struct Options {
     pub mean: Option<Mean>,
     /// Whether each replica has, and updates, its own copy of the parameters.
     pub own_parameters: bool,
+    /// Whether the replicas' weights may differ. Each then trains a copy with optimizer state of its
+    /// own. The model's parameters, which hooks, evaluation and exports see, are the executor's to set:
+    /// they come first in [`Parameter::copies`](crate::nn::Parameter::copies), and the replicas' follow.
+    pub independent_replicas: bool,
     /// Divides among the replicas the optimizer state of parameters with at least this many elements.
     pub shard_state_from: Option<usize>,
     /// Whether to sum each parameter's gradients on their own, instead of in merged buckets.

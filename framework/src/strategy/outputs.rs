@@ -47,13 +47,13 @@ impl Index<&str> for Outputs {
 }
 
 /// The outputs of the call under way.
-pub(crate) struct Collector {
+pub(crate) struct OutputCollector {
     mode: OutputMode,
     /// By name, and then by replica or in the order of arrival.
     kept: IndexMap<String, IndexMap<usize, Tensor>>,
 }
 
-impl Collector {
+impl OutputCollector {
     pub fn new(mode: OutputMode) -> Self {
         Self { mode, kept: IndexMap::new() }
     }
@@ -62,28 +62,42 @@ impl Collector {
     pub fn add(&mut self, iteration: usize, outcome: &mut Outcome) -> Result<()> {
         for (name, tensor) in outcome.outputs.drain(..) {
             let kept = self.kept.entry(name).or_default();
-            let (key, tensor) = match (self.mode, kept.get(&outcome.replica)) {
-                (OutputMode::EveryN(n), _) if !(iteration + 1).is_multiple_of(n) => continue,
-                (OutputMode::All | OutputMode::EveryN(_), _) => (kept.len(), tensor),
-                (OutputMode::Sum, Some(sum)) => (outcome.replica, (sum + tensor)?),
-                (OutputMode::Sum | OutputMode::Final, _) => (outcome.replica, tensor),
-            };
-            kept.insert(key, tensor);
+            match self.mode {
+                OutputMode::EveryN(n) if !(iteration + 1).is_multiple_of(n) => {}
+                OutputMode::All | OutputMode::EveryN(_) => {
+                    kept.insert(kept.len(), tensor);
+                }
+                OutputMode::Final => {
+                    kept.insert(outcome.replica, tensor);
+                }
+                OutputMode::Sum => {
+                    let sum = match kept.get(&outcome.replica) {
+                        Some(earlier) => (earlier + tensor)?,
+                        None => tensor,
+                    };
+                    kept.insert(outcome.replica, sum);
+                }
+            }
         }
         Ok(())
     }
 
+    pub fn clear(&mut self) {
+        self.kept.clear();
+    }
+
+    /// Returns what it has kept, and is then ready for the next call.
     pub fn take(&mut self) -> Result<Outputs> {
-        let join = |(name, kept): (String, IndexMap<usize, Tensor>)| {
+        let mut outputs = IndexMap::new();
+        for (name, kept) in self.kept.drain(..) {
             let parts: Vec<_> = kept.into_values().collect();
-            let are_scalars = parts.len() > 1 && parts[0].rank() == 0;
-            Ok((name, if are_scalars { Tensor::stack(&parts, 0) } else { Tensor::cat(&parts, 0) }?))
-        };
-        self.kept
-            .drain(..)
-            .filter(|(_, kept)| !kept.is_empty())
-            .map(join)
-            .collect::<Result<_>>()
-            .map(Outputs)
+            let joined = match &parts[..] {
+                [] => continue,
+                [first, _, ..] if first.rank() == 0 => Tensor::stack(&parts, 0)?,
+                _ => Tensor::cat(&parts, 0)?,
+            };
+            outputs.insert(name, joined);
+        }
+        Ok(Outputs(outputs))
     }
 }

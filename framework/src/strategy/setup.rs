@@ -1,4 +1,5 @@
 use crate::Result;
+use crate::distributed::Instances;
 use crate::nn::Parameter;
 use crate::nn::block::Visit;
 
@@ -13,8 +14,10 @@ pub struct Setup<'a> {
     pub buffer_bytes: usize,
     /// The bytes of one element of an activation: 2 or 4.
     pub activation_bytes: usize,
-    /// The processes of the job.
+    /// The number of processes in the job.
     pub instances: usize,
+    /// Those processes, for an executor that has exchanges of its own to make.
+    pub processes: Instances,
     /// Whether it runs on the CPU.
     pub is_on_cpu: bool,
     /// False in `validate`, `test` and `predict`.
@@ -60,10 +63,12 @@ impl Setup<'_> {
 
     /// If `recompute` is asked for, refuses a model without blocks, for which it would do nothing.
     pub fn check_recompute(&self, recompute: bool) -> Result<()> {
-        let has_effect = !(recompute && self.is_training)
-            || self.survey()?.iter().any(|visits| visits.len() > 1);
+        if !recompute || !self.is_training {
+            return Ok(());
+        }
+        let has_blocks = self.survey()?.iter().any(|visits| visits.len() > 1);
         crate::ensure_config!(
-            has_effect,
+            has_blocks,
             "strategy.recompute works on blocks, and this model has none; wrap layers in nn::Block"
         );
         Ok(())

@@ -1,4 +1,4 @@
-use super::{Batching, Executor, Outcome, Setup, Strategy, Task};
+use super::{Batching, Executor, Outcome, Registration, Setup, Strategy, Task};
 use crate::Result;
 use crate::nn::Gradients;
 use crate::settings;
@@ -9,6 +9,8 @@ settings! {
     pub struct SingleDevice {
         /// The micro batches in each update.
         gradient_accumulation: usize = 1,
+        /// The updates in a [call](super::Call). It does not change the results.
+        device_iterations: usize = 1,
         /// Whether to keep only the inputs of each [block](crate::nn::Block), and run it again for the backward pass.
         recompute: bool = false,
     }
@@ -21,10 +23,12 @@ impl SingleDevice {
     }
 }
 
+crate::register_strategy!(Registration::new("single_device"));
+
 #[typetag::serde(name = "single_device")]
 impl Strategy for SingleDevice {
     fn batching(&self) -> Result<Batching> {
-        Batching::new(self.gradient_accumulation, 1)
+        Batching::new(self.gradient_accumulation, 1)?.with_calls(self.device_iterations, false)
     }
 
     fn runs_alone(&self) -> bool {

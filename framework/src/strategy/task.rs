@@ -3,21 +3,19 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 
+use super::outcome::{Outcome, StepTimes, WeightedLoss};
 use crate::data::Batch;
 use crate::error::catch;
-use crate::loggers::Media;
-use crate::metrics::{self, Entry};
-use crate::module::{AnyModule, Stage};
 use crate::nn::block::{self, RecomputeAll, Scheduler, Visit};
 use crate::nn::context::{self, Checks, OpCosts};
 use crate::nn::precision::{self, GradientSizes, Precision};
 use crate::nn::{Gradients, ParamStore, Rng, autograd};
-use crate::step::Place;
-use crate::{Error, Result, Step, console};
+use crate::step::{Place, Stage, Step, Steps};
+use crate::{Error, Result, console, metrics};
 
 /// One micro batch for one replica: a step and, in training, its backward pass.
 pub struct Task {
-    pub(crate) module: Arc<dyn AnyModule>,
+    pub(crate) module: Arc<dyn Steps>,
     pub(crate) store: ParamStore,
     pub(crate) batch: Arc<dyn Batch>,
     pub(crate) stage: Stage,
@@ -27,50 +25,10 @@ pub struct Task {
     pub(crate) precision: Option<Precision>,
     pub(crate) scheduler: Option<Arc<dyn Scheduler>>,
     pub(crate) checks: Checks,
-    /// Whether each op is timed.
-    pub(crate) is_profiled: bool,
-}
-
-/// What came of a [`Task`], for the Trainer to read.
-#[derive(Debug)]
-pub struct Outcome {
-    pub(crate) replica: usize,
-    pub(crate) batch_idx: usize,
-    /// Whether another instance ran it.
-    pub(crate) is_remote: bool,
-    pub(crate) samples: usize,
-    /// The loss and its weight, unless the step is left out of the gradient.
-    pub(crate) loss: Option<(f64, f64)>,
-    /// First the loss or the predictions, if the stage has any.
-    pub(crate) outputs: Vec<(String, Tensor)>,
-    pub(crate) gradient_sizes: GradientSizes,
-    pub(crate) spans: Vec<Span>,
-    /// Empty unless the task was profiled.
-    pub(crate) op_costs: OpCosts,
-    pub(crate) media: Vec<(String, Media)>,
-    pub(crate) logs: Vec<(String, Entry)>,
-    /// When the step began, when it ended, and when the backward pass did.
-    pub(crate) times: [Instant; 3],
-}
-
-/// A time in which a device worked on a micro batch.
-#[derive(Clone, Copy, Debug)]
-pub struct Span {
-    /// Numbered over all replicas.
-    pub device: usize,
-    /// Such as "forward".
-    pub name: &'static str,
-    /// The micro batch's number on its replica, within the update.
-    pub batch: usize,
-    /// When it started and when it ended.
-    pub times: [Instant; 2],
-}
-
-impl Outcome {
-    /// Has the profiler show this task as spans on its devices' rows.
-    pub fn add_span(&mut self, span: Span) {
-        self.spans.push(span);
-    }
+    /// Whether the step and its backward pass are timed.
+    pub(crate) is_timed: bool,
+    /// Whether each op is timed too.
+    pub(crate) times_ops: bool,
 }
 
 impl Task {
@@ -103,7 +61,7 @@ impl Task {
         };
         let in_precision = || precision::with(self.precision, || self.in_context(scheduled));
         let ((outcome, gradient_sizes), op_costs) =
-            context::observed(self.checks, self.is_profiled, in_precision);
+            context::observed(self.checks, self.times_ops, in_precision);
         outcome.map(|outcome| Outcome { gradient_sizes, op_costs, ..outcome })
     }
 
@@ -119,13 +77,12 @@ impl Task {
     }
 
     fn in_context<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (replica, step) = (self.place.replica, self.stage.method());
         let skipping_frozen =
             || if self.is_training() { self.store.skipping_frozen(f) } else { f() };
         let as_step = || context::step(self.is_training(), skipping_frozen);
         catch(|| context::with_rng(self.rng.clone(), as_step)).map_err(|source| Error::Replica {
-            replica,
-            step,
+            replica: self.place.replica,
+            step: self.stage.method(),
             source: source.into(),
         })
     }
@@ -139,25 +96,27 @@ impl Task {
     }
 
     fn step(&self, gradients: &Gradients) -> Result<Outcome> {
-        let (start, mut step) = (Instant::now(), self.new_step());
-        let (output, middle) = (self.forward(&mut step)?, Instant::now());
-        let detached = output.as_ref().map(Tensor::detach);
-        let loss = match output {
-            Some(loss) if self.is_training() => self.backward(loss, &mut step, gradients)?,
-            _ => None,
-        };
-        let name = match self.place.optimizer_idx {
-            _ if !self.is_training() => "predictions".into(),
-            0 => "loss".into(),
-            later => format!("loss-{later}"),
-        };
-        let outputs = detached
-            .map(|output| (name, output))
-            .into_iter()
-            .chain(step.outputs.drain(..))
-            .collect();
+        let now = || self.is_timed.then(Instant::now);
+        let mut step = self.new_step();
+        let start = now();
+        let output = self.forward(&mut step)?;
+        let forward_end = now();
+        let mut outputs = std::mem::take(&mut step.outputs);
+        let mut loss = None;
+        if let Some(output) = output {
+            outputs.insert(0, (self.output_name(), output.detach()));
+            if self.is_training() {
+                loss = self.backward(output, &mut step, gradients)?;
+                outputs.append(&mut step.outputs);
+            }
+        }
+        let times = start.zip(forward_end).map(|(start, forward_end)| StepTimes {
+            start,
+            forward_end,
+            end: Instant::now(),
+        });
         Ok(Outcome {
-            replica: self.replica(),
+            replica: self.replica,
             batch_idx: self.place.batch_idx,
             is_remote: false,
             samples: self.batch.size(),
@@ -168,8 +127,17 @@ impl Task {
             op_costs: OpCosts::new(),
             media: std::mem::take(&mut step.media),
             logs: step.into_logs(),
-            times: [start, middle, Instant::now()],
+            times,
         })
+    }
+
+    /// What the tensor that the step returns is called among the outputs.
+    fn output_name(&self) -> String {
+        match self.place.optimizer_idx {
+            _ if !self.is_training() => "predictions".into(),
+            0 => "loss".into(),
+            later => format!("loss-{later}"),
+        }
     }
 
     fn backward(
@@ -177,7 +145,7 @@ impl Task {
         loss: Tensor,
         step: &mut Step,
         gradients: &Gradients,
-    ) -> Result<Option<(f64, f64)>> {
+    ) -> Result<Option<WeightedLoss>> {
         if step.is_skipped || step.weight == 0. {
             return Ok(None);
         }
@@ -194,6 +162,6 @@ impl Task {
             gradients.backward_and_free(loss, weight)?;
             self.module.after_backward(step)?;
         }
-        Ok(Some((value, weight)))
+        Ok(Some(WeightedLoss { value, weight }))
     }
 }

@@ -5,11 +5,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::Pretrained;
 use crate::checkpoint::{self, Tensors};
 use crate::nn::lora;
-use crate::{Error, LightningModule, Model, Result, files};
+use crate::{Error, Result, files};
 
 pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(super) const CLASS_NAMES_KEY: &str = "class_names";
@@ -47,14 +48,19 @@ impl Export {
         Ok(())
     }
 
-    pub(crate) fn of<M: LightningModule>(model: &Model<M>) -> Result<Self> {
+    /// An export with the metadata that all have.
+    pub(crate) fn describing(
+        module: &str,
+        hparams: &Value,
+        class_names: &[String],
+    ) -> Result<Self> {
         let mut export = Self::default();
-        export.metadata.insert(MODULE_KEY.into(), M::name().into());
-        export.record(HPARAMS_KEY, &model.hparams)?;
-        if !model.class_names().is_empty() {
-            export.record(CLASS_NAMES_KEY, &model.class_names())?;
+        export.metadata.insert(MODULE_KEY.into(), module.into());
+        export.record(HPARAMS_KEY, hparams)?;
+        if !class_names.is_empty() {
+            export.record(CLASS_NAMES_KEY, &class_names)?;
         }
-        model.on_export(&mut export).map(|()| export)
+        Ok(export)
     }
 
     fn weights_path(&self, path: &Path) -> PathBuf {

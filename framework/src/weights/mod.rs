@@ -12,16 +12,14 @@ mod export;
 mod hub;
 mod pretrained;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use export::Export;
 pub use pretrained::Pretrained;
 
-use crate::checkpoint::Tensors;
-use crate::nn::{ParamStore, lora};
-use crate::optim::{check_patterns, matches_name};
-use crate::strategy::Instances;
-use crate::{LightningModule, Model, Result, console, ensure_config};
+use crate::optim::matches_name;
+use crate::tensors::Tensors;
+use crate::{Result, ensure_config};
 
 /// The weights to start from, and how their names become the model's. All names must then match,
 /// but for those declared [fresh](Self::fresh) or [unused](Self::unused).
@@ -58,11 +56,16 @@ impl Weights {
         self
     }
 
-    pub(crate) fn has_fresh_layers(&self) -> bool {
-        !self.fresh.is_empty()
+    pub(crate) fn source(&self) -> &Path {
+        &self.source
     }
 
-    fn read(&self) -> Result<Tensors> {
+    pub(crate) fn fresh_layers(&self) -> &[String] {
+        &self.fresh
+    }
+
+    /// The tensors that the model is to take, under its names.
+    pub(crate) fn read(&self) -> Result<Tensors> {
         let mut tensors = Tensors::new();
         for (name, tensor) in Pretrained::open(&self.source)?.tensors()? {
             let rename = |(prefix, replacement): &(String, String)| {
@@ -79,37 +82,5 @@ impl Weights {
             }
         }
         Ok(tensors)
-    }
-
-    /// Only the first of the `instances` reads them.
-    pub(crate) fn load<M: LightningModule>(
-        &self,
-        hparams: &M::Config,
-        store: ParamStore,
-        instances: &Instances,
-    ) -> Result<Model<M>> {
-        let tensors = if instances.is_first() { self.read()? } else { Tensors::new() };
-        let (model, mut report) = Model::<M>::with_weights(
-            hparams,
-            store,
-            instances.tensors_from_first(tensors)?,
-            &self.source,
-        )?;
-        check_patterns(&self.fresh, &model.store.parameters())?;
-        report.missing.retain(|name| !matches_name(&self.fresh, name) && !lora::is_adapter(name));
-        report.require_exact(&self.source)?;
-        if instances.is_first()
-            && !self.has_fresh_layers()
-            && !model.class_names().is_empty()
-            && Pretrained::open(&self.source)?
-                .class_names()?
-                .is_some_and(|names| names != model.class_names())
-        {
-            console::warn(format_args!(
-                "{:?} was trained for other classes; to start its head anew, name that in fresh_layers",
-                self.source
-            ));
-        }
-        Ok(model)
     }
 }

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::export::{CLASS_NAMES_KEY, HPARAMS_KEY, MODULE_KEY, WEIGHTS_FILE};
 use crate::checkpoint::{self, Tensors, file};
+use crate::tensors::take_group;
 use crate::{Error, Result, ensure_config};
 
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -104,7 +105,7 @@ impl Pretrained {
         for path in self.shards()? {
             let (header, mut tensors) = file::read(&path)?;
             all.append(&mut if header.is_some() {
-                checkpoint::take_group(&mut tensors, checkpoint::WEIGHTS)
+                take_group(&mut tensors, checkpoint::WEIGHTS)
             } else {
                 tensors
             });
@@ -112,14 +113,9 @@ impl Pretrained {
         Ok(all)
     }
 
-    /// The hyperparameters of `M`, if these weights were exported or saved from that module.
-    pub fn hparams<M: crate::LightningModule>(&self) -> Result<Option<M::Config>> {
-        let read = |hparams| {
-            crate::json::from_value(&hparams).map_err(|error| {
-                Error::checkpoint(&self.name, format!("its hyperparameters do not fit: {error}"))
-            })
-        };
-        self.hparams_of(M::name())?.map(read).transpose()
+    /// What is wrong with these weights, as an error that names them.
+    pub(crate) fn error(&self, reason: String) -> Error {
+        Error::checkpoint(&self.name, reason)
     }
 
     /// The classes that an export has recorded.

@@ -21,9 +21,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use candle_lightning::strategy::{
-    Batching, Executor, Instances, Mean, Options, OutputMode, Reduction, Setup, Strategy,
+    Accelerator, Batching, DefaultFor, Executor, Instances, Mean, Options, OutputMode, Reduction,
+    Registration, Setup, Strategy,
 };
-use candle_lightning::{Result, ensure_config, settings};
+use candle_lightning::{Result, ensure_config, register_strategy, settings};
 pub use options::{AutoStage, Execution, Inference, PerIpu, Stage, UpdateSchedule};
 
 use crate::MIN_SHARD_ELEMENTS;
@@ -143,6 +144,12 @@ impl Ipu {
     }
 }
 
+register_strategy!(
+    Registration::new("ipu")
+        .spanning_processes()
+        .default_for(DefaultFor::Accelerator(Accelerator::Ipu))
+);
+
 #[typetag::serde(name = "ipu")]
 impl Strategy for Ipu {
     fn batching(&self) -> Result<Batching> {
@@ -152,7 +159,8 @@ impl Strategy for Ipu {
     }
 
     fn use_devices(&mut self, devices: Option<usize>) -> Result<()> {
-        let (each, devices) = (self.ipus().max(1), devices.filter(|_| self.replicas.is_none()));
+        let each = self.ipus().max(1);
+        let devices = devices.filter(|_| self.replicas.is_none());
         ensure_config!(
             devices.is_none_or(|devices| devices.is_multiple_of(each)),
             "trainer.devices must be a multiple of the {each} IPUs of a replica"
@@ -165,28 +173,26 @@ impl Strategy for Ipu {
         crate::connect(timeout)
     }
 
+    fn accelerator(&self) -> Option<Accelerator> {
+        Some(Accelerator::Ipu)
+    }
+
     fn options(&self) -> Options {
-        let (mut options, inference) = (Options::default(), &self.inference);
-        let passes = [
-            (&mut options.training, self.seed, self.output_mode, self.synthetic_data),
-            (
-                &mut options.inference,
-                inference.seed,
-                inference.output_mode,
-                inference.synthetic_data,
-            ),
-        ];
-        for (pass, seed, output_mode, synthetic_data) in passes {
-            (pass.seed, pass.output_mode, pass.synthetic_data) =
-                (seed, output_mode, synthetic_data);
-        }
-        let batching = Batching::new(1, self.inference_replicas());
-        options.inference_batching = batching
+        let mut options = Options::default();
+        options.training.seed = self.seed;
+        options.training.output_mode = self.output_mode;
+        options.training.synthetic_data = self.synthetic_data;
+        options.inference.seed = self.inference.seed;
+        options.inference.output_mode = self.inference.output_mode;
+        options.inference.synthetic_data = self.inference.synthetic_data;
+        // Counts that are out of range have been refused by `batching`.
+        options.inference_batching = Batching::new(1, self.inference_replicas())
             .and_then(|batching| batching.with_calls(self.inference_iterations(), false))
             .ok();
-        (options.reduction, options.mean) = (self.reduction, self.mean);
-        (options.own_parameters, options.reduces_separately) =
-            (!self.share_parameters, !self.merge_all_reduce);
+        options.reduction = self.reduction;
+        options.mean = self.mean;
+        options.own_parameters = !self.share_parameters;
+        options.reduces_separately = !self.merge_all_reduce;
         options.shard_state_from = self.shard_optimizer_state.then_some(self.min_shard_elements);
         options
     }

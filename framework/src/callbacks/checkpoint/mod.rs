@@ -5,11 +5,13 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Callback, CallbackState};
+use super::{Callback, CallbackState, of_type};
 use crate::json::Float;
 use crate::metrics::Goal;
+use crate::progress::Milestone;
+use crate::run::Save;
 use crate::settings;
-use crate::trainer::Count;
+use crate::values::Count;
 use crate::{Result, Run, ensure_config};
 
 settings! {
@@ -47,9 +49,60 @@ settings! {
         verbose: bool = false,
         ;
         files: Files,
-        /// The revision of the run that was last saved, and when.
-        saved: Option<(u64, Instant)>,
+        /// `None` until training starts.
+        last_save: Option<LastSave>,
     }
+}
+
+/// The state in which a run was last saved, or else started.
+#[derive(Clone, Copy, Debug)]
+struct LastSave {
+    milestone: Milestone,
+    renews_batch_norms: bool,
+    time: Instant,
+}
+
+impl LastSave {
+    fn of(run: &Run) -> Self {
+        Self {
+            milestone: run.progress.milestone(),
+            renews_batch_norms: run.requests.renews_batch_norms(),
+            time: Instant::now(),
+        }
+    }
+
+    fn is_outdated(&self, run: &Run) -> bool {
+        self.milestone != run.progress.milestone()
+            || self.renews_batch_norms != run.requests.renews_batch_norms()
+    }
+}
+
+/// A run's best checkpoint.
+pub(crate) struct Best {
+    pub path: PathBuf,
+    /// `None` if it is merely the newest.
+    pub score: Option<f64>,
+}
+
+/// The best by the last monitor among the `callbacks` or, if none has ranked any, the newest.
+pub(crate) fn best_checkpoint(callbacks: &[Box<dyn Callback>]) -> Option<Best> {
+    let leaders = || of_type::<ModelCheckpoint>(callbacks).filter_map(|one| one.files.kept.first());
+    let ranked = leaders().filter(|kept| kept.score.is_some()).last();
+    let best = ranked.or_else(|| leaders().max_by_key(|kept| kept.step))?;
+    Some(Best { path: best.path.clone(), score: best.score.map(|score| score.0) })
+}
+
+/// A path for a checkpoint called `name` that overwrites nothing but, if it is the run's, `reusable`.
+fn free_path(run: &Run, folder: &Path, name: &str, reusable: Option<&Path>) -> PathBuf {
+    let mut path = folder.join(format!("{name}.ckpt"));
+    for version in 1.. {
+        let may_replace = reusable == Some(&path) && run.owns_checkpoint(&path);
+        if !run.requests.will_save(&path) && (may_replace || !path.exists()) {
+            break;
+        }
+        path = folder.join(format!("{name}-v{version}.ckpt"));
+    }
+    path
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -95,22 +148,22 @@ impl ModelCheckpoint {
 
     /// `is_needed` means that the run is about to end, so a whole checkpoint must result.
     fn save(&mut self, run: &mut Run, is_needed: bool) -> Result<()> {
-        let is_stale = self.saved.is_some_and(|(revision, _)| revision != run.revision);
-        if !is_stale || run.is_sanity_checking() {
+        let has_news = self.last_save.is_some_and(|last| last.is_outdated(run));
+        if !has_news || run.is_sanity_checking() {
             return Ok(());
         }
-        self.saved = Some((run.revision, Instant::now()));
-        run.announces_saves |= self.verbose;
+        self.last_save = Some(LastSave::of(run));
         let has_whole = self.save_ranked(run)? && !self.save_weights_only;
         let by_default = self.monitor.is_some() || self.save_weights_only;
         if self.save_last.unwrap_or(by_default)
             || (is_needed && !has_whole)
             || self.files.last.is_some()
         {
-            let path = run.claim_path(&self.folder(run)?, "last", self.files.last.as_deref());
-            run.save(self.files.last.insert(path), false);
+            let path = free_path(run, &self.folder(run)?, "last", self.files.last.as_deref());
+            self.files.last = Some(path.clone());
+            let is_announced = self.verbose;
+            run.requests.ask_to_save(Save { path, is_weights_only: false, is_announced });
         }
-        self.announce(run);
         Ok(())
     }
 
@@ -151,27 +204,26 @@ impl ModelCheckpoint {
                 .iter()
                 .find(|path| path.file_stem().is_some_and(|stem| *stem == *name))
                 .or(obsolete.first());
-            let path = run.claim_path(&self.folder(run)?, &name, reusable.map(PathBuf::as_path));
+            let path = free_path(run, &self.folder(run)?, &name, reusable.map(PathBuf::as_path));
             obsolete.retain(|old| *old != path);
-            run.save(&path, self.save_weights_only);
+            run.requests.ask_to_save(Save {
+                path: path.clone(),
+                is_weights_only: self.save_weights_only,
+                is_announced: self.verbose,
+            });
             self.files.kept.insert(place, Kept { path, step, score });
         }
-        run.obsolete_checkpoints.extend(obsolete);
+        run.requests.ask_to_remove(obsolete);
         Ok(has_place)
-    }
-
-    fn announce(&self, run: &mut Run) {
-        let has_ranked = run.best.as_ref().is_some_and(|(_, score)| score.is_some());
-        if let Some(best) =
-            self.files.kept.first().filter(|best| best.score.is_some() || !has_ranked)
-        {
-            run.best = Some((best.path.clone(), best.score.map(|score| score.0)));
-        }
     }
 }
 
 #[typetag::serde(name = "model_checkpoint")]
 impl Callback for ModelCheckpoint {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
     fn is_monitor(&self) -> bool {
         true
     }
@@ -191,8 +243,7 @@ impl Callback for ModelCheckpoint {
         self.files
             .kept
             .retain(|kept| kept.path.exists() && kept.score.is_some() == self.monitor.is_some());
-        self.saved = Some((run.revision, Instant::now()));
-        self.announce(run);
+        self.last_save = Some(LastSave::of(run));
         Ok(())
     }
 
@@ -201,8 +252,8 @@ impl Callback for ModelCheckpoint {
             .every_n_steps
             .is_some_and(|steps| steps > 0 && run.global_step().is_multiple_of(steps));
         let is_overdue =
-            |(_, at): (u64, Instant)| at.elapsed().as_secs_f64() >= 60. * self.every_n_minutes;
-        let by_time = self.every_n_minutes > 0. && self.saved.is_some_and(is_overdue);
+            |last: LastSave| last.time.elapsed().as_secs_f64() >= 60. * self.every_n_minutes;
+        let by_time = self.every_n_minutes > 0. && self.last_save.is_some_and(is_overdue);
         if by_steps || by_time { self.save(run, false) } else { Ok(()) }
     }
 

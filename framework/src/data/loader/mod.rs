@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 
 use super::stream::{Pass, Pending};
 use super::{Batch, Collate, Dataset, Stream};
+use crate::distributed::Instances;
 use crate::error::catch;
 use crate::nn::Rng;
-use crate::strategy::Instances;
 use crate::{Error, Result, check_count, ensure_config};
 pub use feed::{Batches, LoaderState};
 pub(crate) use feed::{Feed, Position};

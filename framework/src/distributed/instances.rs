@@ -1,0 +1,278 @@
+//! This process among its peers.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+use safetensors::View;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::collective::{Collective, FinishedSum, PendingSum};
+use crate::tensors::Tensors;
+use crate::{Error, Result, console, ensure_config, json};
+
+/// The floats in one message of [`Instances::sum_tensors`]; MPI counts them in 32 bits.
+const MAX_MESSAGE_ELEMENTS: usize = 1 << 22;
+
+/// This process and its peers. By default it has none, and every exchange returns its own value.
+#[derive(Clone, Default)]
+pub struct Instances(Option<Arc<dyn Collective>>);
+
+/// What it takes to read a tensor's bytes.
+#[derive(Serialize, Deserialize)]
+struct Layout {
+    name: String,
+    dtype: String,
+    dims: Vec<usize>,
+}
+
+impl Instances {
+    /// Processes that talk through `collective`. From now on only the first prints messages.
+    pub fn new(collective: Arc<dyn Collective>) -> Self {
+        console::set_rank(collective.rank());
+        Self(Some(collective))
+    }
+
+    /// This process on its own. If a launcher has started several, which would then overwrite each
+    /// other's files, that is an error that ends with `remedy`.
+    pub fn alone(remedy: &str) -> Result<Self> {
+        let launched = Self::launched();
+        ensure_config!(launched <= 1, "a launcher has started {launched} ranks, but {remedy}");
+        Ok(Self::default())
+    }
+
+    /// How many processes `mpirun` or `srun` has started.
+    pub fn launched() -> usize {
+        let size = |variable| std::env::var(variable).ok()?.parse().ok();
+        ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
+            .into_iter()
+            .find_map(size)
+            .unwrap_or(1)
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.as_ref().map_or(0, |collective| collective.rank())
+    }
+
+    /// The number of processes.
+    pub fn count(&self) -> usize {
+        self.0.as_ref().map_or(1, |collective| collective.machines().len())
+    }
+
+    /// Whether this is rank 0, which alone writes files.
+    pub fn is_first(&self) -> bool {
+        self.rank() == 0
+    }
+
+    /// Everyone's `value`, by rank.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+        let Some(collective) = &self.0 else { return Ok(vec![value]) };
+        let all = collective.gather(&serde_json::to_vec(&value).map_err(Error::other)?)?;
+        all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::other)).collect()
+    }
+
+    /// What `make` returns on rank 0, where alone it runs.
+    pub fn from_first<T: Serialize + DeserializeOwned>(
+        &self,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let Some(collective) = &self.0 else { return make() };
+        let mut bytes = if self.is_first() {
+            serde_json::to_vec(&make()?).map_err(Error::other)?
+        } else {
+            Vec::new()
+        };
+        collective.broadcast(&mut bytes)?;
+        serde_json::from_slice(&bytes).map_err(Error::other)
+    }
+
+    /// Runs `work` in one process on each machine, while the others wait.
+    pub fn once_per_machine(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.local_rank() == 0 {
+            work()?;
+        }
+        self.gather(()).map(drop)
+    }
+
+    /// The ranks on this machine.
+    fn neighbours(&self) -> Vec<usize> {
+        let Some(collective) = &self.0 else { return vec![0] };
+        let machines = collective.machines();
+        (0..machines.len()).filter(|&rank| machines[rank] == machines[self.rank()]).collect()
+    }
+
+    pub(crate) fn local_rank(&self) -> usize {
+        self.neighbours().partition_point(|&rank| rank < self.rank())
+    }
+
+    /// This process's share of the cores that it may use: the launcher may or may not have bound it
+    /// to its own.
+    pub(crate) fn cores(&self) -> Result<usize> {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let allowed =
+            status.lines().find(|line| line.starts_with("Cpus_allowed_list")).map(String::from);
+        let all = self.gather(allowed)?;
+        let rivals =
+            self.neighbours().into_iter().filter(|&rank| all[rank] == all[self.rank()]).count();
+        Ok((crate::nn::parallel::available_cores() / rivals).max(1))
+    }
+
+    /// Refuses a job whose ranks disagree on `value`, with the names of the differences.
+    pub(crate) fn require_same(&self, value: impl FnOnce() -> Result<Value>) -> Result<()> {
+        if self.count() == 1 {
+            return Ok(());
+        }
+        let all = self.gather(value()?)?;
+        for (rank, own) in all.iter().enumerate().skip(1) {
+            let wording = |key: &str, first: &Value, other: &Value| {
+                format!("{key} is {first} on rank 0 but {other} on rank {rank}")
+            };
+            if let Some(found) = json::differences_by(&all[0], own, &wording) {
+                return Err(Error::Config(format!("the ranks differ: {found}")));
+            }
+        }
+        Ok(())
+    }
+
+    /// For each of the `flags`, whether any process has it set.
+    pub(crate) fn any<const N: usize>(&self, flags: [bool; N]) -> Result<[bool; N]> {
+        let Some(collective) = &self.0 else { return Ok(flags) };
+        let mut counts = [0.; N];
+        collective.sum(&flags.map(f32::from), &mut counts)?;
+        Ok(counts.map(|count| count > 0.))
+    }
+
+    /// The elementwise sum of everyone's `values`.
+    pub(crate) fn sum(&self, values: &[f32]) -> Result<Vec<f32>> {
+        let Some(collective) = &self.0 else { return Ok(values.to_vec()) };
+        let mut sums = vec![0.; values.len()];
+        collective.sum(values, &mut sums)?;
+        Ok(sums)
+    }
+
+    pub(super) fn sums_in_background(&self) -> bool {
+        self.0.as_ref().is_some_and(|collective| collective.sums_in_background())
+    }
+
+    pub(super) fn start_sum(&self, values: Vec<f32>) -> Result<Box<dyn PendingSum>> {
+        match &self.0 {
+            Some(collective) => collective.start_sum(values),
+            None => Ok(Box::new(FinishedSum(values))),
+        }
+    }
+
+    /// The sums of everyone's f32 `tensors`, which must have the same names and shapes everywhere.
+    pub fn sum_tensors(&self, mut tensors: Tensors) -> Result<Tensors> {
+        if self.count() == 1 {
+            return Ok(tensors);
+        }
+        let mut values = Vec::new();
+        for tensor in tensors.values() {
+            values.extend(tensor.flatten_all()?.to_vec1::<f32>()?);
+        }
+        for message in values.chunks_mut(MAX_MESSAGE_ELEMENTS) {
+            let sums = self.sum(message)?;
+            message.copy_from_slice(&sums);
+        }
+        let mut rest = &values[..];
+        for tensor in tensors.values_mut() {
+            let (sums, later) = rest.split_at(tensor.elem_count());
+            *tensor = Tensor::from_slice(sums, tensor.shape(), tensor.device())?;
+            rest = later;
+        }
+        Ok(tensors)
+    }
+
+    /// Everyone's `bytes`, by rank.
+    pub(crate) fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        match &self.0 {
+            Some(collective) => collective.gather(bytes),
+            None => Ok(vec![bytes.to_vec()]),
+        }
+    }
+
+    /// Everyone's tensors, by rank. Those that have travelled are on the CPU.
+    pub(crate) fn gather_tensors(&self, tensors: Tensors) -> Result<Vec<Tensors>> {
+        let Some(collective) = &self.0 else { return Ok(vec![tensors]) };
+        let mut message = encode(&layouts(&tensors))?;
+        for tensor in tensors.values() {
+            message.extend_from_slice(&tensor.data());
+        }
+        let mut all = Vec::new();
+        for message in collective.gather(&message)? {
+            let mut rest = &message[..];
+            let mut received = Tensors::new();
+            for layout in decode::<Vec<Layout>>(&mut rest)? {
+                let tensor = layout.read(&mut rest)?;
+                received.insert(layout.name, tensor);
+            }
+            all.push(received);
+        }
+        Ok(all)
+    }
+
+    /// Rank 0's tensors. They travel one at a time, since together they may be most of the memory.
+    pub(crate) fn tensors_from_first(&self, tensors: Tensors) -> Result<Tensors> {
+        let Some(collective) = &self.0 else { return Ok(tensors) };
+        let layouts = self.from_first(|| Ok(layouts(&tensors)))?;
+        if self.is_first() {
+            for tensor in tensors.values() {
+                collective.broadcast(&mut tensor.data().into_owned())?;
+            }
+            return Ok(tensors);
+        }
+        let mut received = Tensors::new();
+        for layout in layouts {
+            let mut bytes = Vec::new();
+            collective.broadcast(&mut bytes)?;
+            let tensor = layout.read(&mut &bytes[..])?;
+            received.insert(layout.name, tensor);
+        }
+        Ok(received)
+    }
+
+    /// Runs `job`. If it fails, the others would wait for ever, so that ends them all.
+    pub fn together<T>(&self, job: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(collective) = &self.0 else { return job() };
+        match crate::error::catch(job) {
+            // Everyone has agreed to stop, and waits here for the first to have saved.
+            result @ (Ok(_) | Err(Error::Interrupted { .. })) => self.gather(()).and(result),
+            Err(error) => {
+                console::error(&error);
+                collective.abort(error.exit_code())
+            }
+        }
+    }
+}
+
+/// The compact binary form of what is exchanged at every update.
+pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    rmp_serde::to_vec(value).map_err(Error::other)
+}
+
+/// Reads one [encoded](encode) value off the front of `bytes`.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
+    rmp_serde::from_read(bytes).map_err(Error::other)
+}
+
+fn layouts(tensors: &Tensors) -> Vec<Layout> {
+    let layout = |(name, tensor): (&String, &Tensor)| Layout {
+        name: name.clone(),
+        dtype: tensor.dtype().as_str().into(),
+        dims: tensor.dims().into(),
+    };
+    tensors.iter().map(layout).collect()
+}
+
+impl Layout {
+    /// Reads its tensor off the front of `bytes`.
+    fn read(&self, bytes: &mut &[u8]) -> Result<Tensor> {
+        let dtype: DType = self.dtype.parse().map_err(Error::other)?;
+        let len = self.dims.iter().product::<usize>() * dtype.size_in_bytes();
+        let own =
+            bytes.split_off(..len).ok_or_else(|| Error::other("a peer's tensor is cut short"))?;
+        Ok(Tensor::from_raw_buffer(own, dtype, &self.dims, &Device::Cpu)?)
+    }
+}

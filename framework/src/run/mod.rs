@@ -1,0 +1,376 @@
+//! What hooks see of a run, and what they can ask of it.
+
+mod clock;
+mod folder;
+mod hooks;
+mod logs;
+mod rates;
+mod requests;
+
+use std::path::Path;
+use std::time::Duration;
+
+use candle_core::Tensor;
+use clock::Clock;
+pub(crate) use folder::{RunFolder, versions};
+pub(crate) use hooks::{Hook, HookOf, declare_hooks, define_call_hook, for_all_hooks};
+use logs::Logs;
+pub(crate) use logs::{LogPositions, Period};
+pub(crate) use rates::Rates;
+use requests::Requests;
+pub(crate) use requests::{Save, Stop};
+
+use crate::checkpoint::RunId;
+use crate::distributed::Instances;
+use crate::loggers::Media;
+use crate::metrics::Metrics;
+use crate::nn::{Gradients, ParamStore, Parameter};
+use crate::progress::{Blend, Phase, Progress};
+use crate::step::check_name;
+use crate::strategy::Outputs;
+use crate::{Error, Result};
+
+/// What the Trainer is doing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Activity {
+    SanityCheck,
+    Training,
+    /// The last validation and hooks of `fit`.
+    Closing,
+    /// `validate`, `test` or `predict`.
+    Evaluating,
+}
+
+/// What is known of a training run before it starts.
+#[derive(Clone, Copy)]
+pub(crate) struct Outline {
+    pub global_batch_size: usize,
+    pub device_iterations: usize,
+    pub steps_per_epoch: Option<usize>,
+    pub max_epochs: Option<usize>,
+    pub has_validation: bool,
+}
+
+/// The update under way, or else the last one.
+#[derive(Default)]
+pub(crate) struct Update {
+    pub optimizer_idx: usize,
+    pub is_logged: bool,
+    pub is_skipped: bool,
+    pub loss: Option<f64>,
+    /// Of the call, if this update ends it.
+    pub outputs: Option<Outputs>,
+}
+
+/// The gradients, while `on_before_optimizer_step` has them.
+pub(crate) struct LentGradients {
+    pub gradients: Gradients,
+    /// Whether a hook has asked for them, and so may have changed them.
+    pub were_borrowed: bool,
+}
+
+/// A run of the Trainer, as hooks see it.
+pub struct Run {
+    pub(crate) activity: Activity,
+    pub(crate) progress: Progress,
+    pub(crate) update: Update,
+    pub(crate) rates: Rates,
+    pub(crate) logs: Logs,
+    pub(crate) requests: Requests,
+    pub(crate) clock: Clock,
+    /// The latest hook that turned out not to be implemented.
+    pub(crate) default_hook: Option<HookOf>,
+    outline: Outline,
+    store: ParamStore,
+    parameters: Vec<Parameter>,
+    instances: Instances,
+    folder: Option<RunFolder>,
+    lent: Option<LentGradients>,
+}
+
+impl Run {
+    /// A run of `validate`, `test` or `predict`.
+    pub(crate) fn evaluating(store: &ParamStore, instances: &Instances) -> Self {
+        Self {
+            activity: Activity::Evaluating,
+            progress: Progress::default(),
+            update: Update::default(),
+            rates: Rates::default(),
+            logs: Logs::new(),
+            requests: Requests::default(),
+            clock: Clock::new(0.),
+            outline: Outline {
+                global_batch_size: 0,
+                device_iterations: 1,
+                steps_per_epoch: None,
+                max_epochs: None,
+                has_validation: false,
+            },
+            store: store.clone(),
+            parameters: store.parameters(),
+            instances: instances.clone(),
+            folder: None,
+            lent: None,
+            default_hook: None,
+        }
+    }
+
+    /// A run that trains on from `progress`.
+    pub(crate) fn training(
+        store: &ParamStore,
+        instances: &Instances,
+        outline: Outline,
+        rates: Rates,
+        progress: Progress,
+    ) -> Self {
+        Self {
+            activity: Activity::Training,
+            clock: Clock::new(progress.elapsed_seconds),
+            progress,
+            rates,
+            outline,
+            ..Self::evaluating(store, instances)
+        }
+    }
+
+    /// The epoch, from 0.
+    pub fn current_epoch(&self) -> usize {
+        self.progress.epoch
+    }
+
+    /// The updates so far, skipped ones included.
+    pub fn global_step(&self) -> usize {
+        self.progress.global_step
+    }
+
+    /// The updates that the run was planned to make, if that is known.
+    pub fn total_steps(&self) -> Option<usize> {
+        self.progress.total_steps
+    }
+
+    /// The epochs that the run was planned to take, if that is known.
+    pub fn total_epochs(&self) -> Option<usize> {
+        match (self.total_steps(), self.outline.steps_per_epoch) {
+            (Some(total), Some(per_epoch)) => Some(total.div_ceil(per_epoch.max(1))),
+            _ => self.outline.max_epochs,
+        }
+    }
+
+    /// The samples in a whole update, over all replicas and instances.
+    pub fn global_batch_size(&self) -> usize {
+        self.outline.global_batch_size
+    }
+
+    /// The updates in a whole call.
+    pub fn device_iterations(&self) -> usize {
+        self.outline.device_iterations
+    }
+
+    /// The samples trained on so far.
+    pub fn samples(&self) -> usize {
+        self.progress.samples
+    }
+
+    /// The time since the run first started, without the time between a stop and its resume.
+    pub fn elapsed(&self) -> Duration {
+        self.clock.elapsed()
+    }
+
+    /// The time that this process has spent on updates.
+    pub fn training_time(&self) -> Duration {
+        self.clock.training_time()
+    }
+
+    /// Whether this is `fit`.
+    pub fn is_fitting(&self) -> bool {
+        self.activity != Activity::Evaluating
+    }
+
+    /// Whether this is the sanity check, whose metrics go nowhere.
+    pub fn is_sanity_checking(&self) -> bool {
+        self.activity == Activity::SanityCheck
+    }
+
+    /// Whether training has ended, and only its closing validation and hooks remain.
+    pub fn is_closing(&self) -> bool {
+        self.activity == Activity::Closing
+    }
+
+    /// Whether the epoch has had its last update.
+    pub fn is_at_epoch_end(&self) -> bool {
+        matches!(self.progress.phase, Phase::Exhausted | Phase::Ended)
+    }
+
+    /// Whether loggers get this update's values; costly ones need not be computed otherwise.
+    pub fn is_logging_step(&self) -> bool {
+        self.update.is_logged
+    }
+
+    /// Whether the last update left the weights alone.
+    pub fn was_skipped(&self) -> bool {
+        self.update.is_skipped
+    }
+
+    /// The mean loss of the last update, for its first optimizer.
+    pub fn loss(&self) -> Option<f64> {
+        self.update.loss
+    }
+
+    /// After the last update of a call, its outputs, if the strategy has an output mode.
+    pub fn outputs(&self) -> Option<&Outputs> {
+        self.update.outputs.as_ref()
+    }
+
+    /// Whose turn it is, among several optimizers.
+    pub fn optimizer_idx(&self) -> usize {
+        self.update.optimizer_idx
+    }
+
+    /// The processes of the job. Hooks run on each of them, but only the first has a folder and loggers.
+    pub fn instances(&self) -> &Instances {
+        &self.instances
+    }
+
+    /// The run's folder, unless nothing is written.
+    pub fn log_dir(&self) -> Option<&Path> {
+        self.folder.as_ref().map(RunFolder::dir)
+    }
+
+    /// The model's parameters and buffers.
+    pub fn store(&self) -> &ParamStore {
+        &self.store
+    }
+
+    /// In `on_before_optimizer_step`, the summed gradient of each parameter that has one, to read
+    /// or to change. Empty in other hooks.
+    pub fn gradients(&mut self) -> impl Iterator<Item = (&str, &mut [f32])> {
+        let sums = self.lent.as_mut().map(|lent| {
+            lent.were_borrowed = true;
+            lent.gradients.iter_mut()
+        });
+        let by_parameter = self.parameters.iter().zip(sums.into_iter().flatten());
+        by_parameter.filter_map(|(parameter, sum)| Some((parameter.name(), sum?)))
+    }
+
+    /// The rates of the last update: each optimizer's under its type, then those of its groups.
+    pub fn learning_rates(&self) -> Vec<(String, f64)> {
+        self.rates.by_name()
+    }
+
+    /// In `on_train_batch_start`, moves every rate of this update a `share` of the way to `target`.
+    pub fn blend_lr(&mut self, target: f64, share: f64) {
+        self.requests.ask_for_blend(Blend { target, share });
+    }
+
+    /// The latest value of every metric.
+    pub fn metrics(&self) -> &Metrics {
+        self.logs.metrics()
+    }
+
+    /// A monitored metric and the step at which it was logged. It is `None` while the metric may
+    /// still come, and an error once it should have.
+    pub fn monitored(&self, name: &str) -> Result<Option<(f64, usize)>> {
+        let has_validated =
+            !self.outline.has_validation || self.progress.validated_at.last.is_some();
+        let is_overdue =
+            has_validated && (self.progress.phase == Phase::Ended || self.is_closing());
+        match self.metrics().with_step(name) {
+            None if is_overdue => {
+                let names: Vec<_> = self.metrics().iter().map(|(name, _)| name).collect();
+                Err(Error::Config(format!(
+                    "{name:?} is monitored but never logged; the metrics are {names:?}"
+                )))
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// Logs a number. Within an update, loggers get it if they get that update.
+    pub fn log(&mut self, name: &str, value: f64) -> Result<()> {
+        check_name(name)?;
+        if !self.is_sanity_checking() {
+            self.logs.set(name, value, self.progress.global_step);
+        }
+        Ok(())
+    }
+
+    /// Logs a [picture or a grid of them](Media::image).
+    pub fn log_image(&mut self, name: &str, images: &Tensor) -> Result<()> {
+        self.log_media(name, &Media::image(images)?)
+    }
+
+    /// Logs the spread of a tensor's elements.
+    pub fn log_histogram(&mut self, name: &str, values: &Tensor) -> Result<()> {
+        self.log_media(name, &Media::histogram(values)?)
+    }
+
+    /// Logs a text, which TensorBoard shows as Markdown.
+    pub fn log_text(&mut self, name: &str, text: impl Into<String>) -> Result<()> {
+        self.log_media(name, &Media::Text(text.into()))
+    }
+
+    /// Ends training after this update, or once `min_epochs` and `min_steps` are reached.
+    pub fn request_stop(&mut self) {
+        self.requests.ask_to_stop(Stop::AfterMinimums);
+    }
+
+    /// Ends training after this update, whatever the minimums.
+    pub fn stop(&mut self) {
+        self.requests.ask_to_stop(Stop::Now);
+    }
+
+    /// In `on_train_end`, has the batch norms' statistics measured anew over an epoch of data.
+    pub fn renew_batch_norms(&mut self) {
+        self.requests.ask_to_renew_batch_norms();
+    }
+
+    /// Has `fit` save a checkpoint as soon as it is between updates and all hooks have run.
+    pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) {
+        let path = path.as_ref().to_owned();
+        self.requests.ask_to_save(Save { path, is_weights_only: false, is_announced: false });
+    }
+
+    pub(crate) fn outline(&self) -> Outline {
+        self.outline
+    }
+
+    pub(crate) fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    pub(crate) fn set_folder(&mut self, folder: RunFolder) {
+        self.folder = Some(folder);
+    }
+
+    /// Only a run with a folder has one.
+    pub(crate) fn id(&self) -> Option<&RunId> {
+        self.folder.as_ref().map(RunFolder::run)
+    }
+
+    /// Whether the file at `path` is a checkpoint of this run.
+    pub(crate) fn owns_checkpoint(&self, path: &Path) -> bool {
+        self.id().is_some_and(|run| run.has_written(path))
+    }
+
+    pub(crate) fn log_media(&mut self, name: &str, media: &Media) -> Result<()> {
+        check_name(name)?;
+        if self.is_sanity_checking() {
+            return Ok(());
+        }
+        self.logs.write_media(name, &self.progress, media)
+    }
+
+    /// Gives the optimizers the rates of the current update.
+    pub(crate) fn schedule_rates(&mut self) -> Result<()> {
+        self.rates.schedule(&self.progress, self.outline.steps_per_epoch)
+    }
+
+    /// Lets [`Self::gradients`] reach `gradients`, until they are taken back.
+    pub(crate) fn lend_gradients(&mut self, gradients: Gradients) {
+        self.lent = Some(LentGradients { gradients, were_borrowed: false });
+    }
+
+    pub(crate) fn take_back_gradients(&mut self) -> LentGradients {
+        self.lent.take().expect("gradients have been lent")
+    }
+}

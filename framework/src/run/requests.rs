@@ -1,0 +1,85 @@
+//! What hooks have asked for. The Trainer does it once all of them have run.
+
+use std::path::{Path, PathBuf};
+
+use crate::progress::Blend;
+
+/// A more urgent stop compares greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stop {
+    #[default]
+    No,
+    AfterMinimums,
+    Now,
+}
+
+/// A checkpoint to write.
+pub(crate) struct Save {
+    pub path: PathBuf,
+    pub is_weights_only: bool,
+    /// Whether to print its path.
+    pub is_announced: bool,
+}
+
+/// Changes to the run's checkpoints.
+#[derive(Default)]
+pub(crate) struct FileChanges {
+    pub saves: Vec<Save>,
+    /// What those saves replace.
+    pub removals: Vec<PathBuf>,
+}
+
+#[derive(Default)]
+pub(crate) struct Requests {
+    stop: Stop,
+    blend: Option<Blend>,
+    renews_batch_norms: bool,
+    files: FileChanges,
+}
+
+impl Requests {
+    /// A request never makes an earlier one less urgent.
+    pub fn ask_to_stop(&mut self, stop: Stop) {
+        self.stop = self.stop.max(stop);
+    }
+
+    pub fn stop(&self) -> Stop {
+        self.stop
+    }
+
+    pub fn ask_for_blend(&mut self, blend: Blend) {
+        self.blend = Some(blend);
+    }
+
+    pub fn take_blend(&mut self) -> Option<Blend> {
+        self.blend.take()
+    }
+
+    pub fn ask_to_renew_batch_norms(&mut self) {
+        self.renews_batch_norms = true;
+    }
+
+    pub fn renews_batch_norms(&self) -> bool {
+        self.renews_batch_norms
+    }
+
+    pub fn ask_to_save(&mut self, save: Save) {
+        self.files.saves.push(save);
+    }
+
+    pub fn ask_to_remove(&mut self, paths: Vec<PathBuf>) {
+        self.files.removals.extend(paths);
+    }
+
+    pub fn will_save(&self, path: &Path) -> bool {
+        self.files.saves.iter().any(|save| save.path == path)
+    }
+
+    pub fn has_file_changes(&self) -> bool {
+        !self.files.saves.is_empty() || !self.files.removals.is_empty()
+    }
+
+    pub fn take_file_changes(&mut self) -> FileChanges {
+        std::mem::take(&mut self.files)
+    }
+}

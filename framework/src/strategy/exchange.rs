@@ -1,0 +1,159 @@
+//! What processes tell each other of their steps. A process on its own passes straight through.
+
+use serde::{Deserialize, Serialize};
+
+use super::outcome::{Outcome, WeightedLoss};
+use crate::Result;
+use crate::distributed::{Instances, decode, encode};
+use crate::json::Float;
+use crate::metrics::Entry;
+use crate::nn::precision::GradientSizes;
+use crate::optim::state::{ShardKeepers, Sums, add_sums};
+use crate::tensors::Tensors;
+
+/// What holds for the job if it holds for any process.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Facts {
+    /// Whether the epoch has another micro batch.
+    pub has_more_data: bool,
+    pub has_non_finite_gradient: bool,
+    /// By parameter, whether it has a gradient. It is filled in only when someone needs to know.
+    pub has_gradient: Vec<bool>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Message {
+    facts: Facts,
+    outcomes: Vec<Summary>,
+}
+
+/// What the others need of an [`Outcome`].
+#[derive(Serialize, Deserialize)]
+struct Summary {
+    batch_idx: usize,
+    samples: usize,
+    loss: Option<Float>,
+    weight: f64,
+    gradient_elements: u64,
+    large_gradient_elements: u64,
+    logs: Vec<(String, Entry)>,
+}
+
+pub(super) fn write_message(outcomes: &[Outcome], facts: Facts) -> Result<Vec<u8>> {
+    encode(&Message { facts, outcomes: outcomes.iter().map(Summary::of).collect() })
+}
+
+/// Adds the other processes' outcomes, in the order of the data, and returns the facts of the job.
+pub(super) fn read_messages(
+    messages: &[Vec<u8>],
+    instances: &Instances,
+    outcomes: &mut Vec<Outcome>,
+) -> Result<Facts> {
+    let mut facts = Facts::default();
+    for (rank, bytes) in messages.iter().enumerate() {
+        let message: Message = decode(&mut &bytes[..])?;
+        facts.add(&message.facts);
+        if rank != instances.rank() {
+            outcomes.extend(message.outcomes.into_iter().map(Summary::into_outcome));
+        }
+    }
+    outcomes.sort_by_key(|outcome| outcome.batch_idx);
+    Ok(facts)
+}
+
+/// Writes, gathers and reads the messages, where there are no gradients for them to travel with.
+pub(super) fn share(
+    instances: &Instances,
+    outcomes: &mut Vec<Outcome>,
+    facts: Facts,
+) -> Result<Facts> {
+    if instances.count() == 1 {
+        return Ok(facts);
+    }
+    let messages = instances.gather_bytes(&write_message(outcomes, facts)?)?;
+    read_messages(&messages, instances, outcomes)
+}
+
+/// Adds the other processes' outcomes of an evaluation, in the order of the data.
+pub(crate) fn share_outcomes(instances: &Instances, outcomes: &mut Vec<Outcome>) -> Result<()> {
+    share(instances, outcomes, Facts::default())?;
+    Ok(())
+}
+
+/// Gives those outcomes their predictions.
+pub(crate) fn share_predictions(instances: &Instances, outcomes: &mut [Outcome]) -> Result<()> {
+    if instances.count() == 1 {
+        return Ok(());
+    }
+    let mut own = Tensors::new();
+    for outcome in outcomes.iter().filter(|outcome| !outcome.is_remote) {
+        own.insert(outcome.batch_idx.to_string(), outcome.predictions().clone());
+    }
+    let mut all: Tensors = instances.gather_tensors(own)?.into_iter().flatten().collect();
+    for outcome in outcomes.iter_mut().filter(|outcome| outcome.is_remote) {
+        outcome.outputs.extend(all.remove_entry(&outcome.batch_idx.to_string()));
+    }
+    Ok(())
+}
+
+impl Facts {
+    fn add(&mut self, other: &Self) {
+        self.has_more_data |= other.has_more_data;
+        self.has_non_finite_gradient |= other.has_non_finite_gradient;
+        self.has_gradient.resize(other.has_gradient.len(), false);
+        for (here, there) in self.has_gradient.iter_mut().zip(&other.has_gradient) {
+            *here |= there;
+        }
+    }
+}
+
+impl Summary {
+    fn of(outcome: &Outcome) -> Self {
+        Self {
+            batch_idx: outcome.batch_idx,
+            samples: outcome.samples,
+            loss: outcome.loss.map(|loss| Float(loss.value)),
+            weight: outcome.loss.map_or(0., |loss| loss.weight),
+            gradient_elements: outcome.gradient_sizes.total,
+            large_gradient_elements: outcome.gradient_sizes.large,
+            logs: outcome.logs.clone(),
+        }
+    }
+
+    fn into_outcome(self) -> Outcome {
+        Outcome {
+            replica: 0,
+            batch_idx: self.batch_idx,
+            is_remote: true,
+            samples: self.samples,
+            loss: self.loss.map(|Float(value)| WeightedLoss { value, weight: self.weight }),
+            outputs: Vec::new(),
+            gradient_sizes: GradientSizes {
+                total: self.gradient_elements,
+                large: self.large_gradient_elements,
+            },
+            media: Vec::new(),
+            logs: self.logs,
+            times: None,
+            spans: Vec::new(),
+            op_costs: Default::default(),
+        }
+    }
+}
+
+impl ShardKeepers for Instances {
+    fn add_up(&self, sums: Vec<Sums>) -> Result<Vec<Sums>> {
+        let mut totals = vec![Sums::default(); sums.len()];
+        for bytes in self.gather_bytes(&encode(&sums)?)? {
+            let sums: Vec<Sums> = decode(&mut &bytes[..])?;
+            for (total, sums) in totals.iter_mut().zip(sums) {
+                *total = add_sums(*total, sums);
+            }
+        }
+        Ok(totals)
+    }
+
+    fn gather(&self, tensors: Tensors) -> Result<Vec<Tensors>> {
+        self.gather_tensors(tensors)
+    }
+}

@@ -1,0 +1,91 @@
+//! What comes of a task.
+
+use std::time::Instant;
+
+use candle_core::Tensor;
+
+use crate::loggers::Media;
+use crate::metrics::Entry;
+use crate::nn::context::OpCosts;
+use crate::nn::precision::GradientSizes;
+
+/// What came of a [`Task`](super::Task), for the Trainer to read.
+#[derive(Debug)]
+pub struct Outcome {
+    /// Among those of this process.
+    pub(crate) replica: usize,
+    pub(crate) batch_idx: usize,
+    /// Whether another process ran it.
+    pub(crate) is_remote: bool,
+    pub(crate) samples: usize,
+    /// `None` if the step is left out of the gradient.
+    pub(crate) loss: Option<WeightedLoss>,
+    /// By name; first the loss or the predictions, if the stage has any.
+    pub(crate) outputs: Vec<(String, Tensor)>,
+    pub(crate) gradient_sizes: GradientSizes,
+    pub(crate) media: Vec<(String, Media)>,
+    pub(crate) logs: Vec<(String, Entry)>,
+    /// This and the rest are for the profiler, and empty without one.
+    pub(crate) times: Option<StepTimes>,
+    pub(crate) spans: Vec<Span>,
+    pub(crate) op_costs: OpCosts,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct WeightedLoss {
+    pub value: f64,
+    pub weight: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StepTimes {
+    pub start: Instant,
+    pub forward_end: Instant,
+    pub end: Instant,
+}
+
+/// A time in which a device worked on a micro batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    /// Numbered over all replicas.
+    pub device: usize,
+    /// Such as "forward".
+    pub name: &'static str,
+    /// The micro batch's number on its replica, within the update.
+    pub batch: usize,
+    /// When it started and when it ended.
+    pub times: [Instant; 2],
+}
+
+impl Outcome {
+    /// Has the profiler show this task as spans on its devices' rows.
+    pub fn add_span(&mut self, span: Span) {
+        self.spans.push(span);
+    }
+
+    /// What `predict_step` returned.
+    pub(crate) fn predictions(&self) -> &Tensor {
+        let (_, predictions) = &self.outputs[0];
+        predictions
+    }
+}
+
+/// The losses of some micro batches, added up.
+#[derive(Clone, Copy, Default)]
+pub(super) struct LossTotal {
+    pub weighted_sum: f64,
+    pub weight: f64,
+    pub batches: usize,
+}
+
+impl LossTotal {
+    pub fn of<'a>(outcomes: impl IntoIterator<Item = &'a Outcome>) -> Self {
+        let mut total = Self::default();
+        for loss in outcomes.into_iter().filter_map(|outcome| outcome.loss) {
+            total.weighted_sum += loss.value * loss.weight;
+            total.weight += loss.weight;
+            total.batches += 1;
+        }
+        total
+    }
+}

@@ -1,0 +1,112 @@
+//! What the steps of a turn keep from one update to the next.
+
+use std::sync::Arc;
+
+use super::guards::FirstUpdateChecks;
+use super::stopwatch::Stopwatch;
+use super::{Batching, Numerics, Options};
+use crate::distributed::{GradientSum, Instances};
+use crate::nn::{ParamStore, Parameter};
+use crate::optim::ScheduledOptimizer;
+use crate::optim::reduce::Clipping;
+use crate::optim::state::{OptimizerState, Sharding};
+use crate::{Result, ensure_config};
+
+/// The settings that bear on an update.
+pub(crate) struct UpdateRules {
+    pub batching: Batching,
+    pub options: Options,
+    pub numerics: Numerics,
+    /// The samples that a micro batch is expected to have.
+    pub batch_size: usize,
+    pub clipping: Option<Clipping>,
+    pub allows_unused_parameters: bool,
+    /// Whether the first updates are checked; a resumed run has passed those checks before.
+    pub checks_first_update: bool,
+    pub is_profiling: bool,
+    pub seed: u64,
+}
+
+/// The optimizers' state, and all else that a [`Turn`](super::Turn) works with.
+pub(crate) struct Updater {
+    pub(super) rules: UpdateRules,
+    pub(super) instances: Instances,
+    pub(super) parameters: Vec<Parameter>,
+    /// Whether several copies of the parameters must be kept equal.
+    pub(super) has_equal_copies: bool,
+    /// By replica, and then by optimizer. Replicas that are not independent have one between them.
+    pub(super) states: Vec<Vec<OptimizerState>>,
+    /// By optimizer.
+    pub(super) gradient_sums: Vec<GradientSum>,
+    pub(super) first_update_checks: FirstUpdateChecks,
+    pub(super) stopwatch: Stopwatch,
+}
+
+impl Updater {
+    pub fn new(
+        rules: UpdateRules,
+        optimizers: &[ScheduledOptimizer],
+        store: &ParamStore,
+        instances: &Instances,
+    ) -> Result<Self> {
+        let options = &rules.options;
+        ensure_config!(
+            !options.independent_replicas || options.shard_state_from.is_none(),
+            "independent replicas cannot share out their optimizer state"
+        );
+        let parameters = store.parameters();
+        let replicas = rules.batching.replicas();
+        let copies = parameters.first().map_or(1, |first| first.copies().len());
+        let sharding = options.shard_state_from.map(|min_elements| Sharding {
+            count: rules.batching.all_replicas(),
+            own: instances.rank() * replicas..(instances.rank() + 1) * replicas,
+            min_elements,
+            keepers: Arc::new(instances.clone()),
+        });
+        let storage = rules.numerics.storage(sharding, rules.seed);
+        let states_for = |copies: std::ops::Range<usize>| {
+            let state =
+                |one| OptimizerState::new(one, &parameters, copies.clone(), storage.clone());
+            optimizers.iter().map(state).collect()
+        };
+        let states = if options.independent_replicas {
+            // The first copy is the model's own, which no replica trains.
+            (1..=replicas).map(|copy| states_for(copy..copy + 1)).collect()
+        } else {
+            vec![states_for(0..copies)]
+        };
+        let new_sum = |_| GradientSum::new(instances.clone(), options.reduces_separately);
+        let checks_due = vec![rules.checks_first_update; optimizers.len()];
+        Ok(Self {
+            instances: instances.clone(),
+            has_equal_copies: copies > 1 && !options.independent_replicas,
+            states,
+            gradient_sums: optimizers.iter().map(new_sum).collect(),
+            first_update_checks: FirstUpdateChecks::new(
+                store,
+                checks_due,
+                rules.allows_unused_parameters,
+            )?,
+            stopwatch: Stopwatch::new(rules.is_profiling),
+            parameters,
+            rules,
+        })
+    }
+
+    /// By replica of this process, and then by optimizer. Unless the replicas are independent, there
+    /// is one list for all of them.
+    pub fn states_mut(&mut self) -> &mut [Vec<OptimizerState>] {
+        &mut self.states
+    }
+
+    /// Hooks and checkpoints reach only the first copy of the parameters, so the others take it over.
+    pub(super) fn align_copies(&self) -> Result<()> {
+        for parameter in &self.parameters {
+            let first = parameter.tensor().detach();
+            for copy in &parameter.copies()[1..] {
+                copy.set(&first.to_device(copy.device())?)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Tensors by name, as checkpoints, exports and exchanges between processes hold them.
+
+use std::collections::BTreeMap;
+
+use candle_core::{Tensor, Var};
+
+use crate::nn::ParamStore;
+use crate::{Error, Result};
+
+/// Tensors by name.
+pub type Tensors = BTreeMap<String, Tensor>;
+
+/// Removes and returns the tensors named `GROUP/NAME`, under `NAME`.
+pub(crate) fn take_group(tensors: &mut Tensors, group: &str) -> Tensors {
+    // '0' is the character after '/', so this range holds exactly the names with the prefix.
+    let names = format!("{group}/")..format!("{group}0");
+    let prefix_len = names.start.len();
+    let members = tensors.extract_if(names, |_, _| true);
+    members.map(|(name, tensor)| (name[prefix_len..].to_owned(), tensor)).collect()
+}
+
+/// Adds `members` under the names `GROUP/NAME`.
+pub(crate) fn put_group(tensors: &mut Tensors, group: &str, members: Tensors) {
+    for (name, tensor) in members {
+        tensors.insert(format!("{group}/{name}"), tensor);
+    }
+}
+
+/// A name for each of these `kinds` of thing, with repeats numbered: `adam`, `adam#2`.
+pub(crate) fn unique_names<'a>(kinds: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut counts = BTreeMap::new();
+    let mut names = Vec::new();
+    for kind in kinds {
+        let count = counts.entry(kind).or_insert(0);
+        *count += 1;
+        names.push(if *count == 1 { kind.to_owned() } else { format!("{kind}#{count}") });
+    }
+    names
+}
+
+/// The values of these variables, not copied.
+pub(crate) fn values_of(variables: Vec<(String, Var)>) -> Tensors {
+    variables.into_iter().map(|(name, variable)| (name, variable.detach())).collect()
+}
+
+/// Gives each variable the values of its name, which must have its shape.
+pub(crate) fn set_all(variables: Vec<(String, Var)>, saved: &Tensors) -> Result<()> {
+    for (name, variable) in variables {
+        let found = saved.get(&name);
+        let Some(values) = found.filter(|values| values.dims() == variable.dims()) else {
+            return Err(Error::other(format!(
+                "{name} was {:?} and is now {:?}",
+                found.map(Tensor::dims),
+                variable.dims()
+            )));
+        };
+        variable.set(&values.to_dtype(variable.dtype())?.to_device(variable.device())?)?;
+    }
+    Ok(())
+}
+
+/// A copy of some replicas' buffers, to undo what steps do to them.
+#[derive(Default)]
+pub(crate) struct SavedBuffers(Vec<SavedBuffer>);
+
+struct SavedBuffer {
+    buffer: Var,
+    values: Tensor,
+}
+
+impl SavedBuffers {
+    /// Copies the buffers of the first so many `replicas`.
+    pub fn copy(store: &ParamStore, replicas: usize) -> Result<Self> {
+        let mut saved = Vec::new();
+        for replica in 0..replicas {
+            for (_, buffer) in store.buffers(replica) {
+                let values = buffer.detach().copy()?;
+                saved.push(SavedBuffer { buffer, values });
+            }
+        }
+        Ok(Self(saved))
+    }
+
+    pub fn restore(&self) -> Result<()> {
+        for saved in &self.0 {
+            saved.buffer.set(&saved.values)?;
+        }
+        Ok(())
+    }
+}

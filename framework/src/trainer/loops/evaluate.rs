@@ -1,0 +1,222 @@
+//! The loop of validation, testing and prediction.
+
+use std::ops::Range;
+
+use crate::data::loader::{Feed, Loader, Position};
+use crate::metrics::Tally;
+use crate::run::{Hook, Period};
+use crate::step::{Place, Stage};
+use crate::strategy::{Executor, Outcome, share_outcomes, share_predictions};
+use crate::trainer::report::predictions::Sink;
+use crate::trainer::session::Session;
+use crate::{Error, Result};
+
+/// Signals wait for a round of batches, and all of them are in memory.
+const MAX_ITERATIONS_IN_ROUND: usize = 256;
+
+pub(super) fn start_feeds(loaders: &[Loader], seed: u64) -> Result<Vec<Feed>> {
+    let mut feeds = Vec::new();
+    for loader in loaders {
+        let mut loader = loader.clone();
+        loader.seed.get_or_insert(seed);
+        feeds.push(Feed::start(&loader, Position::default(), 0)?);
+    }
+    Ok(feeds)
+}
+
+/// One pass of a stage over its loaders.
+pub(super) struct Evaluation<'a> {
+    session: &'a mut Session,
+    executor: &'a mut dyn Executor,
+    stage: Stage,
+    hooks: StageHooks,
+}
+
+struct StageHooks {
+    /// For the progress bar.
+    title: &'static str,
+    start: Hook,
+    epoch_start: Hook,
+    batch_start: Hook,
+    batch_end: Hook,
+    epoch_end: Hook,
+    end: Hook,
+}
+
+/// How far one loader has come.
+struct LoaderPass<'a> {
+    dataloader_idx: usize,
+    feed: &'a mut Feed,
+    /// The feed's epoch; it counts one for each pass.
+    epoch: usize,
+    /// What follows the names of its metrics.
+    suffix: String,
+    tally: Tally,
+}
+
+impl StageHooks {
+    fn of(stage: Stage) -> Self {
+        match stage {
+            Stage::Train | Stage::Validate => Self {
+                title: "Validating",
+                start: Hook::on_validation_start,
+                epoch_start: Hook::on_validation_epoch_start,
+                batch_start: Hook::on_validation_batch_start,
+                batch_end: Hook::on_validation_batch_end,
+                epoch_end: Hook::on_validation_epoch_end,
+                end: Hook::on_validation_end,
+            },
+            Stage::Test => Self {
+                title: "Testing",
+                start: Hook::on_test_start,
+                epoch_start: Hook::on_test_epoch_start,
+                batch_start: Hook::on_test_batch_start,
+                batch_end: Hook::on_test_batch_end,
+                epoch_end: Hook::on_test_epoch_end,
+                end: Hook::on_test_end,
+            },
+            Stage::Predict => Self {
+                title: "Predicting",
+                start: Hook::on_predict_start,
+                epoch_start: Hook::on_predict_epoch_start,
+                batch_start: Hook::on_predict_batch_start,
+                batch_end: Hook::on_predict_batch_end,
+                epoch_end: Hook::on_predict_epoch_end,
+                end: Hook::on_predict_end,
+            },
+        }
+    }
+}
+
+impl<'a> Evaluation<'a> {
+    pub fn new(session: &'a mut Session, executor: &'a mut dyn Executor, stage: Stage) -> Self {
+        Self { session, executor, stage, hooks: StageHooks::of(stage) }
+    }
+
+    /// Runs the stage on every feed, and gives any predictions to the `sink`. A signal breaks it
+    /// off, which leaves the feeds in mid-epoch and nothing logged; then it returns false.
+    pub fn run(mut self, feeds: &mut [Feed], mut sink: Option<Sink>) -> Result<bool> {
+        self.session.fire(self.hooks.start)?;
+        self.session.fire(self.hooks.epoch_start)?;
+        let own_buffers = self.session.adopt_first_buffers()?;
+        let has_several = feeds.len() > 1;
+        let mut passes = Vec::new();
+        for (dataloader_idx, feed) in feeds.iter_mut().enumerate() {
+            let suffix = if has_several {
+                format!("/dataloader_idx_{dataloader_idx}")
+            } else {
+                String::new()
+            };
+            let epoch = feed.position().epoch;
+            let mut pass =
+                LoaderPass { dataloader_idx, feed, epoch, suffix, tally: Tally::default() };
+            if !self.run_loader(&mut pass, &mut sink)? {
+                own_buffers.restore()?;
+                return Ok(false);
+            }
+            passes.push(pass);
+        }
+        own_buffers.restore()?;
+
+        let run = &mut self.session.run;
+        if !run.is_sanity_checking() {
+            for pass in &passes {
+                run.logs.publish(&pass.tally, Period::Epoch, &pass.suffix, &run.progress)?;
+            }
+            run.progress.count_validation(run.is_closing());
+        }
+        self.session.fire(self.hooks.epoch_end)?;
+        self.session.fire_and_log(self.hooks.end)?;
+        Ok(true)
+    }
+
+    /// Returns false if a signal has broken it off.
+    fn run_loader(&mut self, pass: &mut LoaderPass, sink: &mut Option<Sink>) -> Result<bool> {
+        let batching = self.session.layout().inference_batching;
+        let iterations = batching.device_iterations().min(MAX_ITERATIONS_IN_ROUND);
+        let round = batching.all_replicas() * iterations;
+        let mut done = 0;
+        for first in (0..).step_by(round) {
+            let own = [pass.feed.position().epoch == pass.epoch, self.session.signals.is_pending()];
+            let [has_more_data, is_signalled] = self.session.run.instances().any(own)?;
+            if !has_more_data {
+                break;
+            }
+            if is_signalled {
+                return Ok(false);
+            }
+            for outcome in self.run_round(pass, first..first + round)? {
+                if let Some(sink) = sink {
+                    sink(pass.dataloader_idx, outcome.predictions().clone())?;
+                }
+                self.log_batch(&outcome, pass)?;
+                if !outcome.is_remote {
+                    self.session.fire(self.hooks.batch_end)?;
+                }
+                done += 1;
+            }
+            self.session.bar.show_evaluation(self.hooks.title, done, pass.feed.loader().len());
+        }
+        if done == 0 {
+            return Err(Error::Data(format!("the data for {} is empty", self.stage.method())));
+        }
+        Ok(true)
+    }
+
+    /// Runs this process's share of the batches with these `numbers`, and returns everyone's outcomes.
+    fn run_round(&mut self, pass: &mut LoaderPass, numbers: Range<usize>) -> Result<Vec<Outcome>> {
+        let session = &mut *self.session;
+        let batching = session.layout().inference_batching;
+        let rank = session.run.instances().rank();
+        let mut tasks = Vec::new();
+        for batch_idx in numbers.filter(|&number| batching.rank_of(number) == rank) {
+            let loaded = session.profiler.time("data wait", || pass.feed.next_in(pass.epoch))?;
+            let Some(batch) = loaded else { break };
+            session.fire(self.hooks.batch_start)?;
+            let place = Place {
+                epoch: session.run.current_epoch(),
+                global_step: session.run.global_step(),
+                batch_idx,
+                dataloader_idx: pass.dataloader_idx,
+                replica: batching.replica_of(batch_idx),
+                ..Place::default()
+            };
+            let batch = session.replicas.deliver(batch, 0)?;
+            tasks.push(session.replicas.evaluation_task(self.stage, place, batch));
+        }
+        let mut outcomes = self.executor.run(&mut tasks.into_iter())?;
+        session.profiler.add_steps(&outcomes, false);
+
+        let instances = session.run.instances();
+        if instances.count() > 1 {
+            session.profiler.time("exchange", || share_outcomes(instances, &mut outcomes))?;
+            if self.stage == Stage::Predict {
+                share_predictions(instances, &mut outcomes)?;
+            }
+        }
+        Ok(outcomes)
+    }
+
+    fn log_batch(&mut self, outcome: &Outcome, pass: &mut LoaderPass) -> Result<()> {
+        let run = &mut self.session.run;
+        if !run.is_fitting() {
+            run.progress.samples += outcome.samples;
+        }
+        for (name, media) in &outcome.media {
+            run.log_media(name, media)?;
+        }
+        let mut on_step = Tally::default();
+        for (name, entry) in &outcome.logs {
+            pass.tally.add(name, entry)?;
+            if entry.on_step {
+                on_step.add(name, entry)?;
+            }
+        }
+        if !on_step.0.is_empty() && !run.is_sanity_checking() {
+            run.logs.publish(&on_step, Period::Step, &pass.suffix, &run.progress)?;
+            run.logs.write_row_at(run.progress.eval_batches, run.progress.epoch)?;
+            run.progress.eval_batches += 1;
+        }
+        Ok(())
+    }
+}

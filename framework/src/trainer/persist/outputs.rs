@@ -1,0 +1,126 @@
+//! The weights that a run starts from, and the files that it leaves at its end.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use crate::model::{Model, weights_of};
+use crate::module::LightningModule;
+use crate::nn::ParamStore;
+use crate::nn::precision::Half;
+use crate::tensors::Tensors;
+use crate::trainer::config::{Layout, TrainerBuilder};
+use crate::trainer::report::Report;
+use crate::values::{ExportFrom, Resume};
+use crate::weights::{Export, Pretrained, Weights};
+use crate::{Error, Result, console, ensure_config, files};
+
+/// A new model, with the configured `weights` or else the module's own choice of them.
+pub(crate) fn initial_model<M: LightningModule>(
+    config: &TrainerBuilder,
+    layout: &Layout,
+    hparams: &M::Config,
+    seed: u64,
+) -> Result<Model<M>> {
+    let store = layout.new_store(seed)?;
+    let chosen = match &config.weights {
+        Some(source) => Some(Weights::new(source)),
+        None => M::pretrained(hparams)?,
+    };
+    let Some(mut weights) = chosen else {
+        ensure_config!(
+            config.rename_weights.is_empty(),
+            "rename_weights is given, but no weights are"
+        );
+        return Model::build(hparams, store);
+    };
+    for (prefix, replacement) in &config.rename_weights {
+        weights = weights.rename(prefix, replacement);
+    }
+    weights = weights.fresh(&config.fresh_layers).unused(&config.unused_weights);
+    Model::from_weights(hparams, &weights, store, &layout.instances)
+}
+
+/// The `export` and the `summary`, which are checked before the work so that none of it is lost.
+#[derive(Default)]
+pub struct PlannedOutputs {
+    export: Option<PlannedExport>,
+    summary: Option<PathBuf>,
+}
+
+struct PlannedExport {
+    path: PathBuf,
+    content: Export,
+    /// Otherwise it takes the weights that the model has at the end.
+    takes_best_checkpoint: bool,
+    weight_format: Option<Half>,
+}
+
+impl PlannedOutputs {
+    pub fn new<M: LightningModule>(
+        config: &TrainerBuilder,
+        layout: &Layout,
+        model: &Model<M>,
+        is_fitting: bool,
+    ) -> Result<Self> {
+        if !layout.instances.is_first() {
+            return Ok(Self::default());
+        }
+        if let Some(path) = &config.summary {
+            files::check_writable(path)?;
+        }
+        let mut outputs = Self { export: None, summary: config.summary.clone() };
+        let Some(path) = &config.export else { return Ok(outputs) };
+        if config.trainer.is_trial() {
+            console::info(format_args!("A trial leaves {path:?} as it is."));
+            return Ok(outputs);
+        }
+        let wants_best = config.export_from == ExportFrom::Best;
+        ensure_config!(
+            is_fitting || !wants_best || config.resume == Some(Resume::Best),
+            "outside `fit`, export_from=best needs resume=best; or give export=null and export_from=last"
+        );
+        let content = model.start_export()?;
+        content.check_writable(path)?;
+        outputs.export = Some(PlannedExport {
+            path: path.clone(),
+            content,
+            takes_best_checkpoint: is_fitting && wants_best,
+            weight_format: layout.numerics.weights,
+        });
+        Ok(outputs)
+    }
+
+    pub fn write(self, store: &ParamStore, report: &Report) -> Result<()> {
+        if let Some(export) = self.export {
+            export.write(store, report)?;
+        }
+        if let Some(path) = self.summary {
+            files::write_text(&path, &format!("{:#}\n", report.summary()))?;
+        }
+        Ok(())
+    }
+}
+
+impl PlannedExport {
+    fn write(self, store: &ParamStore, report: &Report) -> Result<()> {
+        let weights =
+            if self.takes_best_checkpoint { best_weights(report)? } else { weights_of(store) };
+        let parameters = store.parameters();
+        let names: HashSet<_> = parameters.iter().map(|parameter| parameter.name()).collect();
+        // Buffers stay in f32 whatever the precision.
+        let dtype_of =
+            |name: &str| self.weight_format.filter(|_| names.contains(name)).map(Half::dtype);
+        self.content.write(&self.path, weights, dtype_of)
+    }
+}
+
+fn best_weights(report: &Report) -> Result<Tensors> {
+    let ranked = report.best_model_path.as_ref().filter(|_| report.best_model_score.is_some());
+    let Some(path) = ranked else {
+        return Err(Error::Config(
+            "export_from=best, but this run has ranked no checkpoint".into(),
+        ));
+    };
+    console::info(format_args!("Exporting the weights of {path:?}"));
+    Pretrained::open(path)?.tensors()
+}

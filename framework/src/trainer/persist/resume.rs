@@ -1,0 +1,172 @@
+//! Which checkpoint a run may carry on from.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::checkpoint::{Checkpoint, Header, search};
+use crate::data::loader::Loader;
+use crate::distributed::Instances;
+use crate::module::LightningModule;
+use crate::optim::Optimizers;
+use crate::run::versions;
+use crate::tensors::Tensors;
+use crate::trainer::config::{Layout, TrainerBuilder};
+use crate::values::{Resume, Seed};
+use crate::{Error, Result, json};
+
+/// Keys of the `data` section that say where data is and how it is loaded, but not what it is.
+const LOCAL_DATA_KEYS: [&str; 6] = ["dir", "file", "download", "mirror", "workers", "mode"];
+
+const BATCHES_PER_UPDATE: &str = "micro batches per update";
+
+/// What makes a run the run that it is. Limits, threads, logging and the layout over replicas do
+/// not.
+pub struct Description {
+    /// With any of this changed, a checkpoint makes no sense.
+    pub identity: Value,
+    /// With any of this changed it is another run: `last` passes over it, and a path branches off.
+    pub recipe: Value,
+}
+
+impl Description {
+    pub fn new<M: LightningModule>(
+        config: &TrainerBuilder,
+        layout: &Layout,
+        hparams: &M::Config,
+        optimizers: &Optimizers,
+        train: &Loader,
+    ) -> Result<Self> {
+        let kinds: Vec<_> = optimizers.0.iter().map(|one| one.optimizer.typetag_name()).collect();
+        let mut identity = json!({
+            "model": json::to_value(hparams)?,
+            "data": train.identity(),
+            "optimizer": { "type": kinds },
+        });
+        identity["data"]["seed"] = json!(train.seed);
+        if let Seed::Fixed(seed) = config.chosen_seed() {
+            identity["trainer"] = json!({ "seed": seed });
+        }
+        let TrainerBuilder { rename_weights, fresh_layers, unused_weights, trainer, .. } = config;
+        let has_rules = rename_weights.len() + fresh_layers.len() + unused_weights.len() > 0;
+        let recipe = json!({
+            "module": M::name(),
+            "optimizers": json::to_value(optimizers)?,
+            BATCHES_PER_UPDATE: layout.batching.batches_per_update(),
+            "trainer": {
+                "gradient_clip_val": trainer.gradient_clip_val,
+                "precision": trainer.precision,
+            },
+            "strategy": {
+                "reduction": layout.options.reduction,
+                "algorithm": config.strategy.algorithm(),
+            },
+            "weights": config.weights.as_ref().map(|path| path.to_string_lossy()),
+            "rules for the weights": has_rules.then_some((rename_weights, fresh_layers, unused_weights)),
+            "data": data_recipe(config),
+        });
+        Ok(Self { identity, recipe })
+    }
+
+    /// Why a run that resumes from this checkpoint is a new one, if it is.
+    pub fn changes_since(&self, saved: &Header) -> Option<String> {
+        json::differences(&saved.recipe, &self.recipe)
+    }
+
+    /// Whether what the strategy and its replicas left in a checkpoint still means the same.
+    pub fn continues_strategy(&self, saved: &Header) -> bool {
+        saved.recipe["strategy"]["algorithm"] == self.recipe["strategy"]["algorithm"]
+            && saved.recipe[BATCHES_PER_UPDATE] == self.recipe[BATCHES_PER_UPDATE]
+    }
+
+    /// The checkpoint that `resume` names, if this run can carry on from it.
+    pub fn checkpoint_to_resume(
+        &self,
+        config: &TrainerBuilder,
+        instances: &Instances,
+    ) -> Result<Option<Checkpoint>> {
+        let objection = |saved: &Header| {
+            let why = self.obstacle(saved).or_else(|| self.changes_since(saved))?;
+            Some(format!("it is not this run's: {why}"))
+        };
+        let found = find_checkpoint(config, instances, objection)?;
+        if let Some(Checkpoint { path, header, .. }) = &found
+            && let Some(why) = self.obstacle(header)
+        {
+            return Err(Error::Config(format!("cannot resume from {path:?}: {why}")));
+        }
+        Ok(found)
+    }
+
+    /// The seed of the run that is `resumed`, or else a new one. It becomes part of the identity.
+    pub fn settle_seed(&mut self, layout: &Layout, resumed: Option<&Checkpoint>) -> Result<u64> {
+        let saved = resumed.and_then(|saved| saved.header.identity["trainer"]["seed"].as_u64());
+        let seed = match saved {
+            Some(seed) => seed,
+            None => layout.draw_seed()?,
+        };
+        self.identity["trainer"]["seed"] = seed.into();
+        Ok(seed)
+    }
+
+    fn obstacle(&self, saved: &Header) -> Option<String> {
+        match saved.training {
+            None => Some("it holds only weights; pass it as `weights`".into()),
+            Some(_) => json::differences(&saved.identity, &self.identity),
+        }
+    }
+}
+
+/// The `data` section without its local keys.
+pub fn data_recipe(config: &TrainerBuilder) -> Value {
+    let mut data = config.data.clone().unwrap_or_default();
+    if let Value::Object(keys) = &mut data {
+        for local in LOCAL_DATA_KEYS.iter().chain(config.local_data_keys) {
+            keys.shift_remove(*local);
+        }
+    }
+    data
+}
+
+/// Everywhere that runs under this root keep checkpoints.
+pub(super) fn checkpoint_folders(config: &TrainerBuilder) -> Vec<PathBuf> {
+    let runs = versions(&config.trainer.root_dir).into_iter();
+    let configured = config.checkpoints().filter_map(|checkpoint| checkpoint.dirpath.clone());
+    runs.map(|run| run.dir.join("checkpoints")).chain(configured).collect()
+}
+
+/// The checkpoint that `resume` names. A search considers only those without an `objection`.
+pub(crate) fn find_checkpoint(
+    config: &TrainerBuilder,
+    instances: &Instances,
+    objection: impl Fn(&Header) -> Option<String>,
+) -> Result<Option<Checkpoint>> {
+    let Some(resume) = &config.resume else { return Ok(None) };
+    let newest = || search::newest(&checkpoint_folders(config), objection);
+    // Only the first rank reads it, so the others need no shared disk.
+    let found = match resume {
+        _ if !instances.is_first() => None,
+        Resume::Path(path) => Some(Checkpoint::read(path)?),
+        Resume::Last => newest()?,
+        Resume::Best => newest()?.map(best_of_run).transpose()?,
+    };
+    if instances.count() == 1 { Ok(found) } else { send_from_first(found, instances) }
+}
+
+fn send_from_first(found: Option<Checkpoint>, instances: &Instances) -> Result<Option<Checkpoint>> {
+    let mut tensors = Tensors::new();
+    let path_and_header = found.map(|checkpoint| {
+        tensors = checkpoint.tensors;
+        (checkpoint.path, checkpoint.header)
+    });
+    let Some((path, header)) = instances.from_first(|| Ok(path_and_header))? else {
+        return Ok(None);
+    };
+    Ok(Some(Checkpoint { path, header, tensors: instances.tensors_from_first(tensors)? }))
+}
+
+fn best_of_run(newest: Checkpoint) -> Result<Checkpoint> {
+    let Some(best) = newest.header.best.as_deref().map(Path::new) else { return Ok(newest) };
+    let beside = newest.path.with_file_name(best.file_name().unwrap_or_default());
+    Checkpoint::read(if beside.exists() { &beside } else { best })
+}

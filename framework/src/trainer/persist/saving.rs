@@ -1,0 +1,151 @@
+//! A run's folder and its checkpoints: opening, writing and removing them.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::resume::{Description, checkpoint_folders};
+use super::snapshot::{self, Continuity, Snapshot};
+use crate::callbacks::best_checkpoint;
+use crate::checkpoint::{self, Checkpoint, Header, WEIGHTS};
+use crate::progress::Progress;
+use crate::run::{LogPositions, RunFolder, Save};
+use crate::trainer::config::TrainerBuilder;
+use crate::trainer::session::{Learner, Session};
+use crate::{Error, Result, console};
+
+pub struct Saver {
+    description: Description,
+    /// The configuration that repeats the run.
+    config: Value,
+    /// Counts the saves of the run, across resumes.
+    sequence: u64,
+    newest: Option<PathBuf>,
+}
+
+impl Saver {
+    pub fn new(description: Description, config: Value) -> Self {
+        Self { description, config, sequence: 0, newest: None }
+    }
+
+    /// The newest checkpoint that can be resumed.
+    pub fn newest(&self) -> Option<&Path> {
+        self.newest.as_deref()
+    }
+
+    /// A run that is `resumed` goes on in its folder, with its logs cut back to the checkpoint.
+    pub fn open_folder(
+        &mut self,
+        config: &TrainerBuilder,
+        session: &mut Session,
+        resumed: Option<&Checkpoint>,
+    ) -> Result<()> {
+        let root = &config.trainer.root_dir;
+        let loggers = &config.trainer.loggers;
+        if let Some(Checkpoint { path, header, .. }) = resumed {
+            if let Some(changes) = self.description.changes_since(header) {
+                console::info(format_args!("Branching into a new run, since {changes}"));
+            } else if let Some(folder) = RunFolder::reopen(root, path, &header.run)?
+                && let Some(training) = &header.training
+            {
+                self.sequence = last_sequence(config, &folder).max(header.sequence);
+                return session.open_logs(loggers, folder, &self.config, &training.loggers);
+            }
+        }
+        session.open_logs(loggers, RunFolder::create(root)?, &self.config, &LogPositions::new())
+    }
+
+    /// Restores all but the progress, which the run was made with.
+    pub fn restore(
+        &mut self,
+        session: &mut Session,
+        learner: &mut Learner,
+        checkpoint: Checkpoint,
+    ) -> Result<()> {
+        let Checkpoint { path, header, tensors } = checkpoint;
+        let continuity = Continuity {
+            is_same_run: self.description.changes_since(&header).is_none(),
+            is_same_strategy: self.description.continues_strategy(&header),
+        };
+        snapshot::restore(session, learner, header, tensors, continuity)
+            .map_err(|error| Error::checkpoint(&path, error))?;
+        console::info(format_args!("Resuming from {path:?} at step {}", session.run.global_step()));
+        self.newest = Some(path);
+        Ok(())
+    }
+
+    /// Does what the first rank's hooks have asked for. All ranks take part, since they hold shards and
+    /// buffers. Old files go only after the new ones are safely written, and only if they are this run's.
+    pub fn save_requested(&mut self, session: &mut Session, learner: &mut Learner) -> Result<()> {
+        let changes = session.run.requests.take_file_changes();
+        let instances = session.run.instances().clone();
+        let saves = instances.from_first(|| Ok(changes.saves.len()))?;
+        let must_withdraw = saves > 0 && !learner.has_published_weights();
+        for index in 0..saves {
+            learner.publish_weights()?;
+            let snapshot = snapshot::take(session, learner)?;
+            if instances.is_first() {
+                self.write(session, snapshot, &changes.saves[index])?;
+            }
+        }
+        if must_withdraw {
+            learner.withdraw_weights()?;
+        }
+        for path in changes.removals {
+            if session.run.owns_checkpoint(&path)
+                && let Err(error) = std::fs::remove_file(&path)
+            {
+                console::warn(Error::io("remove", &path)(error));
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, session: &mut Session, snapshot: Snapshot, save: &Save) -> Result<()> {
+        let Snapshot { training, mut tensors } = snapshot;
+        if save.is_weights_only {
+            tensors.retain(|name, _| name.starts_with(WEIGHTS));
+        }
+        let run = &session.run;
+        let best = best_checkpoint(session.callbacks.all());
+        self.sequence += 1;
+        let header = Header {
+            run: run.id().cloned().unwrap_or_default(),
+            sequence: self.sequence,
+            identity: self.description.identity.clone(),
+            recipe: self.description.recipe.clone(),
+            config: self.config.clone(),
+            progress: Progress {
+                elapsed_seconds: run.elapsed().as_secs_f64(),
+                ..run.progress.clone()
+            },
+            metrics: run.metrics().clone(),
+            best: best.and_then(|best| best.path.to_str().map(String::from)),
+            training: (!save.is_weights_only).then_some(training),
+        };
+        let path = &save.path;
+        session.profiler.time("checkpoint", || checkpoint::file::write(path, &header, &tensors))?;
+        if save.is_announced {
+            console::info(format_args!("Saved {path:?}"));
+        }
+        if !save.is_weights_only {
+            self.newest = Some(path.clone());
+        }
+        Ok(())
+    }
+}
+
+/// The highest sequence number among the checkpoints of the run in `folder`.
+fn last_sequence(config: &TrainerBuilder, folder: &RunFolder) -> u64 {
+    let mut folders = checkpoint_folders(config);
+    folders.push(folder.dir().join("checkpoints"));
+    let mut last = 0;
+    for path in checkpoint::search::paths(&folders) {
+        if let Ok(Some(header)) = checkpoint::file::read_header(&path)
+            && header.run.id == folder.run().id
+        {
+            last = last.max(header.sequence);
+        }
+    }
+    last
+}

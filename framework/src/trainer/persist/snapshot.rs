@@ -1,0 +1,225 @@
+//! A run's state as the content of a checkpoint, and back.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::callbacks::CallbackState;
+use crate::checkpoint::{Header, SavedOptimizer, TrainingState, WEIGHTS};
+use crate::error::catch;
+use crate::model::weights_of;
+use crate::optim::state::{Counts, SavedState};
+use crate::tensors::{Tensors, put_group, set_all, take_group, values_of};
+use crate::trainer::session::{Learner, Session};
+use crate::{Error, Result};
+
+/// The group of tensors that holds the executor's state.
+const STRATEGY: &str = "strategy";
+
+/// It is complete only on the first rank.
+pub(super) struct Snapshot {
+    pub training: TrainingState,
+    pub tensors: Tensors,
+}
+
+/// How a run relates to the checkpoint that it starts from.
+#[derive(Clone, Copy)]
+pub(super) struct Continuity {
+    /// Otherwise it branches off.
+    pub is_same_run: bool,
+    pub is_same_strategy: bool,
+}
+
+/// The number, over all processes, of this one's first replica.
+fn first_replica(session: &Session) -> usize {
+    session.run.instances().rank() * session.layout().batching.replicas()
+}
+
+fn buffers_group(replica: usize) -> String {
+    format!("buffers/{replica}")
+}
+
+fn optimizer_group(replica: usize, optimizer_idx: usize) -> String {
+    match replica {
+        0 => format!("optimizers/{optimizer_idx}"),
+        _ => format!("replicas/{replica}/optimizers/{optimizer_idx}"),
+    }
+}
+
+pub(super) fn take(session: &mut Session, learner: &mut Learner) -> Result<Snapshot> {
+    let loggers = session.run.logs.flush()?;
+    let mut tensors = Tensors::new();
+    let callbacks = save_weights_and_callbacks(session, &mut tensors)?;
+
+    // What only this process has goes to the first.
+    let mut own = Tensors::new();
+    save_buffers(session, &mut own);
+    put_group(&mut own, STRATEGY, learner.executor().save_state()?);
+    let mut counts = save_optimizers(session, learner, &mut tensors, &mut own)?;
+    let run = &session.run;
+    tensors.extend(run.instances().gather_tensors(own)?.into_iter().flatten());
+
+    let mut optimizers = Vec::new();
+    let first_counts = counts.remove(&0).unwrap_or_default();
+    for (optimizer, counts) in run.rates.optimizers().iter().zip(first_counts) {
+        optimizers.push(SavedOptimizer { counts, schedules: optimizer.save_schedules()? });
+    }
+    let frozen = run.parameters().iter().filter(|parameter| !parameter.is_trainable());
+    let training = TrainingState {
+        epoch_metrics: run.logs.epoch_tally().clone(),
+        optimizers,
+        replica_counts: counts,
+        frozen: frozen.map(|parameter| parameter.name().to_owned()).collect(),
+        callbacks,
+        loggers,
+    };
+    Ok(Snapshot { training, tensors })
+}
+
+/// Each callback may replace the weights that are saved.
+fn save_weights_and_callbacks(
+    session: &mut Session,
+    tensors: &mut Tensors,
+) -> Result<BTreeMap<String, Value>> {
+    let mut weights = weights_of(session.run.store());
+    let mut values = BTreeMap::new();
+    for (name, callback) in session.callbacks.named_mut() {
+        let mut state =
+            CallbackState { value: Value::Null, tensors: Tensors::new(), weights: &mut weights };
+        catch(|| callback.on_save_checkpoint(&mut state))?;
+        put_group(tensors, &format!("callbacks/{name}"), state.tensors);
+        values.insert(name, state.value);
+    }
+    put_group(tensors, WEIGHTS, weights);
+    Ok(values)
+}
+
+/// Those of the job's first replica are among the weights.
+fn save_buffers(session: &Session, own: &mut Tensors) {
+    for local in 0..session.layout().batching.replicas() {
+        let replica = first_replica(session) + local;
+        if replica > 0 {
+            put_group(own, &buffers_group(replica), values_of(session.run.store().buffers(local)));
+        }
+    }
+}
+
+/// Returns the counts by replica and then by optimizer. State that all replicas share counts as the
+/// first one's and goes into `shared`, and that of independent replicas into `own`.
+fn save_optimizers(
+    session: &Session,
+    learner: &mut Learner,
+    shared: &mut Tensors,
+    own: &mut Tensors,
+) -> Result<BTreeMap<usize, Vec<Counts>>> {
+    let are_independent = session.layout().options.independent_replicas;
+    let mut counts = BTreeMap::<usize, Vec<Counts>>::new();
+    for (local, states) in learner.optimizer_states().iter().enumerate() {
+        let replica = if are_independent { first_replica(session) + local } else { 0 };
+        let tensors = if are_independent { &mut *own } else { &mut *shared };
+        for (optimizer_idx, state) in states.iter().enumerate() {
+            let saved = state.save()?;
+            put_group(tensors, &optimizer_group(replica, optimizer_idx), saved.tensors);
+            counts.entry(replica).or_default().push(saved.counts);
+        }
+    }
+    if are_independent {
+        counts = session.run.instances().gather(counts)?.into_iter().flatten().collect();
+    }
+    Ok(counts)
+}
+
+pub(super) fn restore(
+    session: &mut Session,
+    learner: &mut Learner,
+    header: Header,
+    mut tensors: Tensors,
+    continuity: Continuity,
+) -> Result<()> {
+    let mut training = header.training.ok_or_else(|| Error::other("it holds only weights"))?;
+    let weights = load_callbacks(session, &mut training, &mut tensors)?;
+    set_all(session.run.store().named_tensors(), &weights)?;
+    load_buffers(session, &weights, &mut tensors)?;
+    if continuity.is_same_strategy {
+        learner.executor().load_state(take_group(&mut tensors, STRATEGY))?;
+    } else {
+        training.replica_counts.clear();
+    }
+    load_optimizers(session, learner, &training, &mut tensors)?;
+
+    let run = &mut session.run;
+    if continuity.is_same_run {
+        for parameter in run.parameters() {
+            parameter.set_trainable(!training.frozen.iter().any(|name| name == parameter.name()));
+        }
+    }
+    run.logs.restore(header.metrics, training.epoch_metrics);
+    run.schedule_rates()
+}
+
+/// Returns the weights to train on. Each callback may replace them, so they go in the reverse order.
+fn load_callbacks(
+    session: &mut Session,
+    training: &mut TrainingState,
+    tensors: &mut Tensors,
+) -> Result<Tensors> {
+    let mut weights = take_group(tensors, WEIGHTS);
+    for (name, callback) in session.callbacks.named_mut().into_iter().rev() {
+        let Some(value) = training.callbacks.remove(&name) else { continue };
+        let tensors = take_group(tensors, &format!("callbacks/{name}"));
+        let mut state = CallbackState { value, tensors, weights: &mut weights };
+        catch(|| callback.on_load_checkpoint(&mut state))?;
+    }
+    Ok(weights)
+}
+
+/// If the number of replicas has changed, all get the first one's buffers, which are among the `weights`.
+fn load_buffers(session: &Session, weights: &Tensors, tensors: &mut Tensors) -> Result<()> {
+    let batching = session.layout().batching;
+    let mut saved = vec![weights.clone()];
+    loop {
+        let buffers = take_group(tensors, &buffers_group(saved.len()));
+        if buffers.is_empty() {
+            break;
+        }
+        saved.push(buffers);
+    }
+    let is_same_count = saved.len() == batching.all_replicas();
+    for local in 0..batching.replicas() {
+        let replica = if is_same_count { first_replica(session) + local } else { 0 };
+        set_all(session.run.store().buffers(local), &saved[replica])?;
+    }
+    Ok(())
+}
+
+/// A replica for which no state of its own was saved gets the first one's.
+fn load_optimizers(
+    session: &mut Session,
+    learner: &mut Learner,
+    training: &TrainingState,
+    tensors: &mut Tensors,
+) -> Result<()> {
+    let first_replica = first_replica(session);
+    let optimizers = session.run.rates.optimizers().len();
+    for (optimizer_idx, first) in training.optimizers.iter().enumerate().take(optimizers) {
+        session.run.rates.load_schedules(optimizer_idx, &first.schedules)?;
+        let first = SavedState {
+            counts: first.counts.clone(),
+            tensors: take_group(tensors, &optimizer_group(0, optimizer_idx)),
+        };
+        for (local, states) in learner.optimizer_states().iter_mut().enumerate() {
+            let replica = first_replica + local;
+            let counts =
+                training.replica_counts.get(&replica).and_then(|all| all.get(optimizer_idx));
+            let saved = match counts {
+                Some(counts) => SavedState {
+                    counts: counts.clone(),
+                    tensors: take_group(tensors, &optimizer_group(replica, optimizer_idx)),
+                },
+                None => first.clone(),
+            };
+            states[optimizer_idx].load(saved)?;
+        }
+    }
+    Ok(())
+}

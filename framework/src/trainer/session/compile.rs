@@ -1,0 +1,134 @@
+//! Starting a strategy, which may want to probe the model first.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::replicas::Replicas;
+use crate::data::{Batch, shapes};
+use crate::nn::block::Visit;
+use crate::run::Run;
+use crate::step::{Place, Stage};
+use crate::strategy::{
+    Accelerator, Executor, Footprint, MemoryPlan, Numerics, Probe, Setup, element_bytes,
+};
+use crate::tensors::SavedBuffers;
+use crate::trainer::config::TrainerBuilder;
+use crate::{Result, console};
+
+/// What to compile for.
+pub struct Target<'a> {
+    pub stage: Stage,
+    /// The module's name and hyperparameters.
+    pub model: String,
+    pub largest_batch: &'a dyn Fn() -> Result<Box<dyn Batch>>,
+}
+
+/// A strategy that has been started.
+pub struct Compiled {
+    pub executor: Box<dyn Executor>,
+    /// Its plan, if it makes one, and how long that took.
+    pub plan: Option<(MemoryPlan, Duration)>,
+}
+
+pub fn compile(
+    config: &TrainerBuilder,
+    run: &Run,
+    replicas: &Replicas,
+    target: Target,
+) -> Result<Compiled> {
+    let started = Instant::now();
+    let layout = replicas.layout();
+    let numerics = &layout.numerics;
+    let is_training = target.stage == Stage::Train;
+    let mut buffer_bytes = 0;
+    for (_, buffer) in run.store().buffers(0) {
+        buffer_bytes += buffer.elem_count() * buffer.dtype().size_in_bytes();
+    }
+    let positions = 0..run.parameters().len();
+    let executor = config.strategy.start(&Setup {
+        parameters: run.parameters(),
+        footprints: positions.map(|at| footprint(run, numerics, at, is_training)).collect(),
+        buffer_bytes,
+        activation_bytes: element_bytes(numerics.compute),
+        is_training,
+        instances: layout.instances.count(),
+        processes: layout.instances.clone(),
+        is_on_cpu: layout.accelerator == Accelerator::Cpu,
+        is_profiling: config.trainer.profiler,
+        needs_own_gradients: layout.has_own_parameters() || numerics.accumulators.is_some(),
+        probe: &ModelProbe { target, run, replicas, sample: OnceCell::new() },
+    })?;
+    let time = started.elapsed();
+    if let Some(plan) = executor.plan()
+        && config.trainer.enable_model_summary
+    {
+        let how = if plan.is_cached { "Read the plan from the cache" } else { "Compiled" };
+        console::info(format_args!("{how} in {:.3} s\n{plan}", time.as_secs_f64()));
+    }
+    Ok(Compiled { plan: executor.plan().map(|plan| (plan.clone(), time)), executor })
+}
+
+fn footprint(run: &Run, numerics: &Numerics, position: usize, is_training: bool) -> Footprint {
+    let mut bytes = Footprint { weight: numerics.weight_bytes(is_training), gradient: 0, state: 0 };
+    if !run.parameters()[position].is_trainable() {
+        return bytes;
+    }
+    for optimizer in run.rates.optimizers() {
+        let Some(rule) = optimizer.rule_of(position) else { continue };
+        bytes.gradient = element_bytes(numerics.accumulators);
+        for name in optimizer.rules()[rule].state_names() {
+            bytes.state += numerics.state_bytes(name);
+        }
+    }
+    bytes
+}
+
+struct ModelProbe<'a> {
+    target: Target<'a>,
+    run: &'a Run,
+    replicas: &'a Replicas,
+    /// It is loaded only if the strategy asks.
+    sample: OnceCell<Sample>,
+}
+
+struct Sample {
+    batch: Arc<dyn Batch>,
+    shapes: String,
+}
+
+impl ModelProbe<'_> {
+    fn sample(&self) -> Result<&Sample> {
+        if let Some(loaded) = self.sample.get() {
+            return Ok(loaded);
+        }
+        let mut batch = (self.target.largest_batch)()?;
+        let shapes = format!("{} {:?}", batch.size(), shapes(&mut *batch));
+        let batch = self.replicas.deliver(batch, 0)?;
+        Ok(self.sample.get_or_init(|| Sample { batch, shapes }))
+    }
+}
+
+impl Probe for ModelProbe<'_> {
+    fn describe(&self) -> Result<String> {
+        let Target { model, stage, .. } = &self.target;
+        Ok(format!("{model} {} {}", stage.method(), self.sample()?.shapes))
+    }
+
+    fn survey(&self) -> Result<Vec<Vec<Visit>>> {
+        let buffers = SavedBuffers::copy(self.run.store(), 1)?;
+        let mut passes = Vec::new();
+        for optimizer_idx in 0..self.run.rates.optimizers().len().max(1) {
+            let place = Place { optimizer_idx, is_compiling: true, ..Place::default() };
+            let batch = self.sample()?.batch.clone();
+            let task = match self.target.stage {
+                Stage::Train => self.replicas.model_training_task(place, batch),
+                stage => self.replicas.evaluation_task(stage, place, batch),
+            };
+            let visits = task.survey();
+            buffers.restore()?;
+            passes.push(visits?);
+        }
+        Ok(passes)
+    }
+}
