@@ -1,7 +1,8 @@
-//! Strategies for candle-lightning: data parallelism, and an emulation of Graphcore's IPU.
+//! Strategies for candle-lightning: data parallelism, local SGD, and an emulation of Graphcore's IPU.
 //!
 //! The weights that a run ends with depend on its seed, its micro batch size and the number of micro
-//! batches in an update, and not on which of these strategies spreads them out.
+//! batches in an update, and not on which strategy spreads them out. Only [`LocalSgd`] differs: it is
+//! another algorithm.
 //!
 //! ```
 //! use candle_lightning::Trainer;
@@ -17,6 +18,7 @@
 mod data_parallel;
 pub mod ipu;
 mod lanes;
+mod local_sgd;
 #[cfg(feature = "mpi")]
 mod mpi;
 
@@ -25,6 +27,7 @@ use candle_lightning::strategy::Instances;
 use candle_lightning::{Result, ensure_config};
 pub use data_parallel::DataParallel;
 pub use ipu::Ipu;
+pub use local_sgd::LocalSgd;
 
 /// PopTorch's default: smaller tensors gain too little from being divided.
 const MIN_SHARD_ELEMENTS: usize = 8192;
