@@ -79,7 +79,7 @@ fn later_values_win_and_a_new_type_resets_its_section() -> Result<()> {
     );
     assert_eq!(
         resolve(file, "--strategy.type=single_device")?["strategy"],
-        json!({ "type": "single_device", "gradient_accumulation": 1, "recompute": false })
+        json!({ "type": "single_device", "gradient_accumulation": 1, "device_iterations": 1, "recompute": false })
     );
 
     let gan = Cli::<Gan, FashionMnist>::new(Trainer::builder()).parse([
@@ -110,7 +110,7 @@ fn mistakes_get_their_file_key_and_line() {
         ("trainer:\n  seed: [1\n", "", &["run.yaml", "not valid YAML", "line"]),
         ("trainer:\n  seed: 1\n  seed: 2", "", &["run.yaml", "seed", "line 3"]),
         ("", "--optimiser.lr=1", &["--optimiser.lr=1", "did you mean optimizer.lr?"]),
-        ("", "--strategy.device_iterations=2", &["strategy.device_iterations", "single_device"]),
+        ("", "--strategy.strict", &["strategy.strict", "single_device"]),
         ("", "--trainer.accumulate_grad_batches=2", &["strategy.gradient_accumulation"]),
         ("", "--data.batch_size=-1", &["data.batch_size", "-1"]),
         ("", "--trainer.limit_val_batches=1.5", &["trainer.limit_val_batches", "1.5"]),
