@@ -2,6 +2,7 @@
 
 mod autograd;
 mod callbacks;
+mod calls;
 mod checkpoints;
 mod configuration;
 mod devices;
@@ -10,9 +11,11 @@ mod failures;
 mod guards;
 #[cfg(feature = "mpi")]
 mod instances;
+mod layering;
 mod layers;
 mod limits;
 mod loader;
+mod local_sgd;
 mod logging;
 mod optimizers;
 mod own_loop;

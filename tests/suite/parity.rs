@@ -7,8 +7,7 @@ use candle_lightning_examples::models::{Arch, Classifier, Hparams};
 use crate::support::*;
 
 fn assert_matches_pytorch(model: &str, hparams: &Hparams, (kind, optimizers): (&str, Optimizers)) {
-    let (start, expected) =
-        (fixture(&format!("{model}-start")), fixture(&format!("{model}-{kind}")));
+    let expected = fixture(&format!("{model}-{kind}"));
     on_every_strategy(4, |strategy| {
         let builder = strategy(quiet())
             .weights(fixture_path(&format!("{model}-start.safetensors")))
@@ -16,14 +15,9 @@ fn assert_matches_pytorch(model: &str, hparams: &Hparams, (kind, optimizers): (&
         let fitted =
             builder.build().unwrap().fit::<Classifier>(hparams, &clothes(59, 3, 0.)).unwrap();
         let store = fitted.model.store();
-        let in_order = |tensors: &std::collections::HashMap<String, Tensor>| -> Vec<_> {
-            store
-                .parameters()
-                .iter()
-                .flat_map(|parameter| values(&tensors[parameter.name()]))
-                .collect()
-        };
-        let drift = drift(&flat_parameters(store), &in_order(&expected), &in_order(&start));
+        let start = parameters_in_fixture(&format!("{model}-start"), store);
+        let end = parameters_in_fixture(&format!("{model}-{kind}"), store);
+        let drift = drift(&flat_parameters(store), &end, &start);
         println!("{model} with {kind}: {drift:.1e}");
         assert!(fitted.report.global_step == 5 && drift < 1e-3, "{model} drifted by {drift}");
         // Running statistics are per replica, so only one replica sees what PyTorch's did.

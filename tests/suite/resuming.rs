@@ -8,9 +8,10 @@ use candle_lightning::callbacks::*;
 use candle_lightning::checkpoint::Checkpoint;
 use candle_lightning::optim::{Cosine, ReduceOnPlateau};
 use candle_lightning::prelude::*;
+use candle_lightning::strategy::Strategy;
 use candle_lightning::trainer::{Every, Report};
 use candle_lightning_examples::models::{Arch, Classifier, Hparams};
-use candle_lightning_strategies::{DataParallel, Ipu};
+use candle_lightning_strategies::{DataParallel, Ipu, LocalSgd};
 
 use crate::support::*;
 
@@ -58,7 +59,7 @@ fn an_epoch_goes_on_where_it_stopped_and_logs_each_step_once() {
 fn every_callback_and_schedule_survives_a_stop_at_any_update() {
     let plateau = OptimizerConfig::new(Adam::new(0.1))
         .scheduler(ReduceOnPlateau::new("val_loss").patience(0).factor(0.5));
-    let variants: [&dyn Fn(TrainerBuilder) -> TrainerBuilder; 4] = [
+    let variants: [&dyn Fn(TrainerBuilder) -> TrainerBuilder; 5] = [
         &|builder| {
             builder
                 .callback(Ema::new(0.7).start_step(2))
@@ -75,6 +76,12 @@ fn every_callback_and_schedule_survives_a_stop_at_any_update() {
             builder
                 .strategy(Ipu::new().device_iterations(2).strict(true))
                 .optimizers(OptimizerConfig::new(Adam::new(0.1)).scheduler(Cosine::new()))
+        },
+        &|builder| {
+            builder
+                .strategy(LocalSgd::new().replicas(2).sync_every(4).outer_momentum(0.5))
+                .callback(Ema::new(0.7))
+                .callback(GradualUnfreezing::new().thaw("weight", 1))
         },
     ];
     let script = Script::with_val_losses(
@@ -185,27 +192,37 @@ fn another_model_or_dataset_is_refused_and_never_taken_as_last() -> Result<()> {
 }
 
 /// The fixture is this run, stopped after five updates by the release that introduced its format.
-#[test]
-fn a_checkpoint_of_format_1_resumes() -> Result<()> {
+fn assert_fixture_resumes(name: &str, strategy: Box<dyn Strategy>) -> Result<()> {
     let run = |root: &Path| {
         let optimizers =
             OptimizerConfig::new(Adam::new(0.1)).scheduler(Cosine::new().warmup_steps(2));
-        let builder = writing_to(root)
-            .max_epochs(3)
-            .strategy(DataParallel::new().replicas(2))
-            .optimizers(optimizers);
+        let builder =
+            writing_to(root).max_epochs(3).strategy(strategy.clone()).optimizers(optimizers);
         builder.callback(Ema::new(0.5)).callback(EarlyStopping::new("weight"))
     };
     let logging = script().train(|weight, batch, step| {
         step.log("mean", batch.mean_all()?)?.on_epoch(true);
         mean_gradient(weight, batch)
     });
-    let (root, data) = (temp_dir(), (numbers(0..11, 2).shuffle(true), numbers([0], 1)));
+    let root = temp_dir();
+    let data = (numbers(0..11, 2).shuffle(true), numbers([0], 1));
     let unbroken = saved_state(&logging.fit(run(root.path()), &data)?.report);
-    let resumed = saved_state(
-        &logging.fit(run(root.path()).resume(fixture_path("format-1.ckpt")), &data)?.report,
-    );
+    let resumed =
+        saved_state(&logging.fit(run(root.path()).resume(fixture_path(name)), &data)?.report);
     assert!(resumed.keys().eq(unbroken.keys()));
-    resumed.iter().for_each(|(name, found)| assert_close(name, found, &unbroken[name], 1e-6));
+    for (name, found) in &resumed {
+        assert_close(name, found, &unbroken[name], 1e-6);
+    }
     Ok(())
+}
+
+#[test]
+fn a_checkpoint_of_format_1_resumes() -> Result<()> {
+    assert_fixture_resumes("format-1.ckpt", DataParallel::new().replicas(2).into())
+}
+
+#[test]
+fn a_checkpoint_of_format_2_resumes() -> Result<()> {
+    let strategy = LocalSgd::new().replicas(2).sync_every(3).outer_momentum(0.5);
+    assert_fixture_resumes("format-2.ckpt", strategy.into())
 }

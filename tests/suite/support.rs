@@ -64,6 +64,12 @@ pub fn flat_parameters(store: &ParamStore) -> Vec<f64> {
     store.parameters().iter().flat_map(|parameter| values(parameter.tensor())).collect()
 }
 
+/// The parameters of `store` as a fixture has them, in the order of [`flat_parameters`].
+pub fn parameters_in_fixture(name: &str, store: &ParamStore) -> Vec<f64> {
+    let tensors = fixture(name);
+    store.parameters().iter().flat_map(|parameter| values(&tensors[parameter.name()])).collect()
+}
+
 /// ‖found - expected‖ / ‖expected - start‖, which is below 1e-3 for "the same weights".
 pub fn drift(found: &[f64], expected: &[f64], start: &[f64]) -> f64 {
     let distance = |other: &[f64]| {
@@ -323,7 +329,7 @@ impl Callback for Spy {
 }
 
 /// A list that closures on any thread can add to.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Notes<T>(Arc<Mutex<Vec<T>>>);
 
 impl<T> Default for Notes<T> {

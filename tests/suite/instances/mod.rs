@@ -1,5 +1,7 @@
 //! Tests that run themselves again on two ranks, under a real `mpirun`.
 
+mod exchanges;
+
 use std::process::Command;
 use std::time::Duration;
 
@@ -116,6 +118,14 @@ fn lambs_norms_span_the_instances() {
         };
         assert_close("weights", &train(true)?, &train(false)?, 1e-6);
         Ok(())
+    });
+}
+
+#[test]
+fn local_sgd_matches_pytorch_and_resumes_in_mid_round() {
+    on_two_ranks("local_sgd_matches_pytorch_and_resumes_in_mid_round", |_| {
+        crate::local_sgd::assert_matches_pytorch(quiet(), 1)?;
+        crate::local_sgd::assert_resumes_at_any_update(1)
     });
 }
 
