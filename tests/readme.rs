@@ -15,3 +15,7 @@ struct Pretrained;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/gradients.md")]
 struct Gradients;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/writing-a-strategy.md")]
+struct WritingAStrategy;

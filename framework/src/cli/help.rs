@@ -32,6 +32,9 @@ const HELP: &[(&str, &str)] = &[
     ("strategy.gradient_accumulation", "The micro batches of each replica in an update."),
     ("strategy.replicas", "The copies of the model that run at once."),
     ("strategy.device_iterations", "The updates in a call."),
+    ("strategy.sync_every", "The updates that each replica makes alone, between two merges."),
+    ("strategy.outer_lr", "The rate at which a merge applies the replicas' mean change."),
+    ("strategy.outer_momentum", "The Nesterov momentum of that change."),
     ("strategy.strict", "Whole calls only, with one rate and fixed shapes, as in PopTorch."),
     ("checkpoint.monitor", "The metric that ranks checkpoints; without one the newest are kept."),
     (

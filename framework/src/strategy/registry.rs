@@ -2,7 +2,7 @@
 
 use super::Accelerator;
 
-/// Lets `--help` and error messages list a strategy, and settings choose it. A strategy works without.
+/// Lets settings choose a strategy, and error messages recommend it. A strategy works without.
 ///
 /// ```
 /// use candle_lightning::strategy::Registration;
@@ -11,7 +11,7 @@ use super::Accelerator;
 /// ```
 #[derive(Debug)]
 pub struct Registration {
-    pub(crate) name: &'static str,
+    name: &'static str,
     pub(crate) spans_processes: bool,
     default_for: Option<DefaultFor>,
 }

@@ -1,4 +1,4 @@
-use super::{Batching, Executor, Outcome, Registration, Setup, Strategy, Task};
+use super::{Batching, Executor, Outcome, Setup, Strategy, Task};
 use crate::Result;
 use crate::nn::Gradients;
 use crate::settings;
@@ -22,8 +22,6 @@ impl SingleDevice {
         Self::default()
     }
 }
-
-crate::register_strategy!(Registration::new("single_device"));
 
 #[typetag::serde(name = "single_device")]
 impl Strategy for SingleDevice {
