@@ -1,5 +1,6 @@
 //! Local SGD, and with an outer momentum DiLoCo (Douillard et al., 2023).
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::time::Duration;
 
 use candle_lightning::candle::{Device, Tensor, Var};
@@ -7,6 +8,7 @@ use candle_lightning::checkpoint::Tensors;
 use candle_lightning::nn::{Gradients, Parameter};
 use candle_lightning::strategy::{
     Batching, Call, Executor, Instances, Options, Outcome, Registration, Setup, Strategy, Task,
+    Turn,
 };
 use candle_lightning::{Result, check_count, ensure_config, register_strategy, settings};
 use serde_json::{Value, json};
@@ -85,52 +87,52 @@ impl Strategy for LocalSgd {
 
     fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
         let replicas = self.replicas.unwrap_or(1);
-        Ok(Box::new(Rounds {
+        Ok(Box::new(Merger {
             settings: self.clone(),
             threads: DataParallel::new().replicas(replicas).start(setup)?,
             parameters: setup.parameters.to_vec(),
             processes: setup.processes.clone(),
             first_replica: setup.processes.rank() * replicas,
-            origin: Tensors::new(),
-            shares: vec![0.; replicas],
-            velocity: Tensors::new(),
-            previews: Vec::new(),
+            round: BTreeMap::new(),
+            velocity: BTreeMap::new(),
+            previews: BTreeMap::new(),
         }))
     }
 }
 
-/// The model holds the merged weights, and each replica trains a copy. Tensors go by parameter name.
-struct Rounds {
+/// The model holds the merged weights, and each replica trains a copy. Maps go by a parameter's position.
+struct Merger {
     settings: LocalSgd,
     threads: Box<dyn Executor>,
     parameters: Vec<Parameter>,
     processes: Instances,
     /// The number, over all processes, of this one's first replica.
     first_replica: usize,
-    /// Where the parameters that this round has trained began it. It is empty between rounds.
-    origin: Tensors,
-    /// By replica, the weight of the micro batches that it has had in this round.
-    shares: Vec<f32>,
-    velocity: Tensors,
+    /// The parameters that this round has trained. It is empty between rounds.
+    round: BTreeMap<usize, Member>,
+    velocity: BTreeMap<usize, Tensor>,
     /// What publishing has done to the model in mid-round.
-    previews: Vec<Preview>,
+    previews: BTreeMap<usize, Preview>,
+}
+
+struct Member {
+    /// Its values when it joined the round.
+    origin: Tensor,
+    /// By replica, the weight of the micro batches that have trained it since.
+    shares: Vec<f32>,
 }
 
 struct Preview {
-    parameter: Parameter,
     before: Tensor,
     published: Tensor,
 }
 
 /// What closing the round does to one parameter.
 struct OuterStep {
-    parameter: Parameter,
+    position: usize,
     merged: Tensor,
     velocity: Tensor,
 }
-
-/// No parameter has this name.
-const TOTAL_SHARE: &str = "";
 
 fn replica_copies(parameter: &Parameter) -> Vec<Var> {
     parameter.copies()[1..].to_vec()
@@ -140,77 +142,87 @@ fn assign(variable: &Var, values: &Tensor) -> Result<()> {
     Ok(variable.set(&values.detach().to_device(variable.device())?)?)
 }
 
-impl Rounds {
-    fn copy_model_to_replicas(&self) -> Result<()> {
-        for parameter in &self.parameters {
-            for copy in replica_copies(parameter) {
-                assign(&copy, parameter.tensor())?;
+impl Merger {
+    /// Has the turn's parameters join the round, since one may be thawed at any update. Until then a
+    /// parameter follows the model.
+    fn join_round(&mut self, turn: &mut Turn) -> Result<()> {
+        if turn.take_weight_changes() || self.round.is_empty() {
+            for (position, parameter) in self.parameters.iter().enumerate() {
+                if !self.round.contains_key(&position) {
+                    for copy in replica_copies(parameter) {
+                        assign(&copy, parameter.tensor())?;
+                    }
+                }
+            }
+        }
+        for &position in turn.trained_parameters() {
+            if let Entry::Vacant(entry) = self.round.entry(position) {
+                let origin = self.parameters[position].tensor().detach().copy()?;
+                entry.insert(Member {
+                    origin,
+                    shares: vec![0.; self.settings.replicas.unwrap_or(1)],
+                });
             }
         }
         Ok(())
     }
 
-    /// Opens a round unless one is open. A parameter may be unfrozen at any update, and joins then.
-    fn join_round(&mut self, trained: &[usize]) -> Result<()> {
-        if self.origin.is_empty() {
-            self.copy_model_to_replicas()?;
-        }
-        for parameter in trained.iter().map(|&position| &self.parameters[position]) {
-            if !self.origin.contains_key(parameter.name()) {
-                let origin = replica_copies(parameter)[0].detach().copy()?;
-                self.origin.insert(parameter.name().into(), origin);
+    fn count_shares(&mut self, turn: &Turn) {
+        for position in turn.trained_parameters() {
+            let member = self.round.get_mut(position).expect("it has joined the round");
+            for (replica, share) in member.shares.iter_mut().enumerate() {
+                *share += turn.weight_of(replica) as f32;
             }
         }
-        Ok(())
     }
 
     /// The one exchange of a round. It changes nothing, so that an evaluation can look ahead.
     fn outer_steps(&self) -> Result<Vec<OuterStep>> {
         let mut sums = Tensors::new();
-        for parameter in &self.parameters {
-            let Some(origin) = self.origin.get(parameter.name()) else { continue };
+        for (&position, Member { origin, shares }) in &self.round {
             let mut sum = origin.zeros_like()?;
-            for (copy, &share) in replica_copies(parameter).iter().zip(&self.shares) {
+            for (copy, &share) in replica_copies(&self.parameters[position]).iter().zip(shares) {
                 let change = (copy.detach().to_device(origin.device())? - origin)?;
                 sum = (sum + change * f64::from(share))?;
             }
-            sums.insert(parameter.name().into(), sum);
+            sums.insert(format!("change/{position}"), sum);
+            let share: f32 = shares.iter().sum();
+            sums.insert(format!("share/{position}"), Tensor::new(share, &Device::Cpu)?);
         }
-        let own_share: f32 = self.shares.iter().sum();
-        sums.insert(TOTAL_SHARE.into(), Tensor::new(own_share, &Device::Cpu)?);
         let sums = self.processes.sum_tensors(sums)?;
-        let total_share = f64::from(sums[TOTAL_SHARE].to_scalar::<f32>()?);
 
         let LocalSgd { outer_lr, outer_momentum, .. } = self.settings;
         let mut steps = Vec::new();
-        for parameter in self.parameters.iter().filter(|_| total_share > 0.) {
-            let Some(sum) = sums.get(parameter.name()) else { continue };
-            let change = (sum / total_share)?;
-            let velocity = match self.velocity.get(parameter.name()) {
+        for &position in self.round.keys() {
+            let share = sums[&format!("share/{position}")].to_scalar::<f32>()?;
+            if share == 0. {
+                continue;
+            }
+            let change = (&sums[&format!("change/{position}")] / f64::from(share))?;
+            let velocity = match self.velocity.get(&position) {
                 Some(earlier) => (&change + earlier * outer_momentum)?,
                 None => change.clone(),
             };
             let step = ((change + &velocity * outer_momentum)? * outer_lr)?;
-            let merged = (parameter.tensor().detach() + step)?;
-            steps.push(OuterStep { parameter: parameter.clone(), merged, velocity });
+            let merged = (self.parameters[position].tensor().detach() + step)?;
+            steps.push(OuterStep { position, merged, velocity });
         }
         Ok(steps)
     }
 
     fn close_round(&mut self) -> Result<()> {
-        for OuterStep { parameter, merged, velocity } in self.outer_steps()? {
-            parameter.tensor().set(&merged)?;
+        for OuterStep { position, merged, velocity } in self.outer_steps()? {
+            self.parameters[position].tensor().set(&merged)?;
             if self.settings.outer_momentum > 0. {
-                self.velocity.insert(parameter.name().into(), velocity);
+                self.velocity.insert(position, velocity);
             }
         }
-        self.origin.clear();
-        self.shares.fill(0.);
+        self.round.clear();
         Ok(())
     }
 }
 
-impl Executor for Rounds {
+impl Executor for Merger {
     fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
         self.threads.run(tasks)
     }
@@ -221,14 +233,12 @@ impl Executor for Rounds {
 
     fn train(&mut self, call: &mut Call) -> Result<()> {
         while let Some(mut turn) = call.next_turn()? {
-            self.join_round(turn.trained_parameters())?;
+            self.join_round(&mut turn)?;
             turn.accumulate(self)?;
             if turn.reduce_per_replica(self)? {
                 turn.clip(self)?;
                 turn.apply(self)?;
-                for (replica, share) in self.shares.iter_mut().enumerate() {
-                    *share += turn.weight_of(replica) as f32;
-                }
+                self.count_shares(&turn);
             }
             let is_round_over = (turn.global_step() + 1).is_multiple_of(self.settings.sync_every);
             if is_round_over && turn.ends_update() {
@@ -240,79 +250,82 @@ impl Executor for Rounds {
 
     /// Shows the weights that closing the round now would give.
     fn publish_weights(&mut self) -> Result<()> {
-        if self.origin.is_empty() {
-            return Ok(());
-        }
-        for OuterStep { parameter, merged, .. } in self.outer_steps()? {
-            let before = parameter.tensor().detach().copy()?;
-            parameter.tensor().set(&merged)?;
-            self.previews.push(Preview { parameter, before, published: merged });
+        for OuterStep { position, merged, .. } in self.outer_steps()? {
+            let model = self.parameters[position].tensor();
+            let before = model.detach().copy()?;
+            model.set(&merged)?;
+            self.previews.insert(position, Preview { before, published: merged });
         }
         Ok(())
     }
 
     /// What hooks have changed meanwhile stays changed.
     fn withdraw_weights(&mut self) -> Result<()> {
-        for Preview { parameter, before, published } in self.previews.drain(..) {
-            let by_hooks = (parameter.tensor().detach() - published)?;
-            parameter.tensor().set(&(before + by_hooks)?)?;
+        for (position, Preview { before, published }) in std::mem::take(&mut self.previews) {
+            let model = self.parameters[position].tensor();
+            let by_hooks = (model.detach() - published)?;
+            model.set(&(before + by_hooks)?)?;
         }
         Ok(())
     }
 
     fn save_state(&self) -> Result<Tensors> {
         let mut state = Tensors::new();
-        for (local, &share) in self.shares.iter().enumerate() {
-            let replica = self.first_replica + local;
-            state.insert(format!("share/{replica}"), Tensor::new(share, &Device::Cpu)?);
-            for parameter in &self.parameters {
-                let name = parameter.name();
-                if self.origin.contains_key(name) {
-                    let weights = replica_copies(parameter)[local].detach();
-                    state.insert(format!("replica/{replica}/{name}"), weights);
-                }
+        for (position, parameter) in self.parameters.iter().enumerate() {
+            let mut put = |group: &str, tensor: &Tensor| {
+                state.insert(format!("{group}/{}", parameter.name()), tensor.detach());
+            };
+            let member = self.round.get(&position);
+            for (local, &share) in member.iter().flat_map(|member| &member.shares).enumerate() {
+                let replica = self.first_replica + local;
+                put(&format!("replica/{replica}"), &replica_copies(parameter)[local]);
+                put(&format!("share/{replica}"), &Tensor::new(share, &Device::Cpu)?);
             }
-        }
-        if self.processes.is_first() {
-            for (name, origin) in &self.origin {
-                state.insert(format!("origin/{name}"), origin.clone());
+            // The rest is the same in all processes.
+            if !self.processes.is_first() {
+                continue;
             }
-            for (name, velocity) in &self.velocity {
-                state.insert(format!("velocity/{name}"), velocity.clone());
+            if let Some(member) = member {
+                put("origin", &member.origin);
             }
-            for Preview { parameter, before, .. } in &self.previews {
-                state.insert(format!("model/{}", parameter.name()), before.clone());
+            if let Some(velocity) = self.velocity.get(&position) {
+                put("velocity", velocity);
+            }
+            if let Some(preview) = self.previews.get(&position) {
+                put("before", &preview.before);
+                put("published", &preview.published);
             }
         }
         Ok(state)
     }
 
     fn load_state(&mut self, state: Tensors) -> Result<()> {
-        for (local, share) in self.shares.iter_mut().enumerate() {
-            if let Some(saved) = state.get(&format!("share/{}", self.first_replica + local)) {
-                *share = saved.to_scalar()?;
-            }
-        }
-        self.copy_model_to_replicas()?;
-        for parameter in &self.parameters {
-            let name = parameter.name();
-            let saved = |group: &str| state.get(&format!("{group}/{name}"));
-            let device = parameter.tensor().device();
-            if let Some(origin) = saved("origin") {
-                self.origin.insert(name.into(), origin.to_device(device)?);
-            }
-            if let Some(velocity) = saved("velocity") {
-                self.velocity.insert(name.into(), velocity.to_device(device)?);
-            }
-            if let Some(before) = saved("model") {
-                assign(parameter.tensor(), before)?;
-            }
-            for (local, copy) in replica_copies(parameter).iter().enumerate() {
-                if let Some(weights) = saved(&format!("replica/{}", self.first_replica + local)) {
-                    assign(copy, weights)?;
+        for (position, parameter) in self.parameters.iter().enumerate() {
+            let saved = |group: &str| {
+                let tensor = state.get(&format!("{group}/{}", parameter.name()));
+                tensor.map(|tensor| tensor.to_device(parameter.tensor().device())).transpose()
+            };
+            let mut shares = Vec::new();
+            for (replica, copy) in (self.first_replica..).zip(replica_copies(parameter)) {
+                if let Some(weights) = saved(&format!("replica/{replica}"))?
+                    && let Some(share) = saved(&format!("share/{replica}"))?
+                {
+                    assign(&copy, &weights)?;
+                    shares.push(share.to_scalar()?);
                 }
             }
+            if let Some(origin) = saved("origin")? {
+                self.round.insert(position, Member { origin, shares });
+            }
+            if let Some(velocity) = saved("velocity")? {
+                self.velocity.insert(position, velocity);
+            }
+            if let Some(before) = saved("before")?
+                && let Some(published) = saved("published")?
+            {
+                self.previews.insert(position, Preview { before, published });
+            }
         }
-        Ok(())
+        self.withdraw_weights()
     }
 }

@@ -151,6 +151,29 @@ fn an_update_that_is_not_finite_on_one_replica_is_skipped_on_all() -> Result<()>
 }
 
 #[test]
+fn what_a_validation_hook_does_to_the_weights_survives_a_resume() -> Result<()> {
+    let nudging = approaching().hooks(|hook, run| {
+        if hook == "on_validation_end" && run.global_step() == 1 {
+            let weight = run.store().parameters()[0].tensor().clone();
+            weight.set(&(weight.detach() + 100.)?)?;
+        }
+        Ok(())
+    });
+    let data = (numbers([4, 12, 8, 16], 1), numbers([0], 1));
+    for stop in [1, 2] {
+        let root = temp_dir();
+        let builder = writing_to(root.path())
+            .strategy(LocalSgd::new().replicas(2).sync_every(2))
+            .optimizers(Sgd::new(0.5))
+            .val_check_interval(Every::Steps(1))
+            .resume("last");
+        nudging.fit(builder.clone().max_steps(stop), &data)?;
+        assert_eq!(nudging.fit(builder, &data)?.model.weight(), 100. + (5. + 11.) / 2.);
+    }
+    Ok(())
+}
+
+#[test]
 fn another_strategy_branches_off_from_the_merged_weights() -> Result<()> {
     let root = temp_dir();
     let data = numbers([4, 12, 8, 16], 1);

@@ -86,7 +86,7 @@ impl GradientSum {
         };
         self.previous_terms = head_start.terms;
         let own = Status {
-            trained_hash: hash(&self.trained),
+            trained_hash: hash_positions(&self.trained),
             missing: self.trained.iter().copied().filter(|&at| !gradients.has(at)).collect(),
             has_sent_stale_values: head_start.is_stale,
         };
@@ -104,11 +104,8 @@ impl GradientSum {
             statuses.push(decode(&mut rest)?);
             messages.push(rest.to_vec());
         }
-        if statuses.iter().any(|status| status.trained_hash != own.trained_hash) {
-            return Err(Error::Training(
-                "the ranks train different parameters; freeze the same ones on all".into(),
-            ));
-        }
+        let hashes: Vec<_> = statuses.iter().map(|status| status.trained_hash).collect();
+        require_same_parameters(&hashes)?;
 
         add_missing(gradients, &own, &statuses)?;
         self.last_bucket.write(&sums, gradients);
@@ -154,7 +151,15 @@ fn add_missing(gradients: &mut Gradients, own: &Status, all: &[Status]) -> Resul
     Ok(())
 }
 
-fn hash(positions: &[usize]) -> u64 {
+/// Refuses processes whose [hashes](hash_positions) of their trained parameters differ.
+pub(crate) fn require_same_parameters(hashes: &[u64]) -> Result<()> {
+    if hashes.iter().all(|hash| *hash == hashes[0]) {
+        return Ok(());
+    }
+    Err(Error::Training("the ranks train different parameters; freeze the same ones on all".into()))
+}
+
+pub(crate) fn hash_positions(positions: &[usize]) -> u64 {
     let mut hash = Xxh3::new();
     for position in positions {
         hash.update(&position.to_le_bytes());

@@ -8,6 +8,6 @@ mod overlap;
 mod trailer;
 
 pub use collective::{Collective, PendingSum};
-pub(crate) use gradient_sum::GradientSum;
+pub(crate) use gradient_sum::{GradientSum, hash_positions, require_same_parameters};
 pub use instances::Instances;
 pub(crate) use instances::{decode, encode};

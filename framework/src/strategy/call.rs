@@ -41,10 +41,12 @@ pub(crate) trait Host {
     /// Takes the automatic loss scale that the turn used, and the one for the next update.
     fn set_loss_scale(&mut self, used: f64, next: f64) -> Result<()>;
 
-    /// Counts the update as skipped, with a `warning` unless that is routine.
+    /// Counts the turn as skipped, with a `warning` unless that is routine. Its forward passes were
+    /// sound, so what they did to the buffers stays.
     fn count_skipped(&mut self, warning: Option<String>) -> Result<()>;
 
-    /// Ends the run or skips the update, as the settings say, because of `what` is not finite.
+    /// Ends the run, or skips the turn and restores the buffers, as the settings say. `what` says which
+    /// value is not finite.
     fn refuse_non_finite(&mut self, what: String) -> Result<()>;
 
     /// Lets hooks see a reduced gradient. Returns whether they may have changed it.

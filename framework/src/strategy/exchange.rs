@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::outcome::{Outcome, WeightedLoss};
 use crate::Result;
-use crate::distributed::{Instances, decode, encode};
+use crate::distributed::{Instances, decode, encode, require_same_parameters};
 use crate::json::Float;
 use crate::metrics::Entry;
 use crate::nn::precision::GradientSizes;
@@ -19,6 +19,8 @@ pub(super) struct Facts {
     pub has_non_finite_gradient: bool,
     /// By parameter, whether it has a gradient. It is filled in only when someone needs to know.
     pub has_gradient: Vec<bool>,
+    /// A hash of the trained parameters, where no sum of gradients checks that all have the same.
+    pub trained: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,13 +52,16 @@ pub(super) fn read_messages(
     outcomes: &mut Vec<Outcome>,
 ) -> Result<Facts> {
     let mut facts = Facts::default();
+    let mut trained = Vec::new();
     for (rank, bytes) in messages.iter().enumerate() {
         let message: Message = decode(&mut &bytes[..])?;
         facts.add(&message.facts);
+        trained.extend(message.facts.trained);
         if rank != instances.rank() {
             outcomes.extend(message.outcomes.into_iter().map(Summary::into_outcome));
         }
     }
+    require_same_parameters(&trained)?;
     outcomes.sort_by_key(|outcome| outcome.batch_idx);
     Ok(facts)
 }

@@ -7,6 +7,7 @@ use super::exchange::{self, Facts};
 use super::guards::{self, Trained};
 use super::outcome::LossTotal;
 use super::{Executor, Outcome, Reduction, Task, Updater};
+use crate::distributed::hash_positions;
 use crate::nn::Gradients;
 use crate::nn::precision::GradientSizes;
 use crate::optim::ScheduledOptimizer;
@@ -36,6 +37,8 @@ pub(super) struct TurnState {
     /// The sets of gradients that have been reduced and are fit to apply.
     means: Vec<MeanGradient>,
     is_per_replica: bool,
+    /// Whether reducing has found nothing that is fit to apply.
+    is_rejected: bool,
     has_changed_weights: bool,
 }
 
@@ -59,6 +62,7 @@ impl TurnState {
             facts: None,
             means: Vec::new(),
             is_per_replica: false,
+            is_rejected: false,
             has_changed_weights: false,
         }
     }
@@ -103,6 +107,12 @@ impl<'a> Turn<'a> {
         self.total_of(replica).weight
     }
 
+    /// For [independent replicas](super::Options::independent_replicas): whether hooks or a
+    /// checkpoint may have changed the model's weights since this was last asked.
+    pub fn take_weight_changes(&mut self) -> bool {
+        self.updater.rules.options.independent_replicas && self.host.take_weight_changes()
+    }
+
     /// Empties the executor's gradients, and has it [run](Executor::run) this process's micro batches.
     pub fn accumulate(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<()> {
         self.prepare(executor.gradients())?;
@@ -136,6 +146,9 @@ impl<'a> Turn<'a> {
     /// [`Self::reduce`] for [independent replicas](super::Options::independent_replicas): each set
     /// gets the mean of its own replica's micro batches, and the hooks see each in turn. Processes
     /// exchange only what they have logged. If one replica is not finite, none is updated.
+    ///
+    /// A replica without a micro batch has no gradient to show, so `on_before_optimizer_step` may run
+    /// more often in one process than in another.
     pub fn reduce_per_replica(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<bool> {
         self.reduce_apart(executor.gradients())
     }
@@ -167,7 +180,7 @@ impl<'a> Turn<'a> {
             return Err(Error::other("the strategy must accumulate in every turn"));
         }
         if self.state.facts.is_none() {
-            self.share_outcomes(Facts::default())?;
+            self.exchange_facts(Facts::default())?;
             self.report_loss();
         }
         self.host.end_turn(TurnResult {
@@ -263,7 +276,7 @@ impl Iterator for Tasks<'_> {
 impl Turn<'_> {
     fn reduce_together(&mut self, sets: &mut [Gradients]) -> Result<bool> {
         let norm = if self.updater.instances.count() == 1 {
-            self.share_outcomes(Facts::default())?;
+            self.exchange_facts(Facts::default())?;
             let factor = self.mean_factor(LossTotal::of(&self.state.outcomes));
             self.sum_sets(sets, |gradients| factor * gradients.worth())?
         } else {
@@ -326,12 +339,13 @@ impl Turn<'_> {
             }
         }
         let has_non_finite_gradient = self.first_non_finite_set().is_some();
-        let mut own = Facts { has_non_finite_gradient, ..Facts::default() };
+        let trained = Some(hash_positions(&self.state.trained));
+        let mut own = Facts { has_non_finite_gradient, trained, ..Facts::default() };
         if self.updater.first_update_checks.is_due(self.optimizer_idx()) {
             let has_gradient = |position| sets.iter().any(|gradients| gradients.has(position));
             own.has_gradient = (0..self.updater.parameters.len()).map(has_gradient).collect();
         }
-        self.share_outcomes(own)?;
+        self.exchange_facts(own)?;
         self.check(sets)
     }
 
@@ -344,7 +358,8 @@ impl Turn<'_> {
         }
     }
 
-    fn share_outcomes(&mut self, own: Facts) -> Result<()> {
+    /// Also brings in the other processes' outcomes.
+    fn exchange_facts(&mut self, own: Facts) -> Result<()> {
         let own = Facts { has_more_data: self.host.has_more_data(), ..own };
         let Updater { instances, stopwatch, .. } = &mut *self.updater;
         let outcomes = &mut self.state.outcomes;
@@ -360,19 +375,22 @@ impl Turn<'_> {
 impl Turn<'_> {
     /// Returns whether the reduced gradients are fit to apply, and else forgets them.
     fn check(&mut self, sets: &mut [Gradients]) -> Result<bool> {
-        let is_fit = self.is_fit_to_apply(sets)?;
+        let is_fit = self.check_and_show(sets)?;
         if !is_fit {
             self.state.means.clear();
+            self.state.is_rejected = true;
         }
         Ok(is_fit)
     }
 
-    fn is_fit_to_apply(&mut self, sets: &mut [Gradients]) -> Result<bool> {
+    /// All processes must come to the same verdict. Independent replicas have norms of their own, so a
+    /// reason to skip that depends on those must be among the [`Facts`].
+    fn check_and_show(&mut self, sets: &mut [Gradients]) -> Result<bool> {
         let Some(loss) = self.report_loss() else { return Ok(false) };
         let is_bad_elsewhere =
             self.state.facts.as_ref().is_some_and(|all| all.has_non_finite_gradient);
         let is_gradient_finite = !is_bad_elsewhere && self.first_non_finite_set().is_none();
-        if loss.is_finite() && self.has_overflowed(is_gradient_finite)? {
+        if loss.is_finite() && self.adjust_loss_scale(is_gradient_finite)? {
             return Ok(false);
         }
         if loss.is_finite() && is_gradient_finite {
@@ -380,6 +398,12 @@ impl Turn<'_> {
             self.show_to_hooks(sets)?;
             if self.first_non_finite_set().is_none() {
                 return Ok(true);
+            }
+            if self.state.is_per_replica && self.updater.instances.count() > 1 {
+                // The others have gone on, so this update can no longer be skipped.
+                return Err(Error::Training(
+                    "a hook has made a replica's gradient not finite".into(),
+                ));
             }
         }
         let culprit = &mut sets[self.first_non_finite_set().unwrap_or(0)];
@@ -401,8 +425,9 @@ impl Turn<'_> {
         self.state.means.iter().find(|mean| !mean.norm.is_finite()).map(|mean| mean.set)
     }
 
-    /// Moves an automatic loss scale, and has the update skipped if its gradient overflowed f16.
-    fn has_overflowed(&mut self, is_gradient_finite: bool) -> Result<bool> {
+    /// Moves an automatic loss scale, and skips the update if its gradient overflowed f16. Returns
+    /// whether it did.
+    fn adjust_loss_scale(&mut self, is_gradient_finite: bool) -> Result<bool> {
         let numerics = &self.updater.rules.numerics;
         let scale = self.state.loss_scale;
         let has_overflowed = !is_gradient_finite && numerics.can_overflow(scale);
@@ -458,7 +483,7 @@ impl Turn<'_> {
                 "the strategy must reduce the gradients before it applies them",
             ));
         }
-        if self.state.means.is_empty() && !self.state.is_per_replica {
+        if self.state.is_rejected {
             return Ok(());
         }
         self.align_copies()?;

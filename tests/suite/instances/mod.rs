@@ -12,7 +12,7 @@ use candle_lightning::prelude::*;
 use candle_lightning::strategy::Instances;
 use candle_lightning::trainer::{Every, Seed};
 use candle_lightning_examples::models::{Arch, Classifier};
-use candle_lightning_strategies::{DataParallel, connect};
+use candle_lightning_strategies::{DataParallel, LocalSgd, connect};
 
 use crate::support::*;
 
@@ -136,6 +136,26 @@ fn the_loader_resumes_on_each_rank() {
         crate::loader::assert_disjoint_and_whole(&shards);
         Ok(())
     });
+}
+
+#[test]
+fn independent_replicas_must_train_the_same_parameters() {
+    let freezing = |instances: Instances| {
+        let is_trainable = instances.is_first();
+        let (spy, _) = Spy::at("on_train_start", move |run| {
+            run.store().parameters()[0].set_trainable(is_trainable);
+        });
+        let trainer = quiet().strategy(LocalSgd::new()).callback(spy).build()?;
+        trainer.fit::<Classifier>(&tiny(Arch::Mlp), &clothes(8, 2, 0.)).map(drop)
+    };
+    if let Some((status, output)) =
+        launch("independent_replicas_must_train_the_same_parameters", freezing)
+    {
+        assert!(
+            status == Some(1) && output.contains("the ranks train different parameters"),
+            "{output}"
+        );
+    }
 }
 
 #[test]

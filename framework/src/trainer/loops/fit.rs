@@ -84,7 +84,7 @@ impl Course for FitCourse<'_> {
         self.train.feed.position().epoch == self.epoch
     }
 
-    fn goes_on(&mut self, session: &mut Session) -> Result<bool> {
+    fn after_update(&mut self, session: &mut Session) -> Result<bool> {
         let is_time = self.plan.is_time_to_validate(&session.run.progress, self.last_validated);
         let votes = self.votes.insert(vote(self.plan, session, is_time)?);
         let progress = &mut session.run.progress;

@@ -28,8 +28,9 @@ pub(super) trait Course {
     /// Whether there is another.
     fn has_more_data(&self) -> bool;
 
-    /// Asked after each update and its hooks: whether the next may follow at once.
-    fn goes_on(&mut self, session: &mut Session) -> Result<bool>;
+    /// Runs after each update and its hooks, on all processes together. Returns whether the next update
+    /// may follow at once.
+    fn after_update(&mut self, session: &mut Session) -> Result<bool>;
 }
 
 /// Makes calls, for `fit` or for a loop of the user's own.
@@ -246,7 +247,7 @@ impl Host for CallHost<'_> {
             return Ok(());
         }
         self.end_update(result.has_more_data)?;
-        let goes_on = self.course.goes_on(self.session)?;
+        let goes_on = self.course.after_update(self.session)?;
         let has_room = self.session.run.progress.call_steps_left > 0;
         self.next = if goes_on && has_room { Next::Update } else { Next::EndOfCall };
         Ok(())

@@ -17,7 +17,7 @@ use crate::trainer::session::{Learner, Replicas, Session, Target, compile, round
 use crate::{Error, Result, ensure_config, json};
 
 /// The settings that mean something without the Trainer's loop.
-const SETTINGS: [&str; 23] = [
+const SETTINGS: &[&str] = &[
     "rename_weights",
     "fresh_layers",
     "unused_weights",
@@ -90,7 +90,7 @@ impl Course for HostBatch {
         true
     }
 
-    fn goes_on(&mut self, _: &mut Session) -> Result<bool> {
+    fn after_update(&mut self, _: &mut Session) -> Result<bool> {
         Ok(true)
     }
 }
@@ -149,8 +149,12 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
         // An error may have cut the previous call short.
         session.run.progress.call_steps_left = 0;
         layout.enter(&self.pool, || {
-            caller.call(session, learner, &mut HostBatch(batches.into_iter()))?;
-            learner.publish_weights()
+            let result = caller.call(session, learner, &mut HostBatch(batches.into_iter()));
+            // After an error, other processes would not answer.
+            if result.is_ok() || layout.instances.count() == 1 {
+                learner.publish_weights()?;
+            }
+            result
         })?;
         Ok(session.run.update.outputs.take().unwrap_or_default())
     }
