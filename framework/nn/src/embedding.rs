@@ -55,6 +55,11 @@ impl Module for Embedding {
             Ok(row) if row < table[0] => Ok(row),
             _ => bail!("embedding: id {id} among {:?} is outside the table {table:?}", ids.dims()),
         };
+        crate::memory::check_result(
+            "embedding",
+            &[ids.dims(), &[width]].concat(),
+            &self.embeddings,
+        )?;
         let rows = to_indices("embedding", ids)?.into_iter().map(row_of).collect::<Result<_>>()?;
         op::run(
             "embedding",

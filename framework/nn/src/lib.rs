@@ -45,6 +45,8 @@ pub mod layer_norm;
 pub mod linear;
 pub mod lora;
 pub mod loss;
+#[doc(hidden)]
+pub mod memory;
 pub mod moe;
 mod op;
 pub mod ops;

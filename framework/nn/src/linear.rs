@@ -77,6 +77,7 @@ impl Module for Linear {
         }
         op::check_vector("linear", "bias", self.bias(), outputs, x.dims())?;
         let shape = [leading, &[outputs]].concat();
+        crate::memory::check_result("linear", &shape, x)?;
         let affine = Affine {
             rows: leading.iter().product(),
             inputs,

@@ -10,7 +10,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::{Module, ModuleT, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::linear::Linear;
 use crate::ops::{self, Dropout};
-use crate::params::buffer;
-use crate::{context, init, precision};
+use crate::params::{ParamStore, buffer};
+use crate::{context, graph, init, precision};
 
 const DOWN: &str = "lora_A";
 const UP: &str = "lora_B";
@@ -128,12 +128,38 @@ pub fn is_adapter(name: &str) -> bool {
     matches!(name.rsplit('.').next(), Some(DOWN | UP | SCALE))
 }
 
+/// The prefixes of the adapted layers whose weight is not theirs alone, as with a head that is tied to
+/// the embedding. Merging would change its other uses too. Call it right after building one replica.
+#[doc(hidden)]
+pub fn unmergeable_layers(store: &ParamStore) -> BTreeSet<String> {
+    // The store and the adapted layer.
+    const SOLE_USE: usize = 2;
+    let parameters = store.parameters();
+    let by_name: BTreeMap<_, _> = parameters.iter().map(|one| (one.name(), one.tensor())).collect();
+    let is_unmergeable = |layer: &&str| match by_name.get(format!("{layer}weight").as_str()) {
+        Some(weight) => graph::holders(weight) > SOLE_USE,
+        None => true,
+    };
+    let layers =
+        by_name.keys().filter(|name| is_adapter(name)).filter_map(|name| name.strip_suffix(DOWN));
+    layers.filter(is_unmergeable).map(String::from).collect()
+}
+
 /// Adds each adapter among `tensors` to its layer's weight, and removes it.
 pub fn merge(tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
+    merge_except(tensors, &BTreeSet::new())
+}
+
+/// [`merge`] that leaves the adapters of these [layers](unmergeable_layers) as they are.
+#[doc(hidden)]
+pub fn merge_except(
+    tensors: &mut BTreeMap<String, Tensor>,
+    unmerged: &BTreeSet<String>,
+) -> Result<()> {
     let adapted = tensors.keys().filter(|name| is_adapter(name));
     let layers: Vec<_> =
         adapted.filter_map(|name| name.strip_suffix(SCALE).map(String::from)).collect();
-    for layer in layers {
+    for layer in layers.into_iter().filter(|layer| !unmerged.contains(layer)) {
         let mut take = |name| match tensors.remove(&format!("{layer}{name}")) {
             Some(tensor) => Ok(tensor),
             None => bail!(

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use crate::context::{self, Scope, scoped};
 use crate::random::Rng;
-use crate::{init, op};
+use crate::{init, memory, op};
 
 thread_local! {
     /// Set inside [`buffer`]. A `VarBuilder` has no other way to tell its backend what is asked for.
@@ -258,6 +258,11 @@ impl ParamStore {
         pretrained: Option<&Tensor>,
     ) -> Result<Tensor> {
         op::check_size(name, shape.dims())?;
+        let bytes = shape.elem_count() * self.dtype.size_in_bytes();
+        // The values are made, and then copied into their variable.
+        if !memory::fits(2 * bytes) {
+            bail!("{}", memory::refusal(format_args!("{name} of {:?}", shape.dims()), bytes))
+        }
         match pretrained {
             Some(values) if values.dtype().is_int() => {
                 bail!("{name} is {:?} in the weights; only floats can be trained", values.dtype())

@@ -152,6 +152,8 @@ impl BatchNorm {
             )
         }
         let count = x.tensor().elem_count() / channels;
+        // An empty batch has no statistics to go by or to track.
+        let train = train && count > 0;
         if train && count < 2 {
             bail!(
                 "batch_norm: input {dims:?} has too few values per channel for a variance; \

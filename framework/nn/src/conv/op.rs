@@ -155,6 +155,7 @@ impl Convolution {
 
 impl Op for Convolution {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
+        crate::memory::check_result(inputs.name, &self.shape, inputs[0])?;
         let conv = self.conv;
         let is_transposed = self.is_transposed;
         let channels = self.channels();

@@ -15,7 +15,7 @@ pub(crate) use link::{CANDLE_GRADIENT, attach_copies, revive};
 pub(crate) use node::{Edge, Inputs, Origin, Rule, Seed, Sink, UserOp};
 #[cfg(test)]
 pub(crate) use read::PRETEND_UNREADABLE;
-pub(crate) use read::{edge_of, is_readable, op_of};
+pub(crate) use read::{edge_of, holders, is_readable, op_of};
 pub(crate) use record::{
     Operands, Recording, is_rounded, needs_gradient, operand, record, record_rule, relay,
     takes_gradient,

@@ -5,8 +5,9 @@
 //! the offset is checked once against known graphs, and without it Candle's own pass is used.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use candle_core::op::{BinaryOp, Op, UnaryOp};
 use candle_core::{CustomOp1, Device, Tensor, Var};
@@ -49,6 +50,14 @@ pub(crate) fn is_readable() -> bool {
 pub(crate) fn op_of(tensor: &Tensor) -> Option<&Op> {
     // SAFETY: `find_offset` found the field there.
     unsafe { op_at(tensor, op_offset()?) }
+}
+
+/// How many clones of `tensor` there are, itself included. Views and results of it hold one.
+pub(crate) fn holders(tensor: &Tensor) -> usize {
+    // SAFETY: in the pinned version of Candle a tensor is an `Arc` of the body that it dereferences to.
+    // This second `Arc` is never dropped, so the count stays as it is.
+    let body = ManuallyDrop::new(unsafe { Arc::from_raw(ptr::from_ref(&**tensor)) });
+    Arc::strong_count(&body)
 }
 
 /// Where the gradient of `tensor` goes.

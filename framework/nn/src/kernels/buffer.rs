@@ -19,6 +19,13 @@ const PAGE_WRITE_COST: usize = 64;
 ///
 /// Debug builds fill it with NaN, so that tests catch an element that a kernel leaves unwritten.
 pub(crate) fn unfilled<T: Real>(len: usize) -> Vec<T> {
+    let bytes = len.saturating_mul(size_of::<T>());
+    // Kernels return no errors. Unlike a failed allocation, a panic comes back from the Trainer as one.
+    assert!(
+        crate::memory::fits(bytes),
+        "{}",
+        crate::memory::refusal(format_args!("a tensor of {len} elements"), bytes)
+    );
     let mut values = Vec::with_capacity(len);
     let memory = &mut values.spare_capacity_mut()[..len];
     process::prefer_huge_pages(memory);

@@ -17,6 +17,7 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let (Ok(batch), true) = (batch, k == b_rows) else { return refuse() };
     let shape = [batch.dims(), &[*m, *n]].concat();
     op::check_size("matmul", &shape)?;
+    crate::memory::check_result("matmul", &shape, a)?;
     if b_batch.is_empty() {
         return op::run(
             "matmul",
