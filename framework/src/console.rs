@@ -9,6 +9,7 @@
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -60,6 +61,14 @@ pub fn warn(message: impl Display) {
 pub fn warn_on_first_rank(message: impl Display) {
     if is_speaker() {
         warn(message);
+    }
+}
+
+/// [`warn_on_first_rank`], unless this process has said the same before. Data is often opened twice.
+pub(crate) fn warn_once(message: String) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SAID.lock().insert(message.clone()) {
+        warn_on_first_rank(message);
     }
 }
 

@@ -111,7 +111,7 @@ fn compare<M: LightningModule>(
     for weights in parameters.iter().map(Parameter::tensor) {
         weights.set(&(weights.detach() + (noise(weights)? * 0.01)?)?)?;
     }
-    let buffers = SavedBuffers::copy(&model.store, 1)?;
+    let buffers = SavedBuffers::copy(&model.store, 0..1)?;
     let schedule = |config| ScheduledOptimizer::new(config, &parameters, batch.size());
     let optimizers = optimizers.0.iter().map(schedule).collect::<Result<Vec<_>>>()?;
 

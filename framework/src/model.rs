@@ -1,6 +1,6 @@
 //! A module together with its weights.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::ops::Deref;
 use std::path::Path;
@@ -24,6 +24,10 @@ pub struct Model<M> {
     pub(crate) module: Arc<M>,
     pub(crate) store: ParamStore,
     pub(crate) hparams: Value,
+    /// The weights that it started from.
+    pub(crate) origin: Option<Weights>,
+    /// The layers whose LoRA adapters cannot be merged into their weights.
+    pub(crate) unmergeable: BTreeSet<String>,
 }
 
 /// The names that a model and a file of weights do not share.
@@ -99,12 +103,11 @@ impl<M: LightningModule> Model<M> {
         config: &M::Config,
         source: impl AsRef<Path>,
     ) -> Result<(Self, LoadReport)> {
-        Self::with_weights(
-            config,
-            ParamStore::new(0),
-            Pretrained::open(&source)?.tensors()?,
-            source.as_ref(),
-        )
+        let source = source.as_ref();
+        let tensors = Pretrained::open(source)?.tensors()?;
+        let (model, report) = Self::with_weights(config, ParamStore::new(0), tensors, source)?;
+        let origin = Weights::new(source).unused(&report.unexpected);
+        Ok((Self { origin: Some(origin), ..model }, report))
     }
 
     pub(crate) fn saved_hparams(checkpoint: &Checkpoint) -> Result<M::Config> {
@@ -141,7 +144,10 @@ impl<M: LightningModule> Model<M> {
         let fresh = weights.fresh_layers();
         let tensors = if instances.is_first() { weights.read()? } else { Tensors::new() };
         let tensors = instances.tensors_from_first(tensors)?;
-        let (model, mut report) = Self::with_weights(config, store, tensors, source)?;
+        let (mut model, mut report) = Self::with_weights(config, store, tensors, source)?;
+        model.origin = Some(weights.clone());
+        let carried = instances.from_first(|| weights.carried_names())?;
+        report.unexpected.retain(|name| !carried.contains(name));
         check_patterns(fresh, &model.store.parameters())?;
         report.missing.retain(|name| !matches_name(fresh, name) && !lora::is_adapter(name));
         report.require_exact(source)?;
@@ -193,7 +199,8 @@ impl<M: LightningModule> Model<M> {
 
     pub(crate) fn build(config: &M::Config, store: ParamStore) -> Result<Self> {
         let module = Arc::new(store.build(|vb| catch(|| M::new(config, vb)))?);
-        Ok(Self { module, store, hparams: json::to_value(config)? })
+        let unmergeable = lora::unmergeable_layers(&store);
+        Ok(Self { module, store, hparams: json::to_value(config)?, origin: None, unmergeable })
     }
 
     /// The parameters and buffers.
@@ -203,12 +210,20 @@ impl<M: LightningModule> Model<M> {
 
     /// Writes the parameters and buffers to a safetensors file under PyTorch's names, as an [`Export`].
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.start_export()?.write(path.as_ref(), weights_of(&self.store), |_| None)
+        let export = self.start_export()?;
+        export.warn_of_unmerged_adapters();
+        export.write(path.as_ref(), weights_of(&self.store), |_| None)
     }
 
     /// All of an export but the weights.
     pub(crate) fn start_export(&self) -> Result<Export> {
-        let mut export = Export::describing(M::name(), &self.hparams, self.class_names())?;
+        let mut export = Export::describing(
+            M::name(),
+            &self.hparams,
+            self.class_names(),
+            self.origin.clone(),
+            self.unmergeable.clone(),
+        )?;
         self.on_export(&mut export)?;
         Ok(export)
     }

@@ -1,4 +1,5 @@
 use std::any::Any;
+use std::cell::Cell;
 
 use candle_core::Tensor;
 use serde::Serialize;
@@ -15,7 +16,8 @@ use crate::{Error, Result, json};
 /// A model and how to train it: the one trait to implement.
 ///
 /// It is built once for each replica. Replicas share their parameters and run their steps at the
-/// same time. Hooks that take a [`Run`] are called between steps, on the first replica only.
+/// same time. Hooks that take a [`Run`] are called between steps, on the first replica only: if they
+/// change a field that steps read, pass it on in [`Self::follow`].
 pub trait LightningModule: Send + Sync + Sized + 'static {
     /// The hyperparameters: they are logged, checkpointed, and set from the command line.
     type Config: Serialize + DeserializeOwned;
@@ -78,7 +80,19 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
         Ok(())
     }
 
+    /// Called on each further replica after a hook has run on the `first`, to copy what that may have
+    /// changed, such as a temperature in a `Mutex` or in a buffer. Parameters need no copying.
+    fn follow(&self, _first: &Self) -> Result<()> {
+        HAS_DEFAULT_FOLLOW.set(true);
+        Ok(())
+    }
+
     for_all_hooks!(declare_hooks, &Self);
+}
+
+thread_local! {
+    /// How [`LightningModule::follow`] says that it has not been implemented.
+    static HAS_DEFAULT_FOLLOW: Cell<bool> = const { Cell::new(false) };
 }
 
 fn missing(method: &str) -> Error {
@@ -97,14 +111,24 @@ impl Pretrained {
 for_all_hooks!(define_call_hook, &impl LightningModule);
 
 /// The object-safe twin of [`LightningModule`], so that the Trainer is compiled once.
-pub(crate) trait AnyModule: Steps {
+pub(crate) trait AnyModule: Steps + Any {
     /// Returns whether the module implements that hook.
     fn hook(&self, hook: Hook, run: &mut Run) -> Result<bool>;
+
+    /// Returns whether the module implements [`LightningModule::follow`].
+    fn follow_first(&self, first: &dyn AnyModule) -> Result<bool>;
 }
 
 impl<M: LightningModule> AnyModule for M {
     fn hook(&self, hook: Hook, run: &mut Run) -> Result<bool> {
         call_hook(self, hook, run)
+    }
+
+    fn follow_first(&self, first: &dyn AnyModule) -> Result<bool> {
+        let first = (first as &dyn Any).downcast_ref().expect("all replicas are of one type");
+        HAS_DEFAULT_FOLLOW.set(false);
+        self.follow(first)?;
+        Ok(!HAS_DEFAULT_FOLLOW.get())
     }
 }
 

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use candle_core::{Tensor, Var};
+use safetensors::View;
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::nn::ParamStore;
 use crate::{Error, Result};
@@ -43,6 +45,15 @@ pub(crate) fn values_of(variables: Vec<(String, Var)>) -> Tensors {
     variables.into_iter().map(|(name, variable)| (name, variable.detach())).collect()
 }
 
+/// A hash of the tensors' values.
+pub(crate) fn hash_values(tensors: &Tensors) -> u64 {
+    let mut hash = Xxh3::new();
+    for tensor in tensors.values() {
+        hash.update(&tensor.data());
+    }
+    hash.digest()
+}
+
 /// Gives each variable the values of its name, which must have its shape.
 pub(crate) fn set_all(variables: Vec<(String, Var)>, saved: &Tensors) -> Result<()> {
     for (name, variable) in variables {
@@ -69,10 +80,9 @@ struct SavedBuffer {
 }
 
 impl SavedBuffers {
-    /// Copies the buffers of the first so many `replicas`.
-    pub fn copy(store: &ParamStore, replicas: usize) -> Result<Self> {
+    pub fn copy(store: &ParamStore, replicas: impl IntoIterator<Item = usize>) -> Result<Self> {
         let mut saved = Vec::new();
-        for replica in 0..replicas {
+        for replica in replicas {
             for (_, buffer) in store.buffers(replica) {
                 let values = buffer.detach().copy()?;
                 saved.push(SavedBuffer { buffer, values });

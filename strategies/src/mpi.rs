@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use candle_lightning::strategy::{Collective, Instances, PendingSum};
 use candle_lightning::{Error, Result, console};
+use mpi::Threading;
 use mpi::collective::SystemOperation;
 use mpi::datatype::PartitionMut;
 use mpi::ffi::{self, MPI_Request};
@@ -34,7 +35,7 @@ struct Deadline {
     waiting_since: Option<Instant>,
 }
 
-static MPI: OnceLock<Option<Arc<Mpi>>> = OnceLock::new();
+static MPI: OnceLock<Result<Arc<Mpi>, &str>> = OnceLock::new();
 
 thread_local! {
     /// Sums in the background have a communicator of their own, since collectives on one
@@ -44,8 +45,7 @@ thread_local! {
 
 /// MPI can be initialised only once in a process, so later calls share the first one's.
 fn shared() -> Result<&'static Arc<Mpi>> {
-    let initialised = MPI.get_or_init(initialise).as_ref();
-    initialised.ok_or_else(|| Error::other("other code has initialised MPI already"))
+    MPI.get_or_init(initialise).as_ref().map_err(|&reason| Error::other(reason))
 }
 
 pub(crate) fn connect(timeout: Duration) -> Result<Instances> {
@@ -60,10 +60,17 @@ pub(crate) fn connect(timeout: Duration) -> Result<Instances> {
     Ok(Instances::new(mpi))
 }
 
-fn initialise() -> Option<Arc<Mpi>> {
+fn initialise() -> Result<Arc<Mpi>, &'static str> {
+    let (universe, granted) = mpi::initialize_with_threading(Threading::Funneled)
+        .ok_or("other code has initialised MPI already")?;
     // Dropping the universe would finalise, which waits for the others and so would hang after a failure.
-    std::mem::forget(mpi::initialize_with_threading(mpi::Threading::Funneled)?);
+    std::mem::forget(universe);
     end_with_the_process();
+    if granted < Threading::Funneled {
+        return Err(
+            "this MPI allows no threads beside its own; use one that grants MPI_THREAD_FUNNELED",
+        );
+    }
     let world = SimpleCommunicator::world();
     BACKGROUND.with(|background| {
         background.get_or_init(|| ManuallyDrop::new(world.duplicate()));
@@ -81,13 +88,13 @@ fn initialise() -> Option<Arc<Mpi>> {
     });
     let watched = mpi.clone();
     thread::spawn(move || watched.watch());
-    Some(mpi)
+    Ok(mpi)
 }
 
 /// Finalises at the exit that all ranks reach together, and aborts at any other.
 fn end_with_the_process() {
     fn end(status: c_int) {
-        if matches!(status, 0 | 130 | 143) {
+        if matches!(status, 0 | 129 | 130 | 143) {
             // SAFETY: MPI is initialised, and nothing calls it after the process's exit handlers.
             unsafe { ffi::MPI_Finalize() };
         } else {

@@ -44,13 +44,15 @@ class WandbServer(BaseHTTPRequestHandler):
 class Formats(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
-        """Trains for 60 updates, then goes back to the checkpoint of the 40th and on to the 250th."""
+        """Trains for 60 updates, loses their checkpoint, and goes on from the 40th to the 250th."""
         cls.root = Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
         cls.folder = cls.root / "lightning_logs/version_0"
         flags = "--model.channels=4 --data.batch_size=4 --checkpoint.every_n_steps=40 --trainer.limit_val_batches=1"
         flags += " --trainer.loggers+=wandb --trainer.loggers.2.project=clothes --trainer.loggers.2.name=trial"
         cls.train("fashion-mnist", f"{flags} --trainer.max_steps=60")
-        cls.train("fashion-mnist", f"{flags} --resume=lightning_logs/version_0/checkpoints/epoch=0-step=40.ckpt")
+        cls.watcher = EventAccumulator(str(cls.folder)).Reload()
+        (cls.folder / "checkpoints/epoch=0-step=60.ckpt").unlink()
+        cls.train("fashion-mnist", f"{flags} --resume=last")
         with open(cls.folder / "metrics.csv") as table:
             cls.losses = [float(row["train_loss"]) for row in csv.DictReader(table) if row["train_loss"]]
 
@@ -69,6 +71,10 @@ class Formats(unittest.TestCase):
         content = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
         hparams = HParamsPluginData.FromString(content).session_start_info.hparams
         self.assertEqual((hparams["model.arch"].string_value, hparams["optimizer.lr"].number_value), ("cnn", 0.01))
+
+    def test_tensorboard_forgets_the_lost_steps_that_it_has_watched(self):
+        events = self.watcher.Reload()
+        self.assertEqual([event.step for event in events.Scalars("train_loss")], list(range(250)))
 
     def test_tensorboard_reads_pictures(self):
         self.train("gan", "--model.channels=2 --trainer.max_steps=1 --trainer.root_dir=gan")

@@ -149,3 +149,23 @@ fn mistakes_in_a_module_are_explained() {
         &["in a hook"],
     );
 }
+
+#[test]
+fn an_empty_batch_passes_a_training_batch_norm() -> Result<()> {
+    let store = nn::ParamStore::new(0);
+    let norm = store.build(|vb| nn::batch_norm(2, 1e-5, vb))?;
+    let output = Tensor::zeros((0, 2, 4, 4), DType::F32, CPU)?.apply_t(&norm, true)?;
+    assert_eq!(output.dims(), [0, 2, 4, 4]);
+    let buffers: std::collections::HashMap<_, _> = store.buffers(0).into_iter().collect();
+    assert_eq!(values(&buffers["running_mean"]), [0., 0.]);
+    assert_eq!(values(&buffers["running_var"]), [1., 1.]);
+    Ok(())
+}
+
+#[test]
+fn a_result_beyond_all_memory_is_an_error() -> Result<()> {
+    let column = Tensor::zeros((1 << 23, 1), DType::F32, CPU)?;
+    let product = column.apply(&nn::Linear::new(column.clone(), None));
+    assert_fails(product.map_err(Error::from), &["linear", "[8388608, 8388608]", "GB"]);
+    Ok(())
+}

@@ -1,6 +1,7 @@
 //! Tests that cross crates. The programs' own are in `examples/tests`.
 
 mod autograd;
+mod best;
 mod callbacks;
 mod calls;
 mod checkpoints;
@@ -9,6 +10,7 @@ mod devices;
 mod equivalence;
 mod failures;
 mod guards;
+mod hooks;
 #[cfg(feature = "mpi")]
 mod instances;
 mod layering;
@@ -18,9 +20,11 @@ mod loader;
 mod local_sgd;
 mod logging;
 mod optimizers;
+mod outputs;
 mod own_loop;
 mod parity;
 mod parsers;
+mod pictures;
 mod pipelines;
 mod plans;
 mod precision;

@@ -134,7 +134,7 @@ fn image_folders_take_what_people_put_in_them() -> Result<()> {
     fs::write(path("huge.jpg"), huge).unwrap();
     assert_fails(Image::open(path("huge.jpg")), &["huge.jpg"]);
     path("emu/nothing");
-    assert_fails(ImageFolder::open(dir.path()), &["emu", "no PNG or JPEG"]);
+    assert_fails(ImageFolder::open(dir.path()), &["emu", "no JPEG, PNG"]);
     assert_fails(ImageFolder::open(path("dog")), &["has no folders"]);
     Ok(())
 }
@@ -265,6 +265,43 @@ fn an_error_says_each_cause_once() {
         report(&sample),
         "cannot load sample 3: no picture: cannot read \"a.png\": disk is gone"
     );
+}
+
+fn open_table(content: impl AsRef<[u8]>, columns: &[&str]) -> Result<Vec<Row>> {
+    let dir = temp_dir();
+    let path = dir.path().join("table.csv");
+    fs::write(&path, content).unwrap();
+    CsvDataset::open(path, columns)?.rows().collect()
+}
+
+#[test]
+fn a_row_of_data_is_never_taken_for_the_header() {
+    let table = "type,body\npost,good film\npost,bad film\ncomment,dull book\nreply,very bad\n";
+    assert_fails(open_table(table, &["text|comment"]), &["no column", "type", "body"]);
+}
+
+#[test]
+fn joined_tables_lose_their_repeated_headers() -> Result<()> {
+    let rows = open_table("text,label\na,1\n\u{feff}text,label\nb,2\n", &["text", "label"])?;
+    assert_eq!(rows.iter().map(Row::line).collect::<Vec<_>>(), [2, 4]);
+    Ok(())
+}
+
+#[test]
+fn a_point_beside_decimal_commas_is_ambiguous() -> Result<()> {
+    let rows = open_table("area\tprice\n85,5\t215.000\n", &["area", "price"])?;
+    assert_eq!(rows[0].number("area")?, 85.5);
+    assert_fails(rows[0].number("price"), &["line 2", "215.000", "thousands"]);
+    let plain = open_table("area\tprice\n85.5\t215.000\n", &["area", "price"])?;
+    assert_eq!(plain[0].number("price")?, 215.);
+    Ok(())
+}
+
+#[test]
+fn a_file_of_another_format_is_named() {
+    assert_fails(open_table(b"PAR1\x15\x04\x15\0", &["text"]), &["Parquet"]);
+    assert_fails(open_table("{\"text\": \"a\"}\n", &["text"]), &["JSON"]);
+    assert_fails(open_table(gzip(b"text\na\n"), &["text"]), &["gzip"]);
 }
 
 #[test]

@@ -10,7 +10,8 @@ use crate::settings;
 use crate::tensors::Tensors;
 use crate::{Error, Result, Run, ensure_config};
 
-/// A second set of the parameters and buffers, which can trade places with the model's.
+/// A second set of the parameters and buffers, which can trade places with the model's. It leaves out
+/// parameters that have never been trained, since each of those is its own average.
 #[derive(Clone, Debug, Default)]
 struct Average {
     /// The average, or the trained weights while the average is in the model.
@@ -20,14 +21,29 @@ struct Average {
 }
 
 impl Average {
+    /// Before an update, takes in the parameters that have been thawed since averaging began.
+    fn admit_thawed(&mut self, run: &Run) -> Result<()> {
+        for (position, parameter) in run.parameters().iter().enumerate() {
+            if self.count > 0 && run.trains(position) && !self.other.contains_key(parameter.name())
+            {
+                self.other.insert(parameter.name().into(), parameter.tensor().detach().copy()?);
+            }
+        }
+        Ok(())
+    }
+
     /// Keeps `momentum` of the average; the first call copies.
     fn add(&mut self, run: &Run, momentum: f64) -> Result<()> {
-        for (name, weights) in run.store().named_tensors() {
+        for (position, (name, weights)) in run.store().named_tensors().into_iter().enumerate() {
+            let is_frozen = position < run.parameters().len() && !run.trains(position);
             match self.other.get(&name) {
                 Some(average) if weights.dtype() == DType::F32 => {
                     follow(average, &weights, momentum)?
                 }
-                _ => drop(self.other.insert(name, weights.detach().copy()?)),
+                None if is_frozen => {}
+                _ => {
+                    self.other.insert(name, weights.detach().copy()?);
+                }
             }
         }
         self.count += 1;
@@ -35,11 +51,15 @@ impl Average {
     }
 
     fn put_in_model(&mut self, run: &Run, wanted: bool) -> Result<()> {
-        if self.count > 0 && std::mem::replace(&mut self.is_in_model, wanted) != wanted {
-            for (name, weights) in run.store().named_tensors() {
-                if let Some(other) = self.other.insert(name, weights.detach().copy()?) {
-                    weights.set(&other)?;
-                }
+        if self.count == 0 || self.is_in_model == wanted {
+            return Ok(());
+        }
+        self.is_in_model = wanted;
+        for (name, weights) in run.store().named_tensors() {
+            if let Some(other) = self.other.get_mut(&name) {
+                let own = weights.detach().copy()?;
+                weights.set(&other.to_device(weights.device())?)?;
+                *other = own;
             }
         }
         Ok(())
@@ -50,7 +70,7 @@ impl Average {
         let as_weights = as_weights && self.count > 0;
         state.tensors = self.other.clone();
         if as_weights != self.is_in_model {
-            std::mem::swap(&mut state.tensors, state.weights);
+            trade_with_weights(state);
         }
         state.set(&(self.count, as_weights))
     }
@@ -58,9 +78,17 @@ impl Average {
     fn load(state: &mut CallbackState) -> Result<Self> {
         let (count, as_weights) = state.get()?;
         if as_weights {
-            std::mem::swap(&mut state.tensors, state.weights);
+            trade_with_weights(state);
         }
         Ok(Self { other: std::mem::take(&mut state.tensors), is_in_model: false, count })
+    }
+}
+
+fn trade_with_weights(state: &mut CallbackState) {
+    for (name, own) in &mut state.tensors {
+        if let Some(weights) = state.weights.get_mut(name) {
+            std::mem::swap(own, weights);
+        }
     }
 }
 
@@ -93,6 +121,10 @@ impl Callback for Ema {
             self.decay
         );
         Ok(())
+    }
+
+    fn on_before_optimizer_step(&mut self, run: &mut Run) -> Result<()> {
+        self.average.admit_thawed(run)
     }
 
     fn on_train_batch_end(&mut self, run: &mut Run) -> Result<()> {
@@ -172,6 +204,10 @@ impl Callback for Swa {
             run.blend_lr(self.lr, 0.5 * (1. - (PI * done).cos()));
         }
         Ok(())
+    }
+
+    fn on_before_optimizer_step(&mut self, run: &mut Run) -> Result<()> {
+        self.average.admit_thawed(run)
     }
 
     fn on_train_epoch_end(&mut self, run: &mut Run) -> Result<()> {

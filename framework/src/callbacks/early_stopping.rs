@@ -40,6 +40,9 @@ struct Seen {
     bad_checks: usize,
     /// The value and the bad checks at which the stop was asked for.
     stopped_at: Option<(Float, usize)>,
+    /// What these are values of. Checkpoints of format 1 do not say.
+    #[serde(default)]
+    criterion: Option<(String, Goal)>,
 }
 
 impl EarlyStopping {
@@ -138,10 +141,16 @@ impl Callback for EarlyStopping {
     }
 
     fn on_save_checkpoint(&self, state: &mut CallbackState) -> Result<()> {
-        state.set(&self.seen)
+        state.set(&Seen { criterion: Some((self.monitor.clone(), self.mode)), ..self.seen.clone() })
     }
 
     fn on_load_checkpoint(&mut self, state: &mut CallbackState) -> Result<()> {
-        state.get().map(|seen| self.seen = seen)
+        let seen: Seen = state.get()?;
+        let is_own =
+            |(monitor, mode): &(String, Goal)| *monitor == self.monitor && *mode == self.mode;
+        if seen.criterion.as_ref().is_none_or(is_own) {
+            self.seen = seen;
+        }
+        Ok(())
     }
 }

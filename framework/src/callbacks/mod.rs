@@ -32,7 +32,7 @@ use std::fmt::Debug;
 
 pub use averaging::{Ema, Swa};
 pub use checkpoint::ModelCheckpoint;
-pub(crate) use checkpoint::{Best, best_checkpoint};
+pub(crate) use checkpoint::{Best, best_checkpoint, save_before_exit};
 use dyn_clone::DynClone;
 pub use early_stopping::EarlyStopping;
 pub use monitors::{GradientNorms, LearningRateMonitor, Throughput, Timer};

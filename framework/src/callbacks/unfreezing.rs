@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Callback;
 use crate::optim::{check_patterns, matches_name};
-use crate::{Result, Run};
+use crate::{Result, Run, console};
 
 /// Keeps layers frozen until given epochs. Its type is `gradual_unfreezing`.
 ///
@@ -55,6 +55,11 @@ impl GradualUnfreezing {
 #[typetag::serde(name = "gradual_unfreezing")]
 impl Callback for GradualUnfreezing {
     fn on_fit_start(&mut self, run: &mut Run) -> Result<()> {
+        if self.stages.iter().all(|stage| stage.names.is_empty()) {
+            console::warn_on_first_rank(
+                "gradual_unfreezing has no effect without stages that name layers",
+            );
+        }
         self.apply(run)
     }
 

@@ -152,6 +152,10 @@ fn open(path: &Path) -> Result<Opened> {
 
 /// The header alone, which is quick but does not verify the checksum.
 pub(crate) fn read_header(path: &Path) -> Result<Option<Header>> {
+    // To open a pipe would wait for a writer.
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Ok(None);
+    }
     open(path).map(|opened| opened.header)
 }
 

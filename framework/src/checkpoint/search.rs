@@ -6,6 +6,12 @@ use std::path::PathBuf;
 use super::{Checkpoint, Header, file};
 use crate::{Result, console};
 
+struct Candidate {
+    version: u64,
+    sequence: u64,
+    path: PathBuf,
+}
+
 pub(crate) fn paths(folders: &[PathBuf]) -> BTreeSet<PathBuf> {
     let entries =
         folders.iter().flat_map(|folder| std::fs::read_dir(folder).into_iter().flatten().flatten());
@@ -23,19 +29,31 @@ pub(crate) fn newest(
 ) -> Result<Option<Checkpoint>> {
     let pass_over =
         |error| console::warn(format_args!("{error}; looking for an earlier checkpoint"));
-    let mut found: Vec<_> = paths(folders)
-        .into_iter()
-        .filter_map(|path| Some((file::read_header(&path).map_err(pass_over).ok()??, path)))
-        .collect();
-    found.sort_by_key(|(header, _)| std::cmp::Reverse((header.run.version, header.sequence)));
+    // The headers are not kept, since thousands of them would take much memory.
+    let mut found = Vec::new();
+    for path in paths(folders) {
+        match file::read_header(&path) {
+            Ok(Some(header)) => found.push(Candidate {
+                version: header.run.version,
+                sequence: header.sequence,
+                path,
+            }),
+            Ok(None) => {}
+            Err(error) => pass_over(error),
+        }
+    }
+    found.sort_by_key(|candidate| std::cmp::Reverse((candidate.version, candidate.sequence)));
     let mut first_objection = None;
-    for (header, path) in found {
-        match objection(&header) {
-            Some(why) => drop(first_objection.get_or_insert((path, why))),
-            None => match Checkpoint::read(&path) {
-                Ok(checkpoint) => return Ok(Some(checkpoint)),
-                Err(error) => pass_over(error),
-            },
+    for Candidate { path, .. } in found {
+        // Another run may have removed it meanwhile.
+        let Ok(Some(header)) = file::read_header(&path) else { continue };
+        if let Some(why) = objection(&header) {
+            first_objection.get_or_insert((path, why));
+            continue;
+        }
+        match Checkpoint::read(&path) {
+            Ok(checkpoint) => return Ok(Some(checkpoint)),
+            Err(error) => pass_over(error),
         }
     }
     if let Some((path, why)) = first_objection {

@@ -4,9 +4,9 @@
 //! and which keys exist depends on the `type`s given before it.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::PathBuf;
 
-use super::tree::Assignment;
+use super::tree::{Assignment, at_home};
 use super::{suggest, yaml};
 use crate::{Error, Result, ensure_config};
 
@@ -38,6 +38,7 @@ const COMMANDS: [(&str, Command); 4] = [
 pub(super) struct Arguments {
     pub command: Command,
     pub assignments: Vec<Assignment>,
+    pub config_files: Vec<PathBuf>,
 }
 
 impl Arguments {
@@ -51,6 +52,7 @@ impl Arguments {
         let mut wants_help = false;
         let mut wants_config = false;
         let mut assignments = Vec::new();
+        let mut config_files = Vec::new();
         while let Some(word) = words.next() {
             let flag = match word.as_str() {
                 "-h" => "help",
@@ -75,6 +77,7 @@ impl Arguments {
                         return Err(Error::Config("--config needs a file".into()));
                     };
                     assignments.extend(read_config(&name, presets)?);
+                    config_files.push(at_home(&name));
                 }
                 key => assignments.extend(yaml::read_flag(key, value().as_deref())),
             }
@@ -84,13 +87,13 @@ impl Arguments {
         } else if wants_config {
             command = Some(Command::PrintConfig);
         }
-        Ok(Self { command: command.unwrap_or(Command::Fit), assignments })
+        Ok(Self { command: command.unwrap_or(Command::Fit), assignments, config_files })
     }
 }
 
 /// The file called `name`, or else the preset.
 fn read_config(name: &str, presets: &[(&str, &str)]) -> Result<Vec<Assignment>> {
-    let path = Path::new(name);
+    let path = &at_home(name);
     match presets.iter().find(|(preset, _)| *preset == name) {
         Some((_, text)) if !path.is_file() => yaml::read_text(name, text),
         _ => yaml::read_file(path),

@@ -57,6 +57,11 @@ pub struct Invocation<'a> {
     pub command: Command,
     /// The `weights` key.
     pub weights: Option<&'a std::path::Path>,
+    /// The folder of the run whose checkpoint gives the model its weights, if that can be found. It has
+    /// what [`DataModule::save_beside_run`] wrote. A `fit` that resumes does not look for it.
+    pub run_dir: Option<&'a std::path::Path>,
+    /// Whether the model comes from `resume`, outside `fit`.
+    pub is_from_checkpoint: bool,
     /// `None` if the hyperparameters are saved ones.
     given_hparams: Option<&'a Value>,
 }
@@ -150,13 +155,14 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         arguments: impl IntoIterator<Item: Into<OsString>>,
     ) -> Result<Program<M, D>> {
         let Self { defaults, base, presets, link } = self;
-        let Arguments { command, assignments: given } =
+        let Arguments { command, assignments: given, config_files } =
             Arguments::parse(arguments.into_iter().map(Into::into), &presets)?;
         let base = yaml::read_text("the defaults", base)?;
         let given_keys: Vec<_> = given
             .iter()
             .filter(|assignment| section_of(assignment) == 0)
-            .map(|assignment| assignment.path[1..].to_vec())
+            .flat_map(Assignment::paths)
+            .map(|path| path[1..].to_vec())
             .collect();
         let is_checkpoint_given = given.iter().any(|assignment| assignment.path[0] == "checkpoint");
         let assignments = [base, given].concat();
@@ -168,17 +174,14 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
 
         let (hparams, data, predictions) =
             (M::Config::default(), D::default(), PathBuf::from("predictions.csv"));
-        let optimizers_for = |hparams: &M::Config| {
-            defaults.optimizers.clone().unwrap_or_else(|| M::configure_optimizers(hparams))
-        };
-        let mut all =
-            defaults.whole(&json::to_value(&hparams)?, Some(&optimizers_for(&hparams)))?;
+        let mut all = defaults
+            .whole(&json::to_value(&hparams)?, Some(&defaults.optimizers_for::<M>(&hparams)))?;
         (all["data"], all["predictions"]) = (json::to_value(&data)?, json!(predictions));
 
         let hparams = resolve(Some("model"), &hparams, &for_model, &all)?;
         let data = resolve(Some("data"), &data, &for_data, &all)?;
         let predictions = resolve(Some("predictions"), &predictions, &for_predictions, &all)?;
-        let optimizers = optimizers_for(&hparams);
+        let optimizers = defaults.optimizers_for::<M>(&hparams);
         let for_each_optimizer = for_optimizers
             .into_iter()
             .flat_map(|assignment| assignment.for_each_optimizer(optimizers.0.len()));
@@ -191,6 +194,8 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         let mut config = resolve(None, &defaults, &for_trainer, &all)?;
         (config.optimizers, config.data) = (Some(optimizers), Some(json::to_value(&data)?));
         config.local_data_keys = data.local_keys();
+        config.modernise_data = Some(json::modernise::<D>);
+        config.config_files = config_files;
         // Turning checkpoints off contradicts only the user's own settings for them, not the program's.
         if !config.trainer.enable_checkpointing && !is_checkpoint_given {
             config.checkpoint = ModelCheckpoint::new();

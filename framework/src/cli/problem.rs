@@ -1,9 +1,13 @@
 //! What serde says of a configuration, as data.
 
+use std::path::PathBuf;
+
 use serde::de::value::{Error as PlainError, MapDeserializer};
 use serde::de::{self, DeserializeOwned, Error as _};
 use serde_json::Value;
 use serde_path_to_error::Segment;
+
+use crate::json;
 
 /// Why a value is not of the type that it should have.
 pub(super) struct Problem {
@@ -27,10 +31,19 @@ impl Problem {
     pub fn new(kind: Kind, path: &[String], message: impl ToString) -> Self {
         Self { kind, path: path.to_vec(), message: message.to_string() }
     }
+
+    /// Whether it is what serde says when it is given `false` for a path.
+    pub fn wants_path(&self) -> bool {
+        serde_json::from_value::<PathBuf>(false.into())
+            .is_err_and(|error| error.to_string() == self.message)
+    }
 }
 
 pub(super) fn deserialize<T: DeserializeOwned>(value: &Value) -> Result<T, Problem> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
+    let result = serde_path_to_error::deserialize(value).or_else(|error| {
+        json::with_floats(value).map_or(Err(error), serde_path_to_error::deserialize)
+    });
+    result.map_err(|error| {
         let path = error.path().iter().map_while(|segment| match segment {
             Segment::Seq { index } => Some(index.to_string()),
             Segment::Map { key } | Segment::Enum { variant: key } => Some(key.clone()),

@@ -1,12 +1,15 @@
 //! A command line that has been read, and running it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
 use super::{Command, DataConfig, Invocation, Link, help};
-use crate::checkpoint::Header;
-use crate::trainer::{Layout, Report, find_checkpoint, initial_model};
+use crate::checkpoint::file::read_header;
+use crate::checkpoint::{Checkpoint, Header};
+use crate::json::Keys;
+use crate::run::find_folder;
+use crate::trainer::{Layout, Report, find_checkpoint, initial_model, origin_for_export};
 use crate::weights::Pretrained;
 use crate::{Error, LightningModule, Model, Result, Trainer, console, ensure_config, json};
 
@@ -42,10 +45,10 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         if matches!(self.command, Command::Help | Command::PrintConfig) {
             return Ok(None);
         }
-        self.protect_files()?;
+        self.protect_export()?;
         Ok(Some(match self.command {
             Command::Fit => {
-                self.link_sections(false)?;
+                self.link_sections(false, None)?;
                 self.trainer.fit::<M>(&self.hparams, &self.data)?.report
             }
             command => {
@@ -59,17 +62,33 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         }))
     }
 
-    fn link_sections(&mut self, are_hparams_saved: bool) -> Result<()> {
+    fn link_sections(
+        &mut self,
+        are_hparams_saved: bool,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<()> {
+        let config = &self.trainer.config;
+        let find_run =
+            |path: &Path, header: &Header| find_folder(&config.trainer.root_dir, path, &header.run);
+        let run_dir = match (checkpoint, &config.weights) {
+            (Some(checkpoint), _) => find_run(&checkpoint.path, &checkpoint.header),
+            (None, Some(path)) => {
+                read_header(path).ok().flatten().and_then(|header| find_run(path, &header))
+            }
+            (None, None) => None,
+        };
         let invocation = Invocation {
             command: self.command,
-            weights: self.trainer.config.weights.as_deref(),
+            weights: config.weights.as_deref(),
+            run_dir: run_dir.as_deref(),
+            is_from_checkpoint: checkpoint.is_some(),
             given_hparams: (!are_hparams_saved).then_some(&self.given_hparams),
         };
         (self.link)(&mut self.hparams, &mut self.data, invocation)
     }
 
-    /// Refuses to write over the data, or to replace an export with a model that was never trained.
-    fn protect_files(&self) -> Result<()> {
+    /// Refuses to replace an export with a model that was never trained.
+    fn protect_export(&self) -> Result<()> {
         let config = &self.trainer.config;
         ensure_config!(
             self.command == Command::Fit
@@ -78,23 +97,6 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 || config.weights.is_some(),
             "outside `fit`, `export` needs a trained model; give --resume or --weights, or else --export=null"
         );
-        let data = config.data.clone().unwrap_or_default();
-        let inputs = json::leaves(&data)
-            .into_iter()
-            .filter_map(|(key, value)| Some((key, std::fs::canonicalize(value.as_str()?).ok()?)));
-        let predictions = (self.command == Command::Predict).then_some(&self.predictions);
-        let outputs: Vec<_> = predictions
-            .into_iter()
-            .chain(&config.export)
-            .chain(&config.summary)
-            .flat_map(std::fs::canonicalize)
-            .collect();
-        for (key, input) in inputs {
-            ensure_config!(
-                !(input.is_file() && outputs.contains(&input)),
-                "{input:?} is data.{key}, and would be overwritten; choose another output"
-            );
-        }
         Ok(())
     }
 
@@ -103,9 +105,18 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         let config = &self.trainer.config;
         let layout = Layout::resolve(config)?;
         let given = json!({ "model": self.given_hparams });
-        let changes = |header: &Header| json::differences(&header.config, &given);
+        let changes = |header: &Header| {
+            let saved = &header.config["model"];
+            match json::modernise::<M::Config>(saved) {
+                Some(saved) => {
+                    json::differences(&json!({ "model": saved }), &given, Keys::OfSecond)
+                }
+                None => json::differences(&json!({ "model": saved }), &given, Keys::Shared),
+            }
+        };
         let objection = |header: &Header| {
-            let other_module = json::differences(&header.recipe, &json!({ "module": M::name() }));
+            let other_module =
+                json::differences(&header.recipe, &json!({ "module": M::name() }), Keys::OfSecond);
             other_module.or_else(|| changes(header))
         };
         if let Some(checkpoint) = find_checkpoint(config, &layout.instances, objection)? {
@@ -114,8 +125,12 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 return Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)));
             }
             self.hparams = Model::<M>::saved_hparams(&checkpoint)?;
-            self.link_sections(true)?;
-            return Model::from_checkpoint(&self.hparams, checkpoint, layout.new_store(0)?);
+            self.link_sections(true, Some(&checkpoint))?;
+            let model = Model::from_checkpoint(&self.hparams, checkpoint, layout.new_store(0)?)?;
+            return Ok(Model {
+                origin: origin_for_export::<M>(&self.trainer.config, &self.hparams),
+                ..model
+            });
         }
         ensure_config!(
             config.resume.is_none(),
@@ -133,7 +148,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             json::merge(hparams, &self.given_hparams);
             self.hparams = json::from_value(hparams)?;
         }
-        self.link_sections(recorded.is_some())?;
+        self.link_sections(recorded.is_some(), None)?;
         if self.trainer.config.weights.is_none()
             && M::pretrained(&self.hparams)?
                 .is_none_or(|weights| !weights.fresh_layers().is_empty())

@@ -7,6 +7,7 @@
 //! reset a section whose `type` changes, reach into a list, or give the line of a bad value.
 
 use std::marker::PhantomData;
+use std::path::PathBuf;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -21,6 +22,8 @@ pub(super) const APPEND: &str = "+";
 /// As a part of a path, the last item of a list.
 pub(super) const LAST: &str = "-1";
 
+const MOST_PARTS_IN_TURN: usize = 32;
+
 #[derive(Clone, Debug)]
 pub(super) struct Assignment {
     pub path: Vec<String>,
@@ -28,19 +31,39 @@ pub(super) struct Assignment {
     pub readings: Vec<Value>,
     /// The flag, or the file and the line.
     pub origin: String,
+    /// If its value is a list or a map, the assignments that make it up piece by piece. Then that is
+    /// the first way to read it, and the `readings` are the last resort.
+    pub parts: Vec<Assignment>,
 }
 
 impl Assignment {
+    pub fn new(path: Vec<String>, readings: Vec<Value>, origin: String) -> Self {
+        Self { path, readings, origin, parts: Vec::new() }
+    }
+
+    /// The paths of all that it sets.
+    pub fn paths(&self) -> Vec<&[String]> {
+        match &self.parts[..] {
+            [] => vec![&self.path],
+            parts => parts.iter().flat_map(Self::paths).collect(),
+        }
+    }
+
     /// Makes `optimizer.lr` and its like apply to each of a module's optimizers.
     pub fn for_each_optimizer(self, count: usize) -> Vec<Self> {
         if self.path[0] == "optimizers" {
             return vec![self];
         }
-        let under = |index: usize| Self {
+        (0..count).map(|index| self.under_optimizer(index)).collect()
+    }
+
+    fn under_optimizer(&self, index: usize) -> Self {
+        Self {
             path: [&["optimizers".into(), index.to_string()], &self.path[..]].concat(),
-            ..self.clone()
-        };
-        (0..count).map(under).collect()
+            readings: self.readings.clone(),
+            origin: self.origin.clone(),
+            parts: self.parts.iter().map(|part| part.under_optimizer(index)).collect(),
+        }
     }
 
     /// The key as users write it.
@@ -79,8 +102,61 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
     }
 
     pub fn apply(&mut self, assignment: &Assignment) -> Result<()> {
+        if assignment.parts.is_empty() {
+            return self.apply_one(assignment);
+        }
+        if assignment.parts.len() > MOST_PARTS_IN_TURN && self.apply_at_once(assignment) {
+            return Ok(());
+        }
+        let before = self.value.clone();
+        let Err(error) = assignment.parts.iter().try_for_each(|part| self.apply(part)) else {
+            return Ok(());
+        };
+        self.value = before;
         let path = self.path_of(assignment);
-        let as_given = assignment.readings.iter().map(|reading| (path, reading));
+        let fits = assignment
+            .readings
+            .iter()
+            .any(|reading| self.attempt(assignment, path, reading).is_ok());
+        if fits { Ok(()) } else { Err(error) }
+    }
+
+    /// Checking the whole value after each part of a long list takes the square of its length. So the
+    /// parts' first readings are tried together, and only a fault has to be traced one part at a time.
+    fn apply_at_once(&mut self, assignment: &Assignment) -> bool {
+        let mut value = self.value.clone();
+        let mut parts = vec![assignment];
+        let mut leaves = Vec::new();
+        while let Some(part) = parts.pop() {
+            parts.extend(part.parts.iter().rev());
+            if part.parts.is_empty() {
+                let Ok(target) = slot(&mut value, self.path_of(part)) else { return false };
+                *target = part.readings[0].clone();
+                leaves.push(part);
+            }
+        }
+        let Some(value) = json::modernise::<T>(&value) else { return false };
+        let is_kept = |leaf: &&Assignment| find(&value, self.path_of(leaf)).is_some();
+        let are_all_kept = leaves.iter().all(is_kept);
+        if are_all_kept {
+            self.value = value;
+        }
+        are_all_kept
+    }
+
+    /// Shells expand `~/` at the start of a word, but not after `=` or in a file. Other text stays as it is.
+    fn expand_home(&self, path: &[String], reading: &Value) -> Option<Value> {
+        let text = reading.as_str().filter(|text| text.starts_with("~/"))?;
+        let mut trial = self.value.clone();
+        *slot(&mut trial, path).ok()? = json!(false);
+        let wants_path = deserialize::<T>(&trial).err()?.wants_path() || path == ["resume"];
+        at_home(text).to_str().filter(|_| wants_path).map(Value::from)
+    }
+
+    fn apply_one(&mut self, assignment: &Assignment) -> Result<()> {
+        let path = self.path_of(assignment);
+        let at_home = self.expand_home(path, &assignment.readings[0]);
+        let as_given = at_home.iter().chain(&assignment.readings).map(|reading| (path, reading));
         // A bare name stands for a type, as in `--optimizer=sgd` or `callbacks: [timer]`.
         let path_of_type = [path, &["type".into()]].concat();
         let names = assignment.readings.iter().filter(|reading| reading.is_string());
@@ -228,6 +304,13 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
             None => format!("the keys there are {}", json::abridged(&siblings, ", ")),
         };
         format!("unknown key {key}{of_type}; {hint}")
+    }
+}
+
+pub(super) fn at_home(path: &str) -> PathBuf {
+    match (path.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use serde_saphyr::Spanned;
 
 use super::tree::{APPEND, Assignment, LAST};
-use crate::{Error, Result, ensure_config, files};
+use crate::{Error, Result, ensure_config, files, json};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -50,13 +50,15 @@ pub(super) fn read_flag(key: &str, value: Option<&str>) -> Vec<Assignment> {
         path.push(APPEND.to_owned());
     }
     let Some(text) = value else {
-        return vec![Assignment { path, readings: vec![json!(true)], origin: format!("--{key}") }];
+        return vec![Assignment::new(path, vec![json!(true)], format!("--{key}"))];
     };
     let origin = format!("--{key}={text}");
     let mut document = Document { text, origin: &|_| origin.clone(), assignments: Vec::new() };
     let Some(node) = document.parse_collection() else {
-        return vec![Assignment { path, readings: readings(scalar(text), text), origin }];
+        return vec![Assignment::new(path, readings(scalar(text), text), origin)];
     };
+    // It may be a text after all, such as the prompt `[the film]`.
+    let as_text = Assignment::new(path.clone(), vec![json!(text)], origin.clone());
     if appends && matches!(node, Node::Map(_)) {
         // One assignment makes the new item, and those of the map's keys fill it.
         document.assign(path.clone(), vec![Value::Null], 1);
@@ -64,7 +66,10 @@ pub(super) fn read_flag(key: &str, value: Option<&str>) -> Vec<Assignment> {
         path.push(LAST.to_owned());
     }
     document.add(path, node, 1, text);
-    document.assignments
+    match document.assignments {
+        parts if parts.is_empty() => parts,
+        parts => vec![Assignment { parts, ..as_text }],
+    }
 }
 
 /// What plain text most likely means.
@@ -98,7 +103,9 @@ fn readings(value: Value, text: &str) -> Vec<Value> {
         .map(|number| json!(number as i64));
     let as_text = (!value.is_string() && !value.is_null()).then(|| json!(text));
     let pythonic = (value == "None").then_some(Value::Null);
-    [Some(value), unquoted, whole, as_text, pythonic].into_iter().flatten().collect()
+    let special =
+        value.as_str().and_then(|text| json::spell_float(text.parse().ok()?)).map(Value::from);
+    [Some(value), unquoted, whole, as_text, pythonic, special].into_iter().flatten().collect()
 }
 
 enum Node {
@@ -171,10 +178,23 @@ impl Document<'_> {
     }
 
     fn add_spanned(&mut self, path: Vec<String>, line: u64, node: Spanned<Node>) {
-        let span = node.defined.span();
-        let text: String =
-            self.text.chars().skip(span.offset() as usize).take(span.len() as usize).collect();
+        let text = self.text_of(&node);
         self.add(path, node.value, line, &text);
+    }
+
+    fn text_of(&self, node: &Spanned<Node>) -> String {
+        let span = node.defined.span();
+        self.text.chars().skip(span.offset() as usize).take(span.len() as usize).collect()
+    }
+
+    /// The items of a list as they were written, for a list of names such as `[0, 1]` or `[no, yes]`.
+    fn as_texts(&self, items: &[Spanned<Node>]) -> Value {
+        let as_text = |item: &Spanned<Node>| match &item.value {
+            Node::Scalar(text @ Value::String(_)) => text.clone(),
+            Node::List(inner) => self.as_texts(inner),
+            _ => json!(self.text_of(item)),
+        };
+        items.iter().map(as_text).collect()
     }
 
     /// Adds `node`, which was written as `text` on `line`.
@@ -187,18 +207,25 @@ impl Document<'_> {
             Node::Scalar(value) => self.assign(path, readings(value, text), line),
             // Item by item, a name can stand for a type and an error has its own line.
             Node::List(items) if is_list_of_types || has_maps => {
+                let first_part = self.assignments.len();
                 self.assign(path.clone(), vec![json!([])], line);
                 for (index, item) in items.into_iter().enumerate() {
                     let item_path = [&path[..], &[index.to_string()]].concat();
                     self.add_spanned(item_path, item.referenced.line(), item);
                 }
+                let parts = self.assignments.split_off(first_part);
+                let list = Assignment::new(path, Vec::new(), (self.origin)(line));
+                self.assignments.push(Assignment { parts, ..list });
             }
-            Node::List(_) => self.assign(path, vec![node.into_value()], line),
+            Node::List(ref items) => {
+                let texts = self.as_texts(items);
+                self.assign(path, vec![node.into_value(), texts], line);
+            }
         }
     }
 
     fn assign(&mut self, path: Vec<String>, readings: Vec<Value>, line: u64) {
-        self.assignments.push(Assignment { path, readings, origin: (self.origin)(line) });
+        self.assignments.push(Assignment::new(path, readings, (self.origin)(line)));
     }
 }
 
@@ -228,7 +255,7 @@ impl<'de> Visitor<'de> for NodeVisitor {
     visit_scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_str(&str));
 
     fn visit_f64<E: de::Error>(self, value: f64) -> Result<Node, E> {
-        Ok(Node::Scalar(if value.is_finite() { value.into() } else { value.to_string().into() }))
+        Ok(Node::Scalar(json::spell_float(value).map_or(value.into(), Value::from)))
     }
 
     fn visit_unit<E: de::Error>(self) -> Result<Node, E> {

@@ -11,6 +11,12 @@ pub trait Collate: Send + Sized + 'static {
 
     /// Joins one or more samples, in order.
     fn collate(samples: Vec<Self>) -> Result<Self::Batch>;
+
+    /// The least that it adds to a batch, so that one which cannot fit in memory is refused before
+    /// it is loaded.
+    fn bytes(&self) -> usize {
+        0
+    }
 }
 
 /// The shape that all `samples` share.
@@ -36,6 +42,10 @@ impl Collate for Tensor {
         common_shape(&samples, |sample| sample.dims().to_vec())?;
         Ok(Tensor::stack(&samples, 0)?)
     }
+
+    fn bytes(&self) -> usize {
+        self.elem_count() * self.dtype().size_in_bytes()
+    }
 }
 
 macro_rules! impl_for_number {
@@ -58,6 +68,10 @@ impl<T: WithDType> Collate for Vec<T> {
     fn collate(samples: Vec<Self>) -> Result<Tensor> {
         let [len] = common_shape(&samples, |sample| [sample.len()])?;
         Ok(Tensor::from_vec(samples.concat(), (samples.len(), len), &Device::Cpu)?)
+    }
+
+    fn bytes(&self) -> usize {
+        size_of_val(&self[..])
     }
 }
 
@@ -87,6 +101,10 @@ macro_rules! impl_for_tuple {
             fn collate(samples: Vec<Self>) -> Result<Self::Batch> {
                 let parts: ($(Vec<$part>,)+) = samples.into_iter().collect();
                 Ok(($($part::collate(parts.$index)?,)+))
+            }
+
+            fn bytes(&self) -> usize {
+                0 $(+ self.$index.bytes())+
             }
         }
     };

@@ -33,6 +33,13 @@ pub trait Dataset: Send + Sync + 'static {
         0
     }
 
+    /// Hashes of parts of the content, which may take a little reading; by default the fingerprint, unless
+    /// that is 0. Resuming is refused if they have changed. Of three or more, one may have: that is how
+    /// a run goes on after a damaged file has been replaced.
+    fn content_hashes(&self) -> Vec<u64> {
+        Some(self.fingerprint()).filter(|&fingerprint| fingerprint != 0).into_iter().collect()
+    }
+
     /// Applies `f` to each sample as it is loaded.
     fn map<T, F>(self, f: F) -> impl Dataset<Item = T>
     where
@@ -167,6 +174,10 @@ impl<D: Dataset + ?Sized> Dataset for Arc<D> {
     fn fingerprint(&self) -> u64 {
         D::fingerprint(self)
     }
+
+    fn content_hashes(&self) -> Vec<u64> {
+        D::content_hashes(self)
+    }
 }
 
 /// Inputs and targets that are already in memory, with the samples along their first axes.
@@ -218,6 +229,10 @@ impl<D: Dataset, T, F: Fn(D::Item, &mut Rng) -> Result<T> + Send + Sync + 'stati
     fn fingerprint(&self) -> u64 {
         self.0.fingerprint()
     }
+
+    fn content_hashes(&self) -> Vec<u64> {
+        self.0.content_hashes()
+    }
 }
 
 /// See [`Dataset::subset`] and [`Dataset::split`].
@@ -255,6 +270,10 @@ impl<D: Dataset> Dataset for Subset<D> {
     fn fingerprint(&self) -> u64 {
         hash_numbers(self.indices.iter().map(|&index| index as u64).chain([self.all.fingerprint()]))
     }
+
+    fn content_hashes(&self) -> Vec<u64> {
+        self.all.content_hashes()
+    }
 }
 
 /// See [`Dataset::concat`].
@@ -277,6 +296,10 @@ impl<A: Dataset, B: Dataset<Item = A::Item>> Dataset for Concat<A, B> {
 
     fn fingerprint(&self) -> u64 {
         xxh3_64([self.0.fingerprint(), self.1.fingerprint()].map(u64::to_le_bytes).as_flattened())
+    }
+
+    fn content_hashes(&self) -> Vec<u64> {
+        [self.0.content_hashes(), self.1.content_hashes()].concat()
     }
 }
 

@@ -1,5 +1,6 @@
 use super::{Batch, DataLoader};
 use crate::Result;
+use crate::weights::Export;
 
 /// The data of a task. A [`DataLoader`] is one too, and so is a (training, validation) pair.
 ///
@@ -36,6 +37,11 @@ pub trait DataModule {
 
     /// Writes into the run's folder what it takes to use the model later, such as a tokenizer.
     fn save_beside_run(&self, _dir: &std::path::Path) -> Result<()> {
+        Ok(())
+    }
+
+    /// The same for an export, after the module's own `on_export`.
+    fn on_export(&self, _export: &mut Export) -> Result<()> {
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! This process among its peers.
 
+use std::io::IsTerminal;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
@@ -44,6 +45,13 @@ impl Instances {
 
     /// How many processes `mpirun` or `srun` has started.
     pub fn launched() -> usize {
+        // `srun --pty` starts its shell as one of several tasks, but what is typed there runs alone.
+        // The tasks of a further `srun` inherit that variable, and have no terminal.
+        let is_in_shell =
+            std::env::var_os("SLURM_PTY_PORT").is_some() && std::io::stdin().is_terminal();
+        if is_in_shell && std::env::var_os("OMPI_COMM_WORLD_SIZE").is_none() {
+            return 1;
+        }
         let size = |variable| std::env::var(variable).ok()?.parse().ok();
         ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
             .into_iter()
@@ -129,7 +137,7 @@ impl Instances {
             let wording = |key: &str, first: &Value, other: &Value| {
                 format!("{key} is {first} on rank 0 but {other} on rank {rank}")
             };
-            if let Some(found) = json::differences_by(&all[0], own, &wording) {
+            if let Some(found) = json::differences_by(&all[0], own, json::Keys::All, &wording) {
                 return Err(Error::Config(format!("the ranks differ: {found}")));
             }
         }

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::fmt::Write as _;
 use std::path::PathBuf;
 
@@ -52,7 +53,12 @@ impl Writer {
     /// Writes the file again with the table's columns and at most its rows.
     fn rewrite(&mut self) -> Result<()> {
         self.file.write_out()?;
-        let (Table { metrics, rows }, mut kept) = (&self.table, 0);
+        // A log that someone has deleted is no reason to end the run.
+        if !self.path.exists() {
+            files::write_text(&self.path, "")?;
+        }
+        let Table { metrics, rows } = &self.table;
+        let mut kept = 0;
         files::write_atomically(&self.path, |file| {
             let mut writer = csv::Writer::from_writer(file);
             writer.write_record(
@@ -74,7 +80,8 @@ impl Writer {
             }
             writer.flush()
         })?;
-        (self.table.rows, self.file) = (kept, LogFile::open(&self.path, u64::MAX)?);
+        self.table.rows = kept;
+        self.file = LogFile::open(&self.path, u64::MAX)?;
         Ok(())
     }
 }
@@ -87,9 +94,10 @@ impl LogWriter for Writer {
         }
         self.line.clear();
         write!(self.line, "{},{}", row.epoch, row.step).map_err(Error::other)?;
+        let values: HashMap<_, _> = row.metrics.iter().map(|(name, value)| (name, value)).collect();
         for column in &self.table.metrics {
             self.line.push(',');
-            if let Some((_, value)) = row.metrics.iter().find(|(name, _)| name == column) {
+            if let Some(value) = values.get(column) {
                 write!(self.line, "{value:?}").map_err(Error::other)?;
             }
         }

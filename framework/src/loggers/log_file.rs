@@ -2,13 +2,14 @@ use std::fs::File;
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
+use crate::{Error, Result, console};
 
 /// A buffered file that knows its length, and can be continued from an earlier one.
 pub(super) struct LogFile {
     path: PathBuf,
     writer: BufWriter<File>,
     len: u64,
+    is_known_to_be_lost: bool,
 }
 
 impl LogFile {
@@ -20,6 +21,7 @@ impl LogFile {
             Ok(Self {
                 path: path.to_owned(),
                 len: file.seek(SeekFrom::End(0))?,
+                is_known_to_be_lost: false,
                 writer: BufWriter::with_capacity(1 << 16, file),
             })
         };
@@ -36,7 +38,16 @@ impl LogFile {
 
     /// Returns the length.
     pub fn write_out(&mut self) -> Result<u64> {
-        self.flush().map(|()| self.len).map_err(Error::io("write", &self.path))
+        self.flush().map_err(Error::io("write", &self.path))?;
+        // Writing to a deleted file succeeds.
+        if !self.is_known_to_be_lost && !self.path.exists() {
+            self.is_known_to_be_lost = true;
+            console::warn(format_args!(
+                "{:?} has been deleted or moved while the run was writing it, so its log may be lost",
+                self.path
+            ));
+        }
+        Ok(self.len)
     }
 }
 

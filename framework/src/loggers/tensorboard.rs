@@ -50,11 +50,12 @@ impl Logger for TensorBoardLogger {
             last_step: None,
         };
         writer.write(0, |event| event.set_file_version("brain.Event:2".into()))?;
+        // Tells it to forget what it has read from this step on. It passes over a run's first such
+        // event, so a new run needs one too.
+        writer.write(run.global_step, |event| {
+            event.mut_session_log().set_status(SessionLog_SessionStatus::START)
+        })?;
         if run.resumed.is_some() {
-            // Tells it to forget what it has read from this step on.
-            writer.write(run.global_step, |event| {
-                event.mut_session_log().set_status(SessionLog_SessionStatus::START)
-            })?;
             writer.last_step = run.global_step.checked_sub(1);
         } else {
             writer.write(0, |event| event.set_summary(hyperparameters(run.config)))?;

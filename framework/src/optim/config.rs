@@ -157,6 +157,12 @@ pub(crate) fn matches_name(patterns: &[String], name: &str) -> bool {
 
 /// A pattern matches `a.b.weight` if it matches that, or one of the layers `a.b` and `a`.
 fn matches_pattern(pattern: &str, name: &str) -> bool {
+    // Most have no wildcard, and a model may have a thousand groups.
+    if !pattern.contains(['*', '?']) {
+        return name
+            .strip_prefix(pattern)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+    }
     let pattern = WildMatch::new(pattern);
     let mut layers = name.match_indices('.').map(|(dot, _)| &name[..dot]);
     layers.any(|layer| pattern.matches(layer)) || pattern.matches(name)
@@ -164,12 +170,12 @@ fn matches_pattern(pattern: &str, name: &str) -> bool {
 
 /// Refuses a pattern that matches no parameter, since it is most likely a typing mistake.
 pub(crate) fn check_patterns(patterns: &[String], parameters: &[Parameter]) -> Result<()> {
-    let names: Vec<_> = parameters.iter().map(Parameter::name).collect();
+    let names = || parameters.iter().map(Parameter::name);
     for pattern in patterns {
         ensure_config!(
-            names.iter().any(|name| matches_pattern(pattern, name)),
+            names().any(|name| matches_pattern(pattern, name)),
             "{pattern:?} matches none of the parameters: {}",
-            abridged(&names, ", ")
+            abridged(&names().collect::<Vec<_>>(), ", ")
         );
     }
     Ok(())

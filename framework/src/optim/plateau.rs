@@ -41,6 +41,9 @@ struct History {
     cooling: usize,
     /// How often the rate has been reduced.
     reductions: i32,
+    /// What `best` is a value of. Checkpoints of format 1 do not say.
+    #[serde(default)]
+    criterion: Option<(String, Goal)>,
 }
 
 impl ReduceOnPlateau {
@@ -91,11 +94,21 @@ impl Schedule for ReduceOnPlateau {
     }
 
     fn state(&self) -> Result<Value> {
-        json::to_value(&self.history)
+        json::to_value(&History {
+            criterion: Some((self.monitor.clone(), self.mode)),
+            ..self.history.clone()
+        })
     }
 
     fn load_state(&mut self, state: &Value) -> Result<()> {
-        self.history = json::from_value(state)?;
+        let saved: History = json::from_value(state)?;
+        let is_own =
+            |(monitor, mode): &(String, Goal)| *monitor == self.monitor && *mode == self.mode;
+        self.history = if saved.criterion.as_ref().is_none_or(is_own) {
+            saved
+        } else {
+            History { reductions: saved.reductions, ..History::default() }
+        };
         Ok(())
     }
 }

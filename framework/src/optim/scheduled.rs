@@ -4,12 +4,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Optimizer, OptimizerConfig, ParamGroup, Schedule, Timeline, UpdateStep, check_non_negative,
-    check_patterns, matches_name,
+    Constant, Optimizer, OptimizerConfig, ParamGroup, Schedule, Timeline, UpdateStep,
+    check_non_negative, check_patterns, matches_name,
 };
 use crate::nn::Parameter;
 use crate::progress::Blend;
-use crate::{Error, Result, ensure_config};
+use crate::{Error, Result, console, ensure_config, json};
 
 /// Says which rule, learning rate and weight decay each parameter's next update uses. What the rule
 /// remembers from update to update is in an [`OptimizerState`](super::state::OptimizerState).
@@ -90,6 +90,13 @@ impl ScheduledOptimizer {
         for member in optimizer.members.iter().flatten() {
             check_non_negative("optimizer.lr", member.lr)?;
             check_non_negative("optimizer.weight_decay", member.weight_decay)?;
+        }
+        let has_decay = optimizer.members.iter().flatten().any(|member| member.weight_decay > 0.);
+        let constant: Box<dyn Schedule> = Box::new(Constant::new());
+        if !has_decay && json::to_value(&optimizer.decay_schedule)? != json::to_value(&constant)? {
+            console::warn_on_first_rank(
+                "weight_decay_scheduler has no effect without an optimizer.weight_decay",
+            );
         }
         Ok(optimizer)
     }

@@ -34,6 +34,14 @@ pub(crate) fn versions(root: &Path) -> Vec<Version> {
     entries.filter_map(version).collect()
 }
 
+/// The folder of the `run` that wrote `checkpoint`, if it is around that file or under `root`.
+pub(crate) fn find_folder(root: &Path, checkpoint: &Path, run: &RunId) -> Option<PathBuf> {
+    let around = checkpoint.ancestors().nth(2).map(Path::to_owned);
+    let under_root = versions(root).into_iter().map(|version| version.dir);
+    let has_id = |dir: &PathBuf| fs::read_to_string(dir.join(ID_FILE)).is_ok_and(|id| id == run.id);
+    around.into_iter().chain(under_root).find(has_id)
+}
+
 impl RunFolder {
     /// Makes the next version, even if other processes are doing the same.
     pub fn create(root: &Path) -> Result<Self> {
@@ -57,20 +65,16 @@ impl RunFolder {
         }
     }
 
-    /// The folder of the run that wrote `checkpoint`, if it is around that file or under `root`.
+    /// Takes over the [folder](find_folder) of the run that wrote `checkpoint`.
     pub fn reopen(root: &Path, checkpoint: &Path, run: &RunId) -> Result<Option<Self>> {
-        let around = checkpoint.ancestors().nth(2).map(Path::to_owned);
-        let under_root = versions(root).into_iter().map(|version| version.dir);
-        let has_id =
-            |dir: &PathBuf| fs::read_to_string(dir.join(ID_FILE)).is_ok_and(|id| id == run.id);
-        let Some(dir) = around.into_iter().chain(under_root).find(has_id) else { return Ok(None) };
+        let Some(dir) = find_folder(root, checkpoint, run) else { return Ok(None) };
         // Loggers put the id into the names of files.
         if !run.id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
             return Ok(None);
         }
         let folder = Self::lock(dir, run.clone())?;
-        files::remove_partial_files(&folder.dir);
-        files::remove_partial_files(&folder.dir.join("checkpoints"));
+        files::remove_all_partial_files(&folder.dir);
+        files::remove_all_partial_files(&folder.dir.join("checkpoints"));
         Ok(Some(folder))
     }
 

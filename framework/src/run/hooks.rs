@@ -85,6 +85,16 @@ macro_rules! define_enum {
         pub(crate) enum Hook {
             $($hook,)*
         }
+
+        impl Hook {
+            /// Whether it belongs to validation, testing or prediction.
+            pub fn is_of_evaluation(self) -> bool {
+                let name = match self {
+                    $(Self::$hook => stringify!($hook),)*
+                };
+                ["on_validation", "on_test", "on_predict"].iter().any(|stage| name.starts_with(stage))
+            }
+        }
     };
 }
 for_all_hooks!(define_enum);

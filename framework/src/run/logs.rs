@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
 use crate::Result;
@@ -31,7 +31,7 @@ pub(crate) struct Logs {
     /// The names to show in the progress bar.
     shown: IndexSet<String>,
     /// What has been set since the last row was written.
-    row: Vec<(String, f64)>,
+    row: IndexMap<String, f64>,
     writers: Vec<NamedWriter>,
     flushed: Instant,
 }
@@ -52,7 +52,7 @@ impl Logs {
             metrics: Metrics::default(),
             epoch_tally: Tally::default(),
             shown: IndexSet::new(),
-            row: Vec::new(),
+            row: IndexMap::new(),
             writers: Vec::new(),
             flushed: Instant::now(),
         }
@@ -94,10 +94,7 @@ impl Logs {
 
     pub fn set(&mut self, name: &str, value: f64, global_step: usize) {
         self.metrics.set(name, value, global_step);
-        match self.row.iter_mut().find(|(known, _)| known == name) {
-            Some((_, earlier)) => *earlier = value,
-            None => self.row.push((name.to_owned(), value)),
-        }
+        self.row.insert(name.to_owned(), value);
     }
 
     pub fn add_to_epoch(&mut self, name: &str, entry: &Entry) -> Result<()> {
@@ -166,11 +163,11 @@ impl Logs {
 
     pub fn write_row_at(&mut self, step: usize, epoch: usize) -> Result<()> {
         if !self.row.is_empty() {
-            let row = LogRow { step, epoch, metrics: &self.row };
+            let metrics: Vec<_> = self.row.drain(..).collect();
+            let row = LogRow { step, epoch, metrics: &metrics };
             for log in &mut self.writers {
                 log.writer.log_metrics(&row)?;
             }
-            self.row.clear();
         }
         if !self.writers.is_empty() && self.flushed.elapsed() >= FLUSH_EVERY {
             self.flush()?;

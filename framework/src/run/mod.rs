@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use candle_core::Tensor;
 use clock::Clock;
-pub(crate) use folder::{RunFolder, versions};
+pub(crate) use folder::{RunFolder, find_folder, versions};
 pub(crate) use hooks::{Hook, HookOf, declare_hooks, define_call_hook, for_all_hooks};
 use logs::Logs;
 pub(crate) use logs::{LogPositions, Period};
@@ -270,12 +270,8 @@ impl Run {
     /// A monitored metric and the step at which it was logged. It is `None` while the metric may
     /// still come, and an error once it should have.
     pub fn monitored(&self, name: &str) -> Result<Option<(f64, usize)>> {
-        let has_validated =
-            !self.outline.has_validation || self.progress.validated_at.last.is_some();
-        let is_overdue =
-            has_validated && (self.progress.phase == Phase::Ended || self.is_closing());
         match self.metrics().with_step(name) {
-            None if is_overdue => {
+            None if self.has_had_all_metrics() => {
                 let names: Vec<_> = self.metrics().iter().map(|(name, _)| name).collect();
                 Err(Error::Config(format!(
                     "{name:?} is monitored but never logged; the metrics are {names:?}"
@@ -326,8 +322,19 @@ impl Run {
 
     /// Has `fit` save a checkpoint as soon as it is between updates and all hooks have run.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) {
-        let path = path.as_ref().to_owned();
-        self.requests.ask_to_save(Save { path, is_weights_only: false, is_announced: false });
+        self.requests.ask_to_save(Save {
+            path: path.as_ref().to_owned(),
+            is_weights_only: false,
+            is_announced: false,
+            _reservation: None,
+        });
+    }
+
+    /// Whether a metric that has not been logged by now never will be.
+    pub(crate) fn has_had_all_metrics(&self) -> bool {
+        let has_validated =
+            !self.outline.has_validation || self.progress.validated_at.last.is_some();
+        has_validated && (self.progress.phase == Phase::Ended || self.is_closing())
     }
 
     pub(crate) fn outline(&self) -> Outline {
@@ -336,6 +343,12 @@ impl Run {
 
     pub(crate) fn parameters(&self) -> &[Parameter] {
         &self.parameters
+    }
+
+    /// Whether an optimizer trains the parameter at this position.
+    pub(crate) fn trains(&self, position: usize) -> bool {
+        self.parameters[position].is_trainable()
+            && self.rates.optimizers().iter().any(|optimizer| optimizer.owns(position))
     }
 
     pub(crate) fn set_folder(&mut self, folder: RunFolder) {

@@ -6,7 +6,7 @@ use crate::nn::Parameter;
 use crate::optim::{Optimizers, SavedSchedule, ScheduledOptimizer, Timeline};
 use crate::progress::Progress;
 use crate::tensors::unique_names;
-use crate::{Result, ensure_config};
+use crate::{Result, console, ensure_config};
 
 /// It is empty outside training.
 #[derive(Default)]
@@ -61,6 +61,37 @@ impl Rates {
             optimizer.schedule(&now, progress.rates_blend)?;
         }
         Ok(())
+    }
+
+    /// A schedule keeps the length that its run was first started with, so a longer run outlives it.
+    pub fn warn_of_outlived_schedules(
+        &self,
+        progress: &Progress,
+        steps_per_epoch: Option<usize>,
+        total_steps: usize,
+    ) {
+        let Some(first_total) = progress.total_steps.filter(|&first| first < total_steps) else {
+            return;
+        };
+        let step = total_steps - 1;
+        let epoch = steps_per_epoch.map_or(progress.epoch, |steps| step / steps.max(1));
+        for optimizer in &self.optimizers {
+            let [schedule, _] = optimizer.schedules();
+            let factor = |total| {
+                schedule
+                    .factor(&Timeline { step, epoch, steps_per_epoch, total_steps: Some(total) })
+                    .ok()
+            };
+            if let Some(last) =
+                factor(first_total).filter(|&last| Some(last) != factor(total_steps))
+            {
+                console::warn_on_first_rank(format_args!(
+                    "the schedule ends at step {first_total}, as the run was first planned to, and then stays at {} \
+                     times the rate; to stretch it over all {total_steps} updates, set scheduler.total_steps",
+                    console::number(last)
+                ));
+            }
+        }
     }
 
     pub fn override_lr(&mut self, lr: Option<f64>) {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::files::Partial;
 use crate::progress::Blend;
 
 /// A more urgent stop compares greater.
@@ -19,6 +20,8 @@ pub(crate) struct Save {
     pub is_weights_only: bool,
     /// Whether to print its path.
     pub is_announced: bool,
+    /// Keeps other runs from taking the path until the file is there.
+    pub _reservation: Option<Partial>,
 }
 
 /// Changes to the run's checkpoints.
@@ -63,8 +66,10 @@ impl Requests {
         self.renews_batch_norms
     }
 
+    /// Whole checkpoints go first: a run that resumes from one of them makes up for the rest.
     pub fn ask_to_save(&mut self, save: Save) {
         self.files.saves.push(save);
+        self.files.saves.sort_by_key(|save| save.is_weights_only);
     }
 
     pub fn ask_to_remove(&mut self, paths: Vec<PathBuf>) {

@@ -44,6 +44,7 @@ pub struct Footprint {
 pub(crate) trait Probe {
     fn describe(&self) -> Result<String>;
     fn survey(&self) -> Result<Vec<Vec<Visit>>>;
+    fn has_blocks(&self) -> Result<bool>;
 }
 
 impl Setup<'_> {
@@ -66,9 +67,8 @@ impl Setup<'_> {
         if !recompute || !self.is_training {
             return Ok(());
         }
-        let has_blocks = self.survey()?.iter().any(|visits| visits.len() > 1);
         crate::ensure_config!(
-            has_blocks,
+            self.probe.has_blocks()?,
             "strategy.recompute works on blocks, and this model has none; wrap layers in nn::Block"
         );
         Ok(())

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use candle_core::Tensor;
@@ -6,7 +7,7 @@ use candle_core::Tensor;
 use super::outcome::{Outcome, StepTimes, WeightedLoss};
 use crate::data::Batch;
 use crate::error::catch;
-use crate::nn::block::{self, RecomputeAll, Scheduler, Visit};
+use crate::nn::block::{self, Entry, RecomputeAll, Scheduler, Visit};
 use crate::nn::context::{self, Checks, OpCosts};
 use crate::nn::precision::{self, GradientSizes, Precision};
 use crate::nn::{Gradients, ParamStore, Rng, autograd};
@@ -74,6 +75,22 @@ impl Task {
     /// The step alone, to measure it.
     pub(crate) fn survey(self) -> Result<Vec<Visit>> {
         self.in_context(|| block::survey(|| self.forward(&mut self.new_step())))
+    }
+
+    /// The step alone, to see whether it has a block. Unlike a survey it keeps none of their activations.
+    pub(crate) fn enters_block(self) -> Result<bool> {
+        struct Noting(AtomicBool);
+        impl Scheduler for Noting {
+            fn enter(&self, name: &str) -> Entry {
+                self.0.store(true, Ordering::Relaxed);
+                RecomputeAll.enter(name)
+            }
+        }
+        let noting = Arc::new(Noting(AtomicBool::new(false)));
+        self.in_context(|| {
+            block::with_scheduler(noting.clone(), || self.forward(&mut self.new_step()))
+        })?;
+        Ok(noting.0.load(Ordering::Relaxed))
     }
 
     fn in_context<T>(&self, f: impl FnOnce() -> Result<T>) -> Result<T> {

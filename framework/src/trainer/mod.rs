@@ -20,7 +20,7 @@ use candle_core::Tensor;
 pub use config::TrainerBuilder;
 pub(crate) use config::{Layout, Settings};
 pub use loops::{LrCurve, LrFind, Wrapped};
-pub(crate) use persist::{find_checkpoint, initial_model};
+pub(crate) use persist::{find_checkpoint, initial_model, origin_for_export};
 use report::predictions::{self, Sink, Table};
 pub use report::{Fitted, Report};
 
@@ -44,7 +44,11 @@ pub struct Trainer {
 impl TrainerBuilder {
     /// Checks the settings.
     pub fn build(self) -> Result<Trainer> {
-        Ok(Trainer { config: config::settle(self)? })
+        let config = config::settle(self)?;
+        if config.trainer.handle_signals {
+            session::signals::accept_save_requests()?;
+        }
+        Ok(Trainer { config })
     }
 }
 
@@ -95,7 +99,15 @@ impl Trainer {
                 predictions[loader].push(batch);
                 Ok(())
             };
-            loops::evaluate(&self.config, layout, Stage::Predict, model, &loaders, Some(keep))?;
+            loops::evaluate(
+                &self.config,
+                layout,
+                Stage::Predict,
+                model,
+                data,
+                &loaders,
+                Some(keep),
+            )?;
             Ok(predictions)
         })
     }
@@ -110,11 +122,12 @@ impl Trainer {
         self.launch(|layout| {
             let loaders = loops::evaluation_loaders(&self.config, layout, Stage::Predict, data)?;
             let predict = |sink: Option<Sink>| {
-                loops::evaluate(&self.config, layout, Stage::Predict, model, &loaders, sink)
+                loops::evaluate(&self.config, layout, Stage::Predict, model, data, &loaders, sink)
             };
             if !layout.instances.is_first() {
                 return predict(None);
             }
+            persist::check_paths(&self.config, model, data, Some(path.as_ref()))?;
             let table = Table::new(loaders.len(), data.predict_column()?, model.class_names());
             predictions::write(path.as_ref(), table, |sink| predict(Some(sink)))
         })
@@ -139,7 +152,7 @@ impl Trainer {
     ) -> Result<Report> {
         self.launch(|layout| {
             let loaders = loops::evaluation_loaders(&self.config, layout, stage, data)?;
-            loops::evaluate(&self.config, layout, stage, model, &loaders, None)
+            loops::evaluate(&self.config, layout, stage, model, data, &loaders, None)
         })
     }
 

@@ -14,8 +14,10 @@ mod pretrained;
 
 use std::path::{Path, PathBuf};
 
+use candle_core::Tensor;
 pub use export::Export;
 pub use pretrained::Pretrained;
+use safetensors::View;
 
 use crate::optim::matches_name;
 use crate::tensors::Tensors;
@@ -66,20 +68,54 @@ impl Weights {
 
     /// The tensors that the model is to take, under its names.
     pub(crate) fn read(&self) -> Result<Tensors> {
+        let mut tensors = self.read_all()?;
+        tensors.retain(|name, _| {
+            !matches_name(&self.fresh, name) && !matches_name(&self.unused, name)
+        });
+        Ok(tensors)
+    }
+
+    /// What an export of the model has only because the published one had it, under the model's names.
+    pub(crate) fn carried_names(&self) -> Result<Vec<String>> {
+        let names = Pretrained::open(&self.source)?.recorded::<Vec<String>>(export::CARRIED_KEY)?;
+        Ok(names.into_iter().flatten().map(|name| self.renamed(name)).collect())
+    }
+
+    /// The tensors that the model does not have. A copy of one that it has is tied to that, and left out.
+    fn read_unused(&self) -> Result<Tensors> {
+        let carried = self.carried_names()?;
+        if self.unused.is_empty() && carried.is_empty() {
+            return Ok(Tensors::new());
+        }
+        let is_unused = |name: &String| matches_name(&self.unused, name) || carried.contains(name);
+        let (mut unused, used): (Tensors, Tensors) =
+            self.read_all()?.into_iter().partition(|(name, _)| is_unused(name));
+        unused.retain(|_, tensor| {
+            let is_twin =
+                |other: &Tensor| other.dims() == tensor.dims() && other.data() == tensor.data();
+            tensor.rank() < 2 || !used.values().any(is_twin)
+        });
+        Ok(unused)
+    }
+
+    fn renamed(&self, name: String) -> String {
+        let rename = |(prefix, replacement): &(String, String)| {
+            Some(format!("{replacement}{}", name.strip_prefix(prefix)?))
+        };
+        self.renames.iter().find_map(rename).unwrap_or(name)
+    }
+
+    fn read_all(&self) -> Result<Tensors> {
         let mut tensors = Tensors::new();
         for (name, tensor) in Pretrained::open(&self.source)?.tensors()? {
-            let rename = |(prefix, replacement): &(String, String)| {
-                Some(format!("{replacement}{}", name.strip_prefix(prefix)?))
-            };
-            let name = self.renames.iter().find_map(rename).unwrap_or(name);
+            let name = self.renamed(name);
+            let is_left_out = matches_name(&self.fresh, &name) || matches_name(&self.unused, &name);
             ensure_config!(
-                !tensors.contains_key(&name),
+                is_left_out || !tensors.contains_key(&name),
                 "after renaming, two tensors of {:?} are called {name:?}",
                 self.source
             );
-            if !matches_name(&self.fresh, &name) && !matches_name(&self.unused, &name) {
-                tensors.insert(name, tensor);
-            }
+            tensors.insert(name, tensor);
         }
         Ok(tensors)
     }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::export::{CLASS_NAMES_KEY, HPARAMS_KEY, MODULE_KEY, WEIGHTS_FILE};
+use super::export::{CLASS_NAMES_KEY, CONFIG_FILE, HPARAMS_KEY, MODULE_KEY, WEIGHTS_FILE};
 use crate::checkpoint::{self, Tensors, file};
 use crate::tensors::take_group;
 use crate::{Error, Result, ensure_config};
@@ -15,7 +15,7 @@ use crate::{Error, Result, ensure_config};
 const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// A trained model: a safetensors file or a checkpoint, a folder in the layout of Hugging Face's hub,
-/// or `owner/name` or `owner/name@revision` on that hub, which takes the `hub` feature.
+/// or an id such as `owner/name` or `owner/name@revision` on that hub, which takes the `hub` feature.
 ///
 /// The hub's files are fetched as they are asked for, into the cache that Python's tools use.
 #[derive(Clone, Debug)]
@@ -32,19 +32,25 @@ enum Place {
     Hub(super::hub::Repository),
 }
 
-/// A mistyped path must not become a request, so the owner may not be a folder here.
+/// A mistyped path should not become a request. So the owner may not be a folder here, and a name
+/// without one, as the first models have, may not have an extension.
 fn as_hub_id(name: &Path) -> Option<(&str, &str)> {
     let text = name.to_str()?;
     let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
-    let (owner, model) = id.split_once('/')?;
     let is_word = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphanumeric())
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    let is_file =
-        [".safetensors", ".ckpt", ".json"].iter().any(|extension| model.ends_with(extension));
-    ([owner, model, revision].into_iter().all(is_word) && !is_file && !Path::new(owner).is_dir())
-        .then_some((id, revision))
+    let is_id = match id.split_once('/') {
+        Some((owner, model)) => {
+            let is_file = [".safetensors", ".ckpt", ".json"]
+                .iter()
+                .any(|extension| model.ends_with(extension));
+            is_word(owner) && is_word(model) && !is_file && !Path::new(owner).is_dir()
+        }
+        None => is_word(id) && !id.contains('.'),
+    };
+    (is_id && revision.split('/').all(is_word)).then_some((id, revision))
 }
 
 impl Pretrained {
@@ -120,8 +126,21 @@ impl Pretrained {
 
     /// The classes that an export has recorded.
     pub fn class_names(&self) -> Result<Option<Vec<String>>> {
+        self.recorded(CLASS_NAMES_KEY)
+    }
+
+    /// What an export has [recorded](super::Export::record) under `key`, if that is a `T`.
+    pub fn recorded<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let (_, metadata) = file::read_metadata(&self.shards()?[0])?;
-        Ok(metadata.get(CLASS_NAMES_KEY).and_then(|names| serde_json::from_str(names).ok()))
+        Ok(metadata.get(key).and_then(|text| serde_json::from_str(text).ok()))
+    }
+
+    /// The files that make up the model called `name`, if it is on this machine.
+    pub(crate) fn local_files(name: &Path) -> Vec<PathBuf> {
+        let Some(Ok(model)) = name.exists().then(|| Self::open(name)) else { return Vec::new() };
+        let companions = [CONFIG_FILE, INDEX_FILE, "tokenizer.json", "tokenizer_config.json"];
+        let companions = companions.into_iter().filter_map(|name| model.find(name).ok()?);
+        companions.chain(model.shards().unwrap_or_default()).chain([name.to_owned()]).collect()
     }
 
     pub(crate) fn hparams_of(&self, module: &str) -> Result<Option<Value>> {

@@ -4,6 +4,7 @@ use candle_lightning::strategy::{OutputMode, Reduction};
 use candle_lightning::{Result, check_count, console, ensure_config};
 
 use super::{Execution, Ipu, PerIpu};
+use crate::MIN_SHARD_ELEMENTS;
 
 /// The most that one process can drive.
 const MAX_IPUS: usize = 64;
@@ -72,12 +73,17 @@ impl Ipu {
     }
 
     /// Says how many IPUs `auto_round_num_ipus` reserves without using them.
-    pub(super) fn warn_of_idle_ipus(&self) {
+    pub(super) fn warn_of_idle_settings(&self) {
+        if !self.shard_optimizer_state && self.min_shard_elements != MIN_SHARD_ELEMENTS {
+            console::warn_on_first_rank(
+                "strategy.min_shard_elements has no effect without strategy.shard_optimizer_state",
+            );
+        }
         let used = self.ipus() * self.local_replicas();
         if !used.is_power_of_two() {
             let reserved = used.next_power_of_two();
             let idle = reserved - used;
-            console::warn(format_args!(
+            console::warn_on_first_rank(format_args!(
                 "reserving {reserved} IPUs to use {used}, so {idle} will be idle"
             ));
         }

@@ -202,7 +202,7 @@ impl Strategy for Ipu {
             setup.is_on_cpu || self.ipus() == 1,
             "the stages of a replica cannot be placed on several GPUs; use one IPU for each replica, or the CPU"
         );
-        self.warn_of_idle_ipus();
+        self.warn_of_idle_settings();
         let compiled = cache::read_or_compile(self, setup, || {
             let passes = setup.survey()?;
             let placement = placement::place(self, setup, &passes)?;

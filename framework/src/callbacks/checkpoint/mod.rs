@@ -1,25 +1,31 @@
 mod name;
+mod ranking;
 
+use std::any::Any;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use ranking::{Kept, Ranking};
 use serde::{Deserialize, Serialize};
 
 use super::{Callback, CallbackState, of_type};
+use crate::checkpoint::file::read_header;
+use crate::files::{self, Partial};
 use crate::json::Float;
 use crate::metrics::Goal;
 use crate::progress::Milestone;
 use crate::run::Save;
 use crate::settings;
+use crate::tensors::{hash_values, values_of};
 use crate::values::Count;
-use crate::{Result, Run, ensure_config};
+use crate::{Error, Result, Run, console, ensure_config};
 
 settings! {
     /// Saves checkpoints: periodically, when a signal asks, and when training ends. Its type is
     /// `model_checkpoint`, and every Trainer has one under the key `checkpoint`.
     ///
     /// Without a monitor it keeps the newest. With one it keeps the best, and the newest as
-    /// `last.ckpt`.
+    /// `last.ckpt`. A score that beats all earlier ones is saved whatever the rhythm.
     pub struct ModelCheckpoint {
         /// Saves after every so many updates.
         every_n_steps: Option<usize> => usize = None,
@@ -51,6 +57,9 @@ settings! {
         files: Files,
         /// `None` until training starts.
         last_save: Option<LastSave>,
+        /// Whether the monitor had its value for this step before the latest validation began.
+        had_score: bool,
+        has_checked_filename: bool,
     }
 }
 
@@ -60,6 +69,8 @@ struct LastSave {
     milestone: Milestone,
     renews_batch_norms: bool,
     time: Instant,
+    /// Whether a run can be resumed from it, which it cannot from weights alone.
+    is_whole: bool,
 }
 
 impl LastSave {
@@ -68,6 +79,7 @@ impl LastSave {
             milestone: run.progress.milestone(),
             renews_batch_norms: run.requests.renews_batch_norms(),
             time: Instant::now(),
+            is_whole: true,
         }
     }
 
@@ -86,37 +98,56 @@ pub(crate) struct Best {
 
 /// The best by the last monitor among the `callbacks` or, if none has ranked any, the newest.
 pub(crate) fn best_checkpoint(callbacks: &[Box<dyn Callback>]) -> Option<Best> {
-    let leaders = || of_type::<ModelCheckpoint>(callbacks).filter_map(|one| one.files.kept.first());
+    let leaders = || of_type::<ModelCheckpoint>(callbacks).filter_map(|one| one.files.kept.best());
     let ranked = leaders().filter(|kept| kept.score.is_some()).last();
     let best = ranked.or_else(|| leaders().max_by_key(|kept| kept.step))?;
     Some(Best { path: best.path.clone(), score: best.score.map(|score| score.0) })
 }
 
-/// A path for a checkpoint called `name` that overwrites nothing but, if it is the run's, `reusable`.
-fn free_path(run: &Run, folder: &Path, name: &str, reusable: Option<&Path>) -> PathBuf {
-    let mut path = folder.join(format!("{name}.ckpt"));
-    for version in 1.. {
-        let may_replace = reusable == Some(&path) && run.owns_checkpoint(&path);
-        if !run.requests.will_save(&path) && (may_replace || !path.exists()) {
-            break;
+/// Has all of the `callbacks` that save checkpoints save one now, since an error ends the run.
+pub(crate) fn save_before_exit(callbacks: &mut [Box<dyn Callback>], run: &mut Run) -> Result<()> {
+    for callback in callbacks {
+        if let Some(checkpoint) =
+            (&mut **callback as &mut dyn Any).downcast_mut::<ModelCheckpoint>()
+        {
+            checkpoint.save(run, Occasion::Ending)?;
         }
-        path = folder.join(format!("{name}-v{version}.ckpt"));
     }
-    path
+    Ok(())
 }
 
+/// Why a save is considered.
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    /// One of the rhythms asks for it.
+    Rhythm,
+    /// There is a new score, which is saved only if it is the best.
+    Score,
+    /// The run is about to end, so a whole checkpoint must result.
+    Ending,
+}
+
+/// What checkpoints hold of this callback.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Files {
-    /// From the best, or the newest, on.
-    kept: Vec<Kept>,
+    kept: Ranking,
     last: Option<PathBuf>,
+    /// What the latest ranking has pushed out. If the run was killed, these may still be there.
+    #[serde(default)]
+    displaced: Vec<PathBuf>,
+    #[serde(default)]
+    validated: Option<Validated>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Kept {
-    path: PathBuf,
+/// The weights that the latest validation has scored.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Validated {
     step: usize,
-    score: Option<Float>,
+    weights_hash: u64,
+}
+
+fn hash_weights(run: &Run) -> u64 {
+    hash_values(&values_of(run.store().named_tensors()))
 }
 
 impl ModelCheckpoint {
@@ -131,6 +162,11 @@ impl ModelCheckpoint {
             "checkpoint.every_n_minutes must be at least 0, got {}",
             self.every_n_minutes
         );
+        if self.monitor.is_none() && self.mode != Goal::Min {
+            console::warn_on_first_rank(
+                "checkpoint.mode has no effect without a checkpoint.monitor",
+            );
+        }
         name::expand(&self.filename, true, |_| None).map(drop)
     }
 
@@ -143,78 +179,217 @@ impl ModelCheckpoint {
             .dirpath
             .clone()
             .unwrap_or_else(|| run.log_dir().unwrap_or(Path::new(".")).join("checkpoints"));
-        std::path::absolute(&folder).map_err(crate::Error::io("find", &folder))
+        std::path::absolute(&folder).map_err(Error::io("find", &folder))
     }
 
-    /// `is_needed` means that the run is about to end, so a whole checkpoint must result.
-    fn save(&mut self, run: &mut Run, is_needed: bool) -> Result<()> {
-        let has_news = self.last_save.is_some_and(|last| last.is_outdated(run));
-        if !has_news || run.is_sanity_checking() {
+    fn is_step_due(&self, run: &Run) -> bool {
+        self.every_n_steps.is_some_and(|steps| steps > 0 && run.global_step().is_multiple_of(steps))
+    }
+
+    fn is_epoch_due(&self, run: &Run) -> bool {
+        (run.current_epoch() + 1).is_multiple_of(self.every_n_epochs)
+    }
+
+    fn keeps_last(&self) -> bool {
+        let by_default = self.monitor.is_some() || self.save_weights_only;
+        self.save_last.unwrap_or(by_default) || self.files.last.is_some()
+    }
+
+    /// The monitor's value, if it is of this step.
+    fn score(&self, run: &Run) -> Option<f64> {
+        let (score, step) = run.metrics().with_step(self.monitor.as_ref()?)?;
+        (step == run.global_step()).then_some(score)
+    }
+
+    fn save(&mut self, run: &mut Run, occasion: Occasion) -> Result<()> {
+        let is_needed = |last: LastSave| {
+            last.is_outdated(run) || (occasion == Occasion::Ending && !last.is_whole)
+        };
+        if !self.last_save.is_some_and(is_needed) || run.is_sanity_checking() {
             return Ok(());
         }
-        self.last_save = Some(LastSave::of(run));
-        let has_whole = self.save_ranked(run)? && !self.save_weights_only;
-        let by_default = self.monitor.is_some() || self.save_weights_only;
-        if self.save_last.unwrap_or(by_default)
-            || (is_needed && !has_whole)
-            || self.files.last.is_some()
-        {
-            let path = free_path(run, &self.folder(run)?, "last", self.files.last.as_deref());
-            self.files.last = Some(path.clone());
-            let is_announced = self.verbose;
-            run.requests.ask_to_save(Save { path, is_weights_only: false, is_announced });
+        if let Some(monitor) = self.monitor.as_ref().filter(|_| occasion != Occasion::Score) {
+            run.monitored(monitor)?;
+        }
+        let is_ranked = self.is_worth_ranking(run, occasion)? && self.save_ranked(run, occasion)?;
+        self.finish_save(run, occasion, is_ranked)
+    }
+
+    /// Follows the ranked file, if there is one, with `last.ckpt`.
+    fn finish_save(&mut self, run: &mut Run, occasion: Occasion, is_ranked: bool) -> Result<()> {
+        let has_whole = is_ranked && !self.save_weights_only;
+        let saves_last = match occasion {
+            Occasion::Score => is_ranked && self.keeps_last(),
+            Occasion::Rhythm => self.keeps_last(),
+            Occasion::Ending => self.keeps_last() || !has_whole,
+        };
+        if saves_last {
+            self.save_as_last(run)?;
+        }
+        if is_ranked || saves_last {
+            self.last_save =
+                Some(LastSave { is_whole: has_whole || saves_last, ..LastSave::of(run) });
         }
         Ok(())
     }
 
-    /// Saves under the template's name if the checkpoint earns a place, and says whether it did.
-    fn save_ranked(&mut self, run: &mut Run) -> Result<bool> {
+    /// A validation's score has been ranked when it came, and belongs to the weights of that moment.
+    /// Its file is written again only to get a new name, or to be the run's final state.
+    fn is_worth_ranking(&mut self, run: &Run, occasion: Occasion) -> Result<bool> {
         let step = run.global_step();
-        let score = match &self.monitor {
-            None => None,
-            Some(monitor) => match run.monitored(monitor)? {
-                Some((score, logged_at)) if logged_at == step => Some(Float(score)),
-                _ => return Ok(false),
-            },
+        let Some(validated) = self.files.validated.filter(|validated| validated.step == step)
+        else {
+            return Ok(true);
         };
-        let earlier = self
-            .files
-            .kept
-            .iter()
-            .position(|kept| kept.step == step)
-            .map(|at| self.files.kept.remove(at).path);
-        let beats = |kept: &Kept| {
-            score.zip(kept.score).is_none_or(|(new, old)| self.mode.improves(new.0, old.0, 0.))
+        let must_be_final = occasion == Occasion::Ending && !self.keeps_last();
+        let is_needed = match self.files.kept.at_step(step).map(|kept| kept.name.clone()) {
+            Some(name) => must_be_final || name != self.name(run)?,
+            None => occasion != Occasion::Score && self.has_place(run, occasion),
         };
-        let place = self.files.kept.iter().position(beats).unwrap_or(self.files.kept.len());
-        let mut obsolete: Vec<_> = earlier.into_iter().collect();
-        let has_place = place < self.capacity();
-        if has_place {
-            let value_of = |key: &str| match key {
-                "epoch" => Some(run.current_epoch() as f64),
-                "step" => Some(step as f64),
-                _ => run.metrics().get(key),
-            };
-            let name = name::expand(&self.filename, self.auto_insert_metric_name, value_of)?;
-            let staying = self.capacity() - 1;
-            obsolete.extend(
-                self.files.kept.drain(staying.min(self.files.kept.len())..).map(|kept| kept.path),
-            );
-            let reusable = obsolete
-                .iter()
-                .find(|path| path.file_stem().is_some_and(|stem| *stem == *name))
-                .or(obsolete.first());
-            let path = free_path(run, &self.folder(run)?, &name, reusable.map(PathBuf::as_path));
-            obsolete.retain(|old| *old != path);
-            run.requests.ask_to_save(Save {
-                path: path.clone(),
-                is_weights_only: self.save_weights_only,
-                is_announced: self.verbose,
-            });
-            self.files.kept.insert(place, Kept { path, step, score });
+        let are_weights_about_to_change = run.requests.renews_batch_norms();
+        Ok(is_needed && !are_weights_about_to_change && validated.weights_hash == hash_weights(run))
+    }
+
+    fn has_place(&self, run: &Run, occasion: Occasion) -> bool {
+        let score = self.score(run);
+        let places =
+            if occasion == Occasion::Score { self.capacity().min(1) } else { self.capacity() };
+        score.is_some() == self.monitor.is_some()
+            && self.files.kept.place_of(score, self.mode) < places
+    }
+
+    fn name(&mut self, run: &Run) -> Result<String> {
+        let mut unknown = Vec::new();
+        let value_of = |key: &str| match key {
+            "epoch" => Some(run.current_epoch() as f64),
+            "step" => Some(run.global_step() as f64),
+            _ => run.metrics().get(key).or_else(|| {
+                unknown.push(key.to_owned());
+                None
+            }),
+        };
+        let name = name::expand(&self.filename, self.auto_insert_metric_name, value_of)?;
+        if !self.has_checked_filename && run.has_had_all_metrics() {
+            self.has_checked_filename = true;
+            for key in unknown {
+                console::warn(format_args!(
+                    "checkpoint.filename has the field {key:?}, but no such metric is logged, so it is 0"
+                ));
+            }
         }
-        run.requests.ask_to_remove(obsolete);
-        Ok(has_place)
+        Ok(name)
+    }
+
+    /// Saves under the template's name if the checkpoint earns a place, and says whether it did.
+    fn save_ranked(&mut self, run: &mut Run, occasion: Occasion) -> Result<bool> {
+        let step = run.global_step();
+        let score = self.score(run);
+        let earlier = self.files.kept.at_step(step).map(|kept| kept.path.clone());
+        if earlier.is_none() && !self.has_place(run, occasion)
+            || score.is_some() != self.monitor.is_some()
+        {
+            return Ok(false);
+        }
+        let Files { kept, displaced, .. } = &mut self.files;
+        displaced.retain(|path| !kept.contains(path) && run.owns_checkpoint(path));
+        displaced.extend(earlier);
+        kept.retain(|kept| kept.step != step);
+        let others = self.capacity().saturating_sub(1);
+        let pushed_out = self.files.kept.truncate(others);
+        self.files.displaced.extend(pushed_out);
+
+        let name = self.name(run)?;
+        let path = self.ask_to_save(run, &name, &self.files.displaced, self.save_weights_only)?;
+        self.files.kept.insert(Kept { path, step, score: score.map(Float), name }, self.mode);
+        self.forget_what_stays_anyway(step);
+        self.remove_displaced(run);
+        Ok(true)
+    }
+
+    /// If all are kept, a list of them in each would make the checkpoints grow with their number.
+    fn forget_what_stays_anyway(&mut self, step: usize) {
+        if self.save_top_k == Some(Count::UNLIMITED) {
+            let best = self.files.kept.best().map(|best| best.step);
+            self.files.kept.retain(|kept| kept.step == step || Some(kept.step) == best);
+        }
+    }
+
+    fn remove_displaced(&self, run: &mut Run) {
+        let Files { kept, displaced, .. } = &self.files;
+        run.requests
+            .ask_to_remove(displaced.iter().filter(|path| !kept.contains(path)).cloned().collect());
+    }
+
+    fn save_as_last(&mut self, run: &mut Run) -> Result<()> {
+        self.files.last = Some(self.ask_to_save(run, "last", self.files.last.as_slice(), false)?);
+        Ok(())
+    }
+
+    /// Saves as `name`, with a version added if need be, and returns the path. It overwrites nothing
+    /// but those of the `replaceable` files that are this run's.
+    fn ask_to_save(
+        &self,
+        run: &mut Run,
+        name: &str,
+        replaceable: &[PathBuf],
+        is_weights_only: bool,
+    ) -> Result<PathBuf> {
+        let folder = self.folder(run)?;
+        let mut path = folder.join(format!("{name}.ckpt"));
+        let mut reservation = None;
+        for version in 1.. {
+            if !run.requests.will_save(&path) {
+                reservation = Partial::reserve(&path).map_err(Error::io("write", &path))?;
+                if reservation.is_some()
+                    || (replaceable.contains(&path) && run.owns_checkpoint(&path))
+                {
+                    break;
+                }
+            }
+            path = folder.join(format!("{name}-v{version}.ckpt"));
+        }
+        run.requests.ask_to_save(Save {
+            path: path.clone(),
+            is_weights_only,
+            is_announced: self.verbose,
+            _reservation: reservation,
+        });
+        Ok(path)
+    }
+
+    /// Holds what a checkpoint has recorded against the files. The run may have been killed between
+    /// two of them, its folder may have moved, and its monitor may have changed.
+    fn reconcile(&mut self, run: &mut Run, folder: &Path) -> Result<()> {
+        let step = run.global_step();
+        self.forget_what_stays_anyway(step);
+        let Files { kept, last, displaced, .. } = &mut self.files;
+        for path in kept.paths_mut().chain(last.iter_mut()).chain(displaced.iter_mut()) {
+            let here = folder.join(path.file_name().unwrap_or_default());
+            if run.owns_checkpoint(&here) {
+                *path = here;
+            }
+        }
+        let had_score = kept.at_step(step).is_some_and(|kept| kept.score.is_some());
+        // A file that has been overwritten since is no longer displaced, whichever monitor it was for.
+        displaced.retain(|path| !kept.holds_file_at(path));
+        kept.retain(|kept| kept.is_true(self.monitor.as_deref()));
+        kept.reorder(self.mode);
+        last.take_if(|last| {
+            !last.starts_with(folder) || (last.exists() && !run.owns_checkpoint(last))
+        });
+
+        if had_score && kept.at_step(step).is_none() && self.monitor.is_some() {
+            self.save_ranked(run, Occasion::Rhythm)?;
+        }
+        self.remove_displaced(run);
+        let is_current = |path: &Path| {
+            let header = read_header(path).ok().flatten();
+            header.is_some_and(|saved| saved.progress.milestone() == run.progress.milestone())
+        };
+        if self.files.last.as_deref().is_some_and(|last| !is_current(last)) {
+            self.save_as_last(run)?;
+        }
+        Ok(())
     }
 }
 
@@ -230,59 +405,73 @@ impl Callback for ModelCheckpoint {
 
     fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
         let folder = self.folder(run)?;
-        crate::files::check_writable(&folder.join("last.ckpt"))?;
-        // The run's folder may have been moved or copied since the paths were saved.
-        let kept = self.files.kept.iter_mut().map(|kept| &mut kept.path);
-        for path in kept.chain(&mut self.files.last) {
-            let here = folder.join(path.file_name().unwrap_or_default());
-            if run.owns_checkpoint(&here) {
-                *path = here;
-            }
-        }
-        self.files.last.take_if(|last| !last.starts_with(&folder) || !run.owns_checkpoint(last));
-        self.files
-            .kept
-            .retain(|kept| kept.path.exists() && kept.score.is_some() == self.monitor.is_some());
+        files::check_writable(&folder.join("last.ckpt"))?;
         self.last_save = Some(LastSave::of(run));
-        Ok(())
+        self.reconcile(run, &folder)
     }
 
     fn on_train_batch_end(&mut self, run: &mut Run) -> Result<()> {
-        let by_steps = self
-            .every_n_steps
-            .is_some_and(|steps| steps > 0 && run.global_step().is_multiple_of(steps));
         let is_overdue =
             |last: LastSave| last.time.elapsed().as_secs_f64() >= 60. * self.every_n_minutes;
         let by_time = self.every_n_minutes > 0. && self.last_save.is_some_and(is_overdue);
-        if by_steps || by_time { self.save(run, false) } else { Ok(()) }
+        if by_time || self.is_step_due(run) { self.save(run, Occasion::Rhythm) } else { Ok(()) }
     }
 
-    /// A validation at the end of an epoch is followed by that epoch's save.
+    fn on_validation_start(&mut self, run: &mut Run) -> Result<()> {
+        self.had_score = self.score(run).is_some();
+        Ok(())
+    }
+
+    /// A score is ranked at once, before later hooks can change the weights that earned it.
     fn on_validation_end(&mut self, run: &mut Run) -> Result<()> {
-        let is_own_rhythm = run.is_fitting() && !run.is_at_epoch_end() && !run.is_closing();
-        if is_own_rhythm && self.every_n_epochs > 0 { self.save(run, false) } else { Ok(()) }
+        if !run.is_fitting() || run.is_sanity_checking() {
+            return Ok(());
+        }
+        let is_in_mid_epoch = !run.is_at_epoch_end() && !run.is_closing();
+        let is_own_rhythm = is_in_mid_epoch && self.every_n_epochs > 0;
+        if self.had_score || self.score(run).is_none() {
+            return if is_own_rhythm { self.save(run, Occasion::Rhythm) } else { Ok(()) };
+        }
+        self.files.validated =
+            Some(Validated { step: run.global_step(), weights_hash: hash_weights(run) });
+        let has_save_to_follow =
+            run.is_closing() || (run.is_at_epoch_end() && self.is_epoch_due(run));
+        let is_rhythm = is_own_rhythm || has_save_to_follow || self.is_step_due(run);
+        let occasion = if is_rhythm { Occasion::Rhythm } else { Occasion::Score };
+        let is_ranked = self.save_ranked(run, occasion)?;
+        // Weights alone cannot be resumed, so they never go without `last.ckpt`.
+        if has_save_to_follow && !(is_ranked && self.save_weights_only) {
+            return Ok(());
+        }
+        self.finish_save(run, occasion, is_ranked)
     }
 
     fn on_train_epoch_end(&mut self, run: &mut Run) -> Result<()> {
-        if (run.current_epoch() + 1).is_multiple_of(self.every_n_epochs) {
-            self.save(run, false)
+        if self.is_epoch_due(run) {
+            self.save(run, Occasion::Rhythm)
+        } else if self.monitor.is_some() {
+            self.save(run, Occasion::Score)
         } else {
             Ok(())
         }
     }
 
     fn on_train_end(&mut self, run: &mut Run) -> Result<()> {
-        self.save(run, true)
+        self.save(run, Occasion::Ending)
     }
 
     fn on_signal(&mut self, run: &mut Run) -> Result<()> {
-        self.save(run, true)
+        self.save(run, Occasion::Ending)
     }
 
     fn on_save_checkpoint(&self, state: &mut CallbackState) -> Result<()> {
+        // JSON can hold only paths that are text.
         let is_text = |path: &PathBuf| path.to_str().is_some();
-        let kept = self.files.kept.iter().filter(|kept| is_text(&kept.path)).cloned().collect();
-        state.set(&Files { kept, last: self.files.last.clone().filter(is_text) })
+        let mut files = self.files.clone();
+        files.kept.retain(|kept| is_text(&kept.path));
+        files.last.take_if(|last| !is_text(last));
+        files.displaced.retain(is_text);
+        state.set(&files)
     }
 
     fn on_load_checkpoint(&mut self, state: &mut CallbackState) -> Result<()> {

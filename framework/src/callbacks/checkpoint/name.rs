@@ -7,7 +7,7 @@ use crate::{Error, Result, ensure_config};
 pub(super) fn expand(
     template: &str,
     insert_names: bool,
-    value_of: impl Fn(&str) -> Option<f64>,
+    mut value_of: impl FnMut(&str) -> Option<f64>,
 ) -> Result<String> {
     let invalid = |why: &str| Error::Config(format!("checkpoint.filename {template:?} {why}"));
     let (mut name, mut rest) = (String::new(), template);

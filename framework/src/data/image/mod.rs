@@ -6,6 +6,8 @@ mod transform;
 use std::path::Path;
 
 use candle_core::{Device, Tensor};
+use image::metadata::Orientation;
+use image::{DynamicImage, GenericImageView, ImageDecoder};
 pub use normalize::Normalize;
 pub use transform::Transform;
 
@@ -39,12 +41,13 @@ impl Image {
         Ok(Self { pixels, height, width, channels })
     }
 
-    /// Decodes a PNG or JPEG file, whatever its extension, to RGB. Any alpha channel is dropped.
+    /// Decodes a JPEG, PNG, BMP, GIF, PNM, TIFF or WebP file, whatever its extension, to RGB. It is
+    /// turned upright as viewers show it, and any alpha channel is dropped.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
         Self::decode(&bytes).map_err(|error| {
-            Error::Data(format!("{path:?} is not a whole PNG or JPEG image: {error}"))
+            Error::Data(format!("{path:?} is not a whole image of a known format: {error}"))
         })
     }
 
@@ -55,11 +58,15 @@ impl Image {
         if reader.format() == Some(image::ImageFormat::Jpeg) && !is_whole_jpeg(bytes) {
             return Err(Error::other("the file is cut short"));
         }
-        let decoder = reader.into_decoder().map_err(Error::other)?;
-        let (width, height) = image::ImageDecoder::dimensions(&decoder);
+        let mut decoder = reader.into_decoder().map_err(Error::other)?;
+        let (width, height) = decoder.dimensions();
         pixel_count(height as usize, width as usize)?;
-        let rgb = image::DynamicImage::from_decoder(decoder).map_err(Error::other)?.into_rgb8();
-        Self::new(rgb.into_raw(), height as usize, width as usize, 3)
+        // Viewers show a picture with damaged metadata as it is stored.
+        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let mut decoded = DynamicImage::from_decoder(decoder).map_err(Error::other)?;
+        decoded.apply_orientation(orientation);
+        let (width, height) = decoded.dimensions();
+        Self::new(decoded.into_rgb8().into_raw(), height as usize, width as usize, 3)
     }
 
     /// The pixels, row by row.
@@ -73,16 +80,22 @@ impl Image {
     }
 }
 
-/// The decoder fills a truncated JPEG with grey and says nothing, so look for an end marker after
-/// the start of the last scan. Neither marker can occur in compressed data.
+/// The decoder fills a truncated JPEG with grey and says nothing, so walk its markers to the one that
+/// ends it. Thumbnails lie inside segments, and phones append videos and depth maps after that end.
 fn is_whole_jpeg(bytes: &[u8]) -> bool {
-    const END: [u8; 2] = [0xff, 0xd9];
-    const SCAN: [u8; 2] = [0xff, 0xda];
-    bytes
-        .windows(2)
-        .rev()
-        .find(|pair| *pair == END || *pair == SCAN)
-        .is_some_and(|pair| pair == END)
+    const END: u8 = 0xd9;
+    let mut rest = bytes;
+    while let Some(at) = rest.iter().position(|&byte| byte == 0xff) {
+        let skipped = match rest[at + 1..] {
+            [END, ..] => return true,
+            // Padding, an escaped byte of compressed data, or a marker without a length.
+            [0xff | 0x00 | 0x01 | 0xd0..=0xd8, ..] => 1,
+            [_, high, low, ..] => 2 + usize::from(u16::from_be_bytes([high, low])),
+            _ => return false,
+        };
+        rest = rest.get(at + skipped..).unwrap_or_default();
+    }
+    false
 }
 
 pub(super) fn pixel_count(height: usize, width: usize) -> Result<usize> {
@@ -109,5 +122,9 @@ impl Collate for Image {
             }
         }
         Ok(Tensor::from_vec(planes, (images.len(), channels, height, width), &Device::Cpu)?)
+    }
+
+    fn bytes(&self) -> usize {
+        self.pixels.len()
     }
 }

@@ -140,7 +140,32 @@ fn random_region(height: usize, width: usize, scale: (f64, f64), rng: &mut Rng) 
 impl Image {
     /// Applies `steps` in order.
     pub fn transform(self, steps: &[Transform], rng: &mut Rng) -> Result<Self> {
-        steps.iter().try_fold(self, |image, step| step.apply(image, rng))
+        let mut image = self;
+        for (index, step) in steps.iter().enumerate() {
+            if let [Transform::ResizeShorter(side), Transform::CenterCrop(height, width), ..] =
+                steps[index..]
+            {
+                image = image.trim_for_crop(side, height.max(width))?;
+            }
+            image = step.apply(image, rng)?;
+        }
+        Ok(image)
+    }
+
+    /// Enlarging a thin strip would take gigabytes, of which a crop keeps only the middle. So both ends
+    /// go first. What is left is still far longer than the crop, and has the same middle.
+    fn trim_for_crop(self, side: usize, crop: usize) -> Result<Self> {
+        const LONGEST: usize = 16;
+        let shorter = self.height.min(self.width);
+        let wanted = (LONGEST * shorter).saturating_mul(crop.div_ceil(side.max(1)).max(1));
+        let [rows, columns] = [self.height, self.width].map(|len| len.saturating_sub(wanted) / 2);
+        if rows + columns == 0 || shorter >= side {
+            return Ok(self);
+        }
+        self.crop(
+            [rows as isize, columns as isize],
+            (self.height - 2 * rows, self.width - 2 * columns),
+        )
     }
 
     fn flipped(mut self) -> Self {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::order::{Numbered, Ticket};
-use super::workers::{Job, Workers};
+use super::workers::{Job, Planned, Workers};
 use super::{DataLoader, Erased, Loader, Mode, restore};
 use crate::data::Batch;
 use crate::data::stream::Pass;
@@ -48,11 +48,13 @@ struct Planner {
 }
 
 impl Planner {
-    fn next_job(&mut self) -> Job<Loaded> {
+    fn next_job(&mut self) -> Planned<Loaded> {
         if self.planned.is_empty() {
             self.plan_batch();
         }
-        self.planned.pop_front().expect("a batch has a job")
+        let job = self.planned.pop_front().expect("a batch has a job");
+        let ends_epoch = self.planned.is_empty() && self.epoch.is_none();
+        Planned { job, pauses: ends_epoch && self.loader.waits_for_epoch }
     }
 
     fn plan_batch(&mut self) {
@@ -113,6 +115,8 @@ pub(crate) struct Feed {
     /// Batches to load ahead while they are small.
     eager: usize,
     position: Position,
+    /// The latest epoch of which a batch has been asked for.
+    begun_epoch: Option<usize>,
     has_failed: bool,
 }
 
@@ -137,8 +141,18 @@ impl Feed {
         let workers =
             Workers::start(loader.workers, Box::new(move || planner.next_job()), Arc::new(init))?;
         let eager = burst.clamp(PREFETCH_BATCHES, MAX_PREFETCH_BATCHES);
-        let feed =
-            Self { loader: loader.clone(), workers, pieces, eager, position, has_failed: false };
+        let feed = Self {
+            loader: loader.clone(),
+            workers,
+            pieces,
+            eager,
+            position,
+            begun_epoch: None,
+            has_failed: false,
+        };
+        if !loader.waits_for_epoch {
+            feed.workers.resume();
+        }
         feed.load_ahead(PREFETCH_BYTES);
         Ok(feed)
     }
@@ -170,6 +184,9 @@ impl Feed {
             return Err(Error::Data(
                 "the loader has failed before; resume a new one from its state".into(),
             ));
+        }
+        if self.begun_epoch.replace(epoch) != Some(epoch) {
+            self.workers.resume();
         }
         self.workers.allow(self.pieces, 0);
         let (mut batch, mut pieces, mut after) = (None, Vec::new(), self.position);
@@ -215,9 +232,9 @@ fn identity(loader: &Loader) -> Value {
 
 impl<B: Batch> Batches<B> {
     pub(super) fn start(loader: &DataLoader<B>, state: Option<&LoaderState>) -> Result<Self> {
-        if let Some(changes) =
-            state.and_then(|state| json::differences(&state.loader, &identity(&loader.inner)))
-        {
+        if let Some(changes) = state.and_then(|state| {
+            json::differences(&state.loader, &identity(&loader.inner), json::Keys::Shared)
+        }) {
             return Err(Error::Config(format!("cannot resume the loader: {changes}")));
         }
         let position = state.map(|state| state.position).unwrap_or_default();

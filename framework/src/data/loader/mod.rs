@@ -15,7 +15,7 @@ use super::stream::{Pass, Pending};
 use super::{Batch, Collate, Dataset, Stream};
 use crate::distributed::Instances;
 use crate::error::catch;
-use crate::nn::Rng;
+use crate::nn::{Rng, memory};
 use crate::{Error, Result, check_count, ensure_config};
 pub use feed::{Batches, LoaderState};
 pub(crate) use feed::{Feed, Position};
@@ -33,7 +33,7 @@ const DEFAULT_SHUFFLE_BUFFER: usize = 10_000;
 pub enum Mode {
     /// The workers share each batch when it is asked for, and load nothing ahead.
     Sync,
-    /// Each worker loads whole batches ahead, on into the next epoch.
+    /// Each worker loads whole batches ahead. Under a Trainer that stops at the end of an epoch.
     #[default]
     Async,
     /// The workers load ahead in pieces, which are regrouped. Large batches come sooner this way,
@@ -46,6 +46,16 @@ type Erased = Box<dyn Any + Send>;
 
 fn restore<T: 'static>(erased: Erased) -> T {
     *erased.downcast().expect("a loader's functions agree on their types")
+}
+
+fn check_memory(samples: usize, bytes_each: usize) -> Result<()> {
+    let bytes = samples.saturating_mul(bytes_each);
+    // The samples are still there while they are joined.
+    if memory::fits(bytes.saturating_mul(2)) {
+        return Ok(());
+    }
+    let refusal = memory::refusal(format_args!("a batch of {samples} samples"), bytes);
+    Err(Error::Data(format!("{refusal}; lower data.batch_size")))
 }
 
 #[derive(Clone)]
@@ -87,6 +97,11 @@ pub(crate) struct Loader {
     pub multiple: usize,
     /// Whether every epoch is the first again, as for evaluation.
     pub repeats_first_epoch: bool,
+    /// Whether nothing of an epoch is read before its first batch is asked for. A hook may change
+    /// the data between epochs.
+    pub waits_for_epoch: bool,
+    /// See [`Dataset::content_hashes`].
+    content_hashes: Arc<dyn Fn() -> Vec<u64> + Send + Sync>,
 }
 
 impl Loader {
@@ -95,6 +110,10 @@ impl Loader {
             Source::Indexed { len, .. } => Some(len),
             Source::Stream(_) => None,
         }
+    }
+
+    pub fn content_hashes(&self) -> Vec<u64> {
+        (self.content_hashes)()
     }
 
     /// Batches in an epoch, over all ranks; unknown for a stream.
@@ -168,6 +187,7 @@ impl Loader {
             join: Arc::new(move |_| Ok(batch())),
             workers: 0,
             order: Order::Sequential,
+            content_hashes: Arc::new(Vec::new),
             ..self
         })
     }
@@ -205,7 +225,7 @@ impl<B> Clone for DataLoader<B> {
 impl<B: Batch> DataLoader<B> {
     /// Batches of `batch_size` samples: the micro batch that one replica takes at a time.
     pub fn new<D: Dataset<Item: Collate<Batch = B>>>(dataset: D, batch_size: usize) -> Self {
-        Self::with_collate(dataset, batch_size, Collate::collate)
+        Self::indexed(dataset, batch_size, Collate::collate, Collate::bytes)
     }
 
     /// [`Self::new`] with a function that makes a batch of samples.
@@ -214,13 +234,21 @@ impl<B: Batch> DataLoader<B> {
         batch_size: usize,
         collate: impl Fn(Vec<D::Item>) -> Result<B> + Send + Sync + 'static,
     ) -> Self {
+        Self::indexed(dataset, batch_size, collate, |_| 0)
+    }
+
+    fn indexed<D: Dataset<Item: Send + 'static>>(
+        dataset: D,
+        batch_size: usize,
+        collate: impl Fn(Vec<D::Item>) -> Result<B> + Send + Sync + 'static,
+        bytes_of: fn(&D::Item) -> usize,
+    ) -> Self {
         let source = Source::Indexed { len: dataset.len(), fingerprint: dataset.fingerprint() };
-        Self::assemble(
-            source,
-            batch_size,
-            move |ticket, rng| dataset.get(ticket.index, rng),
-            collate,
-        )
+        let dataset = Arc::new(dataset);
+        let hashed = dataset.clone();
+        let get = move |ticket: Ticket, rng: &mut Rng| dataset.get(ticket.index, rng);
+        Self::assemble(source, batch_size, get, collate, bytes_of)
+            .with(|loader| loader.content_hashes = Arc::new(move || hashed.content_hashes()))
     }
 
     /// Batches of `batch_size` samples from a stream.
@@ -231,7 +259,7 @@ impl<B: Batch> DataLoader<B> {
         let finish = |ticket: Ticket, rng: &mut Rng| {
             restore::<Pending<T>>(ticket.record.expect("streams fill tickets"))(rng)
         };
-        Self::assemble(source, batch_size, finish, T::collate)
+        Self::assemble(source, batch_size, finish, T::collate, T::bytes)
     }
 
     /// Gives the same batch `batches` times an epoch without loading anything: synthetic data that
@@ -241,7 +269,7 @@ impl<B: Batch> DataLoader<B> {
         B: Clone,
     {
         let source = Source::Indexed { len: batches, fingerprint: 0 };
-        Self::assemble(source, 1, |_, _| Ok(()), move |_| Ok(batch.clone())).workers(0)
+        Self::assemble(source, 1, |_, _| Ok(()), move |_| Ok(batch.clone()), |_| 0).workers(0)
     }
 
     fn assemble<T: Send + 'static>(
@@ -249,6 +277,7 @@ impl<B: Batch> DataLoader<B> {
         batch_size: usize,
         get: impl Fn(Ticket, &mut Rng) -> Result<T> + Send + Sync + 'static,
         collate: impl Fn(Vec<T>) -> Result<B> + Send + Sync + 'static,
+        bytes_of: fn(&T) -> usize,
     ) -> Self {
         let load = move |tickets: Vec<Ticket>, seed, epoch: usize| -> Result<Erased> {
             let load_one = |ticket: Ticket| {
@@ -257,7 +286,16 @@ impl<B: Batch> DataLoader<B> {
                 catch(|| get(ticket, &mut rng))
                     .map_err(|source| Error::Sample { index, source: source.into() })
             };
-            Ok(Box::new(tickets.into_iter().map(load_one).collect::<Result<Vec<T>>>()?))
+            let count = tickets.len();
+            let mut samples = Vec::with_capacity(count);
+            for ticket in tickets {
+                let sample = load_one(ticket)?;
+                if samples.is_empty() {
+                    check_memory(count, bytes_of(&sample))?;
+                }
+                samples.push(sample);
+            }
+            Ok(Box::new(samples))
         };
         let join = move |pieces: Vec<Erased>| -> Result<Box<dyn Batch>> {
             Ok(Box::new(collate(pieces.into_iter().flat_map(restore::<Vec<T>>).collect())?))
@@ -281,6 +319,8 @@ impl<B: Batch> DataLoader<B> {
             limit: usize::MAX,
             multiple: 1,
             repeats_first_epoch: false,
+            waits_for_epoch: false,
+            content_hashes: Arc::new(Vec::new),
         };
         Self { inner, batch: PhantomData }
     }

@@ -10,7 +10,13 @@ use crate::nn::parallel;
 use crate::{Error, Result};
 
 pub(super) type Job<T> = Box<dyn FnOnce() -> Result<T> + Send>;
-pub(super) type Jobs<T> = Box<dyn FnMut() -> Job<T> + Send>;
+pub(super) type Jobs<T> = Box<dyn FnMut() -> Planned<T> + Send>;
+
+pub(super) struct Planned<T> {
+    pub job: Job<T>,
+    /// Whether no further job may be planned until the workers are [resumed](Workers::resume).
+    pub pauses: bool,
+}
 
 pub(super) struct Workers<T> {
     shared: Arc<Shared<T>>,
@@ -31,11 +37,13 @@ struct State<T> {
     allowed: usize,
     results: BTreeMap<usize, Result<T>>,
     failed_start: Option<Error>,
+    is_paused: bool,
     is_closed: bool,
 }
 
 impl<T: Send + 'static> Workers<T> {
     /// Each thread first runs `init` with its number. With no threads, the caller is number 0.
+    /// They start paused.
     pub fn start(
         threads: usize,
         jobs: Jobs<T>,
@@ -46,6 +54,7 @@ impl<T: Send + 'static> Workers<T> {
             allowed: 0,
             results: BTreeMap::new(),
             failed_start: None,
+            is_paused: true,
             is_closed: false,
         };
         let shared = Shared {
@@ -77,6 +86,11 @@ impl<T: Send + 'static> Workers<T> {
         Ok(workers)
     }
 
+    pub fn resume(&self) {
+        self.shared.state.lock().is_paused = false;
+        self.shared.may_start.notify_all();
+    }
+
     /// Lets `ahead` jobs run beyond those received, but only once at most `low` are left. Waking a
     /// worker for every job would cost more than a small one takes.
     pub fn allow(&self, ahead: usize, low: usize) {
@@ -92,7 +106,7 @@ impl<T: Send + 'static> Workers<T> {
         let number = self.received;
         self.received += 1;
         if self.is_inline {
-            return catch(self.shared.jobs.lock()());
+            return catch(self.shared.jobs.lock()().job);
         }
         let mut state = self.shared.state.lock();
         loop {
@@ -118,17 +132,21 @@ impl<T> Shared<T> {
         loop {
             let mut jobs = self.jobs.lock();
             let mut state = self.state.lock();
-            self.may_start
-                .wait_while(&mut state, |state| state.started == state.allowed && !state.is_closed);
+            self.may_start.wait_while(&mut state, |state| {
+                (state.is_paused || state.started == state.allowed) && !state.is_closed
+            });
             if state.is_closed {
                 return;
             }
             let number = state.started;
             state.started += 1;
             drop(state);
-            let job = catch(|| Ok(jobs()));
+            let planned = catch(|| Ok(jobs()));
+            if planned.as_ref().is_ok_and(|planned| planned.pauses) {
+                self.state.lock().is_paused = true;
+            }
             drop(jobs);
-            let result = job.and_then(catch);
+            let result = planned.and_then(|planned| catch(planned.job));
             self.state.lock().results.insert(number, result);
             self.finished.notify_one();
         }

@@ -1,17 +1,34 @@
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use crate::data::dataset::check_index;
 use crate::data::{Dataset, Image};
+use crate::json::abridged;
 use crate::nn::Rng;
-use crate::{Error, Result};
+use crate::{Error, Result, console};
 
-/// PNG and JPEG files in a folder for each class, decoded to RGB as they are loaded.
+const FORMATS: &str = "JPEG, PNG, BMP, GIF, PNM, TIFF or WebP";
+const EXTENSIONS: [&str; 15] = [
+    "jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "pbm", "pgm", "ppm", "pnm", "pam", "tif",
+    "tiff", "webp",
+];
+
+/// What systems and runs leave among pictures, besides hidden files.
+const CLUTTER: [&str; 5] = ["__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "lightning_logs"];
+
+/// The hashes of content that are kept, and the bytes of a file that go into one.
+const CONTENT_HASHES: usize = 64;
+const HASHED_BYTES: u64 = 1 << 16;
+
+/// Image files in a folder for each class, [decoded](Image::open) to RGB as they are loaded.
 ///
-/// Classes are numbered in the order of their names. Hidden files and folders, and files of other
-/// kinds, are passed over.
+/// Classes are numbered in the order of their names. Hidden files and folders are passed over, and so
+/// are files of other kinds, of which a warning gives the number.
 #[derive(Debug)]
 pub struct ImageFolder {
     root: PathBuf,
@@ -20,19 +37,96 @@ pub struct ImageFolder {
     samples: Vec<(Box<Path>, u32)>,
 }
 
+/// The parts of a dataset that comes divided already, each a folder of classes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Splits {
+    /// `train` or `training`.
+    pub train: PathBuf,
+    /// `val`, `valid`, `validation` or `dev`.
+    pub val: Option<PathBuf>,
+    /// `test` or `testing`.
+    pub test: Option<PathBuf>,
+}
+
+impl Splits {
+    /// The parts under `root`, if its folders are parts and not classes.
+    pub fn find(root: impl AsRef<Path>) -> Option<Self> {
+        let entries = walk(root.as_ref(), 1).flatten().filter(|entry| entry.file_type().is_dir());
+        let folders: Vec<_> = entries.collect();
+        let called = |names: &[&str]| {
+            let has_name = |folder: &&DirEntry| {
+                names.iter().any(|name| folder.file_name().eq_ignore_ascii_case(name))
+            };
+            folders.iter().find(has_name).map(|folder| folder.path().to_owned())
+        };
+        let train = called(&["train", "training"])?;
+        let val = called(&["val", "valid", "validation", "dev"]);
+        let test = called(&["test", "testing"]);
+        // A train is also a vehicle.
+        let has_classes = || walk(&train, 1).flatten().any(|entry| entry.file_type().is_dir());
+        let is_split = val.is_some() || test.is_some() || (folders.len() == 1 && has_classes());
+        is_split.then_some(Self { train, val, test })
+    }
+}
+
+/// The files that are not used, counted by the reason.
+#[derive(Default)]
+struct PassedOver(BTreeMap<String, usize>);
+
+impl PassedOver {
+    fn add_other_kind(&mut self, entry: &DirEntry) {
+        self.add(match entry.path().extension() {
+            Some(extension) => format!(".{}", extension.to_string_lossy().to_lowercase()),
+            None => "without an extension".into(),
+        });
+    }
+
+    fn add(&mut self, reason: String) {
+        *self.0.entry(reason).or_default() += 1;
+    }
+
+    fn warn(&self, root: &Path, used: usize) {
+        let count: usize = self.0.values().sum();
+        if count > 0 {
+            let reasons: Vec<_> =
+                self.0.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
+            let all = used + count;
+            console::warn_once(format!(
+                "passed over {count} of the {all} files in {root:?}: {}",
+                abridged(&reasons, ", ")
+            ));
+        }
+    }
+}
+
 impl ImageFolder {
-    /// Lists the images under `root`. A class without any is an error.
+    /// Lists the images under `root`. A class without any is an error, and so is a root of [`Splits`].
     pub fn open(root: impl AsRef<Path>) -> Result<Self> {
         let root = root.as_ref();
+        if let Some(Splits { train, .. }) = Splits::find(root) {
+            return Err(Error::Data(format!(
+                "the folders in {root:?} are the splits of a dataset, and not its classes; give one of them, such as {train:?}"
+            )));
+        }
         let mut folder = Self { root: root.to_owned(), classes: Vec::new(), samples: Vec::new() };
-        for entry in walk(root) {
+        let mut passed_over = PassedOver::default();
+        for entry in walk(root, usize::MAX) {
             let entry = entry?;
-            if entry.depth() == 1 && entry.file_type().is_dir() {
-                folder.check_last_class()?;
-                folder.classes.push(entry.file_name().to_string_lossy().into_owned());
-            } else if entry.depth() > 1 && is_image(&entry) {
-                let relative = entry.path().strip_prefix(root).unwrap_or(entry.path());
-                folder.samples.push((relative.into(), folder.classes.len() as u32 - 1));
+            match (entry.depth(), entry.file_type().is_dir()) {
+                (1, true) => {
+                    folder.check_last_class()?;
+                    folder.classes.push(entry.file_name().to_string_lossy().into_owned());
+                }
+                (1, false) if is_image(&entry) => passed_over.add("outside a class folder".into()),
+                // Such as notes, or the results of an earlier run.
+                (1, false) | (_, true) => {}
+                _ if is_image(&entry) => {
+                    folder
+                        .samples
+                        .push((relative(&entry, root).into(), folder.classes.len() as u32 - 1));
+                }
+                _ => passed_over.add_other_kind(&entry),
             }
         }
         if folder.classes.is_empty() {
@@ -40,28 +134,36 @@ impl ImageFolder {
                 "{root:?} has no folders; it needs one of images for each class"
             )));
         }
-        folder.check_last_class().map(|()| folder)
+        folder.check_last_class()?;
+        passed_over.warn(root, folder.samples.len());
+        Ok(folder)
     }
 
     /// The images anywhere under `root`, relative to it and in order, for when there are no classes.
     pub fn list(root: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let root = root.as_ref();
-        let images = walk(root).filter(|entry| entry.as_ref().map_or(true, is_image));
-        let relative =
-            |entry: DirEntry| entry.path().strip_prefix(root).unwrap_or(entry.path()).to_owned();
-        let files: Vec<_> = images.map(|entry| entry.map(relative)).collect::<Result<_>>()?;
-        if files.is_empty() {
-            Err(Error::Data(format!("{root:?} is not a folder with PNG or JPEG files")))
-        } else {
-            Ok(files)
+        let mut files = Vec::new();
+        let mut passed_over = PassedOver::default();
+        for entry in walk(root, usize::MAX) {
+            let entry = entry?;
+            if is_image(&entry) {
+                files.push(relative(&entry, root).to_owned());
+            } else if !entry.file_type().is_dir() {
+                passed_over.add_other_kind(&entry);
+            }
         }
+        if files.is_empty() {
+            return Err(Error::Data(format!("{root:?} is not a folder with {FORMATS} files")));
+        }
+        passed_over.warn(root, files.len());
+        Ok(files)
     }
 
     fn check_last_class(&self) -> Result<()> {
         let classes_with_images = self.samples.last().map_or(0, |(_, label)| *label as usize + 1);
         match self.classes.get(classes_with_images) {
             Some(empty) => Err(Error::Data(format!(
-                "class folder {:?} has no PNG or JPEG files",
+                "class folder {:?} has no {FORMATS} files",
                 self.root.join(empty)
             ))),
             None => Ok(()),
@@ -79,8 +181,13 @@ impl ImageFolder {
     }
 }
 
-fn walk(root: &Path) -> impl Iterator<Item = Result<DirEntry>> {
-    let walk = WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name();
+fn relative<'a>(entry: &'a DirEntry, root: &Path) -> &'a Path {
+    entry.path().strip_prefix(root).unwrap_or(entry.path())
+}
+
+fn walk(root: &Path, depth: usize) -> impl Iterator<Item = Result<DirEntry>> {
+    let walk =
+        WalkDir::new(root).min_depth(1).max_depth(depth).follow_links(true).sort_by_file_name();
     walk.into_iter().filter_entry(|entry| !is_hidden(entry)).map(move |entry| {
         entry.map_err(|error| {
             let path = error.path().unwrap_or(root).to_owned();
@@ -94,14 +201,15 @@ fn walk(root: &Path) -> impl Iterator<Item = Result<DirEntry>> {
 }
 
 fn is_hidden(entry: &DirEntry) -> bool {
-    entry.file_name().as_encoded_bytes().starts_with(b".") || entry.file_name() == "__MACOSX"
+    entry.file_name().as_encoded_bytes().starts_with(b".")
+        || CLUTTER.iter().any(|name| entry.file_name() == *name)
 }
 
 fn is_image(entry: &DirEntry) -> bool {
     let has = |extension: &str| {
         entry.path().extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
     };
-    entry.file_type().is_file() && ["png", "jpg", "jpeg"].into_iter().any(has)
+    entry.file_type().is_file() && EXTENSIONS.into_iter().any(has)
 }
 
 impl Dataset for ImageFolder {
@@ -124,5 +232,25 @@ impl Dataset for ImageFolder {
             .flat_map(|(path, _)| path.iter())
             .for_each(|name| hash.update(name.as_encoded_bytes()));
         hash.digest()
+    }
+
+    /// Of each class's first file and of evenly spaced others. Each file goes into one hash.
+    fn content_hashes(&self) -> Vec<u64> {
+        let spacing = self.samples.len().div_ceil(CONTENT_HASHES);
+        let label_at = |index: usize| self.samples[index].1;
+        let is_chosen = |&index: &usize| {
+            index.is_multiple_of(spacing) || label_at(index) != label_at(index - 1)
+        };
+        let mut hashes = vec![0; CONTENT_HASHES];
+        for (count, index) in (0..self.samples.len()).filter(is_chosen).enumerate() {
+            let (path, _) = &self.samples[index];
+            let mut start = Vec::new();
+            // A file that cannot be read is reported when it is loaded.
+            let _ = File::open(self.root.join(path))
+                .and_then(|file| file.take(HASHED_BYTES).read_to_end(&mut start));
+            let hash = &mut hashes[count % CONTENT_HASHES];
+            *hash = xxh3_64_with_seed(&start, *hash);
+        }
+        hashes
     }
 }

@@ -9,6 +9,6 @@ mod synthetic;
 
 pub use cifar::Cifar10;
 pub use csv::{CsvDataset, Row};
-pub use folder::ImageFolder;
+pub use folder::{ImageFolder, Splits};
 pub use idx::IdxDataset;
 pub use synthetic::SyntheticImages;

@@ -130,7 +130,7 @@ trainer_settings! {
     enable_model_summary: bool = true, (enable: bool) => enable;
     /// Whether to report where the time went, and write `trace.json` for Perfetto or Chrome.
     profiler: bool = false, (enable: bool) => enable;
-    /// Whether SIGINT and SIGTERM save and stop `fit`, and SIGUSR1 saves.
+    /// Whether SIGINT, SIGTERM and SIGHUP save and stop `fit`, and SIGUSR1 saves.
     handle_signals: bool = true, (enable: bool) => enable;
     /// Whether SIGUSR1 also requeues the SLURM job and stops.
     slurm_requeue: bool = false, (enable: bool) => enable;
@@ -162,6 +162,12 @@ pub struct TrainerBuilder {
     pub(crate) data: Option<Value>,
     #[serde(skip)]
     pub(crate) local_data_keys: &'static [&'static str],
+    /// Brings a saved `data` section up to date.
+    #[serde(skip)]
+    pub(crate) modernise_data: Option<fn(&Value) -> Option<Value>>,
+    /// The files that the command line has read its configuration from.
+    #[serde(skip)]
+    pub(crate) config_files: Vec<PathBuf>,
 }
 
 impl Default for TrainerBuilder {
@@ -181,6 +187,8 @@ impl Default for TrainerBuilder {
             optimizers: None,
             data: None,
             local_data_keys: &[],
+            modernise_data: None,
+            config_files: Vec::new(),
         }
     }
 }
@@ -310,6 +318,11 @@ impl TrainerBuilder {
 }
 
 impl Settings {
+    /// Whether to say what a run is about to do.
+    pub fn is_talkative(&self) -> bool {
+        self.enable_progress_bar || self.enable_model_summary
+    }
+
     /// Whether this is a `fast_dev_run`.
     pub fn is_trial(&self) -> bool {
         self.fast_dev_run.0 > 0

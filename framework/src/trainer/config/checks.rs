@@ -4,6 +4,7 @@ use super::builder::{Settings, TrainerBuilder};
 use super::{devices, numerics};
 use crate::callbacks::{ModelCheckpoint, of_type};
 use crate::nn::{Workload, tune_process_for};
+use crate::optim::ClipAlgorithm;
 use crate::values::{Every, ExportFrom, Resume, Seed};
 use crate::{Result, check_count, console, ensure_config};
 
@@ -44,6 +45,11 @@ fn check_settings(settings: &Settings) -> Result<()> {
     }
     let clip = settings.gradient_clip_val.unwrap_or(0.);
     ensure_config!(clip >= 0., "trainer.gradient_clip_val must be at least 0, got {clip}");
+    if clip == 0. && settings.gradient_clip_algorithm != ClipAlgorithm::Norm {
+        console::warn_on_first_rank(
+            "trainer.gradient_clip_algorithm has no effect without a trainer.gradient_clip_val",
+        );
+    }
     let is_interval = match settings.val_check_interval {
         Every::Fraction(share) => 0. < share && share <= 1.,
         Every::Steps(steps) => steps > 0,

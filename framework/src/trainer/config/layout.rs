@@ -9,7 +9,7 @@ use crate::nn::parallel::ThreadPool;
 use crate::nn::{ParamStore, context};
 use crate::strategy::{Accelerator, Batching, Numerics, Options};
 use crate::values::Seed;
-use crate::{Error, Result};
+use crate::{Error, Result, console};
 
 /// It is resolved once, when a run starts, and never changes.
 #[derive(Clone)]
@@ -56,9 +56,14 @@ impl Layout {
             || self.accelerator != Accelerator::Cpu
     }
 
-    /// The processes on one machine take its GPUs in the order of their ranks, one for each replica.
     pub fn device(&self, replica: usize) -> Result<Device> {
-        let ordinal = self.instances.local_rank() * self.batching.replicas() + replica;
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+        let ordinal = gpu_ordinal(
+            self.instances.local_rank(),
+            self.batching.replicas(),
+            replica,
+            visible.as_deref(),
+        );
         let opened = match self.accelerator {
             Accelerator::Cuda => Device::new_cuda(ordinal),
             Accelerator::Metal => Device::new_metal(ordinal),
@@ -86,6 +91,13 @@ impl Layout {
         // All ranks take part in counting the cores, also those that have been told their threads.
         let cores = self.instances.cores()?;
         let threads = self.threads.unwrap_or(cores);
+        let replicas = self.batching.replicas();
+        if self.instances.count() > 1 && self.accelerator == Accelerator::Cpu && replicas > cores {
+            console::warn_on_first_rank(format_args!(
+                "each rank has {replicas} replicas but may use only {cores} of the cores; if it should have more, start \
+                 mpirun with --bind-to none, or srun with --cpus-per-task"
+            ));
+        }
         ThreadPool::new(threads)
             .map_err(|error| Error::Config(format!("cannot start {threads} threads: {error}")))
     }
@@ -96,5 +108,25 @@ impl Layout {
             Accelerator::Generic => pool.enter(|| context::composed(job)),
             _ => pool.enter(job),
         }
+    }
+}
+
+/// The processes on one machine take its GPUs in the order of their ranks, one for each replica. But
+/// under `srun --gpus-per-task` each sees only its own, numbered from 0.
+fn gpu_ordinal(local_rank: usize, replicas: usize, replica: usize, visible: Option<&str>) -> usize {
+    let sees_only_its_own = visible.is_some_and(|list| list.split(',').count() == replicas);
+    if sees_only_its_own { replica } else { local_rank * replicas + replica }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::gpu_ordinal;
+
+    #[test]
+    fn a_rank_that_sees_only_its_own_gpus_counts_from_zero() {
+        assert_eq!(gpu_ordinal(3, 1, 0, Some("0")), 0);
+        assert_eq!(gpu_ordinal(1, 2, 1, Some("2,3")), 1);
+        assert_eq!(gpu_ordinal(1, 2, 1, Some("0,1,2,3")), 3);
+        assert_eq!(gpu_ordinal(3, 1, 0, None), 3);
     }
 }

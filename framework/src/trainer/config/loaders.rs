@@ -81,6 +81,7 @@ pub(super) fn share_of(count: usize, share: f64) -> usize {
 pub fn for_training(settings: &Settings, layout: &Layout, mut loader: Loader) -> Result<Loader> {
     let batching = layout.batching;
     loader.validate()?;
+    loader.waits_for_epoch = true;
     loader.drop_last |= batching.is_strict() || loader.whole_updates;
     check_enough_samples(&loader, batching)?;
 
@@ -170,6 +171,7 @@ fn fit_to_evaluation(
         loader.drop_last = false;
     }
     loader.repeats_first_epoch = true;
+    loader.waits_for_epoch = true;
     loader.limit = limit.batches(loader.len())?;
 
     let options = layout.options.inference;

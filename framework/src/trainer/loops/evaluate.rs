@@ -6,7 +6,8 @@ use crate::data::loader::{Feed, Loader, Position};
 use crate::metrics::Tally;
 use crate::run::{Hook, Period};
 use crate::step::{Place, Stage};
-use crate::strategy::{Executor, Outcome, share_outcomes, share_predictions};
+use crate::strategy::{Executor, Outcome, Task, share_outcomes, share_predictions};
+use crate::tensors::{hash_values, values_of};
 use crate::trainer::report::predictions::Sink;
 use crate::trainer::session::Session;
 use crate::{Error, Result};
@@ -30,6 +31,8 @@ pub(super) struct Evaluation<'a> {
     executor: &'a mut dyn Executor,
     stage: Stage,
     hooks: StageHooks,
+    /// Whether the step changes the model's buffers, once a batch has shown that.
+    changes_buffers: Option<bool>,
 }
 
 struct StageHooks {
@@ -90,7 +93,7 @@ impl StageHooks {
 
 impl<'a> Evaluation<'a> {
     pub fn new(session: &'a mut Session, executor: &'a mut dyn Executor, stage: Stage) -> Self {
-        Self { session, executor, stage, hooks: StageHooks::of(stage) }
+        Self { session, executor, stage, hooks: StageHooks::of(stage), changes_buffers: None }
     }
 
     /// Runs the stage on every feed, and gives any predictions to the `sink`. A signal breaks it
@@ -184,7 +187,8 @@ impl<'a> Evaluation<'a> {
             let batch = session.replicas.deliver(batch, 0)?;
             tasks.push(session.replicas.evaluation_task(self.stage, place, batch));
         }
-        let mut outcomes = self.executor.run(&mut tasks.into_iter())?;
+        let mut outcomes = self.run_tasks(tasks)?;
+        let session = &mut *self.session;
         session.profiler.add_steps(&outcomes, false);
 
         let instances = session.run.instances();
@@ -193,6 +197,24 @@ impl<'a> Evaluation<'a> {
             if self.stage == Stage::Predict {
                 share_predictions(instances, &mut outcomes)?;
             }
+        }
+        Ok(outcomes)
+    }
+
+    /// All replicas evaluate the one model. If its step changes its buffers they would race, so then
+    /// the batches run one after another.
+    fn run_tasks(&mut self, tasks: Vec<Task>) -> Result<Vec<Outcome>> {
+        let buffers = values_of(self.session.run.store().buffers(0));
+        let mut tasks = tasks.into_iter();
+        let mut outcomes = Vec::new();
+        if self.changes_buffers.is_none() && !buffers.is_empty() && tasks.len() > 1 {
+            let before = hash_values(&buffers);
+            outcomes = self.executor.run(&mut tasks.by_ref().take(1))?;
+            self.changes_buffers = Some(hash_values(&buffers) != before);
+        }
+        let at_once = if self.changes_buffers == Some(true) { 1 } else { tasks.len() };
+        while tasks.len() > 0 {
+            outcomes.extend(self.executor.run(&mut tasks.by_ref().take(at_once))?);
         }
         Ok(outcomes)
     }

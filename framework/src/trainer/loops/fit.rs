@@ -39,7 +39,7 @@ pub(super) struct TrainingData {
 
 pub(super) struct ValidationData {
     loaders: Vec<Loader>,
-    /// They are started when first needed, and then load ahead for the next validation.
+    /// They are started when first needed, and keep their workers from one validation to the next.
     feeds: Vec<Feed>,
     last_ended: Instant,
 }
@@ -109,10 +109,38 @@ impl Fit<'_> {
     /// Trains to the end, from the `checkpoint` if there is one.
     pub fn run(mut self, checkpoint: Option<Checkpoint>) -> Result<Report> {
         let first_sample = self.session.run.samples();
+        let first_step = self.session.run.global_step();
         let result = self.start(checkpoint).and_then(|()| self.train_and_close());
+        if let Err(error) = &result
+            && self.session.run.global_step() > first_step
+            && self.has_whole_state_after(error)
+            && let Err(failure) = self.save_before_exit()
+        {
+            console::warn(failure);
+        }
         self.session.finish(result)?;
         let last_model_path = self.saver.newest().map(Into::into);
         Ok(Report { last_model_path, ..self.session.report(first_sample) })
+    }
+
+    /// Bad data or a failed step leaves the run as it was after its last update. Other errors may not:
+    /// a hook may have done half of its work, and a run that diverges should not displace its checkpoints.
+    fn has_whole_state_after(&self, error: &Error) -> bool {
+        matches!(error, Error::Sample { .. } | Error::Data(_) | Error::Replica { .. })
+            && self.session.can_save_alone()
+            && !self.session.callbacks.has_failed()
+            && !self.caller.has_torn_update()
+    }
+
+    fn save_before_exit(&mut self) -> Result<()> {
+        let Session { run, callbacks, .. } = &mut self.session;
+        run.logs.discard_row();
+        callbacks.save_before_exit(run)?;
+        self.saver.save_requested(&mut self.session, &mut self.learner)?;
+        if let Some(path) = self.saver.newest() {
+            console::info(format_args!("Saved {path:?}, with the last whole update"));
+        }
+        Ok(())
     }
 
     fn start(&mut self, checkpoint: Option<Checkpoint>) -> Result<()> {
@@ -237,6 +265,7 @@ impl Fit<'_> {
 
     fn end_epoch(&mut self) -> Result<()> {
         let run = &mut self.session.run;
+        self.plan.warn_if_epoch_missed_validation(&run.progress);
         run.logs.publish_epoch(&run.progress)?;
         run.logs.forget_epoch();
         run.progress.phase = Phase::Ended;

@@ -17,9 +17,11 @@ use crate::progress::Progress;
 use crate::run::{Hook, LogPositions, Outline, Rates, Run, RunFolder};
 use crate::step::Stage;
 use crate::trainer::config::{Layout, Plan, TrainerBuilder, loaders};
-use crate::trainer::persist::{Description, PlannedOutputs, Saver, data_recipe, initial_model};
+use crate::trainer::persist::{
+    Description, PlannedOutputs, Saver, initial_model, origin_for_export,
+};
 use crate::trainer::report::predictions::Sink;
-use crate::trainer::report::{Fitted, Report};
+use crate::trainer::report::{Fitted, Report, say_what_is_evaluated, say_what_was_read};
 use crate::trainer::session::signals::Signals;
 use crate::trainer::session::{Learner, Replicas, Session, Target, compile};
 use crate::{Error, Result, console, ensure_config, gradient_check};
@@ -52,15 +54,22 @@ pub fn fit<M: LightningModule>(
 
     // The model and its replicas.
     let model = match checkpoint {
-        Some(_) => Model::build(hparams, layout.new_store(seed)?)?,
+        Some(_) => Model {
+            origin: origin_for_export::<M>(config, hparams),
+            ..Model::build(hparams, layout.new_store(seed)?)?
+        },
         None => initial_model::<M>(config, layout, hparams, seed)?,
     };
     instances.require_same(|| Ok(shapes(&model.store)))?;
-    let outputs = PlannedOutputs::new(config, layout, &model, true)?;
+    let outputs = PlannedOutputs::new(config, layout, &model, data, true)?;
     let replicas =
         Replicas::for_evaluation(settings, layout, &model, seed).replicate::<M>(hparams)?;
     if settings.is_trial() && settings.check_gradients {
         check_first_batch::<M>(hparams, &optimizers, loader.clone(), settings.check_forward)?;
+    }
+
+    if settings.is_talkative() {
+        say_what_was_read(&train, &val, model.class_names());
     }
 
     // The strategy.
@@ -111,8 +120,9 @@ fn common_ground(
 ) -> Result<Value> {
     let portable = config.clone().root_dir("").threads(1);
     let mut common = portable.whole(&description.identity["model"], Some(optimizers))?;
-    common["data"] = data_recipe(config);
+    common["data"] = description.portable_data();
     common["training data"] = description.identity["data"].clone();
+    common["hashes of the training data"] = description.identity["content"].clone();
     common["validation samples"] = val.iter().map(Loader::samples).collect();
     Ok(common)
 }
@@ -150,6 +160,9 @@ fn planned_run(
     let rates = Rates::new(optimizers, &store.parameters(), outline.global_batch_size)?;
     let mut run = Run::training(store, &layout.instances, outline, rates, progress);
     run.schedule_rates()?;
+    if let Some(total_steps) = plan.total_steps {
+        run.rates.warn_of_outlived_schedules(&run.progress, plan.steps_per_epoch, total_steps);
+    }
     Ok(run)
 }
 
@@ -198,12 +211,16 @@ pub fn evaluate<M: LightningModule>(
     layout: &Layout,
     stage: Stage,
     model: &Model<M>,
+    data: &impl DataModule,
     loaders: &[Loader],
     sink: Option<Sink>,
 ) -> Result<Report> {
     let settings = &config.trainer;
     let seed = layout.draw_seed()?;
-    let outputs = PlannedOutputs::new(config, layout, model, false)?;
+    if settings.is_talkative() {
+        say_what_is_evaluated(stage, loaders, model.class_names());
+    }
+    let outputs = PlannedOutputs::new(config, layout, model, data, false)?;
     let run = Run::evaluating(&model.store, &layout.instances);
     let replicas = Replicas::for_evaluation(settings, layout, model, seed);
     let largest_batch = || loaders[0].first_batch();

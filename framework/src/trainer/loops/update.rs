@@ -40,6 +40,8 @@ pub(super) struct Caller {
     /// Under `strict`, the shapes that every batch must have.
     first_shapes: Option<Vec<(DType, Vec<usize>)>>,
     outputs: Option<OutputCollector>,
+    /// Whether an error has come after the first optimizer of an update and before its end.
+    has_torn_update: bool,
 }
 
 impl Caller {
@@ -49,6 +51,7 @@ impl Caller {
             on_non_finite: settings.on_non_finite,
             first_shapes: None,
             outputs: output_mode.map(OutputCollector::new),
+            has_torn_update: false,
         }
     }
 
@@ -68,13 +71,23 @@ impl Caller {
             update: UpdateState::default(),
         };
         let result = learner.train(&mut host);
+        let UpdateState { buffers, is_under_way, .. } = host.update;
         session.run.clock.end_call();
-        if result.is_err()
-            && let Some(outputs) = &mut self.outputs
-        {
-            outputs.clear();
+        if result.is_err() {
+            self.has_torn_update = is_under_way && session.run.optimizer_idx() > 0;
+            if !self.has_torn_update {
+                buffers.restore()?;
+            }
+            if let Some(outputs) = &mut self.outputs {
+                outputs.clear();
+            }
         }
         result
+    }
+
+    /// Whether the latest error has left some optimizers' weights updated, and others' not.
+    pub fn has_torn_update(&self) -> bool {
+        self.has_torn_update
     }
 
     fn check_shapes(&mut self, batch: &mut dyn Batch) -> Result<()> {
@@ -116,7 +129,8 @@ struct UpdateState {
     kept: Vec<Arc<dyn Batch>>,
     /// The micro batches of all processes.
     batches: usize,
-    /// What the buffers were before, if an update that is not finite is to be undone.
+    is_under_way: bool,
+    /// What the buffers were before, if a failed update is to be undone.
     buffers: SavedBuffers,
     is_turn_finite: bool,
     logged: Tally,
@@ -213,8 +227,13 @@ impl Host for CallHost<'_> {
         let progress = &self.session.run.progress;
         let what = format!("{what} in epoch {}, at step {}", progress.epoch, progress.global_step);
         if self.caller.on_non_finite == NonFinite::Error {
+            let outcome = if self.session.run.was_skipped() {
+                "the weights were not changed"
+            } else {
+                "the earlier optimizers of that update have changed their weights, and this one has not"
+            };
             return Err(Error::Training(format!(
-                "{what}; the weights were not changed. Lower the rate or check the data, or set trainer.on_non_finite to skip"
+                "{what}; {outcome}. Lower the rate or check the data, or set trainer.on_non_finite to skip"
             )));
         }
         self.update.is_turn_finite = false;
@@ -271,6 +290,9 @@ impl CallHost<'_> {
         self.session.run.update = Update { is_logged, is_skipped: true, ..Update::default() };
         self.session.fire(Hook::on_train_batch_start)?;
 
+        let is_undoable =
+            self.caller.on_non_finite == NonFinite::Skip || self.session.can_save_alone();
+        self.update.is_under_way = true;
         let run = &mut self.session.run;
         let blend = run.requests.take_blend();
         let starts_call = run.progress.enter_call(batching.device_iterations());
@@ -278,8 +300,8 @@ impl CallHost<'_> {
             run.progress.rates_step = step;
             run.progress.rates_blend = blend;
         }
-        if self.caller.on_non_finite == NonFinite::Skip {
-            self.update.buffers = SavedBuffers::copy(run.store(), batching.replicas())?;
+        if is_undoable {
+            self.update.buffers = SavedBuffers::copy(run.store(), 0..batching.replicas())?;
         }
         run.schedule_rates()
     }

@@ -5,6 +5,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use crate::Result;
 use crate::run::Stop;
 use crate::trainer::session::Session;
+use crate::trainer::session::signals::SIGHUP;
 
 pub(super) struct Votes {
     /// The signal that asks to save and stop.
@@ -26,6 +27,7 @@ impl Votes {
             run.requests.stop() == Stop::AfterMinimums,
             signals.stop() == Some(SIGINT),
             signals.stop() == Some(SIGTERM),
+            signals.stop() == Some(SIGHUP),
             signals.take_save_request(),
             run.requests.has_file_changes(),
             is_time_to_validate,
@@ -35,6 +37,7 @@ impl Votes {
             stops_after_minimums,
             is_interrupted,
             is_terminated,
+            is_hung_up,
             wants_save,
             has_file_changes,
             is_time_to_validate,
@@ -44,7 +47,9 @@ impl Votes {
         } else if stops_after_minimums {
             run.requests.ask_to_stop(Stop::AfterMinimums);
         }
-        let stop_signal = is_interrupted.then_some(SIGINT).or(is_terminated.then_some(SIGTERM));
+        let heard = [(SIGINT, is_interrupted), (SIGTERM, is_terminated), (SIGHUP, is_hung_up)];
+        let stop_signal =
+            heard.into_iter().find_map(|(signal, is_heard)| is_heard.then_some(signal));
         Ok(Self { stop_signal, wants_save, has_file_changes, is_time_to_validate })
     }
 

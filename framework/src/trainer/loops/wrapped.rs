@@ -13,7 +13,9 @@ use crate::step::{Place, Stage};
 use crate::strategy::{Executor, MemoryPlan, OutputCollector, OutputMode, Outputs, Strategy};
 use crate::trainer::config::{Layout, TrainerBuilder, settle};
 use crate::trainer::persist::initial_model;
-use crate::trainer::session::{Learner, Replicas, Session, Target, compile, round_weights};
+use crate::trainer::session::{
+    Learner, Predictors, Replicas, Session, Target, compile, round_weights,
+};
 use crate::{Error, Result, ensure_config, json};
 
 /// The settings that mean something without the Trainer's loop.
@@ -65,6 +67,7 @@ pub struct Wrapped<M> {
     config: TrainerBuilder,
     optimizers: Optimizers,
     replicas: Replicas,
+    predictors: Predictors,
     pool: ThreadPool,
     training: Option<Training>,
     inference: Option<Box<dyn Executor>>,
@@ -115,8 +118,10 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
         let seed = layout.draw_seed()?;
         let model = initial_model::<M>(&config, &layout, hparams, seed)?;
         let replicas = Replicas::for_evaluation(&config.trainer, &layout, &model, seed);
+        let replicas = replicas.replicate::<M>(hparams)?;
         Ok(Self {
-            replicas: replicas.replicate::<M>(hparams)?,
+            predictors: Predictors::new::<M>(hparams, &replicas, &model.store)?,
+            replicas,
             optimizers: config.optimizers_for::<M>(hparams),
             pool: layout.new_thread_pool()?,
             config,
@@ -140,6 +145,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
     /// Makes the D updates of one call. The outputs are `loss`, and any that the step adds.
     pub fn train(&mut self, host_batch: &M::Batch) -> Result<Outputs> {
         self.compile(host_batch)?;
+        self.predictors.stop_predicting()?;
         let layout = self.replicas.layout();
         let is_synthetic = layout.options.training.synthetic_data;
         let batches = micro_batches(host_batch, self.batches_per_training_call(), is_synthetic)?;
@@ -176,8 +182,13 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
             let place =
                 Place { batch_idx, replica: batching.replica_of(batch_idx), ..Place::default() };
             let batch = self.replicas.deliver(batch, 0)?;
-            tasks.push(self.replicas.evaluation_task(Stage::Predict, place, batch));
+            tasks.push(self.predictors.assign(self.replicas.evaluation_task(
+                Stage::Predict,
+                place,
+                batch,
+            )));
         }
+        self.predictors.start_predicting()?;
         let executor = self.inference.as_mut().expect("it has been compiled");
         let outcomes = layout.enter(&self.pool, || executor.run(&mut tasks.into_iter()))?;
         let mut outputs = OutputCollector::new(options.output_mode.unwrap_or(OutputMode::All));

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use super::paths::{check_paths, start_export};
+use crate::data::DataModule;
 use crate::model::{Model, weights_of};
 use crate::module::LightningModule;
 use crate::nn::ParamStore;
@@ -14,7 +16,32 @@ use crate::values::{ExportFrom, Resume};
 use crate::weights::{Export, Pretrained, Weights};
 use crate::{Error, Result, console, ensure_config, files};
 
-/// A new model, with the configured `weights` or else the module's own choice of them.
+/// The configured `weights` or else the module's own choice of them, with the configured rules.
+fn chosen_weights<M: LightningModule>(
+    config: &TrainerBuilder,
+    hparams: &M::Config,
+) -> Result<Option<Weights>> {
+    let chosen = match &config.weights {
+        Some(source) => Some(Weights::new(source)),
+        None => M::pretrained(hparams)?,
+    };
+    let Some(mut weights) = chosen else { return Ok(None) };
+    for (prefix, replacement) in &config.rename_weights {
+        weights = weights.rename(prefix, replacement);
+    }
+    Ok(Some(weights.fresh(&config.fresh_layers).unused(&config.unused_weights)))
+}
+
+/// What a model from a checkpoint once started from. Only an export needs it, and it may be gone.
+pub(crate) fn origin_for_export<M: LightningModule>(
+    config: &TrainerBuilder,
+    hparams: &M::Config,
+) -> Option<Weights> {
+    config.export.as_ref()?;
+    chosen_weights::<M>(config, hparams).ok()?
+}
+
+/// A new model, with the [chosen weights](chosen_weights) if there are any.
 pub(crate) fn initial_model<M: LightningModule>(
     config: &TrainerBuilder,
     layout: &Layout,
@@ -22,22 +49,20 @@ pub(crate) fn initial_model<M: LightningModule>(
     seed: u64,
 ) -> Result<Model<M>> {
     let store = layout.new_store(seed)?;
-    let chosen = match &config.weights {
-        Some(source) => Some(Weights::new(source)),
-        None => M::pretrained(hparams)?,
-    };
-    let Some(mut weights) = chosen else {
-        ensure_config!(
-            config.rename_weights.is_empty(),
-            "rename_weights is given, but no weights are"
-        );
-        return Model::build(hparams, store);
-    };
-    for (prefix, replacement) in &config.rename_weights {
-        weights = weights.rename(prefix, replacement);
+    if let Some(weights) = chosen_weights::<M>(config, hparams)? {
+        return Model::from_weights(hparams, &weights, store, &layout.instances);
     }
-    weights = weights.fresh(&config.fresh_layers).unused(&config.unused_weights);
-    Model::from_weights(hparams, &weights, store, &layout.instances)
+    ensure_config!(config.rename_weights.is_empty(), "rename_weights is given, but no weights are");
+    for (key, patterns) in
+        [("fresh_layers", &config.fresh_layers), ("unused_weights", &config.unused_weights)]
+    {
+        if !patterns.is_empty() {
+            console::warn_on_first_rank(format_args!(
+                "{key} has no effect without weights to start from"
+            ));
+        }
+    }
+    Model::build(hparams, store)
 }
 
 /// The `export` and the `summary`, which are checked before the work so that none of it is lost.
@@ -60,11 +85,13 @@ impl PlannedOutputs {
         config: &TrainerBuilder,
         layout: &Layout,
         model: &Model<M>,
+        data: &impl DataModule,
         is_fitting: bool,
     ) -> Result<Self> {
         if !layout.instances.is_first() {
             return Ok(Self::default());
         }
+        check_paths(config, model, data, None)?;
         if let Some(path) = &config.summary {
             files::check_writable(path)?;
         }
@@ -79,8 +106,9 @@ impl PlannedOutputs {
             is_fitting || !wants_best || config.resume == Some(Resume::Best),
             "outside `fit`, export_from=best needs resume=best; or give export=null and export_from=last"
         );
-        let content = model.start_export()?;
+        let content = start_export(model, data)?;
         content.check_writable(path)?;
+        content.warn_of_unmerged_adapters();
         outputs.export = Some(PlannedExport {
             path: path.clone(),
             content,

@@ -4,21 +4,21 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::sections::{DataSection, FILE_HASH, section_changes};
 use crate::checkpoint::{Checkpoint, Header, search};
 use crate::data::loader::Loader;
 use crate::distributed::Instances;
+use crate::json::Keys;
 use crate::module::LightningModule;
 use crate::optim::Optimizers;
 use crate::run::versions;
 use crate::tensors::Tensors;
 use crate::trainer::config::{Layout, TrainerBuilder};
 use crate::values::{Resume, Seed};
-use crate::{Error, Result, json};
-
-/// Keys of the `data` section that say where data is and how it is loaded, but not what it is.
-const LOCAL_DATA_KEYS: [&str; 6] = ["dir", "file", "download", "mirror", "workers", "mode"];
+use crate::{Error, Result, console, json};
 
 const BATCHES_PER_UPDATE: &str = "micro batches per update";
+const CONTENT: &str = "content";
 
 /// What makes a run the run that it is. Limits, threads, logging and the layout over replicas do
 /// not.
@@ -27,6 +27,9 @@ pub struct Description {
     pub identity: Value,
     /// With any of this changed it is another run: `last` passes over it, and a path branches off.
     pub recipe: Value,
+    data: DataSection,
+    /// Brings saved hyperparameters up to date.
+    modernise: fn(&Value) -> Option<Value>,
 }
 
 impl Description {
@@ -44,6 +47,9 @@ impl Description {
             "optimizer": { "type": kinds },
         });
         identity["data"]["seed"] = json!(train.seed);
+        let content = train.content_hashes();
+        let data = DataSection::new(config, !content.is_empty());
+        identity[CONTENT] = content.iter().map(|hash| format!("{hash:016x}")).collect();
         if let Seed::Fixed(seed) = config.chosen_seed() {
             identity["trainer"] = json!({ "seed": seed });
         }
@@ -55,6 +61,7 @@ impl Description {
             BATCHES_PER_UPDATE: layout.batching.batches_per_update(),
             "trainer": {
                 "gradient_clip_val": trainer.gradient_clip_val,
+                "gradient_clip_algorithm": trainer.gradient_clip_val.map(|_| trainer.gradient_clip_algorithm),
                 "precision": trainer.precision,
             },
             "strategy": {
@@ -63,14 +70,25 @@ impl Description {
             },
             "weights": config.weights.as_ref().map(|path| path.to_string_lossy()),
             "rules for the weights": has_rules.then_some((rename_weights, fresh_layers, unused_weights)),
-            "data": data_recipe(config),
+            FILE_HASH: data.file_hash(),
         });
-        Ok(Self { identity, recipe })
+        Ok(Self { identity, recipe, data, modernise: json::modernise::<M::Config> })
     }
 
     /// Why a run that resumes from this checkpoint is a new one, if it is.
     pub fn changes_since(&self, saved: &Header) -> Option<String> {
-        json::differences(&saved.recipe, &self.recipe)
+        let own_keys = ["data", FILE_HASH];
+        json::differences(
+            &without(&saved.recipe, &own_keys),
+            &without(&self.recipe, &own_keys),
+            Keys::Shared,
+        )
+        .or_else(|| self.data.changes_since(saved))
+    }
+
+    /// The `data` section without the keys that may differ between machines.
+    pub fn portable_data(&self) -> Value {
+        self.data.portable()
     }
 
     /// Whether what the strategy and its replicas left in a checkpoint still means the same.
@@ -95,6 +113,11 @@ impl Description {
         {
             return Err(Error::Config(format!("cannot resume from {path:?}: {why}")));
         }
+        if found.as_ref().is_some_and(|saved| self.changed_hashes(&saved.header) > 0) {
+            console::warn_on_first_rank(
+                "a small part of the training data has changed since the checkpoint; carrying on, as after a repair",
+            );
+        }
         Ok(found)
     }
 
@@ -110,22 +133,48 @@ impl Description {
     }
 
     fn obstacle(&self, saved: &Header) -> Option<String> {
-        match saved.training {
-            None => Some("it holds only weights; pass it as `weights`".into()),
-            Some(_) => json::differences(&saved.identity, &self.identity),
+        if saved.training.is_none() {
+            return Some("it holds only weights; pass it as `weights`".into());
         }
+        let own_keys = ["model", CONTENT];
+        let then = without(&saved.identity, &own_keys);
+        let now = without(&self.identity, &own_keys);
+        let changes = [
+            section_changes(
+                "model",
+                &saved.identity["model"],
+                &self.identity["model"],
+                self.modernise,
+            ),
+            json::differences(&then, &now, Keys::Shared),
+        ];
+        let changes: Vec<_> = changes.into_iter().flatten().collect();
+        if !changes.is_empty() {
+            return Some(changes.join("; "));
+        }
+        // One file in many may be a damaged one that has been replaced.
+        let tolerated = usize::from(hashes(&self.identity).len() > 2);
+        (self.changed_hashes(saved) > tolerated)
+            .then(|| "the content of the training data has changed".into())
+    }
+
+    fn changed_hashes(&self, saved: &Header) -> usize {
+        let pairs = hashes(&saved.identity).iter().zip(hashes(&self.identity));
+        pairs.filter(|(then, now)| then != now).count()
     }
 }
 
-/// The `data` section without its local keys.
-pub fn data_recipe(config: &TrainerBuilder) -> Value {
-    let mut data = config.data.clone().unwrap_or_default();
-    if let Value::Object(keys) = &mut data {
-        for local in LOCAL_DATA_KEYS.iter().chain(config.local_data_keys) {
-            keys.shift_remove(*local);
-        }
+/// There are none in checkpoints of format 1.
+fn hashes(identity: &Value) -> &[Value] {
+    identity[CONTENT].as_array().map_or(&[], Vec::as_slice)
+}
+
+fn without(section: &Value, keys: &[&str]) -> Value {
+    let mut section = section.clone();
+    if let Value::Object(entries) = &mut section {
+        entries.retain(|key, _| !keys.contains(&key.as_str()));
     }
-    data
+    section
 }
 
 /// Everywhere that runs under this root keep checkpoints.
@@ -167,6 +216,16 @@ fn send_from_first(found: Option<Checkpoint>, instances: &Instances) -> Result<O
 
 fn best_of_run(newest: Checkpoint) -> Result<Checkpoint> {
     let Some(best) = newest.header.best.as_deref().map(Path::new) else { return Ok(newest) };
+    let config = &newest.header.config;
+    let callbacks = config["trainer"]["callbacks"].as_array().into_iter().flatten();
+    let mut savers = callbacks
+        .filter(|callback| callback["type"] == "model_checkpoint")
+        .chain([&config["checkpoint"]]);
+    if savers.all(|saver| saver["monitor"].is_null()) {
+        console::warn(
+            "resume=best takes the newest checkpoint, since that run had no checkpoint.monitor",
+        );
+    }
     let beside = newest.path.with_file_name(best.file_name().unwrap_or_default());
     Checkpoint::read(if beside.exists() { &beside } else { best })
 }

@@ -33,7 +33,8 @@ impl Saver {
         self.newest.as_deref()
     }
 
-    /// A run that is `resumed` goes on in its folder, with its logs cut back to the checkpoint.
+    /// A run that is `resumed` from its newest state goes on in its folder, with its logs cut back to
+    /// the checkpoint. From an earlier state it branches off, so that what came later stays whole.
     pub fn open_folder(
         &mut self,
         config: &TrainerBuilder,
@@ -48,8 +49,15 @@ impl Saver {
             } else if let Some(folder) = RunFolder::reopen(root, path, &header.run)?
                 && let Some(training) = &header.training
             {
-                self.sequence = last_sequence(config, &folder).max(header.sequence);
-                return session.open_logs(loggers, folder, &self.config, &training.loggers);
+                let history = History::read(config, &folder, path, header);
+                if let Some(later) = history.later_checkpoint() {
+                    console::info(format_args!(
+                        "Branching into a new run, since this one went on to {later:?}"
+                    ));
+                } else {
+                    self.sequence = history.last_sequence;
+                    return session.open_logs(loggers, folder, &self.config, &training.loggers);
+                }
             }
         }
         session.open_logs(loggers, RunFolder::create(root)?, &self.config, &LogPositions::new())
@@ -135,17 +143,39 @@ impl Saver {
     }
 }
 
-/// The highest sequence number among the checkpoints of the run in `folder`.
-fn last_sequence(config: &TrainerBuilder, folder: &RunFolder) -> u64 {
-    let mut folders = checkpoint_folders(config);
-    folders.push(folder.dir().join("checkpoints"));
-    let mut last = 0;
-    for path in checkpoint::search::paths(&folders) {
-        if let Ok(Some(header)) = checkpoint::file::read_header(&path)
-            && header.run.id == folder.run().id
-        {
-            last = last.max(header.sequence);
+/// What a run has saved, as seen from the checkpoint that it resumes.
+struct History {
+    last_sequence: u64,
+    /// The checkpoints of later updates that can be resumed, if they are not damaged.
+    later: Vec<PathBuf>,
+}
+
+impl History {
+    fn read(
+        config: &TrainerBuilder,
+        folder: &RunFolder,
+        resumed_path: &Path,
+        resumed: &Header,
+    ) -> Self {
+        let mut folders = checkpoint_folders(config);
+        folders.push(folder.dir().join("checkpoints"));
+        folders.push(resumed_path.with_file_name("."));
+        let mut history = Self { last_sequence: resumed.sequence, later: Vec::new() };
+        for path in checkpoint::search::paths(&folders) {
+            let Ok(Some(header)) = checkpoint::file::read_header(&path) else { continue };
+            if header.run.id == resumed.run.id {
+                history.last_sequence = history.last_sequence.max(header.sequence);
+                if header.training.is_some()
+                    && header.progress.global_step > resumed.progress.global_step
+                {
+                    history.later.push(path);
+                }
+            }
         }
+        history
     }
-    last
+
+    fn later_checkpoint(&self) -> Option<&Path> {
+        self.later.iter().rev().find(|path| Checkpoint::read(path).is_ok()).map(PathBuf::as_path)
+    }
 }

@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 use super::replicas::Replicas;
 use crate::data::{Batch, shapes};
 use crate::nn::block::Visit;
+use crate::nn::memory;
 use crate::run::Run;
 use crate::step::{Place, Stage};
 use crate::strategy::{
-    Accelerator, Executor, Footprint, MemoryPlan, Numerics, Probe, Setup, element_bytes,
+    Accelerator, Executor, Footprint, MemoryPlan, Numerics, Probe, Setup, Task, element_bytes,
 };
 use crate::tensors::SavedBuffers;
 use crate::trainer::config::TrainerBuilder;
-use crate::{Result, console};
+use crate::{Error, Result, console};
 
 /// What to compile for.
 pub struct Target<'a> {
@@ -46,9 +47,14 @@ pub fn compile(
         buffer_bytes += buffer.elem_count() * buffer.dtype().size_in_bytes();
     }
     let positions = 0..run.parameters().len();
+    let footprints: Vec<_> =
+        positions.map(|at| footprint(run, numerics, at, is_training)).collect();
+    if layout.accelerator == Accelerator::Cpu && is_training {
+        check_memory(run, layout.options.shard_state_from.is_some())?;
+    }
     let executor = config.strategy.start(&Setup {
         parameters: run.parameters(),
-        footprints: positions.map(|at| footprint(run, numerics, at, is_training)).collect(),
+        footprints,
         buffer_bytes,
         activation_bytes: element_bytes(numerics.compute),
         is_training,
@@ -67,6 +73,33 @@ pub fn compile(
         console::info(format_args!("{how} in {:.3} s\n{plan}", time.as_secs_f64()));
     }
     Ok(Compiled { plan: executor.plan().map(|plan| (plan.clone(), time)), executor })
+}
+
+/// Refuses a model whose gradients and optimizer state cannot fit beside its weights.
+fn check_memory(run: &Run, is_state_sharded: bool) -> Result<()> {
+    let mut elements = 0;
+    for (position, parameter) in
+        run.parameters().iter().enumerate().filter(|(at, _)| run.trains(*at))
+    {
+        let mut copies = 1;
+        for optimizer in run.rates.optimizers().iter().filter(|_| !is_state_sharded) {
+            copies += optimizer
+                .rule_of(position)
+                .map_or(0, |rule| optimizer.rules()[rule].state_names().len());
+        }
+        elements += copies * parameter.tensor().elem_count();
+    }
+    let bytes = elements * size_of::<f32>();
+    let largest = run.parameters().iter().max_by_key(|parameter| parameter.tensor().elem_count());
+    match largest.filter(|_| !memory::fits(bytes)) {
+        Some(largest) => Err(Error::Training(format!(
+            "{}; the largest parameter is {} of {:?}",
+            memory::refusal("keeping the gradients and the optimizer state", bytes),
+            largest.name(),
+            largest.tensor().dims()
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn footprint(run: &Run, numerics: &Numerics, position: usize, is_training: bool) -> Footprint {
@@ -98,6 +131,23 @@ struct Sample {
 }
 
 impl ModelProbe<'_> {
+    /// Has `trial` run the step of each optimizer, and undoes what that does to the buffers.
+    fn try_each_pass<T>(&self, trial: impl Fn(Task) -> Result<T>) -> Result<Vec<T>> {
+        let buffers = SavedBuffers::copy(self.run.store(), 0..1)?;
+        let mut results = Vec::new();
+        for optimizer_idx in 0..self.run.rates.optimizers().len().max(1) {
+            let place = Place { optimizer_idx, is_compiling: true, ..Place::default() };
+            let batch = self.sample()?.batch.clone();
+            let result = trial(match self.target.stage {
+                Stage::Train => self.replicas.model_training_task(place, batch),
+                stage => self.replicas.evaluation_task(stage, place, batch),
+            });
+            buffers.restore()?;
+            results.push(result?);
+        }
+        Ok(results)
+    }
+
     fn sample(&self) -> Result<&Sample> {
         if let Some(loaded) = self.sample.get() {
             return Ok(loaded);
@@ -116,19 +166,10 @@ impl Probe for ModelProbe<'_> {
     }
 
     fn survey(&self) -> Result<Vec<Vec<Visit>>> {
-        let buffers = SavedBuffers::copy(self.run.store(), 1)?;
-        let mut passes = Vec::new();
-        for optimizer_idx in 0..self.run.rates.optimizers().len().max(1) {
-            let place = Place { optimizer_idx, is_compiling: true, ..Place::default() };
-            let batch = self.sample()?.batch.clone();
-            let task = match self.target.stage {
-                Stage::Train => self.replicas.model_training_task(place, batch),
-                stage => self.replicas.evaluation_task(stage, place, batch),
-            };
-            let visits = task.survey();
-            buffers.restore()?;
-            passes.push(visits?);
-        }
-        Ok(passes)
+        self.try_each_pass(Task::survey)
+    }
+
+    fn has_blocks(&self) -> Result<bool> {
+        Ok(self.try_each_pass(Task::enters_block)?.contains(&true))
     }
 }

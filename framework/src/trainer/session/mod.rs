@@ -3,12 +3,14 @@
 mod callbacks;
 mod compile;
 mod learner;
+mod predictors;
 mod replicas;
 pub(super) mod signals;
 
 use callbacks::Callbacks;
 pub(super) use compile::{Target, compile};
 pub(super) use learner::{Learner, round_weights};
+pub(super) use predictors::Predictors;
 pub(super) use replicas::Replicas;
 use serde_json::Value;
 use signals::Signals;
@@ -16,8 +18,8 @@ use signals::Signals;
 use super::config::{Layout, TrainerBuilder};
 use super::report::{Bar, Profiler, Report};
 use crate::callbacks::best_checkpoint;
-use crate::error::catch;
 use crate::loggers::{Logger, RunInfo};
+use crate::nn::context;
 use crate::run::{Hook, LogPositions, Run, RunFolder};
 use crate::tensors::{SavedBuffers, set_all, values_of};
 use crate::{Error, Result, console};
@@ -76,10 +78,16 @@ impl Session {
         Ok(())
     }
 
-    /// Calls a hook on the callbacks and the module.
+    /// Whether it saves checkpoints, and needs no other process for that.
+    pub fn can_save_alone(&self) -> bool {
+        self.run.instances().count() == 1 && self.callbacks.saves()
+    }
+
+    /// Calls a hook on the callbacks and the module. Those of an evaluation record no gradients.
     pub fn fire(&mut self, hook: Hook) -> Result<()> {
-        let call = || self.callbacks.call(hook, self.replicas.model(), &mut self.run);
-        self.profiler.time("hooks", || catch(call))
+        let mut call = || self.callbacks.call(hook, &self.replicas, &mut self.run);
+        self.profiler
+            .time("hooks", || if hook.is_of_evaluation() { context::no_grad(call) } else { call() })
     }
 
     /// [`Self::fire`] outside an update, where what hooks log makes a row of its own.
@@ -96,7 +104,7 @@ impl Session {
         if instances.is_first() {
             return Ok(SavedBuffers::default());
         }
-        let own = SavedBuffers::copy(store, 1)?;
+        let own = SavedBuffers::copy(store, 0..1)?;
         set_all(store.buffers(0), &first)?;
         Ok(own)
     }

@@ -11,7 +11,7 @@ use crate::model::Model;
 use crate::module::{AnyModule, LightningModule};
 use crate::nn::context::Checks;
 use crate::nn::{ParamStore, Rng};
-use crate::step::{Place, Stage, Steps};
+use crate::step::{Place, Stage};
 use crate::strategy::Task;
 use crate::trainer::config::{Layout, Settings};
 use crate::trainer::report::times_ops;
@@ -31,7 +31,7 @@ pub struct Replicas {
 
 #[derive(Clone)]
 struct Replica {
-    module: Arc<dyn Steps>,
+    module: Arc<dyn AnyModule>,
     device: Device,
 }
 
@@ -83,6 +83,24 @@ impl Replicas {
 
     pub fn model(&self) -> &dyn AnyModule {
         &*self.model
+    }
+
+    /// Lets the other replicas copy what a hook has changed in the model. Returns false if there are
+    /// any and the module does not provide for that.
+    pub fn follow_model(&self) -> Result<bool> {
+        let mut have_followed = true;
+        for replica in
+            self.trained.iter().filter(|replica| !Arc::ptr_eq(&replica.module, &self.model))
+        {
+            have_followed &= replica.module.follow_first(&*self.model)?;
+        }
+        Ok(have_followed)
+    }
+
+    /// The module of a replica that trains on the model's own parameters, if there is such a replica.
+    pub fn sharing_module(&self, replica: usize) -> Option<Arc<dyn AnyModule>> {
+        let replica = self.trained.get(replica).filter(|_| !self.layout.has_own_parameters())?;
+        Some(replica.module.clone())
     }
 
     /// Moves a batch to the device of a replica of this process.

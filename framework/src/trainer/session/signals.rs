@@ -1,4 +1,4 @@
-//! SIGINT and SIGTERM save and stop; SIGUSR1 saves.
+//! SIGINT, SIGTERM and SIGHUP save and stop; SIGUSR1 saves.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -16,9 +16,20 @@ struct Flags {
     is_idle: Arc<AtomicBool>,
     is_stopping: Arc<AtomicBool>,
     stop_signal: Arc<AtomicUsize>,
-    wants_save: Arc<AtomicBool>,
     listeners: Mutex<usize>,
 }
+
+/// The same number on all systems that have it.
+pub const SIGHUP: i32 = 1;
+
+/// Once installed it stays, so that the signal never ends the process. One that comes before training
+/// starts is answered then.
+static WANTS_SAVE: LazyLock<std::io::Result<Arc<AtomicBool>>> = LazyLock::new(|| {
+    let wants_save = Arc::<AtomicBool>::default();
+    #[cfg(unix)]
+    flag::register(signal_hook::consts::SIGUSR1, wants_save.clone())?;
+    Ok(wants_save)
+});
 
 static FLAGS: LazyLock<std::io::Result<Flags>> = LazyLock::new(|| {
     let flags = Flags::default();
@@ -29,48 +40,73 @@ static FLAGS: LazyLock<std::io::Result<Flags>> = LazyLock::new(|| {
         flag::register_usize(signal, flags.stop_signal.clone(), signal as usize)?;
         flag::register(signal, flags.is_stopping.clone())?;
     }
+    // A terminal that closes may send this twice, so a second one does not end the process.
     #[cfg(unix)]
-    flag::register(signal_hook::consts::SIGUSR1, flags.wants_save.clone())?;
+    if !is_ignored(SIGHUP) {
+        flag::register_conditional_default(SIGHUP, flags.is_idle.clone())?;
+        flag::register_usize(SIGHUP, flags.stop_signal.clone(), SIGHUP as usize)?;
+    }
     Ok(flags)
 });
 
+/// Whether the process was started to ignore `signal`, as by `nohup`. signal-hook cannot tell.
+#[cfg(unix)]
+#[allow(unsafe_code)]
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only reads the present one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+fn installed<T>(handler: &'static std::io::Result<T>) -> Result<&'static T> {
+    handler.as_ref().map_err(|error| Error::other(format!("cannot handle signals: {error}")))
+}
+
+pub fn accept_save_requests() -> Result<()> {
+    installed(&WANTS_SAVE).map(drop)
+}
+
 /// Listens for as long as it lives. The default one never hears anything.
 #[derive(Default)]
-pub struct Signals(Option<&'static Flags>);
+pub struct Signals {
+    flags: Option<&'static Flags>,
+    wants_save: Option<&'static AtomicBool>,
+}
 
 impl Signals {
     pub fn listen() -> Result<Self> {
-        let flags = FLAGS
-            .as_ref()
-            .map_err(|error| Error::other(format!("cannot handle signals: {error}")))?;
+        let wants_save = installed(&WANTS_SAVE)?;
+        let flags = installed(&FLAGS)?;
         let mut listeners = flags.listeners.lock();
         if *listeners == 0 {
             flags.stop_signal.store(0, SeqCst);
             flags.is_stopping.store(false, SeqCst);
-            flags.wants_save.store(false, SeqCst);
             flags.is_idle.store(false, SeqCst);
         }
         *listeners += 1;
-        Ok(Self(Some(flags)))
+        Ok(Self { flags: Some(flags), wants_save: Some(wants_save) })
     }
 
     /// The signal that asked to stop, if one has.
     pub fn stop(&self) -> Option<i32> {
-        self.0.map(|flags| flags.stop_signal.load(SeqCst) as i32).filter(|&signal| signal != 0)
+        self.flags.map(|flags| flags.stop_signal.load(SeqCst) as i32).filter(|&signal| signal != 0)
     }
 
     pub fn is_pending(&self) -> bool {
-        self.stop().is_some() || self.0.is_some_and(|flags| flags.wants_save.load(SeqCst))
+        self.stop().is_some() || self.wants_save.is_some_and(|wants_save| wants_save.load(SeqCst))
     }
 
     pub fn take_save_request(&self) -> bool {
-        self.0.is_some_and(|flags| flags.wants_save.swap(false, SeqCst))
+        self.wants_save.is_some_and(|wants_save| wants_save.swap(false, SeqCst))
     }
 }
 
 impl Drop for Signals {
     fn drop(&mut self) {
-        if let Some(flags) = self.0 {
+        if let Some(flags) = self.flags {
             let mut listeners = flags.listeners.lock();
             *listeners -= 1;
             flags.is_idle.store(*listeners == 0, SeqCst);

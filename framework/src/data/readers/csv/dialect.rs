@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use encoding_rs::UTF_8;
 
@@ -11,7 +12,7 @@ use super::Row;
 use super::records::{BadRecord, Position, Record, Records};
 use super::text::Text;
 use crate::json::abridged;
-use crate::{Error, Result, ensure_config};
+use crate::{Error, Result, console, ensure_config};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const HEADER_SEARCH_LINES: u64 = 100;
@@ -23,6 +24,19 @@ pub(super) struct Dialect {
     /// As [`column_key`] writes them.
     pub columns: Vec<String>,
     header_line: u64,
+    /// As the file has them.
+    header_cells: Vec<Vec<u8>>,
+    /// Whether a row so far has had a number such as `85,5`.
+    has_decimal_commas: AtomicBool,
+}
+
+/// What stands below the header.
+pub(super) enum Entry {
+    Row(Row),
+    /// Joining files leaves one of these where each begins.
+    RepeatedHeader {
+        line: u64,
+    },
 }
 
 /// A column's name without its case, and with spaces and hyphens as underscores.
@@ -44,6 +58,32 @@ fn columns_of(record: &Record, spellings: &[Vec<String>]) -> Vec<String> {
     columns
 }
 
+/// Rows of one width that follow each other.
+struct Table {
+    width: usize,
+    rows: usize,
+}
+
+/// Whether a row is data, so that a single cell which looks like a wanted name is chance. Title rows
+/// are narrower than their table, unless that has only one column.
+fn is_in_table(width: usize, rows_above: usize) -> bool {
+    const MOST_TITLE_ROWS: usize = 2;
+    if width > 1 { rows_above > 0 } else { rows_above > MOST_TITLE_ROWS }
+}
+
+/// Such as `85,5`. With three digits after it, a comma may be grouping instead.
+fn has_decimal_comma(cell: &[u8]) -> bool {
+    let cell = cell.trim_ascii();
+    let number = cell.strip_prefix(b"-").unwrap_or(cell);
+    let whole = number.iter().take_while(|byte| byte.is_ascii_digit() || **byte == b'.').count();
+    match &number[whole..] {
+        [b',', decimals @ ..] => {
+            whole > 0 && !matches!(decimals.len(), 0 | 3) && decimals.iter().all(u8::is_ascii_digit)
+        }
+        _ => false,
+    }
+}
+
 impl Dialect {
     /// Tries each of the first lines as the header, with each delimiter.
     pub fn detect(text: &Text, wanted: &[&str]) -> Result<Arc<Self>> {
@@ -58,15 +98,23 @@ impl Dialect {
             // With the wrong delimiter, quotes seem to be out of place.
             let records =
                 Records::new(text.reader(), delimiter, Position::TOP).map_while(Result::ok);
+            let mut table: Option<Table> = None;
             for record in records.take_while(|record| record.start.line <= HEADER_SEARCH_LINES) {
                 let columns = columns_of(&record, &spellings);
-                if !columns.is_empty() {
-                    let header_line = record.start.line;
+                let above = table.take().filter(|table| table.width == columns.len());
+                if columns.is_empty() {
+                    continue;
+                }
+                let rows_above = above.map_or(0, |table| table.rows);
+                table = Some(Table { width: columns.len(), rows: rows_above + 1 });
+                if wanted.len() > 1 || !is_in_table(columns.len(), rows_above) {
                     candidates.push(Self {
                         path: path.to_owned(),
                         delimiter,
                         columns,
-                        header_line,
+                        header_line: record.start.line,
+                        header_cells: record.cells,
+                        has_decimal_commas: AtomicBool::new(false),
                     });
                 }
             }
@@ -96,23 +144,57 @@ impl Dialect {
             }
             return Err(header.error(header.header_line, problem));
         }
+        header.warn_of_title_rows(text);
         Ok(Arc::new(header))
+    }
+
+    fn warn_of_title_rows(&self, text: &Text) {
+        let records =
+            Records::new(text.reader(), self.delimiter, Position::TOP).map_while(Result::ok);
+        let above = records.take_while(|record| record.start.line < self.header_line);
+        let count = above.filter(|record| !are_blank(&record.cells)).count();
+        if count > 0 {
+            let Self { path, header_line, .. } = self;
+            console::warn_once(format!(
+                "passed over {count} of the rows in {path:?}, above its header on line {header_line}"
+            ));
+        }
+    }
+
+    /// Whether the file is from a locale whose comma is decimal, as its semicolons or its numbers show.
+    pub fn groups_with_points(&self) -> bool {
+        self.delimiter == b';' || self.has_decimal_commas.load(Ordering::Relaxed)
     }
 
     pub fn error(&self, line: u64, problem: impl Display) -> Error {
         Error::Data(format!("{:?}, line {line}: {problem}", self.path))
     }
 
-    /// The rows below the header that are not blank.
-    pub fn rows(self: &Arc<Self>, text: &Text) -> impl Iterator<Item = Result<Row>> + use<> {
+    /// What follows the header, without blank rows.
+    pub fn entries(self: &Arc<Self>, text: &Text) -> impl Iterator<Item = Result<Entry>> + use<> {
         let dialect = self.clone();
         let records = Records::new(text.reader(), self.delimiter, Position::TOP);
         records.filter_map(move |record| match record {
             Ok(record) if record.start.line <= dialect.header_line => None,
             Ok(record) if are_blank(&record.cells) => None,
-            Ok(record) => Some(dialect.row(record)),
+            Ok(record) if dialect.is_header(&record) => {
+                Some(Ok(Entry::RepeatedHeader { line: record.start.line }))
+            }
+            Ok(record) => Some(dialect.row(record).map(Entry::Row)),
             Err(BadRecord { line, problem }) => Some(Err(dialect.error(line, problem))),
         })
+    }
+
+    /// In a single column, a word may equal the column's name by chance.
+    fn is_header(&self, record: &Record) -> bool {
+        let is_same = |(cell, name): (&Vec<u8>, &Vec<u8>)| {
+            let cell = cell.strip_prefix("\u{feff}".as_bytes()).unwrap_or(cell);
+            cell.trim_ascii() == name.trim_ascii()
+        };
+        let width = self.columns.len();
+        width > 1
+            && record.cells.len() >= width
+            && record.cells.iter().zip(&self.header_cells).all(is_same)
     }
 
     /// The first row in `bytes`, which lie at `start` in the file.
@@ -136,6 +218,9 @@ impl Dialect {
             return Err(self.error(start.line, problem));
         }
         cells.truncate(columns);
+        if cells.iter().any(|cell| has_decimal_comma(cell)) {
+            self.has_decimal_commas.store(true, Ordering::Relaxed);
+        }
         let Ok(cells) = cells.into_iter().map(String::from_utf8).collect() else {
             return Err(self.error(start.line, "this is not UTF-8; save the file as \"CSV UTF-8\""));
         };

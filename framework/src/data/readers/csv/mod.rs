@@ -8,7 +8,7 @@ mod text;
 use std::path::Path;
 use std::sync::Arc;
 
-use dialect::Dialect;
+use dialect::{Dialect, Entry};
 use records::Position;
 pub use row::Row;
 use text::Text;
@@ -16,14 +16,15 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::data::dataset::check_index;
 use crate::data::{Dataset, Stream};
+use crate::json::abridged;
 use crate::nn::Rng;
-use crate::{Error, Result};
+use crate::{Error, Result, console};
 
 /// The rows of a CSV or TSV file, read from disk as they are loaded.
 ///
 /// The header is the first row that has all the columns asked for, in any case and order. That
 /// also finds the delimiter (comma, semicolon, tab or bar) and passes over title rows. Byte order
-/// marks, Windows line ends and blank rows make no difference. A column asked for as `"text|caption"`
+/// marks, Windows line ends, blank rows and repeats of the header make no difference. A column asked for as `"text|caption"`
 /// may have either name in the file, and goes by the first.
 ///
 /// The file is UTF-8, or UTF-16 with a byte order mark. UTF-16 is decoded into memory.
@@ -50,8 +51,15 @@ impl CsvDataset {
         let dialect = Dialect::detect(&text, columns)?;
         let mut rows = Vec::new();
         let mut hash = Xxh3::new();
-        for row in dialect.rows(&text) {
-            let row = row?;
+        let mut repeated_headers = Vec::new();
+        for entry in dialect.entries(&text) {
+            let row = match entry? {
+                Entry::Row(row) => row,
+                Entry::RepeatedHeader { line } => {
+                    repeated_headers.push(line);
+                    continue;
+                }
+            };
             rows.push(row.start);
             for cell in &row.cells {
                 hash.update(cell.as_bytes());
@@ -59,6 +67,14 @@ impl CsvDataset {
         }
         if rows.is_empty() {
             return Err(Error::Data(format!("{:?} has a header but no rows", text.path())));
+        }
+        if !repeated_headers.is_empty() {
+            console::warn_once(format!(
+                "passed over {} of the rows in {:?} for repeating its header, on line {}",
+                repeated_headers.len(),
+                text.path(),
+                abridged(&repeated_headers, ", ")
+            ));
         }
         Ok(Self { dialect, text, rows, fingerprint: hash.digest() })
     }
@@ -94,7 +110,20 @@ impl CsvDataset {
     /// Reads the file from top to bottom in each epoch instead, and keeps nothing.
     pub fn stream(path: impl AsRef<Path>, columns: &[&str]) -> Result<Stream<Row>> {
         let dialect = Dialect::detect(&Text::open(path.as_ref())?, columns)?;
-        Ok(Stream::new(move || Ok(dialect.rows(&Text::open(&dialect.path)?))))
+        Ok(Stream::new(move || {
+            let path = dialect.path.clone();
+            let entries = dialect.entries(&Text::open(&path)?);
+            Ok(entries.filter_map(move |entry| match entry {
+                Ok(Entry::Row(row)) => Some(Ok(row)),
+                Ok(Entry::RepeatedHeader { .. }) => {
+                    console::warn_once(format!(
+                        "passing over the rows in {path:?} that repeat its header"
+                    ));
+                    None
+                }
+                Err(error) => Some(Err(error)),
+            }))
+        }))
     }
 }
 

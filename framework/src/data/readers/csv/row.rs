@@ -35,7 +35,7 @@ impl Row {
     /// The cell in `column` as a finite number.
     ///
     /// A decimal comma is understood. What could as well be a thousands separator is refused:
-    /// `1.234` in a file with semicolons, and `1,234` in any other.
+    /// `1.234` in a file with semicolons or decimal commas, and `1,234` in one without semicolons.
     pub fn number(&self, column: &str) -> Result<f64> {
         let text = self.text(column)?;
         let refuse = |why: &str| self.error(format!("{text:.60?} in column {column:?} {why}"));
@@ -49,8 +49,9 @@ impl Row {
                     && after.len() == 3
             })
         };
-        // Semicolons are the mark of locales whose comma is decimal and whose point groups.
-        if could_be_grouped(if self.dialect.delimiter == b';' { '.' } else { ',' }) {
+        let by_point = self.dialect.groups_with_points() && could_be_grouped('.');
+        let by_comma = self.dialect.delimiter != b';' && could_be_grouped(',');
+        if by_point || by_comma {
             return Err(refuse(
                 "could have decimals or a thousands separator; save plain numbers, with commas between cells",
             ));

@@ -34,8 +34,11 @@ impl Text {
         }
         let refuse =
             |format| Error::Data(format!("{path:?} is {format}; save it as \"CSV UTF-8\""));
-        if head.starts_with(b"PK\x03\x04") {
-            return Err(refuse("a zip archive, such as an Excel workbook"));
+        if let Some(format) = files::name_format(&head) {
+            return Err(refuse(format));
+        }
+        if head[mark_len..].trim_ascii_start().starts_with(b"{\"") {
+            return Err(refuse("JSON or JSON Lines"));
         }
         if head.contains(&0) {
             return Err(refuse("binary, or UTF-16 text without a byte order mark"));

@@ -1,0 +1,97 @@
+//! Helpers for configuration and state held as JSON values.
+
+mod differences;
+mod floats;
+
+use std::fmt;
+
+pub(crate) use differences::{Keys, differences, differences_by};
+pub(crate) use floats::{Float, spell_float, with_floats};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+
+/// A float that is not finite is [spelt out](spell_float).
+pub(crate) fn to_value(value: &impl Serialize) -> Result<Value> {
+    // Through text, so that an f32 of 0.1 stays 0.1 and does not become 0.10000000149.
+    let text = serde_json::to_string(value).map_err(Error::other)?;
+    let mut json = serde_json::from_str(&text).map_err(Error::other)?;
+    // serde_json writes such a float as null, so a second look is needed to tell which it was.
+    if text.contains("null")
+        && let Ok(exact) = serde_value::to_value(value)
+    {
+        floats::spell_out(&mut json, &exact);
+    }
+    Ok(json)
+}
+
+pub(crate) fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    T::deserialize(value)
+        .or_else(|error| with_floats(value).map_or(Err(error), T::deserialize))
+        .map_err(Error::other)
+}
+
+/// What a `T` that was saved as `value` is now, with the defaults of the fields that it has gained.
+pub(crate) fn modernise<T: Serialize + DeserializeOwned>(value: &Value) -> Option<Value> {
+    to_value(&from_value::<T>(value).ok()?).ok()
+}
+
+pub(crate) fn to_yaml(value: &Value) -> Result<String> {
+    serde_saphyr::to_string(value).map_err(Error::other)
+}
+
+/// Every value that is not a filled map, under its dotted key.
+pub(crate) fn leaves(value: &Value) -> Vec<(String, &Value)> {
+    match value {
+        Value::Object(map) if !map.is_empty() => map
+            .iter()
+            .flat_map(|(key, value)| {
+                leaves(value).into_iter().map(move |(rest, leaf)| (join(key, &rest), leaf))
+            })
+            .collect(),
+        _ => vec![(String::new(), value)],
+    }
+}
+
+/// Puts each of the leaves of `changes` into `target`.
+pub(crate) fn merge(target: &mut Value, changes: &Value) {
+    match (target, changes) {
+        (Value::Object(target), Value::Object(changes)) => {
+            for (key, change) in changes {
+                merge(target.entry(key).or_insert(Value::Null), change);
+            }
+        }
+        (target, _) => *target = changes.clone(),
+    }
+}
+
+/// Leaves only what lies at or below one of these paths of keys.
+pub(crate) fn retain_paths(value: &mut Value, paths: &[&[String]]) {
+    if let Some(entries) =
+        value.as_object_mut().filter(|_| paths.iter().all(|path| !path.is_empty()))
+    {
+        entries.retain(|key, value| {
+            let below: Vec<_> =
+                paths.iter().filter(|path| path[0] == *key).map(|path| &path[1..]).collect();
+            retain_paths(value, &below);
+            !below.is_empty()
+        });
+    }
+}
+
+pub(crate) fn join(prefix: &str, key: &str) -> String {
+    let dot = if prefix.is_empty() || key.is_empty() { "" } else { "." };
+    format!("{prefix}{dot}{key}")
+}
+
+/// The first few `items`, and how many more there are.
+pub(crate) fn abridged(items: &[impl fmt::Display], separator: &str) -> String {
+    const SHOWN: usize = 12;
+    let mut shown: Vec<_> = items.iter().take(SHOWN).map(ToString::to_string).collect();
+    if items.len() > SHOWN {
+        shown.push(format!("and {} more", items.len() - SHOWN));
+    }
+    shown.join(separator)
+}

@@ -1,0 +1,141 @@
+//! Asking the hub about a file, and downloading it whole.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use ureq::http::Response;
+use ureq::{Body, RequestBuilder};
+
+use super::environment::{patience, token};
+use crate::{Error, Result, files, http};
+
+/// A transfer slower than this counts as stalled.
+const LEAST_BYTES_PER_SECOND: u64 = 50_000;
+/// How often a transfer that breaks off is continued.
+const MOST_BREAKS: usize = 5;
+const MOST_REDIRECTS: usize = 5;
+
+pub type Answer = Response<Body>;
+
+pub fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
+    answer.headers().get(name)?.to_str().ok()
+}
+
+fn with_token<B>(request: RequestBuilder<B>) -> RequestBuilder<B> {
+    match token() {
+        Some(token) => request.header("authorization", format!("Bearer {token}")),
+        None => request,
+    }
+}
+
+/// The hub's own answer about a file: only the redirects of a renamed model are followed.
+pub fn ask(endpoint: &str, url: &str) -> Result<Answer, ureq::Error> {
+    let mut url = url.to_owned();
+    for _ in 0..MOST_REDIRECTS {
+        let answer = http::with_retries(|| {
+            with_token(http::agent(patience()).head(&url)).config().max_redirects(0).build().call()
+        })?;
+        let is_about_file = header(&answer, "x-repo-commit").is_some();
+        match header(&answer, "location").filter(|to| to.starts_with('/') && !is_about_file) {
+            Some(to) => url = format!("{endpoint}{to}"),
+            None => return Ok(answer),
+        }
+    }
+    Err(ureq::Error::TooManyRedirects)
+}
+
+/// What the hub has said of a file.
+pub struct Expected {
+    size: Option<u64>,
+    /// In hex: the SHA-256 of a large file, and the git hash of another.
+    hash: Option<String>,
+}
+
+impl Expected {
+    pub fn from(answer: &Answer) -> Self {
+        // The plain headers of a redirect describe the redirect.
+        let of_file = |linked, plain| {
+            header(answer, linked)
+                .or(header(answer, plain).filter(|_| answer.status().is_success()))
+        };
+        let etag = of_file("x-linked-etag", "etag")
+            .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        let is_hash = |etag: &&str| {
+            matches!(etag.len(), 40 | 64) && etag.bytes().all(|byte| byte.is_ascii_hexdigit())
+        };
+        Self {
+            size: of_file("x-linked-size", "content-length").and_then(|size| size.parse().ok()),
+            hash: etag.filter(is_hash).map(str::to_lowercase),
+        }
+    }
+
+    fn check_size(&self, size: u64) -> io::Result<()> {
+        match self.size.filter(|&expected| expected != size) {
+            Some(expected) => {
+                Err(io::Error::other(format!("{size} bytes arrived instead of {expected}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn check_hash(&self, mut file: &File) -> io::Result<()> {
+        let Some(expected) = &self.hash else { return Ok(()) };
+        let mut hash = Context::new(&SHA256);
+        if expected.len() == 40 {
+            hash = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+            hash.update(format!("blob {}\0", file.metadata()?.len()).as_bytes());
+        }
+        file.rewind()?;
+        let mut buffer = vec![0; 1 << 16];
+        while let len @ 1.. = file.read(&mut buffer)? {
+            hash.update(&buffer[..len]);
+        }
+        let found: String =
+            hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        if found != *expected {
+            return Err(io::Error::other(format!(
+                "what arrived has the hash {found} instead of {expected}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// `url` names a commit, so every request gets a part of the same file.
+pub fn download(url: &str, expected: &Expected, path: &Path) -> Result<()> {
+    let most_bytes = expected.size.unwrap_or(1 << 30).min(1 << 40);
+    let time = patience() + Duration::from_secs(most_bytes / LEAST_BYTES_PER_SECOND);
+    let request = || {
+        with_token(http::agent(patience()).get(url)).config().timeout_recv_body(Some(time)).build()
+    };
+    let rest_from = |first: u64| {
+        let answer =
+            http::with_retries(|| request().header("range", format!("bytes={first}-")).call())
+                .ok()?;
+        let is_rest = header(&answer, "content-range")?.starts_with(&format!("bytes {first}-"));
+        is_rest.then(|| answer.into_body())
+    };
+    files::check_writable(path)?;
+    let answer = http::with_retries(|| request().call()).and_then(http::require_success);
+    let mut body = answer.map_err(Error::other)?.into_body();
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")
+        .map_err(Error::other)?;
+    let bar = expected.size.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    files::write_atomically(path, |file| {
+        for breaks in 1.. {
+            let copied = io::copy(&mut bar.wrap_read(body.into_reader()), file);
+            let written = file.stream_position()?;
+            // A body without a length ends without an error when its connection is lost.
+            let Err(error) = copied.and_then(|_| expected.check_size(written)) else { break };
+            body = (breaks <= MOST_BREAKS).then(|| rest_from(written)).flatten().ok_or(error)?;
+            bar.set_position(written);
+        }
+        file.flush()?;
+        expected.check_hash(file.get_ref())
+    })
+}
