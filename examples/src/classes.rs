@@ -21,18 +21,6 @@ pub(crate) fn train_loss(logits: &Tensor, labels: &Tensor, step: &mut Step) -> R
     Ok(loss)
 }
 
-/// The number of the class called `name`, or else what is wrong.
-pub(crate) fn label_of(name: &str, classes: &[String]) -> Result<u32, String> {
-    let unknown = || {
-        format!(
-            "{name:.60?} is not among the model's {} classes, such as {:?}",
-            classes.len(),
-            &classes[..classes.len().min(5)]
-        )
-    };
-    classes.iter().position(|class| class == name).map(|label| label as u32).ok_or_else(unknown)
-}
-
 pub(crate) fn check(classes: &[String]) -> Result<()> {
     match classes {
         [] => Err(Error::Config(

@@ -6,6 +6,7 @@ pub mod dataset_benchmark;
 pub mod fashion_mnist;
 pub mod gpt2;
 pub mod image_classifier;
+mod labels;
 pub mod mae;
 pub mod models;
 pub mod pictures;

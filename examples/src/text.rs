@@ -7,11 +7,11 @@ use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning::{candle, ensure_config};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tokenizers::Tokenizer;
 use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::processors::bert::BertProcessing;
+use tokenizers::{AddedToken, Tokenizer};
 
 const TOKENIZER_FILES: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"];
@@ -34,27 +34,47 @@ pub(crate) fn tokenizer_of(pretrained: &Path) -> Result<Tokenizer> {
             .find("tokenizer_config.json")?
             .map(|_| source.json("tokenizer_config.json"))
             .transpose()?;
-        let is_cased = settings.is_some_and(|settings| settings["do_lower_case"] == false);
-        return word_pieces(&vocabulary, !is_cased).map_err(|error| {
+        return word_pieces(&vocabulary, &settings.unwrap_or_default()).map_err(|error| {
             Error::Data(format!("cannot read the tokenizer {vocabulary:?}: {error}"))
         });
     }
     read_tokenizer(&source.file("tokenizer.json")?)
 }
 
-fn word_pieces(vocabulary: &Path, lowercase: bool) -> tokenizers::Result<Tokenizer> {
-    let mut tokenizer =
-        Tokenizer::new(WordPiece::from_file(&vocabulary.to_string_lossy()).build()?);
-    let [end, start] = ["[SEP]", "[CLS]"].map(|token| {
-        tokenizer
-            .token_to_id(token)
-            .map(|id| (token.to_owned(), id))
-            .ok_or(format!("it has no {token}"))
-    });
-    tokenizer
-        .with_pre_tokenizer(Some(BertPreTokenizer))
-        .with_post_processor(Some(BertProcessing::new(end?, start?)));
-    tokenizer.with_normalizer(Some(BertNormalizer::new(true, true, None, lowercase)))?;
+/// What `transformers` makes of a vocabulary and the `settings` of its `tokenizer_config.json`.
+fn word_pieces(vocabulary: &Path, settings: &Value) -> tokenizers::Result<Tokenizer> {
+    let special = |key: &str, default: &str| {
+        let given = settings[key].as_str().or(settings[key]["content"].as_str());
+        given.unwrap_or(default).to_owned()
+    };
+    let unknown = special("unk_token", "[UNK]");
+    let start = special("cls_token", "[CLS]");
+    let end = special("sep_token", "[SEP]");
+    let model = WordPiece::from_file(&vocabulary.to_string_lossy()).unk_token(unknown.clone());
+    let mut tokenizer = Tokenizer::new(model.build()?);
+    let with_id = |token: &String| {
+        Ok::<_, String>((
+            token.clone(),
+            tokenizer.token_to_id(token).ok_or(format!("it has no {token}"))?,
+        ))
+    };
+    let processing = BertProcessing::new(with_id(&end)?, with_id(&start)?);
+    tokenizer.with_pre_tokenizer(Some(BertPreTokenizer)).with_post_processor(Some(processing));
+    let is_on = |key: &str| settings[key] != false;
+    let strips_accents = settings["strip_accents"].as_bool();
+    let normalizer = BertNormalizer::new(
+        true,
+        is_on("tokenize_chinese_chars"),
+        strips_accents,
+        is_on("do_lower_case"),
+    );
+    tokenizer.with_normalizer(Some(normalizer))?;
+
+    let specials =
+        [unknown, start, end, special("pad_token", "[PAD]"), special("mask_token", "[MASK]")];
+    let known = specials.into_iter().filter(|token| tokenizer.token_to_id(token).is_some());
+    let tokens: Vec<_> = known.map(|token| AddedToken::from(token, true)).collect();
+    tokenizer.add_special_tokens(tokens)?;
     Ok(tokenizer)
 }
 

@@ -6,14 +6,17 @@ use std::sync::{Arc, OnceLock};
 use candle_lightning::cli::Invocation;
 use candle_lightning::data::{Batch, Collate, Image, Mode, Sequence, SyntheticImages};
 use candle_lightning::prelude::*;
-use candle_lightning::{ensure_config, files};
+use candle_lightning::weights::{Export, Pretrained};
+use candle_lightning::{console, ensure_config, files};
 use rand::seq::IndexedRandom;
 use serde::{Deserialize, Serialize};
+use tokenizers::Tokenizer;
 
 use super::ClipHparams;
 use super::captions::Captions;
 use super::tokens::Tokens;
 use crate::fashion_mnist::{CLASS_NAMES, FashionMnist, Split};
+use crate::text::read_tokenizer;
 
 /// The first is the prompt of zero-shot classification, and is never trained on.
 const TEMPLATES: [&str; 5] = [
@@ -23,6 +26,8 @@ const TEMPLATES: [&str; 5] = [
     "the {} in a shop",
     "a picture of a {}",
 ];
+const TOKENIZER_FILE: &str = "tokenizer.json";
+const TOKENIZER_KEY: &str = "tokenizer";
 const GENERATED_SAMPLES: usize = 1 << 16;
 
 /// A micro batch.
@@ -88,6 +93,8 @@ pub struct ClipData {
     #[serde(skip)]
     model: Option<ClipHparams>,
     #[serde(skip)]
+    inherited_tokenizer: Option<Tokenizer>,
+    #[serde(skip)]
     opened: OnceLock<Opened>,
 }
 
@@ -113,6 +120,7 @@ impl Default for ClipData {
             workers: 1,
             mode: Mode::Async,
             model: None,
+            inherited_tokenizer: None,
             opened: OnceLock::new(),
         }
     }
@@ -120,10 +128,42 @@ impl Default for ClipData {
 
 impl ClipData {
     /// Gives the model the batch size, and the data the model's formats.
-    pub fn link(hparams: &mut ClipHparams, data: &mut Self, _: Invocation) -> Result<()> {
+    pub fn link(hparams: &mut ClipHparams, data: &mut Self, invocation: Invocation) -> Result<()> {
         hparams.batch_size = data.batch_size;
+        hparams.pictures.tokens()?;
         data.model = Some(hparams.clone());
-        hparams.pictures.tokens().map(drop)
+        data.inherited_tokenizer = data.tokenizer_of_weights(invocation)?;
+        Ok(())
+    }
+
+    /// A trained model knows the words by the numbers of its own run, whatever the captions are now.
+    fn tokenizer_of_weights(&self, invocation: Invocation) -> Result<Option<Tokenizer>> {
+        if self.tokenizer.is_some()
+            || !(invocation.is_from_checkpoint || invocation.weights.is_some())
+        {
+            return Ok(None);
+        }
+        if let Some(file) =
+            invocation.run_dir.map(|dir| dir.join(TOKENIZER_FILE)).filter(|file| file.is_file())
+        {
+            return read_tokenizer(&file).map(Some);
+        }
+        if let Some(weights) = invocation.weights.filter(|_| !invocation.is_from_checkpoint)
+            && let Some(json) = Pretrained::open(weights)?.recorded::<String>(TOKENIZER_KEY)?
+        {
+            return json.parse().map(Some).map_err(Error::Other);
+        }
+        if self.captions.is_some() {
+            console::warn_on_first_rank(
+                "the tokenizer that these weights were trained with was not found, so one is made from data.captions; \
+                 unless those are the same as then, give that run's tokenizer.json as data.tokenizer",
+            );
+        }
+        Ok(None)
+    }
+
+    fn tokenizer_json(&self) -> Result<String> {
+        self.open()?.tokens.tokenizer.to_string(false).map_err(Error::other)
     }
 
     fn model(&self) -> ClipHparams {
@@ -140,10 +180,12 @@ impl ClipData {
     }
 
     fn tokens(&self, captions: &[String]) -> Result<Tokens> {
+        let given = self.tokenizer.as_deref().map(read_tokenizer).transpose()?;
+        let sizes = [self.model().vocab_size, self.model().context_length];
         Tokens::new(
-            self.tokenizer.as_deref(),
+            given.or_else(|| self.inherited_tokenizer.clone()),
             captions,
-            [self.model().vocab_size, self.model().context_length],
+            sizes,
             self.truncate,
         )
     }
@@ -294,9 +336,10 @@ impl DataModule for ClipData {
     }
 
     fn save_beside_run(&self, dir: &Path) -> Result<()> {
-        files::write_text(
-            &dir.join("tokenizer.json"),
-            &self.open()?.tokens.tokenizer.to_string(false).map_err(Error::other)?,
-        )
+        files::write_text(&dir.join(TOKENIZER_FILE), &self.tokenizer_json()?)
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        export.record(TOKENIZER_KEY, &self.tokenizer_json()?)
     }
 }

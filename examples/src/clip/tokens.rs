@@ -1,7 +1,6 @@
 //! From captions to token ids.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use candle_lightning::{Error, Result, ensure_config};
 use tokenizers::Tokenizer;
@@ -18,15 +17,15 @@ pub(super) struct Tokens {
 }
 
 impl Tokens {
-    /// Reads a `tokenizer.json`, or else makes one of the commonest words in `captions`.
+    /// Takes the `given` tokenizer, or else makes one of the commonest words in `captions`.
     pub fn new(
-        file: Option<&Path>,
+        given: Option<Tokenizer>,
         captions: &[String],
         [vocab_size, context_length]: [usize; 2],
         truncates: bool,
     ) -> Result<Self> {
-        let tokenizer = match file {
-            Some(path) => crate::text::read_tokenizer(path)?,
+        let tokenizer = match given {
+            Some(tokenizer) => tokenizer,
             None => commonest_words(captions, vocab_size.saturating_sub(2))?,
         };
         let needed = tokenizer.get_vocab_size(true) + 1;

@@ -28,6 +28,8 @@ pub struct Corpus {
     pub by_line: bool,
     /// Whether to cut such lines if they are longer than a block, instead of refusing them.
     pub truncate: bool,
+    /// Whether a file of JSON is meant to be learnt as it is, with its braces and keys.
+    pub raw_json: bool,
     /// The share of the blocks or lines to validate on.
     pub val_fraction: f64,
     /// What the sample that is printed starts with.
@@ -51,6 +53,7 @@ impl Default for Corpus {
             block_size: 128,
             by_line: false,
             truncate: false,
+            raw_json: false,
             val_fraction: 0.05,
             prompt: String::new(),
             batch_size: 4,
@@ -62,15 +65,35 @@ impl Default for Corpus {
     }
 }
 
-/// Cuts before a space that follows a letter, where GPT-2's tokenizer starts a new word anyway.
+/// Whether GPT-2's tokenizer starts a new word between these two, whatever is around them.
+fn is_word_break(before: char, after: char) -> bool {
+    let is_ideograph = ('\u{4e00}'..='\u{9fff}').contains(&before);
+    (!before.is_whitespace() && matches!(after, ' ' | '\n'))
+        || (is_ideograph && matches!(after, '。' | '，' | '、'))
+}
+
+/// Cuts a text in any script where that changes none of its tokens.
 fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
-        let pairs = text.as_bytes().windows(2).enumerate().skip(PIECE_BYTES);
-        let mut cuts = pairs.filter(|(_, pair)| pair[0].is_ascii_alphanumeric() && pair[1] == b' ');
+        let start = text.ceil_char_boundary(PIECE_BYTES);
+        let rest = &text[start..];
+        let mut pairs = rest.chars().zip(rest.char_indices().skip(1));
+        let cut = pairs.find(|&(before, (_, after))| is_word_break(before, after));
         let piece;
-        (piece, text) = text.split_at(cuts.next().map_or(text.len(), |(at, _)| at + 1));
+        (piece, text) = text.split_at(cut.map_or(text.len(), |(_, (at, _))| start + at));
         (!piece.is_empty()).then_some(piece)
     })
+}
+
+fn is_json(content: &str) -> bool {
+    let first = serde_json::Deserializer::from_str(content).into_iter::<serde_json::Value>().next();
+    match first {
+        Some(Ok(serde_json::Value::Array(items))) => {
+            items.first().is_some_and(|item| item.is_object())
+        }
+        Some(Ok(value)) => value.is_object(),
+        _ => false,
+    }
 }
 
 impl Corpus {
@@ -84,6 +107,13 @@ impl Corpus {
         let content = files::read_text(data.file()?)?;
         if content.trim().is_empty() {
             return Err(Error::Data(format!("{:?} is empty", data.file()?)));
+        }
+        if !data.raw_json && is_json(&content) {
+            return Err(Error::Data(format!(
+                "{:?} is JSON or JSON Lines, and not plain text; write its texts to a text file, or set data.raw_json \
+                 to train on it as it is",
+                data.file()?
+            )));
         }
         if command == Command::Fit {
             hparams.architecture = None;
@@ -185,7 +215,7 @@ impl DataModule for Corpus {
     type Batch = Padded;
 
     fn local_keys(&self) -> &'static [&'static str] {
-        &["prompt"]
+        &["prompt", "raw_json"]
     }
 
     fn train_dataloader(&self) -> Result<DataLoader<Padded>> {

@@ -4,25 +4,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Image, ImageFolder, Mode, Transform};
+use candle_lightning::data::{Image, ImageFolder, Mode, Splits, Transform};
 use candle_lightning::prelude::*;
 use candle_lightning::weights::Pretrained;
-use candle_lightning::{check_count, ensure_config};
+use candle_lightning::{check_count, console, ensure_config};
 use serde::{Deserialize, Serialize};
 
 use super::{ImageClassifier, ImageHparams, Preprocessing};
-use crate::classes::label_of;
+use crate::labels::Labels;
 
 type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
 type Loader = DataLoader<(Tensor, Tensor)>;
 
-/// The `data` section. `test` and `predict` take all of `dir`.
+/// The `data` section. `predict` takes all of `dir`, and so does `test` unless that has splits.
 #[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ImageData {
-    /// Has a folder of PNG or JPEG files for each class. For `predict`, the files may lie anywhere in it.
+    /// Has a folder of pictures for each class, or `train`, `val` and `test` folders that do. For `predict`, the files may lie anywhere in it.
     pub dir: Option<PathBuf>,
-    /// The share of the pictures to validate on.
+    /// The share of the pictures to validate on, unless there is a `val` folder.
     pub val_fraction: f64,
     /// Whether to train on random crops, half of them mirrored.
     pub augment: bool,
@@ -61,7 +61,7 @@ impl ImageData {
         invocation @ Invocation { command, .. }: Invocation,
     ) -> Result<()> {
         if command == Command::Fit && hparams.classes.is_empty() {
-            hparams.classes = ImageFolder::open(data.dir()?)?.classes().to_vec();
+            hparams.classes = ImageFolder::open(data.train_dir()?)?.classes().to_vec();
         }
         // Saved hyperparameters are complete, and their source may be gone.
         if let Some(source) = hparams.pretrained.as_ref().filter(|source| {
@@ -76,6 +76,13 @@ impl ImageData {
             (0.25..=1.).contains(&crop_fraction),
             "model.preprocessing.crop_fraction must be from 0.25 to 1, got {crop_fraction}"
         );
+        let has_val_folder =
+            data.dir.as_ref().and_then(Splits::find).is_some_and(|splits| splits.val.is_some());
+        if has_val_folder && data.val_fraction != Self::default().val_fraction {
+            console::warn_on_first_rank(
+                "data.val_fraction has no effect, since data.dir has a folder to validate on",
+            );
+        }
         data.model = hparams.clone();
         Ok(())
     }
@@ -88,21 +95,33 @@ impl ImageData {
         })
     }
 
+    fn splits(&self) -> Result<Option<Splits>> {
+        Ok(Splits::find(self.dir()?))
+    }
+
+    fn train_dir(&self) -> Result<PathBuf> {
+        Ok(self.splits()?.map_or(self.dir()?.to_owned(), |splits| splits.train))
+    }
+
     /// With the model's labels, which may be for more classes than the folder has.
-    fn all(&self) -> Result<Samples> {
-        let (dir, folder) = (self.dir()?, ImageFolder::open(self.dir()?)?);
-        let labels = folder.classes().iter().map(|class| label_of(class, &self.model.classes));
-        let labels: Vec<_> = labels
-            .collect::<Result<_, _>>()
-            .map_err(|problem| Error::Data(format!("{dir:?}: {problem}")))?;
+    fn read(&self, dir: &Path) -> Result<Samples> {
+        let folder = ImageFolder::open(dir)?;
+        let known = Labels::new(&self.model.classes);
+        let labels: Result<Vec<_>, _> =
+            folder.classes().iter().map(|class| known.find(class)).collect();
+        let labels = labels.map_err(|problem| Error::Data(format!("{dir:?}: {problem}")))?;
         Ok(Arc::new(folder.map(move |(image, class)| Ok((image, labels[class as usize])))))
     }
 
     fn split(&self) -> Result<(Samples, Option<Samples>)> {
-        if self.val_fraction == 0. {
-            return Ok((self.all()?, None));
+        let all = self.read(&self.train_dir()?)?;
+        if let Some(val) = self.splits()?.and_then(|splits| splits.val) {
+            return Ok((all, Some(self.read(&val)?)));
         }
-        let (train, val) = self.all()?.split(self.val_fraction, 0)?;
+        if self.val_fraction == 0. {
+            return Ok((all, None));
+        }
+        let (train, val) = all.split(self.val_fraction, 0)?;
         Ok((Arc::new(train), Some(Arc::new(val))))
     }
 
@@ -144,7 +163,9 @@ impl DataModule for ImageData {
     }
 
     fn test_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(vec![self.loader(self.all()?, false)])
+        let held_out = self.splits()?.and_then(|splits| splits.test.or(splits.val));
+        let dir = held_out.map_or_else(|| self.train_dir(), Ok)?;
+        Ok(vec![self.loader(self.read(&dir)?, false)])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<Loader>> {

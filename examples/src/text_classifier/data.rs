@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokenizers::TruncationParams;
 
 use super::TextHparams;
-use crate::classes::label_of;
+use crate::labels::{self, Labels};
 use crate::text;
 
 type Samples = Subset<InMemory<(Sequence, u32)>>;
@@ -97,11 +97,9 @@ impl TextData {
             if hparams.classes.is_empty() {
                 let found =
                     if command == Command::Fit { data.classes_in(&rows)? } else { Vec::new() };
-                hparams.classes = if found.iter().all(|class| published.contains(class)) {
-                    published
-                } else {
-                    found
-                };
+                let known = Labels::new(&published);
+                let are_published = found.iter().all(|class| known.find(class).is_ok());
+                hparams.classes = if are_published { published } else { found };
             }
 
             hparams.architecture = Some(text::config_of(&hparams.pretrained, "distilbert")?);
@@ -122,19 +120,9 @@ impl TextData {
         CsvDataset::open(self.file()?, &columns[..1 + usize::from(has_labels)])?.rows().collect()
     }
 
-    /// Whole numbers are in their own order, so that a label is its class's number.
     fn classes_in(&self, rows: &[Row]) -> Result<Vec<String>> {
-        let mut classes = BTreeMap::new();
-        for row in rows {
-            let label = filled(row, &self.label_column, "label")?;
-            let earlier = *classes
-                .entry((label.parse::<i64>().ok(), label.trim_end_matches('.').to_lowercase()))
-                .or_insert(label);
-            if earlier != label {
-                return Err(row.error(format!("the label {label:?} is also spelled {earlier:?}; use one spelling, or list both in model.classes")));
-            }
-        }
-        Ok(classes.into_values().map(String::from).collect())
+        let labelled = rows.iter().map(|row| Ok((row, filled(row, &self.label_column, "label")?)));
+        labels::classes_in(&labelled.collect::<Result<Vec<_>>>()?)
     }
 
     fn encode(
@@ -158,6 +146,7 @@ impl TextData {
                 self.truncate.then(|| TruncationParams { max_length, ..Default::default() }),
             )
             .map_err(Error::other)?;
+        let labels = Labels::new(&model.classes);
         let encode = |row: &Row| {
             let encoded = tokenizer
                 .encode_fast(filled(row, &self.text_column, "text")?, true)
@@ -166,7 +155,8 @@ impl TextData {
                 return Err(row.error(format!("the text has {} tokens, but the limit is {max_length}; set data.truncate to cut it", encoded.len())));
             }
             let label = match has_labels {
-                true => label_of(filled(row, &self.label_column, "label")?, &model.classes)
+                true => labels
+                    .find(filled(row, &self.label_column, "label")?)
                     .map_err(|problem| row.error(problem))?,
                 false => 0,
             };

@@ -8,30 +8,18 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const IMAGES: &str = env!("CARGO_BIN_EXE_image-classifier");
+pub const IMAGES: &str = env!("CARGO_BIN_EXE_image-classifier");
 pub const TEXTS: &str = env!("CARGO_BIN_EXE_text-classifier");
-const GPT2: &str = env!("CARGO_BIN_EXE_gpt2");
-const SMALL_IMAGES: &str =
+pub const GPT2: &str = env!("CARGO_BIN_EXE_gpt2");
+pub const SMALL_IMAGES: &str =
     "--data.dir=pictures --data.batch_size=2 --model.width=2 --model.preprocessing.size=32";
-const SMALL_TEXTS: &str =
+pub const SMALL_TEXTS: &str =
     "--model.pretrained=distilbert --data.file=reviews.csv --data.batch_size=2";
-const SMALL_GPT2: &str =
+pub const SMALL_GPT2: &str =
     "--model.pretrained=gpt2 --data.file=lines.txt --data.batch_size=2 --data.block_size=16";
 
 pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/pretrained")
-}
-
-fn copy(from: &Path, to: &Path) {
-    if from.is_file() {
-        fs::copy(from, to).unwrap();
-    } else {
-        fs::create_dir_all(to).unwrap();
-        fs::read_dir(from)
-            .unwrap()
-            .flatten()
-            .for_each(|entry| copy(&entry.path(), &to.join(entry.file_name())));
-    }
 }
 
 /// With the models, the texts and the pictures.
@@ -41,7 +29,7 @@ pub fn stocked() -> Folder {
     folder
 }
 
-fn logits(folder: &Folder, program: &str, arguments: &str) -> Vec<f32> {
+pub fn logits(folder: &Folder, program: &str, arguments: &str) -> Vec<f32> {
     folder.run_program(
         program,
         &format!("predict {arguments} --predictions=out.safetensors"),
@@ -274,7 +262,7 @@ fn bad_data_and_bad_models_are_named() {
             "pictures/none/notes.txt",
             b"",
             1,
-            &["pictures/none", "no PNG or JPEG"],
+            &["pictures/none", "no JPEG, PNG"],
         ),
         (
             IMAGES,
@@ -282,7 +270,7 @@ fn bad_data_and_bad_models_are_named() {
             "pictures/dark/3.png",
             b"damaged",
             1,
-            &["3.png", "not a whole PNG or JPEG"],
+            &["3.png", "not a whole image"],
         ),
         (
             IMAGES,

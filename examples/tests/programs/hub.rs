@@ -1,9 +1,42 @@
 //! Fetching a model from a stand-in for the hub.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use crate::finetuning::{TEXTS, fixtures, stocked};
 use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+type Answer = (String, Vec<u8>);
+
+fn no_such_file() -> Answer {
+    let status = "404 Not Found\r\nX-Error-Code: EntryNotFound";
+    (format!("{status}\r\nX-Repo-Commit: {COMMIT}"), Vec::new())
+}
+
+/// The file that `path` ends in, with these further headers.
+fn file(path: &str, headers: &str) -> Answer {
+    let name = path.rsplit('/').next().unwrap();
+    match std::fs::read(fixtures().join("distilbert").join(name)) {
+        Ok(bytes) => (format!("200 OK\r\nX-Repo-Commit: {COMMIT}{headers}"), bytes),
+        Err(_) => no_such_file(),
+    }
+}
+
+/// Trains `id` from a fresh cache, and returns the folder.
+#[track_caller]
+fn fetch(id: &str, variables: &[(&str, &str)], status: i32, parts: &[&str]) -> Folder {
+    let folder = stocked();
+    let arguments =
+        format!("--model.pretrained={id} --data.file=reviews.csv --trainer.max_steps=0");
+    let mut command = folder.command(TEXTS, &arguments);
+    Running::start(command.envs(variables.iter().copied())).expect(status, parts);
+    folder
+}
+
+fn has(folder: &Folder, part: &str) -> bool {
+    folder.names().iter().any(|name| name.contains(part))
+}
 
 /// Has `tiny/bert` for those with the token, and sends them elsewhere for the files, as the hub does.
 /// Every transfer breaks off after `most_bytes`.
@@ -16,7 +49,7 @@ fn hub(most_bytes: usize) -> String {
                 format!("302 Found\r\nX-Repo-Commit: {COMMIT}\r\nLocation: /files/{name}"),
                 Vec::new(),
             ),
-            (Some(_), _) => (format!("404 Not Found\r\nX-Repo-Commit: {COMMIT}"), Vec::new()),
+            (Some(_), _) => no_such_file(),
             (_, Some(name)) => {
                 let file = std::fs::read(fixtures().join("distilbert").join(name)).unwrap();
                 let range = headers
@@ -67,4 +100,73 @@ fn a_model_is_fetched_once_and_failures_name_their_cause() {
     assert!(std::fs::read(cached).unwrap() == weights);
     run("tiny/bert", &[("HF_ENDPOINT", closed)], 0, &[]);
     assert_eq!(folder.read("tuned/tokenizer.json"), folder.read("distilbert/tokenizer.json"));
+}
+
+#[test]
+fn a_missing_revision_is_not_recorded_as_a_missing_file() {
+    let hub = serve(|_, _| ("404 Not Found\r\nX-Error-Code: RevisionNotFound".into(), Vec::new()));
+    let folder =
+        fetch(&format!("tiny/bert@{COMMIT}"), &[("HF_ENDPOINT", &hub)], 1, &["no revision"]);
+    assert!(!has(&folder, ".no_exist"));
+}
+
+#[test]
+fn a_file_of_the_wrong_size_or_hash_is_not_kept() {
+    let wrong_hash = format!("\r\nETag: \"{}\"", "0".repeat(64));
+    let cut_short = "\r\nX-Linked-Size: 99999\r\nConnection: close".to_owned();
+    for (headers, cause) in [(wrong_hash, "has the hash"), (cut_short, "instead of 99999")] {
+        let hub = serve(move |path, _| file(path, &headers));
+        let folder = fetch("tiny/bert", &[("HF_ENDPOINT", &hub)], 1, &[cause]);
+        assert!(!has(&folder, &format!("{COMMIT}/")), "{:?}", folder.names());
+    }
+}
+
+#[test]
+fn a_busy_hub_is_asked_again() {
+    for status in ["429 Too Many Requests", "503 Service Unavailable"] {
+        let is_busy = AtomicBool::new(true);
+        let hub = serve(move |path, _| match is_busy.swap(false, Ordering::SeqCst) {
+            true => (format!("{status}\r\nRetry-After: 0"), Vec::new()),
+            false => file(path, ""),
+        });
+        fetch("tiny/bert", &[("HF_ENDPOINT", &hub)], 0, &["trying again in 0"]);
+    }
+}
+
+#[test]
+fn ids_and_variables_mean_what_they_do_in_python() {
+    let hub = serve(|path, headers| {
+        let revisions = ["refs%2Fpr%2F1", COMMIT];
+        let is_known = revisions.iter().any(|at| path.starts_with(&format!("/bert/resolve/{at}/")));
+        match is_known && !headers.contains("secret") {
+            true => file(path, ""),
+            false => ("400 Bad Request".into(), Vec::new()),
+        }
+    });
+    let variables = [
+        ("HF_ENDPOINT", hub.as_str()),
+        ("HUGGINGFACE_HUB_CACHE", "elsewhere"),
+        ("HF_TOKEN", "secret"),
+        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"),
+    ];
+    let folder = fetch("bert@refs/pr/1", &variables, 0, &[]);
+    assert_eq!(folder.read("elsewhere/models--bert/refs/refs/pr/1"), COMMIT);
+    fetch(
+        "tiny/bert",
+        &[variables[0], ("TRANSFORMERS_OFFLINE", "1")],
+        1,
+        &["TRANSFORMERS_OFFLINE"],
+    );
+}
+
+#[test]
+fn a_socks_proxy_is_not_passed_by() {
+    let hub = serve(|path, _| file(path, ""));
+    let variables = [
+        ("HF_ENDPOINT", hub.as_str()),
+        ("ALL_PROXY", "socks5://127.0.0.1:0"),
+        ("NO_PROXY", "other.invalid"),
+        ("no_proxy", "other.invalid"),
+    ];
+    fetch("tiny/bert", &variables, 1, &["cannot be reached"]);
 }

@@ -172,6 +172,20 @@ fn ranks_that_differ_or_fail_end_the_job_with_the_cause() {
 }
 
 #[test]
+fn ranks_that_are_bound_to_too_few_cores_get_a_hint() {
+    let folder = Folder::new();
+    let binding = "--allow-run-as-root --oversubscribe --bind-to hwthread:overload-allowed -n 2";
+    let mut command = folder.command("mpirun", binding);
+    command.args([
+        FASHION_MNIST,
+        "--data.sample",
+        "--strategy.replicas=4",
+        "--trainer.max_steps=1",
+    ]);
+    Running::start(&mut command).expect(0, &["--bind-to none"]);
+}
+
+#[test]
 fn the_benchmark_divides_its_data_among_the_ranks() {
     let arguments = "--dataset mnist --synthetic-data host --split test --pipeline-num-parallel 1";
     let output = mpirun(&Folder::new(), 3, env!("CARGO_BIN_EXE_dataset-benchmark"), arguments)

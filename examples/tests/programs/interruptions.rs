@@ -36,7 +36,7 @@ pub fn send(signal: &str, process: u32) {
     assert!(kill.unwrap().success());
 }
 
-fn wait_for_training(folder: &Folder) {
+pub fn wait_for_training(folder: &Folder) {
     wait_until(|| folder.read("lightning_logs/version_0/metrics.csv").contains("train_loss"));
 }
 
@@ -92,6 +92,7 @@ fn fifty_kills_leave_whole_checkpoints_and_the_same_result() {
 fn signals_save_and_stop() {
     for (signal, status, more) in [
         ("INT", 130, ""),
+        ("HUP", 129, ""),
         ("TERM", 143, "--trainer.val_check_interval=1 --trainer.limit_val_batches=1.0"),
     ] {
         let (unbroken, stopped) = (Folder::new(), Folder::new());
@@ -147,6 +148,19 @@ fn usr1_saves_and_can_requeue_the_job() {
     send("USR1", running.id());
     running.expect(143, &["after saving"]);
     assert_eq!((folder.read("asked").as_str(), folder.checkpoints().len()), ("requeue 42\n", 1));
+}
+
+/// The program waits for its pipe to be read, which gives the test its moment.
+#[test]
+fn usr1_ends_no_command() {
+    let folder = Folder::new();
+    folder.run(&format!("{SMALL} --trainer.max_steps=1"), 0, &[]);
+    assert!(Command::new("mkfifo").arg(folder.path("pipe")).status().unwrap().success());
+    let running = folder.start("test --data.sample --resume=last --summary=pipe");
+    wait_until(|| folder.path("lightning_logs/version_1").exists());
+    send("USR1", running.id());
+    assert!(folder.read("pipe").contains("test_acc"));
+    running.expect(0, &[]);
 }
 
 #[test]

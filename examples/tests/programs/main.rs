@@ -2,11 +2,17 @@
 
 mod command_line;
 mod data;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod faults;
 mod finetuning;
 mod hub;
+mod inputs;
 #[cfg(feature = "mpi")]
 mod instances;
 #[cfg(unix)]
 mod interruptions;
+mod sharing;
 mod support;
+#[cfg(unix)]
+mod warnings;
 mod workloads;

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 
 use candle_lightning::candle::{DType, Device, safetensors};
 use candle_lightning::checkpoint::Checkpoint;
 use serde_json::Value;
+use walkdir::WalkDir;
 
 pub const FASHION_MNIST: &str = env!("CARGO_BIN_EXE_fashion-mnist");
 /// A small model on a little of the built-in sample.
@@ -33,6 +34,19 @@ impl Folder {
                 .unwrap();
         }
         folder
+    }
+
+    pub fn copy(&self) -> Self {
+        let twin = Self::new();
+        copy(self.0.path(), twin.0.path());
+        twin
+    }
+
+    /// The paths of all files and folders in it, in order.
+    pub fn names(&self) -> Vec<String> {
+        let entries = WalkDir::new(self.0.path()).sort_by_file_name().into_iter();
+        let name = |path: &Path| path.strip_prefix(self.0.path()).unwrap().display().to_string();
+        entries.map(|entry| name(entry.unwrap().path())).collect()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -154,6 +168,18 @@ impl Folder {
     }
 }
 
+pub fn copy(from: &Path, to: &Path) {
+    for entry in WalkDir::new(from) {
+        let path = entry.unwrap().into_path();
+        let twin = to.join(path.strip_prefix(from).unwrap());
+        if path.is_dir() {
+            std::fs::create_dir_all(twin).unwrap();
+        } else {
+            std::fs::copy(path, twin).unwrap();
+        }
+    }
+}
+
 /// A process that is killed when this is dropped, so that a failing test leaves none behind.
 pub struct Running(Option<Child>);
 
@@ -232,7 +258,8 @@ pub fn serve(answer: impl Fn(&str, &str) -> (String, Vec<u8>) + Send + 'static) 
                 .collect();
             let (status, body) =
                 answer(request[0].split(' ').nth(1).unwrap(), &request[1..].join("\n"));
-            let length = if status.contains("Content-Length") {
+            // With `Connection: close`, a body needs no length.
+            let length = if status.contains("Content-Length") || status.contains("Connection") {
                 String::new()
             } else {
                 format!("Content-Length: {}\r\n", body.len())

@@ -61,6 +61,32 @@ fn clip_reports_and_resumes() {
 }
 
 #[test]
+fn clip_keeps_its_tokenizer_and_notices_other_captions() {
+    let folder = pictures(b"");
+    let captions = folder.read("captions.csv");
+    let arguments = format!("{SMALL_CLIP} --data.captions=captions.csv --data.val_fraction=0.3");
+    folder.run_program(CLIP, &format!("{arguments} --trainer.max_steps=2 --export=tuned"), 0, &[]);
+    let loss = |flags: &str| {
+        folder.run_program(
+            CLIP,
+            &format!("validate {arguments} {flags} --summary=summary"),
+            0,
+            &[],
+        );
+        folder.json("summary")["metrics"]["val_loss"].as_f64().unwrap()
+    };
+
+    // A new commonest word would shift the numbers of all others.
+    fs::write(folder.path("captions.csv"), captions.replace("plain", "plain a a")).unwrap();
+    let expected = loss("--resume=last --data.tokenizer=lightning_logs/version_0/tokenizer.json");
+    assert_eq!(loss("--resume=last"), expected);
+    assert_eq!(loss("--weights=tuned"), expected);
+
+    let resume = format!("{arguments} --resume={}", folder.checkpoints()[0].display());
+    folder.run_program(CLIP, &resume, 2, &["training data has changed"]);
+}
+
+#[test]
 fn checkpoints_that_a_program_configures_can_be_turned_off() {
     let (folder, off) = (
         Folder::new(),
@@ -100,7 +126,7 @@ fn bad_captions_and_pictures_are_named() {
         (
             b"captions.csv;a cat",
             "--data.val_fraction=0 --data.batch_size=1 --strategy.replicas=1",
-            &["line 14", "not a whole PNG or JPEG"],
+            &["line 14", "not a whole image"],
         ),
         (b"pictures/dark/0.png; ", "", &["line 14", "empty"]),
         (long.as_bytes(), "", &["line 14", "33 tokens", "data.truncate"]),
@@ -126,7 +152,7 @@ fn bad_captions_and_pictures_are_named() {
         MAE,
         &format!("--config alignment {arguments} --data.batch_size=1"),
         1,
-        &["3.png", "not a whole PNG or JPEG"],
+        &["3.png", "not a whole image"],
     );
 }
 

@@ -1,0 +1,162 @@
+//! A run fails or is killed at each of its file operations in turn, by the library in `faults.c`.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use candle_lightning::checkpoint::Checkpoint;
+
+use crate::finetuning::{TEXTS, stocked};
+use crate::support::*;
+
+const RECIPE: &str = "--model.pretrained=distilbert --data.file=reviews.csv --data.batch_size=4 --trainer.threads=1 \
+    --resume=last --scheduler.type=constant --trainer.val_check_interval=1 --trainer.num_sanity_val_steps=0 \
+    --checkpoint.monitor=val_loss --checkpoint.save_top_k=2 --checkpoint.dirpath=saved";
+
+/// A program, and the folder that it starts in.
+struct Scene {
+    library: PathBuf,
+    before: Folder,
+    arguments: String,
+    /// The files and folders that must be either as they were, or as an unbroken run leaves them.
+    outputs: &'static [&'static str],
+}
+
+impl Scene {
+    /// After two updates, and with an older export that differs in every file that it can.
+    fn new(arguments: &str, outputs: &'static [&'static str]) -> Self {
+        let before = stocked();
+        let library = before.path("faults.so");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/faults.c");
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", source, "-ldl", "-o"]).arg(&library);
+        assert!(compiler.status().unwrap().success());
+
+        fs::write(before.path("stars.csv"), "text,label\nfine,3\nbad,1\ngood,2\n").unwrap();
+        let older = "--model.pretrained=distilbert --data.file=stars.csv --trainer.root_dir=older";
+        before.run_program(
+            TEXTS,
+            &format!("{older} --export=tuned --summary=summary.json"),
+            0,
+            &[],
+        );
+        before.run_program(TEXTS, "predict --model.pretrained=tuned --data.file=stars.csv", 0, &[]);
+        fs::remove_dir_all(before.path("older")).unwrap();
+        fs::write(before.path("tuned/README.md"), "The user's own.").unwrap();
+        fs::write(before.path("predictions.safetensors"), "Older ones.").unwrap();
+        before.run_program(TEXTS, &format!("{RECIPE} --trainer.max_steps=2"), 0, &[]);
+        Self { library, before, arguments: arguments.into(), outputs }
+    }
+
+    fn command(&self, folder: &Folder) -> Command {
+        let mut command = folder.command(TEXTS, &self.arguments);
+        command.env("LD_PRELOAD", &self.library);
+        command
+    }
+
+    fn finish(&self, folder: &Folder) {
+        Running::start(&mut self.command(folder)).expect(0, &[]);
+    }
+
+    fn outputs_in(&self, folder: &Folder) -> Vec<Files> {
+        self.outputs.iter().map(|name| files_at(&folder.path(name))).collect()
+    }
+
+    /// Returns the number of operations.
+    fn spoil_each_operation(&self, kind: &str) -> usize {
+        let unbroken = self.before.copy();
+        self.finish(&unbroken);
+        let old = self.outputs_in(&self.before);
+        let new = self.outputs_in(&unbroken);
+        let earlier = Saved::in_folder(&self.before);
+        for number in 1.. {
+            let folder = self.before.copy();
+            let mut command = self.command(&folder);
+            let ending = command.env("FAULT_KIND", kind).env("FAULT_AT", number.to_string());
+            let ending = ending.output().unwrap();
+            let said = String::from_utf8_lossy(&ending.stderr);
+            if !said.contains("injected a fault") {
+                return number - 1;
+            }
+            let context = format!("{kind} at operation {number}:\n{said}");
+            assert!(!said.contains("panicked"), "{context}");
+            for (index, found) in self.outputs_in(&folder).into_iter().enumerate() {
+                let may_be_old = !ending.status.success();
+                assert!(found == new[index] || (may_be_old && found == old[index]), "{context}");
+            }
+            let saved = Saved::in_folder(&folder);
+            assert!(saved.newest_step >= earlier.newest_step, "{context}");
+            assert!(saved.best_loss <= earlier.best_loss, "{context}");
+
+            self.finish(&folder);
+            assert!(self.outputs_in(&folder) == new, "{context}");
+            assert_eq!(Saved::in_folder(&folder), Saved::in_folder(&unbroken), "{context}");
+            assert_eq!(lasting_names(&folder), lasting_names(&unbroken), "{context}");
+            assert_eq!(folder.column("val_loss"), unbroken.column("val_loss"), "{context}");
+        }
+        unreachable!()
+    }
+}
+
+/// Without TensorBoard's files, of which each start of a run adds one that is named after the time.
+fn lasting_names(folder: &Folder) -> Vec<String> {
+    let mut names = folder.names();
+    names.retain(|name| !name.contains("events.out.tfevents"));
+    names
+}
+
+type Files = BTreeMap<PathBuf, Vec<u8>>;
+
+fn files_at(root: &Path) -> Files {
+    let paths = walkdir::WalkDir::new(root).into_iter().map(|entry| entry.unwrap().into_path());
+    let read = |path: PathBuf| (path.strip_prefix(root).unwrap().into(), fs::read(path).unwrap());
+    // These are left for the next run to tidy away.
+    let is_partial = |path: &PathBuf| path.to_string_lossy().contains("/.partial-");
+    paths.filter(|path| path.is_file() && !is_partial(path)).map(read).collect()
+}
+
+/// What the checkpoints hold, all of which must be whole.
+#[derive(Debug, PartialEq)]
+struct Saved {
+    newest_step: usize,
+    best_loss: f64,
+}
+
+impl Saved {
+    fn in_folder(folder: &Folder) -> Self {
+        let mut saved = Self { newest_step: 0, best_loss: f64::INFINITY };
+        for name in folder.names().iter().filter(|name| name.ends_with(".ckpt")) {
+            let checkpoint = Checkpoint::read(folder.path(name)).unwrap();
+            saved.newest_step = saved.newest_step.max(checkpoint.global_step());
+            saved.best_loss = saved.best_loss.min(checkpoint.metrics()["val_loss"]);
+        }
+        saved
+    }
+}
+
+fn fitting() -> Scene {
+    let arguments = format!("{RECIPE} --trainer.max_steps=4 --export=tuned --export_from=best");
+    Scene::new(&arguments, &["tuned"])
+}
+
+#[test]
+fn a_kill_while_saving_ranking_or_exporting_loses_nothing() {
+    assert!(fitting().spoil_each_operation("kill") > 50);
+}
+
+#[test]
+fn a_failure_while_saving_ranking_or_exporting_loses_nothing() {
+    assert!(fitting().spoil_each_operation("fail") > 50);
+}
+
+#[test]
+fn a_kill_or_a_failure_while_predicting_loses_nothing() {
+    for outputs in [&["predictions.csv"], &["predictions.safetensors"]] {
+        let model = "--model.pretrained=tuned --data.file=reviews.csv";
+        let scene = Scene::new(&format!("predict {model} --predictions={}", outputs[0]), outputs);
+        for kind in ["kill", "fail"] {
+            assert!(scene.spoil_each_operation(kind) > 3);
+        }
+    }
+}
