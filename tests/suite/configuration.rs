@@ -152,7 +152,7 @@ fn a_mistake_is_traced_to_its_own_key() {
 }
 
 /// A rank whose peers never hear from it.
-struct Rank(usize);
+pub struct Rank(pub usize);
 
 impl Collective for Rank {
     fn rank(&self) -> usize {
@@ -369,5 +369,43 @@ trainer:
             "[(\"w\", -0.25)]\n[(\"w\", -0.5)]\n"
         );
     }
+    Ok(())
+}
+
+/// Its keys have the names of local ones, and decide what is learned.
+#[derive(Default, Serialize, Deserialize)]
+struct Sizes {
+    file: String,
+    mode: String,
+}
+
+impl DataModule for Sizes {
+    type Batch = Tensor;
+
+    fn train_dataloader(&self) -> Result<DataLoader<Tensor>> {
+        let size = std::fs::read(&self.file).unwrap()[0].into();
+        Ok(numbers([size, self.mode.len() as u32], 1))
+    }
+}
+
+#[test]
+fn a_resume_notices_a_users_own_file_and_mode() -> Result<()> {
+    let root = temp_dir();
+    for (name, content) in [("first", "1"), ("copy", "1"), ("other", "2")] {
+        std::fs::write(root.path().join(name), content).unwrap();
+    }
+    let run_folder = |file: &str, mode: &str, epochs: usize| {
+        let flags = [
+            format!("--data.file={}", root.path().join(file).display()),
+            format!("--data.mode={mode}"),
+            format!("--trainer.max_epochs={epochs}"),
+        ];
+        let cli = Cli::<Probe, Sizes>::new(writing_to(root.path()).resume("last"));
+        Ok::<_, Error>(cli.parse(flags)?.run()?.unwrap().log_dir.unwrap())
+    };
+    assert_eq!(run_folder("first", "fine", 1)?, version(&root, 0));
+    assert_eq!(run_folder("copy", "fine", 2)?, version(&root, 0));
+    assert_eq!(run_folder("other", "fine", 3)?, version(&root, 1));
+    assert_eq!(run_folder("other", "coarse", 4)?, version(&root, 2));
     Ok(())
 }

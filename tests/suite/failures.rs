@@ -169,3 +169,35 @@ fn a_result_beyond_all_memory_is_an_error() -> Result<()> {
     assert_fails(product.map_err(Error::from), &["linear", "[8388608, 8388608]", "GB"]);
     Ok(())
 }
+
+/// Two weights with an optimizer each. The one that it is configured with gets a loss of NaN.
+struct Pair {
+    weights: [Tensor; 2],
+    failing: usize,
+}
+
+impl LightningModule for Pair {
+    type Config = usize;
+    type Batch = Tensor;
+
+    fn new(&failing: &usize, vb: VarBuilder) -> Result<Self> {
+        Ok(Self { weights: [vb.get((), "first")?, vb.get((), "second")?], failing })
+    }
+
+    fn training_step(&self, _: &Tensor, step: &mut Step) -> Result<Tensor> {
+        let turn = step.optimizer_idx();
+        let factor = if turn == self.failing { f64::NAN } else { 1. };
+        Ok((&self.weights[turn] * factor)?)
+    }
+
+    fn configure_optimizers(_: &usize) -> Optimizers {
+        ["first", "second"].map(|name| OptimizerConfig::new(Sgd::new(1.)).parameters([name])).into()
+    }
+}
+
+#[test]
+fn a_failing_optimizer_says_whether_an_earlier_one_has_changed_weights() {
+    let fit = |failing| quiet().build()?.fit::<Pair>(&failing, &numbers([1], 1));
+    assert_fails(fit(0), &["the weights were not changed"]);
+    assert_fails(fit(1), &["the earlier optimizers of that update have changed their weights"]);
+}

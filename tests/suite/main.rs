@@ -28,6 +28,7 @@ mod pictures;
 mod pipelines;
 mod plans;
 mod precision;
+mod process;
 mod readers;
 mod released;
 mod resuming;

@@ -279,8 +279,7 @@ fn a_resume_notices_another_variant_or_entry() -> Result<()> {
     let root = temp_dir();
     let data = numbers([1], 1);
     let first = writing_to(root.path()).build()?.fit::<Chosen>(&Choices::default(), &data)?;
-    let resuming =
-        writing_to(root.path()).resume(&first.report.last_model_path.unwrap()).build()?;
+    let resuming = writing_to(root.path()).resume(first.report.last_model_path.unwrap()).build()?;
     let smooth = Choices { loss: Loss::Smooth { share: 0.1 }, ..Choices::default() };
     assert_fails(resuming.fit::<Chosen>(&smooth, &data), &["model.loss", "Focal", "Smooth"]);
     let mut with_dogs = Choices::default();

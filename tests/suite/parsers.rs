@@ -16,7 +16,7 @@ use crate::readers::{gzip, idx};
 use crate::support::*;
 
 #[global_allocator]
-static MEMORY: peak_alloc::PeakAlloc = peak_alloc::PeakAlloc;
+pub static MEMORY: peak_alloc::PeakAlloc = peak_alloc::PeakAlloc;
 
 /// All tests together stay far below this.
 fn assert_no_huge_allocation() {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::finetuning::{IMAGES, SMALL_IMAGES};
-use crate::interruptions::{send, wait_for_training};
+use crate::interruptions::{send, wait_until};
 use crate::support::*;
 
 #[test]
@@ -65,8 +65,10 @@ fn a_run_says_what_it_read_and_what_it_passed_over() {
 #[test]
 fn a_log_folder_that_is_deleted_is_missed() {
     let folder = Folder::new();
-    let running = folder.start(&format!("{SMALL} --trainer.max_epochs=-1"));
-    wait_for_training(&folder);
+    let running =
+        folder.start(&format!("{SMALL} --trainer.max_epochs=-1 --checkpoint.every_n_epochs=0"));
+    // A new column would have the file rewritten, which is an error once its folder is gone.
+    wait_until(|| folder.read("lightning_logs/version_0/metrics.csv").contains("\n2,"));
     fs::rename(folder.path("lightning_logs"), folder.path("trash")).unwrap();
     send("TERM", running.id());
     running.expect(143, &["metrics.csv", "has been deleted or moved", "after saving"]);
@@ -75,18 +77,16 @@ fn a_log_folder_that_is_deleted_is_missed() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_tensor_beyond_the_memory_limit_is_named() {
-    let cases = [
-        (
-            "--model.channels=512 --data.batch_size=4000",
-            ["conv2d", "[4000, 26, 26, 512]", "5.54 GB"],
-        ),
-        ("--model.arch=mlp --model.hidden=40000", ["fc2.weight", "[40000, 40000]", "6.40 GB"]),
-    ];
-    for (flags, parts) in cases {
+    let run_within = |gibibytes: usize, flags: &str, parts: &[&str]| {
         let folder = Folder::new();
+        let script = format!("ulimit -v {}; exec \"$0\" \"$@\"", gibibytes << 20);
         let mut limited = folder.command("sh", "-c");
-        limited.args(["ulimit -v 4194304; exec \"$0\" \"$@\"", FASHION_MNIST]);
+        limited.args([&script, FASHION_MNIST]);
         limited.args(["--data.sample", "--strategy.type=single_device", "--trainer.threads=2"]);
-        Running::start(limited.args(flags.split_whitespace())).expect(1, &parts);
-    }
+        Running::start(limited.args(flags.split_whitespace())).expect(1, parts);
+    };
+    let result = ["conv2d", "[4000, 26, 26, 512]", "5.54 GB"];
+    run_within(4, "--model.channels=512 --data.batch_size=4000", &result);
+    let parameter = ["fc2.weight", "[16384, 16384]", "1.07 GB"];
+    run_within(2, "--model.arch=mlp --model.hidden=16384", &parameter);
 }

@@ -29,8 +29,8 @@ pub trait DataModule {
     }
 
     /// The keys of the command line's `data` section that may differ between machines, or when a run is
-    /// resumed, since they do not change what is learned. `dir`, `file`, `download`, `mirror`, `workers`
-    /// and `mode` always may.
+    /// resumed, since they do not change what is learned. So may `dir`, `download`, `mirror`, `workers`
+    /// and `mode` with values of their usual kinds, and a `file` whose content is the same.
     fn local_keys(&self) -> &'static [&'static str] {
         &[]
     }

@@ -64,6 +64,14 @@ impl Instances {
         self.0.as_ref().map_or(0, |collective| collective.rank())
     }
 
+    /// The GPU of one of this process's `replicas`. The processes on one machine take its GPUs in the order of
+    /// their ranks. But under `srun --gpus-per-task` each sees only its own, numbered from 0.
+    pub fn gpu_ordinal(&self, replica: usize, replicas: usize) -> usize {
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES");
+        let sees_only_its_own = visible.is_ok_and(|list| list.split(',').count() == replicas);
+        if sees_only_its_own { replica } else { self.local_rank() * replicas + replica }
+    }
+
     /// The number of processes.
     pub fn count(&self) -> usize {
         self.0.as_ref().map_or(1, |collective| collective.machines().len())

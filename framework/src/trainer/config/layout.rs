@@ -57,13 +57,7 @@ impl Layout {
     }
 
     pub fn device(&self, replica: usize) -> Result<Device> {
-        let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-        let ordinal = gpu_ordinal(
-            self.instances.local_rank(),
-            self.batching.replicas(),
-            replica,
-            visible.as_deref(),
-        );
+        let ordinal = self.instances.gpu_ordinal(replica, self.batching.replicas());
         let opened = match self.accelerator {
             Accelerator::Cuda => Device::new_cuda(ordinal),
             Accelerator::Metal => Device::new_metal(ordinal),
@@ -108,25 +102,5 @@ impl Layout {
             Accelerator::Generic => pool.enter(|| context::composed(job)),
             _ => pool.enter(job),
         }
-    }
-}
-
-/// The processes on one machine take its GPUs in the order of their ranks, one for each replica. But
-/// under `srun --gpus-per-task` each sees only its own, numbered from 0.
-fn gpu_ordinal(local_rank: usize, replicas: usize, replica: usize, visible: Option<&str>) -> usize {
-    let sees_only_its_own = visible.is_some_and(|list| list.split(',').count() == replicas);
-    if sees_only_its_own { replica } else { local_rank * replicas + replica }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::gpu_ordinal;
-
-    #[test]
-    fn a_rank_that_sees_only_its_own_gpus_counts_from_zero() {
-        assert_eq!(gpu_ordinal(3, 1, 0, Some("0")), 0);
-        assert_eq!(gpu_ordinal(1, 2, 1, Some("2,3")), 1);
-        assert_eq!(gpu_ordinal(1, 2, 1, Some("0,1,2,3")), 3);
-        assert_eq!(gpu_ordinal(3, 1, 0, None), 3);
     }
 }
