@@ -13,7 +13,7 @@ pub struct TensorShard {
     pub weights: Tensor,
     /// The reduced and clipped gradient.
     pub gradient: Tensor,
-    /// In the order of [`Optimizer::state_names`].
+    /// In the order of [`Optimizer::state_names`](super::Optimizer::state_names).
     pub state: Vec<Tensor>,
 }
 
