@@ -3,12 +3,15 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use candle_lightning::checkpoint::Checkpoint;
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
+use signal_hook::consts::SIGHUP;
 
 use crate::support::*;
 
@@ -90,6 +93,8 @@ fn fifty_kills_leave_whole_checkpoints_and_the_same_result() {
 /// and in the second case most of the time goes into validation.
 #[test]
 fn signals_save_and_stop() {
+    // A child inherits that a signal is ignored, but not a handler. With one, the tests also pass under `nohup`.
+    signal_hook::flag::register(SIGHUP, Arc::new(AtomicBool::new(false))).unwrap();
     for (signal, status, more) in [
         ("INT", 130, ""),
         ("HUP", 129, ""),
@@ -110,6 +115,21 @@ fn signals_save_and_stop() {
         assert!(stopped.state() == unbroken.state());
         assert_eq!(stopped.column("val_loss"), unbroken.column("val_loss"));
     }
+}
+
+#[test]
+fn a_run_under_nohup_outlives_its_terminal() {
+    let folder = Folder::new();
+    let mut command = folder.command("nohup", "");
+    command.arg(FASHION_MNIST);
+    command.args(format!("{SMALL} {ENDLESS} --checkpoint.every_n_epochs=0").split_whitespace());
+    let running = Running::start(&mut command);
+    wait_for_training(&folder);
+    send("HUP", running.id());
+    send("USR1", running.id());
+    wait_until(|| !folder.checkpoints().is_empty());
+    send("TERM", running.id());
+    running.expect(143, &["Saved", "after saving"]);
 }
 
 /// The first update here would take half a minute.
