@@ -14,7 +14,7 @@ use tokenizers::Tokenizer;
 
 use super::ClipHparams;
 use super::captions::Captions;
-use super::tokens::Tokens;
+use super::tokens::{Accents, Tokens, commonest_words};
 use crate::fashion_mnist::{CLASS_NAMES, FashionMnist, Split};
 use crate::text::read_tokenizer;
 
@@ -93,6 +93,8 @@ pub struct ClipData {
     #[serde(skip)]
     model: Option<ClipHparams>,
     #[serde(skip)]
+    has_trained_weights: bool,
+    #[serde(skip)]
     inherited_tokenizer: Option<Tokenizer>,
     #[serde(skip)]
     opened: OnceLock<Opened>,
@@ -120,6 +122,7 @@ impl Default for ClipData {
             workers: 1,
             mode: Mode::Async,
             model: None,
+            has_trained_weights: false,
             inherited_tokenizer: None,
             opened: OnceLock::new(),
         }
@@ -132,15 +135,14 @@ impl ClipData {
         hparams.batch_size = data.batch_size;
         hparams.pictures.tokens()?;
         data.model = Some(hparams.clone());
+        data.has_trained_weights = invocation.is_from_checkpoint || invocation.weights.is_some();
         data.inherited_tokenizer = data.tokenizer_of_weights(invocation)?;
         Ok(())
     }
 
     /// A trained model knows the words by the numbers of its own run, whatever the captions are now.
     fn tokenizer_of_weights(&self, invocation: Invocation) -> Result<Option<Tokenizer>> {
-        if self.tokenizer.is_some()
-            || !(invocation.is_from_checkpoint || invocation.weights.is_some())
-        {
+        if self.tokenizer.is_some() || !self.has_trained_weights {
             return Ok(None);
         }
         if let Some(file) =
@@ -181,13 +183,13 @@ impl ClipData {
 
     fn tokens(&self, captions: &[String]) -> Result<Tokens> {
         let given = self.tokenizer.as_deref().map(read_tokenizer).transpose()?;
-        let sizes = [self.model().vocab_size, self.model().context_length];
-        Tokens::new(
-            given.or_else(|| self.inherited_tokenizer.clone()),
-            captions,
-            sizes,
-            self.truncate,
-        )
+        let model = self.model();
+        let accents = if self.has_trained_weights { Accents::AsStored } else { Accents::Composed };
+        let tokenizer = match given.or_else(|| self.inherited_tokenizer.clone()) {
+            Some(tokenizer) => tokenizer,
+            None => commonest_words(captions, model.vocab_size, accents)?,
+        };
+        Tokens::new(tokenizer, model.vocab_size, model.context_length, self.truncate)
     }
 
     fn loader(

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use candle_lightning::{Error, Result, ensure_config};
-use tokenizers::Tokenizer;
 use tokenizers::models::wordlevel::WordLevel;
-use tokenizers::normalizers::Lowercase;
+use tokenizers::normalizers::{Lowercase, NFC, NormalizerWrapper, Sequence};
 use tokenizers::pre_tokenizers::whitespace::Whitespace;
+use tokenizers::{NormalizedString, Normalizer, Tokenizer};
 
 const UNKNOWN: &str = "[UNK]";
 
@@ -17,17 +17,12 @@ pub(super) struct Tokens {
 }
 
 impl Tokens {
-    /// Takes the `given` tokenizer, or else makes one of the commonest words in `captions`.
     pub fn new(
-        given: Option<Tokenizer>,
-        captions: &[String],
-        [vocab_size, context_length]: [usize; 2],
+        tokenizer: Tokenizer,
+        vocab_size: usize,
+        context_length: usize,
         truncates: bool,
     ) -> Result<Self> {
-        let tokenizer = match given {
-            Some(tokenizer) => tokenizer,
-            None => commonest_words(captions, vocab_size.saturating_sub(2))?,
-        };
         let needed = tokenizer.get_vocab_size(true) + 1;
         ensure_config!(
             needed <= vocab_size,
@@ -51,35 +46,52 @@ impl Tokens {
     }
 }
 
-fn word_tokenizer(words: impl Iterator<Item = String>) -> Result<Tokenizer> {
+/// How a letter counts whose accent is stored as a character of its own, as some editors on macOS do.
+#[derive(Clone, Copy)]
+pub(super) enum Accents {
+    /// As the accented letter.
+    Composed,
+    /// As another letter. The first release did so and saved no tokenizer, so its weights need this again.
+    AsStored,
+}
+
+impl Accents {
+    fn normalizer(self) -> NormalizerWrapper {
+        match self {
+            Self::Composed => Sequence::new(vec![NFC.into(), Lowercase.into()]).into(),
+            Self::AsStored => Lowercase.into(),
+        }
+    }
+}
+
+fn word_tokenizer(words: impl Iterator<Item = String>, accents: Accents) -> Result<Tokenizer> {
     let vocabulary = std::iter::once(UNKNOWN.to_owned()).chain(words).zip(0..).collect();
-    let mut tokenizer = Tokenizer::new(
-        WordLevel::builder()
-            .vocab(vocabulary)
-            .unk_token(UNKNOWN.into())
-            .build()
-            .map_err(Error::other)?,
-    );
-    tokenizer
-        .with_pre_tokenizer(Some(Whitespace))
-        .with_normalizer(Some(Lowercase))
-        .map_err(Error::other)?;
+    let model = WordLevel::builder().vocab(vocabulary).unk_token(UNKNOWN.into()).build();
+    let mut tokenizer = Tokenizer::new(model.map_err(Error::other)?);
+    tokenizer.with_pre_tokenizer(Some(Whitespace));
+    tokenizer.with_normalizer(Some(accents.normalizer())).map_err(Error::other)?;
     Ok(tokenizer)
 }
 
-fn commonest_words(captions: &[String], most: usize) -> Result<Tokenizer> {
-    let (splitter, mut counts) =
-        (word_tokenizer(std::iter::empty())?, BTreeMap::<String, usize>::new());
+/// A tokenizer for the commonest words of `captions`, which leaves two ids for padding and for other words.
+pub(super) fn commonest_words(
+    captions: &[String],
+    vocab_size: usize,
+    accents: Accents,
+) -> Result<Tokenizer> {
+    let splitter = word_tokenizer(std::iter::empty(), accents)?;
+    let normalizer = accents.normalizer();
+    let mut counts = BTreeMap::<String, usize>::new();
     for caption in captions {
-        for &(start, end) in
-            splitter.encode(caption.as_str(), false).map_err(Error::other)?.get_offsets()
-        {
-            *counts
-                .entry(caption[start..end].chars().flat_map(char::to_lowercase).collect())
-                .or_default() += 1;
+        let mut text = NormalizedString::from(caption.as_str());
+        normalizer.normalize(&mut text).map_err(Error::other)?;
+        let encoded = splitter.encode(text.get(), false).map_err(Error::other)?;
+        for &(start, end) in encoded.get_offsets() {
+            *counts.entry(text.get()[start..end].to_owned()).or_default() += 1;
         }
     }
     let mut words: Vec<_> = counts.into_iter().collect();
     words.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-    word_tokenizer(words.into_iter().take(most).map(|(word, _)| word))
+    let commonest = words.into_iter().take(vocab_size.saturating_sub(2));
+    word_tokenizer(commonest.map(|(word, _)| word), accents)
 }

@@ -87,6 +87,23 @@ fn clip_keeps_its_tokenizer_and_notices_other_captions() {
 }
 
 #[test]
+fn clip_reads_an_accent_alike_however_it_is_stored() {
+    let train = |word: &str| {
+        let folder = pictures(b"");
+        let captions = folder.read("captions.csv").replace("plain", word);
+        fs::write(folder.path("captions.csv"), captions).unwrap();
+        let flags = "--data.captions=captions.csv --trainer.max_steps=2 --resume=last";
+        folder.run_program(CLIP, &format!("{SMALL_CLIP} {flags}"), 0, &[]);
+        folder
+    };
+    let composed = train("S\u{e8}che");
+    let decomposed = train("Se\u{300}che");
+    let tokenizer = decomposed.json("lightning_logs/version_0/tokenizer.json");
+    assert!(tokenizer["model"]["vocab"]["s\u{e8}che"].is_number(), "{tokenizer}");
+    assert!(decomposed.state() == composed.state());
+}
+
+#[test]
 fn checkpoints_that_a_program_configures_can_be_turned_off() {
     let (folder, off) = (
         Folder::new(),
