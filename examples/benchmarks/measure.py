@@ -4,11 +4,13 @@ import json
 import math
 import os
 import pty
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,6 +87,27 @@ def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[s
         )
         for name in contenders
     }
+
+
+def interleaved(commands: Sequence[Sequence[object]]) -> list[str]:
+    """Runs the programs in turns of 40 ms, and returns their standard outputs.
+
+    They see the same machine even where its speed changes every second, so a few percent between them show.
+    Their clocks go on while they are stopped, so only the ratios of their rates count.
+    """
+    processes = [
+        subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        for command in commands
+    ]
+    while any(process.poll() is None for process in processes):
+        for current in processes:
+            for process in processes:
+                process.send_signal(signal.SIGCONT if process is current else signal.SIGSTOP)
+            time.sleep(0.04)
+    for command, process in zip(commands, processes, strict=True):
+        if process.returncode != 0:
+            raise SystemExit(f"{command} failed")
+    return [process.communicate()[0] for process in processes]
 
 
 def report(title: str, results: dict[str, Result], reference: float, peak_rate: float | None = None) -> None:

@@ -5,6 +5,7 @@ It needs torch, lightning and tensorboard, and for `large` also torchvision, tim
 
 import argparse
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -14,26 +15,29 @@ from functools import partial
 from pathlib import Path
 
 import finetuning
-from measure import HERE, Result, build, build_bench, in_turns, report, run
+from measure import HERE, Result, build, build_bench, in_turns, interleaved, report, run
 from workloads import DATA_DIR, WORKLOADS
+
+
+def our_command(programs: Path, workload: str, seconds: float, summary: Path) -> list[object]:
+    settings = {
+        "model.arch": workload,
+        "data.dir": DATA_DIR,
+        "data.batch_size": WORKLOADS[workload].batch,
+        "strategy.type": "single_device",
+        "trainer.max_epochs": -1,
+        "trainer.max_time": f"{seconds * 1000:.0f}ms",
+        "trainer.limit_val_batches": 0,
+        "trainer.root_dir": summary.parent,
+        "summary": summary,
+    }
+    return [programs / "fashion-mnist", *(f"--{key}={value}" for key, value in settings.items())]
 
 
 def ours(programs: Path, workload: str, seconds: float, *flags: str, launcher: Sequence[str] = ()) -> Result:
     with tempfile.TemporaryDirectory() as root:
         summary = Path(root) / "summary.json"
-        settings = {
-            "model.arch": workload,
-            "data.dir": DATA_DIR,
-            "data.batch_size": WORKLOADS[workload].batch,
-            "strategy.type": "single_device",
-            "trainer.max_epochs": -1,
-            "trainer.max_time": f"{seconds * 1000:.0f}ms",
-            "trainer.limit_val_batches": 0,
-            "trainer.root_dir": root,
-            "summary": summary,
-        }
-        words = [f"--{key}={value}" for key, value in settings.items()]
-        _, peak = run([*launcher, programs / "fashion-mnist", *words, *flags])
+        _, peak = run([*launcher, *our_command(programs, workload, seconds, summary), *flags])
         return Result(json.loads(summary.read_text())["samples_per_s"], peak)
 
 
@@ -132,9 +136,19 @@ class Benchmarks:
             several = {f"{count} replicas": parallel(f"--strategy.replicas={count}") for count in (2, 4, 16)}
             self.against_first(f"`{name}`", {"1 replica on 1 thread": parallel("--trainer.threads=1"), **several})
 
+    def share_of_bare_loop(self, log_every_n_steps: int) -> float:
+        with tempfile.TemporaryDirectory() as root:
+            summary = Path(root) / "summary.json"
+            trainer = our_command(self.programs, "cnn", self.seconds, summary)
+            trainer.append(f"--trainer.log_every_n_steps={log_every_n_steps}")
+            bare_rate, _ = interleaved([[self.loops, "bare", WORKLOADS["cnn"].batch, self.seconds], trainer])
+            return float(json.loads(summary.read_text())["samples_per_s"]) / float(bare_rate)
+
     def overhead(self) -> None:
-        bare = self.loop("bare", WORKLOADS["cnn"].batch, self.seconds)
-        self.against_first("`cnn`", {"a bare loop on our layers": bare, "the Trainer": self.ours("cnn")})
+        for steps in (50, 1):
+            shares = [self.share_of_bare_loop(steps) for _ in range(self.rounds)]
+            figures = f"{statistics.median(shares):.3f} ({min(shares):.3f} to {max(shares):.3f})"
+            print(f"`cnn` through the Trainer ÷ a bare loop, with log_every_n_steps={steps}: {figures}")
         trivial = {
             "1 tensor, 100,000 updates": (1, 100_000, 1, 1),
             "the same, 300 device iterations": (1, 100_000, 300, 1),
