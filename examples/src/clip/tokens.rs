@@ -6,7 +6,9 @@ use candle_lightning::{Error, Result, ensure_config};
 use tokenizers::models::wordlevel::WordLevel;
 use tokenizers::normalizers::{Lowercase, NFC, NormalizerWrapper, Sequence};
 use tokenizers::pre_tokenizers::whitespace::Whitespace;
-use tokenizers::{NormalizedString, Normalizer, Tokenizer};
+use tokenizers::{
+    Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Tokenizer,
+};
 
 const UNKNOWN: &str = "[UNK]";
 
@@ -79,15 +81,14 @@ pub(super) fn commonest_words(
     vocab_size: usize,
     accents: Accents,
 ) -> Result<Tokenizer> {
-    let splitter = word_tokenizer(std::iter::empty(), accents)?;
     let normalizer = accents.normalizer();
     let mut counts = BTreeMap::<String, usize>::new();
     for caption in captions {
-        let mut text = NormalizedString::from(caption.as_str());
-        normalizer.normalize(&mut text).map_err(Error::other)?;
-        let encoded = splitter.encode(text.get(), false).map_err(Error::other)?;
-        for &(start, end) in encoded.get_offsets() {
-            *counts.entry(text.get()[start..end].to_owned()).or_default() += 1;
+        let mut text = PreTokenizedString::from(caption.as_str());
+        text.normalize(|text| normalizer.normalize(text)).map_err(Error::other)?;
+        Whitespace.pre_tokenize(&mut text).map_err(Error::other)?;
+        for (word, ..) in text.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+            *counts.entry(word.to_owned()).or_default() += 1;
         }
     }
     let mut words: Vec<_> = counts.into_iter().collect();
