@@ -1,6 +1,59 @@
-//! Tells the crate how it is being optimised, which nothing else can.
+//! Tells the crate how it is being optimised, which nothing else can, and compiles its CUDA kernels.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-env=OPT_LEVEL={}", std::env::var("OPT_LEVEL").unwrap_or_default());
+    #[cfg(feature = "cuda")]
+    kernels::compile();
+}
+
+#[cfg(feature = "cuda")]
+mod kernels {
+    use std::path::{Path, PathBuf};
+    use std::process::Command;
+
+    use cudaforge::{CudaToolkit, detect_compute_cap};
+
+    const SOURCES: &str = "src/cuda/kernels";
+
+    /// Candle's name for a type of activations, and the macros that make the kernels use it.
+    const ELEMENTS: [(&str, &[&str]); 3] = [
+        ("f32", &["-DELEMENT=float"]),
+        ("f16", &["-DELEMENT=__half", "-DMMA_TYPE=f16"]),
+        ("bf16", &["-DELEMENT=__nv_bfloat16", "-DMMA_TYPE=bf16"]),
+    ];
+
+    /// Makes `NAME_TYPE.ptx` of each source, with the nvcc and for the GPU that Candle's build finds.
+    pub fn compile() {
+        println!("cargo::rerun-if-changed={SOURCES}");
+        println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
+        let nvcc = CudaToolkit::detect().expect("the cuda feature needs nvcc").nvcc_path;
+        let capability = detect_compute_cap().expect("without a GPU, set CUDA_COMPUTE_CAP").base();
+        let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets it"));
+        let compile = |source: &Path, element: &str, macros: &[&str]| {
+            let name = source.file_stem().expect("it is a file").display();
+            let status = Command::new(&nvcc)
+                .args(["--ptx", "-O3", "-std=c++17", &format!("-arch=sm_{capability}")])
+                .args(std::env::var("NVCC_CCBIN").map(|compiler| format!("-ccbin={compiler}")))
+                .args(macros)
+                .arg(source)
+                .arg("-o")
+                .arg(out.join(format!("{name}_{element}.ptx")))
+                .status();
+            assert!(status.expect("nvcc runs").success(), "nvcc cannot compile {source:?}");
+        };
+        std::thread::scope(|scope| {
+            for (element, macros) in ELEMENTS {
+                scope.spawn(move || {
+                    for entry in std::fs::read_dir(SOURCES).expect("the sources exist") {
+                        let source = entry.expect("the sources can be listed").path();
+                        let is_needed = element == "f32" || !source.ends_with("update.cu");
+                        if is_needed && source.extension().is_some_and(|suffix| suffix == "cu") {
+                            compile(&source, element, macros);
+                        }
+                    }
+                });
+            }
+        });
+    }
 }

@@ -55,22 +55,32 @@ pub enum Activation {
     GeluPytorchTanh,
 }
 
+impl Activation {
+    /// Its name in messages and its function, unless it is not one of each element by itself.
+    pub(crate) fn pointwise(self) -> Option<(&'static str, Function)> {
+        Some(match self {
+            Self::Gelu => ("gelu_erf", Function::Gelu),
+            Self::NewGelu | Self::GeluPytorchTanh => ("gelu", Function::GeluTanh),
+            Self::Relu => ("relu", Function::Relu),
+            Self::Relu2 => ("relu2", Function::Relu2),
+            Self::Relu6 => ("relu6", Function::Relu6),
+            Self::Silu | Self::Swish => ("silu", Function::Silu),
+            Self::Sigmoid => ("sigmoid", Function::Sigmoid),
+            Self::HardSigmoid => ("hard_sigmoid", Function::HardSigmoid),
+            Self::Swiglu => return None,
+            Self::Mish => ("mish", Function::Mish),
+            Self::HardSwish => ("hard_swish", Function::HardSwish),
+            Self::Elu(alpha) => ("elu", Function::Elu { alpha, scale: 1. }),
+            Self::LeakyRelu(slope) => ("leaky_relu", Function::LeakyRelu(slope)),
+        })
+    }
+}
+
 impl Module for Activation {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        match *self {
-            Self::Gelu => ops::gelu_erf(x),
-            Self::NewGelu | Self::GeluPytorchTanh => ops::gelu(x),
-            Self::Relu => ops::relu(x),
-            Self::Relu2 => ops::pointwise::apply("relu2", Function::Relu2, x),
-            Self::Relu6 => ops::pointwise::apply("relu6", Function::Relu6, x),
-            Self::Silu | Self::Swish => ops::silu(x),
-            Self::Sigmoid => ops::sigmoid(x),
-            Self::HardSigmoid => ops::hard_sigmoid(x),
-            Self::Swiglu => ops::swiglu(x),
-            Self::Mish => ops::mish(x),
-            Self::HardSwish => ops::pointwise::apply("hard_swish", Function::HardSwish, x),
-            Self::Elu(alpha) => ops::elu(x, alpha),
-            Self::LeakyRelu(slope) => ops::leaky_relu(x, slope),
+        match self.pointwise() {
+            Some((name, function)) => ops::pointwise::apply(name, function, x),
+            None => ops::swiglu(x),
         }
     }
 }

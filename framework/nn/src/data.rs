@@ -1,4 +1,4 @@
-//! Access to a CPU tensor's elements as a slice.
+//! Access to a tensor's elements: as a slice on the CPU, and in the type in which they are summed.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -10,6 +10,7 @@ use candle_core::{
 use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
 
 use crate::context::{Fingerprint, Scope};
+use crate::cuda;
 use crate::kernels::strided::{self, Strided};
 use crate::survey::{self, Claim};
 
@@ -84,7 +85,11 @@ pub(crate) fn with_strided<T: WithDType, R>(
 
 /// `tensor.contiguous()`, by our own kernel where there is no history to keep.
 pub(crate) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
-    let has_kernel = !tensor.is_contiguous() && !tensor.track_op() && tensor.device().is_cpu();
+    let needs_copy = !tensor.is_contiguous() && !tensor.track_op();
+    if needs_copy && cuda::serves(tensor) {
+        return cuda::copy::dense(tensor, tensor.dtype());
+    }
+    let has_kernel = needs_copy && tensor.device().is_cpu();
     let shape = tensor.shape();
     match tensor.dtype() {
         DType::F32 if has_kernel => {
@@ -155,7 +160,8 @@ impl InplaceOp1 for Lock<'_, '_, '_> {
 
 /// The elements of a short vector, such as one with a value per channel.
 pub(crate) fn to_f64(vector: &Tensor) -> Result<Vec<f64>> {
-    vector.detach().to_dtype(DType::F64)?.to_vec1()
+    // Metal has no f64.
+    vector.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_vec1()
 }
 
 /// The elements of a tensor of labels or ids, of any integer type.
@@ -163,5 +169,15 @@ pub(crate) fn to_indices(layer: &str, indices: &Tensor) -> Result<Vec<i64>> {
     if !indices.dtype().is_int() {
         bail!("{layer}: indices {:?} are {:?}, not integers", indices.dims(), indices.dtype())
     }
-    indices.flatten_all()?.to_dtype(DType::I64)?.to_vec1()
+    indices.to_device(&Device::Cpu)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1()
+}
+
+/// The dtype in which `dtype` is summed.
+pub(crate) fn widened(dtype: DType) -> DType {
+    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
+}
+
+/// `x` in the dtype in which it is summed.
+pub(crate) fn widen(x: &Tensor) -> Result<Tensor> {
+    x.to_dtype(widened(x.dtype()))
 }

@@ -9,16 +9,17 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-use candle_core::{Module, Result, Tensor, bail};
+use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
 use crate::data::{Data, to_indices};
-use crate::graph::{Operands, record};
+use crate::cuda::{copy, embedding};
+use crate::graph::{CudaCall, Recording, Operands, record};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::scatter::{self, Lanes};
 use crate::kernels::simd::Real;
 use crate::kernels::unfilled;
-use crate::op::{self, Op};
+use crate::op::{self, Casting, Op};
 
 /// Looks up a row for each id. Ids have any shape and any integer type.
 #[derive(Clone, Debug)]
@@ -51,21 +52,13 @@ impl Module for Embedding {
         if table.len() != 2 || table[1] != width {
             bail!("embedding: the table {table:?} for ids {:?} is not (ids, {width})", ids.dims())
         }
-        let row_of = |id: i64| match usize::try_from(id) {
-            Ok(row) if row < table[0] => Ok(row),
-            _ => bail!("embedding: id {id} among {:?} is outside the table {table:?}", ids.dims()),
-        };
         crate::memory::check_result(
             "embedding",
             &[ids.dims(), &[width]].concat(),
             &self.embeddings,
         )?;
-        let rows = to_indices("embedding", ids)?.into_iter().map(row_of).collect::<Result<_>>()?;
-        op::run(
-            "embedding",
-            &Lookup { rows, shape: [ids.dims(), &[width]].concat() },
-            [&self.embeddings],
-        )
+        let lookup = Lookup { ids, shape: [ids.dims(), &[width]].concat() };
+        op::run("embedding", &lookup, [&self.embeddings])
     }
 }
 
@@ -76,18 +69,31 @@ pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embe
     Ok(Embedding::new(table, out_size))
 }
 
-struct Lookup {
-    rows: Vec<usize>,
+struct Lookup<'a> {
+    ids: &'a Tensor,
     shape: Vec<usize>,
 }
 
-impl Op for Lookup {
+impl Lookup<'_> {
+    /// The ids on the host, each a row of the `table`.
+    fn rows(&self, table: &Tensor) -> Result<Vec<usize>> {
+        let table = table.dims();
+        let row_of = |id: i64| match usize::try_from(id) {
+            Ok(row) if row < table[0] => Ok(row),
+            _ => bail!("embedding: id {id} among {:?} is outside the table {table:?}", self.ids.dims()),
+        };
+        to_indices("embedding", self.ids)?.into_iter().map(row_of).collect()
+    }
+}
+
+impl Op for Lookup<'_> {
     const ONLY_MOVES: bool = true;
+    const CASTING: Casting = Casting::Lookup;
 
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let table = Data::<T>::of(inputs[0])?;
         let width = inputs[0].dim(1)?;
-        let rows = self.rows.clone();
+        let rows = self.rows(inputs[0])?;
         let table = &*table.read();
         let mut y = unfilled(rows.len() * width);
         for_row_runs(&mut y, (width, 1), |first, run| {
@@ -103,8 +109,20 @@ impl Op for Lookup {
         })
     }
 
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let table = call.operands[0];
+        let (rows, width) = table.dims2()?;
+        let stored = if table.dtype() == DType::F32 { DType::F32 } else { call.compute };
+        let ids = embedding::Indices::new("embedding", self.ids, table)?;
+        let y = embedding::look_up(&copy::dense(table, stored)?, &ids, call.compute)?;
+        Recording::of(call.operands).finish_on_cuda(call, y, &self.shape[..], move |dy, back| {
+            back.give(0, || embedding::table_gradient(dy.peek(), &ids, rows, width))
+        })
+    }
+
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let rows = Tensor::from_iter(self.rows.iter().map(|&row| row as u32), inputs[0].device())?;
+        let rows = self.rows(inputs[0])?.into_iter().map(|row| row as u32);
+        let rows = Tensor::from_iter(rows, inputs[0].device())?;
         inputs[0].contiguous()?.index_select(&rows, 0)?.reshape(&self.shape[..])
     }
 }

@@ -12,8 +12,10 @@
 use candle_core::{D, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
+use crate::batch_norm::give_norm_gradients;
 use crate::data::{Data, to_f64};
-use crate::graph::{Operands, record};
+use crate::cuda::channels::{ChannelNorm, Statistics};
+use crate::graph::{CudaCall, Recording, Operands, record};
 use crate::image::Image;
 use crate::kernels::batch_norm::{ChannelMap, per_channel, statistics};
 use crate::kernels::simd::Real;
@@ -150,6 +152,25 @@ impl Op for Groups {
                 })
             });
             back.give(0, || dy);
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let x = call.kept(0)?;
+        let norm = ChannelNorm {
+            matrices: x.dims()[0],
+            rows: x.dims()[1..x.rank() - 1].iter().product(),
+            channels: self.channels,
+            group_size: self.size,
+            removes_mean: true,
+            has_relu: false,
+            eps: self.eps,
+            momentum: 0.,
+        };
+        let statistics = Statistics::Own { running: None };
+        let (y, normalised) = norm.forward(x, call.parameter(1)?, call.parameter(2)?, statistics)?;
+        Recording::of(call.operands).finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
+            give_norm_gradients(&normalised, dy.peek(), back)
         })
     }
 

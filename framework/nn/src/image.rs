@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use crate::axes::permute;
-use crate::context;
+use crate::{context, cuda};
 use crate::op::{self, Op};
 
 /// Users see (batch, channels, ...). The kernels vectorise over channels and so want them last.
@@ -69,14 +69,14 @@ impl Image {
 
     /// In the order that ops want on its device.
     pub fn into_working_order(self, layer: &str) -> Result<Self> {
-        if context::is_tuned(self.tensor().device()) {
+        if context::is_tuned(self.tensor().device()) || cuda::serves(self.tensor()) {
             self.into_channels_last(layer).map(Self::ChannelsLast)
         } else {
             self.into_channels_first().map(Self::ChannelsFirst)
         }
     }
 
-    /// Runs an op whose tuned form has channels last and whose composed form has them first.
+    /// Runs an op whose kernels have channels last and whose composed form has them first.
     pub fn run<'a>(
         self,
         name: &'static str,

@@ -14,7 +14,8 @@ pub use candle_nn::LayerNormConfig;
 use candle_nn::VarBuilder;
 
 use crate::data::Data;
-use crate::graph::{Operands, Recording};
+use crate::cuda::rows;
+use crate::graph::{CudaCall, Operands, Recording};
 use crate::init;
 use crate::kernels::row_norm::RowNorm;
 use crate::kernels::simd::Real;
@@ -93,14 +94,32 @@ impl Op for RowNorm {
             norm.forward(&x.read(), &gain.read(), shift.as_ref().map(Data::read).as_deref());
         let kept = [&x, &gain].into_iter().chain(&shift);
         let kept: Vec<_> = kept.map(|operand| operand.tensor().clone()).collect();
-        let recording = Recording::of(inputs)
-            .second_order(move |dy, again| again.through(&kept, dy, |x| norm.composed(x)));
+        let recording = Recording::of(inputs).second_order_through(kept, move |x| norm.composed(x));
         recording.finish(y, inputs[0].shape(), move |mut dy, back| {
             let mut sums = norm.backward(&x.read(), &statistics, &gain.read(), &mut dy);
             let d_shift = sums.split_off(norm.cols);
             back.give(2, || d_shift);
             back.give(1, || sums);
             back.give(0, || dy);
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let norm = *self;
+        let x = call.kept(0)?;
+        let gain = call.parameter(1)?.expect("a norm has a gain");
+        let shift = call.parameter(2)?;
+        let kept = [&x, &gain].into_iter().chain(&shift).cloned().collect();
+        let (y, normalised) = rows::normalise(norm, x, gain, shift.as_ref())?;
+        let recording = Recording::of(call.operands).second_order_through(kept, move |x| norm.composed(x));
+        recording.finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
+            if back.wants(1) || back.wants(2) {
+                let [d_gain, d_shift] = normalised.parameter_gradients(dy.peek())?;
+                back.give(2, || Ok(d_shift))?;
+                back.give(1, || Ok(d_gain))?;
+            }
+            let carried = if back.wants(0) { back.take_sum(0)? } else { None };
+            back.give(0, || normalised.input_gradient(dy.peek(), carried.as_ref().map(|sum| sum.peek())))
         })
     }
 

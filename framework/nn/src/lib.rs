@@ -1,6 +1,6 @@
 //! Layers and losses for Candle that train correctly, under candle-nn's names and signatures.
 //!
-//! On the CPU each layer is a tuned kernel with a backward pass of its own. On other devices it is
+//! On the CPU and on CUDA each layer is a kernel with a backward pass of its own. On other devices it is
 //! composed of Candle's ops. [`autograd`] differentiates both, and whatever else a model does with
 //! `Tensor` methods. What candle-nn already gets right is re-exported.
 //!
@@ -20,7 +20,7 @@
 // 1. plain data: random, rounding, storage
 // 2. what a thread knows: context, survey, precision
 // 3. threads: parallel, process
-// 4. arithmetic on slices: kernels
+// 4. arithmetic on slices and on a GPU: kernels, cuda
 // 5. tensors and their history: data, graph, op, block
 // 6. parameters, and the layers, from axes and image up to conv, rnn and sequential
 // 7. the backward pass, whose rules use the layers: autograd, gradients
@@ -33,7 +33,10 @@ pub mod batch_norm;
 pub mod block;
 pub mod context;
 pub mod conv;
+mod cuda;
 mod data;
+#[doc(hidden)]
+pub mod device;
 pub mod embedding;
 mod gradients;
 mod graph;

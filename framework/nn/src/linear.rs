@@ -13,12 +13,15 @@ use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
 use crate::data::Data;
-use crate::graph::{Operands, Recording};
+use crate::cuda::copy::{self, Write};
+use crate::cuda::{self, channels, pointwise};
+use crate::graph::{CudaBackward, CudaCall, Gradient, Operands, Recording};
 use crate::init;
 use crate::kernels::columns;
 use crate::kernels::gemm::{Matrix, Start, gemm, product};
+use crate::kernels::pointwise::Function;
 use crate::kernels::simd::Real;
-use crate::op::{self, Op};
+use crate::op::{self, Casting, Op};
 use crate::ops;
 
 /// `y = x · weightᵀ + bias` over the last axis of an input of any rank.
@@ -59,10 +62,14 @@ impl Linear {
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()
     }
-}
 
-impl Module for Linear {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+    /// This layer and then `function`, which on CUDA adds the bias in the same pass.
+    pub(crate) fn activated(&self, x: &Tensor, function: Function) -> Result<Tensor> {
+        let activated = Activated { affine: self.plan(x)?, function };
+        op::run("linear", &activated, [x, &self.weight].into_iter().chain(self.bias()))
+    }
+
+    fn plan(&self, x: &Tensor) -> Result<Affine> {
         let (Some((&inputs, leading)), Ok((weight_inputs, outputs))) =
             (x.dims().split_last(), self.features())
         else {
@@ -78,17 +85,23 @@ impl Module for Linear {
         op::check_vector("linear", "bias", self.bias(), outputs, x.dims())?;
         let shape = [leading, &[outputs]].concat();
         crate::memory::check_result("linear", &shape, x)?;
-        let affine = Affine {
+        Ok(Affine {
             rows: leading.iter().product(),
             inputs,
             outputs,
             is_transposed: self.is_transposed,
             shape,
-        };
-        op::run("linear", &affine, [x, &self.weight].into_iter().chain(self.bias()))
+        })
     }
 }
 
+impl Module for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        op::run("linear", &self.plan(x)?, [x, &self.weight].into_iter().chain(self.bias()))
+    }
+}
+
+#[derive(Clone)]
 struct Affine {
     rows: usize,
     inputs: usize,
@@ -110,20 +123,10 @@ fn oriented<T: Real>(
     }
 }
 
-impl Op for Affine {
-    fn tuned<T: Real>(&self, operands: &Operands) -> Result<Tensor> {
+impl Affine {
+    fn recording<'a>(&self, operands: &'a Operands, kept_x: Tensor, kept_weight: Tensor) -> Recording<'a> {
         let &Self { rows, inputs, outputs, is_transposed, .. } = self;
-        let x = Data::<T>::of(operands[0])?;
-        let weight = Data::<T>::of(operands[1])?;
-        let bias = Data::optional(operands.get(2))?;
-        let y = product(
-            Matrix::dense(&x.read(), rows, inputs),
-            oriented(&weight.read(), (outputs, inputs), is_transposed).t(),
-            Start::bias(bias.as_ref().map(Data::read).as_deref()),
-        );
-        let kept_x = x.tensor().clone();
-        let kept_weight = weight.tensor().clone();
-        let recording = Recording::of(operands).second_order(move |dy, again| {
+        Recording::of(operands).second_order(move |dy, again| {
             again.give(0, |again| {
                 let weight = again.input(1, &kept_weight)?;
                 Linear { weight, bias: None, is_transposed: !is_transposed }.forward(dy)
@@ -134,7 +137,60 @@ impl Op for Affine {
                 if is_transposed { ops::matmul(&x.t()?, &dy) } else { ops::matmul(&dy.t()?, &x) }
             })?;
             again.give(2, |_| ops::sum(&dy, 0))
-        });
+        })
+    }
+
+    /// The weight as (inputs, outputs).
+    fn right_factor(&self, weight: &Tensor) -> Result<Tensor> {
+        if self.is_transposed { Ok(weight.clone()) } else { weight.t() }
+    }
+
+    /// Without the bias.
+    fn product_on_cuda(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        let x = x.reshape((self.rows, self.inputs))?;
+        cuda::product::multiply(&x, &self.right_factor(weight)?, x.dtype())
+    }
+
+    fn backward_on_cuda(&self, x: &Tensor, weight: &Tensor, dy: &Tensor, back: &mut CudaBackward) -> Result<()> {
+        use cuda::product::{multiply, multiply_into};
+        let x = x.reshape((self.rows, self.inputs))?;
+        let dy = dy.reshape((self.rows, self.outputs))?;
+        back.give(2, || channels::bias_gradient(&dy, self.outputs))?;
+        let dtype = back.product_dtype(1);
+        back.give(1, || match self.is_transposed {
+            true => multiply(&x.t()?, &dy, dtype),
+            false => multiply(&dy.t()?, &x, dtype),
+        })?;
+        if !back.wants(0) {
+            return Ok(());
+        }
+        let factor = self.right_factor(weight)?.t()?;
+        let Some(mut sum) = back.take_sum(0)? else {
+            let dtype = back.product_dtype(0);
+            return back.give(0, || multiply(&dy, &factor, dtype));
+        };
+        if !sum.is_exclusive() {
+            sum = Gradient::fresh(copy::scaled(sum.peek(), 1., dy.dtype())?);
+        }
+        multiply_into(&sum.peek().reshape(x.shape())?, &dy, &factor, Write::Add)?;
+        back.pass_on(0, sum)
+    }
+}
+
+impl Op for Affine {
+    const CASTING: Casting = Casting::Product;
+
+    fn tuned<T: Real>(&self, operands: &Operands) -> Result<Tensor> {
+        let &Self { rows, inputs, outputs, is_transposed, .. } = self;
+        let x = Data::<T>::of(operands[0])?;
+        let weight = Data::<T>::of(operands[1])?;
+        let bias = Data::optional(operands.get(2))?;
+        let y = product(
+            Matrix::dense(&x.read(), rows, inputs),
+            oriented(&weight.read(), (outputs, inputs), is_transposed).t(),
+            Start::bias(bias.as_ref().map(Data::read).as_deref()),
+        );
+        let recording = self.recording(operands, x.tensor().clone(), weight.tensor().clone());
         recording.finish(y, &self.shape[..], move |dy, back| {
             back.give(2, || columns::sums(&dy, outputs));
             let dy = Matrix::dense(&dy, rows, outputs);
@@ -158,6 +214,17 @@ impl Op for Affine {
         })
     }
 
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let x = call.kept(0)?;
+        let weight = call.kept(1)?;
+        let y = pointwise::with_bias(self.product_on_cuda(&x, &weight)?, call.parameter(2)?.as_ref())?;
+        let affine = self.clone();
+        let recording = self.recording(call.operands, x.clone(), weight.clone());
+        recording.finish_on_cuda(call, y, &self.shape[..], move |dy, back| {
+            affine.backward_on_cuda(&x, &weight, dy.peek(), back)
+        })
+    }
+
     fn composed(&self, operands: &[&Tensor]) -> Result<Tensor> {
         // Candle's matmul misreads some strided batches, so it gets one contiguous matrix.
         let x = operands[0].reshape((self.rows, self.inputs))?;
@@ -168,6 +235,49 @@ impl Op for Affine {
             None => y,
         };
         y.reshape(&self.shape[..])
+    }
+}
+
+/// A linear layer and the activation after it.
+#[derive(Clone)]
+struct Activated {
+    affine: Affine,
+    function: Function,
+}
+
+impl Op for Activated {
+    const CASTING: Casting = Casting::Product;
+
+    fn tuned<T: Real>(&self, operands: &Operands) -> Result<Tensor> {
+        op::run("linear", &self.function, [&self.affine.tuned::<T>(operands)?])
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let Self { affine, function } = self.clone();
+        let x = call.kept(0)?;
+        let weight = call.kept(1)?;
+        let bias = call.parameter(2)?;
+        let product = affine.product_on_cuda(&x, &weight)?;
+        let y = pointwise::activate(&product, bias.as_ref(), function)?;
+        let kept = [&x, &weight].into_iter().chain(&bias).cloned().collect();
+        let whole = self.clone();
+        let mut recording = Recording::of(call.operands).second_order_through(kept, move |x| whole.composed(x));
+        // The result of a ReLU tells its slope as well as its input does, which can then be freed.
+        let product = Some(product).filter(|_| function != Function::Relu);
+        if product.is_none() {
+            recording = recording.keep_output();
+        }
+        recording.finish_on_cuda(call, y, &self.affine.shape[..], move |dy, back| {
+            let dy = match &product {
+                Some(product) => pointwise::activate_backward(product, bias.as_ref(), function, dy.peek())?,
+                None => pointwise::activate_backward(&back.output()?, None, function, dy.peek())?,
+            };
+            affine.backward_on_cuda(&x, &weight, &dy, back)
+        })
+    }
+
+    fn composed(&self, operands: &[&Tensor]) -> Result<Tensor> {
+        self.function.composed(&[&self.affine.composed(operands)?])
     }
 }
 

@@ -1,35 +1,46 @@
-//! The choice between an op's tuned and composed forms.
+//! The choice between an op's tuned, CUDA and composed forms.
 
 use std::time::Instant;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::context::{self, is_tuned};
-use crate::graph::{self, Operands, operand};
+use crate::context::{self, BACKEND, is_tuned};
+use crate::cuda;
+pub(crate) use crate::data::{widen, widened};
+use crate::graph::{self, CudaCall, Operands, operand};
 use crate::kernels::simd::Real;
 use crate::precision::{self, Precision};
 use crate::survey;
+
+/// What mixed precision does to an op on CUDA.
+#[derive(PartialEq)]
+pub(crate) enum Casting {
+    /// It keeps the type of its first input.
+    None,
+    /// It takes its operands in 16 bits, for the tensor cores, and gives activations.
+    Product,
+    /// It makes activations of a parameter.
+    Lookup,
+}
 
 /// An operation on float tensors whose shapes have been checked.
 pub(crate) trait Op {
     /// Whether it only moves values, so that rounding its result is as good as rounding its operands.
     const ONLY_MOVES: bool = false;
 
+    /// Which types it computes in and gives on CUDA, in mixed precision.
+    const CASTING: Casting = Casting::None;
+
     /// On the CPU, with a backward pass of its own.
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor>;
 
+    /// On CUDA, with a backward pass of its own. `None` if it has no kernels for these inputs.
+    fn cuda(&self, _call: &CudaCall) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
     /// On any device, from those of Candle's ops that its own backward pass gets right too.
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor>;
-}
-
-/// The dtype in which `dtype` is summed.
-pub(crate) fn widened(dtype: DType) -> DType {
-    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
-}
-
-/// `x` in the dtype in which it is summed.
-pub(crate) fn widen(x: &Tensor) -> Result<Tensor> {
-    x.to_dtype(widened(x.dtype()))
 }
 
 /// Runs `op` for the layer called `name`. The result has the dtype of the first input. If that is
@@ -41,6 +52,11 @@ pub(crate) fn run<'a, O: Op>(
 ) -> Result<Tensor> {
     let inputs: Vec<_> = inputs.into_iter().collect();
     check_operands(name, &inputs)?;
+    if cuda::serves(inputs[0]) {
+        let output = run_on_cuda(op, &Operands { name, tensors: &inputs })?;
+        survey::note_op(&inputs, &output);
+        return Ok(output);
+    }
     let dtype = inputs[0].dtype();
     let compute = || {
         if widened(dtype) == dtype {
@@ -56,6 +72,28 @@ pub(crate) fn run<'a, O: Op>(
     Ok(output)
 }
 
+fn run_on_cuda<O: Op>(op: &O, inputs: &Operands) -> Result<Tensor> {
+    let own = inputs[0].dtype();
+    let half = precision::current().map(|half| half.rounding.format.dtype());
+    let result = match half {
+        Some(half) if O::CASTING != Casting::None && BACKEND.get().has_half_activations => half,
+        _ => own,
+    };
+    let compute = match (O::CASTING, half) {
+        (Casting::Product, Some(half)) => half,
+        // Outside mixed precision, no operand loses any of its own.
+        (Casting::Product, None) if inputs[1].dtype() != own => DType::F32,
+        _ => result,
+    };
+    let started = Instant::now();
+    if let Some(output) = op.cuda(&CudaCall::new(inputs, compute, result))? {
+        charge_forward(inputs.name, started);
+        return Ok(output);
+    }
+    let wide = inputs.iter().map(|x| widen(&operand(x))).collect::<Result<Vec<_>>>()?;
+    precision::full(|| op.composed(&wide.iter().collect::<Vec<_>>()))?.to_dtype(result)
+}
+
 /// Checks that the first input is a float, and that the others suit its dtype and device.
 fn check_operands(name: &str, inputs: &[&Tensor]) -> Result<()> {
     let first = inputs[0];
@@ -64,7 +102,8 @@ fn check_operands(name: &str, inputs: &[&Tensor]) -> Result<()> {
     let dims = first.dims();
     for other in &inputs[1..] {
         let other_dims = other.dims();
-        if other.dtype() != dtype && other.dtype() != widened(dtype) {
+        let is_mixed = BACKEND.get().has_half_activations && widened(other.dtype()) == dtype;
+        if other.dtype() != dtype && other.dtype() != widened(dtype) && !is_mixed {
             bail!(
                 "{name}: input {dims:?} is {dtype:?} but its operand {other_dims:?} is {:?}; \
                  convert one with to_dtype",
@@ -80,14 +119,22 @@ fn check_operands(name: &str, inputs: &[&Tensor]) -> Result<()> {
 
 /// Runs the forward pass of the op called `name`, and tells the profiler if there is one.
 pub(crate) fn timed<R>(name: &'static str, forward: impl FnOnce() -> R) -> R {
-    let Some(profiler) = context::profiler() else { return forward() };
+    if context::profiler().is_none() {
+        return forward();
+    }
     let started = Instant::now();
     let result = forward();
-    profiler.charge(name, |cost| {
-        cost.calls += 1;
-        cost.forward += started.elapsed();
-    });
+    charge_forward(name, started);
     result
+}
+
+fn charge_forward(name: &'static str, started: Instant) {
+    if let Some(profiler) = context::profiler() {
+        profiler.charge(name, |cost| {
+            cost.calls += 1;
+            cost.forward += started.elapsed();
+        });
+    }
 }
 
 /// Runs `op` on f32 or f64 inputs, in the form and the precision that the context asks for.

@@ -1,8 +1,11 @@
 //! Computing in half precision.
 //!
-//! Few processors compute in 16 bits, so the values stay in f32 tensors and are *rounded*: each of
-//! this crate's layers rounds its operands, its result and their gradients. A model needs no casts,
-//! and what it does with Candle's own ops runs in f32. Losses do too.
+//! Few processors compute in 16 bits, so on the CPU the values stay in f32 tensors and are *rounded*:
+//! each of this crate's layers rounds its operands, its result and their gradients. A model needs no
+//! casts, and what it does with Candle's own ops runs in f32. Losses do too.
+//!
+//! On CUDA, products, convolutions and attention take their operands in 16 bits and sum in f32. Their
+//! results are f32, or 16 bits [on request](with_half_activations).
 //!
 //! ```
 //! use candle_lightning_nn::precision::{self, Half, Precision, Rounding};
@@ -17,7 +20,7 @@
 
 use std::cell::Cell;
 
-use candle_core::{DType, WithDType};
+use candle_core::{DType, Tensor, WithDType};
 
 use crate::context::{BACKEND, scoped, with_backend};
 pub use crate::rounding::{Half, Precision, Rounding};
@@ -55,6 +58,19 @@ pub fn with<R>(precision: Option<Precision>, f: impl FnOnce() -> R) -> (R, Gradi
 /// Runs `f` in f32, for a part of a model that half precision would harm.
 pub fn full<R>(f: impl FnOnce() -> R) -> R {
     set(None, f)
+}
+
+/// Runs `f` with products and embeddings on CUDA giving their results in the current precision, if
+/// `is_wanted`. Other layers keep the type of their input, and losses are f32.
+#[doc(hidden)]
+pub fn with_half_activations<R>(is_wanted: bool, f: impl FnOnce() -> R) -> R {
+    with_backend(|backend| &mut backend.has_half_activations, is_wanted, f)
+}
+
+/// The type of a loss, or of any other scalar, that is made of `x`.
+pub(crate) fn scalar_dtype(x: &Tensor) -> DType {
+    let is_mixed = BACKEND.get().has_half_activations && x.dtype() != DType::F64;
+    if is_mixed && x.device().is_cuda() { DType::F32 } else { x.dtype() }
 }
 
 /// Runs `f` in this precision, or in f32.

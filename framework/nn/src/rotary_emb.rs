@@ -14,7 +14,8 @@
 use candle_core::{D, Result, Tensor, bail};
 
 use crate::data::Data;
-use crate::graph::{Operands, needs_gradient, record};
+use crate::cuda::pointwise::Angles;
+use crate::graph::{CudaCall, Recording, Operands, needs_gradient, record};
 use crate::kernels::elementwise::{copy, for_row_runs};
 use crate::kernels::simd::{Real, simd};
 use crate::op::{self, Op};
@@ -113,6 +114,23 @@ impl Op for Rotation {
         record(inputs, y, inputs[0].shape(), move |mut dy, back| {
             rotation.rotate(&mut dy, dims, [&cos.read(), &sin.read()], -T::one());
             back.give(0, || dy);
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        if call.needs_gradient(1) || call.needs_gradient(2) {
+            return Ok(None);
+        }
+        let table = |input| call.parameter(input).map(|table| table.expect("there are two tables"));
+        let angles = Angles {
+            cos: table(1)?,
+            sin: table(2)?,
+            token_axis: self.token_axis,
+            is_interleaved: self.interleaved,
+        };
+        let y = angles.rotate(&call.input(0)?, 1)?;
+        Recording::of(call.operands).finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
+            back.give(0, || angles.rotate(dy.peek(), -1))
         })
     }
 

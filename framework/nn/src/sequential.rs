@@ -1,7 +1,8 @@
 //! Layers in a row.
 //!
 //! A sequence is faster than calling its layers by hand: images stay channels-last from one layer
-//! to the next, and a batch norm runs as one op with the ReLU and the max pooling after it.
+//! to the next, and a batch norm runs as one op with the ReLU and the max pooling after it. On
+//! CUDA, so does a linear layer with its activation.
 //!
 //! As with Candle's `func` and `func_t`, there are two kinds, since a type cannot implement both
 //! `Module` and a `ModuleT` that heeds its flag: [`seq`] is candle-nn's, and [`seq_t`] also takes
@@ -35,7 +36,8 @@ use crate::block::{self, BlockT};
 use crate::conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 use crate::group_norm::GroupNorm;
 use crate::image::Image;
-use crate::ops;
+use crate::linear::Linear;
+use crate::{cuda, ops};
 use crate::pool::{AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d, Upsample2d};
 
 /// Merges every axis after the first.
@@ -180,14 +182,20 @@ impl SequentialT {
     fn run(&self, mut x: Image, train: bool) -> Result<Image> {
         let mut layers = self.layers.iter().map(Arc::as_ref).peekable();
         while let Some(layer) = layers.next() {
-            x = match layer.downcast::<BatchNorm>() {
-                Some(norm) => {
-                    // One op does the norm, and the ReLU and the max pooling if they follow.
-                    let relu = layers.next_if(|next| next.downcast() == Some(&Activation::Relu));
-                    let pool = layers.next_if(|next| next.downcast::<MaxPool2d>().is_some());
-                    norm.apply(x, train, relu.is_some(), pool.and_then(|pool| pool.downcast()))?
-                }
-                None => layer.apply(x, train)?,
+            let next = layers.peek().and_then(|next| next.downcast::<Activation>());
+            x = if let Some(norm) = layer.downcast::<BatchNorm>() {
+                // One op does the norm, and the ReLU and the max pooling if they follow.
+                let relu = layers.next_if(|next| next.downcast() == Some(&Activation::Relu));
+                let pool = layers.next_if(|next| next.downcast::<MaxPool2d>().is_some());
+                norm.apply(x, train, relu.is_some(), pool.and_then(|pool| pool.downcast()))?
+            } else if cuda::serves(x.tensor())
+                && let Some(linear) = layer.downcast::<Linear>()
+                && let Some((_, function)) = next.and_then(|next| next.pointwise())
+            {
+                layers.next();
+                Image::ChannelsFirst(linear.activated(&x.into_channels_first()?, function)?)
+            } else {
+                layer.apply(x, train)?
             };
         }
         Ok(x)

@@ -204,7 +204,9 @@ impl Engine<'_> {
     }
 
     fn add(&mut self, port: Port, gradient: Gradient) -> Result<()> {
-        debug_assert_eq!(self.shape_and_dtype(port), (gradient.shape(), gradient.peek().dtype()));
+        let (shape, dtype) = self.shape_and_dtype(port);
+        debug_assert_eq!(shape, gradient.shape());
+        let gradient = gradient.into_dtype(dtype)?;
         match self.sink_of(port) {
             Some((sink, target)) => sink.add(target, gradient),
             None => Gradient::accumulate(&mut self.slot_mut(port).sum, gradient),
@@ -291,6 +293,11 @@ impl Inputs for Wiring<'_, '_> {
 
     fn creates_graph(&self) -> bool {
         self.engine.creates_graph
+    }
+
+    fn take_sum(&mut self, input: usize) -> Option<Gradient> {
+        let port = self.port(input);
+        self.engine.slot_mut(port).sum.take()
     }
 
     fn pull_back(&mut self, start: Moment, seeds: Vec<Seed>) -> Result<()> {

@@ -33,8 +33,11 @@ pub(super) fn check_layout(result: &Tensor, op: &Op) -> Result<()> {
         {
             wrong("call nn::ConvTranspose1d")
         }
-        Op::Conv1D { kernel, .. } if is_cpu && !kernel.is_contiguous() => {
+        Op::Conv1D { kernel, .. } if !kernel.is_contiguous() => {
             wrong("call nn::Conv1d, or contiguous() on the kernel")
+        }
+        Op::Conv2D { kernel, .. } if !is_cpu && !kernel.is_contiguous() => {
+            wrong("call nn::Conv2d, or contiguous() on the kernel")
         }
         Op::Conv2D { arg, kernel, padding, dilation, .. }
             if (2..4).any(|axis| {

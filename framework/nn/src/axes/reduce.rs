@@ -4,7 +4,8 @@ use candle_core::shape::Dim;
 use candle_core::{D, Result, Shape, Tensor};
 
 use crate::data::Data;
-use crate::graph::{Gradient, Operands, Recording, operand};
+use crate::cuda::{channels, copy};
+use crate::graph::{CudaCall, Gradient, Operands, Recording, operand};
 use crate::kernels::elementwise::{for_row_runs, sum_row};
 use crate::kernels::simd::{Real, simd};
 use crate::kernels::{columns, unfilled};
@@ -66,8 +67,23 @@ pub fn max(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let values = x.detach();
     let is_nan = values.ne(&values)?;
     let has_nan = is_nan.max_keepdim(dim)?;
-    let winners = has_nan.where_cond(&is_nan.argmax_keepdim(dim)?, &values.argmax_keepdim(dim)?)?;
+    let winners = has_nan.where_cond(&first_maximum(&is_nan, dim)?, &first_maximum(&values, dim)?)?;
     x.gather(&winners, dim)?.squeeze(dim)
+}
+
+fn first_maximum(x: &Tensor, dim: usize) -> Result<Tensor> {
+    if x.device().is_cpu() { x.argmax_keepdim(dim) } else { first_equal(x, &x.max_keepdim(dim)?, dim) }
+}
+
+/// The first position along `dim` at which `x` is `wanted`, or the last if there is none. On a GPU,
+/// `argmax` gives any of several equals.
+pub(crate) fn first_equal(x: &Tensor, wanted: &Tensor, dim: usize) -> Result<Tensor> {
+    let len = x.dims()[dim] as u32;
+    let mut along = vec![1; x.rank()];
+    along[dim] = x.dims()[dim];
+    let numbers = Tensor::arange(0, len, x.device())?.reshape(along)?.broadcast_as(x.shape())?;
+    let last = Tensor::new(len - 1, x.device())?.broadcast_as(x.shape())?;
+    x.detach().broadcast_eq(&wanted.detach())?.where_cond(&numbers, &last)?.min_keepdim(dim)
 }
 
 /// The minimum along `dim`, with the rules of [`max`].
@@ -88,12 +104,27 @@ struct Sum {
     is_mean: bool,
 }
 
+impl Sum {
+    fn divisor(&self, x: &Tensor) -> f64 {
+        if self.is_mean { x.dims()[self.dim] as f64 } else { 1. }
+    }
+
+    fn recording<'a>(&self, inputs: &'a Operands) -> Recording<'a> {
+        let dim = self.dim;
+        let divisor = self.divisor(inputs[0]);
+        let shape = inputs[0].shape().clone();
+        Recording::of(inputs).second_order(move |dy, again| {
+            again.give(0, |_| (dy / divisor)?.unsqueeze(dim)?.broadcast_as(&shape))
+        })
+    }
+}
+
 impl Op for Sum {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let mut dims = inputs[0].dims().to_vec();
         let len = dims.remove(self.dim);
         let inner: usize = dims[self.dim..].iter().product();
-        let divisor = T::from_f64(if self.is_mean { len as f64 } else { 1. });
+        let divisor = T::from_f64(self.divisor(inputs[0]));
         let x = Data::<T>::of(inputs[0])?;
         let mut y = unfilled(dims.iter().product());
         let x = &*x.read();
@@ -110,12 +141,7 @@ impl Op for Sum {
                 }
             }
         });
-        let dim = self.dim;
-        let shape = inputs[0].shape().clone();
-        let recording = Recording::of(inputs).second_order(move |dy, again| {
-            again.give(0, |_| (dy / divisor.to_f64())?.unsqueeze(dim)?.broadcast_as(&shape))
-        });
-        recording.finish(y, dims, move |mut dy, back| {
+        self.recording(inputs).finish(y, dims, move |mut dy, back| {
             for dy in &mut dy {
                 *dy /= divisor;
             }
@@ -135,6 +161,22 @@ impl Op for Sum {
                 }
             });
             back.give(0, || dx);
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let x = call.input(0)?;
+        let mut dims = x.dims().to_vec();
+        let len = dims.remove(self.dim);
+        let outer = dims[..self.dim].iter().product();
+        let inner = dims[self.dim..].iter().product();
+        let factor = 1. / self.divisor(&x);
+        let y = channels::column_sums(&x, [outer, len, inner], factor)?;
+        let dtype = x.dtype();
+        let call = call.giving(if dims.is_empty() { precision::scalar_dtype(&x) } else { dtype });
+        self.recording(call.operands).finish_on_cuda(&call, y, dims, move |dy, back| {
+            let spread = dy.peek().reshape((outer, 1, inner))?.broadcast_as((outer, len, inner))?;
+            back.give(0, || copy::scaled(&spread, factor, dtype))
         })
     }
 

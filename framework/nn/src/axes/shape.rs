@@ -4,7 +4,8 @@ use candle_core::shape::{Dim, ShapeWithOneHole};
 use candle_core::{Result, Tensor, bail};
 
 use crate::data::with_strided;
-use crate::graph::{Operands, operand, record_rule};
+use crate::cuda::copy;
+use crate::graph::{CudaCall, Recording, Operands, operand, record_rule};
 use crate::kernels::simd::Real;
 use crate::kernels::strided;
 use crate::op::{self, Op};
@@ -38,14 +39,21 @@ pub(crate) fn permute(layer: &str, x: &Tensor, order: Vec<usize>) -> Result<Tens
 
 struct Permute(Vec<usize>);
 
+impl Permute {
+    /// For an order that moves only axes of length 1. The reshape gives those their usual strides.
+    fn without_copy(&self, x: &Tensor) -> Result<Tensor> {
+        let view = operand(x).permute(&self.0[..])?;
+        view.reshape(view.shape())
+    }
+}
+
 impl Op for Permute {
     const ONLY_MOVES: bool = true;
 
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let view = inputs[0].detach().permute(&self.0[..])?;
         if view.is_contiguous() {
-            // The reshape gives axes of length 1 their usual strides.
-            return operand(inputs[0]).permute(&self.0[..])?.reshape(view.shape());
+            return self.without_copy(inputs[0]);
         }
         let y = with_strided(&view, strided::to_vec::<T>)?;
         let back = strided::inverse(&self.0);
@@ -54,6 +62,23 @@ impl Op for Permute {
             let dx = dy.view(|dy| dy.permute(&back[..]))?;
             drop(dy);
             inputs.give(0, || Ok(dx))
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let view = call.operands[0].detach().permute(&self.0[..])?;
+        if view.is_contiguous() {
+            return self.without_copy(call.operands[0]).map(Some);
+        }
+        let y = copy::dense(&view, call.compute)?;
+        let back_order = strided::inverse(&self.0);
+        let order = back_order.clone();
+        let recording = Recording::of(call.operands)
+            .second_order(move |dy, again| again.give(0, |_| dy.permute(&order[..])));
+        recording.finish_on_cuda(call, y, view.shape(), move |dy, back| {
+            let dx = dy.view(|dy| dy.permute(&back_order[..]))?;
+            drop(dy);
+            back.pass_on(0, dx)
         })
     }
 

@@ -15,6 +15,7 @@ use candle_core::{ModuleT, Result, Tensor, Var, bail};
 pub use candle_nn::BatchNormConfig;
 use candle_nn::VarBuilder;
 
+pub(crate) use self::op::give_norm_gradients;
 use crate::image::Image;
 use crate::init;
 use crate::op::{check_vector, widened};
@@ -165,13 +166,15 @@ impl BatchNorm {
         x.run("batch_norm", &norm, self.weight_and_bias().into_iter().flat_map(<[_; 2]>::from))
     }
 
+    /// The share of this batch in the running statistics, unless they have seen it before.
+    fn momentum_to_track(&self) -> Option<f64> {
+        let momentum = crate::context::Scope::read(|scope| scope.norm_momentum);
+        (!crate::block::is_recomputing()).then(|| momentum.unwrap_or(self.config.momentum))
+    }
+
     /// Moves the running statistics towards a batch's mean and biased variance over `count` values.
     fn track(&self, mean: &Tensor, variance: &Tensor, count: usize) -> Result<()> {
-        if crate::block::is_recomputing() {
-            return Ok(());
-        }
-        let momentum = crate::context::Scope::read(|scope| scope.norm_momentum)
-            .unwrap_or(self.config.momentum);
+        let Some(momentum) = self.momentum_to_track() else { return Ok(()) };
         let blend = |running: &Var, batch: &Tensor, factor: f64| {
             let kept = (running.detach().to_dtype(batch.dtype())? * (1. - momentum))?;
             running

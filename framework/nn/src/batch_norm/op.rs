@@ -1,18 +1,21 @@
 //! Batch norm with the ReLU and the max pooling that often follow it.
 //!
-//! The norm is monotonic in each channel, so the pooling can pick its winners first. The norm and
+//! The norm is monotonic in each channel, so on the CPU the pooling picks its winners first. The norm and
 //! the ReLU then touch only those, and the full-size image is read twice in the forward pass and
 //! once in the backward pass.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, Var};
 
 use super::BatchNorm;
 use crate::data::{Data, to_f64};
-use crate::graph::{Operands, record};
+use crate::cuda::channels::{ChannelNorm, Moments, Normalised, Statistics};
+use crate::cuda::pooling::max_pool;
+use crate::graph::{CudaBackward, CudaCall, Recording, Operands, record};
 use crate::kernels::batch_norm::{ChannelMap, per_channel, statistics};
 use crate::kernels::max_pool::MaxPooling;
 use crate::kernels::simd::Real;
 use crate::op::Op;
+use crate::storage::share_storage;
 use crate::survey;
 
 pub(super) struct Norm<'a> {
@@ -96,6 +99,44 @@ impl Op for Norm<'_> {
         })
     }
 
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let layer = self.layer;
+        let x = call.kept(0)?;
+        let momentum = layer.momentum_to_track().filter(|_| self.train);
+        let norm = ChannelNorm {
+            matrices: 1,
+            rows: self.count,
+            channels: layer.running_mean.elem_count(),
+            group_size: 1,
+            removes_mean: layer.config.remove_mean,
+            has_relu: self.relu,
+            eps: layer.config.eps,
+            momentum: momentum.unwrap_or(0.),
+        };
+        let wide = |running: &Var| running.detach().to_device(x.device())?.to_dtype(DType::F32);
+        let running = Moments { means: wide(&layer.running_mean)?, variances: wide(&layer.running_var)? };
+        let statistics = match self.train {
+            true => Statistics::Own { running: momentum.map(|_| &running) },
+            false => Statistics::Given(&running),
+        };
+        let (y, normalised) = norm.forward(x, call.parameter(1)?, call.parameter(2)?, statistics)?;
+        for (own, moved) in [(&layer.running_mean, &running.means), (&layer.running_var, &running.variances)] {
+            // Statistics of another type or device were moved in a copy.
+            if momentum.is_some() && !share_storage(own, moved) {
+                own.set(&moved.to_dtype(own.dtype())?.to_device(own.device())?)?;
+            }
+        }
+        let (y, winners) = match &self.pool {
+            Some(pool) => max_pool(pool, &y).map(|(y, winners)| (y, Some(winners)))?,
+            None => (y, None),
+        };
+        let shape = y.shape().clone();
+        Recording::of(call.operands).finish_on_cuda(call, y, shape, move |dy, back| match &winners {
+            Some(winners) => give_norm_gradients(&normalised, &winners.backward(dy.peek())?, back),
+            None => give_norm_gradients(&normalised, dy.peek(), back),
+        })
+    }
+
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let x = inputs[0];
         let layer = self.layer;
@@ -121,4 +162,13 @@ impl Op for Norm<'_> {
         let y = if self.relu { crate::ops::relu(&y)? } else { y };
         self.pool.as_ref().map_or(Ok(y.clone()), |pool| pool.composed(&[&y]))
     }
+}
+
+/// The backward pass on CUDA of a norm whose inputs are an image, a gain and a shift.
+pub(crate) fn give_norm_gradients(norm: &Normalised, dy: &Tensor, back: &mut CudaBackward) -> Result<()> {
+    let sums = norm.gradient_sums(dy)?;
+    // The input's comes first, since whoever gets the others may change the sums in place.
+    back.give(0, || norm.input_gradient(dy, &sums))?;
+    back.give(1, || sums.gain_gradient())?;
+    back.give(2, || sums.shift_gradient())
 }

@@ -16,6 +16,10 @@ pub(crate) struct Backend {
     pub composed: bool,
     /// `None` is full precision.
     pub precision: Option<Precision>,
+    /// Whether, in that precision, layers on CUDA hand each other 16 bits instead of f32.
+    pub has_half_activations: bool,
+    /// Whether someone will ask a GPU for the bad labels and ids that it has found, so that layers need not.
+    pub defers_faults: bool,
     /// In bytes, for one matrix product or convolution.
     pub scratch_limit: Option<usize>,
 }

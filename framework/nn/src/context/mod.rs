@@ -152,7 +152,7 @@ pub fn with_batch_norm_momentum<R>(momentum: f64, f: impl FnOnce() -> R) -> R {
     Scope { norm_momentum: Some(momentum), ..Scope::current() }.run(f)
 }
 
-/// Runs `f` with layers composed of Candle's own ops, as they are on CUDA and Metal.
+/// Runs `f` with layers composed of Candle's own ops, as they are on Metal.
 pub fn composed<R>(f: impl FnOnce() -> R) -> R {
     with_backend(|backend| &mut backend.composed, true, f)
 }

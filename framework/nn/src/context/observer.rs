@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use candle_core::{CpuStorage, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use parking_lot::Mutex;
 
 /// How far a step is searched for results that Candle got wrong.
@@ -58,7 +58,7 @@ pub(crate) struct Fingerprint {
 }
 
 impl Observer {
-    /// Watches a contiguous CPU tensor for as long as the result is kept.
+    /// Watches a contiguous tensor for as long as the result is kept.
     pub fn watch(&self, tensor: &Tensor) -> Option<Arc<Fingerprint>> {
         if self.checks != Checks::Values {
             return None;
@@ -83,6 +83,11 @@ impl Fingerprint {
 }
 
 fn hash(tensor: &Tensor) -> u64 {
+    if !tensor.device().is_cpu() {
+        // A device that has failed says so at its next use.
+        let on_host = tensor.to_device(&Device::Cpu).and_then(|values| values.to_dtype(DType::F32));
+        return on_host.map_or(0, |values| hash(&values));
+    }
     let (storage, layout) = tensor.storage_and_layout();
     let elements = layout.start_offset()..layout.start_offset() + tensor.elem_count();
     let bytes: Option<&[u8]> = match &*storage {

@@ -5,12 +5,13 @@ use candle_core::{Result, Shape, Tensor};
 
 use super::op::Convolution;
 use crate::data::Data;
-use crate::graph::{Operands, Recording};
+use crate::cuda;
+use crate::graph::{CudaCall, Operands, Recording};
 use crate::image::Image;
 use crate::kernels::conv::Conv;
 use crate::kernels::simd::Real;
 use crate::kernels::unfilled;
-use crate::op::{self, Op};
+use crate::op::{self, Casting, Op};
 
 const NAME: &str = "convolution";
 
@@ -45,16 +46,10 @@ struct WeightGradient {
     shape: Shape,
 }
 
-impl Op for WeightGradient {
-    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
+impl WeightGradient {
+    fn recording<'a>(&self, inputs: &'a Operands, kept: [Tensor; 2]) -> Recording<'a> {
         let conv = self.conv;
-        let x = Data::<T>::of(inputs[0])?;
-        let dy = Data::<T>::of(inputs[1])?;
-        let mut dw = unfilled(self.shape.elem_count());
-        conv.weight_gradient(&x.read(), &dy.read(), &mut dw, false);
-
-        let kept = [x.tensor().clone(), dy.tensor().clone()];
-        let recording = Recording::of(inputs).second_order(move |as_weight, again| {
+        Recording::of(inputs).second_order(move |as_weight, again| {
             for (input, other) in [(0, 1), (1, 0)] {
                 let convolution = Convolution::along(conv, as_weight.rank() - 2, input == 0);
                 again.give(input, |again| {
@@ -63,10 +58,38 @@ impl Op for WeightGradient {
                 })?;
             }
             Ok(())
-        });
+        })
+    }
+}
+
+impl Op for WeightGradient {
+    const CASTING: Casting = Casting::Product;
+
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
+        let conv = self.conv;
+        let x = Data::<T>::of(inputs[0])?;
+        let dy = Data::<T>::of(inputs[1])?;
+        let mut dw = unfilled(self.shape.elem_count());
+        conv.weight_gradient(&x.read(), &dy.read(), &mut dw, false);
+
+        let recording = self.recording(inputs, [x.tensor().clone(), dy.tensor().clone()]);
         recording.finish(dw, &self.shape, move |as_weight, back| {
             back.give(0, || conv.input_gradient(&dy.read(), &as_weight));
             back.give(1, || conv.forward(&x.read(), &as_weight, None));
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        use cuda::conv::{filters, forward, input_gradient, weight_gradient};
+        let conv = self.conv;
+        let x = call.kept(0)?;
+        let dy = call.kept(1)?;
+        let dw = weight_gradient(conv, &x, &dy)?;
+        let recording = self.recording(call.operands, [x.clone(), dy.clone()]);
+        recording.finish_on_cuda(call, dw, &self.shape, move |as_weight, back| {
+            let filters = filters(conv, as_weight.peek(), x.dtype())?;
+            back.give(0, || input_gradient(conv, &dy, &filters))?;
+            back.give(1, || forward(conv, &x, &filters))
         })
     }
 

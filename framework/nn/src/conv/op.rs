@@ -1,17 +1,18 @@
-//! Shape checks and the tuned form, for all four convolutions.
+//! Shape checks and the forms with kernels, for all four convolutions.
 
 use candle_core::{Result, Tensor, bail};
 
 use super::composed;
 use crate::axes;
 use crate::data::Data;
-use crate::graph::{Operands, Recording};
+use crate::cuda::{self, channels, pointwise};
+use crate::graph::{CudaCall, Operands, Recording};
 use crate::image::Image;
 use crate::kernels::conv::Conv;
 use crate::kernels::simd::Real;
 use crate::kernels::window::{Sweep, Window};
 use crate::kernels::{columns, elementwise};
-use crate::op::{self, Op};
+use crate::op::{self, Casting, Op};
 
 /// What the four configs have in common.
 #[derive(Clone, Copy)]
@@ -151,9 +152,28 @@ impl Convolution {
     pub fn channels(&self) -> usize {
         self.shape[self.shape.len() - 1]
     }
+
+    fn recording<'a>(&self, inputs: &'a Operands, kept_x: Tensor, kept_weight: Tensor) -> Recording<'a> {
+        let convolution = self.clone();
+        let channels = self.channels();
+        Recording::of(inputs).second_order(move |dy, again| {
+            let image = || Image::ChannelsLast(dy.clone());
+            again.give(0, |again| {
+                let weight = again.input(1, &kept_weight)?;
+                convolution.input_gradient(image(), &weight)?.into_channels_last("convolution")
+            })?;
+            again.give(1, |again| {
+                let x = Image::ChannelsLast(again.input(0, &kept_x)?);
+                convolution.weight_gradient(x, image(), kept_weight.shape())
+            })?;
+            again.give(2, |_| axes::sum_to(dy, &channels.into()))
+        })
+    }
 }
 
 impl Op for Convolution {
+    const CASTING: Casting = Casting::Product;
+
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         crate::memory::check_result(inputs.name, &self.shape, inputs[0])?;
         let conv = self.conv;
@@ -172,21 +192,7 @@ impl Op for Convolution {
         } else {
             conv.forward(&x.read(), &weight.read(), bias.as_deref())
         };
-        let convolution = self.clone();
-        let kept_x = x.tensor().clone();
-        let kept_weight = weight.tensor().clone();
-        let recording = Recording::of(inputs).second_order(move |dy, again| {
-            let image = || Image::ChannelsLast(dy.clone());
-            again.give(0, |again| {
-                let weight = again.input(1, &kept_weight)?;
-                convolution.input_gradient(image(), &weight)?.into_channels_last("convolution")
-            })?;
-            again.give(1, |again| {
-                let x = Image::ChannelsLast(again.input(0, &kept_x)?);
-                convolution.weight_gradient(x, image(), kept_weight.shape())
-            })?;
-            again.give(2, |_| axes::sum_to(dy, &channels.into()))
-        });
+        let recording = self.recording(inputs, x.tensor().clone(), weight.tensor().clone());
         recording.finish(y, &self.shape[..], move |dy, back| {
             back.give(2, || columns::sums(&dy, channels));
             if is_transposed {
@@ -199,6 +205,29 @@ impl Op for Convolution {
                     conv.weight_gradient(&x.read(), &dy, dw, accumulate)
                 });
                 back.give(0, || conv.input_gradient(&dy, &weight.read()));
+            }
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        use cuda::conv::{filters, forward, input_gradient, weight_gradient};
+        let Self { conv, is_transposed, .. } = *self;
+        let channels = self.channels();
+        let x = call.kept(0)?;
+        let weight = call.operands[1].detach();
+        let filters = filters(conv, &weight, call.compute)?;
+        let y = if is_transposed { input_gradient(conv, &x, &filters)? } else { forward(conv, &x, &filters)? };
+        let y = pointwise::with_bias(y, call.parameter(2)?.as_ref())?;
+        let recording = self.recording(call.operands, x.clone(), weight);
+        recording.finish_on_cuda(call, y, &self.shape[..], move |dy, back| {
+            let dy = dy.peek();
+            back.give(2, || channels::bias_gradient(dy, channels))?;
+            if is_transposed {
+                back.give(1, || weight_gradient(conv, dy, &x))?;
+                back.give(0, || forward(conv, dy, &filters))
+            } else {
+                back.give(1, || weight_gradient(conv, &x, dy))?;
+                back.give(0, || input_gradient(conv, dy, &filters))
             }
         })
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Tensor};
 
 use crate::context::is_tuned;
+use crate::cuda::{self, copy};
 use crate::data;
 use crate::kernels::simd::Real;
 use crate::kernels::strided::{self, Strided};
@@ -64,6 +65,20 @@ impl Gradient {
             return Ok(self);
         }
         data::contiguous(&self.tensor).map(Self::fresh)
+    }
+
+    pub fn into_dtype(self, dtype: DType) -> Result<Self> {
+        if self.tensor.dtype() == dtype {
+            Ok(self)
+        } else if self.has_cuda_kernels() && dtype != DType::F64 {
+            copy::scaled(&self.tensor, 1., dtype).map(Self::fresh)
+        } else {
+            self.tensor.to_dtype(dtype).map(Self::fresh)
+        }
+    }
+
+    fn has_cuda_kernels(&self) -> bool {
+        cuda::serves(&self.tensor) && !self.tensor.track_op()
     }
 
     pub fn reshape(self, shape: &Shape) -> Result<Self> {
@@ -165,6 +180,9 @@ impl Gradient {
     }
 
     fn plus(self, other: Self) -> Result<Self> {
+        if self.has_cuda_kernels() && other.has_cuda_kernels() {
+            return self.plus_on_cuda(other);
+        }
         let has_history = self.tensor.track_op() || other.tensor.track_op();
         let has_kernel = is_tuned(self.tensor.device()) && !has_history;
         match self.tensor.dtype() {
@@ -172,6 +190,17 @@ impl Gradient {
             DType::F64 if has_kernel => self.plus_in_place::<f64>(other),
             _ => (self.into_tensor() + other.into_tensor()).map(Self::fresh),
         }
+    }
+
+    fn plus_on_cuda(self, other: Self) -> Result<Self> {
+        for (sum, term) in [(&self, &other), (&other, &self)] {
+            // A broadcast view has one place for several elements.
+            if sum.is_exclusive() && !sum.tensor.stride().contains(&0) {
+                copy::write(&term.tensor, &sum.tensor, 1., copy::Write::Add)?;
+                return Ok(sum.clone());
+            }
+        }
+        cuda::pointwise::add(self.contiguous()?.peek(), other.contiguous()?.peek()).map(Self::fresh)
     }
 
     fn plus_in_place<T: Real>(mut self, mut other: Self) -> Result<Self> {

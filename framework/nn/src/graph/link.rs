@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp3, DType, Layout, MetalStorage, Result, Shape,
+    CpuStorage, CudaDevice, CudaStorage, CustomOp1, CustomOp3, DType, Device, Layout, MetalStorage, Result, Shape,
     Storage, Tensor, bail,
 };
 use parking_lot::Mutex;
@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use super::Gradient;
 use super::node::{Description, Edge, Inputs, Node, Origin, Rule, Seed, Sink};
 use crate::context::{self, Checks, Moment, Scope};
+use crate::cuda::gpu;
 
 /// The name of [`Emit`], at an address that no other name has.
 pub(super) static OUTPUT: LazyLock<String> = LazyLock::new(|| "candle-lightning".to_owned());
@@ -138,7 +139,7 @@ pub(super) struct Emit {
 
 /// Implements the forward method of one of the two custom ops, for one kind of device.
 macro_rules! forward {
-    (Link, $method:ident, $storage:ty, |$like:ident| $device:expr) => {
+    (Link, $method:ident, $storage:ty, |$like:ident| $token:expr) => {
         fn $method(
             &self,
             $like: &$storage,
@@ -148,8 +149,7 @@ macro_rules! forward {
             _: &$storage,
             _: &Layout,
         ) -> Result<($storage, Shape)> {
-            let shape = Shape::from(());
-            Ok(($device.zeros_impl(&shape, DType::F32)?, shape))
+            Ok(($token?, Shape::from(())))
         }
     };
     (Emit, $method:ident, $storage:ty, $variant:path) => {
@@ -160,6 +160,14 @@ macro_rules! forward {
             }
         }
     };
+}
+
+/// A token's value is never read, and setting it would cost a launch.
+fn cuda_token(device: &CudaDevice) -> Result<CudaStorage> {
+    match gpu::allocate(1, DType::F32, &Device::Cuda(device.clone()))? {
+        Storage::Cuda(storage) => Ok(storage),
+        _ => unreachable!("it is on the device"),
+    }
 }
 
 impl CustomOp1 for Emit {
@@ -182,9 +190,9 @@ impl CustomOp3 for Link {
         self.node.name
     }
 
-    forward!(Link, cpu_fwd, CpuStorage, |like| like.device());
-    forward!(Link, cuda_fwd, CudaStorage, |like| like.device());
-    forward!(Link, metal_fwd, MetalStorage, |like| like.device());
+    forward!(Link, cpu_fwd, CpuStorage, |like| like.device().zeros_impl(&().into(), DType::F32));
+    forward!(Link, cuda_fwd, CudaStorage, |like| cuda_token(like.device()));
+    forward!(Link, metal_fwd, MetalStorage, |like| like.device().zeros_impl(&().into(), DType::F32));
 
     fn bwd(
         &self,
@@ -283,6 +291,7 @@ impl ForCandle<'_> {
 
 impl Sink for ForCandle<'_> {
     fn add(&mut self, input: usize, gradient: Gradient) -> Result<()> {
+        let gradient = gradient.into_dtype(self.edge(input).dtype())?;
         self.with_sum(input, |sum| Gradient::accumulate(sum, gradient))
     }
 

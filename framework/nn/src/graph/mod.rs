@@ -8,6 +8,7 @@ mod link;
 mod node;
 mod read;
 mod record;
+mod record_cuda;
 mod walk;
 
 pub(crate) use gradient::Gradient;
@@ -20,4 +21,5 @@ pub(crate) use record::{
     Operands, Recording, is_rounded, needs_gradient, operand, record, record_rule, relay,
     takes_gradient,
 };
+pub(crate) use record_cuda::{CudaBackward, CudaCall, add_to_part};
 pub(crate) use walk::{Graph, Port, operands_of};

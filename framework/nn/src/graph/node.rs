@@ -147,12 +147,17 @@ pub(crate) trait Sink {
 }
 
 /// Where a rule puts the gradients of its op's inputs, by their positions. Only those that are
-/// wanted may be given.
+/// wanted may be given. Each is converted to the type of its input.
 pub(crate) trait Inputs: Sink {
     fn wants(&self, input: usize) -> bool;
 
     /// Whether the gradients must have a history, to be differentiated again.
     fn creates_graph(&self) -> bool;
+
+    /// Takes away what has reached a wanted `input` so far, if that is at hand, for the rule to add to.
+    fn take_sum(&mut self, _input: usize) -> Option<Gradient> {
+        None
+    }
 
     /// For a rule that has computed its results again from its inputs, since `start`: sends their
     /// gradients back through that graph.

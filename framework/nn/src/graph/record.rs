@@ -1,4 +1,4 @@
-//! Recording an op whose forward pass and backward rule are CPU kernels.
+//! Recording an op whose forward pass and backward rule are CPU kernels, or whose rule is made of ops.
 
 use std::cell::RefCell;
 use std::ops::Deref;
@@ -10,7 +10,7 @@ use super::link::{self, InTransit};
 use super::node::{Description, Edge, Inputs, Node, Origin, Rule, Seed};
 use super::{Gradient, edge_of};
 use crate::context::{self, Mode, Moment, Scope};
-use crate::data::Data;
+use crate::data::{Data, widen};
 use crate::kernels::elementwise;
 use crate::kernels::simd::Real;
 use crate::precision::{self, Precision};
@@ -102,13 +102,13 @@ impl<F: Fn(Gradient, &mut dyn Inputs) -> Result<()> + Send + Sync + 'static> Rul
     }
 }
 
-type SecondOrderRule = dyn Fn(&Tensor, &mut SecondOrder) -> Result<()> + Send + Sync;
+pub(super) type SecondOrderRule = dyn Fn(&Tensor, &mut SecondOrder) -> Result<()> + Send + Sync;
 
 /// [`record`] with options.
 pub(crate) struct Recording<'a> {
     inputs: &'a Operands<'a>,
-    keeps_output: bool,
-    second_order: Option<Box<SecondOrderRule>>,
+    pub(super) keeps_output: bool,
+    pub(super) second_order: Option<Box<SecondOrderRule>>,
 }
 
 impl<'a> Recording<'a> {
@@ -127,6 +127,15 @@ impl<'a> Recording<'a> {
         rule: impl Fn(&Tensor, &mut SecondOrder) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         Self { second_order: Some(Box::new(rule)), ..self }
+    }
+
+    /// [`Self::second_order`] by way of an op's `composed` form, on the `kept` values of all its inputs.
+    pub fn second_order_through(
+        self,
+        kept: Vec<Tensor>,
+        composed: impl Fn(&[&Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        self.second_order(move |dy, again| again.through(&kept, dy, &composed))
     }
 
     pub fn finish<T: Real>(
@@ -184,6 +193,11 @@ impl<'a> Recording<'a> {
     }
 }
 
+/// `None` for an input that needs no gradient.
+pub(super) fn edges_of(inputs: &Operands) -> Vec<Option<Edge>> {
+    inputs.iter().map(|input| needs_gradient(input).then(|| edge_of(input))).collect()
+}
+
 struct Values<T> {
     values: Vec<T>,
     shape: Shape,
@@ -202,8 +216,7 @@ fn attach<T: Real>(
             rounding.apply(bytemuck::cast_slice_mut(&mut result.values));
         }
     }
-    let edges: Vec<_> =
-        inputs.iter().map(|input| needs_gradient(input).then(|| edge_of(input))).collect();
+    let edges = edges_of(inputs);
     if edges.iter().all(Option::is_none) {
         let constant =
             |result: Values<T>| Tensor::from_vec(result.values, result.shape, &Device::Cpu);
@@ -245,14 +258,8 @@ impl<T: Real> Rule for Kernel<T> {
     ) -> Result<()> {
         let outputs = self.outputs.as_ref().and_then(|kept| kept.get()).map_or(&[][..], |all| all);
         if inputs.creates_graph() {
-            let (Some(rule), [Some(gradient)]) = (&self.second_order, gradients) else {
-                bail!(
-                    "{} has no second derivative; write it with Tensor methods, or leave create_graph off",
-                    own.node.name
-                )
-            };
             let output = outputs.first().map(Data::tensor);
-            return rule(&gradient.clone().into_tensor(), &mut SecondOrder { own, output, inputs });
+            return differentiate_again(self.second_order.as_deref(), own, output, gradients, inputs);
         }
         let back = Backward {
             edges: &own.node.inputs,
@@ -304,7 +311,25 @@ impl<'a, T: Real> Backward<'a, T> {
     }
 }
 
-/// What a second-order rule reads its op's tensors from, with their history, and gives gradients to.
+/// Runs an op's second-order `rule`, or says that it has none.
+pub(super) fn differentiate_again(
+    rule: Option<&SecondOrderRule>,
+    own: &Origin,
+    output: Option<&Tensor>,
+    gradients: &[Option<Gradient>],
+    inputs: &mut dyn Inputs,
+) -> Result<()> {
+    let (Some(rule), [Some(gradient)]) = (rule, gradients) else {
+        bail!(
+            "{} has no second derivative; write it with Tensor methods, or leave create_graph off",
+            own.node.name
+        )
+    };
+    rule(&widen(&gradient.clone().into_tensor())?, &mut SecondOrder { own, output, inputs })
+}
+
+/// What a second-order rule reads its op's tensors from, with their history and in at least f32, and
+/// gives gradients to.
 pub(crate) struct SecondOrder<'a> {
     own: &'a Origin,
     output: Option<&'a Tensor>,
@@ -314,16 +339,18 @@ pub(crate) struct SecondOrder<'a> {
 impl SecondOrder<'_> {
     /// The input at `position`, of which the op has kept the `values`.
     pub fn input(&self, position: usize, values: &Tensor) -> Result<Tensor> {
-        match &self.own.node.inputs[position] {
-            None => Ok(values.clone()),
-            Some(Edge::Candle(tensor)) => Ok(tensor.clone()),
-            Some(Edge::Ours(origin)) => link::revive(origin, values),
-        }
+        widen(&match &self.own.node.inputs[position] {
+            None => values.clone(),
+            Some(Edge::Candle(tensor)) => tensor.clone(),
+            Some(Edge::Ours(origin)) => {
+                link::revive(origin, &values.to_dtype(origin.description().dtype)?)?
+            }
+        })
     }
 
     /// The result of an op recorded with [`Recording::keep_output`].
     pub fn output(&self) -> Result<Tensor> {
-        link::revive(self.own, self.output.expect("the op keeps its output"))
+        widen(&link::revive(self.own, self.output.expect("the op keeps its output"))?)
     }
 
     /// If the input wants a gradient, computes it and hands it over.

@@ -6,12 +6,12 @@ use super::hash::index_hash;
 use super::simd::{Real, simd};
 use crate::{context, parallel};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct DropMask {
-    key: [u32; 2],
+    pub key: [u32; 2],
     /// Elements whose hash is below this are dropped.
-    threshold: u32,
-    scale: f64,
+    pub threshold: u32,
+    pub scale: f64,
 }
 
 impl DropMask {

@@ -20,9 +20,8 @@ impl Op for CrossEntropy {
         let mut losses = unfilled(inputs[0].elem_count());
         forward(&logits.read(), &targets.read(), &mut losses);
 
-        let kept = [logits.tensor().clone(), targets.tensor().clone()];
-        let recording = Recording::of(inputs)
-            .second_order(move |dy, again| again.through(&kept, dy, |x| Self.composed(x)));
+        let kept = vec![logits.tensor().clone(), targets.tensor().clone()];
+        let recording = Recording::of(inputs).second_order_through(kept, |x| Self.composed(x));
         recording.finish(losses, inputs[0].shape(), move |mut dy, back| {
             let logits = &*logits.read();
             back.give(1, || dy.iter().zip(logits).map(|(&dy, &logit)| -dy * logit).collect());

@@ -3,7 +3,10 @@ use std::sync::Arc;
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
 use crate::data::{Data, to_f64, to_indices};
-use crate::graph::{Operands, Recording};
+use crate::cuda::embedding::Indices;
+use crate::cuda::labels::{self, Total};
+use crate::cuda::gpu;
+use crate::graph::{CudaCall, Operands, Recording};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::simd::{Real, Vector, simd, spans};
 use crate::kernels::softmax::log_sum_exp;
@@ -83,28 +86,15 @@ impl CrossEntropy {
 
     /// The loss of (samples, classes) logits against (samples) labels.
     pub fn forward(&self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
-        precision::full(|| {
-            op::run(
-                "cross_entropy",
-                &self.targets("cross_entropy", logits, labels, true)?,
-                [logits],
-            )
-        })
+        self.run("cross_entropy", logits, labels, true)
     }
 
     /// The loss of (samples, classes) log probabilities against (samples) labels.
     pub fn nll(&self, log_probabilities: &Tensor, labels: &Tensor) -> Result<Tensor> {
-        let targets = self.targets("nll", log_probabilities, labels, false)?;
-        precision::full(|| op::run("nll", &targets, [log_probabilities]))
+        self.run("nll", log_probabilities, labels, false)
     }
 
-    fn targets(
-        &self,
-        name: &str,
-        input: &Tensor,
-        labels: &Tensor,
-        from_logits: bool,
-    ) -> Result<Targets> {
+    fn run(&self, name: &'static str, input: &Tensor, labels: &Tensor, from_logits: bool) -> Result<Tensor> {
         let dims = input.dims();
         let smoothing = self.label_smoothing;
         let classes = match *dims {
@@ -119,9 +109,30 @@ impl CrossEntropy {
             bail!("{name}: label smoothing must be within 0..=1, got {smoothing}")
         }
         op::check_vector(name, "class weight", self.class_weights.as_ref(), classes, dims)?;
-        let weights = self.class_weights.as_ref().map_or(Ok(vec![1.; classes]), to_f64)?;
+        let loss = Loss { name, options: self.clone(), labels: labels.clone(), from_logits };
+        precision::full(|| op::run(name, &loss, [input]))
+    }
+}
+
+/// One batch's labels, and how to score them.
+#[derive(Clone)]
+struct Loss {
+    name: &'static str,
+    options: CrossEntropy,
+    labels: Tensor,
+    from_logits: bool,
+}
+
+impl Loss {
+    /// Reads the labels on the host, and checks them against the `input`.
+    fn targets(&self, input: &Tensor) -> Result<Targets> {
+        let Self { name, ref options, ref labels, from_logits } = *self;
+        let dims = input.dims();
+        let classes = dims[1];
+        let smoothing = options.label_smoothing;
+        let weights = options.class_weights.as_ref().map_or(Ok(vec![1.; classes]), to_f64)?;
         let is_ignored = |label| {
-            label == self.ignore_index
+            label == options.ignore_index
                 || (labels.dtype() == DType::U32 && label == i64::from(u32::MAX))
         };
         let check = |(sample, label): (usize, i64)| match usize::try_from(label) {
@@ -133,7 +144,7 @@ impl CrossEntropy {
         };
         let labels: Vec<_> =
             to_indices(name, labels)?.into_iter().enumerate().map(check).collect::<Result<_>>()?;
-        let divisor = match self.reduction {
+        let divisor = match options.reduction {
             Reduction::Mean => Some(labels.iter().flatten().map(|&class| weights[class]).sum()),
             Reduction::Sum => Some(1.),
             Reduction::None => None,
@@ -175,6 +186,40 @@ impl Targets {
     }
 }
 
+impl Op for Loss {
+    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
+        self.targets(inputs[0])?.tuned::<T>(inputs)
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let options = &self.options;
+        let scores = call.kept(0)?;
+        let on_device = |weights: &Tensor| gpu::bring(&weights.to_dtype(DType::F32)?, scores.device());
+        let loss = labels::CrossEntropy {
+            scores: scores.clone(),
+            class_weights: options.class_weights.as_ref().map(on_device).transpose()?,
+            smoothing: options.label_smoothing,
+            from_logits: self.from_logits,
+            total: match options.reduction {
+                Reduction::Mean => Total::Mean,
+                Reduction::Sum => Total::Sum,
+                Reduction::None => Total::None,
+            },
+        };
+        let labels = Indices::new(self.name, &self.labels, &scores)?;
+        let (y, scored) = loss.forward(&labels, options.ignore_index)?;
+        let call = call.giving(precision::scalar_dtype(&scores));
+        let own = self.clone();
+        let recording = Recording::of(call.operands).second_order_through(vec![scores], move |x| own.composed(x));
+        let shape = y.shape().clone();
+        recording.finish_on_cuda(&call, y, shape, move |dy, back| back.give(0, || scored.backward(dy.peek())))
+    }
+
+    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        self.targets(inputs[0])?.composed(inputs)
+    }
+}
+
 impl Op for Targets {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let x = Data::<T>::of(inputs[0])?;
@@ -195,10 +240,9 @@ impl Op for Targets {
             Some(divisor) => (vec![T::from_f64(losses.iter().sum::<f64>() / divisor)], Vec::new()),
             None => (losses.into_iter().map(T::from_f64).collect(), vec![samples]),
         };
-        let kept = [x.tensor().clone()];
+        let kept = vec![x.tensor().clone()];
         let op = targets.clone();
-        let recording = Recording::of(inputs)
-            .second_order(move |dy, again| again.through(&kept, dy, |x| op.composed(x)));
+        let recording = Recording::of(inputs).second_order_through(kept, move |x| op.composed(x));
         recording.finish(y, shape, move |dy, back| {
             let x = &*x.read();
             let mut dx = unfilled(samples * classes);

@@ -64,5 +64,5 @@ fn mean_of(
         )
     }
     let mean = || ops::mean_all(&loss(&widen(&operand(input))?, &widen(&operand(target))?)?);
-    precision::full(mean)?.to_dtype(input.dtype())
+    precision::full(mean)?.to_dtype(precision::scalar_dtype(input))
 }

@@ -2,9 +2,10 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::axes::sum_gradient_to;
+use crate::axes::{sum_gradient_to, sum_to};
 use crate::data::Data;
-use crate::graph::{Operands, record_rule};
+use crate::cuda::{channels, pointwise};
+use crate::graph::{CudaCall, Recording, Operands, record_rule};
 use crate::kernels::elementwise;
 use crate::kernels::simd::Real;
 use crate::op::{self, Op};
@@ -38,6 +39,24 @@ impl Op for Add {
                 None => Ok(dy.clone()),
             })?;
             inputs.give(0, || Ok(dy))
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let sum = pointwise::add(&call.input(0)?, &call.input(1)?)?;
+        let a_shape = call.operands[0].shape();
+        let b_shape = call.operands[1].shape().clone();
+        let repeated_len = Some(b_shape.elem_count()).filter(|_| b_shape != *a_shape);
+        let recording = Recording::of(call.operands).second_order(move |dy, again| {
+            again.give(1, |_| sum_to(dy, &b_shape))?;
+            again.give(0, |_| Ok(dy.clone()))
+        });
+        recording.finish_on_cuda(call, sum, a_shape, move |dy, back| {
+            match repeated_len {
+                Some(len) => back.give(1, || channels::bias_gradient(dy.peek(), len))?,
+                None => back.pass_on(1, dy.clone())?,
+            }
+            back.pass_on(0, dy)
         })
     }
 

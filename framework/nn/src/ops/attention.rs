@@ -3,11 +3,12 @@ use candle_core::{D, DType, Result, Tensor, bail};
 use super::dropout::draw_mask;
 use super::{matmul, softmax_last_dim, tanh};
 use crate::data::Data;
-use crate::graph::{Operands, Recording, needs_gradient, operand};
+use crate::cuda::attention::{self as on_cuda, Kernels};
+use crate::graph::{CudaCall, Operands, Recording, needs_gradient, operand};
 use crate::kernels::attention::{self as kernel, Sizes};
 use crate::kernels::dropout::DropMask;
 use crate::kernels::simd::Real;
-use crate::op::{self, Op};
+use crate::op::{self, Casting, Op};
 use crate::survey;
 
 /// Scaled dot-product attention: softmax(q · kᵀ · scale + masks) · v.
@@ -187,6 +188,8 @@ impl Attend {
 }
 
 impl Op for Attend {
+    const CASTING: Casting = Casting::Product;
+
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         // The kernel has no cap, and no gradient for a learned bias.
         if self.softcap.is_some() || inputs.get(3).is_some_and(|bias| needs_gradient(bias)) {
@@ -211,8 +214,7 @@ impl Op for Attend {
         let kept = kept.map(|weights| (survey::claim_bytes(size_of_val(&weights[..])), weights));
         let operands = qkv.iter().chain(bias.as_ref().map(|(values, _)| values));
         let operands: Vec<_> = operands.map(|operand| operand.tensor().clone()).collect();
-        let recording = Recording::of(inputs)
-            .second_order(move |dy, again| again.through(&operands, dy, |x| attend.composed(x)));
+        let recording = Recording::of(inputs).second_order_through(operands, move |x| attend.composed(x));
         recording.finish(y, (batch, heads, queries, value_depth), move |dy, back| {
             let gradients = attend.with_kernel(&qkv, &bias, |kernel| {
                 kernel.backward(&dy, kept.as_ref().map(|(_claim, weights)| &weights[..]))
@@ -220,6 +222,39 @@ impl Op for Attend {
             for (input, gradient) in gradients.into_iter().enumerate() {
                 back.give(input, || gradient);
             }
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let Self { sizes, scale, causal, dropout, softcap } = *self;
+        let kernels = Kernels::find(sizes, call.compute, call.operands[0])?;
+        let Some(kernels) = kernels.filter(|_| softcap.is_none() && !call.needs_gradient(3)) else {
+            return Ok(None);
+        };
+        let attention = on_cuda::Attention {
+            kernels,
+            sizes,
+            q: call.kept(0)?,
+            k: call.kept(1)?,
+            v: call.kept(2)?,
+            bias: call.parameter(3)?,
+            scale,
+            is_causal: causal,
+            dropout,
+        };
+        let (y, softmaxes) = attention.forward()?;
+        let kept = [&attention.q, &attention.k, &attention.v].into_iter().chain(&attention.bias);
+        let attend = *self;
+        let recording = Recording::of(call.operands)
+            .keep_output()
+            .second_order_through(kept.cloned().collect(), move |x| attend.composed(x));
+        let shape = y.shape().clone();
+        recording.finish_on_cuda(call, y, shape, move |dy, back| {
+            let gradients = attention.backward(&back.output()?, &softmaxes, dy.peek())?;
+            for (input, gradient) in gradients.into_iter().enumerate() {
+                back.give(input, || Ok(gradient))?;
+            }
+            Ok(())
         })
     }
 

@@ -1,7 +1,8 @@
 use candle_core::{Device, ModuleT, Result, Tensor, bail};
 
 use crate::data::Data;
-use crate::graph::{Operands, Recording};
+use crate::cuda::pointwise::drop_out;
+use crate::graph::{CudaCall, Operands, Recording};
 use crate::kernels::dropout::DropMask;
 use crate::kernels::elementwise;
 use crate::kernels::simd::Real;
@@ -47,16 +48,28 @@ impl ModuleT for Dropout {
     }
 }
 
+impl DropMask {
+    fn recording<'a>(self, inputs: &'a Operands) -> Recording<'a> {
+        Recording::of(inputs).second_order(move |dy, again| again.give(0, |_| op::run("dropout", &self, [dy])))
+    }
+}
+
 impl Op for DropMask {
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let mask = *self;
         let mut y = elementwise::copy(&Data::<T>::of(inputs[0])?.read());
         mask.apply(&mut y);
-        let recording = Recording::of(inputs)
-            .second_order(move |dy, again| again.give(0, |_| op::run("dropout", &mask, [dy])));
-        recording.finish(y, inputs[0].shape(), move |mut dy, back| {
+        mask.recording(inputs).finish(y, inputs[0].shape(), move |mut dy, back| {
             mask.apply(&mut dy);
             back.give(0, || dy);
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let mask = *self;
+        let y = drop_out(&call.input(0)?, mask)?;
+        mask.recording(call.operands).finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
+            back.give(0, || drop_out(dy.peek(), mask))
         })
     }
 

@@ -3,7 +3,8 @@
 use candle_core::{Result, Tensor, bail};
 
 use crate::data::Data;
-use crate::graph::{Operands, Recording};
+use crate::cuda::copy;
+use crate::graph::{CudaCall, Operands, Recording};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::simd::{Real, simd, spans};
 use crate::kernels::unfilled;
@@ -49,6 +50,13 @@ struct Heads {
 }
 
 impl Heads {
+    /// This part of a contiguous `merged` tensor, as (batch, heads, tokens, depth) and without a copy.
+    fn view(self, merged: &Tensor) -> Result<Tensor> {
+        let Self { batch, heads, tokens, depth, parts, part } = self;
+        let by_head = merged.reshape((batch, tokens, parts * heads, depth))?;
+        by_head.narrow(2, part * heads, heads)?.transpose(1, 2)
+    }
+
     fn gather<T: Real>(self, merged: &[T]) -> Vec<T> {
         let Self { batch, heads, tokens, depth, parts, part } = self;
         let mut split = unfilled(batch * heads * tokens * depth);
@@ -102,19 +110,33 @@ impl Heads {
 
 struct Split(Heads);
 
+impl Split {
+    fn recording<'a>(&self, inputs: &'a Operands) -> Recording<'a> {
+        let Heads { heads, depth, parts, part, .. } = self.0;
+        let before = part * heads * depth;
+        let after = (parts - part - 1) * heads * depth;
+        Recording::of(inputs)
+            .second_order(move |dy, again| again.give(0, |_| merge_heads(dy)?.pad_with_zeros(2, before, after)))
+    }
+}
+
 impl Op for Split {
     const ONLY_MOVES: bool = true;
 
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
         let y = layout.gather(&Data::<T>::of(inputs[0])?.read());
-        let recording = Recording::of(inputs).second_order(move |dy, again| {
-            let before = layout.part * heads * depth;
-            let after = (layout.parts - layout.part - 1) * heads * depth;
-            again.give(0, |_| merge_heads(dy)?.pad_with_zeros(2, before, after))
-        });
-        recording.finish(y, (batch, heads, tokens, depth), move |dy, back| {
+        self.recording(inputs).finish(y, (batch, heads, tokens, depth), move |dy, back| {
             back.write(0, |dx, accumulate| layout.scatter(&dy, dx, accumulate));
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let layout = self.0;
+        let y = copy::scaled(&layout.view(&call.input(0)?)?, 1., call.compute)?;
+        let shape = y.shape().clone();
+        self.recording(call.operands).finish_on_cuda(call, y, shape, move |dy, back| {
+            back.add_to_part(0, dy.peek(), |merged| layout.view(merged))
         })
     }
 
@@ -127,6 +149,14 @@ impl Op for Split {
 
 struct Merge(Heads);
 
+impl Merge {
+    fn recording<'a>(&self, inputs: &'a Operands) -> Recording<'a> {
+        let layout = self.0;
+        Recording::of(inputs)
+            .second_order(move |dy, again| again.give(0, |_| op::run("merge_heads", &Split(layout), [dy])))
+    }
+}
+
 impl Op for Merge {
     const ONLY_MOVES: bool = true;
 
@@ -134,11 +164,17 @@ impl Op for Merge {
         let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
         let mut y = unfilled(inputs[0].elem_count());
         layout.scatter(&Data::<T>::of(inputs[0])?.read(), &mut y, false);
-        let recording = Recording::of(inputs).second_order(move |dy, again| {
-            again.give(0, |_| op::run("merge_heads", &Split(layout), [dy]))
-        });
-        recording.finish(y, (batch, tokens, heads * depth), move |dy, back| {
+        self.recording(inputs).finish(y, (batch, tokens, heads * depth), move |dy, back| {
             back.give(0, || layout.gather(&dy))
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let layout @ Heads { batch, heads, tokens, depth, .. } = self.0;
+        let y = copy::scaled(&call.operands[0].detach().transpose(1, 2)?, 1., call.compute)?;
+        let shape = (batch, tokens, heads * depth);
+        self.recording(call.operands).finish_on_cuda(call, y, shape, move |dy, back| {
+            back.pass_on(0, dy.view(|merged| layout.view(merged))?)
         })
     }
 

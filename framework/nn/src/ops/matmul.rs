@@ -1,11 +1,12 @@
 use candle_core::{Result, Shape, Tensor, bail};
 
 use crate::data::Data;
-use crate::graph::{Operands, Recording, operand};
+use crate::cuda::product::{multiply, stacked};
+use crate::graph::{CudaCall, Operands, Recording, operand};
 use crate::kernels::gemm::Stack;
 use crate::kernels::simd::Real;
 use crate::kernels::unfilled;
-use crate::op::{self, Op};
+use crate::op::{self, Casting, Op};
 
 /// The product of (..., m, k) and (..., k, n), whatever their strides. Leading axes broadcast.
 pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -41,6 +42,8 @@ struct Product {
 }
 
 impl Op for Product {
+    const CASTING: Casting = Casting::Product;
+
     fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
         let [batch, m, k, n] = self.sizes;
         // The usual `x · wᵀ` needs no copy.
@@ -60,10 +63,9 @@ impl Op for Product {
         );
 
         let kept =
-            [a.tensor().clone(), if is_flipped { b.tensor().t()? } else { b.tensor().clone() }];
+            vec![a.tensor().clone(), if is_flipped { b.tensor().t()? } else { b.tensor().clone() }];
         let product = self.clone();
-        let recording = Recording::of(inputs)
-            .second_order(move |dy, again| again.through(&kept, dy, |x| product.composed(x)));
+        let recording = Recording::of(inputs).second_order_through(kept, move |x| product.composed(x));
         recording.finish(y, &self.shape[..], move |dy, back| {
             let dy = Stack::dense(&dy, batch, m, n);
             back.write(0, |da, accumulate| {
@@ -72,6 +74,26 @@ impl Op for Product {
             back.write(1, |db, accumulate| {
                 Stack::dense(&a.read(), batch, m, k).t().multiply(&dy, db, accumulate)
             });
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let [batch, m, k, n] = self.sizes;
+        let a = stacked(call.operands[0], [batch, m, k], call.compute)?;
+        let b = stacked(call.operands[1], [batch, k, n], call.compute)?;
+        let y = multiply(&a, &b, call.compute)?;
+        let factors = [a.clone(), b.clone()];
+        let shapes = [0, 1].map(|input| call.operands[input].shape().clone());
+        let product = self.clone();
+        let recording = Recording::of(call.operands).second_order(move |dy, again| {
+            let kept = [factors[0].reshape(&shapes[0])?, factors[1].reshape(&shapes[1])?];
+            again.through(&kept, dy, |x| product.composed(x))
+        });
+        recording.finish_on_cuda(call, y, &self.shape[..], move |dy, back| {
+            let dy = dy.peek().reshape((batch, m, n))?;
+            let [a_dtype, b_dtype] = [0, 1].map(|input| back.product_dtype(input));
+            back.give(0, || multiply(&dy, &b.t()?, a_dtype))?;
+            back.give(1, || multiply(&a.t()?, &dy, b_dtype))
         })
     }
 

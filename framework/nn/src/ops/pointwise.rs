@@ -5,7 +5,8 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use candle_core::{D, Result, Tensor, bail};
 
 use crate::data::Data;
-use crate::graph::{Gradient, Operands, Recording, operand};
+use crate::cuda::pointwise::{activate, activate_backward};
+use crate::graph::{CudaCall, Gradient, Operands, Recording, operand};
 use crate::kernels::pointwise::{Function, GELU_CUBIC, GELU_LINEAR};
 use crate::kernels::simd::Real;
 use crate::op::{self, Op};
@@ -89,6 +90,21 @@ pub fn abs(x: &Tensor) -> Result<Tensor> {
 }
 
 impl Function {
+    /// The result of a ReLU tells its slope as well as its input does, which can then be freed.
+    fn reads_input(self) -> bool {
+        self != Self::Relu
+    }
+
+    fn recording<'a>(self, inputs: &'a Operands, x: &Tensor) -> Recording<'a> {
+        if self.reads_input() {
+            return Recording::of(inputs).second_order_through(vec![x.clone()], move |x| self.composed(x));
+        }
+        Recording::of(inputs).keep_output().second_order(|dy, again| {
+            let is_off = again.output()?.detach().le(0.)?;
+            again.give(0, |_| is_off.where_cond(&dy.zeros_like()?, dy))
+        })
+    }
+
     fn input_gradient<T: Real>(self, x: &Data<T>, dy: Gradient) -> Result<Gradient> {
         dy.update_with::<T>(x.tensor(), |dy, x| self.backward(&x.dense(), dy))
     }
@@ -100,21 +116,23 @@ impl Op for Function {
         let x = Data::<T>::of(inputs[0])?;
         let shape = inputs[0].shape();
         let y = function.forward(&x.read());
-        // The result of a ReLU tells its slope as well as its input does, which can then be freed.
-        if function == Self::Relu {
-            let recording = Recording::of(inputs).keep_output().second_order(|dy, again| {
-                let is_off = again.output()?.detach().le(0.)?;
-                again.give(0, |_| is_off.where_cond(&dy.zeros_like()?, dy))
-            });
-            return recording.finish_in_any_layout(y, shape, move |dy, back| {
-                back.pass_on(0, function.input_gradient(&back.outputs()[0], dy)?)
-            });
-        }
-        let kept = [x.tensor().clone()];
-        let recording = Recording::of(inputs)
-            .second_order(move |dy, again| again.through(&kept, dy, |x| function.composed(x)));
+        let recording = function.recording(inputs, x.tensor());
+        let x = function.reads_input().then_some(x);
         recording.finish_in_any_layout(y, shape, move |dy, back| {
-            back.pass_on(0, function.input_gradient(&x, dy)?)
+            let values = x.as_ref().unwrap_or_else(|| &back.outputs()[0]);
+            back.pass_on(0, function.input_gradient(values, dy)?)
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let function = *self;
+        let x = if function.reads_input() { call.kept(0)? } else { call.input(0)? };
+        let y = activate(&x, None, function)?;
+        let recording = function.recording(call.operands, &x);
+        let x = function.reads_input().then_some(x);
+        recording.finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
+            let values = x.clone().map_or_else(|| back.output(), Ok)?;
+            back.give(0, || activate_backward(&values, None, function, dy.peek()))
         })
     }
 

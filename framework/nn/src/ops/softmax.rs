@@ -3,7 +3,8 @@ use candle_core::{D, Result, Tensor};
 
 use crate::axes::{permute, sum};
 use crate::data::Data;
-use crate::graph::{Operands, Recording};
+use crate::cuda;
+use crate::graph::{CudaCall, Operands, Recording};
 use crate::kernels::elementwise::{copy, for_row_runs};
 use crate::kernels::simd::{Real, simd};
 use crate::kernels::softmax as rows;
@@ -31,6 +32,18 @@ struct Softmax {
 }
 
 impl Softmax {
+    fn recording<'a>(&self, inputs: &'a Operands) -> Recording<'a> {
+        let log = self.log;
+        Recording::of(inputs).keep_output().second_order(move |dy, again| {
+            let y = again.output()?;
+            let row_sums = |x: &Tensor| sum(x, D::Minus1)?.unsqueeze(D::Minus1);
+            again.give(0, |_| match log {
+                true => dy - y.exp()?.broadcast_mul(&row_sums(dy)?)?,
+                false => &y * dy.broadcast_sub(&row_sums(&(dy * &y)?)?)?,
+            })
+        })
+    }
+
     fn along(&self, name: &'static str, x: &Tensor, dim: impl Dim) -> Result<Tensor> {
         let dim = dim.to_index(x.shape(), name)?;
         if dim + 1 == x.rank() {
@@ -53,15 +66,7 @@ impl Op for Softmax {
                 if log { rows::log_softmax(s, row) } else { rows::softmax(s, row, T::nan()) }
             });
         });
-        let recording = Recording::of(inputs).keep_output().second_order(move |dy, again| {
-            let y = again.output()?;
-            let row_sums = |x: &Tensor| sum(x, D::Minus1)?.unsqueeze(D::Minus1);
-            again.give(0, |_| match log {
-                true => dy - y.exp()?.broadcast_mul(&row_sums(dy)?)?,
-                false => &y * dy.broadcast_sub(&row_sums(&(dy * &y)?)?)?,
-            })
-        });
-        recording.finish(y, inputs[0].shape(), move |mut dy, back| {
+        self.recording(inputs).finish(y, inputs[0].shape(), move |mut dy, back| {
             let y = back.outputs()[0].read();
             let y = &*y;
             for_row_runs(&mut dy, (cols, 2), |first, run| {
@@ -76,6 +81,15 @@ impl Op for Softmax {
                 });
             });
             back.give(0, || dy);
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let log = self.log;
+        let y = cuda::rows::softmax(&call.input(0)?, log)?;
+        self.recording(call.operands).finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
+            let y = back.output()?;
+            back.give(0, || cuda::rows::softmax_backward(&y, dy.peek(), log))
         })
     }
 

@@ -3,7 +3,8 @@ use candle_core::{D, Result, Tensor, ToUsize2};
 use super::{Geometry, adaptive_windows, resizing};
 use crate::axes;
 use crate::data::Data;
-use crate::graph::{Operands, record};
+use crate::cuda::pooling::max_pool;
+use crate::graph::{CudaCall, Recording, Operands, record};
 use crate::image::Image;
 use crate::kernels::max_pool::MaxPooling;
 use crate::kernels::simd::Real;
@@ -69,6 +70,13 @@ impl Op for MaxPooling {
         record(inputs, y, self.shape(channels), move |dy, back| {
             back.give(0, || winners.backward(&dy, |dx, _| dx.fill(T::zero())));
         })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let (y, winners) = max_pool(self, &call.input(0)?)?;
+        let shape = y.shape().clone();
+        Recording::of(call.operands)
+            .finish_on_cuda(call, y, shape, move |dy, back| back.give(0, || winners.backward(dy.peek())))
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {

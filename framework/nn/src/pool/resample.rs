@@ -5,7 +5,8 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 
 use crate::data::Data;
-use crate::graph::{Operands, Recording};
+use crate::cuda::pooling;
+use crate::graph::{CudaCall, Operands, Recording};
 use crate::image::Image;
 use crate::kernels::resample::{AxisMap, resample};
 use crate::kernels::simd::Real;
@@ -20,6 +21,13 @@ impl Resample {
         Self(self.0.each_ref().map(AxisMap::transposed))
     }
 
+    fn recording<'a>(self: Arc<Self>, inputs: &'a Operands) -> Recording<'a> {
+        Recording::of(inputs).second_order(move |dy, again| {
+            let dy = Image::ChannelsLast(dy.clone());
+            again.give(0, |_| self.input_gradient(dy)?.into_channels_last("resampling"))
+        })
+    }
+
     pub fn input_gradient(&self, dy: Image) -> Result<Image> {
         dy.run("resampling", &self.transposed(), [])
     }
@@ -31,13 +39,17 @@ impl Op for Resample {
         let y = resample(&Data::<T>::of(inputs[0])?.read(), &self.0, channels);
         let shape = (batch, self.0[0].sources.len(), self.0[1].sources.len(), channels);
         let maps = Arc::new(self.clone());
-        let kept = maps.clone();
-        let recording = Recording::of(inputs).second_order(move |dy, again| {
-            let dy = Image::ChannelsLast(dy.clone());
-            again.give(0, |_| kept.input_gradient(dy)?.into_channels_last("resampling"))
-        });
-        recording.finish(y, shape, move |dy, back| {
+        maps.clone().recording(inputs).finish(y, shape, move |dy, back| {
             back.give(0, || resample(&dy, &maps.transposed().0, channels));
+        })
+    }
+
+    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
+        let y = pooling::resample(&call.input(0)?, &self.0)?;
+        let shape = y.shape().clone();
+        let maps = Arc::new(self.clone());
+        maps.clone().recording(call.operands).finish_on_cuda(call, y, shape, move |dy, back| {
+            back.give(0, || pooling::resample(dy.peek(), &maps.transposed().0))
         })
     }
 

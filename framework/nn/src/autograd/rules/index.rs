@@ -2,7 +2,9 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::try_kernel;
+use super::{has_cuda_kernels, try_kernel};
+use crate::axes::first_equal;
+use crate::cuda::embedding::{Indices, table_gradient};
 use crate::data::{self, Data};
 use crate::graph::{Gradient, Inputs};
 use crate::kernels::scatter::{self, Lanes};
@@ -44,6 +46,13 @@ pub(super) fn select(
             scatter::add_rows(dx, lanes, &positions, &dy.read(), accumulate);
         })
     });
+    // Candle's `index_add` takes the indices one after another. A skipped u8 index may name a row.
+    if dim == 0 && indices.dtype() != DType::U8 && has_cuda_kernels(inputs, x) {
+        let Lanes { len, inner, .. } = lanes(x, dim, 0);
+        let ids = Indices::new("backward", indices, x)?;
+        let dx = table_gradient(gradient.contiguous()?.peek(), &ids, len, inner)?;
+        return inputs.add(0, Gradient::fresh(dx.reshape(x.shape())?));
+    }
     let dy = widen(&gradient.into_tensor())?.contiguous()?;
     let dx = wide_zeros(x.dims(), x)?.index_add(&indices.detach().contiguous()?, &dy, dim)?;
     inputs.give_tensor(0, || dx.to_dtype(x.dtype()))
@@ -95,14 +104,7 @@ pub(super) fn extremum(
             scatter::add_elements(dx, lanes, &winners, &dy.read(), accumulate);
         })
     });
-    // On CUDA, argmax does not give the first of equals. A NaN equals nothing, and picks the last.
-    let len = x.dims()[dim] as u32;
-    let mut along = vec![1; x.rank()];
-    along[dim] = x.dims()[dim];
-    let numbers = Tensor::arange(0, len, x.device())?.reshape(along)?.broadcast_as(x.shape())?;
-    let last = Tensor::new(len - 1, x.device())?.broadcast_as(x.shape())?;
-    let candidates = x.detach().broadcast_eq(&y.detach())?.where_cond(&numbers, &last)?;
-    gather(x, &candidates.min_keepdim(dim)?, dim, gradient, inputs)
+    gather(x, &first_equal(x, y, dim)?, dim, gradient, inputs)
 }
 
 /// Its inputs are the base, the indices and the source. Of several writes to one place, only the last

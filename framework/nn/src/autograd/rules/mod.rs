@@ -19,6 +19,7 @@ pub(super) use custom::give_from_user;
 use crate::axes::sum_gradient_to;
 use crate::context::is_tuned;
 use crate::conv::Settings;
+use crate::cuda;
 use crate::graph::{Gradient, Inputs, operand, operands_of};
 use crate::kernels::strided;
 
@@ -44,6 +45,10 @@ use try_kernel;
 fn kernel_dtype(inputs: &dyn Inputs, like: &Tensor) -> Option<DType> {
     let has_kernels = !inputs.creates_graph() && is_tuned(like.device());
     Some(like.dtype()).filter(|dtype| has_kernels && matches!(dtype, DType::F32 | DType::F64))
+}
+
+fn has_cuda_kernels(inputs: &dyn Inputs, like: &Tensor) -> bool {
+    cuda::serves(like) && !inputs.creates_graph()
 }
 
 /// A tensor of the forward pass for a rule to compute with: with its history only if that is wanted.

@@ -2,9 +2,9 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::{index, try_kernel};
+use super::{has_cuda_kernels, index, try_kernel};
 use crate::data;
-use crate::graph::{Gradient, Inputs};
+use crate::graph::{Gradient, Inputs, add_to_part};
 use crate::kernels::elementwise::transform;
 use crate::kernels::strided;
 use crate::storage::share_storage;
@@ -94,7 +94,12 @@ pub(super) fn narrow(
             })
         })?
     });
-    let after = x.dims()[dim] - start - gradient.shape().dims()[dim];
+    let len = gradient.shape().dims()[dim];
+    if has_cuda_kernels(inputs, x) {
+        let part = |dx: &Tensor| dx.narrow(dim, start, len);
+        return add_to_part(inputs, 0, x.shape(), x.dtype(), gradient.peek(), part);
+    }
+    let after = x.dims()[dim] - start - len;
     inputs.give_tensor(0, || gradient.into_tensor().pad_with_zeros(dim, start, after))
 }
 

@@ -1,5 +1,8 @@
 //! The sums of a model's gradients over the micro batches of an update.
 
+mod on_cuda;
+mod sum;
+
 use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,14 +12,15 @@ use parking_lot::Mutex;
 use rand::RngCore;
 use rustc_hash::FxHashMap;
 
+use self::sum::{Factors, Sum};
 use crate::autograd::{Arrival, Pass};
 use crate::context;
 use crate::data::{self, Data};
 use crate::graph::{self, Edge, Gradient, Seed, Sink};
-use crate::kernels::{elementwise, strided, unfilled, update};
+use crate::kernels::{elementwise, strided};
 use crate::params::Parameter;
 use crate::precision::{self, Half, Rounding};
-use crate::{block, parallel};
+use crate::{block, cuda};
 
 /// How [`Gradients`] sums micro batches.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,95 +60,11 @@ pub struct Gradients {
     sums: Vec<Mutex<Sum>>,
     rule: Accumulation,
     is_on_device: bool,
+    is_on_cuda: bool,
     /// The total weight so far, under a running mean.
     total_weight: Mutex<f64>,
     /// Removed by every `&mut self` method that may change the sums, since it would miss that change.
     watcher: Option<Arc<dyn SumWatcher>>,
-}
-
-#[derive(Debug)]
-struct Sum {
-    parameter: Parameter,
-    /// Allocated at the first gradient, so frozen parameters cost nothing.
-    values: Vec<f32>,
-    /// Whether `values` holds a sum. If not, it is only memory to reuse.
-    is_filled: bool,
-    /// Holds the sum instead of `values`, while it is on a device.
-    tensor: Option<Tensor>,
-}
-
-/// How a gradient enters a sum: `sum = self.sum · sum + self.gradient · gradient`.
-#[derive(Clone, Copy)]
-struct Factors {
-    sum: f64,
-    gradient: f64,
-}
-
-impl Sum {
-    fn empty(parameter: Parameter) -> Self {
-        Self { parameter, values: Vec::new(), is_filled: false, tensor: None }
-    }
-
-    /// Lends `write` the values. Its flag says whether to add to them, or else to overwrite them.
-    fn write(&mut self, write: impl FnOnce(&mut [f32], bool)) {
-        if self.values.is_empty() {
-            self.values = unfilled(self.parameter.tensor().elem_count());
-        }
-        write(&mut self.values, self.is_filled);
-        self.is_filled = true;
-    }
-
-    /// The values, fetched from the device if they are there.
-    fn on_host(&mut self) -> Option<&mut [f32]> {
-        if let Some(tensor) = self.tensor.take() {
-            self.values = tensor
-                .flatten_all()
-                .and_then(|flat| flat.to_vec1())
-                .expect("a device gives its tensors back");
-            self.is_filled = true;
-        }
-        self.is_filled.then_some(&mut self.values[..])
-    }
-
-    fn add_on_device(&mut self, gradient: Option<Tensor>, factors: Factors) -> Result<()> {
-        let scale = |tensor: Option<Tensor>, factor: f64| match tensor {
-            Some(tensor) if factor != 1. => (tensor * factor).map(Some),
-            unchanged => Ok(unchanged),
-        };
-        let sum = scale(self.tensor.take(), factors.sum)?;
-        let gradient = scale(gradient, factors.gradient)?;
-        self.tensor = match (sum, gradient) {
-            (Some(sum), Some(gradient)) => Some((sum + gradient)?),
-            (sum, gradient) => sum.or(gradient),
-        };
-        Ok(())
-    }
-
-    /// Without a `gradient`, the sum is still scaled and rounded.
-    fn add_on_host(
-        &mut self,
-        gradient: Option<&[f32]>,
-        factors: Factors,
-        rounding: Option<Rounding>,
-    ) {
-        self.write(|values, is_filled| {
-            let chunk = parallel::items_per_task(values.len(), 3);
-            parallel::for_each_part(values.chunks_mut(chunk).enumerate(), |(task, values)| {
-                let first = task * chunk;
-                if !is_filled {
-                    values.fill(0.);
-                } else if factors.sum != 1. {
-                    update::sum_and_scale(values, &[], factors.sum);
-                }
-                if let Some(gradient) = gradient {
-                    update::add_scaled(values, &gradient[first..], factors.gradient);
-                }
-                if let Some(rounding) = rounding {
-                    rounding.apply_serial(values, first);
-                }
-            });
-        });
-    }
 }
 
 /// Adds gradients to the sums on the host, by their positions.
@@ -193,6 +113,7 @@ impl Gradients {
                 )
             }
             gradients.is_on_device |= !context::is_tuned(tensor.device());
+            gradients.is_on_cuda |= cuda::drives(tensor.device());
             for copy in parameter.copies() {
                 gradients.positions.insert(copy.id(), position);
             }
@@ -213,6 +134,9 @@ impl Gradients {
 
     /// `is_borrowed` says that the caller keeps the loss, and so the graph must stay whole.
     fn add_gradients(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
+        if self.is_on_cuda {
+            return self.add_on_cuda(loss, weight, is_borrowed);
+        }
         // In half precision the weight must not reach the backward pass, whose range it would shift.
         let is_f32 = self.rule.rounding.is_none() && precision::current().is_none();
         match self.rule.unit {
@@ -288,18 +212,23 @@ impl Gradients {
         Ok(arrivals)
     }
 
-    /// Adds one micro batch's gradients, which are in the order of the parameters.
-    fn add_weighted(&self, gradients: Vec<Option<Gradient>>, weight: f64) -> Result<()> {
-        // The lock is held to the end, so that each step of a running mean is taken whole.
-        let mut total_weight = self.total_weight.lock();
+    /// How a micro batch of this `weight` enters the sums. It is added to their `total_weight`.
+    fn factors(&self, weight: f64, total_weight: &mut f64) -> Factors {
         *total_weight += weight;
-        let factors = match self.rule.unit {
+        match self.rule.unit {
             Some(unit) => Factors { sum: 1., gradient: weight / unit },
             None => {
                 let share = weight / *total_weight;
                 Factors { sum: 1. - share, gradient: share }
             }
-        };
+        }
+    }
+
+    /// Adds one micro batch's gradients, which are in the order of the parameters.
+    fn add_weighted(&self, gradients: Vec<Option<Gradient>>, weight: f64) -> Result<()> {
+        // The lock is held to the end, so that each step of a running mean is taken whole.
+        let mut total_weight = self.total_weight.lock();
+        let factors = self.factors(weight, &mut total_weight);
         let rounding = self.rule.rounding.map(|(format, is_random)| Rounding {
             format,
             key: is_random.then(|| context::fork_rng().next_u64()),
@@ -354,8 +283,13 @@ impl Gradients {
     /// The sum at `position` as a tensor on `device`.
     pub fn tensor(&self, position: usize, device: &Device) -> Result<Option<Tensor>> {
         let sum = self.sums[position].lock();
-        if let Some(tensor) = &sum.tensor {
-            return tensor.to_device(device).map(Some);
+        match &sum.tensor {
+            // A sum on CUDA is changed in place later, so the caller gets a copy.
+            Some(tensor) if tensor.device().is_cuda() => {
+                return crate::device::moved(&tensor.affine(sum.scale, 0.)?, device).map(Some);
+            }
+            Some(tensor) => return tensor.to_device(device).map(Some),
+            None => {}
         }
         if !sum.is_filled {
             return Ok(None);
@@ -375,7 +309,9 @@ impl Gradients {
                 sum.parameter.name()
             )
         }
-        sum.tensor = Some(values.detach());
+        let values = values.detach();
+        sum.tensor = Some(if self.is_on_cuda { values.force_contiguous()? } else { values });
+        sum.scale = 1.;
         sum.is_filled = false;
         Ok(())
     }
@@ -412,6 +348,8 @@ impl Gradients {
     pub fn copy_from(&mut self, other: &mut Self) {
         for (here, there) in self.sums_mut().zip(other.iter_mut()) {
             here.is_filled = false;
+            here.tensor = None;
+            here.scale = 1.;
             if let Some(there) = there {
                 here.write(|values, _| elementwise::assign(values, there));
             }
@@ -435,6 +373,7 @@ impl Gradients {
         for sum in self.sums_mut() {
             sum.is_filled = false;
             sum.tensor = None;
+            sum.scale = 1.;
         }
         self.rule = rule;
         *self.total_weight.get_mut() = 0.;

@@ -1,0 +1,135 @@
+//! Copies between float tensors of any layout and type.
+
+use std::cmp::Reverse;
+
+use candle_core::{DType, Result, Tensor};
+
+use super::gpu::{self, Gpu};
+use super::launch::WARP;
+use super::work::{Grid, Source};
+
+const MAX_AXES: usize = 8;
+/// A tile would be mostly empty for a matrix with fewer rows or columns.
+const MIN_TILED_LEN: usize = 8;
+
+#[derive(Clone, Copy, Default)]
+struct Axis {
+    size: usize,
+    from_stride: usize,
+    to_stride: usize,
+}
+
+/// The fewest axes that describe a copy, from the innermost in the memory of `to`.
+fn merged_axes(from: &Tensor, to: &Tensor) -> Vec<Axis> {
+    let axis = |index: usize| Axis {
+        size: to.dims()[index],
+        from_stride: from.stride()[index],
+        to_stride: to.stride()[index],
+    };
+    let mut axes: Vec<_> = (0..to.rank()).map(axis).filter(|axis| axis.size != 1).collect();
+    axes.sort_by_key(|axis| Reverse(axis.to_stride));
+    let mut merged: Vec<Axis> = Vec::new();
+    for outer in axes.into_iter().rev() {
+        match merged.last_mut() {
+            Some(inner)
+                if outer.from_stride == inner.size * inner.from_stride
+                    && outer.to_stride == inner.size * inner.to_stride =>
+            {
+                inner.size *= outer.size;
+            }
+            _ => merged.push(outer),
+        }
+    }
+    if merged.is_empty() {
+        merged.push(Axis { size: 1, from_stride: 1, to_stride: 1 });
+    }
+    merged
+}
+
+/// What a copy does with the values that its target has.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Write {
+    Replace,
+    Add,
+}
+
+/// Writes `factor · from` into `to`, which has the same shape.
+pub(crate) fn write(from: &Tensor, to: &Tensor, factor: f64, mode: Write) -> Result<()> {
+    if to.elem_count() == 0 {
+        return Ok(());
+    }
+    let mut axes = merged_axes(from, to);
+    let rank = axes.len();
+    if rank > MAX_AXES {
+        for index in 0..to.dim(0)? {
+            write(&from.get(index)?, &to.get(index)?, factor, mode)?;
+        }
+        return Ok(());
+    }
+    let is_plain = mode == Write::Replace && factor == 1. && from.dtype() == to.dtype();
+    if is_plain && to.is_contiguous() && is_transposition(&axes) {
+        return transpose(from, to, axes[0].size, axes[1].size);
+    }
+    let kernel = match from.dtype() {
+        DType::F16 => "copy_from_f16",
+        DType::BF16 => "copy_from_bf16",
+        _ => "copy_from_f32",
+    };
+    let grid = Grid::of_cells(to.elem_count() / axes[0].size, axes[0].size);
+    axes.resize(MAX_AXES, Axis::default());
+    let of_axes = |field: fn(&Axis) -> usize| axes.iter().map(field).collect::<Vec<_>>();
+    let walk = [
+        vec![rank],
+        of_axes(|axis| axis.size),
+        of_axes(|axis| axis.from_stride),
+        of_axes(|axis| axis.to_stride),
+    ]
+    .concat();
+    Source::Copy.launch(kernel, to, grid, &[from, to, &&walk[..], &factor, &(mode == Write::Add)])
+}
+
+/// Whether the source is a dense stack of matrices, whose transposes the target gets.
+fn is_transposition(axes: &[Axis]) -> bool {
+    let [rows, cols, stack @ ..] = axes else { return false };
+    rows.size.min(cols.size) >= MIN_TILED_LEN
+        && cols.from_stride == 1
+        && rows.from_stride == cols.size
+        && stack.iter().all(|axis| axis.from_stride == axis.to_stride)
+}
+
+fn transpose(from: &Tensor, to: &Tensor, rows: usize, cols: usize) -> Result<()> {
+    let tiles = to.elem_count() / (rows * cols) * rows.div_ceil(WARP) * cols.div_ceil(WARP);
+    Source::Copy.launch("transpose", to, Grid::new(tiles, [WARP, 8]), &[from, to, &rows, &cols])
+}
+
+/// `factor · x` as a fresh tensor of `dtype`.
+pub(crate) fn scaled(x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
+    let y = gpu::empty(x.shape(), dtype, x.device())?;
+    write(&x.detach(), &y, factor, Write::Replace)?;
+    Ok(y)
+}
+
+/// `x` contiguous and in `dtype`, copied only if it is not.
+pub(crate) fn dense(x: &Tensor, dtype: DType) -> Result<Tensor> {
+    gpu::check_size(x.shape())?;
+    if x.is_contiguous() && x.dtype() == dtype { Ok(x.detach()) } else { scaled(x, 1., dtype) }
+}
+
+/// `pixel / divisor - shift` in f32, for u8 (samples, channels, height, width). The two constants are
+/// given for each channel, or once for all.
+pub fn scale_pixels(pixels: &Tensor, divisors_and_shifts: &[[f32; 2]]) -> Result<Tensor> {
+    let (samples, channels, height, width) = pixels.dims4()?;
+    let pixels = pixels.contiguous()?;
+    let words = divisors_and_shifts.as_flattened().iter().map(|value| value.to_bits()).collect();
+    let constants = Gpu::of(pixels.device())?.table(words)?;
+    let y = gpu::empty(pixels.shape(), DType::F32, pixels.device())?;
+    let rows = samples * channels;
+    let cols = height * width;
+    Source::Copy.launch(
+        "scale_pixels",
+        &y,
+        Grid::of_cells(rows, cols),
+        &[&pixels, &constants, &y, &rows, &cols, &divisors_and_shifts.len()],
+    )?;
+    Ok(y)
+}

@@ -1,0 +1,181 @@
+//! Launching a kernel: its arguments as C lays them out, and the usual ways to divide its work.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::driver;
+use super::gpu::{self, Gpu};
+use super::work::{Grid, KernelName, Source};
+use crate::kernels::dropout::DropMask;
+
+pub(super) const WARP: usize = 32;
+/// The elements that a thread takes at a time.
+pub(super) const QUAD: usize = 4;
+const THREADS: usize = 256;
+
+/// A value that a kernel takes, or a field of one.
+pub(super) trait Argument {
+    fn write(&self, bytes: &mut Vec<u8>);
+}
+
+/// A C struct of these fields.
+pub(super) struct Struct<'a>(pub &'a [&'a dyn Argument]);
+
+fn write_aligned<const N: usize>(bytes: &mut Vec<u8>, value: [u8; N]) {
+    bytes.resize(bytes.len().next_multiple_of(N), 0);
+    bytes.extend_from_slice(&value);
+}
+
+macro_rules! scalar_arguments {
+    ($($(#[$doc:meta])* $type:ty => |$value:ident| $in_c:expr,)*) => {$(
+        $(#[$doc])*
+        impl Argument for $type {
+            fn write(&self, bytes: &mut Vec<u8>) {
+                let $value = self;
+                write_aligned(bytes, $in_c.to_ne_bytes());
+            }
+        }
+    )*};
+}
+
+scalar_arguments! {
+    /// An `int`. Only a stride beyond its tensor can be larger, and then its size does not matter.
+    usize => |size| i32::try_from(*size).unwrap_or(i32::MAX),
+    bool => |flag| i32::from(*flag),
+    i32 => |number| number,
+    u32 => |bits| bits,
+    i64 => |number| number,
+    /// A `float`.
+    f64 => |number| *number as f32,
+    Tensor => |tensor| driver::address(tensor),
+    Option<&Tensor> => |tensor| tensor.map_or(0, driver::address),
+}
+
+impl<A: Argument> Argument for &[A] {
+    fn write(&self, bytes: &mut Vec<u8>) {
+        for element in *self {
+            element.write(bytes);
+        }
+    }
+}
+
+impl Argument for Struct<'_> {
+    fn write(&self, bytes: &mut Vec<u8>) {
+        for field in self.0 {
+            field.write(bytes);
+        }
+    }
+}
+
+impl Argument for DropMask {
+    fn write(&self, bytes: &mut Vec<u8>) {
+        Struct(&[&&self.key[..], &self.threshold, &self.scale]).write(bytes);
+    }
+}
+
+impl Source {
+    /// Launches the kernel `name` for the type and on the device of `like`, unless the grid is empty.
+    pub(super) fn launch(
+        self,
+        name: &'static str,
+        like: &Tensor,
+        grid: Grid,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        if grid.blocks.contains(&0) {
+            return Ok(());
+        }
+        gpu::check_size(like.shape())?;
+        let mut bytes = Vec::with_capacity(256);
+        let mut starts = Vec::with_capacity(arguments.len());
+        for argument in arguments {
+            starts.push(bytes.len());
+            argument.write(&mut bytes);
+            // A struct with a pointer in it ends at a multiple of eight.
+            bytes.resize(bytes.len().next_multiple_of(8), 0);
+        }
+        let arguments: Vec<_> = starts.into_iter().map(|start| &bytes[start..]).collect();
+        let kernel = KernelName { source: self, name, dtype: like.dtype() };
+        Gpu::of(like.device())?.driver.launch(kernel, grid, &arguments)
+    }
+}
+
+impl Grid {
+    pub(super) fn new(blocks: usize, threads: [usize; 2]) -> Self {
+        Self { blocks: [blocks, 1], threads, shared_bytes: 0 }
+    }
+
+    pub(super) fn of_threads(count: usize) -> Self {
+        Self::new(count.div_ceil(THREADS), [THREADS, 1])
+    }
+
+    /// A thread for each quad of each row.
+    pub(super) fn of_cells(rows: usize, cols: usize) -> Self {
+        Self::of_threads(rows * cols.div_ceil(QUAD))
+    }
+
+    /// A warp for each short row, or a block for each long one.
+    pub(super) fn of_rows(rows: usize, cols: usize) -> Self {
+        const ROWS_PER_BLOCK: usize = 4;
+        match cols {
+            0 => Self::new(0, [WARP, 1]),
+            1..=1024 => Self::new(rows.div_ceil(ROWS_PER_BLOCK), [WARP, ROWS_PER_BLOCK]),
+            1025..=8192 => Self::new(rows, [THREADS, 1]),
+            _ => Self::new(rows, [1024, 1]),
+        }
+    }
+}
+
+/// The launch of a kernel that sums down the columns of a stack of matrices.
+pub(super) struct Columns {
+    pub grid: Grid,
+    rows: usize,
+    cols: usize,
+    partials: Option<Tensor>,
+    arrivals: &'static Tensor,
+}
+
+impl Columns {
+    /// Enough to hide the latency of memory.
+    const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
+    /// Fewer are not worth a block, whose partial sums must be added too.
+    const MIN_ROWS_PER_THREAD: usize = 4;
+    /// The most sums that a kernel makes of a column.
+    const SUMS: usize = 2;
+
+    /// For matrices on the device of `like`, with dimensions of (matrices, rows, cols).
+    pub fn new(like: &Tensor, [matrices, rows, cols]: [usize; 3]) -> Result<Self> {
+        let gpu = Gpu::of(like.device())?;
+        let wanted_blocks = Self::BLOCKS_PER_MULTIPROCESSOR * gpu.properties().multiprocessors;
+        let across = cols.div_ceil(QUAD).next_power_of_two().min(WARP);
+        let down = rows.next_power_of_two().min(THREADS / across);
+        let strips = matrices * cols.div_ceil(QUAD * across);
+        let worthwhile = rows / (down * Self::MIN_ROWS_PER_THREAD);
+        let splits = (wanted_blocks / strips.max(1)).min(worthwhile).max(1);
+        let partials = strips * splits * across * QUAD * Self::SUMS;
+        if gpu.arrivals.get().is_none() {
+            let zeros = Tensor::zeros(wanted_blocks, DType::U32, &gpu.device)?;
+            gpu.arrivals.get_or_init(|| zeros);
+        }
+        Ok(Self {
+            grid: Grid { blocks: [strips, splits], threads: [across, down], shared_bytes: 0 },
+            rows,
+            cols,
+            partials: (splits > 1).then(|| gpu::empty(partials, DType::F32, &gpu.device)).transpose()?,
+            arrivals: gpu.arrivals.get().expect("they have just been made"),
+        })
+    }
+}
+
+impl Argument for Columns {
+    fn write(&self, bytes: &mut Vec<u8>) {
+        Struct(&[&self.partials.as_ref(), self.arrivals, &self.rows, &self.cols]).write(bytes);
+    }
+}
+
+/// A tensor as a matrix with its last axis as the columns.
+pub(super) fn rows_and_cols(x: &Tensor) -> (usize, usize) {
+    match x.dims().split_last() {
+        Some((&cols, leading)) => (leading.iter().product(), cols),
+        None => (1, 1),
+    }
+}
