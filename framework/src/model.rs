@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
+use candle_core::Device;
 use serde_json::Value;
 
 use crate::checkpoint::{self, Checkpoint};
@@ -201,6 +202,27 @@ impl<M: LightningModule> Model<M> {
         let module = Arc::new(store.build(|vb| catch(|| M::new(config, vb)))?);
         let unmergeable = lora::unmergeable_layers(&store);
         Ok(Self { module, store, hparams: json::to_value(config)?, origin: None, unmergeable })
+    }
+
+    /// A copy on `device`, built from `config` and given these weights. A Trainer makes one by itself to
+    /// evaluate a model from another device, but from the hyperparameters as they are saved.
+    pub fn to_device(&self, config: &M::Config, device: &Device) -> Result<Self> {
+        let store = ParamStore::new(0).with_device(device.clone());
+        let source = Path::new("the model's weights");
+        let (copy, report) = Self::with_weights(config, store, weights_of(&self.store), source)?;
+        report.require_exact(source)?;
+        copy.follow(self)?;
+        Ok(Self { origin: self.origin.clone(), ..copy })
+    }
+
+    pub(crate) fn rebuilt_on(&self, device: &Device) -> Result<Self> {
+        let config = json::from_value(&self.hparams).map_err(|error| {
+            Error::Config(format!(
+                "the model is on another device, and its hyperparameters cannot be read back to build it here \
+                 ({error}); move it with Model::to_device"
+            ))
+        })?;
+        self.to_device(&config, device)
     }
 
     /// The parameters and buffers.

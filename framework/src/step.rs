@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 
 use crate::data::Batch;
 use crate::loggers::Media;
-use crate::metrics::{self, Entry, Metric, Reduce};
+use crate::metrics::{Entry, Metric, Number, Reduce};
 use crate::nn::{self, Rng};
 use crate::{Error, Result};
 
@@ -13,6 +13,7 @@ use crate::{Error, Result};
 pub struct Step {
     pub(crate) place: Place,
     pub(crate) weight: f64,
+    pub(crate) tokens: usize,
     pub(crate) is_skipped: bool,
     is_training: bool,
     logs: Vec<Logged>,
@@ -65,6 +66,7 @@ impl Step {
         Self {
             place,
             weight: batch_size as f64,
+            tokens: 0,
             is_skipped: false,
             is_training,
             logs: Vec::new(),
@@ -116,6 +118,11 @@ impl Step {
         }
         self.weight = weight;
         Ok(())
+    }
+
+    /// Says how many tokens this micro batch has, for [`Throughput`](crate::callbacks::Throughput).
+    pub fn set_tokens(&mut self, tokens: usize) {
+        self.tokens = tokens;
     }
 
     /// Leaves this micro batch out of the gradient: `return step.skip();`. What it logged counts.
@@ -231,11 +238,11 @@ pub trait Loggable: sealed::IntoValue {}
 impl<T: sealed::IntoValue> Loggable for T {}
 
 mod sealed {
-    use super::{Metric, Result, Tensor, metrics};
+    use super::{Metric, Number, Result, Tensor};
 
     #[derive(Debug)]
     pub enum Value {
-        Number(f64),
+        Number(Number),
         Metric(Metric),
     }
 
@@ -254,11 +261,11 @@ mod sealed {
         )+};
     }
     impl_into_value!(
-        f64 => |number, _| Value::Number(number),
-        f32 => |number, _| Value::Number(number.into()),
-        usize => |count, _| Value::Number(count as f64),
+        f64 => |number, _| Value::Number(Number::Known(number)),
+        f32 => |number, _| Value::Number(Number::Known(number.into())),
+        usize => |count, _| Value::Number(Number::Known(count as f64)),
         Metric => |metric, _| Value::Metric(metric),
-        Tensor => |tensor, name| Value::Number(metrics::scalar(name, &tensor)?),
-        &Tensor => |tensor, name| Value::Number(metrics::scalar(name, tensor)?)
+        Tensor => |tensor, name| Value::Number(Number::of(name, &tensor)?),
+        &Tensor => |tensor, name| Value::Number(Number::of(name, tensor)?)
     );
 }

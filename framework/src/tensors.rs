@@ -6,7 +6,7 @@ use candle_core::{Tensor, Var};
 use safetensors::View;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::nn::ParamStore;
+use crate::nn::{ParamStore, device};
 use crate::{Error, Result};
 
 /// Tensors by name.
@@ -65,7 +65,7 @@ pub(crate) fn set_all(variables: Vec<(String, Var)>, saved: &Tensors) -> Result<
                 variable.dims()
             )));
         };
-        variable.set(&values.to_dtype(variable.dtype())?.to_device(variable.device())?)?;
+        variable.set(&device::moved(&values.to_dtype(variable.dtype())?, variable.device())?)?;
     }
     Ok(())
 }
@@ -81,14 +81,11 @@ struct SavedBuffer {
 
 impl SavedBuffers {
     pub fn copy(store: &ParamStore, replicas: impl IntoIterator<Item = usize>) -> Result<Self> {
-        let mut saved = Vec::new();
-        for replica in replicas {
-            for (_, buffer) in store.buffers(replica) {
-                let values = buffer.detach().copy()?;
-                saved.push(SavedBuffer { buffer, values });
-            }
-        }
-        Ok(Self(saved))
+        let named = replicas.into_iter().flat_map(|replica| store.buffers(replica));
+        let buffers: Vec<_> = named.map(|(_, buffer)| buffer).collect();
+        let values: Vec<_> = buffers.iter().map(|buffer| buffer.detach()).collect();
+        let copies = buffers.into_iter().zip(device::snapshots(&values)?);
+        Ok(Self(copies.map(|(buffer, values)| SavedBuffer { buffer, values }).collect()))
     }
 
     pub fn restore(&self) -> Result<()> {

@@ -71,7 +71,7 @@ impl Strategy for DataParallel {
 
     fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
         setup.check_recompute(self.recompute)?;
-        let lanes = Lanes::new(self.replicas.unwrap_or(1), 1);
+        let lanes = Lanes::new(self.replicas.unwrap_or(1), 1, setup);
         let gradients = lanes.new_gradients(setup)?;
         Ok(Box::new(Replicated { lanes, gradients, recompute: self.recompute }))
     }

@@ -1,6 +1,6 @@
 //! Replicas on threads.
 //!
-//! There is a *lane* for each replica or, if replicas outnumber threads, for each thread. A lane
+//! There is a *lane* for each replica or, if replicas outnumber threads, for each thread or GPU. A lane
 //! runs its replicas one after another and adds them to one set of gradients, so extra replicas cost
 //! neither threads nor gradient memory, and the order of every sum is fixed.
 
@@ -43,8 +43,9 @@ struct Queue {
 }
 
 impl Lanes {
-    pub fn new(replicas: usize, devices_each: usize) -> Self {
-        let count = (parallel::threads() / devices_each).clamp(1, replicas);
+    pub fn new(replicas: usize, devices_each: usize, setup: &Setup) -> Self {
+        let at_once = if setup.gpus > 0 { setup.gpus } else { parallel::threads() / devices_each };
+        let count = at_once.clamp(1, replicas);
         Self { count, replicas, threads: parallel::threads().div_ceil(count * devices_each) }
     }
 

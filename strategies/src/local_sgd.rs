@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use candle_lightning::candle::{Device, Tensor, Var};
 use candle_lightning::checkpoint::Tensors;
+use candle_lightning::nn::device::moved;
 use candle_lightning::nn::{Gradients, Parameter};
 use candle_lightning::strategy::{
     Batching, Call, Executor, Instances, Options, Outcome, Registration, Setup, Strategy, Task,
@@ -139,7 +140,7 @@ fn replica_copies(parameter: &Parameter) -> Vec<Var> {
 }
 
 fn assign(variable: &Var, values: &Tensor) -> Result<()> {
-    Ok(variable.set(&values.detach().to_device(variable.device())?)?)
+    Ok(variable.set(&moved(values, variable.device())?)?)
 }
 
 impl Merger {
@@ -182,7 +183,7 @@ impl Merger {
         for (&position, Member { origin, shares }) in &self.round {
             let mut sum = origin.zeros_like()?;
             for (copy, &share) in replica_copies(&self.parameters[position]).iter().zip(shares) {
-                let change = (copy.detach().to_device(origin.device())? - origin)?;
+                let change = (moved(copy, origin.device())? - origin)?;
                 sum = (sum + change * f64::from(share))?;
             }
             sums.insert(format!("change/{position}"), sum);

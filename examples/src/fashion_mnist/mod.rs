@@ -94,7 +94,8 @@ impl FashionMnist {
             .augment(|(image, label), rng| Ok((image.transform(steps, rng)?, label)));
         let loader =
             DataLoader::new(samples, self.batch_size).workers(self.workers).mode(self.mode);
-        Ok(loader.map_batch(|(images, labels)| Ok((Normalize::unit().forward(&images)?, labels))))
+        Ok(loader
+            .map_on_device(|(images, labels)| Ok((Normalize::unit().forward(&images)?, labels))))
     }
 }
 

@@ -86,6 +86,7 @@ impl Gpt2 {
         let (logits, targets) = self.predict_tokens(batch, stage == "train")?;
         let (loss, tokens) = (nn::loss::cross_entropy(&logits, &targets)?, targets.elem_count());
         step.set_weight(tokens as f64)?;
+        step.set_tokens(tokens);
         step.log(&format!("{stage}_loss"), &loss)?;
         step.log(&format!("{stage}_perplexity"), metrics::perplexity(&loss, tokens)?)?
             .prog_bar(true);

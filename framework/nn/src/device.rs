@@ -1,13 +1,20 @@
-//! What the Trainer needs of a GPU besides its layers.
+//! Opening a GPU, and moving tensors to it.
+
+// What rustdoc hides is what the Trainer needs of a GPU besides its layers.
 
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::context::with_backend;
+#[doc(hidden)]
 pub use crate::cuda::copy::scale_pixels;
+#[doc(hidden)]
 pub use crate::cuda::gpu::MemoryUse;
 use crate::cuda::gpu::{self, Gpu};
+#[doc(hidden)]
 pub use crate::cuda::labels::top_k_hits;
+#[doc(hidden)]
 pub use crate::cuda::readings::{Reading, check_faults};
+#[doc(hidden)]
 pub use crate::cuda::update::{Blend, FusedRule, Norm, Trained, blend_all, optimize};
 use crate::cuda::{self, copy};
 use crate::rounding::Half;
@@ -23,11 +30,13 @@ pub fn open_cuda(ordinal: usize) -> Result<Device> {
 }
 
 /// Whether this crate's CUDA kernels take a tensor of this device and type.
+#[doc(hidden)]
 pub fn has_kernels(tensor: &Tensor) -> bool {
     cuda::serves(tensor)
 }
 
 /// Whether layers on `device` run this crate's CUDA kernels.
+#[doc(hidden)]
 pub fn drives(device: &Device) -> bool {
     cuda::drives(device)
 }
@@ -44,6 +53,7 @@ pub fn moved(tensor: &Tensor, device: &Device) -> Result<Tensor> {
 
 /// Copies of `tensors` that later changes in place leave alone. Those in f32 on one CUDA device take
 /// one launch together.
+#[doc(hidden)]
 pub fn snapshots(tensors: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut copies = Vec::new();
     let mut blends = Vec::new();
@@ -63,17 +73,20 @@ pub fn snapshots(tensors: &[Tensor]) -> Result<Vec<Tensor>> {
 }
 
 /// Whether `tensor` can be part of a [`Blend`].
+#[doc(hidden)]
 pub fn can_blend(tensor: &Tensor) -> bool {
     cuda::serves(tensor) && tensor.dtype() == DType::F32 && tensor.is_contiguous()
 }
 
 /// Runs `f` without a wait for each bad label or id on CUDA. Its results are then NaN, and the caller
 /// must [ask](check_faults).
+#[doc(hidden)]
 pub fn deferring_faults<R>(f: impl FnOnce() -> R) -> R {
     with_backend(|backend| &mut backend.defers_faults, true, f)
 }
 
 /// Runs `f` with f32 products on CUDA rounding their operands to TF32, in all threads of the process.
+#[doc(hidden)]
 pub fn with_tf32<R>(f: impl FnOnce() -> R) -> R {
     struct Restore(bool);
     impl Drop for Restore {
@@ -86,22 +99,26 @@ pub fn with_tf32<R>(f: impl FnOnce() -> R) -> R {
 }
 
 /// Of a CUDA device.
+#[doc(hidden)]
 pub fn memory(device: &Device) -> Result<MemoryUse> {
     Gpu::of(device)?.memory()
 }
 
 /// Such as 90 for a CUDA device of capability 9.0.
+#[doc(hidden)]
 pub fn compute_capability(device: &Device) -> Result<usize> {
     Ok(Gpu::of(device)?.properties().compute_capability)
 }
 
 /// The floating-point operations that this crate's products have asked of a CUDA device so far.
+#[doc(hidden)]
 pub fn operations(device: &Device) -> Result<u64> {
     Ok(Gpu::of(device)?.operations())
 }
 
 /// What a product's operands are rounded to.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(hidden)]
 pub enum Arithmetic {
     /// Nothing.
     F32,
@@ -112,6 +129,7 @@ pub enum Arithmetic {
 }
 
 /// The most operations per second of dense products on a CUDA device, if its kind is known.
+#[doc(hidden)]
 pub fn peak_operations(device: &Device, arithmetic: Arithmetic) -> Result<Option<f64>> {
     let properties = Gpu::of(device)?.properties();
     // For each multiprocessor and clock, from NVIDIA's white papers on the V100, A100 and H100. Cards of

@@ -12,9 +12,9 @@
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
-use crate::data::{Data, to_indices};
 use crate::cuda::{copy, embedding};
-use crate::graph::{CudaCall, Recording, Operands, record};
+use crate::data::{Data, to_indices};
+use crate::graph::{CudaCall, Operands, Recording, record};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::scatter::{self, Lanes};
 use crate::kernels::simd::Real;
@@ -80,7 +80,10 @@ impl Lookup<'_> {
         let table = table.dims();
         let row_of = |id: i64| match usize::try_from(id) {
             Ok(row) if row < table[0] => Ok(row),
-            _ => bail!("embedding: id {id} among {:?} is outside the table {table:?}", self.ids.dims()),
+            _ => bail!(
+                "embedding: id {id} among {:?} is outside the table {table:?}",
+                self.ids.dims()
+            ),
         };
         to_indices("embedding", self.ids)?.into_iter().map(row_of).collect()
     }

@@ -13,9 +13,9 @@ use candle_core::{D, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
 use crate::batch_norm::give_norm_gradients;
-use crate::data::{Data, to_f64};
 use crate::cuda::channels::{ChannelNorm, Statistics};
-use crate::graph::{CudaCall, Recording, Operands, record};
+use crate::data::{Data, to_f64};
+use crate::graph::{CudaCall, Operands, Recording, record};
 use crate::image::Image;
 use crate::kernels::batch_norm::{ChannelMap, per_channel, statistics};
 use crate::kernels::simd::Real;
@@ -168,10 +168,14 @@ impl Op for Groups {
             momentum: 0.,
         };
         let statistics = Statistics::Own { running: None };
-        let (y, normalised) = norm.forward(x, call.parameter(1)?, call.parameter(2)?, statistics)?;
-        Recording::of(call.operands).finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
-            give_norm_gradients(&normalised, dy.peek(), back)
-        })
+        let (y, normalised) =
+            norm.forward(x, call.parameter(1)?, call.parameter(2)?, statistics)?;
+        Recording::of(call.operands).finish_on_cuda(
+            call,
+            y,
+            call.operands[0].shape(),
+            move |dy, back| give_norm_gradients(&normalised, dy.peek(), back),
+        )
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {

@@ -3,8 +3,8 @@
 use candle_core::{Result, Tensor};
 
 use crate::axes::permute;
-use crate::{context, cuda};
 use crate::op::{self, Op};
+use crate::{context, cuda};
 
 /// Users see (batch, channels, ...). The kernels vectorise over channels and so want them last.
 #[derive(Clone)]

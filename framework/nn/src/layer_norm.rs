@@ -13,8 +13,8 @@ use candle_core::{D, Module, Result, Tensor, bail};
 pub use candle_nn::LayerNormConfig;
 use candle_nn::VarBuilder;
 
-use crate::data::Data;
 use crate::cuda::rows;
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording};
 use crate::init;
 use crate::kernels::row_norm::RowNorm;
@@ -111,7 +111,8 @@ impl Op for RowNorm {
         let shift = call.parameter(2)?;
         let kept = [&x, &gain].into_iter().chain(&shift).cloned().collect();
         let (y, normalised) = rows::normalise(norm, x, gain, shift.as_ref())?;
-        let recording = Recording::of(call.operands).second_order_through(kept, move |x| norm.composed(x));
+        let recording =
+            Recording::of(call.operands).second_order_through(kept, move |x| norm.composed(x));
         recording.finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
             if back.wants(1) || back.wants(2) {
                 let [d_gain, d_shift] = normalised.parameter_gradients(dy.peek())?;
@@ -119,7 +120,9 @@ impl Op for RowNorm {
                 back.give(1, || Ok(d_gain))?;
             }
             let carried = if back.wants(0) { back.take_sum(0)? } else { None };
-            back.give(0, || normalised.input_gradient(dy.peek(), carried.as_ref().map(|sum| sum.peek())))
+            back.give(0, || {
+                normalised.input_gradient(dy.peek(), carried.as_ref().map(|sum| sum.peek()))
+            })
         })
     }
 

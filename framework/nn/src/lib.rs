@@ -35,7 +35,6 @@ pub mod context;
 pub mod conv;
 mod cuda;
 mod data;
-#[doc(hidden)]
 pub mod device;
 pub mod embedding;
 mod gradients;

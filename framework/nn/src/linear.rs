@@ -12,9 +12,9 @@
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-use crate::data::Data;
 use crate::cuda::copy::{self, Write};
 use crate::cuda::{self, channels, pointwise};
+use crate::data::Data;
 use crate::graph::{CudaBackward, CudaCall, Gradient, Operands, Recording};
 use crate::init;
 use crate::kernels::columns;
@@ -124,7 +124,12 @@ fn oriented<T: Real>(
 }
 
 impl Affine {
-    fn recording<'a>(&self, operands: &'a Operands, kept_x: Tensor, kept_weight: Tensor) -> Recording<'a> {
+    fn recording<'a>(
+        &self,
+        operands: &'a Operands,
+        kept_x: Tensor,
+        kept_weight: Tensor,
+    ) -> Recording<'a> {
         let &Self { rows, inputs, outputs, is_transposed, .. } = self;
         Recording::of(operands).second_order(move |dy, again| {
             again.give(0, |again| {
@@ -151,7 +156,13 @@ impl Affine {
         cuda::product::multiply(&x, &self.right_factor(weight)?, x.dtype())
     }
 
-    fn backward_on_cuda(&self, x: &Tensor, weight: &Tensor, dy: &Tensor, back: &mut CudaBackward) -> Result<()> {
+    fn backward_on_cuda(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        dy: &Tensor,
+        back: &mut CudaBackward,
+    ) -> Result<()> {
         use cuda::product::{multiply, multiply_into};
         let x = x.reshape((self.rows, self.inputs))?;
         let dy = dy.reshape((self.rows, self.outputs))?;
@@ -217,7 +228,8 @@ impl Op for Affine {
     fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
         let x = call.kept(0)?;
         let weight = call.kept(1)?;
-        let y = pointwise::with_bias(self.product_on_cuda(&x, &weight)?, call.parameter(2)?.as_ref())?;
+        let y =
+            pointwise::with_bias(self.product_on_cuda(&x, &weight)?, call.parameter(2)?.as_ref())?;
         let affine = self.clone();
         let recording = self.recording(call.operands, x.clone(), weight.clone());
         recording.finish_on_cuda(call, y, &self.shape[..], move |dy, back| {
@@ -261,7 +273,8 @@ impl Op for Activated {
         let y = pointwise::activate(&product, bias.as_ref(), function)?;
         let kept = [&x, &weight].into_iter().chain(&bias).cloned().collect();
         let whole = self.clone();
-        let mut recording = Recording::of(call.operands).second_order_through(kept, move |x| whole.composed(x));
+        let mut recording =
+            Recording::of(call.operands).second_order_through(kept, move |x| whole.composed(x));
         // The result of a ReLU tells its slope as well as its input does, which can then be freed.
         let product = Some(product).filter(|_| function != Function::Relu);
         if product.is_none() {
@@ -269,7 +282,9 @@ impl Op for Activated {
         }
         recording.finish_on_cuda(call, y, &self.affine.shape[..], move |dy, back| {
             let dy = match &product {
-                Some(product) => pointwise::activate_backward(product, bias.as_ref(), function, dy.peek())?,
+                Some(product) => {
+                    pointwise::activate_backward(product, bias.as_ref(), function, dy.peek())?
+                }
                 None => pointwise::activate_backward(&back.output()?, None, function, dy.peek())?,
             };
             affine.backward_on_cuda(&x, &weight, &dy, back)

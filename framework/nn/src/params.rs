@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::context::{self, Scope, scoped};
+use crate::device::moved;
 use crate::random::Rng;
 use crate::{init, memory, op};
 
@@ -172,7 +173,7 @@ impl ParamStore {
         &self,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
-        self.build_on(0, &self.device, new)
+        self.build_sharing(0, &self.device, new)
     }
 
     /// Builds one more replica, with its own copy of each parameter on `device`.
@@ -181,7 +182,19 @@ impl ParamStore {
         device: &Device,
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
-        self.build_on(self.copy_count(), device, new)
+        self.build_sharing(self.copy_count(), device, new)
+    }
+
+    /// Builds one more replica on this `copy` of the parameters, which is on `device` or is made there.
+    #[doc(hidden)]
+    pub fn build_sharing<M, E>(
+        &self,
+        copy: usize,
+        device: &Device,
+        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
+    ) -> std::result::Result<M, E> {
+        let replica = self.entries.lock().start_replica();
+        self.build_with(ReplicaBackend { store: self.clone(), replica, copy }, device, new)
     }
 
     /// Builds the first replica once more, with the same buffers and its own copy of each parameter.
@@ -197,17 +210,6 @@ impl ParamStore {
 
     fn copy_count(&self) -> usize {
         self.entries.lock().parameters.first().map_or(0, |first| first.copies().len())
-    }
-
-    /// Builds a replica that uses this `copy` of each parameter.
-    fn build_on<M, E>(
-        &self,
-        copy: usize,
-        device: &Device,
-        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
-    ) -> std::result::Result<M, E> {
-        let replica = self.entries.lock().start_replica();
-        self.build_with(ReplicaBackend { store: self.clone(), replica, copy }, device, new)
     }
 
     fn build_with<M, E>(
@@ -298,7 +300,7 @@ impl ReplicaBackend {
         };
         let parameter = &entries.parameters[position];
         while parameter.copies().len() <= self.copy {
-            let copy = Var::from_tensor(&parameter.tensor().detach().to_device(device)?)?;
+            let copy = Var::from_tensor(&moved(parameter.tensor(), device)?)?;
             Arc::make_mut(&mut entries.by_id).insert(copy.id(), parameter.clone());
             parameter.0.further_copies.lock().push(copy);
         }
@@ -328,7 +330,7 @@ impl SimpleBackend for ReplicaBackend {
             )
         }
         let values = self.store.initial_values(name, &shape, init, entries.pretrained.get(name))?;
-        let var = Var::from_tensor(&values.to_dtype(dtype)?.to_device(device)?)?;
+        let var = Var::from_tensor(&moved(&values.to_dtype(dtype)?, device)?)?;
         // candle-nn's own batch norm cannot say that these are buffers.
         let is_statistic = matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"));
         if REGISTERING_BUFFER.get() || is_statistic {

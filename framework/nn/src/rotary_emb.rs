@@ -13,9 +13,9 @@
 
 use candle_core::{D, Result, Tensor, bail};
 
-use crate::data::Data;
 use crate::cuda::pointwise::Angles;
-use crate::graph::{CudaCall, Recording, Operands, needs_gradient, record};
+use crate::data::Data;
+use crate::graph::{CudaCall, Operands, Recording, needs_gradient, record};
 use crate::kernels::elementwise::{copy, for_row_runs};
 use crate::kernels::simd::{Real, simd};
 use crate::op::{self, Op};
@@ -129,9 +129,12 @@ impl Op for Rotation {
             is_interleaved: self.interleaved,
         };
         let y = angles.rotate(&call.input(0)?, 1)?;
-        Recording::of(call.operands).finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
-            back.give(0, || angles.rotate(dy.peek(), -1))
-        })
+        Recording::of(call.operands).finish_on_cuda(
+            call,
+            y,
+            call.operands[0].shape(),
+            move |dy, back| back.give(0, || angles.rotate(dy.peek(), -1)),
+        )
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {

@@ -37,8 +37,8 @@ use crate::conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 use crate::group_norm::GroupNorm;
 use crate::image::Image;
 use crate::linear::Linear;
-use crate::{cuda, ops};
 use crate::pool::{AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d, Upsample2d};
+use crate::{cuda, ops};
 
 /// Merges every axis after the first.
 #[derive(Clone, Copy, Debug, Default)]

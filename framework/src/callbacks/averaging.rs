@@ -5,7 +5,8 @@ use std::f64::consts::PI;
 use candle_core::DType;
 
 use super::{Callback, CallbackState};
-use crate::optim::follow;
+use crate::nn::device;
+use crate::optim::follow_or_plan;
 use crate::settings;
 use crate::tensors::Tensors;
 use crate::{Error, Result, Run, ensure_config};
@@ -34,11 +35,14 @@ impl Average {
 
     /// Keeps `momentum` of the average; the first call copies.
     fn add(&mut self, run: &Run, momentum: f64) -> Result<()> {
+        let mut blends = Vec::new();
         for (position, (name, weights)) in run.store().named_tensors().into_iter().enumerate() {
             let is_frozen = position < run.parameters().len() && !run.trains(position);
-            match self.other.get(&name) {
+            match self.other.get_mut(&name) {
                 Some(average) if weights.dtype() == DType::F32 => {
-                    follow(average, &weights, momentum)?
+                    // A checkpoint gives it back on the CPU.
+                    *average = device::moved(average, weights.device())?;
+                    blends.extend(follow_or_plan(average, &weights, momentum)?);
                 }
                 None if is_frozen => {}
                 _ => {
@@ -46,6 +50,7 @@ impl Average {
                 }
             }
         }
+        device::blend_all(&blends)?;
         self.count += 1;
         Ok(())
     }

@@ -25,6 +25,7 @@ mod early_stopping;
 mod monitors;
 mod step_log;
 mod summary;
+mod throughput;
 mod unfreezing;
 
 use std::any::Any;
@@ -35,12 +36,13 @@ pub use checkpoint::ModelCheckpoint;
 pub(crate) use checkpoint::{Best, best_checkpoint, save_before_exit};
 use dyn_clone::DynClone;
 pub use early_stopping::EarlyStopping;
-pub use monitors::{GradientNorms, LearningRateMonitor, Throughput, Timer};
+pub use monitors::{GradientNorms, LearningRateMonitor, Timer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 pub use step_log::StepLog;
 pub use summary::ModelSummary;
+pub use throughput::Throughput;
 pub use unfreezing::GradualUnfreezing;
 
 use crate::run::{declare_hooks, define_call_hook, for_all_hooks};

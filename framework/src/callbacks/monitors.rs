@@ -77,46 +77,6 @@ impl Callback for GradientNorms {
     }
 }
 
-/// Logs `samples_per_s` and `steps_per_s` since it last did, without the time spent validating. Its
-/// type is `throughput`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Throughput {
-    /// Samples, steps and training time at the last reading.
-    #[serde(skip)]
-    last: (usize, usize, Duration),
-}
-
-impl Throughput {
-    /// Logs as often as the Trainer does.
-    pub fn new() -> Self {
-        Self::default()
-    }
-}
-
-#[typetag::serde(name = "throughput")]
-impl Callback for Throughput {
-    fn changes_weights(&self) -> bool {
-        false
-    }
-
-    fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
-        self.last = (run.samples(), run.global_step(), run.training_time());
-        Ok(())
-    }
-
-    fn on_train_batch_end(&mut self, run: &mut Run) -> Result<()> {
-        if !run.is_logging_step() {
-            return Ok(());
-        }
-        let now = (run.samples(), run.global_step(), run.training_time());
-        let last = std::mem::replace(&mut self.last, now);
-        let seconds = (now.2 - last.2).as_secs_f64();
-        run.log("samples_per_s", (now.0 - last.0) as f64 / seconds)?;
-        run.log("steps_per_s", (now.1 - last.1) as f64 / seconds)
-    }
-}
-
 settings! {
     /// Logs the run's time, resumes included, as `elapsed_s` after each epoch. Its type is `timer`.
     pub struct Timer {

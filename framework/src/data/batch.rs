@@ -1,21 +1,82 @@
-use std::any::Any;
+use std::any::{Any, type_name};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
-use crate::Result;
+use crate::error::catch;
 use crate::nn::Rng;
+use crate::nn::device::moved;
+use crate::{Error, Result};
 
 /// What a step receives: one micro batch.
 pub trait Batch: Any + Send + Sync {
     /// The number of samples, which weights the batch's loss and metrics.
     fn size(&self) -> usize;
 
-    /// The tensors in the batch. Listing them is optional; it lets the loader bound its memory,
+    /// The tensors in the batch. Listing them takes them to a GPU, and lets the loader bound its memory,
     /// a strict strategy check shapes, and gradient checks run in f64.
     fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
         Vec::new()
     }
+
+    /// Takes the batch to a GPU: by default, the tensors that it lists. A batch that lists none is
+    /// refused, so one that has none must say so here by doing nothing.
+    fn move_to(&mut self, device: &Device) -> Result<()> {
+        let tensors = self.tensors_mut();
+        if tensors.is_empty() {
+            return Err(cannot_move(
+                type_name::<Self>(),
+                "list them in Batch::tensors_mut, or implement Batch::move_to",
+            ));
+        }
+        for tensor in tensors {
+            *tensor = moved(tensor, device)?;
+        }
+        Ok(())
+    }
+}
+
+fn cannot_move(batch: &str, remedy: &str) -> Error {
+    Error::Config(format!(
+        "a batch of {batch} cannot go to the GPU, since its tensors are unknown; {remedy}"
+    ))
+}
+
+/// A batch with a last step of loading, which is to run once it is on its device.
+pub(crate) struct Unfinished {
+    pub batch: Box<dyn Batch>,
+    pub finish: Arc<Finish>,
+}
+
+pub(crate) type Finish = dyn Fn(Box<dyn Batch>) -> Result<Box<dyn Batch>> + Send + Sync;
+
+impl Batch for Unfinished {
+    fn size(&self) -> usize {
+        self.batch.size()
+    }
+
+    fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
+        self.batch.tensors_mut()
+    }
+
+    fn move_to(&mut self, device: &Device) -> Result<()> {
+        self.batch.move_to(device)
+    }
+}
+
+/// `batch` on a GPU, and ready for a step.
+pub(crate) fn deliver(mut batch: Box<dyn Batch>, device: &Device) -> Result<Box<dyn Batch>> {
+    batch.move_to(device)?;
+    if !(&*batch as &dyn Any).is::<Unfinished>() {
+        return Ok(batch);
+    }
+    let Unfinished { batch, finish } =
+        *(batch as Box<dyn Any>).downcast().expect("it is of that type");
+    let mut finished = catch(|| finish(batch))?;
+    // That step may have made tensors of its own.
+    finished.move_to(device)?;
+    Ok(finished)
 }
 
 pub(crate) fn shapes(batch: &mut dyn Batch) -> Vec<(DType, Vec<usize>)> {
@@ -55,6 +116,31 @@ impl<T: Send + Sync + 'static> Batch for Vec<T> {
     fn size(&self) -> usize {
         self.len()
     }
+
+    /// A generic type cannot be asked for its tensors, so the usual elements are known by their types.
+    fn move_to(&mut self, device: &Device) -> Result<()> {
+        let elements: &mut dyn Any = self;
+        macro_rules! move_elements {
+            ($($element:ty),*) => {$(
+                if let Some(elements) = elements.downcast_mut::<Vec<$element>>() {
+                    return elements.iter_mut().try_for_each(|element| element.move_to(device));
+                }
+            )*};
+        }
+        macro_rules! leave_on_host {
+            ($($plain:ty),*) => {$(
+                if elements.is::<Vec<$plain>>() || elements.is::<Vec<Vec<$plain>>>() {
+                    return Ok(());
+                }
+            )*};
+        }
+        move_elements!(Tensor, Vec<Tensor>, (Tensor, Tensor), (Tensor, Tensor, Tensor));
+        leave_on_host!(String, &str, PathBuf, bool, u8, u16, u32, u64, usize, i32, i64, f32, f64);
+        Err(cannot_move(
+            type_name::<Self>(),
+            "wrap it in a type of your own that implements Batch::move_to",
+        ))
+    }
 }
 
 macro_rules! impl_for_tuple {
@@ -67,6 +153,11 @@ macro_rules! impl_for_tuple {
 
             fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
                 [$(self.$index.tensors_mut()),+].into_iter().flatten().collect()
+            }
+
+            fn move_to(&mut self, device: &Device) -> Result<()> {
+                $(self.$index.move_to(device)?;)+
+                Ok(())
             }
         }
     };

@@ -25,7 +25,7 @@ mod readers;
 mod stream;
 
 pub use batch::Batch;
-pub(crate) use batch::{Repeated, fill_with_noise, shapes};
+pub(crate) use batch::{Repeated, deliver, fill_with_noise, shapes};
 pub use collate::{Collate, Padded, Sequence};
 pub use dataset::{Concat, Dataset, InMemory, Mapped, Subset, TensorDataset};
 pub use image::{Image, Normalize, Transform};

@@ -83,7 +83,9 @@ impl Media {
     /// A histogram of 64 buckets.
     pub fn histogram(values: &Tensor) -> Result<Self> {
         const BUCKETS: usize = 64;
-        let mut values = values.detach().to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()?;
+        // Metal has no f64.
+        let values = values.detach().to_device(&candle_core::Device::Cpu)?;
+        let mut values = values.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()?;
         values.retain(|value| value.is_finite());
         let [min, max] =
             [f64::min, f64::max].map(|pick| values.iter().copied().reduce(pick).unwrap_or(0.));

@@ -14,16 +14,22 @@
 mod classification;
 mod confusion;
 mod latest;
+mod number;
 mod tally;
 
-use candle_core::{DType, Tensor};
+use std::borrow::Cow;
+
+use candle_core::Tensor;
 pub use classification::{accuracy, confusion_matrix, f1, precision, recall, top_k_accuracy};
 pub use confusion::{Average, ConfusionMatrix};
 pub use latest::Metrics;
+use number::value_of;
+pub(crate) use number::{Number, scalar};
 use serde::{Deserialize, Serialize};
 pub(crate) use tally::{Entry, Tally};
 
 use crate::json::Float;
+use crate::nn::device::Reading;
 use crate::{Error, Result};
 use confusion::Score;
 
@@ -62,8 +68,23 @@ pub enum Reduce {
 }
 
 /// A metric of some samples, in a form that can be merged with that of others.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Metric(Kind);
+///
+/// What a GPU computes for it stays there until its value is asked for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "Kind", into = "Kind")]
+pub struct Metric {
+    known: Kind,
+    /// What has yet to be merged into that, in order.
+    unread: Vec<Unread>,
+}
+
+/// A [`Kind`] with numbers that are on a device.
+#[derive(Clone, Debug)]
+enum Unread {
+    Reduced { value: Reading, reduce: Reduce, weight: f64 },
+    Perplexity { mean_loss: Reading, weight: f64 },
+    Hits { hits: Reading, samples: Reading },
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -76,24 +97,89 @@ enum Kind {
     Counts(Score, ConfusionMatrix),
 }
 
+impl Unread {
+    fn is_fetched(&self) -> bool {
+        let (Self::Reduced { value: last, .. }
+        | Self::Perplexity { mean_loss: last, .. }
+        | Self::Hits { samples: last, .. }) = self;
+        last.if_fetched().is_some()
+    }
+
+    fn read(&self) -> Kind {
+        match *self {
+            Self::Reduced { ref value, reduce, weight } => {
+                Kind::reduced(value_of(value), reduce, weight)
+            }
+            Self::Perplexity { ref mean_loss, weight } => {
+                Kind::perplexity(value_of(mean_loss), weight)
+            }
+            Self::Hits { ref hits, ref samples } => {
+                Kind::Mean { sum: Float(value_of(hits)), weight: value_of(samples) }
+            }
+        }
+    }
+}
+
+impl From<Unread> for Metric {
+    fn from(unread: Unread) -> Self {
+        let of_no_samples = match unread {
+            Unread::Reduced { reduce: Reduce::Min, .. } => Kind::Min(Float(f64::INFINITY)),
+            Unread::Reduced { reduce: Reduce::Max, .. } => Kind::Max(Float(f64::NEG_INFINITY)),
+            Unread::Reduced { reduce, .. } => Kind::reduced(0., reduce, 0.),
+            Unread::Perplexity { .. } => Kind::perplexity(0., 0.),
+            Unread::Hits { .. } => Kind::reduced(0., Reduce::Mean, 0.),
+        };
+        Self { known: of_no_samples, unread: vec![unread] }
+    }
+}
+
+impl From<Kind> for Metric {
+    fn from(known: Kind) -> Self {
+        Self { known, unread: Vec::new() }
+    }
+}
+
+impl From<Metric> for Kind {
+    fn from(metric: Metric) -> Self {
+        metric.read().into_owned()
+    }
+}
+
+impl PartialEq for Metric {
+    fn eq(&self, other: &Self) -> bool {
+        self.read() == other.read()
+    }
+}
+
 impl Metric {
     /// The mean of something over `weight` items, for a weight other than the step's.
     pub fn mean(value: f64, weight: f64) -> Self {
-        Self(Kind::Mean { sum: weighted(value, weight), weight })
+        Kind::reduced(value, Reduce::Mean, weight).into()
     }
 
-    pub(crate) fn reduced(value: f64, reduce: Reduce, weight: f64) -> Self {
-        match reduce {
-            Reduce::Mean => Self::mean(value, weight),
-            Reduce::Sum => Self(Kind::Sum(Float(value))),
-            Reduce::Min => Self(Kind::Min(Float(value))),
-            Reduce::Max => Self(Kind::Max(Float(value))),
+    pub(crate) fn reduced(value: Number, reduce: Reduce, weight: f64) -> Self {
+        match value {
+            Number::Known(value) => Kind::reduced(value, reduce, weight).into(),
+            Number::Unread(value) => Unread::Reduced { value, reduce, weight }.into(),
         }
+    }
+
+    /// Whether its value can be had without waiting for a device.
+    pub(crate) fn is_at_hand(&self) -> bool {
+        self.unread.iter().all(Unread::is_fetched)
+    }
+
+    fn read(&self) -> Cow<'_, Kind> {
+        let mut all = Cow::Borrowed(&self.known);
+        for unread in &self.unread {
+            all.to_mut().merge(&unread.read()).expect("merging has compared the kinds");
+        }
+        all
     }
 
     /// The number; `None` for a confusion matrix, or if no sample counted.
     pub fn value(&self) -> Option<f64> {
-        match &self.0 {
+        match &*self.read() {
             Kind::Mean { sum, weight } => (*weight > 0.).then(|| sum.0 / weight),
             Kind::Perplexity { sum, weight } => (*weight > 0.).then(|| (sum.0 / weight).exp()),
             Kind::Sum(value) | Kind::Min(value) | Kind::Max(value) => Some(value.0),
@@ -103,7 +189,7 @@ impl Metric {
 
     /// The counts, if this is a [`confusion_matrix`].
     pub fn matrix(&self) -> Option<&ConfusionMatrix> {
-        match &self.0 {
+        match &self.known {
             Kind::Counts(Score::Matrix, matrix) => Some(matrix),
             _ => None,
         }
@@ -111,12 +197,37 @@ impl Metric {
 
     /// Adds the samples of `other`, which must be the same kind of metric.
     pub fn merge(&mut self, other: &Self) -> Result<()> {
+        self.known.merge(&other.known)?;
+        self.unread.extend_from_slice(&other.unread);
+        let fetched = self.unread.iter().take_while(|unread| unread.is_fetched()).count();
+        for unread in self.unread.drain(..fetched) {
+            self.known.merge(&unread.read())?;
+        }
+        Ok(())
+    }
+}
+
+impl Kind {
+    fn reduced(value: f64, reduce: Reduce, weight: f64) -> Self {
+        match reduce {
+            Reduce::Mean => Self::Mean { sum: weighted(value, weight), weight },
+            Reduce::Sum => Self::Sum(Float(value)),
+            Reduce::Min => Self::Min(Float(value)),
+            Reduce::Max => Self::Max(Float(value)),
+        }
+    }
+
+    fn perplexity(mean_loss: f64, weight: f64) -> Self {
+        Self::Perplexity { sum: weighted(mean_loss, weight), weight }
+    }
+
+    fn merge(&mut self, other: &Self) -> Result<()> {
         let keep = |kept: &mut Float, other: Float, is_better: bool| {
             if is_better || other.0.is_nan() {
                 *kept = other;
             }
         };
-        match (&mut self.0, &other.0) {
+        match (self, other) {
             (Kind::Mean { sum, weight }, Kind::Mean { sum: more, weight: more_weight })
             | (
                 Kind::Perplexity { sum, weight },
@@ -144,16 +255,8 @@ fn weighted(value: f64, weight: f64) -> Float {
 /// e to the mean loss per token, from a batch's `mean_loss` over its `tokens`.
 pub fn perplexity(mean_loss: &Tensor, tokens: usize) -> Result<Metric> {
     let weight = tokens as f64;
-    Ok(Metric(Kind::Perplexity { sum: weighted(scalar("a loss", mean_loss)?, weight), weight }))
-}
-
-/// The one element of `tensor`; `what` names it if it has more.
-pub(crate) fn scalar(what: &str, tensor: &Tensor) -> Result<f64> {
-    if tensor.elem_count() != 1 {
-        return Err(Error::other(format!(
-            "{what} must be one number, not a tensor of {:?}; take its mean",
-            tensor.dims()
-        )));
-    }
-    Ok(tensor.detach().reshape(())?.to_dtype(DType::F64)?.to_scalar()?)
+    Ok(match Number::of("a loss", mean_loss)? {
+        Number::Known(mean_loss) => Kind::perplexity(mean_loss, weight).into(),
+        Number::Unread(mean_loss) => Unread::Perplexity { mean_loss, weight }.into(),
+    })
 }

@@ -17,6 +17,11 @@ pub(crate) struct Entry {
 }
 
 impl Tally {
+    /// Whether its values can be had without waiting for a device.
+    pub fn is_at_hand(&self) -> bool {
+        self.0.values().all(|entry| entry.metric.is_at_hand())
+    }
+
     pub fn add(&mut self, name: &str, entry: &Entry) -> Result<()> {
         match self.0.get_mut(name) {
             Some(total) => total

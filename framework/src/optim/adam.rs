@@ -4,6 +4,7 @@ use candle_core::Tensor;
 
 use super::on_device::{self, blend};
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
+use crate::nn::device::FusedRule;
 use crate::nn::update::{AdamRule, add_scaled, sum_of_squares};
 use crate::{Result, settings};
 
@@ -112,6 +113,10 @@ adam_family! {
             shard.descend(&direction, step.lr)?;
             Ok(None)
         }
+
+        fn fused_rule(&self, step: &UpdateStep) -> Option<FusedRule> {
+            Some(FusedRule::Adam { rule: self.rule(step), lr: step.lr })
+        }
     },
 }
 
@@ -141,6 +146,10 @@ adam_family! {
             let direction = tensor_direction(self.rule(step), shard)?;
             shard.descend(&direction, step.lr)?;
             Ok(None)
+        }
+
+        fn fused_rule(&self, step: &UpdateStep) -> Option<FusedRule> {
+            Some(FusedRule::Adam { rule: self.rule(step), lr: step.lr })
         }
     },
 }

@@ -39,6 +39,7 @@ pub use schedule::{
 pub(crate) use scheduled::{SavedSchedule, ScheduledOptimizer};
 pub use sgd::Sgd;
 
+use crate::nn::device::{self, Blend, FusedRule};
 use crate::{Result, ensure_config, nn};
 
 /// A rule that changes weights. It holds only settings: the Trainer keeps its state, by parameter
@@ -89,6 +90,12 @@ pub trait Optimizer: Debug + DynClone + Send + Sync {
         shard.through_host(|shard| self.finish(step, totals, shard))
     }
 
+    /// The same update as a CUDA kernel, which takes the place of [`Self::update_tensors`].
+    #[doc(hidden)]
+    fn fused_rule(&self, _step: &UpdateStep) -> Option<FusedRule> {
+        None
+    }
+
     /// The setting that a schedule of the momentum changes, if there is one.
     fn momentum_mut(&mut self) -> Option<&mut f64> {
         None
@@ -96,6 +103,11 @@ pub trait Optimizer: Debug + DynClone + Send + Sync {
 }
 
 dyn_clone::clone_trait_object!(Optimizer);
+
+/// Whether `rule` updates on CUDA by a kernel.
+pub(crate) fn has_kernel(rule: &dyn Optimizer) -> bool {
+    rule.fused_rule(&UpdateStep { lr: 0., weight_decay: 0., count: 1 }).is_some()
+}
 
 /// The values for one update of one parameter, after schedules and groups.
 #[derive(Clone, Copy, Debug)]
@@ -124,6 +136,15 @@ pub struct Shard<'a> {
 /// Sets `follower` to `momentum · follower + (1 - momentum) · leader`, in place: the step of a
 /// moving average, or of a teacher that follows its student. They must not share storage.
 pub fn follow(follower: &Tensor, leader: &Tensor, momentum: f64) -> Result<()> {
+    Ok(device::blend_all(follow_or_plan(follower, leader, momentum)?.as_slice())?)
+}
+
+/// [`follow`]. On CUDA it only returns what to do, so that many tensors can follow in one launch.
+pub(crate) fn follow_or_plan(
+    follower: &Tensor,
+    leader: &Tensor,
+    momentum: f64,
+) -> Result<Option<Blend>> {
     ensure_config!(
         follower.dims() == leader.dims(),
         "a tensor of {:?} cannot follow one of {:?}",
@@ -132,15 +153,25 @@ pub fn follow(follower: &Tensor, leader: &Tensor, momentum: f64) -> Result<()> {
     );
     let storage = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
     ensure_config!(storage(follower) != storage(leader), "a tensor cannot follow itself");
+    let leader = &device::moved(leader, follower.device())?;
+    if device::can_blend(follower) && device::can_blend(leader) {
+        return Ok(Some(Blend {
+            sum: follower.clone(),
+            kept: momentum,
+            term: Some(leader.clone()),
+            share: 1. - momentum,
+        }));
+    }
     if !follower.device().is_cpu() {
         let moved = ((follower.detach() * momentum)? + (leader.detach() * (1. - momentum))?)?;
-        return Ok(follower.flatten_all()?.slice_set(&moved.flatten_all()?, 0, 0)?);
+        follower.flatten_all()?.slice_set(&moved.flatten_all()?, 0, 0)?;
+        return Ok(None);
     }
     let share = (1. - momentum) as f32;
     nn::with_slice(leader, |leader| {
         nn::with_slices_mut(&[follower], |mut slices| move_towards(slices[0], leader, share))
     })??;
-    Ok(())
+    Ok(None)
 }
 
 fn move_towards(values: &mut [f32], targets: &[f32], share: f32) {

@@ -1,4 +1,4 @@
-//! Summing and clipping gradients: in place on all threads, or with tensor ops on another device.
+//! Summing and clipping gradients: in place on all threads, by kernels on CUDA, or else with tensor ops.
 
 use std::ops::Range;
 
@@ -6,7 +6,9 @@ use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::workload::Workload;
+use crate::metrics::Number;
 use crate::nn::Gradients;
+use crate::nn::device::Norm;
 use crate::nn::update::{sum_and_scale, sum_of_squares};
 use crate::{Result, metrics};
 
@@ -22,6 +24,29 @@ pub enum ClipAlgorithm {
     Value,
 }
 
+/// The Euclidean norm of a gradient.
+pub(crate) enum GradientNorm {
+    Known(f64),
+    OnCuda(Norm),
+}
+
+impl GradientNorm {
+    /// It waits for the device if it has to.
+    pub fn value(&self) -> f64 {
+        match self {
+            Self::Known(norm) => *norm,
+            Self::OnCuda(norm) => Number::Unread(norm.reading.clone()).value(),
+        }
+    }
+
+    pub fn on_cuda(&self) -> Option<&Norm> {
+        match self {
+            Self::Known(_) => None,
+            Self::OnCuda(norm) => Some(norm),
+        }
+    }
+}
+
 /// A limit on the gradient.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Clipping {
@@ -31,8 +56,15 @@ pub(crate) struct Clipping {
 
 impl Clipping {
     /// Limits `gradients`, whose norm is `norm`, with PyTorch's formulas.
-    pub fn apply(self, gradients: &mut Gradients, norm: f64) -> Result<()> {
-        let scale = self.limit / (norm + 1e-6);
+    pub fn apply(self, gradients: &mut Gradients, norm: &GradientNorm) -> Result<()> {
+        if let Some(norm) = norm.on_cuda() {
+            return Ok(gradients.clip_on_cuda(
+                norm,
+                self.limit,
+                self.algorithm == ClipAlgorithm::Value,
+            )?);
+        }
+        let scale = self.limit / (norm.value() + 1e-6);
         if self.algorithm == ClipAlgorithm::Norm && scale >= 1. {
             return Ok(());
         }
@@ -102,10 +134,18 @@ pub(crate) fn reduce(
     Ok(squares.iter().sum())
 }
 
-/// Multiplies one set by `factor`, and returns its norm.
-pub(crate) fn rescale(gradients: &mut Gradients, factor: f64) -> Result<f64> {
+/// Multiplies one set by `factor`, and returns its norm. On CUDA, that is NaN if an `earlier` one is.
+pub(crate) fn rescale(
+    gradients: &mut Gradients,
+    factor: f64,
+    earlier: Option<&Norm>,
+) -> Result<GradientNorm> {
     let all = 0..gradients.len();
-    Ok(reduce(std::slice::from_mut(gradients), &[factor], all)?.sqrt())
+    let sets = std::slice::from_mut(gradients);
+    if sets[0].is_on_cuda() {
+        return Ok(GradientNorm::OnCuda(Gradients::reduce_on_cuda(sets, &[factor], earlier)?));
+    }
+    Ok(GradientNorm::Known(reduce(sets, &[factor], all)?.sqrt()))
 }
 
 /// Some elements of a gradient in the first set, and the other sets' from the same element on.

@@ -2,6 +2,7 @@
 
 use super::on_device::blend;
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
+use crate::nn::device::FusedRule;
 use crate::nn::update::RmsPropRule;
 use crate::{Result, settings};
 
@@ -27,6 +28,16 @@ impl RmsProp {
     /// RMSprop at this rate.
     pub fn new(lr: f64) -> Self {
         Self::default().lr(lr)
+    }
+
+    fn rule(&self, step: &UpdateStep) -> RmsPropRule {
+        RmsPropRule {
+            lr: step.lr,
+            weight_decay: step.weight_decay,
+            alpha: self.alpha,
+            eps: self.eps,
+            momentum: self.momentum,
+        }
     }
 }
 
@@ -58,19 +69,12 @@ impl Optimizer for RmsProp {
     }
 
     fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
-        let rule = RmsPropRule {
-            lr: step.lr,
-            weight_decay: step.weight_decay,
-            alpha: self.alpha,
-            eps: self.eps,
-            momentum: self.momentum,
-        };
         // In the order of `state_names`.
         let mut state = shard.state.iter_mut().map(|state| &mut **state);
         let mean_square = state.next()?;
         let mean = if self.centered { state.next() } else { None };
         let velocity = state.next();
-        rule.apply(shard.weights, shard.gradient, mean_square, [mean, velocity]);
+        self.rule(step).apply(shard.weights, shard.gradient, mean_square, [mean, velocity]);
         None
     }
 
@@ -95,6 +99,10 @@ impl Optimizer for RmsProp {
         }
         shard.descend(&direction, step.lr)?;
         Ok(None)
+    }
+
+    fn fused_rule(&self, step: &UpdateStep) -> Option<FusedRule> {
+        Some(FusedRule::RmsProp { rule: self.rule(step), is_centred: self.centered })
     }
 
     fn momentum_mut(&mut self) -> Option<&mut f64> {

@@ -2,6 +2,7 @@
 
 use super::on_device::blend;
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_non_negative};
+use crate::nn::device::FusedRule;
 use crate::nn::update::SgdRule;
 use crate::{Result, ensure_config, settings};
 
@@ -25,6 +26,16 @@ impl Sgd {
     /// Plain gradient descent at this rate.
     pub fn new(lr: f64) -> Self {
         Self::default().lr(lr)
+    }
+
+    fn rule(&self, step: &UpdateStep) -> SgdRule {
+        SgdRule {
+            lr: step.lr,
+            weight_decay: step.weight_decay,
+            momentum: self.momentum,
+            dampening: self.dampening_at(step),
+            nesterov: self.nesterov,
+        }
     }
 
     /// As in PyTorch, the velocity starts as the whole first gradient.
@@ -62,15 +73,8 @@ impl Optimizer for Sgd {
     }
 
     fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
-        let rule = SgdRule {
-            lr: step.lr,
-            weight_decay: step.weight_decay,
-            momentum: self.momentum,
-            dampening: self.dampening_at(step),
-            nesterov: self.nesterov,
-        };
         let velocity = shard.state.first_mut().map(|velocity| &mut **velocity);
-        rule.apply(shard.weights, shard.gradient, velocity);
+        self.rule(step).apply(shard.weights, shard.gradient, velocity);
         None
     }
 
@@ -89,6 +93,10 @@ impl Optimizer for Sgd {
         };
         shard.descend(&direction, step.lr)?;
         Ok(None)
+    }
+
+    fn fused_rule(&self, step: &UpdateStep) -> Option<FusedRule> {
+        Some(FusedRule::Sgd(self.rule(step)))
     }
 
     fn momentum_mut(&mut self) -> Option<&mut f64> {

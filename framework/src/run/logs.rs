@@ -1,11 +1,12 @@
 //! The way from logged values to monitors, loggers and the progress bar.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
+use super::board::{Board, Period};
 use crate::Result;
 use crate::loggers::{LogRow, LogWriter, Logger, Media, RunInfo};
 use crate::metrics::{Entry, Metrics, Tally};
@@ -17,23 +18,35 @@ const FLUSH_EVERY: Duration = Duration::from_secs(2);
 /// How far each logger has written, by its name.
 pub(crate) type LogPositions = BTreeMap<String, Value>;
 
-/// What a tally covers.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Period {
-    Step,
-    Epoch,
-}
-
 pub(crate) struct Logs {
-    metrics: Metrics,
+    board: Board,
+    /// What has happened since a value that is still on a device. It waits, so that the host need not.
+    backlog: Vec<Event>,
+    /// The metrics after the backlog, once someone has asked for them.
+    preview: OnceLock<Metrics>,
     /// What training steps have logged for the current epoch.
     epoch_tally: Tally,
-    /// The names to show in the progress bar.
-    shown: IndexSet<String>,
-    /// What has been set since the last row was written.
-    row: IndexMap<String, f64>,
     writers: Vec<NamedWriter>,
     flushed: Instant,
+}
+
+enum Event {
+    Set { name: String, value: f64, global_step: usize },
+    Publish { tally: Tally, period: Period, suffix: String, global_step: usize },
+    DiscardRow,
+    WriteRow { step: usize, epoch: usize },
+}
+
+impl Event {
+    fn apply_to(&self, board: &mut Board) {
+        match self {
+            Self::Set { name, value, global_step } => board.set(name, *value, *global_step),
+            Self::Publish { tally, period, suffix, global_step } => {
+                board.publish(tally, *period, suffix, *global_step);
+            }
+            Self::DiscardRow | Self::WriteRow { .. } => board.row.clear(),
+        }
+    }
 }
 
 struct NamedWriter {
@@ -49,10 +62,10 @@ fn logger_step(progress: &Progress) -> usize {
 impl Logs {
     pub fn new() -> Self {
         Self {
-            metrics: Metrics::default(),
+            board: Board::default(),
+            backlog: Vec::new(),
+            preview: OnceLock::new(),
             epoch_tally: Tally::default(),
-            shown: IndexSet::new(),
-            row: IndexMap::new(),
             writers: Vec::new(),
             flushed: Instant::now(),
         }
@@ -75,12 +88,44 @@ impl Logs {
 
     /// Takes back what a checkpoint held.
     pub fn restore(&mut self, metrics: Metrics, epoch_tally: Tally) {
-        self.metrics = metrics;
+        self.board.metrics = metrics;
         self.epoch_tally = epoch_tally;
     }
 
+    /// It waits for any values that are on a device.
     pub fn metrics(&self) -> &Metrics {
-        &self.metrics
+        if self.backlog.is_empty() {
+            return &self.board.metrics;
+        }
+        self.preview.get_or_init(|| {
+            let mut board = self.board.clone();
+            for event in &self.backlog {
+                event.apply_to(&mut board);
+            }
+            board.metrics
+        })
+    }
+
+    /// Whether [`Self::metrics`] needs no device.
+    pub fn is_at_hand(&self) -> bool {
+        self.backlog.is_empty()
+    }
+
+    fn postpone(&mut self, event: Event) {
+        self.backlog.push(event);
+        self.preview.take();
+    }
+
+    /// Waits for the values in the backlog, and passes them on.
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.preview.take();
+        for event in std::mem::take(&mut self.backlog) {
+            match event {
+                Event::WriteRow { step, epoch } => self.write_row_at(step, epoch)?,
+                other => other.apply_to(&mut self.board),
+            }
+        }
+        Ok(())
     }
 
     pub fn epoch_tally(&self) -> &Tally {
@@ -89,12 +134,15 @@ impl Logs {
 
     /// The names of the metrics for the progress bar.
     pub fn shown(&self) -> impl Iterator<Item = &str> {
-        self.shown.iter().map(String::as_str)
+        self.board.shown.iter().map(String::as_str)
     }
 
     pub fn set(&mut self, name: &str, value: f64, global_step: usize) {
-        self.metrics.set(name, value, global_step);
-        self.row.insert(name.to_owned(), value);
+        if self.backlog.is_empty() {
+            self.board.set(name, value, global_step);
+        } else {
+            self.postpone(Event::Set { name: name.to_owned(), value, global_step });
+        }
     }
 
     pub fn add_to_epoch(&mut self, name: &str, entry: &Entry) -> Result<()> {
@@ -118,43 +166,40 @@ impl Logs {
         suffix: &str,
         progress: &Progress,
     ) -> Result<()> {
-        for (name, entry) in &tally.0 {
-            let is_reported = match period {
-                Period::Step => entry.on_step,
-                Period::Epoch => entry.on_epoch,
-            };
-            if !is_reported {
-                continue;
-            }
-            let plain_name = [name, suffix].concat();
+        for (name, entry) in tally.0.iter().filter(|(_, entry)| period.reports(entry)) {
             if let Some(matrix) = entry.metric.matrix() {
-                self.metrics.set_matrix(&plain_name, matrix.clone());
-                self.write_media(&plain_name, progress, &Media::Text(matrix.to_string()))?;
+                self.write_media(
+                    &[name, suffix].concat(),
+                    progress,
+                    &Media::Text(matrix.to_string()),
+                )?;
             }
-            let Some(value) = entry.metric.value() else { continue };
-            let reported_name = if entry.on_step && entry.on_epoch {
-                let epoch_name = format!("{name}_epoch{suffix}");
-                // Monitors see the plain name too: the epoch's value, once there is one.
-                if period == Period::Epoch || self.metrics.get(&epoch_name).is_none() {
-                    self.metrics.set(&plain_name, value, progress.global_step);
-                }
-                match period {
-                    Period::Step => format!("{name}_step{suffix}"),
-                    Period::Epoch => epoch_name,
-                }
-            } else {
-                plain_name
-            };
-            self.set(&reported_name, value, progress.global_step);
-            if entry.prog_bar {
-                self.shown.insert(reported_name);
-            }
+        }
+        // Someone else may have waited for the backlog's values meanwhile.
+        if matches!(self.backlog.first(), Some(Event::Publish { tally, .. }) if tally.is_at_hand())
+        {
+            self.catch_up()?;
+        }
+        let global_step = progress.global_step;
+        if self.backlog.is_empty() && tally.is_at_hand() {
+            self.board.publish(tally, period, suffix, global_step);
+        } else {
+            self.postpone(Event::Publish {
+                tally: tally.clone(),
+                period,
+                suffix: suffix.to_owned(),
+                global_step,
+            });
         }
         Ok(())
     }
 
     pub fn discard_row(&mut self) {
-        self.row.clear();
+        if self.backlog.is_empty() {
+            self.board.row.clear();
+        } else {
+            self.postpone(Event::DiscardRow);
+        }
     }
 
     pub fn write_row(&mut self, progress: &Progress) -> Result<()> {
@@ -162,8 +207,12 @@ impl Logs {
     }
 
     pub fn write_row_at(&mut self, step: usize, epoch: usize) -> Result<()> {
-        if !self.row.is_empty() {
-            let metrics: Vec<_> = self.row.drain(..).collect();
+        if !self.backlog.is_empty() {
+            self.postpone(Event::WriteRow { step, epoch });
+            return Ok(());
+        }
+        if !self.board.row.is_empty() {
+            let metrics: Vec<_> = self.board.row.drain(..).collect();
             let row = LogRow { step, epoch, metrics: &metrics };
             for log in &mut self.writers {
                 log.writer.log_metrics(&row)?;
@@ -184,6 +233,7 @@ impl Logs {
 
     pub fn flush(&mut self) -> Result<LogPositions> {
         self.flushed = Instant::now();
+        self.catch_up()?;
         let mut positions = LogPositions::new();
         for log in &mut self.writers {
             positions.insert(log.name.clone(), log.writer.flush()?);
@@ -193,7 +243,7 @@ impl Logs {
 
     /// Closes every log, even after one has failed.
     pub fn close(&mut self, exit_code: u8) -> Result<()> {
-        let mut result = Ok(());
+        let mut result = self.catch_up();
         for mut log in self.writers.drain(..) {
             result = result.and(log.writer.close(exit_code));
         }

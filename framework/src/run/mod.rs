@@ -1,5 +1,6 @@
 //! What hooks see of a run, and what they can ask of it.
 
+mod board;
 mod clock;
 mod folder;
 mod hooks;
@@ -10,12 +11,13 @@ mod requests;
 use std::path::Path;
 use std::time::Duration;
 
+pub(crate) use board::Period;
 use candle_core::Tensor;
 use clock::Clock;
 pub(crate) use folder::{RunFolder, find_folder, versions};
 pub(crate) use hooks::{Hook, HookOf, declare_hooks, define_call_hook, for_all_hooks};
+pub(crate) use logs::LogPositions;
 use logs::Logs;
-pub(crate) use logs::{LogPositions, Period};
 pub(crate) use rates::Rates;
 use requests::Requests;
 pub(crate) use requests::{Save, Stop};
@@ -23,7 +25,8 @@ pub(crate) use requests::{Save, Stop};
 use crate::checkpoint::RunId;
 use crate::distributed::Instances;
 use crate::loggers::Media;
-use crate::metrics::Metrics;
+use crate::metrics::{Metric, Metrics};
+use crate::nn::device::Arithmetic;
 use crate::nn::{Gradients, ParamStore, Parameter};
 use crate::progress::{Blend, Phase, Progress};
 use crate::step::check_name;
@@ -49,6 +52,8 @@ pub(crate) struct Outline {
     pub steps_per_epoch: Option<usize>,
     pub max_epochs: Option<usize>,
     pub has_validation: bool,
+    /// Of the products.
+    pub arithmetic: Arithmetic,
 }
 
 /// The update under way, or else the last one.
@@ -57,7 +62,7 @@ pub(crate) struct Update {
     pub optimizer_idx: usize,
     pub is_logged: bool,
     pub is_skipped: bool,
-    pub loss: Option<f64>,
+    pub loss: Option<Metric>,
     /// Of the call, if this update ends it.
     pub outputs: Option<Outputs>,
 }
@@ -78,6 +83,8 @@ pub struct Run {
     pub(crate) logs: Logs,
     pub(crate) requests: Requests,
     pub(crate) clock: Clock,
+    /// Those that training steps have declared since this process started.
+    pub(crate) tokens: usize,
     /// The latest hook that turned out not to be implemented.
     pub(crate) default_hook: Option<HookOf>,
     outline: Outline,
@@ -99,12 +106,14 @@ impl Run {
             logs: Logs::new(),
             requests: Requests::default(),
             clock: Clock::new(0.),
+            tokens: 0,
             outline: Outline {
                 global_batch_size: 0,
                 device_iterations: 1,
                 steps_per_epoch: None,
                 max_epochs: None,
                 has_validation: false,
+                arithmetic: Arithmetic::F32,
             },
             store: store.clone(),
             parameters: store.parameters(),
@@ -211,9 +220,9 @@ impl Run {
         self.update.is_skipped
     }
 
-    /// The mean loss of the last update, for its first optimizer.
+    /// The mean loss of the last update, for its first optimizer. On a GPU, this waits for it.
     pub fn loss(&self) -> Option<f64> {
-        self.update.loss
+        self.update.loss.as_ref()?.value()
     }
 
     /// After the last update of a call, its outputs, if the strategy has an output mode.
@@ -262,7 +271,7 @@ impl Run {
         self.requests.ask_for_blend(Blend { target, share });
     }
 
-    /// The latest value of every metric.
+    /// The latest value of every metric. On a GPU, this waits for them.
     pub fn metrics(&self) -> &Metrics {
         self.logs.metrics()
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Accelerator {
-    /// A GPU if the program was built for one, and else the CPU.
+    /// A GPU if the program was built for one and the machine has one, and else the CPU.
     Auto,
     /// The CPU.
     Cpu,
@@ -18,7 +18,7 @@ pub enum Accelerator {
     Metal,
     /// An IPU, which a strategy emulates on the CPU.
     Ipu,
-    /// The CPU, treated as a GPU is: composed layers, optimizers of tensor ops, and unshared
+    /// The CPU, treated as Metal is: composed layers, optimizers of tensor ops, and unshared
     /// parameters. It is slow, and serves to test that path.
     Generic,
 }

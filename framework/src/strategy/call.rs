@@ -3,6 +3,7 @@
 use super::stopwatch::Timed;
 use super::turn::{Turn, TurnState};
 use super::{Outcome, Task, Updater};
+use crate::metrics::Metric;
 use crate::nn::Gradients;
 use crate::optim::ScheduledOptimizer;
 use crate::{Error, Result};
@@ -36,7 +37,7 @@ pub(crate) trait Host {
     fn take_weight_changes(&mut self) -> bool;
 
     /// Takes the mean loss of the turn.
-    fn set_loss(&mut self, loss: f64);
+    fn set_loss(&mut self, loss: Metric);
 
     /// Takes the automatic loss scale that the turn used, and the one for the next update.
     fn set_loss_scale(&mut self, used: f64, next: f64) -> Result<()>;
@@ -58,9 +59,12 @@ pub(crate) trait Host {
 /// Which turn begins.
 #[derive(Clone, Copy)]
 pub(crate) struct TurnStart {
+    pub epoch: usize,
     pub global_step: usize,
     pub optimizer_idx: usize,
     pub ends_update: bool,
+    /// Whether the Trainer can do without knowing, until the call ends, if the turn was finite.
+    pub may_go_unchecked: bool,
     /// The loss scale that automatic scaling has reached for this optimizer.
     pub loss_scale: Option<f64>,
 }

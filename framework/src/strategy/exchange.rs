@@ -6,7 +6,7 @@ use super::outcome::{Outcome, WeightedLoss};
 use crate::Result;
 use crate::distributed::{Instances, decode, encode, require_same_parameters};
 use crate::json::Float;
-use crate::metrics::Entry;
+use crate::metrics::{Entry, Number};
 use crate::nn::precision::GradientSizes;
 use crate::optim::state::{ShardKeepers, Sums, add_sums};
 use crate::tensors::Tensors;
@@ -34,6 +34,7 @@ struct Message {
 struct Summary {
     batch_idx: usize,
     samples: usize,
+    tokens: usize,
     loss: Option<Float>,
     weight: f64,
     gradient_elements: u64,
@@ -117,8 +118,9 @@ impl Summary {
         Self {
             batch_idx: outcome.batch_idx,
             samples: outcome.samples,
-            loss: outcome.loss.map(|loss| Float(loss.value)),
-            weight: outcome.loss.map_or(0., |loss| loss.weight),
+            tokens: outcome.tokens,
+            loss: outcome.loss.as_ref().map(|loss| Float(loss.value.value())),
+            weight: outcome.loss.as_ref().map_or(0., |loss| loss.weight),
             gradient_elements: outcome.gradient_sizes.total,
             large_gradient_elements: outcome.gradient_sizes.large,
             logs: outcome.logs.clone(),
@@ -131,7 +133,11 @@ impl Summary {
             batch_idx: self.batch_idx,
             is_remote: true,
             samples: self.samples,
-            loss: self.loss.map(|Float(value)| WeightedLoss { value, weight: self.weight }),
+            tokens: self.tokens,
+            loss: self.loss.map(|Float(value)| WeightedLoss {
+                value: Number::Known(value),
+                weight: self.weight,
+            }),
             outputs: Vec::new(),
             gradient_sizes: GradientSizes {
                 total: self.gradient_elements,

@@ -4,6 +4,7 @@ use candle_core::{Device, Tensor};
 
 use super::Outcome;
 use crate::json::abridged;
+use crate::metrics::Number;
 use crate::nn::{self, Gradients, ParamStore, Parameter};
 use crate::tensors::Tensors;
 use crate::{Error, Result, console};
@@ -120,16 +121,42 @@ fn is_all_zeros(tensor: &Tensor) -> Result<bool> {
     Ok(nn::with_slice(&on_cpu, |values: &[f32]| values.iter().all(|&value| value == 0.))?)
 }
 
+pub(super) struct BatchLoss {
+    batch_idx: usize,
+    value: Number,
+}
+
+impl BatchLoss {
+    /// Those of the micro batches that count.
+    pub fn of(outcomes: &[Outcome]) -> Vec<Self> {
+        let own = |outcome: &Outcome| {
+            Some(Self { batch_idx: outcome.batch_idx, value: outcome.loss.as_ref()?.value.clone() })
+        };
+        outcomes.iter().filter_map(own).collect()
+    }
+}
+
+/// Names the first loss that is not finite.
+pub(super) fn describe_losses(losses: &[BatchLoss]) -> Option<String> {
+    let loss = losses.iter().find(|loss| !loss.value.value().is_finite())?;
+    Some(format!("the loss of batch {} is {}", loss.batch_idx, loss.value.value()))
+}
+
+/// `what` is not finite, and `outcome` says what has become of the weights.
+pub(crate) fn non_finite_error(what: &str, outcome: &str) -> Error {
+    Error::Training(format!(
+        "{what}; {outcome}. Lower the rate or check the data, or set trainer.on_non_finite to skip"
+    ))
+}
+
 /// Says which loss or which gradients are not finite.
 pub(super) fn describe_non_finite(
     outcomes: &[Outcome],
     parameters: &[Parameter],
     gradients: &mut Gradients,
 ) -> String {
-    for outcome in outcomes {
-        if let Some(loss) = outcome.loss.filter(|loss| !loss.value.is_finite()) {
-            return format!("the loss of batch {} is {}", outcome.batch_idx, loss.value);
-        }
+    if let Some(what) = describe_losses(&BatchLoss::of(outcomes)) {
+        return what;
     }
     let mut names = Vec::new();
     for (parameter, gradient) in parameters.iter().zip(gradients.iter_mut()) {

@@ -29,6 +29,7 @@ mod single_device;
 mod stopwatch;
 mod task;
 mod turn;
+mod unchecked;
 mod updater;
 
 use std::fmt::Debug;
@@ -41,6 +42,7 @@ pub(crate) use call::{Host, TurnResult, TurnStart};
 use dyn_clone::DynClone;
 pub(crate) use exchange::{share_outcomes, share_predictions};
 pub use executor::Executor;
+pub(crate) use guards::non_finite_error;
 pub(crate) use loss_scale::LossScaling;
 pub use memory::{DeviceMemory, MemoryPlan};
 pub(crate) use numerics::{Numerics, element_bytes};

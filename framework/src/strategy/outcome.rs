@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 
+use crate::Result;
 use crate::loggers::Media;
-use crate::metrics::Entry;
+use crate::metrics::{Entry, Metric, Number, Reduce};
 use crate::nn::context::OpCosts;
 use crate::nn::precision::GradientSizes;
 
@@ -18,6 +19,7 @@ pub struct Outcome {
     /// Whether another process ran it.
     pub(crate) is_remote: bool,
     pub(crate) samples: usize,
+    pub(crate) tokens: usize,
     /// `None` if the step is left out of the gradient.
     pub(crate) loss: Option<WeightedLoss>,
     /// By name; first the loss or the predictions, if the stage has any.
@@ -31,9 +33,9 @@ pub struct Outcome {
     pub(crate) op_costs: OpCosts,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct WeightedLoss {
-    pub value: f64,
+    pub value: Number,
     pub weight: f64,
 }
 
@@ -70,22 +72,34 @@ impl Outcome {
     }
 }
 
-/// The losses of some micro batches, added up.
+/// The weights of those of some micro batches that count.
 #[derive(Clone, Copy, Default)]
-pub(super) struct LossTotal {
-    pub weighted_sum: f64,
+pub(super) struct TotalWeight {
     pub weight: f64,
     pub batches: usize,
 }
 
-impl LossTotal {
+impl TotalWeight {
     pub fn of<'a>(outcomes: impl IntoIterator<Item = &'a Outcome>) -> Self {
         let mut total = Self::default();
-        for loss in outcomes.into_iter().filter_map(|outcome| outcome.loss) {
-            total.weighted_sum += loss.value * loss.weight;
+        for loss in outcomes.into_iter().filter_map(|outcome| outcome.loss.as_ref()) {
             total.weight += loss.weight;
             total.batches += 1;
         }
         total
     }
+}
+
+/// The weighted mean of the losses, unless no micro batch counts.
+pub(super) fn mean_loss(outcomes: &[Outcome]) -> Result<Option<Metric>> {
+    let mut mean = None::<Metric>;
+    for WeightedLoss { value, weight } in outcomes.iter().filter_map(|outcome| outcome.loss.clone())
+    {
+        let term = Metric::reduced(value, Reduce::Mean, weight);
+        match &mut mean {
+            Some(mean) => mean.merge(&term)?,
+            None => mean = Some(term),
+        }
+    }
+    Ok(mean)
 }

@@ -20,6 +20,8 @@ pub struct Setup<'a> {
     pub processes: Instances,
     /// Whether it runs on the CPU.
     pub is_on_cpu: bool,
+    /// The GPUs of this process, of which replica r has number r modulo this; 0 on the CPU.
+    pub gpus: usize,
     /// False in `validate`, `test` and `predict`.
     pub is_training: bool,
     /// Whether the profiler wants [spans](super::Outcome::add_span).

@@ -2,17 +2,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 use super::outcome::{Outcome, StepTimes, WeightedLoss};
 use crate::data::Batch;
 use crate::error::catch;
+use crate::metrics::Number;
 use crate::nn::block::{self, Entry, RecomputeAll, Scheduler, Visit};
 use crate::nn::context::{self, Checks, OpCosts};
 use crate::nn::precision::{self, GradientSizes, Precision};
-use crate::nn::{Gradients, ParamStore, Rng, autograd};
+use crate::nn::{Gradients, ParamStore, Rng, autograd, device};
 use crate::step::{Place, Stage, Step, Steps};
-use crate::{Error, Result, console, metrics};
+use crate::{Error, Result, console};
 
 /// One micro batch for one replica: a step and, in training, its backward pass.
 pub struct Task {
@@ -24,6 +25,8 @@ pub struct Task {
     pub(crate) replica: usize,
     pub(crate) rng: Rng,
     pub(crate) precision: Option<Precision>,
+    /// Whether layers on CUDA hand each other 16 bits.
+    pub(crate) has_half_activations: bool,
     pub(crate) scheduler: Option<Arc<dyn Scheduler>>,
     pub(crate) checks: Checks,
     /// Whether the step and its backward pass are timed.
@@ -60,16 +63,59 @@ impl Task {
             Some(scheduler) => block::with_scheduler(scheduler, || self.step(gradients)),
             None => self.step(gradients),
         };
-        let in_precision = || precision::with(self.precision, || self.in_context(scheduled));
+        let in_precision = || device::deferring_faults(|| self.in_precision(scheduled));
         let ((outcome, gradient_sizes), op_costs) =
             context::observed(self.checks, self.times_ops, in_precision);
-        outcome.map(|outcome| Outcome { gradient_sizes, op_costs, ..outcome })
+        let outcome = outcome.map_err(|error| self.with_advice(error))?;
+        Ok(Outcome { gradient_sizes, op_costs, ..outcome })
+    }
+
+    /// The first batch may not have led the step to the place where it mixes types.
+    fn with_advice(&self, error: Error) -> Error {
+        match error {
+            Error::Replica { replica, step, source }
+                if self.has_half_activations && source.to_string().contains("dtype") =>
+            {
+                let advice = format!(
+                    "{source}. To have f32 between the layers, set trainer.half_activations=false"
+                );
+                Error::Replica { replica, step, source: Error::Training(advice).into() }
+            }
+            other => other,
+        }
     }
 
     /// The step alone, for its effect on the buffers. Gradients stay on, since it may take some itself.
     pub(crate) fn run_forward(self) -> Result<()> {
         let forward = || self.forward(&mut self.new_step());
-        precision::with(self.precision, || self.in_context(forward)).0.map(drop)
+        self.in_precision(forward).0.map(drop)
+    }
+
+    /// Runs the step alone with 16 bits between its layers, and says why that will not do, if it will not.
+    pub(crate) fn objection_to_half_activations(mut self) -> Result<Option<String>> {
+        self.has_half_activations = true;
+        let trial = || {
+            let loss = self.forward(&mut self.new_step())?;
+            Ok(loss.is_some_and(|loss| autograd::sums_in_half(&loss)))
+        };
+        match self.in_precision(trial).0 {
+            Ok(false) => Ok(None),
+            Ok(true) => {
+                Ok(Some("it makes a long sum, or its loss, with Tensor methods in 16 bits".into()))
+            }
+            Err(Error::Replica { source, .. }) => {
+                // An error that has nothing to do with types comes again here.
+                Self { has_half_activations: false, ..self }.run_forward()?;
+                Ok(Some(source.to_string().lines().next().unwrap_or_default().to_owned()))
+            }
+            Err(other) => Err(other),
+        }
+    }
+
+    fn in_precision<T>(&self, f: impl FnOnce() -> Result<T>) -> (Result<T>, GradientSizes) {
+        let with_activations =
+            || precision::with_half_activations(self.has_half_activations, || self.in_context(f));
+        precision::with(self.precision, with_activations)
     }
 
     /// The step alone, to measure it.
@@ -137,6 +183,7 @@ impl Task {
             batch_idx: self.place.batch_idx,
             is_remote: false,
             samples: self.batch.size(),
+            tokens: step.tokens,
             loss,
             outputs,
             gradient_sizes: GradientSizes::default(),
@@ -166,7 +213,8 @@ impl Task {
         if step.is_skipped || step.weight == 0. {
             return Ok(None);
         }
-        let value = metrics::scalar("the loss", &loss)?;
+        let loss = if device::has_kernels(&loss) { loss.to_dtype(DType::F32)? } else { loss };
+        let value = Number::of("the loss", &loss)?;
         let weight = step.weight;
         if self.checks == Checks::Values
             && let Some(warning) = autograd::audit(&loss)?
@@ -174,7 +222,8 @@ impl Task {
         {
             console::warn(warning);
         }
-        if value.is_finite() {
+        // A GPU finds out by itself, and then makes the gradient NaN.
+        if !matches!(value, Number::Known(value) if !value.is_finite()) {
             self.module.before_backward(&loss, step)?;
             gradients.backward_and_free(loss, weight)?;
             self.module.after_backward(step)?;

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::guards::FirstUpdateChecks;
 use super::stopwatch::Stopwatch;
+use super::unchecked::UncheckedUpdates;
 use super::{Batching, Numerics, Options};
 use crate::distributed::{GradientSum, Instances};
-use crate::nn::{ParamStore, Parameter};
+use crate::nn::{ParamStore, Parameter, device};
 use crate::optim::ScheduledOptimizer;
 use crate::optim::reduce::Clipping;
 use crate::optim::state::{OptimizerState, Sharding};
@@ -39,6 +40,7 @@ pub(crate) struct Updater {
     /// By optimizer.
     pub(super) gradient_sums: Vec<GradientSum>,
     pub(super) first_update_checks: FirstUpdateChecks,
+    pub(super) unchecked: UncheckedUpdates,
     pub(super) stopwatch: Stopwatch,
 }
 
@@ -87,6 +89,7 @@ impl Updater {
                 checks_due,
                 rules.allows_unused_parameters,
             )?,
+            unchecked: UncheckedUpdates::new(&parameters),
             stopwatch: Stopwatch::new(rules.is_profiling),
             parameters,
             rules,
@@ -99,12 +102,17 @@ impl Updater {
         &mut self.states
     }
 
+    /// Waits for any GPUs, and returns the error of an update that they have held back.
+    pub fn check_devices(&mut self) -> Result<()> {
+        self.unchecked.check()
+    }
+
     /// Hooks and checkpoints reach only the first copy of the parameters, so the others take it over.
     pub(super) fn align_copies(&self) -> Result<()> {
         for parameter in &self.parameters {
             let first = parameter.tensor().detach();
             for copy in &parameter.copies()[1..] {
-                copy.set(&first.to_device(copy.device())?)?;
+                copy.set(&device::moved(&first, copy.device())?)?;
             }
         }
         Ok(())

@@ -56,7 +56,7 @@ impl Pass {
             is_traced: setup.is_profiling,
         };
         let replicas = if is_training { ipu.local_replicas() } else { ipu.inference_replicas() };
-        Self { lanes: Lanes::new(replicas, ipu.ipus()), route: Arc::new(route) }
+        Self { lanes: Lanes::new(replicas, ipu.ipus(), setup), route: Arc::new(route) }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use candle_core::op::{BinaryOp, Op, UnaryOp};
+use candle_core::op::{BinaryOp, Op, ReduceOp, UnaryOp};
 use candle_core::{D, DType, Result, Tensor, bail};
 
 use super::costs::method_name;
@@ -178,4 +178,13 @@ fn disagrees(operands: &[&Tensor], run: impl Fn(&[Tensor]) -> Result<Tensor>) ->
         }
     }
     Ok(false)
+}
+
+/// Whether a loss is in 16 bits, or comes from a long sum that Candle has made in 16 bits.
+pub fn sums_in_half(loss: &Tensor) -> bool {
+    const SAFE_TERMS: usize = 16;
+    let is_half = |x: &Tensor| crate::op::widened(x.dtype()) != x.dtype();
+    let is_long_sum = |(sum, op): (&Tensor, &Op)| matches!(op, Op::Reduce(x, ReduceOp::Sum, _) if is_half(x) && x.elem_count() > SAFE_TERMS * sum.elem_count());
+    let graph = Graph::explore(&[loss], |_| true);
+    is_half(loss) || graph.vertices.iter().filter_map(|vertex| vertex.candle_op()).any(is_long_sum)
 }

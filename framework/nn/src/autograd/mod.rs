@@ -26,7 +26,7 @@ mod rules;
 mod traps;
 
 #[doc(hidden)]
-pub use diagnosis::{Diagnosis, audit, diagnose};
+pub use diagnosis::{Diagnosis, audit, diagnose, sums_in_half};
 pub(crate) use engine::{Arrival, Pass};
 pub use function::{Function, apply};
 pub use grad::{Grad, backward, free, grad, requires_grad};

@@ -3,8 +3,8 @@
 use candle_core::shape::Dim;
 use candle_core::{D, Result, Shape, Tensor};
 
-use crate::data::Data;
 use crate::cuda::{channels, copy};
+use crate::data::Data;
 use crate::graph::{CudaCall, Gradient, Operands, Recording, operand};
 use crate::kernels::elementwise::{for_row_runs, sum_row};
 use crate::kernels::simd::{Real, simd};
@@ -67,12 +67,17 @@ pub fn max(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let values = x.detach();
     let is_nan = values.ne(&values)?;
     let has_nan = is_nan.max_keepdim(dim)?;
-    let winners = has_nan.where_cond(&first_maximum(&is_nan, dim)?, &first_maximum(&values, dim)?)?;
+    let winners =
+        has_nan.where_cond(&first_maximum(&is_nan, dim)?, &first_maximum(&values, dim)?)?;
     x.gather(&winners, dim)?.squeeze(dim)
 }
 
 fn first_maximum(x: &Tensor, dim: usize) -> Result<Tensor> {
-    if x.device().is_cpu() { x.argmax_keepdim(dim) } else { first_equal(x, &x.max_keepdim(dim)?, dim) }
+    if x.device().is_cpu() {
+        x.argmax_keepdim(dim)
+    } else {
+        first_equal(x, &x.max_keepdim(dim)?, dim)
+    }
 }
 
 /// The first position along `dim` at which `x` is `wanted`, or the last if there is none. On a GPU,

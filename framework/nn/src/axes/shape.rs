@@ -3,9 +3,9 @@
 use candle_core::shape::{Dim, ShapeWithOneHole};
 use candle_core::{Result, Tensor, bail};
 
-use crate::data::with_strided;
 use crate::cuda::copy;
-use crate::graph::{CudaCall, Recording, Operands, operand, record_rule};
+use crate::data::with_strided;
+use crate::graph::{CudaCall, Operands, Recording, operand, record_rule};
 use crate::kernels::simd::Real;
 use crate::kernels::strided;
 use crate::op::{self, Op};

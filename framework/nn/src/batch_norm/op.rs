@@ -7,10 +7,10 @@
 use candle_core::{DType, Device, Result, Tensor, Var};
 
 use super::BatchNorm;
-use crate::data::{Data, to_f64};
 use crate::cuda::channels::{ChannelNorm, Moments, Normalised, Statistics};
 use crate::cuda::pooling::max_pool;
-use crate::graph::{CudaBackward, CudaCall, Recording, Operands, record};
+use crate::data::{Data, to_f64};
+use crate::graph::{CudaBackward, CudaCall, Operands, Recording, record};
 use crate::kernels::batch_norm::{ChannelMap, per_channel, statistics};
 use crate::kernels::max_pool::MaxPooling;
 use crate::kernels::simd::Real;
@@ -114,13 +114,17 @@ impl Op for Norm<'_> {
             momentum: momentum.unwrap_or(0.),
         };
         let wide = |running: &Var| running.detach().to_device(x.device())?.to_dtype(DType::F32);
-        let running = Moments { means: wide(&layer.running_mean)?, variances: wide(&layer.running_var)? };
+        let running =
+            Moments { means: wide(&layer.running_mean)?, variances: wide(&layer.running_var)? };
         let statistics = match self.train {
             true => Statistics::Own { running: momentum.map(|_| &running) },
             false => Statistics::Given(&running),
         };
-        let (y, normalised) = norm.forward(x, call.parameter(1)?, call.parameter(2)?, statistics)?;
-        for (own, moved) in [(&layer.running_mean, &running.means), (&layer.running_var, &running.variances)] {
+        let (y, normalised) =
+            norm.forward(x, call.parameter(1)?, call.parameter(2)?, statistics)?;
+        for (own, moved) in
+            [(&layer.running_mean, &running.means), (&layer.running_var, &running.variances)]
+        {
             // Statistics of another type or device were moved in a copy.
             if momentum.is_some() && !share_storage(own, moved) {
                 own.set(&moved.to_dtype(own.dtype())?.to_device(own.device())?)?;
@@ -131,10 +135,17 @@ impl Op for Norm<'_> {
             None => (y, None),
         };
         let shape = y.shape().clone();
-        Recording::of(call.operands).finish_on_cuda(call, y, shape, move |dy, back| match &winners {
-            Some(winners) => give_norm_gradients(&normalised, &winners.backward(dy.peek())?, back),
-            None => give_norm_gradients(&normalised, dy.peek(), back),
-        })
+        Recording::of(call.operands).finish_on_cuda(
+            call,
+            y,
+            shape,
+            move |dy, back| match &winners {
+                Some(winners) => {
+                    give_norm_gradients(&normalised, &winners.backward(dy.peek())?, back)
+                }
+                None => give_norm_gradients(&normalised, dy.peek(), back),
+            },
+        )
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
@@ -165,7 +176,11 @@ impl Op for Norm<'_> {
 }
 
 /// The backward pass on CUDA of a norm whose inputs are an image, a gain and a shift.
-pub(crate) fn give_norm_gradients(norm: &Normalised, dy: &Tensor, back: &mut CudaBackward) -> Result<()> {
+pub(crate) fn give_norm_gradients(
+    norm: &Normalised,
+    dy: &Tensor,
+    back: &mut CudaBackward,
+) -> Result<()> {
     let sums = norm.gradient_sums(dy)?;
     // The input's comes first, since whoever gets the others may change the sums in place.
     back.give(0, || norm.input_gradient(dy, &sums))?;

@@ -4,8 +4,8 @@
 use candle_core::{Result, Shape, Tensor};
 
 use super::op::Convolution;
-use crate::data::Data;
 use crate::cuda;
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording};
 use crate::image::Image;
 use crate::kernels::conv::Conv;

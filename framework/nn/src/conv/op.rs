@@ -4,8 +4,8 @@ use candle_core::{Result, Tensor, bail};
 
 use super::composed;
 use crate::axes;
-use crate::data::Data;
 use crate::cuda::{self, channels, pointwise};
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording};
 use crate::image::Image;
 use crate::kernels::conv::Conv;
@@ -153,7 +153,12 @@ impl Convolution {
         self.shape[self.shape.len() - 1]
     }
 
-    fn recording<'a>(&self, inputs: &'a Operands, kept_x: Tensor, kept_weight: Tensor) -> Recording<'a> {
+    fn recording<'a>(
+        &self,
+        inputs: &'a Operands,
+        kept_x: Tensor,
+        kept_weight: Tensor,
+    ) -> Recording<'a> {
         let convolution = self.clone();
         let channels = self.channels();
         Recording::of(inputs).second_order(move |dy, again| {
@@ -216,7 +221,11 @@ impl Op for Convolution {
         let x = call.kept(0)?;
         let weight = call.operands[1].detach();
         let filters = filters(conv, &weight, call.compute)?;
-        let y = if is_transposed { input_gradient(conv, &x, &filters)? } else { forward(conv, &x, &filters)? };
+        let y = if is_transposed {
+            input_gradient(conv, &x, &filters)?
+        } else {
+            forward(conv, &x, &filters)?
+        };
         let y = pointwise::with_bias(y, call.parameter(2)?.as_ref())?;
         let recording = self.recording(call.operands, x.clone(), weight);
         recording.finish_on_cuda(call, y, &self.shape[..], move |dy, back| {

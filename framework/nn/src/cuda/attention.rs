@@ -88,7 +88,13 @@ impl Argument for Call<'_> {
 
 impl Attention {
     /// Runs a `kernel` whose blocks share out `len` rows of each of a sample's `heads`.
-    fn launch(&self, kernel: &'static str, heads: usize, len: usize, arguments: &[&dyn Argument]) -> Result<()> {
+    fn launch(
+        &self,
+        kernel: &'static str,
+        heads: usize,
+        len: usize,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
         let grid = Grid {
             shared_bytes: self.kernels.shared_bytes(self.q.dtype()),
             ..Grid::new(self.sizes.batch * heads * len.div_ceil(OWNED), [THREADS, 1])

@@ -37,7 +37,8 @@ pub(crate) struct ChannelNorm {
 impl Argument for ChannelNorm {
     fn write(&self, bytes: &mut Vec<u8>) {
         let sizes = [self.matrices, self.rows, self.channels, self.group_size];
-        Struct(&[&&sizes[..], &self.removes_mean, &self.has_relu, &self.eps, &self.momentum]).write(bytes);
+        Struct(&[&&sizes[..], &self.removes_mean, &self.has_relu, &self.eps, &self.momentum])
+            .write(bytes);
     }
 }
 
@@ -50,7 +51,9 @@ pub(crate) struct Moments {
 /// Where a norm's statistics come from.
 pub(crate) enum Statistics<'a> {
     /// From its input. They are blended into the `running` ones.
-    Own { running: Option<&'a Moments> },
+    Own {
+        running: Option<&'a Moments>,
+    },
     Given(&'a Moments),
 }
 
@@ -68,7 +71,8 @@ pub(crate) struct Normalised {
 /// Its tables.
 impl Argument for Normalised {
     fn write(&self, bytes: &mut Vec<u8>) {
-        Struct(&[&self.means, &self.inverse_stds, &self.gain.as_ref(), &self.shift.as_ref()]).write(bytes);
+        Struct(&[&self.means, &self.inverse_stds, &self.gain.as_ref(), &self.shift.as_ref()])
+            .write(bytes);
     }
 }
 
@@ -93,7 +97,12 @@ impl ChannelNorm {
         let columns = self.columns(x)?;
         let means = self.new_table(x)?;
         let variances = self.new_table(x)?;
-        Source::Channels.launch("channel_moments", x, columns.grid, &[x, &means, &variances, &columns])?;
+        Source::Channels.launch(
+            "channel_moments",
+            x,
+            columns.grid,
+            &[x, &means, &variances, &columns],
+        )?;
         Ok(Moments { means, variances })
     }
 
@@ -130,7 +139,12 @@ impl ChannelNorm {
         )?;
         let y = empty_like(&x)?;
         let kept = Normalised { norm, x, means, inverse_stds, gain, shift, has_own_statistics };
-        Source::Channels.launch("normalise", &y, self.over_elements(), &[&kept.x, &y, &kept, &norm])?;
+        Source::Channels.launch(
+            "normalise",
+            &y,
+            self.over_elements(),
+            &[&kept.x, &y, &kept, &norm],
+        )?;
         Ok((y, kept))
     }
 }
@@ -182,7 +196,14 @@ impl Normalised {
                 "group_gradients",
                 dy,
                 norm.over_tables(),
-                &[&sums.totals, &sums.moments, &self.gain.as_ref(), &offsets.as_ref(), &slopes.as_ref(), norm],
+                &[
+                    &sums.totals,
+                    &sums.moments,
+                    &self.gain.as_ref(),
+                    &offsets.as_ref(),
+                    &slopes.as_ref(),
+                    norm,
+                ],
             )?;
         }
         let dx = empty_like(dy)?;

@@ -231,7 +231,8 @@ impl Driver {
     /// Leaves `tensor`, and all its views, without elements.
     pub fn take_storage(&self, tensor: &Tensor) -> Result<Storage> {
         let nothing = CudaStorageSlice::U8(self.stream.null().w()?);
-        let swap = Swap(Cell::new(Some(CudaStorage { slice: nothing, device: self.device.clone() })));
+        let swap =
+            Swap(Cell::new(Some(CudaStorage { slice: nothing, device: self.device.clone() })));
         tensor.inplace_op1(&swap)?;
         Ok(Storage::Cuda(swap.0.into_inner().expect("the swap leaves a storage")))
     }
@@ -256,8 +257,10 @@ impl Driver {
         if shared_bytes > DEFAULT_SHARED_BYTES {
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: the function is loaded.
-            unsafe { result::function::set_function_attribute(function, limit, shared_bytes as i32) }
-                .w()?;
+            unsafe {
+                result::function::set_function_attribute(function, limit, shared_bytes as i32)
+            }
+            .w()?;
         }
         functions.insert(kernel, function as usize);
         Ok(function)
@@ -267,7 +270,8 @@ impl Driver {
     pub fn launch(&self, kernel: KernelName, grid: Grid, arguments: &[&[u8]]) -> Result<()> {
         self.make_current()?;
         let function = self.function(kernel, grid.shared_bytes)?;
-        let mut pointers: Vec<_> = arguments.iter().map(|bytes| bytes.as_ptr() as *mut c_void).collect();
+        let mut pointers: Vec<_> =
+            arguments.iter().map(|bytes| bytes.as_ptr() as *mut c_void).collect();
         let dimensions = |[x, y]: [usize; 2]| (x as u32, y as u32, 1);
         // SAFETY: the driver only copies the arguments. Their tensors are freed on this same stream.
         unsafe {
@@ -388,7 +392,8 @@ impl Driver {
         let slice = unsafe {
             pinned.copy_from_nonoverlapping(values.as_ptr().cast(), len);
             let address = result::malloc_async(side, len).w()?;
-            result::memcpy_htod_async(address, std::slice::from_raw_parts(pinned, len), side).w()?;
+            result::memcpy_htod_async(address, std::slice::from_raw_parts(pinned, len), side)
+                .w()?;
             self.stream.upgrade_device_ptr(address, values.len())
         };
         staging.is_read.record(&self.upload_stream).w()?;

@@ -40,7 +40,8 @@ struct Ids<'a> {
 impl Argument for Ids<'_> {
     fn write(&self, bytes: &mut Vec<u8>) {
         let Indices { values, type_number } = self.ids;
-        Struct(&[values, &self.fault, type_number, &values.elem_count(), &self.table.dims()]).write(bytes);
+        Struct(&[values, &self.fault, type_number, &values.elem_count(), &self.table.dims()])
+            .write(bytes);
     }
 }
 
@@ -58,7 +59,12 @@ pub(crate) fn look_up(table: &Tensor, ids: &Indices, dtype: DType) -> Result<Ten
 }
 
 /// The f32 gradient of a table of (`rows`, `width`). Ids outside it are skipped.
-pub(crate) fn table_gradient(dy: &Tensor, ids: &Indices, rows: usize, width: usize) -> Result<Tensor> {
+pub(crate) fn table_gradient(
+    dy: &Tensor,
+    ids: &Indices,
+    rows: usize,
+    width: usize,
+) -> Result<Tensor> {
     let table = Tensor::zeros((rows, width), DType::F32, dy.device())?;
     let count = ids.values.elem_count();
     for start in (0..count).step_by(POSITIONS_PER_LAUNCH) {

@@ -47,7 +47,8 @@ pub(super) struct Page {
 impl Gpu {
     pub fn of(device: &Device) -> Result<&'static Self> {
         static ALL: RwLock<Vec<&Gpu>> = RwLock::new(Vec::new());
-        let find = |all: &[&'static Self]| all.iter().copied().find(|gpu| gpu.device.same_device(device));
+        let find =
+            |all: &[&'static Self]| all.iter().copied().find(|gpu| gpu.device.same_device(device));
         if let Some(gpu) = find(&ALL.read()) {
             return Ok(gpu);
         }

@@ -28,7 +28,8 @@ struct Labels<'a> {
 impl Argument for Labels<'_> {
     fn write(&self, bytes: &mut Vec<u8>) {
         let Indices { values, type_number } = self.labels;
-        Struct(&[values, self.fault, &self.ignore_index, type_number, &self.scores.dims()]).write(bytes);
+        Struct(&[values, self.fault, &self.ignore_index, type_number, &self.scores.dims()])
+            .write(bytes);
     }
 }
 
@@ -127,7 +128,12 @@ impl Scored {
 }
 
 /// How many samples have their label among their `k` highest scores, and how many samples count.
-pub fn top_k_hits(scores: &Tensor, labels: &Tensor, k: usize, ignore_index: i64) -> Result<[Reading; 2]> {
+pub fn top_k_hits(
+    scores: &Tensor,
+    labels: &Tensor,
+    k: usize,
+    ignore_index: i64,
+) -> Result<[Reading; 2]> {
     let scores = &copy::dense(scores, scores.dtype())?;
     let labels = &Indices::new("accuracy", labels, scores)?;
     let (count, classes) = scores.dims2()?;

@@ -160,7 +160,9 @@ impl Columns {
             grid: Grid { blocks: [strips, splits], threads: [across, down], shared_bytes: 0 },
             rows,
             cols,
-            partials: (splits > 1).then(|| gpu::empty(partials, DType::F32, &gpu.device)).transpose()?,
+            partials: (splits > 1)
+                .then(|| gpu::empty(partials, DType::F32, &gpu.device))
+                .transpose()?,
             arrivals: gpu.arrivals.get().expect("they have just been made"),
         })
     }

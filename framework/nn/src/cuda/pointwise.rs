@@ -131,7 +131,12 @@ impl Angles {
             &direction,
         ];
         let grid = Grid::of_threads(pairs);
-        Source::Pointwise.launch("rotate", x, grid, &[x, &self.cos, &self.sin, &y, &Struct(&rotation)])?;
+        Source::Pointwise.launch(
+            "rotate",
+            x,
+            grid,
+            &[x, &self.cos, &self.sin, &y, &Struct(&rotation)],
+        )?;
         Ok(y)
     }
 }

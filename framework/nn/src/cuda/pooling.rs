@@ -25,7 +25,9 @@ impl<'a> Resizing<'a> {
         let (samples, height, width, channels) = from.dims4()?;
         let gpu = Gpu::of(from.device())?;
         let table = |ranges: &[Range<usize>]| {
-            gpu.table(ranges.iter().flat_map(|range| [range.start as u32, range.end as u32]).collect())
+            gpu.table(
+                ranges.iter().flat_map(|range| [range.start as u32, range.end as u32]).collect(),
+            )
         };
         let [down, across] = ranges;
         Ok(Self {
@@ -85,7 +87,8 @@ pub(crate) fn resample(x: &Tensor, maps: &[AxisMap; 2]) -> Result<Tensor> {
     let ranges = maps.each_ref().map(|map| {
         let add_terms = |sources: &Vec<(usize, f64)>| {
             let start = terms.len();
-            terms.extend(sources.iter().map(|&(at, weight)| [at as u32, (weight as f32).to_bits()]));
+            terms
+                .extend(sources.iter().map(|&(at, weight)| [at as u32, (weight as f32).to_bits()]));
             start..terms.len()
         };
         map.sources.iter().map(add_terms).collect()

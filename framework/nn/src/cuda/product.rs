@@ -33,7 +33,12 @@ fn readable(x: &Tensor) -> Result<Tensor> {
 }
 
 /// Writes `left · right` to `result`, whose rows are contiguous. It has their type, or is f32.
-pub(crate) fn multiply_into(result: &Tensor, left: &Tensor, right: &Tensor, mode: Write) -> Result<()> {
+pub(crate) fn multiply_into(
+    result: &Tensor,
+    left: &Tensor,
+    right: &Tensor,
+    mode: Write,
+) -> Result<()> {
     let rows = left.dims()[left.rank() - 2];
     let terms = left.dims()[left.rank() - 1];
     let cols = right.dims()[right.rank() - 1];

@@ -85,8 +85,12 @@ fn fetch(gpu: &Gpu, inbox: &mut Inbox) -> Result<()> {
     let Some(page) = &inbox.page else { return Ok(()) };
     let values = gpu.driver.download(&page.slots.narrow(0, 0, inbox.used)?)?;
     let fault = match values[..FAULT_SLOTS] {
-        [BAD_LABEL, label, classes] => Some(format!("label {label} is outside the {classes} classes")),
-        [BAD_ID, id, rows] => Some(format!("embedding: id {id} is outside the table of {rows} rows")),
+        [BAD_LABEL, label, classes] => {
+            Some(format!("label {label} is outside the {classes} classes"))
+        }
+        [BAD_ID, id, rows] => {
+            Some(format!("embedding: id {id} is outside the table of {rows} rows"))
+        }
         _ => None,
     };
     page.fetched.get_or_init(|| values);
@@ -108,7 +112,10 @@ pub fn check_faults(device: &Device) -> Result<()> {
 
 /// Has `launch` start a kernel that may report a fault to the tensor that it is given. Unless someone
 /// has promised to [check](check_faults) later, that is done at once.
-pub(super) fn with_fault_check(device: &Device, launch: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+pub(super) fn with_fault_check(
+    device: &Device,
+    launch: impl FnOnce(&Tensor) -> Result<()>,
+) -> Result<()> {
     let [] = Reading::written_by(device, |slots| launch(&slots.fault))?;
     if BACKEND.get().defers_faults { Ok(()) } else { check_faults(device) }
 }

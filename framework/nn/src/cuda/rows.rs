@@ -10,7 +10,12 @@ use crate::kernels::row_norm::RowNorm;
 pub(crate) fn softmax(x: &Tensor, is_log: bool) -> Result<Tensor> {
     let (rows, cols) = rows_and_cols(x);
     let y = empty_like(x)?;
-    Source::Rows.launch("softmax", x, Grid::of_rows(rows, cols), &[x, &y, &is_log, &rows, &cols])?;
+    Source::Rows.launch(
+        "softmax",
+        x,
+        Grid::of_rows(rows, cols),
+        &[x, &y, &is_log, &rows, &cols],
+    )?;
     Ok(y)
 }
 

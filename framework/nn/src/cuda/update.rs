@@ -47,7 +47,12 @@ impl Parts<'_> {
 
     fn launch(&self, kernel: &'static str, rest: &[&dyn Argument]) -> Result<()> {
         let arguments = [&[self as &dyn Argument], rest].concat();
-        Source::Update.launch(kernel, self.0[0].first(), Grid::new(self.blocks(), [THREADS, 1]), &arguments)
+        Source::Update.launch(
+            kernel,
+            self.0[0].first(),
+            Grid::new(self.blocks(), [THREADS, 1]),
+            &arguments,
+        )
     }
 }
 
@@ -110,7 +115,11 @@ pub struct Norm {
 }
 
 /// [`blend_all`], which also finds the norm of all the sums. It is NaN if an `earlier` one was not finite.
-pub(crate) fn blend_and_measure(blends: &[Blend], earlier: Option<&Norm>, device: &Device) -> Result<Norm> {
+pub(crate) fn blend_and_measure(
+    blends: &[Blend],
+    earlier: Option<&Norm>,
+    device: &Device,
+) -> Result<Norm> {
     let parts: Vec<_> = blends.iter().map(Blend::part).collect();
     let blocks = Parts(&parts).blocks();
     let squares = empty(blocks, DType::F64, device)?;
@@ -134,7 +143,8 @@ pub(crate) fn blend_and_measure(blends: &[Blend], earlier: Option<&Norm>, device
 
 /// Scales the `gradients` down to a `norm` of `limit`, or else clamps their elements to it.
 pub(crate) fn clip(gradients: &[Tensor], norm: &Norm, limit: f64, is_by_value: bool) -> Result<()> {
-    let parts: Vec<_> = gradients.iter().map(|gradient| Part::new(&[Some(gradient)], &[])).collect();
+    let parts: Vec<_> =
+        gradients.iter().map(|gradient| Part::new(&[Some(gradient)], &[])).collect();
     launch_all("clip", &parts, &[&norm.on_device, &limit, &is_by_value])
 }
 
@@ -165,7 +175,8 @@ pub(crate) fn bring_all(tensors: &[Tensor], device: &Device) -> Result<Vec<Tenso
         tensors.iter().map(piece).collect::<Result<Vec<_>>>()
     };
     let packed = empty(len, DType::F32, tensors[0].device())?;
-    let copies: Vec<_> = tensors.iter().zip(pieces(&packed)?).map(|(from, to)| Blend::copy(from, &to)).collect();
+    let copies: Vec<_> =
+        tensors.iter().zip(pieces(&packed)?).map(|(from, to)| Blend::copy(from, &to)).collect();
     blend_all(&copies)?;
     pieces(&gpu::bring(&packed, device)?)
 }

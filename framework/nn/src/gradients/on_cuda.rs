@@ -44,12 +44,13 @@ impl Gradients {
                 sum.scale *= factors.sum;
             }
         }
-        let seed = if loss.device().is_cuda() && loss.dtype() == DType::F32 && loss.elem_count() == 1 {
-            let gradient = Gradient::fresh(update::seed(&loss, self.rule.loss_scale)?);
-            Seed { tensor: loss, gradient }
-        } else {
-            scaled_seed(loss, self.rule.loss_scale)?
-        };
+        let seed =
+            if loss.device().is_cuda() && loss.dtype() == DType::F32 && loss.elem_count() == 1 {
+                let gradient = Gradient::fresh(update::seed(&loss, self.rule.loss_scale)?);
+                Seed { tensor: loss, gradient }
+            } else {
+                scaled_seed(loss, self.rule.loss_scale)?
+            };
         let mut sums = Weighted { gradients: self, factor: factors.gradient };
         let remaining = self.differentiate(seed, Some(&mut sums), is_borrowed)?;
         block::end_backward();
@@ -79,7 +80,9 @@ impl Gradients {
             }
             held.extend(sum.tensor.clone().map(|tensor| Held { position, tensor }));
         }
-        for alike in held.chunk_by_mut(|one, next| one.tensor.device().same_device(next.tensor.device())) {
+        for alike in
+            held.chunk_by_mut(|one, next| one.tensor.device().same_device(next.tensor.device()))
+        {
             let tensors: Vec<_> = alike.iter().map(|one| one.tensor.clone()).collect();
             for (one, brought) in alike.iter_mut().zip(update::bring_all(&tensors, device)?) {
                 one.tensor = brought;
@@ -91,7 +94,11 @@ impl Gradients {
     /// Leaves in the first of the `sets`, on the first replica's device, the sum of all times their
     /// `factors`. Its norm is NaN if an `earlier` one was not finite.
     #[doc(hidden)]
-    pub fn reduce_on_cuda(sets: &mut [Self], factors: &[f64], earlier: Option<&Norm>) -> Result<Norm> {
+    pub fn reduce_on_cuda(
+        sets: &mut [Self],
+        factors: &[f64],
+        earlier: Option<&Norm>,
+    ) -> Result<Norm> {
         let (first, others) = sets.split_first_mut().expect("there is a set of gradients");
         let home = first.home();
         for Held { position, tensor } in first.held_on(&home)? {
@@ -130,7 +137,8 @@ impl Gradients {
         let mut tensors = vec![None; self.len()];
         for Held { position, tensor } in self.held_on(device)? {
             let scale = self.sums[position].get_mut().scale;
-            tensors[position] = Some(if scale == 1. { tensor } else { tensor.affine(scale, 0.)? });
+            tensors[position] =
+                Some(if scale == 1. { tensor } else { tensor.affine(scale, 0.)? });
         }
         Ok(tensors)
     }

@@ -71,14 +71,18 @@ impl Sum {
     /// Adds `factor · gradient` in place. The first gradient becomes the sum, if no one else has it.
     pub fn add_on_cuda(&mut self, gradient: Gradient, factor: f64) -> Result<()> {
         let device = gradient.peek().device().clone();
-        if self.is_filled || self.tensor.as_ref().is_some_and(|sum| !sum.device().same_device(&device)) {
+        if self.is_filled
+            || self.tensor.as_ref().is_some_and(|sum| !sum.device().same_device(&device))
+        {
             self.move_to(&device)?;
         }
         match &self.tensor {
             Some(sum) if self.scale != 0. => {
                 return copy::write(gradient.peek(), sum, factor / self.scale, copy::Write::Add);
             }
-            _ if gradient.is_exclusive() => self.tensor = Some(gradient.contiguous()?.into_tensor()),
+            _ if gradient.is_exclusive() => {
+                self.tensor = Some(gradient.contiguous()?.into_tensor())
+            }
             _ => self.tensor = Some(copy::scaled(gradient.peek(), 1., DType::F32)?),
         }
         self.scale = factor;

@@ -9,8 +9,8 @@ use std::sync::{Arc, LazyLock};
 
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{
-    CpuStorage, CudaDevice, CudaStorage, CustomOp1, CustomOp3, DType, Device, Layout, MetalStorage, Result, Shape,
-    Storage, Tensor, bail,
+    CpuStorage, CudaDevice, CudaStorage, CustomOp1, CustomOp3, DType, Device, Layout, MetalStorage,
+    Result, Shape, Storage, Tensor, bail,
 };
 use parking_lot::Mutex;
 
@@ -192,7 +192,9 @@ impl CustomOp3 for Link {
 
     forward!(Link, cpu_fwd, CpuStorage, |like| like.device().zeros_impl(&().into(), DType::F32));
     forward!(Link, cuda_fwd, CudaStorage, |like| cuda_token(like.device()));
-    forward!(Link, metal_fwd, MetalStorage, |like| like.device().zeros_impl(&().into(), DType::F32));
+    forward!(Link, metal_fwd, MetalStorage, |like| like
+        .device()
+        .zeros_impl(&().into(), DType::F32));
 
     fn bwd(
         &self,

@@ -259,7 +259,13 @@ impl<T: Real> Rule for Kernel<T> {
         let outputs = self.outputs.as_ref().and_then(|kept| kept.get()).map_or(&[][..], |all| all);
         if inputs.creates_graph() {
             let output = outputs.first().map(Data::tensor);
-            return differentiate_again(self.second_order.as_deref(), own, output, gradients, inputs);
+            return differentiate_again(
+                self.second_order.as_deref(),
+                own,
+                output,
+                gradients,
+                inputs,
+            );
         }
         let back = Backward {
             edges: &own.node.inputs,

@@ -125,7 +125,13 @@ where
     ) -> Result<()> {
         let output = self.output.get();
         if inputs.creates_graph() {
-            return differentiate_again(self.second_order.as_deref(), own, output, gradients, inputs);
+            return differentiate_again(
+                self.second_order.as_deref(),
+                own,
+                output,
+                gradients,
+                inputs,
+            );
         }
         let gradient = gradients[0].take().expect("the only result has a gradient");
         let gradient = gradient.into_dtype(self.dtype)?.contiguous()?;

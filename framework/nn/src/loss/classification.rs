@@ -2,10 +2,10 @@ use std::sync::Arc;
 
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
-use crate::data::{Data, to_f64, to_indices};
 use crate::cuda::embedding::Indices;
-use crate::cuda::labels::{self, Total};
 use crate::cuda::gpu;
+use crate::cuda::labels::{self, Total};
+use crate::data::{Data, to_f64, to_indices};
 use crate::graph::{CudaCall, Operands, Recording};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::simd::{Real, Vector, simd, spans};
@@ -94,7 +94,13 @@ impl CrossEntropy {
         self.run("nll", log_probabilities, labels, false)
     }
 
-    fn run(&self, name: &'static str, input: &Tensor, labels: &Tensor, from_logits: bool) -> Result<Tensor> {
+    fn run(
+        &self,
+        name: &'static str,
+        input: &Tensor,
+        labels: &Tensor,
+        from_logits: bool,
+    ) -> Result<Tensor> {
         let dims = input.dims();
         let smoothing = self.label_smoothing;
         let classes = match *dims {
@@ -194,7 +200,8 @@ impl Op for Loss {
     fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
         let options = &self.options;
         let scores = call.kept(0)?;
-        let on_device = |weights: &Tensor| gpu::bring(&weights.to_dtype(DType::F32)?, scores.device());
+        let on_device =
+            |weights: &Tensor| gpu::bring(&weights.to_dtype(DType::F32)?, scores.device());
         let loss = labels::CrossEntropy {
             scores: scores.clone(),
             class_weights: options.class_weights.as_ref().map(on_device).transpose()?,
@@ -210,9 +217,12 @@ impl Op for Loss {
         let (y, scored) = loss.forward(&labels, options.ignore_index)?;
         let call = call.giving(precision::scalar_dtype(&scores));
         let own = self.clone();
-        let recording = Recording::of(call.operands).second_order_through(vec![scores], move |x| own.composed(x));
+        let recording = Recording::of(call.operands)
+            .second_order_through(vec![scores], move |x| own.composed(x));
         let shape = y.shape().clone();
-        recording.finish_on_cuda(&call, y, shape, move |dy, back| back.give(0, || scored.backward(dy.peek())))
+        recording.finish_on_cuda(&call, y, shape, move |dy, back| {
+            back.give(0, || scored.backward(dy.peek()))
+        })
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {

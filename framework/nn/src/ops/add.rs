@@ -3,9 +3,9 @@
 use candle_core::{Result, Tensor, bail};
 
 use crate::axes::{sum_gradient_to, sum_to};
-use crate::data::Data;
 use crate::cuda::{channels, pointwise};
-use crate::graph::{CudaCall, Recording, Operands, record_rule};
+use crate::data::Data;
+use crate::graph::{CudaCall, Operands, Recording, record_rule};
 use crate::kernels::elementwise;
 use crate::kernels::simd::Real;
 use crate::op::{self, Op};

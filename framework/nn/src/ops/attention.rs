@@ -2,8 +2,8 @@ use candle_core::{D, DType, Result, Tensor, bail};
 
 use super::dropout::draw_mask;
 use super::{matmul, softmax_last_dim, tanh};
-use crate::data::Data;
 use crate::cuda::attention::{self as on_cuda, Kernels};
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording, needs_gradient, operand};
 use crate::kernels::attention::{self as kernel, Sizes};
 use crate::kernels::dropout::DropMask;
@@ -214,7 +214,8 @@ impl Op for Attend {
         let kept = kept.map(|weights| (survey::claim_bytes(size_of_val(&weights[..])), weights));
         let operands = qkv.iter().chain(bias.as_ref().map(|(values, _)| values));
         let operands: Vec<_> = operands.map(|operand| operand.tensor().clone()).collect();
-        let recording = Recording::of(inputs).second_order_through(operands, move |x| attend.composed(x));
+        let recording =
+            Recording::of(inputs).second_order_through(operands, move |x| attend.composed(x));
         recording.finish(y, (batch, heads, queries, value_depth), move |dy, back| {
             let gradients = attend.with_kernel(&qkv, &bias, |kernel| {
                 kernel.backward(&dy, kept.as_ref().map(|(_claim, weights)| &weights[..]))

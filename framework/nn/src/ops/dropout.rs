@@ -1,7 +1,7 @@
 use candle_core::{Device, ModuleT, Result, Tensor, bail};
 
-use crate::data::Data;
 use crate::cuda::pointwise::drop_out;
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording};
 use crate::kernels::dropout::DropMask;
 use crate::kernels::elementwise;
@@ -50,7 +50,8 @@ impl ModuleT for Dropout {
 
 impl DropMask {
     fn recording<'a>(self, inputs: &'a Operands) -> Recording<'a> {
-        Recording::of(inputs).second_order(move |dy, again| again.give(0, |_| op::run("dropout", &self, [dy])))
+        Recording::of(inputs)
+            .second_order(move |dy, again| again.give(0, |_| op::run("dropout", &self, [dy])))
     }
 }
 
@@ -68,9 +69,12 @@ impl Op for DropMask {
     fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
         let mask = *self;
         let y = drop_out(&call.input(0)?, mask)?;
-        mask.recording(call.operands).finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
-            back.give(0, || drop_out(dy.peek(), mask))
-        })
+        mask.recording(call.operands).finish_on_cuda(
+            call,
+            y,
+            call.operands[0].shape(),
+            move |dy, back| back.give(0, || drop_out(dy.peek(), mask)),
+        )
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {

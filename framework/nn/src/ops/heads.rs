@@ -2,8 +2,8 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::data::Data;
 use crate::cuda::copy;
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::simd::{Real, simd, spans};
@@ -115,8 +115,9 @@ impl Split {
         let Heads { heads, depth, parts, part, .. } = self.0;
         let before = part * heads * depth;
         let after = (parts - part - 1) * heads * depth;
-        Recording::of(inputs)
-            .second_order(move |dy, again| again.give(0, |_| merge_heads(dy)?.pad_with_zeros(2, before, after)))
+        Recording::of(inputs).second_order(move |dy, again| {
+            again.give(0, |_| merge_heads(dy)?.pad_with_zeros(2, before, after))
+        })
     }
 }
 
@@ -152,8 +153,9 @@ struct Merge(Heads);
 impl Merge {
     fn recording<'a>(&self, inputs: &'a Operands) -> Recording<'a> {
         let layout = self.0;
-        Recording::of(inputs)
-            .second_order(move |dy, again| again.give(0, |_| op::run("merge_heads", &Split(layout), [dy])))
+        Recording::of(inputs).second_order(move |dy, again| {
+            again.give(0, |_| op::run("merge_heads", &Split(layout), [dy]))
+        })
     }
 }
 

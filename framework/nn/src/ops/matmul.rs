@@ -1,7 +1,7 @@
 use candle_core::{Result, Shape, Tensor, bail};
 
-use crate::data::Data;
 use crate::cuda::product::{multiply, stacked};
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording, operand};
 use crate::kernels::gemm::Stack;
 use crate::kernels::simd::Real;
@@ -65,7 +65,8 @@ impl Op for Product {
         let kept =
             vec![a.tensor().clone(), if is_flipped { b.tensor().t()? } else { b.tensor().clone() }];
         let product = self.clone();
-        let recording = Recording::of(inputs).second_order_through(kept, move |x| product.composed(x));
+        let recording =
+            Recording::of(inputs).second_order_through(kept, move |x| product.composed(x));
         recording.finish(y, &self.shape[..], move |dy, back| {
             let dy = Stack::dense(&dy, batch, m, n);
             back.write(0, |da, accumulate| {

@@ -4,8 +4,8 @@ use std::f64::consts::FRAC_1_SQRT_2;
 
 use candle_core::{D, Result, Tensor, bail};
 
-use crate::data::Data;
 use crate::cuda::pointwise::{activate, activate_backward};
+use crate::data::Data;
 use crate::graph::{CudaCall, Gradient, Operands, Recording, operand};
 use crate::kernels::pointwise::{Function, GELU_CUBIC, GELU_LINEAR};
 use crate::kernels::simd::Real;
@@ -97,7 +97,8 @@ impl Function {
 
     fn recording<'a>(self, inputs: &'a Operands, x: &Tensor) -> Recording<'a> {
         if self.reads_input() {
-            return Recording::of(inputs).second_order_through(vec![x.clone()], move |x| self.composed(x));
+            return Recording::of(inputs)
+                .second_order_through(vec![x.clone()], move |x| self.composed(x));
         }
         Recording::of(inputs).keep_output().second_order(|dy, again| {
             let is_off = again.output()?.detach().le(0.)?;

@@ -2,8 +2,8 @@ use candle_core::shape::Dim;
 use candle_core::{D, Result, Tensor};
 
 use crate::axes::{permute, sum};
-use crate::data::Data;
 use crate::cuda;
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording};
 use crate::kernels::elementwise::{copy, for_row_runs};
 use crate::kernels::simd::{Real, simd};
@@ -87,10 +87,15 @@ impl Op for Softmax {
     fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
         let log = self.log;
         let y = cuda::rows::softmax(&call.input(0)?, log)?;
-        self.recording(call.operands).finish_on_cuda(call, y, call.operands[0].shape(), move |dy, back| {
-            let y = back.output()?;
-            back.give(0, || cuda::rows::softmax_backward(&y, dy.peek(), log))
-        })
+        self.recording(call.operands).finish_on_cuda(
+            call,
+            y,
+            call.operands[0].shape(),
+            move |dy, back| {
+                let y = back.output()?;
+                back.give(0, || cuda::rows::softmax_backward(&y, dy.peek(), log))
+            },
+        )
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {

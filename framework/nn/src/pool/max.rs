@@ -2,9 +2,9 @@ use candle_core::{D, Result, Tensor, ToUsize2};
 
 use super::{Geometry, adaptive_windows, resizing};
 use crate::axes;
-use crate::data::Data;
 use crate::cuda::pooling::max_pool;
-use crate::graph::{CudaCall, Recording, Operands, record};
+use crate::data::Data;
+use crate::graph::{CudaCall, Operands, Recording, record};
 use crate::image::Image;
 use crate::kernels::max_pool::MaxPooling;
 use crate::kernels::simd::Real;
@@ -75,8 +75,9 @@ impl Op for MaxPooling {
     fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
         let (y, winners) = max_pool(self, &call.input(0)?)?;
         let shape = y.shape().clone();
-        Recording::of(call.operands)
-            .finish_on_cuda(call, y, shape, move |dy, back| back.give(0, || winners.backward(dy.peek())))
+        Recording::of(call.operands).finish_on_cuda(call, y, shape, move |dy, back| {
+            back.give(0, || winners.backward(dy.peek()))
+        })
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use crate::data::Data;
 use crate::cuda::pooling;
+use crate::data::Data;
 use crate::graph::{CudaCall, Operands, Recording};
 use crate::image::Image;
 use crate::kernels::resample::{AxisMap, resample};

@@ -4,8 +4,8 @@ use crate::nn;
 
 /// Normalises (samples, channels, height, width) pixels from 0 to 255, usually u8, into f32.
 ///
-/// Apply it in [`DataLoader::map_batch`](crate::data::DataLoader::map_batch) to do this on the
-/// loader's workers, or first thing in the model, so that batches travel as eight bits.
+/// Apply it in [`DataLoader::map_on_device`](crate::data::DataLoader::map_on_device), which runs it on
+/// the loader's workers or on the GPU, or first thing in the model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Normalize(Rule);
 
@@ -58,6 +58,11 @@ impl Module for Normalize {
                 images.dims()
             )
         }
+        let constants: Vec<_> =
+            mean.iter().zip(std).map(|(mean, std)| [255. * std, mean / std]).collect();
+        if nn::device::drives(images.device()) && images.dtype() == DType::U8 {
+            return nn::device::scale_pixels(images, &constants);
+        }
         if !images.device().is_cpu() || images.dtype() != DType::U8 {
             let per_channel =
                 |values: &[f32]| Tensor::from_slice(values, (values.len(), 1, 1), images.device());
@@ -66,10 +71,9 @@ impl Module for Normalize {
         }
         let mut values = Vec::with_capacity(images.elem_count());
         nn::with_slice(images, |pixels: &[u8]| {
-            for (plane, (&mean, &std)) in
-                pixels.chunks((height * width).max(1)).zip(mean.iter().zip(std).cycle())
+            for (plane, [divisor, shift]) in
+                pixels.chunks((height * width).max(1)).zip(constants.iter().cycle())
             {
-                let (divisor, shift) = (255. * std, mean / std);
                 values.extend(plane.iter().map(|&pixel| f32::from(pixel) / divisor - shift));
             }
         })?;

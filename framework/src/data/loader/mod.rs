@@ -11,6 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::batch::{Finish, Unfinished};
 use super::stream::{Pass, Pending};
 use super::{Batch, Collate, Dataset, Stream};
 use crate::distributed::Instances;
@@ -76,6 +77,8 @@ pub(crate) struct Loader {
     load: Arc<Load>,
     /// From pieces to a batch.
     join: Arc<Join>,
+    /// [`Self::join`] that leaves its last step for a GPU, if it has such a step.
+    join_for_gpu: Option<Arc<Join>>,
     worker_init: Option<Arc<WorkerInit>>,
     workers: usize,
     mode: Mode,
@@ -152,6 +155,13 @@ impl Loader {
         Ok(())
     }
 
+    /// From now on its batches must be [delivered](super::deliver) before they are used.
+    pub fn prepare_for_gpu(&mut self) {
+        if let Some(join) = self.join_for_gpu.take() {
+            self.join = join;
+        }
+    }
+
     /// The first samples as a batch, loaded on this thread.
     pub fn first_batch(&self) -> Result<Box<dyn Batch>> {
         let plain = Self {
@@ -185,6 +195,7 @@ impl Loader {
             source: Source::Indexed { len, fingerprint: u64::MAX },
             load: Arc::new(|_, _, _| Ok(Box::new(()))),
             join: Arc::new(move |_| Ok(batch())),
+            join_for_gpu: None,
             workers: 0,
             order: Order::Sequential,
             content_hashes: Arc::new(Vec::new),
@@ -304,6 +315,7 @@ impl<B: Batch> DataLoader<B> {
             source,
             load: Arc::new(load),
             join: Arc::new(join),
+            join_for_gpu: None,
             worker_init: None,
             workers: 1,
             mode: Mode::default(),
@@ -338,7 +350,27 @@ impl<B: Batch> DataLoader<B> {
         let join = self.inner.join.clone();
         let join =
             move |pieces| -> Result<Box<dyn Batch>> { Ok(Box::new(f(restore(join(pieces)?))?)) };
-        DataLoader { inner: Loader { join: Arc::new(join), ..self.inner }, batch: PhantomData }
+        DataLoader {
+            inner: Loader { join: Arc::new(join), join_for_gpu: None, ..self.inner },
+            batch: PhantomData,
+        }
+    }
+
+    /// [`Self::map_batch`], except that a Trainer with a GPU first takes the batch there. Pictures that
+    /// `f` normalises then travel in eight bits. This holds only for a loader's last map.
+    pub fn map_on_device<C: Batch>(
+        self,
+        f: impl Fn(B) -> Result<C> + Send + Sync + 'static,
+    ) -> DataLoader<C> {
+        let f = Arc::new(f);
+        let on_host = f.clone();
+        let finish: Arc<Finish> = Arc::new(move |batch| Ok(Box::new(f(restore(batch))?)));
+        let join = self.inner.join.clone();
+        let join_for_gpu = move |pieces| -> Result<Box<dyn Batch>> {
+            Ok(Box::new(Unfinished { batch: join(pieces)?, finish: finish.clone() }))
+        };
+        self.map_batch(move |batch| on_host(batch))
+            .with(|loader| loader.join_for_gpu = Some(Arc::new(join_for_gpu)))
     }
 
     /// Whether each epoch has a new order. A stream is shuffled through a buffer of 10,000 samples.

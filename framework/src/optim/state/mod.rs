@@ -1,5 +1,6 @@
 //! What an optimizer remembers of each parameter, and the update that uses it.
 
+mod fused;
 mod in_place;
 mod slot;
 mod storage;
@@ -12,8 +13,9 @@ use in_place::Job;
 use slot::{Slot, join};
 pub(crate) use storage::{ShardKeepers, Sharding, Storage, Sums, add_sums};
 
-use super::ScheduledOptimizer;
+use super::{ScheduledOptimizer, has_kernel};
 use crate::Result;
+use crate::nn::device::Norm;
 use crate::nn::{Gradients, Parameter};
 use crate::tensors::{Tensors, put_group, take_group};
 
@@ -57,11 +59,13 @@ impl OptimizerState {
 
     /// Updates its parameters at these `positions`, which rise, if they have a gradient. As in PyTorch,
     /// the others and their state stay as they are. On the CPU each copy needs a set of `gradients`.
+    /// On CUDA, nothing changes if an `unchecked_norm` is not finite.
     pub fn update(
         &mut self,
         optimizer: &ScheduledOptimizer,
         positions: &[usize],
         gradients: &mut [Gradients],
+        unchecked_norm: Option<&Norm>,
         global_step: usize,
     ) -> Result<()> {
         let parameter_count = self.slots.len();
@@ -76,7 +80,8 @@ impl OptimizerState {
             let Some(step) = optimizer.step(position, slot.count + 1) else { continue };
             let rule = &*optimizer.rules()[rule_index];
             slot.advance(&self.state_names[rule_index])?;
-            if gradients[0].is_on_device() {
+            let is_fused = gradients[0].is_on_cuda() && has_kernel(rule);
+            if gradients[0].is_on_device() && !is_fused {
                 let device = slot.parameter.tensor().device();
                 if let Some(gradient) = gradients[0].tensor(position, device)? {
                     with_tensors::update(slot, rule, &step, &gradient, &self.storage)?;
@@ -85,7 +90,9 @@ impl OptimizerState {
             let rounding_stream = (global_step * parameter_count + position) as u64;
             jobs.push(Job { position, slot, rule, step, rounding_stream });
         }
-        if !gradients[0].is_on_device() {
+        if gradients[0].is_on_cuda() {
+            fused::update(&jobs, &mut gradients[0], unchecked_norm, &self.storage)?;
+        } else if !gradients[0].is_on_device() {
             in_place::update(&jobs, gradients, &self.storage)?;
         }
         match &self.storage.sharding {

@@ -54,7 +54,8 @@ impl Slot {
             .collect();
         if let Some(Sharding { count, own, .. }) = sharding {
             for shard in own.clone() {
-                let keeper = shard % copies.len();
+                // Each copy keeps consecutive shards, so that going through the copies gives them in order.
+                let keeper = (shard - own.start) * copies.len() / own.len();
                 let elements = shard * len / count..(shard + 1) * len / count;
                 copies[keeper].parts.push(Part::new(elements));
             }

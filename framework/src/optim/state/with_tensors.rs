@@ -5,6 +5,7 @@ use candle_core::{DType, Tensor};
 use super::slot::{Part, Slot};
 use super::storage::{Storage, Sums, add_sums};
 use crate::Result;
+use crate::nn::device::moved;
 use crate::optim::{Optimizer, TensorShard, UpdateStep};
 
 /// A part that has had its first pass.
@@ -30,7 +31,7 @@ pub(super) fn update(
         for part in &mut copy.parts {
             let mut shard = TensorShard {
                 weights: part.slice(&weights)?.force_contiguous()?,
-                gradient: part.slice(gradient)?.to_device(weights.device())?,
+                gradient: moved(&part.slice(gradient)?, weights.device())?,
                 state: part.state.clone(),
             };
             let sums = rule.update_tensors(step, &mut shard)?;

@@ -65,7 +65,7 @@ trainer_settings! {
     root_dir: PathBuf = ".".into(), (dir: impl Into<PathBuf>) => dir.into();
     /// auto, cpu, gpu, cuda, metal or ipu.
     accelerator: Accelerator = Accelerator::Auto, (accelerator: Accelerator) => accelerator;
-    /// The devices of this process: one for each replica, or on the IPU for each stage of each.
+    /// The devices of this process: one for each replica, or on the IPU for each stage of each. Further replicas share GPUs.
     devices: Option<usize> = None, (devices: usize) => Some(devices);
     /// How long a rank waits for the others before it ends the job.
     instance_timeout: Time = Duration::from_secs(1800).into(), (time: Duration) => time.into();
@@ -73,6 +73,10 @@ trainer_settings! {
     threads: Option<usize> = None, (threads: usize) => Some(threads);
     /// The number formats of computing and of the weights: 32.32, 16.32, 16.16, bf16.32 or bf16.bf16.
     precision: Precision = Precision::Full, (precision: Precision) => precision;
+    /// Whether layers on CUDA hand each other 16 bits in training; by default if the step can take that.
+    half_activations: Option<bool> = None, (enable: bool) => Some(enable);
+    /// Lets f32 products on CUDA round their operands to TF32, for the tensor cores.
+    tf32: bool = false, (enable: bool) => enable;
     /// Rounds to 16 bits at random and without bias, so that small updates are not lost.
     stochastic_rounding: bool = false, (enable: bool) => enable;
     /// Keeps the running sums of matrix products and convolutions in 16 bits.

@@ -1,10 +1,11 @@
 //! What `trainer.accelerator` and `trainer.devices` choose.
 
-use candle_core::utils::{cuda_is_available, metal_is_available};
 use serde_json::{Value, json};
 
 use super::builder::TrainerBuilder;
+use super::gpus;
 use crate::strategy::{Accelerator, DefaultFor, Registration, SingleDevice, Strategy};
+use crate::values::Precision;
 use crate::{Error, Result, check_count, ensure_config, json};
 
 /// Lets the two settings choose the strategy and its replicas, as they do in Lightning.
@@ -21,8 +22,13 @@ pub(super) fn choose_strategy(config: &mut TrainerBuilder) -> Result<()> {
     } else if is_default && devices > 1 {
         config.strategy = convert(&*config.strategy, DefaultFor::SeveralDevices)?;
     }
-    config.strategy.use_devices(config.trainer.devices)?;
-    check_cpu_only_settings(config)
+    let accelerator = chosen_accelerator(config)?;
+    let is_gpu = matches!(accelerator, Accelerator::Cuda | Accelerator::Metal);
+    let shares_gpus =
+        is_gpu && config.strategy.batching().is_ok_and(|given| given.replicas() > devices);
+    config.strategy.use_devices(config.trainer.devices.filter(|_| !shares_gpus))?;
+    check_cuda_only_settings(config, accelerator)?;
+    if accelerator == Accelerator::Cpu { Ok(()) } else { refuse_cpu_only_settings(config) }
 }
 
 /// The strategy that these `settings` choose, with the keys of the one that was `given`.
@@ -44,10 +50,25 @@ fn convert(given: &dyn Strategy, settings: DefaultFor) -> Result<Box<dyn Strateg
     })
 }
 
-fn check_cpu_only_settings(config: &TrainerBuilder) -> Result<()> {
-    if chosen_accelerator(config)? == Accelerator::Cpu {
-        return Ok(());
+fn check_cuda_only_settings(config: &TrainerBuilder, accelerator: Accelerator) -> Result<()> {
+    let settings = &config.trainer;
+    let has_activations = settings.half_activations.is_some();
+    for (key, is_set) in
+        [("trainer.tf32", settings.tf32), ("trainer.half_activations", has_activations)]
+    {
+        ensure_config!(
+            !is_set || accelerator == Accelerator::Cuda,
+            "{key} works only on a CUDA device"
+        );
     }
+    ensure_config!(
+        !has_activations || settings.precision != Precision::Full,
+        "trainer.half_activations needs a trainer.precision that computes in 16 bits"
+    );
+    Ok(())
+}
+
+fn refuse_cpu_only_settings(config: &TrainerBuilder) -> Result<()> {
     let settings = &config.trainer;
     let options = config.strategy.options();
     for (key, is_set) in [
@@ -64,28 +85,31 @@ fn check_cpu_only_settings(config: &TrainerBuilder) -> Result<()> {
 
 /// The CPU, CUDA, Metal or generic.
 pub(super) fn chosen_accelerator(config: &TrainerBuilder) -> Result<Accelerator> {
-    let gpu = if cuda_is_available() {
-        Some(Accelerator::Cuda)
-    } else if metal_is_available() {
-        Some(Accelerator::Metal)
-    } else {
-        None
-    };
     let asked = match config.trainer.accelerator {
         Accelerator::Auto => config.strategy.accelerator().unwrap_or(Accelerator::Auto),
         given => given,
     };
     match asked {
-        Accelerator::Auto => Ok(gpu.unwrap_or(Accelerator::Cpu)),
+        Accelerator::Auto => {
+            Ok(gpus::built_for().filter(|_| gpus::count() > 0).unwrap_or(Accelerator::Cpu))
+        }
         Accelerator::Cpu | Accelerator::Ipu => Ok(Accelerator::Cpu),
         Accelerator::Generic => Ok(Accelerator::Generic),
         Accelerator::Gpu | Accelerator::Cuda | Accelerator::Metal => {
             let feature = if asked == Accelerator::Metal { "metal" } else { "cuda" };
-            gpu.filter(|&gpu| asked == Accelerator::Gpu || asked == gpu).ok_or_else(|| {
-                Error::Config(format!(
+            let Some(gpu) =
+                gpus::built_for().filter(|&gpu| asked == Accelerator::Gpu || asked == gpu)
+            else {
+                return Err(Error::Config(format!(
                     "this trainer.accelerator needs a build with the `{feature}` feature"
-                ))
-            })
+                )));
+            };
+            ensure_config!(
+                gpus::count() > 0,
+                "this trainer.accelerator needs a GPU, and this process can use none; check the driver and \
+                 CUDA_VISIBLE_DEVICES, or set it to auto"
+            );
+            Ok(gpu)
         }
     }
 }

@@ -3,13 +3,15 @@
 use candle_core::Device;
 
 use super::builder::TrainerBuilder;
-use super::{devices, numerics};
+use super::{devices, gpus, numerics};
 use crate::distributed::Instances;
+use crate::nn::device::{self, Arithmetic};
 use crate::nn::parallel::ThreadPool;
+use crate::nn::precision::Half;
 use crate::nn::{ParamStore, context};
 use crate::strategy::{Accelerator, Batching, Numerics, Options};
 use crate::values::Seed;
-use crate::{Error, Result, console};
+use crate::{Error, Result, console, ensure_config};
 
 /// It is resolved once, when a run starts, and never changes.
 #[derive(Clone)]
@@ -23,6 +25,9 @@ pub(crate) struct Layout {
     pub inference_batching: Batching,
     pub options: Options,
     pub numerics: Numerics,
+    /// Those of this process, which its replicas take in turn.
+    pub gpus: Vec<Device>,
+    allows_tf32: bool,
     seed: Seed,
     threads: Option<usize>,
 }
@@ -37,8 +42,17 @@ impl Layout {
             Some(own) => own,
             None => Batching::new(1, batching.replicas())?,
         };
-        Ok(Self {
-            accelerator: devices::chosen_accelerator(config)?,
+        let accelerator = devices::chosen_accelerator(config)?;
+        let gpus = match accelerator {
+            Accelerator::Cuda | Accelerator::Metal => {
+                gpus::open(config.trainer.devices, batching.replicas(), &instances)?
+            }
+            _ => Vec::new(),
+        };
+        let layout = Self {
+            accelerator,
+            gpus,
+            allows_tf32: config.trainer.tf32,
             batching: batching.over_instances(instances.count()),
             inference_batching: inference_batching.over_instances(instances.count()),
             options,
@@ -46,30 +60,69 @@ impl Layout {
             seed: config.chosen_seed(),
             threads: config.trainer.threads,
             instances,
-        })
+        };
+        layout.check_tensor_cores()?;
+        Ok(layout)
     }
 
-    /// Whether each replica needs its own copy of the parameters.
+    /// Of the products.
+    pub fn arithmetic(&self) -> Arithmetic {
+        match self.numerics.compute {
+            Some(half) => Arithmetic::Half(half),
+            None if self.allows_tf32 => Arithmetic::Tf32,
+            None => Arithmetic::F32,
+        }
+    }
+
+    fn cuda_devices(&self) -> impl Iterator<Item = &Device> {
+        self.gpus.iter().filter(|gpu| gpu.is_cuda())
+    }
+
+    fn check_tensor_cores(&self) -> Result<()> {
+        const AMPERE: usize = 80;
+        if self.allows_tf32 || self.numerics.compute == Some(Half::Bf16) {
+            for gpu in self.cuda_devices() {
+                ensure_config!(
+                    device::compute_capability(gpu)? >= AMPERE,
+                    "bf16 and TF32 need a GPU of compute capability 8.0 or more; use trainer.precision=16-mixed"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// How many copies of the parameters the replicas of this process take in turn.
+    pub fn parameter_copies(&self) -> usize {
+        let is_one_each = self.options.own_parameters
+            || self.options.independent_replicas
+            || self.accelerator == Accelerator::Generic;
+        if is_one_each { self.batching.replicas() } else { self.gpus.len().max(1) }
+    }
+
+    /// Whether some replica trains other parameters than the model's own, or is meant to seem to.
     pub fn has_own_parameters(&self) -> bool {
         self.options.own_parameters
             || self.options.independent_replicas
-            || self.accelerator != Accelerator::Cpu
+            || self.accelerator == Accelerator::Generic
+            || self.gpus.len() > 1
     }
 
-    pub fn device(&self, replica: usize) -> Result<Device> {
-        let ordinal = self.instances.gpu_ordinal(replica, self.batching.replicas());
-        let opened = match self.accelerator {
-            Accelerator::Cuda => Device::new_cuda(ordinal),
-            Accelerator::Metal => Device::new_metal(ordinal),
-            _ => Ok(Device::Cpu),
-        };
-        opened.map_err(|error| {
-            Error::Config(format!("cannot open GPU {ordinal} for replica {replica}: {error}"))
-        })
+    pub fn device(&self, replica: usize) -> Device {
+        match self.gpus.len() {
+            0 => Device::Cpu,
+            count => self.gpus[replica % count].clone(),
+        }
     }
 
-    pub fn new_store(&self, seed: u64) -> Result<ParamStore> {
-        Ok(ParamStore::new(seed).with_device(self.device(0)?))
+    /// Waits for the GPUs, and returns any bad label or id that they have met as an error.
+    pub fn check_faults(&self) -> Result<()> {
+        self.cuda_devices()
+            .try_for_each(device::check_faults)
+            .map_err(|fault| Error::Data(fault.to_string()))
+    }
+
+    pub fn new_store(&self, seed: u64) -> ParamStore {
+        ParamStore::new(seed).with_device(self.device(0))
     }
 
     /// The same on all ranks.
@@ -97,10 +150,12 @@ impl Layout {
     }
 
     /// Runs `job` with the threads of `pool`, and with the ops of the accelerator.
-    pub fn enter<T>(&self, pool: &ThreadPool, job: impl FnOnce() -> T) -> T {
-        match self.accelerator {
+    pub fn enter<T>(&self, pool: &ThreadPool, job: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = match self.accelerator {
             Accelerator::Generic => pool.enter(|| context::composed(job)),
+            _ if self.allows_tf32 => pool.enter(|| device::with_tf32(job)),
             _ => pool.enter(job),
-        }
+        };
+        result.map_err(|error| gpus::explain(error, &self.gpus))
     }
 }

@@ -82,6 +82,9 @@ pub fn for_training(settings: &Settings, layout: &Layout, mut loader: Loader) ->
     let batching = layout.batching;
     loader.validate()?;
     loader.waits_for_epoch = true;
+    if !layout.gpus.is_empty() {
+        loader.prepare_for_gpu();
+    }
     loader.drop_last |= batching.is_strict() || loader.whole_updates;
     check_enough_samples(&loader, batching)?;
 
@@ -172,6 +175,9 @@ fn fit_to_evaluation(
     }
     loader.repeats_first_epoch = true;
     loader.waits_for_epoch = true;
+    if !layout.gpus.is_empty() {
+        loader.prepare_for_gpu();
+    }
     loader.limit = limit.batches(loader.len())?;
 
     let options = layout.options.inference;

@@ -3,6 +3,7 @@
 mod builder;
 mod checks;
 mod devices;
+mod gpus;
 mod layout;
 pub(super) mod loaders;
 mod numerics;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use candle_core::Device;
+
 use crate::data::loader::{Feed, Loader, Position};
 use crate::metrics::Tally;
 use crate::run::{Hook, Period};
@@ -113,7 +115,10 @@ impl<'a> Evaluation<'a> {
             let epoch = feed.position().epoch;
             let mut pass =
                 LoaderPass { dataloader_idx, feed, epoch, suffix, tally: Tally::default() };
-            if !self.run_loader(&mut pass, &mut sink)? {
+            let is_complete = self.run_loader(&mut pass, &mut sink)?;
+            self.session.layout().check_faults()?;
+            self.session.run.logs.catch_up()?;
+            if !is_complete {
                 own_buffers.restore()?;
                 return Ok(false);
             }
@@ -150,7 +155,8 @@ impl<'a> Evaluation<'a> {
             }
             for outcome in self.run_round(pass, first..first + round)? {
                 if let Some(sink) = sink {
-                    sink(pass.dataloader_idx, outcome.predictions().clone())?;
+                    // A whole dataset's predictions would fill a GPU.
+                    sink(pass.dataloader_idx, outcome.predictions().to_device(&Device::Cpu)?)?;
                 }
                 self.log_batch(&outcome, pass)?;
                 if !outcome.is_remote {

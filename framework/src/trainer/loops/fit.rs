@@ -84,6 +84,10 @@ impl Course for FitCourse<'_> {
         self.train.feed.position().epoch == self.epoch
     }
 
+    fn ends_at_error(&self) -> bool {
+        true
+    }
+
     fn after_update(&mut self, session: &mut Session) -> Result<bool> {
         let is_time = self.plan.is_time_to_validate(&session.run.progress, self.last_validated);
         let votes = self.votes.insert(vote(self.plan, session, is_time)?);

@@ -56,7 +56,7 @@ pub fn fit<M: LightningModule>(
     let model = match checkpoint {
         Some(_) => Model {
             origin: origin_for_export::<M>(config, hparams),
-            ..Model::build(hparams, layout.new_store(seed)?)?
+            ..Model::build(hparams, layout.new_store(seed))?
         },
         None => initial_model::<M>(config, layout, hparams, seed)?,
     };
@@ -150,6 +150,7 @@ fn planned_run(
         steps_per_epoch: plan.steps_per_epoch,
         max_epochs: plan.max_epochs,
         has_validation: plan.has_validation(),
+        arithmetic: layout.arithmetic(),
     };
     let mut progress = match checkpoint {
         Some(checkpoint) => checkpoint.header.progress.clone(),
@@ -216,6 +217,10 @@ pub fn evaluate<M: LightningModule>(
     sink: Option<Sink>,
 ) -> Result<Report> {
     let settings = &config.trainer;
+    let device = layout.device(0);
+    let is_elsewhere = !model.store.device().same_device(&device);
+    let moved = is_elsewhere.then(|| model.rebuilt_on(&device)).transpose()?;
+    let model = moved.as_ref().unwrap_or(model);
     let seed = layout.draw_seed()?;
     if settings.is_talkative() {
         say_what_is_evaluated(stage, loaders, model.class_names());

@@ -7,13 +7,15 @@ use candle_core::DType;
 
 use crate::data::{Batch, shapes};
 use crate::loggers::Media;
-use crate::metrics::Tally;
+use crate::metrics::{Metric, Tally};
 use crate::nn::Gradients;
 use crate::optim::ScheduledOptimizer;
 use crate::progress::Phase;
 use crate::run::{Hook, Period, Update};
 use crate::step::Place;
-use crate::strategy::{Host, Outcome, OutputCollector, OutputMode, Task, TurnResult, TurnStart};
+use crate::strategy::{
+    Host, Outcome, OutputCollector, OutputMode, Task, TurnResult, TurnStart, non_finite_error,
+};
 use crate::tensors::SavedBuffers;
 use crate::trainer::config::Settings;
 use crate::trainer::session::{Learner, Session};
@@ -27,6 +29,9 @@ pub(super) trait Course {
 
     /// Whether there is another.
     fn has_more_data(&self) -> bool;
+
+    /// Whether an error ends the loop for good, so that it may come some updates late.
+    fn ends_at_error(&self) -> bool;
 
     /// Runs after each update and its hooks, on all processes together. Returns whether the next update
     /// may follow at once.
@@ -73,6 +78,7 @@ impl Caller {
         let result = learner.train(&mut host);
         let UpdateState { buffers, is_under_way, .. } = host.update;
         session.run.clock.end_call();
+        let result = result.and(session.run.logs.catch_up());
         if result.is_err() {
             self.has_torn_update = is_under_way && session.run.optimizer_idx() > 0;
             if !self.has_torn_update {
@@ -149,7 +155,13 @@ impl Host for CallHost<'_> {
         self.update.unserved = progress.batches..progress.batches + per_update;
         self.update.served = 0;
         self.update.is_turn_finite = true;
+        // The last update of a call is checked at once: the device then has work while the host goes on.
+        let may_go_unchecked = self.caller.on_non_finite == NonFinite::Error
+            && self.course.ends_at_error()
+            && progress.call_steps_left > 1;
         Ok(Some(TurnStart {
+            epoch: progress.epoch,
+            may_go_unchecked,
             global_step: progress.global_step,
             optimizer_idx: self.optimizer_idx(),
             ends_update: self.is_last_turn(),
@@ -195,7 +207,7 @@ impl Host for CallHost<'_> {
         self.session.callbacks.take_weight_changes()
     }
 
-    fn set_loss(&mut self, loss: f64) {
+    fn set_loss(&mut self, loss: Metric) {
         self.session.run.update.loss.get_or_insert(loss);
     }
 
@@ -232,9 +244,7 @@ impl Host for CallHost<'_> {
             } else {
                 "the earlier optimizers of that update have changed their weights, and this one has not"
             };
-            return Err(Error::Training(format!(
-                "{what}; {outcome}. Lower the rate or check the data, or set trainer.on_non_finite to skip"
-            )));
+            return Err(non_finite_error(&what, outcome));
         }
         self.update.is_turn_finite = false;
         self.update.buffers.restore()?;
@@ -336,6 +346,7 @@ impl CallHost<'_> {
         if run.update.optimizer_idx == 0 {
             self.update.batches = outcome.batch_idx + 1 - run.progress.batches;
             run.progress.samples += outcome.samples;
+            run.tokens += outcome.tokens;
         }
         if let Some(outputs) = &mut self.caller.outputs {
             let iteration = run.device_iterations().saturating_sub(run.progress.call_steps_left);

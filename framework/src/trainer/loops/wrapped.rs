@@ -32,6 +32,8 @@ const SETTINGS: &[&str] = &[
     "trainer.threads",
     "trainer.tune_process",
     "trainer.precision",
+    "trainer.half_activations",
+    "trainer.tf32",
     "trainer.stochastic_rounding",
     "trainer.half_partials",
     "trainer.half_accumulators",
@@ -91,6 +93,10 @@ impl Course for HostBatch {
     /// The user's loop has no epochs.
     fn has_more_data(&self) -> bool {
         true
+    }
+
+    fn ends_at_error(&self) -> bool {
+        false
     }
 
     fn after_update(&mut self, _: &mut Session) -> Result<bool> {
@@ -191,6 +197,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
         self.predictors.start_predicting()?;
         let executor = self.inference.as_mut().expect("it has been compiled");
         let outcomes = layout.enter(&self.pool, || executor.run(&mut tasks.into_iter()))?;
+        layout.check_faults()?;
         let mut outputs = OutputCollector::new(options.output_mode.unwrap_or(OutputMode::All));
         for mut outcome in outcomes {
             outputs.add(outcome.batch_idx / batching.replicas(), &mut outcome)?;
@@ -233,6 +240,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
             steps_per_epoch: None,
             max_epochs: None,
             has_validation: false,
+            arithmetic: layout.arithmetic(),
         };
         let rates = Rates::new(&self.optimizers, &store.parameters(), outline.global_batch_size)?;
         let run = Run::training(store, &layout.instances, outline, rates, Progress::default());

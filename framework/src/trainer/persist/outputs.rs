@@ -48,7 +48,7 @@ pub(crate) fn initial_model<M: LightningModule>(
     hparams: &M::Config,
     seed: u64,
 ) -> Result<Model<M>> {
-    let store = layout.new_store(seed)?;
+    let store = layout.new_store(seed);
     if let Some(weights) = chosen_weights::<M>(config, hparams)? {
         return Model::from_weights(hparams, &weights, store, &layout.instances);
     }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::console;
+use crate::metrics::Metric;
 use crate::run::Run;
 
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
@@ -20,6 +21,8 @@ pub struct Bar {
     /// The samples that had been trained on by then.
     first_samples: usize,
     finish: Finish,
+    /// The latest that were shown. They stay while newer ones are on a device.
+    values: String,
 }
 
 /// When the run will end, as far as that is known.
@@ -54,6 +57,7 @@ impl Bar {
             first_step: 0,
             first_samples: 0,
             finish: Finish::default(),
+            values: String::new(),
         }
     }
 
@@ -67,13 +71,16 @@ impl Bar {
         if !self.is_due() {
             return;
         }
+        if run.logs.is_at_hand() && run.update.loss.as_ref().is_none_or(Metric::is_at_hand) {
+            self.values = values(run, run.logs.shown());
+        }
         let time_left = self.time_left(run).map(|left| format!("{} left", clock(left)));
         self.draw(Frame {
             title: epoch_title(run),
             done: run.progress.epoch_steps,
             total: run.outline().steps_per_epoch,
             pace: self.speed(run).into_iter().chain(time_left).collect(),
-            details: format!("step {}  {}", run.global_step(), values(run, run.logs.shown())),
+            details: format!("step {}  {}", run.global_step(), self.values),
         });
     }
 

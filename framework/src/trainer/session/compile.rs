@@ -52,6 +52,14 @@ pub fn compile(
     if layout.accelerator == Accelerator::Cpu && is_training {
         check_memory(run, layout.options.shard_state_from.is_some())?;
     }
+    let probe = ModelProbe { target, run, replicas, sample: OnceCell::new() };
+    let has_tensor_cores = layout.accelerator == Accelerator::Cuda && numerics.compute.is_some();
+    if is_training
+        && has_tensor_cores
+        && config.trainer.half_activations.map_or_else(|| probe.takes_half_activations(), Ok)?
+    {
+        replicas.use_half_activations();
+    }
     let executor = config.strategy.start(&Setup {
         parameters: run.parameters(),
         footprints,
@@ -61,9 +69,10 @@ pub fn compile(
         instances: layout.instances.count(),
         processes: layout.instances.clone(),
         is_on_cpu: layout.accelerator == Accelerator::Cpu,
+        gpus: layout.gpus.len(),
         is_profiling: config.trainer.profiler,
         needs_own_gradients: layout.has_own_parameters() || numerics.accumulators.is_some(),
-        probe: &ModelProbe { target, run, replicas, sample: OnceCell::new() },
+        probe: &probe,
     })?;
     let time = started.elapsed();
     if let Some(plan) = executor.plan()
@@ -146,6 +155,18 @@ impl ModelProbe<'_> {
             results.push(result?);
         }
         Ok(results)
+    }
+
+    /// Whether the step works with 16 bits between its layers. If not, it says how to get there.
+    fn takes_half_activations(&self) -> Result<bool> {
+        let objections = self.try_each_pass(Task::objection_to_half_activations)?;
+        let Some(objection) = objections.into_iter().flatten().next() else { return Ok(true) };
+        console::warn_on_first_rank(format_args!(
+            "the step cannot take 16-bit activations ({objection}), so layers hand each other f32, which takes more \
+             time and memory. For the faster way, convert your own tensors with to_dtype(x.dtype()), and sum with \
+             nn::ops or nn::loss; to keep this one without a warning, set trainer.half_activations=false"
+        ));
+        Ok(false)
     }
 
     fn sample(&self) -> Result<&Sample> {

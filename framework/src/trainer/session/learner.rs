@@ -64,8 +64,9 @@ impl Learner {
     pub fn train(&mut self, host: &mut dyn Host) -> Result<()> {
         self.withdraw_weights()?;
         let mut call = Call::new(host, &mut self.updater);
-        self.executor.train(&mut call)?;
-        call.finish()
+        let result = self.executor.train(&mut call).and_then(|()| call.finish());
+        // An update that a GPU has held back came before any other error.
+        self.updater.check_devices().and(result)
     }
 
     pub fn has_published_weights(&self) -> bool {

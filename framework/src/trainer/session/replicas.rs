@@ -1,11 +1,12 @@
 //! The module, built for each replica, and the tasks that run its steps.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::Device;
 
 use crate::Result;
-use crate::data::Batch;
+use crate::data::{self, Batch};
 use crate::error::catch;
 use crate::model::Model;
 use crate::module::{AnyModule, LightningModule};
@@ -25,6 +26,7 @@ pub struct Replicas {
     /// What is trained. The first is the model itself, unless replicas are independent.
     trained: Vec<Replica>,
     seed: u64,
+    has_half_activations: Arc<AtomicBool>,
     checks_forward: bool,
     is_profiled: bool,
 }
@@ -50,6 +52,7 @@ impl Replicas {
             model: model.module.clone(),
             trained: vec![first],
             seed,
+            has_half_activations: Arc::default(),
             checks_forward: settings.check_forward,
             is_profiled: settings.profiler,
         }
@@ -62,11 +65,12 @@ impl Replicas {
             self.trained[0].module = Arc::new(self.store.build_first_unshared(new)?);
         }
         for replica in 1..self.layout.batching.replicas() {
-            let device = self.layout.device(replica)?;
-            let module = if self.layout.has_own_parameters() {
+            let device = self.layout.device(replica);
+            let copies = self.layout.parameter_copies();
+            let module = if replica < copies {
                 self.store.build_unshared(&device, new)?
             } else {
-                self.store.build(new)?
+                self.store.build_sharing(replica % copies, &device, new)?
             };
             self.trained.push(Replica { module: Arc::new(module), device });
         }
@@ -104,14 +108,14 @@ impl Replicas {
     }
 
     /// Moves a batch to the device of a replica of this process.
-    pub fn deliver(&self, mut batch: Box<dyn Batch>, replica: usize) -> Result<Arc<dyn Batch>> {
+    pub fn deliver(&self, batch: Box<dyn Batch>, replica: usize) -> Result<Arc<dyn Batch>> {
         let device = &self.trained[replica].device;
-        if !device.is_cpu() {
-            for tensor in batch.tensors_mut() {
-                *tensor = tensor.to_device(device)?;
-            }
-        }
-        Ok(batch.into())
+        Ok(if device.is_cpu() { batch } else { data::deliver(batch, device)? }.into())
+    }
+
+    /// From now on, layers on CUDA hand each other 16 bits in training steps.
+    pub fn use_half_activations(&self) {
+        self.has_half_activations.store(true, Ordering::Relaxed);
     }
 
     /// `position` is the micro batch's number within its update, over all replicas.
@@ -129,6 +133,7 @@ impl Replicas {
             replica,
             rng: Rng::keyed(self.seed, "train", key),
             precision: self.layout.numerics.precision(|| Rng::keyed(self.seed, "round", key)),
+            has_half_activations: self.has_half_activations.load(Ordering::Relaxed),
             scheduler: None,
             checks: self.checks(if is_replicas_first { Checks::Values } else { Checks::Layouts }),
             is_timed: self.is_profiled,
@@ -153,6 +158,8 @@ impl Replicas {
             replica: place.replica % self.layout.inference_batching.replicas(),
             rng: Rng::keyed(seed, "evaluate", key),
             precision: self.layout.numerics.precision(|| Rng::keyed(seed, "round", key)),
+            // No trial has shown that this step can take them, and it keeps few activations anyway.
+            has_half_activations: false,
             scheduler: None,
             checks: self.checks(Checks::Layouts),
             is_timed: self.is_profiled,

@@ -1,0 +1,200 @@
+//! The steps from micro batches to new weights: accumulate, reduce, clip and apply.
+//!
+//! The gradient is Σ wᵢ·gᵢ / Σ wᵢ over the micro batches, where wᵢ is the weight of micro batch i.
+
+mod accumulate;
+mod apply;
+mod check;
+mod reduce;
+
+use super::call::{Host, TurnResult, TurnStart};
+use super::exchange::Facts;
+use super::{Executor, Outcome, Updater};
+use crate::optim::ScheduledOptimizer;
+use crate::optim::reduce::GradientNorm;
+use crate::{Error, Result};
+
+/// One optimizer's part of an update.
+///
+/// An executor must [accumulate](Self::accumulate) once. The other steps are there to be used, in
+/// their order and on all processes alike, but it may do their work in its own way.
+pub struct Turn<'a> {
+    host: &'a mut dyn Host,
+    updater: &'a mut Updater,
+    state: &'a mut TurnState,
+}
+
+/// How far a turn has come.
+pub(super) struct TurnState {
+    start: TurnStart,
+    loss_scale: f64,
+    /// The positions of the parameters that this optimizer trains.
+    trained: Vec<usize>,
+    has_accumulated: bool,
+    outcomes: Vec<Outcome>,
+    /// Known once the processes have exchanged their outcomes.
+    facts: Option<Facts>,
+    /// The sets of gradients that have been reduced and are fit to apply.
+    means: Vec<MeanGradient>,
+    is_per_replica: bool,
+    /// Whether reducing has found nothing that is fit to apply.
+    is_rejected: bool,
+    /// Whether the executor will change the weights only by [`Turn::apply`], which a GPU can hold back.
+    will_apply: bool,
+    has_changed_weights: bool,
+}
+
+struct MeanGradient {
+    /// Its index among the executor's sets of gradients.
+    set: usize,
+    norm: GradientNorm,
+}
+
+impl TurnState {
+    pub fn new(start: TurnStart, optimizer: &ScheduledOptimizer, updater: &Updater) -> Self {
+        let parameters = &updater.parameters;
+        let is_trained = |&at: &usize| optimizer.owns(at) && parameters[at].is_trainable();
+        Self {
+            start,
+            loss_scale: updater.rules.numerics.loss_scaling.current(start.loss_scale),
+            trained: (0..parameters.len()).filter(is_trained).collect(),
+            has_accumulated: false,
+            outcomes: Vec::new(),
+            facts: None,
+            means: Vec::new(),
+            is_per_replica: false,
+            is_rejected: false,
+            will_apply: false,
+            has_changed_weights: false,
+        }
+    }
+}
+
+impl<'a> Turn<'a> {
+    pub(super) fn new(
+        host: &'a mut dyn Host,
+        updater: &'a mut Updater,
+        state: &'a mut TurnState,
+    ) -> Self {
+        Self { host, updater, state }
+    }
+
+    /// The updates before this one.
+    pub fn global_step(&self) -> usize {
+        self.state.start.global_step
+    }
+
+    /// Whose turn it is, among several optimizers.
+    pub fn optimizer_idx(&self) -> usize {
+        self.state.start.optimizer_idx
+    }
+
+    /// Whether it is the last turn of its update.
+    pub fn ends_update(&self) -> bool {
+        self.state.start.ends_update
+    }
+
+    /// The positions, among the [parameters](super::Setup::parameters), of those that this turn trains.
+    pub fn trained_parameters(&self) -> &[usize] {
+        &self.state.trained
+    }
+
+    /// The learning rate of the parameter at `position`, if it is one of this optimizer's.
+    pub fn learning_rate(&self, position: usize) -> Option<f64> {
+        Some(self.host.optimizer().step(position, 0)?.lr)
+    }
+
+    /// The total weight of the micro batches that a replica of this process has accumulated.
+    pub fn weight_of(&self, replica: usize) -> f64 {
+        self.total_of(replica).weight
+    }
+
+    /// For [independent replicas](super::Options::independent_replicas): whether hooks or a
+    /// checkpoint may have changed the model's weights since this was last asked.
+    pub fn take_weight_changes(&mut self) -> bool {
+        self.updater.rules.options.independent_replicas && self.host.take_weight_changes()
+    }
+
+    /// Empties the executor's gradients, and has it [run](Executor::run) this process's micro batches.
+    pub fn accumulate(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<()> {
+        self.prepare(executor.gradients())?;
+        self.run_tasks(&mut |tasks| executor.run(tasks))
+    }
+
+    /// Leaves the mean gradient over all replicas and processes in the executor's first set, checks
+    /// it, and shows it to the hooks. Returns false if there is nothing to apply: no micro batch
+    /// counted, or the update is skipped because it is not finite.
+    pub fn reduce(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<bool> {
+        self.reduce_together(executor.gradients())
+    }
+
+    /// [`Self::accumulate`] and [`Self::reduce`]. Between processes it is faster than the two apart,
+    /// since the first gradients leave while the backward pass computes the rest.
+    pub fn accumulate_and_reduce(
+        &mut self,
+        executor: &mut (impl Executor + ?Sized),
+    ) -> Result<bool> {
+        self.prepare(executor.gradients())?;
+        // Several sets must be summed here first, when the backward passes are over.
+        if let [only] = executor.gradients()
+            && self.updater.instances.count() > 1
+        {
+            self.updater.gradient_sums[self.state.start.optimizer_idx].send_early(only);
+        }
+        self.run_tasks(&mut |tasks| executor.run(tasks))?;
+        self.reduce_together(executor.gradients())
+    }
+
+    /// [`Self::reduce`] for [independent replicas](super::Options::independent_replicas): each set
+    /// gets the mean of its own replica's micro batches, and the hooks see each in turn. Processes
+    /// exchange only what they have logged. If one replica is not finite, none is updated.
+    ///
+    /// A replica without a micro batch has no gradient to show, so `on_before_optimizer_step` may run
+    /// more often in one process than in another.
+    pub fn reduce_per_replica(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<bool> {
+        self.reduce_apart(executor.gradients())
+    }
+
+    /// Limits each reduced gradient by `trainer.gradient_clip_val`, going by the norm that reducing found.
+    pub fn clip(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<()> {
+        let Some(clipping) = self.updater.rules.clipping else { return Ok(()) };
+        for mean in &self.state.means {
+            let gradients = &mut executor.gradients()[mean.set];
+            self.updater.stopwatch.time("clipping", || clipping.apply(gradients, &mean.norm))?;
+        }
+        Ok(())
+    }
+
+    /// Has the optimizer update the weights from each reduced gradient.
+    pub fn apply(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<()> {
+        let groups = executor.update_groups();
+        self.apply_in_groups(executor.gradients(), groups.as_deref())
+    }
+
+    /// In place of [`Self::apply`], says that the executor has changed the weights itself.
+    pub fn mark_applied(&mut self) {
+        self.state.has_changed_weights = true;
+    }
+
+    /// Lets reducing answer before a GPU has shown that the gradient is finite.
+    pub(super) fn promise_to_apply(&mut self) {
+        self.state.will_apply = true;
+    }
+
+    /// Hands the results to the Trainer.
+    pub(super) fn end(mut self) -> Result<()> {
+        if !self.state.has_accumulated {
+            return Err(Error::other("the strategy must accumulate in every turn"));
+        }
+        if self.state.facts.is_none() {
+            self.exchange_facts(Facts::default())?;
+            self.report_loss()?;
+        }
+        self.host.end_turn(TurnResult {
+            outcomes: std::mem::take(&mut self.state.outcomes),
+            has_more_data: self.state.facts.as_ref().is_some_and(|facts| facts.has_more_data),
+            has_changed_weights: self.state.has_changed_weights,
+            timed: self.updater.stopwatch.take(),
+        })
+    }
+}
