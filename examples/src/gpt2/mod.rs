@@ -63,21 +63,22 @@ pub struct Gpt2 {
 
 impl Gpt2 {
     /// The logits of every token that follows another, and those tokens. Padding costs no logits.
-    fn predict_tokens(
-        &self,
-        Padded { ids, mask, .. }: &Padded,
-        train: bool,
-    ) -> Result<(Tensor, Tensor)> {
-        let len = ids.dim(1)? - 1;
-        let (next, is_token) = (
-            ids.narrow(1, 1, len)?.flatten_all()?.to_vec1::<u32>()?,
-            mask.narrow(1, 1, len)?.flatten_all()?.to_vec1::<u8>()?,
-        );
-        let (places, targets): (Vec<u32>, Vec<u32>) =
-            (0..).zip(next).filter(|&(place, _)| is_token[place as usize] != 0).unzip();
+    fn predict_tokens(&self, batch: &Padded, train: bool) -> Result<(Tensor, Tensor)> {
+        let len = batch.ids.dim(1)? - 1;
+        let inputs = batch.ids.narrow(1, 0, len)?;
+        let next = batch.ids.narrow(1, 1, len)?.flatten_all()?;
+        // Reading the mask would make the host wait for a GPU.
+        if batch.tokens == batch.ids.elem_count() {
+            return Ok((self.net.logits(&inputs, None, train)?, next));
+        }
+        let is_token = batch.mask.narrow(1, 1, len)?.flatten_all()?.to_vec1::<u8>()?;
+        let (places, targets): (Vec<u32>, Vec<u32>) = (0..)
+            .zip(next.to_vec1::<u32>()?)
+            .filter(|&(place, _)| is_token[place as usize] != 0)
+            .unzip();
         Ok((
-            self.net.logits(&ids.narrow(1, 0, len)?, &places, train)?,
-            Tensor::new(targets, ids.device())?,
+            self.net.logits(&inputs, Some(&places), train)?,
+            Tensor::new(targets, inputs.device())?,
         ))
     }
 
@@ -147,7 +148,7 @@ impl LightningModule for Gpt2 {
         };
         self.net.logits(
             ids,
-            &mask.to_vec2()?.into_iter().enumerate().map(last).collect::<Vec<_>>(),
+            Some(&mask.to_vec2()?.into_iter().enumerate().map(last).collect::<Vec<_>>()),
             false,
         )
     }
@@ -179,5 +180,25 @@ impl LightningModule for Gpt2 {
             "GPT2LMHeadModel",
             serde_json::Value::Null,
         )
+    }
+}
+
+/// [`Gpt2`] from random weights, for benchmarks and tests. Its `architecture` must be given.
+pub struct UntrainedGpt2(Gpt2);
+
+impl LightningModule for UntrainedGpt2 {
+    type Config = Gpt2Hparams;
+    type Batch = Padded;
+
+    fn new(hparams: &Gpt2Hparams, vb: VarBuilder) -> Result<Self> {
+        Gpt2::new(hparams, vb).map(Self)
+    }
+
+    fn training_step(&self, batch: &Padded, step: &mut Step) -> Result<Tensor> {
+        self.0.training_step(batch, step)
+    }
+
+    fn configure_optimizers(_: &Gpt2Hparams) -> Optimizers {
+        AdamW::new(1e-4).into()
     }
 }

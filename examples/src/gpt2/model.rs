@@ -118,17 +118,17 @@ impl Transformer {
         })
     }
 
-    /// For (batch, tokens) `ids`, the logits of the token after each of `places`, which count through the whole batch.
-    pub fn logits(&self, ids: &Tensor, places: &[u32], train: bool) -> Result<Tensor> {
-        let x =
-            ops::add(&ids.apply(&self.words)?, &text::positions(&self.positions, ids.dim(1)?)?)?
-                .apply_t(&self.layers, train)?;
+    /// For (batch, tokens) `ids`, the logits of the token after each of `places`, which count through the
+    /// whole batch. Without any, it is after every token.
+    pub fn logits(&self, ids: &Tensor, places: Option<&[u32]>, train: bool) -> Result<Tensor> {
+        let positions = text::positions(&self.positions, ids.dim(1)?)?;
+        let x = ops::add(&ids.apply(&self.words)?, &positions)?.apply_t(&self.layers, train)?;
         let width = self.words.hidden_size();
-        let picked = ops::pick_tokens(
-            &ops::reshape(&x, (1, (), width))?,
-            &Tensor::new(places, &Device::Cpu)?.unsqueeze(0)?,
-        )?;
+        let mut x = ops::reshape(&x, (1, (), width))?;
+        if let Some(places) = places {
+            x = ops::pick_tokens(&x, &Tensor::new(places, &Device::Cpu)?.unsqueeze(0)?)?;
+        }
         let tied_head = Linear::new(self.words.embeddings().clone(), None);
-        Ok(ops::reshape(&picked, ((), width))?.apply(&tied_head)?)
+        Ok(ops::reshape(&x, ((), width))?.apply(&tied_head)?)
     }
 }

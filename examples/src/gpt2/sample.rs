@@ -33,8 +33,9 @@ impl Sampler {
         for _ in 0..NEW_TOKENS {
             let context = &ids[ids.len().saturating_sub(self.config.n_positions)..];
             let input = Tensor::new(context, &Device::Cpu)?.unsqueeze(0)?;
-            let logits =
-                nn::context::no_grad(|| model.logits(&input, &[context.len() as u32 - 1], false))?;
+            let logits = nn::context::no_grad(|| {
+                model.logits(&input, Some(&[context.len() as u32 - 1]), false)
+            })?;
             let mut ranked: Vec<(f32, u32)> = logits
                 .flatten_all()?
                 .to_vec1()?

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Outcome;
 use crate::Result;
+use crate::nn::device;
 
 /// Which micro batches' outputs a call returns, as in PopTorch.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -90,11 +91,14 @@ impl OutputCollector {
     pub fn take(&mut self) -> Result<Outputs> {
         let mut outputs = IndexMap::new();
         for (name, kept) in self.kept.drain(..) {
-            let parts: Vec<_> = kept.into_values().collect();
-            let joined = match &parts[..] {
-                [] => continue,
-                [first, _, ..] if first.rank() == 0 => Tensor::stack(&parts, 0)?,
-                _ => Tensor::cat(&parts, 0)?,
+            let Some(first) = kept.values().next() else { continue };
+            // Replicas may be on different GPUs.
+            let parts = kept.values().map(|part| device::moved(part, first.device()));
+            let parts = parts.collect::<Result<Vec<_>, _>>()?;
+            let joined = if first.rank() == 0 && parts.len() > 1 {
+                Tensor::stack(&parts, 0)?
+            } else {
+                Tensor::cat(&parts, 0)?
             };
             outputs.insert(name, joined);
         }

@@ -105,7 +105,10 @@ impl Grid {
     }
 
     pub(super) fn of_threads(count: usize) -> Self {
-        Self::new(count.div_ceil(THREADS), [THREADS, 1])
+        // Little work goes into small blocks, so that it still reaches every multiprocessor.
+        const ENOUGH_BLOCKS: usize = 256;
+        let threads = (count / ENOUGH_BLOCKS).next_power_of_two().clamp(2 * WARP, THREADS);
+        Self::new(count.div_ceil(threads), [threads, 1])
     }
 
     /// A thread for each quad of each row.

@@ -219,6 +219,11 @@ pub fn evaluate<M: LightningModule>(
     let settings = &config.trainer;
     let device = layout.device(0);
     let is_elsewhere = !model.store.device().same_device(&device);
+    if is_elsewhere && settings.is_talkative() {
+        console::info(
+            "The model is on another device, so a copy is built from its hyperparameters as they are saved.",
+        );
+    }
     let moved = is_elsewhere.then(|| model.rebuilt_on(&device)).transpose()?;
     let model = moved.as_ref().unwrap_or(model);
     let seed = layout.draw_seed()?;
