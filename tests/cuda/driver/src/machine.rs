@@ -110,10 +110,15 @@ impl Machine {
     }
 
     /// [`Self::enqueue`] for work that counts as a launch. The trace gets its name and `details`.
-    pub fn launch(&mut self, stream: usize, name: &str, details: &str) -> Operation {
+    pub fn enqueue_counted(&mut self, stream: usize, name: &str, details: &str) -> Operation {
         self.counts.launches += 1;
         self.note(name, details);
-        let operation = self.enqueue(stream, name);
+        self.enqueue(stream, name)
+    }
+
+    /// Unlike a copy, a kernel needs its stream's device to be the current one.
+    pub fn launch(&mut self, stream: usize, name: &str, details: &str) -> Operation {
+        let operation = self.enqueue_counted(stream, name, details);
         if operation.device != current_device() {
             fault!("{name} is on a stream of another device than the current one")
         }

@@ -60,6 +60,12 @@ impl Memory {
         len
     }
 
+    /// The size of the allocation that `address` is in, if it is in one.
+    pub fn size_at(&self, address: u64) -> Option<usize> {
+        let allocation = self.allocations.get(number_of(address).checked_sub(FIRST_NUMBER)?)?;
+        Some(allocation.as_ref()?.bytes.len())
+    }
+
     /// `len` bytes on the device of the operation.
     #[inline]
     pub fn bytes(&mut self, address: u64, len: usize, access: Access, by: &Operation) -> &mut [u8] {

@@ -118,7 +118,10 @@ export! {
         let blocks: u64 = launch.grid.iter().map(|&len| u64::from(len)).product();
         let threads: u32 = launch.block.iter().product();
         let mut machine = machine();
-        let operation = machine.launch(stream, &kernel.name, &format!("{blocks} {threads}"));
+        let words = launch.parameters.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+        let largest = words.filter_map(|word| machine.memory.size_at(word)).max().unwrap_or(0);
+        let details = format!("blocks={blocks} threads={threads} largest_buffer={largest}");
+        let operation = machine.launch(stream, &kernel.name, &details);
         if !machine.is_dry_run {
             ptx::run(kernel, launch, &mut machine.memory, &operation);
         }

@@ -1,0 +1,98 @@
+//! What an update asks of the device, as the stand-in counts it.
+
+use candle_lightning::TrainerBuilder;
+use candle_lightning::callbacks::Ema;
+use candle_lightning::prelude::*;
+use candle_lightning::trainer::Precision;
+use candle_lightning_examples::models::{Arch, Classifier, Hparams};
+use candle_lightning_strategies::{DataParallel, Ipu};
+
+use crate::gpu::{Counts, apart, gpu, is_stand_in, stderr_of_success, take_counts};
+use crate::support::{Notes, Spy, temp_dir};
+use crate::workloads::{on_cuda, pictures};
+
+const CALL: usize = 5;
+const BATCH: usize = 32;
+
+/// The counts of the second call of a run with Adam and the default logging. Kernels are not run.
+fn second_call(arch: Arch, change: impl FnOnce(TrainerBuilder) -> TrainerBuilder) -> Counts {
+    let root = temp_dir();
+    let noted = Notes::default();
+    let notes = noted.clone();
+    let counting = Spy::new(false, move |hook, run| {
+        if hook == "on_train_batch_start" && run.global_step().is_multiple_of(CALL) {
+            notes.push(take_counts().unwrap());
+        }
+        Ok(())
+    });
+    let builder =
+        Trainer::builder().root_dir(root.path()).max_steps(2 * CALL + 1).callback(counting);
+    let builder = change(on_cuda(builder).strategy(SingleDevice::new().device_iterations(CALL)));
+    let hparams = Hparams { arch, ..Hparams::default() };
+    builder.build().unwrap().fit::<Classifier>(&hparams, &pictures(50 * BATCH, BATCH)).unwrap();
+    let [_, start, end] = noted.take()[..] else { panic!("there are three calls") };
+    Counts {
+        launches: end.launches - start.launches,
+        uploads: end.uploads - start.uploads,
+        uploaded_bytes: end.uploaded_bytes - start.uploaded_bytes,
+        waits: end.waits - start.waits,
+        peak_bytes: end.peak_bytes,
+    }
+}
+
+/// Runs `test` in a dry run of the stand-in, if that is the driver.
+pub fn dry(test: impl FnOnce()) {
+    let _gpu = gpu();
+    if is_stand_in()
+        && let Some(output) = apart("dry", &[("STAND_IN_DRY_RUN", "1")], test)
+    {
+        let stderr = stderr_of_success(&output);
+        println!("{}", String::from_utf8_lossy(&output.stdout));
+        assert!(!stderr.contains("warning"), "{stderr}");
+    }
+}
+
+#[test]
+fn an_update_takes_few_launches_and_a_call_one_wait() {
+    dry(|| {
+        for (arch, most_launches) in [(Arch::Mlp, 30), (Arch::Cnn, 60), (Arch::Vit, 220)] {
+            let counts = second_call(arch, |builder| builder);
+            println!("{arch:?}, {CALL} updates: {counts:?}");
+            assert!(counts.launches <= most_launches * CALL as u64, "{arch:?}: {counts:?}");
+            assert!(counts.uploads <= 4 * CALL as u64, "{arch:?}: {counts:?}");
+            assert_eq!(counts.waits, 1, "{arch:?}");
+            // A byte for each pixel, and four for each label.
+            assert_eq!(counts.uploaded_bytes, (CALL * BATCH * (28 * 28 + 4)) as u64);
+        }
+    });
+}
+
+#[test]
+fn logging_clipping_averaging_and_replicas_add_no_wait() {
+    dry(|| {
+        let waits =
+            |change: fn(TrainerBuilder) -> TrainerBuilder| second_call(Arch::Cnn, change).waits;
+        assert_eq!(
+            waits(|builder| builder
+                .log_every_n_steps(1)
+                .gradient_clip_val(1.)
+                .callback(Ema::new(0.9))),
+            1
+        );
+        assert_eq!(waits(|builder| builder.precision(Precision::Bf16Mixed)), 1);
+        assert_eq!(
+            waits(|builder| builder
+                .strategy(Ipu::new().replicas(4).device_iterations(CALL))
+                .devices(1)),
+            1
+        );
+        // One for each device.
+        assert_eq!(
+            waits(
+                |builder| builder.strategy(DataParallel::new().replicas(2).device_iterations(CALL))
+            ),
+            2
+        );
+        assert_eq!(waits(|builder| builder.strategy(SingleDevice::new())), CALL as u64);
+    });
+}

@@ -1,0 +1,20 @@
+//! Tests that need a CUDA device. They pass on a real one and on the stand-in, where some check more.
+
+mod counts;
+mod devices;
+mod failures;
+mod gpu;
+#[cfg(feature = "mpi")]
+mod instances;
+mod models;
+mod ops;
+mod optimizers;
+#[path = "../../../examples/benchmarks/ordinary/models.rs"]
+#[rustfmt::skip]
+mod ordinary;
+mod planted;
+mod precision;
+#[path = "../../suite/support.rs"]
+#[allow(dead_code, reason = "the other suite uses the rest")]
+mod support;
+mod workloads;
