@@ -15,4 +15,5 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup default 1.95
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
