@@ -2,7 +2,7 @@
 
 use candle_lightning::data::Normalize;
 use candle_lightning::prelude::*;
-use candle_lightning::trainer::Wrapped;
+use candle_lightning::trainer::{Accelerator, Wrapped};
 use candle_lightning_examples::fashion_mnist::{Source, Split};
 use candle_lightning_examples::models::{Classifier, Hparams};
 use candle_lightning_strategies::Ipu;
@@ -20,10 +20,10 @@ fn host_batches(split: Split, rows: usize) -> Result<Vec<(Tensor, Tensor)>> {
 
 fn main() -> Result<()> {
     let ipu = Ipu::new().gradient_accumulation(ACCUMULATION).device_iterations(DEVICE_ITERATIONS);
-    let mut model = Wrapped::<Classifier>::new(
-        &Hparams::default(),
-        ipu.stage(0, ["conv1"]).stage(1, ["conv2"]),
-    )?;
+    let ipu = ipu.stage(0, ["conv1"]).stage(1, ["conv2"]);
+    // Pipelines are emulated only on the CPU, and a build with `cuda` would take a GPU.
+    let settings = Trainer::builder().accelerator(Accelerator::Cpu).strategy(ipu);
+    let mut model = Wrapped::<Classifier>::with_settings(&Hparams::default(), settings)?;
 
     let batches = host_batches(Split::Train, DEVICE_ITERATIONS * ACCUMULATION * MICRO_BATCH)?;
     model.compile(&batches[0])?.inspect(|plan| println!("{plan}"));

@@ -26,7 +26,8 @@ pub enum OutputMode {
 }
 
 /// The outputs of a call, by name: `loss` or `predictions`, and what steps gave to
-/// [`Step::output`](crate::Step::output). Those of several micro batches are joined along the first axis.
+/// [`Step::output`](crate::Step::output). Those of several micro batches are joined along the first axis,
+/// on the device of the first.
 #[derive(Clone, Debug, Default)]
 pub struct Outputs(IndexMap<String, Tensor>);
 
