@@ -23,7 +23,7 @@ pub fn run(collective: &Collective, mask: u32, warp: usize, rows: &mut [Row], sp
             for lane in lanes_of(mask) {
                 let chosen = rows[chosen][lane] as usize % LANES;
                 let segment = (rows[clamp][lane] >> 8) as usize % LANES;
-                let last = lane & segment | rows[clamp][lane] as usize % LANES & !segment;
+                let last = (lane & segment) | ((rows[clamp][lane] as usize % LANES) & !segment);
                 let source =
                     if is_butterfly { lane ^ chosen } else { lane & segment | chosen & !segment };
                 rows[is_in_range][lane] = (source <= last).bits();
