@@ -43,7 +43,8 @@ fn call<T>(name: &CStr, argument: &mut T) -> Option<()> {
     // SAFETY: the name is a C string, and the callers give each function its type of argument.
     unsafe {
         let function = std::ptr::NonNull::new(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()))?;
-        std::mem::transmute::<_, extern "C" fn(&mut T) -> i32>(function)(argument);
+        let function: extern "C" fn(&mut T) -> i32 = std::mem::transmute(function);
+        function(argument);
     }
     Some(())
 }
