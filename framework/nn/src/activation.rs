@@ -56,6 +56,14 @@ pub enum Activation {
 }
 
 impl Activation {
+    /// This function of `gate`, times `x`. On the CPU it is one op, which keeps only those two.
+    pub fn gated(self, gate: &Tensor, x: &Tensor) -> Result<Tensor> {
+        match self.pointwise() {
+            Some((name, function)) => ops::gated::gated(name, function, gate, x),
+            None => bail!("{self:?} has a gate of its own"),
+        }
+    }
+
     /// Its name in messages and its function, unless it is not one of each element by itself.
     pub(crate) fn pointwise(self) -> Option<(&'static str, Function)> {
         Some(match self {

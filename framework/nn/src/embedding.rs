@@ -12,26 +12,37 @@
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
-use crate::cuda::{copy, embedding};
+use crate::cuda::{self, copy, embedding};
 use crate::data::{Data, to_indices};
 use crate::graph::{CudaCall, Operands, Recording, record};
 use crate::kernels::elementwise::for_row_runs;
 use crate::kernels::scatter::{self, Lanes};
 use crate::kernels::simd::Real;
 use crate::kernels::unfilled;
+use crate::narrow;
 use crate::op::{self, Casting, Op};
+use crate::params::Request;
 
 /// Looks up a row for each id. Ids have any shape and any integer type.
 #[derive(Clone, Debug)]
 pub struct Embedding {
     embeddings: Tensor,
     hidden_size: usize,
+    padding_idx: Option<usize>,
+    /// The type of the result, if the table is frozen in a narrower one.
+    widened_to: Option<DType>,
 }
 
 impl Embedding {
     /// A layer with a table of (ids, `hidden_size`).
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
-        Self { embeddings, hidden_size }
+        let widened_to = narrow::is_quantized(&embeddings).then_some(DType::F32);
+        Self { embeddings, hidden_size, padding_idx: None, widened_to }
+    }
+
+    /// Gives this id's row no gradient. Unlike in PyTorch, the row starts as any other does.
+    pub fn padding_idx(self, id: Option<usize>) -> Self {
+        Self { padding_idx: id, ..self }
     }
 
     /// The table.
@@ -47,7 +58,8 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let table = self.embeddings.dims();
+        let table = narrow::shape_of(&self.embeddings);
+        let table = table.dims();
         let width = self.hidden_size;
         if table.len() != 2 || table[1] != width {
             bail!("embedding: the table {table:?} for ids {:?} is not (ids, {width})", ids.dims())
@@ -57,26 +69,46 @@ impl Module for Embedding {
             &[ids.dims(), &[width]].concat(),
             &self.embeddings,
         )?;
-        let lookup = Lookup { ids, shape: [ids.dims(), &[width]].concat() };
-        op::run("embedding", &lookup, [&self.embeddings])
+        let padding_idx = self.padding_idx;
+        if padding_idx.is_some_and(|id| id >= table[0]) {
+            bail!("embedding: the padding id {padding_idx:?} is outside the table {table:?}")
+        }
+        let lookup = Lookup { ids, padding_idx, shape: [ids.dims(), &[width]].concat() };
+        match self.widened_to {
+            Some(dtype) => lookup.widened(&self.embeddings, dtype),
+            None => op::run("embedding", &lookup, [&self.embeddings]),
+        }
     }
 }
 
 /// An embedding of `in_size` ids, drawn from the standard normal distribution.
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
-    let table =
-        vb.get_with_hints((in_size, out_size), "weight", Init::Randn { mean: 0., stdev: 1. })?;
-    Ok(Embedding::new(table, out_size))
+    embedding_with(in_size, out_size, Init::Randn { mean: 0., stdev: 1. }, vb)
+}
+
+/// [`embedding`] with other initial values.
+pub fn embedding_with(
+    in_size: usize,
+    out_size: usize,
+    init: Init,
+    vb: VarBuilder,
+) -> Result<Embedding> {
+    let get = || vb.get_with_hints((in_size, out_size), "weight", init);
+    let table = Request::EmbeddingTable.make(get)?;
+    let widened_to = Some(vb.dtype()).filter(|&dtype| dtype != table.dtype());
+    Ok(Embedding { widened_to, ..Embedding::new(table, out_size) })
 }
 
 struct Lookup<'a> {
     ids: &'a Tensor,
+    padding_idx: Option<usize>,
     shape: Vec<usize>,
 }
 
 impl Lookup<'_> {
     /// The ids on the host, each a row of the `table`.
     fn rows(&self, table: &Tensor) -> Result<Vec<usize>> {
+        let table = narrow::shape_of(table);
         let table = table.dims();
         let row_of = |id: i64| match usize::try_from(id) {
             Ok(row) if row < table[0] => Ok(row),
@@ -86,6 +118,24 @@ impl Lookup<'_> {
             ),
         };
         to_indices("embedding", self.ids)?.into_iter().map(row_of).collect()
+    }
+
+    /// From a frozen table in 16 bits or quantized.
+    fn widened(&self, table: &Tensor, dtype: DType) -> Result<Tensor> {
+        let rows = if cuda::drives(table.device()) {
+            let dtype = op::half_activations().unwrap_or(dtype);
+            let stored = if narrow::is_quantized(table) { dtype } else { table.dtype() };
+            let ids = embedding::Indices::new("embedding", self.ids, table)?;
+            let rows = embedding::look_up(&narrow::values_of(table, stored)?, &ids, stored)?;
+            copy::dense(&rows, dtype)?
+        } else {
+            narrow::values_of(&table.index_select(&self.row_tensor(table)?, 0)?, dtype)?
+        };
+        rows.reshape(&self.shape[..])
+    }
+
+    fn row_tensor(&self, table: &Tensor) -> Result<Tensor> {
+        Tensor::from_iter(self.rows(table)?.into_iter().map(|row| row as u32), table.device())
     }
 }
 
@@ -105,7 +155,13 @@ impl Op for Lookup<'_> {
             }
         });
         let lanes = Lanes { len: inputs[0].dim(0)?, picked: rows.len(), inner: width };
-        record(inputs, y, &self.shape[..], move |dy, back| {
+        let padding_idx = self.padding_idx;
+        record(inputs, y, &self.shape[..], move |mut dy, back| {
+            for (dy, &row) in dy.chunks_exact_mut(width.max(1)).zip(&rows) {
+                if Some(row) == padding_idx {
+                    dy.fill(T::zero());
+                }
+            }
             back.write(0, |table, accumulate| {
                 scatter::add_rows(table, lanes, &rows, &dy, accumulate)
             });
@@ -118,14 +174,25 @@ impl Op for Lookup<'_> {
         let stored = if table.dtype() == DType::F32 { DType::F32 } else { call.compute };
         let ids = embedding::Indices::new("embedding", self.ids, table)?;
         let y = embedding::look_up(&copy::dense(table, stored)?, &ids, call.compute)?;
+        let padding_idx = self.padding_idx;
         Recording::of(call.operands).finish_on_cuda(call, y, &self.shape[..], move |dy, back| {
-            back.give(0, || embedding::table_gradient(dy.peek(), &ids, rows, width))
+            back.give(0, || {
+                let gradient = embedding::table_gradient(dy.peek(), &ids, rows, width)?;
+                if let Some(row) = padding_idx {
+                    gradient.narrow(0, row, 1)?.zero_set()?;
+                }
+                Ok(gradient)
+            })
         })
     }
 
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let rows = self.rows(inputs[0])?.into_iter().map(|row| row as u32);
-        let rows = Tensor::from_iter(rows, inputs[0].device())?;
-        inputs[0].contiguous()?.index_select(&rows, 0)?.reshape(&self.shape[..])
+        let ids = self.row_tensor(inputs[0])?;
+        let mut rows = inputs[0].contiguous()?.index_select(&ids, 0)?;
+        if let Some(padding) = self.padding_idx {
+            let is_padding = ids.eq(padding as u32)?.unsqueeze(1)?.broadcast_as(rows.shape())?;
+            rows = is_padding.where_cond(&rows.detach(), &rows)?;
+        }
+        rows.reshape(&self.shape[..])
     }
 }

@@ -17,13 +17,14 @@
 
 // Imports between these modules point one way. From the bottom:
 //
-// 1. plain data: random, rounding, storage
+// 1. plain data: random, rounding, storage, stored
 // 2. what a thread knows: context, survey, precision
 // 3. threads: parallel, process
 // 4. arithmetic on slices and on a GPU: kernels, cuda
-// 5. tensors and their history: data, graph, op, block
+// 5. tensors and their history: data, narrow, frozen, graph, op, block
 // 6. parameters, and the layers, from axes and image up to conv, rnn and sequential
 // 7. the backward pass, whose rules use the layers: autograd, gradients
+// 8. the losses, of which one takes gradients itself
 
 pub mod activation;
 pub mod attention;
@@ -37,6 +38,7 @@ mod cuda;
 mod data;
 pub mod device;
 pub mod embedding;
+pub mod frozen;
 mod gradients;
 mod graph;
 pub mod group_norm;
@@ -50,6 +52,7 @@ pub mod loss;
 #[doc(hidden)]
 pub mod memory;
 pub mod moe;
+mod narrow;
 mod op;
 pub mod ops;
 pub mod parallel;
@@ -63,6 +66,7 @@ pub mod rotary_emb;
 mod rounding;
 pub mod sequential;
 mod storage;
+mod stored;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -82,7 +86,7 @@ pub use conv::{
     conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
 };
 pub use data::{with_slice, with_slices_mut};
-pub use embedding::{Embedding, embedding};
+pub use embedding::{Embedding, embedding, embedding_with};
 pub use gradients::{Accumulation, Gradients, SumWatcher};
 pub use group_norm::{GroupNorm, group_norm};
 #[doc(hidden)]
@@ -90,7 +94,9 @@ pub use kernels::update;
 pub use layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
-pub use linear::{Linear, linear, linear_b, linear_no_bias, linear_transposed};
+pub use linear::{
+    Linear, LinearConfig, linear, linear_b, linear_no_bias, linear_transposed, linear_with,
+};
 pub use lora::{Lora, LoraConfig, lora};
 pub use ops::Dropout;
 pub use params::{ParamStore, Parameter, buffer, snapshot};
@@ -103,3 +109,5 @@ pub use process::{Workload, tune_process_for};
 pub use random::Rng;
 pub use rnn::{GRU, GRUConfig, LSTM, LSTMConfig, RNN, gru, lstm};
 pub use sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};
+#[doc(hidden)]
+pub use stored::Stored;

@@ -72,17 +72,22 @@ pub(crate) fn run<'a, O: Op>(
     Ok(output)
 }
 
+/// The type that layers on CUDA hand each other, if it has 16 bits.
+pub(crate) fn half_activations() -> Option<DType> {
+    let half = precision::current().filter(|_| BACKEND.get().has_half_activations)?;
+    Some(half.rounding.format.dtype())
+}
+
 fn run_on_cuda<O: Op>(op: &O, inputs: &Operands) -> Result<Tensor> {
     let own = inputs[0].dtype();
     let half = precision::current().map(|half| half.rounding.format.dtype());
-    let result = match half {
-        Some(half) if O::CASTING != Casting::None && BACKEND.get().has_half_activations => half,
-        _ => own,
-    };
+    let result = half_activations().filter(|_| O::CASTING != Casting::None).unwrap_or(own);
     let compute = match (O::CASTING, half) {
         (Casting::Product, Some(half)) => half,
         // Outside mixed precision, no operand loses any of its own.
-        (Casting::Product, None) if inputs[1].dtype() != own => DType::F32,
+        (Casting::Product, None) if inputs.get(1).is_some_and(|other| other.dtype() != own) => {
+            DType::F32
+        }
         _ => result,
     };
     let started = Instant::now();

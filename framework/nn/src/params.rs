@@ -1,7 +1,7 @@
 //! The seeded store behind a model's `VarBuilder`.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -14,17 +14,34 @@ use rustc_hash::FxHashMap;
 use crate::context::{self, Scope, scoped};
 use crate::device::moved;
 use crate::random::Rng;
-use crate::{init, memory, op};
+use crate::stored::Stored;
+use crate::{frozen, graph, init, memory, narrow, op};
+
+/// What a tensor is asked for as.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Request {
+    Other,
+    Buffer,
+    /// This and the next may be narrow if they are frozen.
+    LinearWeight,
+    EmbeddingTable,
+}
 
 thread_local! {
-    /// Set inside [`buffer`]. A `VarBuilder` has no other way to tell its backend what is asked for.
-    static REGISTERING_BUFFER: Cell<bool> = const { Cell::new(false) };
+    /// A `VarBuilder` has no other way to tell its backend.
+    static REQUEST: Cell<Request> = const { Cell::new(Request::Other) };
+}
+
+impl Request {
+    pub fn make(self, get: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+        scoped(&REQUEST, self, get)
+    }
 }
 
 /// Gets a *buffer* from `vb`: state that is saved with the model but not trained, such as running
 /// statistics. Each replica has its own. Read it with [`snapshot`], and change it with `set`.
 pub fn buffer(vb: &VarBuilder, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Var> {
-    let tensor = scoped(&REGISTERING_BUFFER, true, || vb.get_with_hints(shape, name, init))?;
+    let tensor = Request::Buffer.make(|| vb.get_with_hints(shape, name, init))?;
     Var::from_tensor(&tensor)
 }
 
@@ -108,8 +125,12 @@ pub struct ParamStore {
 
 #[derive(Debug, Default)]
 struct Entries {
-    /// A parameter's entry is replaced by the parameter once it is made, to free the memory.
-    pretrained: HashMap<String, Tensor>,
+    /// The entry of a parameter or a constant is removed once that is made, to free the memory.
+    pretrained: HashMap<String, Stored>,
+    /// The names that `pretrained` had at first.
+    offered: HashSet<String>,
+    /// The frozen weights that are no parameters, with a copy for each device.
+    constants: BTreeMap<String, Vec<Tensor>>,
     parameters: Vec<Parameter>,
     /// Each parameter's position in `parameters`, by its name.
     positions: HashMap<String, usize>,
@@ -132,9 +153,7 @@ impl Entries {
 
     fn add_parameter(&mut self, name: &str, values: &Var) {
         let parameter = Parameter::new(name, values.clone());
-        if let Some(pretrained) = self.pretrained.get_mut(name) {
-            *pretrained = values.detach();
-        }
+        self.pretrained.remove(name);
         self.positions.insert(name.to_owned(), self.parameters.len());
         Arc::make_mut(&mut self.by_id).insert(values.id(), parameter.clone());
         self.parameters.push(parameter);
@@ -164,7 +183,16 @@ impl ParamStore {
 
     /// Starts the tensors named in `pretrained` from copies of those values.
     pub fn with_pretrained(self, pretrained: HashMap<String, Tensor>) -> Self {
-        self.entries.lock().pretrained = pretrained;
+        self.with_stored(pretrained.into_iter().map(|(name, values)| (name, values.into())))
+    }
+
+    /// [`Self::with_pretrained`] for values that are read as the model asks for them.
+    #[doc(hidden)]
+    pub fn with_stored(self, stored: impl IntoIterator<Item = (String, Stored)>) -> Self {
+        let mut entries = self.entries.lock();
+        entries.pretrained = stored.into_iter().collect();
+        entries.offered = entries.pretrained.keys().cloned().collect();
+        drop(entries);
         self
     }
 
@@ -245,6 +273,21 @@ impl ParamStore {
         tensors
     }
 
+    /// The weights that are [held](frozen::hold) as constants, in their formats. They are not parameters.
+    pub fn constants(&self) -> Vec<(String, Tensor)> {
+        let entries = self.entries.lock();
+        entries.constants.iter().map(|(name, copies)| (name.clone(), copies[0].clone())).collect()
+    }
+
+    /// How many handles there are to each parameter and constant.
+    pub(crate) fn holders(&self) -> BTreeMap<String, usize> {
+        let entries = self.entries.lock();
+        let parameters = entries.parameters.iter().map(|one| (one.name(), &**one.tensor()));
+        let constants = entries.constants.iter().map(|(name, copies)| (&**name, &copies[0]));
+        let count = |(name, tensor): (&str, _)| (name.to_owned(), graph::holders(tensor));
+        parameters.chain(constants).map(count).collect()
+    }
+
     /// Runs a forward pass in which layers record nothing for this store's frozen parameters.
     pub fn skipping_frozen<R>(&self, forward: impl FnOnce() -> R) -> R {
         let by_id = self.entries.lock().by_id.clone();
@@ -257,7 +300,7 @@ impl ParamStore {
         name: &str,
         shape: &Shape,
         init: Init,
-        pretrained: Option<&Tensor>,
+        pretrained: Option<&Stored>,
     ) -> Result<Tensor> {
         op::check_size(name, shape.dims())?;
         let bytes = shape.elem_count() * self.dtype.size_in_bytes();
@@ -265,11 +308,11 @@ impl ParamStore {
         if !memory::fits(2 * bytes) {
             bail!("{}", memory::refusal(format_args!("{name} of {:?}", shape.dims()), bytes))
         }
-        match pretrained {
-            Some(values) if values.dtype().is_int() => {
+        match pretrained.map(Stored::read).transpose()? {
+            Some(values) if values.dtype().is_int() && !narrow::is_quantized(&values) => {
                 bail!("{name} is {:?} in the weights; only floats can be trained", values.dtype())
             }
-            Some(values) if values.shape() == shape => Ok(values.detach()),
+            Some(values) if narrow::shape_of(&values) == *shape => Ok(values.detach()),
             Some(values) => {
                 bail!(
                     "{name} is {:?} in the weights but {:?} in the model",
@@ -294,6 +337,13 @@ impl ReplicaBackend {
     /// The replica's tensor of this `name`, if the store has one. A parameter is copied to `device`
     /// when an unshared replica first asks for it.
     fn find(&self, entries: &mut Entries, name: &str, device: &Device) -> Result<Option<Tensor>> {
+        if let Some(copies) = entries.constants.get_mut(name) {
+            if let Some(copy) = copies.iter().find(|copy| copy.device().same_device(device)) {
+                return Ok(Some(copy.clone()));
+            }
+            copies.push(moved(&copies[0], device)?);
+            return Ok(copies.last().cloned());
+        }
         let Some(&position) = entries.positions.get(name) else {
             let buffer = entries.buffers[self.replica].iter().find(|(known, _)| known == name);
             return Ok(buffer.map(|(_, buffer)| buffer.as_tensor().clone()));
@@ -319,7 +369,7 @@ impl SimpleBackend for ReplicaBackend {
     ) -> Result<Tensor> {
         let mut entries = self.store.entries.lock();
         if let Some(tensor) = self.find(&mut entries, name, device)? {
-            if tensor.shape() != &shape {
+            if narrow::shape_of(&tensor) != shape {
                 bail!("{name} was asked for as {:?} and again as {:?}", tensor.dims(), shape.dims())
             }
             return Ok(tensor);
@@ -329,11 +379,28 @@ impl SimpleBackend for ReplicaBackend {
                 "{name} was asked for after the model was built; create every tensor in its constructor"
             )
         }
-        let values = self.store.initial_values(name, &shape, init, entries.pretrained.get(name))?;
-        let var = Var::from_tensor(&moved(&values.to_dtype(dtype)?, device)?)?;
+        let pretrained = entries.pretrained.get(name);
+        let values = self.store.initial_values(name, &shape, init, pretrained)?;
+        let request = REQUEST.get();
         // candle-nn's own batch norm cannot say that these are buffers.
         let is_statistic = matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"));
-        if REGISTERING_BUFFER.get() || is_statistic {
+        let is_buffer = request == Request::Buffer || is_statistic;
+        let is_published = pretrained.is_some_and(Stored::is_published);
+        if let Some(format) = frozen::current().filter(|_| is_published && !is_buffer) {
+            let held = match request {
+                Request::LinearWeight => format.convert(name, values, dtype, device)?,
+                Request::EmbeddingTable => {
+                    format.for_embedding().convert(name, values, dtype, device)?
+                }
+                _ => values.to_dtype(dtype)?,
+            };
+            let held = moved(&held.contiguous()?, device)?;
+            entries.pretrained.remove(name);
+            entries.constants.insert(name.to_owned(), vec![held.clone()]);
+            return Ok(held);
+        }
+        let var = Var::from_tensor(&moved(&narrow::values_of(&values, dtype)?, device)?)?;
+        if is_buffer {
             entries.buffers[self.replica].push((name.to_owned(), var.clone()));
         } else {
             entries.add_parameter(name, &var);
@@ -343,18 +410,19 @@ impl SimpleBackend for ReplicaBackend {
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
         let mut entries = self.store.entries.lock();
-        let known = self
-            .find(&mut entries, name, device)?
-            .or_else(|| entries.pretrained.get(name).cloned());
+        let known = match self.find(&mut entries, name, device)? {
+            None => entries.pretrained.get(name).map(Stored::read).transpose()?,
+            found => found,
+        };
         drop(entries);
         match known {
-            Some(tensor) => self.get(tensor.shape().clone(), name, init::ZERO, dtype, device),
+            Some(tensor) => self.get(narrow::shape_of(&tensor), name, init::ZERO, dtype, device),
             None => bail!("{name} is not among the weights, so it needs a shape: use `get`"),
         }
     }
 
     /// Only pretrained tensors count, so that every replica gets the same answer.
     fn contains_tensor(&self, name: &str) -> bool {
-        self.store.entries.lock().pretrained.contains_key(name)
+        self.store.entries.lock().offered.contains(name)
     }
 }

@@ -89,10 +89,21 @@ pub fn is_grad_enabled() -> bool {
     Scope::read(|scope| scope.is_grad_enabled)
 }
 
-/// Runs `f` as one step among others that may run at the same time, with or without gradients.
+/// Runs `f` as one step among others that may run at the same time, with gradients if it `is_training`.
 #[doc(hidden)]
-pub fn step<R>(is_grad_enabled: bool, f: impl FnOnce() -> R) -> R {
-    Scope { is_grad_enabled, is_side_task: false, ..Scope::current() }.run_apart(f)
+pub fn step<R>(is_training: bool, f: impl FnOnce() -> R) -> R {
+    let scope = Scope {
+        is_grad_enabled: is_training,
+        is_training_step: is_training,
+        is_side_task: false,
+        ..Scope::current()
+    };
+    scope.run_apart(f)
+}
+
+/// Whether this is a training step, outside `no_grad`.
+pub(crate) fn is_training_step() -> bool {
+    Scope::read(|scope| scope.is_training_step && scope.is_grad_enabled)
 }
 
 /// Runs a forward and a backward pass under these `checks`.

@@ -13,6 +13,8 @@ use super::timeline::Timeline;
 pub(crate) struct Scope {
     pub is_grad_enabled: bool,
     pub timeline: Arc<Timeline>,
+    /// For layers that drop out although their callers know nothing of it.
+    pub is_training_step: bool,
     /// Says whether a variable is a frozen parameter.
     pub is_frozen: Option<Arc<dyn Fn(TensorId) -> bool + Send + Sync>>,
     /// Overrides the momentum of every batch norm.
@@ -31,6 +33,7 @@ thread_local! {
     static SCOPE: RefCell<Scope> = RefCell::new(Scope {
         is_grad_enabled: true,
         timeline: Arc::new(Timeline::new(None, true)),
+        is_training_step: false,
         is_frozen: None,
         norm_momentum: None,
         is_recomputing: false,

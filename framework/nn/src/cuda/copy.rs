@@ -7,6 +7,7 @@ use candle_core::{DType, Result, Tensor};
 use super::gpu::{self, Gpu};
 use super::launch::WARP;
 use super::work::{Grid, Source};
+use crate::kernels::narrow::BLOCK_LEN;
 
 const MAX_AXES: usize = 8;
 /// A tile would be mostly empty for a matrix with fewer rows or columns.
@@ -113,6 +114,16 @@ pub(crate) fn scaled(x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
 pub(crate) fn dense(x: &Tensor, dtype: DType) -> Result<Tensor> {
     gpu::check_size(x.shape())?;
     if x.is_contiguous() && x.dtype() == dtype { Ok(x.detach()) } else { scaled(x, 1., dtype) }
+}
+
+/// The numbers in a [quantized](crate::narrow) matrix.
+pub(crate) fn dequantize(blocks: &Tensor, dtype: DType) -> Result<Tensor> {
+    let (rows, blocks_in_row, block_bytes) = blocks.dims3()?;
+    let cols = blocks_in_row * BLOCK_LEN;
+    let y = gpu::empty((rows, cols), dtype, blocks.device())?;
+    let grid = Grid::of_cells(rows, cols);
+    Source::Copy.launch("dequantize", &y, grid, &[blocks, &y, &block_bytes, &rows, &cols])?;
+    Ok(y)
 }
 
 /// `pixel / divisor - shift` in f32, for u8 (samples, channels, height, width). The two constants are

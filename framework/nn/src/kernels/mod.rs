@@ -13,6 +13,7 @@ pub(crate) mod gemm;
 mod hash;
 mod math;
 pub(crate) mod max_pool;
+pub(crate) mod narrow;
 pub(crate) mod pointwise;
 pub(crate) mod recurrent;
 pub(crate) mod resample;

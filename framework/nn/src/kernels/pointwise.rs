@@ -72,6 +72,36 @@ impl Function {
         });
     }
 
+    /// `f(gate) · x`.
+    pub fn gate<T: Real>(self, gate: &[T], x: &[T]) -> Vec<T> {
+        let mut y = unfilled(x.len());
+        let chunk = self.task_len(x.len());
+        let inputs = gate.chunks(chunk).zip(x.chunks(chunk));
+        parallel::for_each_part(inputs.zip(y.chunks_mut(chunk)), |((gate, x), y)| {
+            simd!(T, |s| specialised!(self, |f| spans!(s, T, x.len(), |at| {
+                at.store(y, f.value_and_slope(at.stream(gate)).0 * at.stream(x));
+            })));
+        });
+        y
+    }
+
+    /// Turns the gradient of [`Self::gate`] into the gate's, and returns that of `x`.
+    pub fn gate_backward<T: Real>(self, gate: &[T], x: &[T], dy: &mut [T]) -> Vec<T> {
+        let mut dx = unfilled(x.len());
+        let chunk = self.task_len(x.len());
+        let inputs = gate.chunks(chunk).zip(x.chunks(chunk));
+        let outputs = dy.chunks_mut(chunk).zip(dx.chunks_mut(chunk));
+        parallel::for_each_part(inputs.zip(outputs), |((gate, x), (dy, dx))| {
+            simd!(T, |s| specialised!(self, |f| spans!(s, T, x.len(), |at| {
+                let (value, slope) = f.value_and_slope(at.stream(gate));
+                let gradient = at.stream(dy);
+                at.store(dx, gradient * value);
+                at.store(dy, gradient * slope * at.stream(x));
+            })));
+        });
+        dx
+    }
+
     #[inline(always)]
     fn chain<T: Real, S: Simd>(self, x: Vector<T, S>, dy: Vector<T, S>) -> Vector<T, S> {
         match self {

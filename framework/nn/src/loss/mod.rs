@@ -11,9 +11,11 @@
 
 mod binary;
 mod classification;
+mod head;
 
 use candle_core::{Result, Tensor, bail};
 pub use classification::{CrossEntropy, Reduction, cross_entropy, nll};
+pub use head::{linear_cross_entropy, linear_cross_entropy_by};
 
 use crate::graph::operand;
 use crate::kernels::pointwise::Function;

@@ -13,6 +13,7 @@
 mod add;
 mod attention;
 mod dropout;
+pub(crate) mod gated;
 mod heads;
 mod matmul;
 pub(crate) mod pointwise;

@@ -74,3 +74,28 @@ KERNEL scale_pixels(const unsigned char* pixels, const float2* constants, T* y, 
     UNROLLED(i, QUAD) values.at[i] = values.at[i] / own.x - own.y;
     store(y + cell.at, values, cell.count);
 }
+
+// From GGML's Q8_0 or Q4_0: blocks of 32 numbers after a scale in f16.
+KERNEL dequantize(const unsigned char* blocks, T* y, int block_bytes, int rows, int cols) {
+    constexpr int BLOCK_LEN = 32;
+    Cell cell = own_cell(cols);
+    if (cell.row >= rows) {
+        return;
+    }
+    const unsigned char* block = blocks + size_t(cell.at / BLOCK_LEN) * block_bytes;
+    float scale = *reinterpret_cast<const __half*>(block);
+    const unsigned char* levels = block + sizeof(__half);
+    Quad values;
+    UNROLLED(i, QUAD) {
+        int index = cell.col % BLOCK_LEN + i;
+        int level;
+        if (block_bytes > BLOCK_LEN) {
+            level = static_cast<signed char>(levels[index]);
+        } else {
+            int pair = levels[index % (BLOCK_LEN / 2)];
+            level = (index < BLOCK_LEN / 2 ? pair & 15 : pair >> 4) - 8;
+        }
+        values.at[i] = scale * level;
+    }
+    store(y + cell.at, values, cell.count);
+}

@@ -50,7 +50,7 @@ impl<'a, T> Start<'a, T> {
         bias.map_or(Self::Zero, Self::Bias)
     }
 
-    fn skip_columns(self, columns: usize) -> Self {
+    pub fn skip_columns(self, columns: usize) -> Self {
         match self {
             Self::Bias(bias) => Self::Bias(&bias[columns..]),
             other => other,

@@ -1,0 +1,241 @@
+//! The linear layer.
+//!
+//! ```
+//! use candle_lightning_nn::{self as nn, candle::*};
+//!
+//! let layer = nn::ParamStore::new(0).build(|vb| nn::linear(4, 2, vb))?;
+//! let x = Tensor::ones((3, 5, 4), DType::F32, &Device::Cpu)?;
+//! assert_eq!(x.apply(&layer)?.dims(), [3, 5, 2]);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod affine;
+mod narrow;
+mod targets;
+
+use std::sync::Arc;
+
+use affine::{Activated, Affine};
+use candle_core::{DType, Module, Result, Tensor, bail};
+use candle_nn::{Init, VarBuilder};
+use narrow::NarrowAffine;
+#[doc(hidden)]
+pub use targets::{Adapters, LoraConfig};
+
+use crate::kernels::pointwise::Function;
+use crate::narrow::{is_quantized, shape_of};
+use crate::params::{Request, buffer};
+use crate::{context, frozen, init, op, ops};
+
+pub(crate) const LORA_DOWN: &str = "lora_A";
+pub(crate) const LORA_UP: &str = "lora_B";
+pub(crate) const LORA_SCALE: &str = "lora_scale";
+
+/// `y = x · weightᵀ + bias` over the last axis of an input of any rank.
+#[derive(Clone, Debug)]
+pub struct Linear {
+    weight: Tensor,
+    bias: Option<Tensor>,
+    is_transposed: bool,
+    adapter: Option<Arc<Adapter>>,
+}
+
+/// A low-rank correction: `scale · up(down(dropout(x)))`.
+#[derive(Debug)]
+pub(crate) struct Adapter {
+    dropout: f32,
+    down: Linear,
+    up: Linear,
+    scale: f64,
+}
+
+impl Linear {
+    /// A layer with a weight of (outputs, inputs) and a bias of (outputs).
+    pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self { weight, bias, is_transposed: false, adapter: None }
+    }
+
+    /// A layer with a weight of (inputs, outputs), as GPT-2 stores them.
+    pub fn transposed(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self { weight, bias, is_transposed: true, adapter: None }
+    }
+
+    /// The numbers of inputs and of outputs.
+    pub(crate) fn features(&self) -> Result<(usize, usize)> {
+        let (rows, cols) = shape_of(&self.weight).dims2()?;
+        Ok(if self.is_transposed { (rows, cols) } else { (cols, rows) })
+    }
+
+    /// The weight, as it is stored and without any adapter.
+    pub fn weight(&self) -> &Tensor {
+        &self.weight
+    }
+
+    /// The bias, if there is one.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.bias.as_ref()
+    }
+
+    /// All that its result depends on besides the input.
+    pub(crate) fn tensors(&self) -> Vec<&Tensor> {
+        let factors = self.adapter.iter().flat_map(|one| [&one.down.weight, &one.up.weight]);
+        [&self.weight].into_iter().chain(self.bias()).chain(factors).collect()
+    }
+
+    /// Whether the weight is a constant that must be widened for the input `x`.
+    fn is_narrow_for(&self, x: &Tensor) -> bool {
+        let dtype = self.weight.dtype();
+        let is_half = matches!(dtype, DType::BF16 | DType::F16);
+        is_quantized(&self.weight) || (is_half && dtype != x.dtype() && !self.weight.track_op())
+    }
+
+    /// This layer and then `function`, which on CUDA adds the bias in the same pass.
+    pub(crate) fn activated(&self, x: &Tensor, function: Function) -> Result<Tensor> {
+        if self.adapter.is_some() || self.is_narrow_for(x) {
+            return op::run("linear", &function, [&self.forward(x)?]);
+        }
+        let activated = Activated { affine: self.plan(x)?, function };
+        op::run("linear", &activated, [x, &self.weight].into_iter().chain(self.bias()))
+    }
+
+    fn plan(&self, x: &Tensor) -> Result<Affine> {
+        let (Some((&inputs, leading)), Ok((weight_inputs, outputs))) =
+            (x.dims().split_last(), self.features())
+        else {
+            bail!("linear: cannot apply weight {:?} to input {:?}", self.weight.dims(), x.dims())
+        };
+        if inputs != weight_inputs {
+            bail!(
+                "linear: input {:?} has {inputs} features but weight {:?} takes {weight_inputs}",
+                x.dims(),
+                self.weight.dims()
+            )
+        }
+        op::check_vector("linear", "bias", self.bias(), outputs, x.dims())?;
+        let shape = [leading, &[outputs]].concat();
+        crate::memory::check_result("linear", &shape, x)?;
+        Ok(Affine {
+            rows: leading.iter().product(),
+            inputs,
+            outputs,
+            is_transposed: self.is_transposed,
+            shape,
+        })
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let affine = self.plan(x)?;
+        let y = if !self.is_narrow_for(x) {
+            op::run("linear", &affine, [x, &self.weight].into_iter().chain(self.bias()))?
+        } else if self.weight.device().same_device(x.device()) {
+            let affine = NarrowAffine { affine, weight: self.weight.contiguous()? };
+            op::run("linear", &affine, [x].into_iter().chain(self.bias()))?
+        } else {
+            bail!("linear: input {:?} and its weight are on different devices", x.dims())
+        };
+        match &self.adapter {
+            Some(adapter) => adapter.correct(&y, x, context::is_training_step()),
+            None => Ok(y),
+        }
+    }
+}
+
+impl Adapter {
+    /// One for `base`, which was made from `vb`.
+    pub fn new(base: &Linear, config: LoraConfig, vb: &VarBuilder) -> Result<Self> {
+        let LoraConfig { rank, alpha, dropout } = config;
+        let (inputs, outputs) = base.features()?;
+        if rank >= inputs.min(outputs) || !(alpha.is_finite() && alpha > 0.) {
+            bail!(
+                "lora: {} has {inputs} inputs and {outputs} outputs; the rank must be below both and alpha \
+                 positive, got {rank} and {alpha}",
+                vb.prefix()
+            )
+        }
+        // The factors are stored the way round that the weight is.
+        let factor = |inputs, outputs, name, init| {
+            let is_transposed = base.is_transposed;
+            let shape = if is_transposed { (inputs, outputs) } else { (outputs, inputs) };
+            let weight = frozen::except(|| vb.get_with_hints(shape, name, init));
+            weight.map(|weight| Linear { weight, bias: None, is_transposed, adapter: None })
+        };
+        let down = factor(inputs, rank, LORA_DOWN, init::fan_in_uniform(inputs))?;
+        let up = factor(rank, outputs, LORA_UP, init::ZERO)?;
+        let scale = alpha / rank as f64;
+        let saved = buffer(vb, 1, LORA_SCALE, Init::Const(scale))?;
+        let saved = crate::data::to_f64(&saved.detach())?[0];
+        if (saved / scale - 1.).abs() > 1e-2 {
+            bail!(
+                "lora: the adapter of {} was trained with an alpha of {}, not {alpha}",
+                vb.prefix(),
+                saved * rank as f64
+            )
+        }
+        Ok(Self { dropout, down, up, scale })
+    }
+
+    /// Adds the correction for the input `x` to the base's result `y`.
+    pub fn correct(&self, y: &Tensor, x: &Tensor, train: bool) -> Result<Tensor> {
+        let x = ops::dropout(x, if train { self.dropout } else { 0. })?;
+        ops::add(y, &(x.apply(&self.down)? * self.scale)?.apply(&self.up)?)
+    }
+}
+
+/// The options of [`linear_with`].
+#[derive(Clone, Copy, Debug)]
+pub struct LinearConfig {
+    /// Whether there is a bias.
+    pub bias: bool,
+    /// Whether the weight is stored as (inputs, outputs).
+    pub is_transposed: bool,
+    /// Of the weight; a bias then starts at zero. By default both start as in PyTorch.
+    pub init: Option<Init>,
+}
+
+impl Default for LinearConfig {
+    fn default() -> Self {
+        Self { bias: true, is_transposed: false, init: None }
+    }
+}
+
+/// A linear layer with options.
+pub fn linear_with(
+    in_dim: usize,
+    out_dim: usize,
+    config: LinearConfig,
+    vb: VarBuilder,
+) -> Result<Linear> {
+    let LinearConfig { bias, is_transposed, init } = config;
+    let shape = if is_transposed { (in_dim, out_dim) } else { (out_dim, in_dim) };
+    let weight_init = init.unwrap_or(init::fan_in_uniform(in_dim));
+    let bias_init = if init.is_some() { init::ZERO } else { weight_init };
+    let weight = Request::LinearWeight.make(|| vb.get_with_hints(shape, "weight", weight_init))?;
+    let bias = bias.then(|| vb.get_with_hints(out_dim, "bias", bias_init)).transpose()?;
+    let mut layer = Linear { weight, bias, is_transposed, adapter: None };
+    if let Some(config) = targets::adapter_for(vb.prefix()) {
+        layer.adapter = Some(Arc::new(Adapter::new(&layer, config, &vb)?));
+    }
+    Ok(layer)
+}
+
+/// A linear layer with a bias.
+pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_b(in_dim, out_dim, true, vb)
+}
+
+/// A linear layer without a bias.
+pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_b(in_dim, out_dim, false, vb)
+}
+
+/// A linear layer, with a bias if `bias` is set.
+pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
+    linear_with(in_dim, out_dim, LinearConfig { bias, ..Default::default() }, vb)
+}
+
+/// A linear layer with a bias and a weight of (inputs, outputs): `Conv1D` in `transformers`.
+pub fn linear_transposed(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_with(in_dim, out_dim, LinearConfig { is_transposed: true, ..Default::default() }, vb)
+}

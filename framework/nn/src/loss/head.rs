@@ -1,0 +1,147 @@
+//! An output layer and its cross-entropy together, for vocabularies whose logits would fill memory.
+
+use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
+
+use super::classification::{CrossEntropy, Reduction, cross_entropy};
+use crate::autograd::{Grad, requires_grad};
+use crate::data::{to_indices, widen};
+use crate::embedding::Embedding;
+use crate::graph::{Gradient, Inputs, Origin, Rule, attach_copies, edge_of, needs_gradient};
+use crate::linear::Linear;
+use crate::{ops, precision};
+
+const IGNORED: i64 = -100;
+/// The logits that exist at a time, unless they would be those of fewer than [`MIN_ROWS`] positions.
+const CPU_LOGITS: usize = 1 << 23;
+const GPU_LOGITS: usize = 1 << 27;
+/// With fewer, a product spends much of its time reading the weight.
+const MIN_ROWS: usize = 256;
+
+/// The mean cross-entropy of `head` applied to `hidden`, which has an axis more than `labels`.
+///
+/// Positions with a label of -100 or `u32::MAX` cost nothing, and the logits of the others exist only
+/// a part at a time. Labels are read on the host, so keep them there if the model is on a GPU.
+pub fn linear_cross_entropy(hidden: &Tensor, head: &Linear, labels: &Tensor) -> Result<Tensor> {
+    let logits = if hidden.device().is_cpu() { CPU_LOGITS } else { GPU_LOGITS };
+    let (_, classes) = head.features()?;
+    linear_cross_entropy_by((logits / classes.max(1)).max(MIN_ROWS), hidden, head, labels)
+}
+
+/// [`linear_cross_entropy`] with the logits of at most `max_rows` positions at a time. If that is not
+/// all of them, it has no second derivative.
+pub fn linear_cross_entropy_by(
+    max_rows: usize,
+    hidden: &Tensor,
+    head: &Linear,
+    labels: &Tensor,
+) -> Result<Tensor> {
+    if hidden.dims().split_last().is_none_or(|(_, leading)| leading != labels.dims()) {
+        bail!(
+            "linear_cross_entropy: input {:?} does not have a vector for each of the labels {:?}",
+            hidden.dims(),
+            labels.dims()
+        )
+    }
+    let (rows, labels) = counted_rows(hidden, labels)?;
+    let count = labels.elem_count();
+    if count <= max_rows {
+        return cross_entropy(&head.forward(&rows)?, &labels);
+    }
+    let parameters: Vec<_> = head.tensors().into_iter().filter(|one| needs_gradient(one)).collect();
+    let mut total = Total::default();
+    let part_len = count.div_ceil(count.div_ceil(max_rows.max(1)));
+    for first in (0..count).step_by(part_len) {
+        let len = part_len.min(count - first);
+        let mut part = rows.detach().narrow(0, first, len)?;
+        if needs_gradient(&rows) {
+            part = requires_grad(&part)?;
+        }
+        let sum = CrossEntropy::new().reduction(Reduction::Sum);
+        let loss = sum.forward(&head.forward(&part)?, &labels.narrow(0, first, len)?)?;
+        total.add(&loss, &part, &parameters)?;
+    }
+    total.into_mean(count, &rows, &parameters)
+}
+
+/// The vectors of the positions that count, as a matrix, and their labels.
+fn counted_rows(hidden: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor)> {
+    let ignored = if labels.dtype() == DType::U32 { u32::MAX.into() } else { IGNORED };
+    let all = (0u32..).zip(to_indices("linear_cross_entropy", labels)?);
+    let (places, counted): (Vec<_>, Vec<_>) = all.filter(|&(_, label)| label != ignored).unzip();
+    let width = hidden.dim(D::Minus1)?;
+    let mut rows = ops::reshape(hidden, (labels.elem_count(), width))?;
+    if places.len() < labels.elem_count() {
+        rows = Embedding::new(rows, width).forward(&Tensor::new(places, &Device::Cpu)?)?;
+    }
+    Ok((rows, Tensor::new(counted, &Device::Cpu)?))
+}
+
+/// The sum of the parts' losses, and its gradients. Those are taken while the logits exist, which
+/// saves computing them again.
+#[derive(Default)]
+struct Total {
+    losses: Vec<Tensor>,
+    /// A matrix for each part, if the rows need a gradient.
+    of_rows: Vec<Tensor>,
+    of_parameters: Vec<Tensor>,
+}
+
+impl Total {
+    fn add(&mut self, loss: &Tensor, rows: &Tensor, parameters: &[&Tensor]) -> Result<()> {
+        self.losses.push(widen(&loss.detach())?);
+        if !needs_gradient(loss) {
+            return Ok(());
+        }
+        let mut inputs = parameters.to_vec();
+        inputs.extend(Some(rows).filter(|rows| needs_gradient(rows)));
+        let mut gradients = Grad::of(loss).wrt_all(&inputs)?;
+        self.of_rows.extend(gradients.split_off(parameters.len()));
+        for (gradient, earlier) in gradients.iter_mut().zip(self.of_parameters.drain(..)) {
+            *gradient = precision::full(|| ops::add(gradient, &earlier))?;
+        }
+        self.of_parameters = gradients;
+        Ok(())
+    }
+
+    fn into_mean(self, count: usize, rows: &Tensor, parameters: &[&Tensor]) -> Result<Tensor> {
+        let mean = (Tensor::stack(&self.losses, 0)?.sum_all()? / count as f64)?;
+        let mean = mean.to_dtype(precision::scalar_dtype(rows))?;
+        let mut inputs = parameters.to_vec();
+        let mut of_sum = self.of_parameters;
+        if !self.of_rows.is_empty() {
+            inputs.push(rows);
+            of_sum.push(Tensor::cat(&self.of_rows, 0)?);
+        }
+        if inputs.is_empty() {
+            return Ok(mean);
+        }
+        let edges = inputs.iter().map(|input| Some(edge_of(input))).collect();
+        let rule = KnownGradients { of_sum, count };
+        Ok(attach_copies("linear_cross_entropy", edges, &[mean], rule)?.remove(0))
+    }
+}
+
+struct KnownGradients {
+    of_sum: Vec<Tensor>,
+    count: usize,
+}
+
+impl Rule for KnownGradients {
+    fn backward(
+        &self,
+        _: &Origin,
+        gradients: &mut [Option<Gradient>],
+        inputs: &mut dyn Inputs,
+    ) -> Result<()> {
+        if inputs.creates_graph() {
+            bail!("linear_cross_entropy has no second derivative; use cross_entropy on the logits")
+        }
+        let dy = gradients[0].take().expect("the only result has a gradient").into_tensor();
+        let factor = (widen(&dy)? / self.count as f64)?;
+        for (input, of_sum) in self.of_sum.iter().enumerate() {
+            let scaled = || widen(of_sum)?.broadcast_mul(&factor)?.to_dtype(of_sum.dtype());
+            inputs.give(input, || scaled().map(Gradient::fresh))?;
+        }
+        Ok(())
+    }
+}
