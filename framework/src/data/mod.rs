@@ -31,5 +31,7 @@ pub use dataset::{Concat, Dataset, InMemory, Mapped, Subset, TensorDataset};
 pub use image::{Image, Normalize, Transform};
 pub use loader::{Batches, DataLoader, LoaderState, Mode};
 pub use module::DataModule;
-pub use readers::{Cifar10, CsvDataset, IdxDataset, ImageFolder, Row, Splits, SyntheticImages};
+pub use readers::{
+    Cifar10, CsvDataset, IdxDataset, ImageFolder, Record, Records, Row, Splits, SyntheticImages,
+};
 pub use stream::Stream;

@@ -4,8 +4,9 @@
 //! failing disk into an error instead of a signal.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
@@ -13,6 +14,7 @@ use crate::{Error, Result};
 
 /// What has to be unpacked stays in memory up to this size, and goes to a temporary file beyond.
 const MAX_IN_MEMORY: u64 = 64 << 20;
+const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
 pub(super) struct Bytes {
@@ -29,7 +31,11 @@ enum Store {
 
 impl Bytes {
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path).map_err(Error::io("open", path))?;
+        Self::in_file(path, File::open(path).map_err(Error::io("open", path))?)
+    }
+
+    /// Reads `file` in place of the one at `path`.
+    pub fn in_file(path: &Path, file: File) -> Result<Self> {
         let metadata = file.metadata().map_err(Error::io("open", path))?;
         if !metadata.is_file() {
             return Err(Error::Data(format!("{path:?} is not a file")));
@@ -71,6 +77,22 @@ impl Bytes {
         read().map_err(Error::io("read", &self.path))
     }
 
+    /// Reads on from `offset`.
+    pub fn reader(self: &Arc<Self>, offset: u64) -> impl BufRead + use<> {
+        BufReader::with_capacity(BUFFER_BYTES, Cursor { bytes: self.clone(), offset })
+    }
+
+    /// A file with these bytes.
+    #[cfg(feature = "parquet")]
+    pub fn to_file(&self) -> Result<File> {
+        let file = match &self.store {
+            Store::File(file) => file.try_clone(),
+            Store::Memory(bytes) => tempfile::tempfile()
+                .and_then(|mut file| io::Write::write_all(&mut file, bytes).map(|()| file)),
+        };
+        file.map_err(Error::io("read", &self.path))
+    }
+
     /// A hash of 64 evenly spaced pieces of what lies from `start` on.
     pub fn fingerprint(&self, start: u64) -> Result<u64> {
         let mut hash = Xxh3::new();
@@ -79,6 +101,21 @@ impl Bytes {
             hash.update(&self.read(offset, (self.len - offset).min(4096) as usize)?);
         }
         Ok(hash.digest())
+    }
+}
+
+struct Cursor {
+    bytes: Arc<Bytes>,
+    offset: u64,
+}
+
+impl Read for Cursor {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = (self.bytes.len - self.offset).min(buffer.len() as u64) as usize;
+        let bytes = self.bytes.read(self.offset, len).map_err(io::Error::other)?;
+        buffer[..len].copy_from_slice(&bytes);
+        self.offset += len as u64;
+        Ok(len)
     }
 }
 

@@ -5,10 +5,12 @@ mod cifar;
 mod csv;
 mod folder;
 mod idx;
+mod records;
 mod synthetic;
 
 pub use cifar::Cifar10;
 pub use csv::{CsvDataset, Row};
 pub use folder::{ImageFolder, Splits};
 pub use idx::IdxDataset;
+pub use records::{Record, Records};
 pub use synthetic::SyntheticImages;

@@ -1,6 +1,6 @@
 //! A table's file as UTF-8 bytes.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::BufRead;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,7 +11,6 @@ use crate::{Error, Result, files};
 
 /// How much of a file is looked at to tell that it is no text.
 const HEAD_BYTES: u64 = 8 << 10;
-const BUFFER_BYTES: usize = 64 << 10;
 
 /// UTF-8 stays on disk, and each row is checked as it is read. Offsets count from after any byte
 /// order mark.
@@ -58,22 +57,6 @@ impl Text {
 
     /// Reads from the top.
     pub fn reader(&self) -> impl BufRead + use<> {
-        let cursor = Cursor { bytes: self.bytes.clone(), offset: self.mark_len };
-        BufReader::with_capacity(BUFFER_BYTES, cursor)
-    }
-}
-
-struct Cursor {
-    bytes: Arc<Bytes>,
-    offset: u64,
-}
-
-impl Read for Cursor {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = (self.bytes.len - self.offset).min(buffer.len() as u64) as usize;
-        let bytes = self.bytes.read(self.offset, len).map_err(io::Error::other)?;
-        buffer[..len].copy_from_slice(&bytes);
-        self.offset += len as u64;
-        Ok(len)
+        self.bytes.reader(self.mark_len)
     }
 }

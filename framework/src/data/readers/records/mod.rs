@@ -1,0 +1,186 @@
+//! Files of records with named fields: JSON Lines, and what is turned into that as it is opened.
+
+#[cfg(feature = "parquet")]
+mod parquet;
+mod record;
+
+use std::io::{BufRead, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use encoding_rs::{Encoding, UTF_8};
+use flate2::bufread::MultiGzDecoder;
+use record::Origin;
+pub use record::Record;
+use serde_json::Value;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::bytes::Bytes;
+use crate::data::Dataset;
+use crate::data::dataset::check_index;
+use crate::nn::Rng;
+use crate::{Error, Result, files};
+
+const MAX_LINE_BYTES: u64 = 64 << 20;
+const HEAD_BYTES: u64 = 8 << 10;
+const GZIP: &[u8] = b"\x1f\x8b";
+const PARQUET: &[u8] = b"PAR1";
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// The records of a file, read from disk as they are loaded.
+///
+/// The file has a JSON object on each line or an array of them, or with the `parquet` feature is
+/// Parquet; any may be gzipped. Its content says which, and not its name. Gzip and Parquet are
+/// unpacked into a temporary file. An array and UTF-16 text are held in memory.
+///
+/// ```no_run
+/// use candle_lightning::data::{Dataset, Records};
+///
+/// let houses = Records::open("houses.jsonl.gz")?
+///     .map(|house| Ok((house.field::<Vec<f32>>("features")?, house.field::<f32>("price")?)));
+/// # Ok::<(), candle_lightning::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Records {
+    origin: Arc<Origin>,
+    lines: Arc<Bytes>,
+    places: Vec<Place>,
+    fingerprint: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Place {
+    offset: u64,
+    len: usize,
+    line: u64,
+}
+
+fn head_of(bytes: &Bytes) -> Result<Vec<u8>> {
+    bytes.read(0, bytes.len.min(HEAD_BYTES) as usize)
+}
+
+/// The first character of JSON that starts with `head`, if it is one of objects.
+fn json_opening(head: &[u8]) -> Option<char> {
+    let (text, ..) = UTF_8.decode(head);
+    let mut marks = text.chars().filter(|mark| !mark.is_whitespace() && *mark != '\u{feff}');
+    match (marks.next()?, marks.next()?) {
+        (first @ '{', '"' | '}') | (first @ '[', '{') => Some(first),
+        _ => None,
+    }
+}
+
+fn without_marks(mut line: &[u8]) -> &[u8] {
+    while let Some(rest) = line.strip_prefix(BYTE_ORDER_MARK) {
+        line = rest;
+    }
+    line
+}
+
+impl Records {
+    /// Whether the file at `path` is meant for [`Self::open`], and is not plain text or a CSV file.
+    pub fn recognises(path: impl AsRef<Path>) -> Result<bool> {
+        let path = path.as_ref();
+        let head = head_of(&Bytes::open(path)?)?;
+        let is_named = path.extension().is_some_and(|end| end == "jsonl" || end == "ndjson");
+        let is_packed = head.starts_with(GZIP) || head.starts_with(PARQUET);
+        Ok(is_named || is_packed || json_opening(&head).is_some())
+    }
+
+    /// Checks every record, and keeps 24 bytes for each.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let mut bytes = Arc::new(Bytes::open(path)?);
+        if head_of(&bytes)?.starts_with(GZIP) {
+            bytes = Arc::new(Bytes::unpack(path, MultiGzDecoder::new(bytes.reader(0)), u64::MAX)?);
+        }
+        let head = head_of(&bytes)?;
+        if head.starts_with(PARQUET) {
+            #[cfg(feature = "parquet")]
+            return Self::index(Arc::new(parquet::to_json_lines(&bytes)?), "row");
+            #[cfg(not(feature = "parquet"))]
+            return Err(Error::Config(format!(
+                "{path:?} is a Parquet file; build candle-lightning with its `parquet` feature"
+            )));
+        }
+        if let Some(format) = files::name_format(&head) {
+            return Err(Error::Data(format!("{path:?} is {format}, and not JSON Lines")));
+        }
+        let whole_text = || files::decode(path, &bytes.read(0, bytes.len as usize)?);
+        if json_opening(&head) == Some('[') {
+            return Self::index(Arc::new(array_as_lines(path, &whole_text()?)?), "item");
+        }
+        let is_utf16 = Encoding::for_bom(&head).is_some_and(|(encoding, _)| encoding != UTF_8);
+        if is_utf16 || head.contains(&0) {
+            bytes = Arc::new(Bytes::in_memory(path, whole_text()?.into_bytes()));
+        }
+        Self::index(bytes, "line")
+    }
+
+    /// `unit` is what a line of `lines` is in the user's file.
+    fn index(lines: Arc<Bytes>, unit: &'static str) -> Result<Self> {
+        let origin = Arc::new(Origin { path: lines.path.clone(), unit });
+        let mut reader = lines.reader(0);
+        let mut places = Vec::new();
+        let mut hash = Xxh3::new();
+        let mut offset = 0;
+        let mut line = 0;
+        let mut text = Vec::new();
+        while offset < lines.len {
+            text.clear();
+            let read = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text);
+            if read.map_err(Error::io("read", &origin.path))? as u64 == MAX_LINE_BYTES {
+                return Err(origin.error(line + 1, "it is longer than 64 MiB"));
+            }
+            // A carriage return cannot be inside a JSON string, so by itself it ends a line too.
+            for part in text.split_inclusive(|&byte| byte == b'\r') {
+                let is_rest_of_line_end = part == b"\n" && text.len() > 1;
+                line += u64::from(!is_rest_of_line_end);
+                let json = without_marks(part).trim_ascii();
+                if !json.is_empty() {
+                    Record::parse(&origin, line, json)?;
+                    hash.update(json);
+                    places.push(Place { offset, len: part.len(), line });
+                }
+                offset += part.len() as u64;
+            }
+        }
+        if places.is_empty() {
+            return Err(Error::Data(format!("{:?} has no records", origin.path)));
+        }
+        Ok(Self { origin, lines, places, fingerprint: hash.digest() })
+    }
+
+    /// Every record, in order.
+    pub fn iter(&self) -> impl Iterator<Item = Result<Record>> {
+        (0..self.len()).map(|index| self.record(index))
+    }
+
+    fn record(&self, index: usize) -> Result<Record> {
+        check_index(index, self.len())?;
+        let Place { offset, len, line } = self.places[index];
+        Record::parse(&self.origin, line, without_marks(&self.lines.read(offset, len)?))
+    }
+}
+
+fn array_as_lines(path: &Path, text: &str) -> Result<Bytes> {
+    let items: Vec<Value> = serde_json::from_str(text)
+        .map_err(|error| Error::Data(format!("{path:?} is not a whole JSON array: {error}")))?;
+    let lines: String = items.iter().map(|item| format!("{item}\n")).collect();
+    Ok(Bytes::in_memory(path, lines.into_bytes()))
+}
+
+impl Dataset for Records {
+    type Item = Record;
+
+    fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    fn get(&self, index: usize, _: &mut Rng) -> Result<Record> {
+        self.record(index)
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+}

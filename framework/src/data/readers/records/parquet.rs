@@ -1,0 +1,29 @@
+//! Parquet files as JSON Lines. A row can be read only with its whole page, which shuffling would make slow.
+
+use std::io::{BufWriter, Write};
+
+use parquet::file::reader::SerializedFileReader;
+
+use crate::data::readers::bytes::Bytes;
+use crate::error::catch;
+use crate::{Error, Result};
+
+pub(super) fn to_json_lines(bytes: &Bytes) -> Result<Bytes> {
+    let path = &bytes.path;
+    let lines = tempfile::tempfile().map_err(Error::io("unpack", path))?;
+    let mut writer = BufWriter::new(&lines);
+    // The reader panics on some types of columns.
+    let converted = catch(|| {
+        for row in SerializedFileReader::new(bytes.to_file()?).map_err(Error::other)? {
+            let json = row.map_err(Error::other)?.to_json_value();
+            writeln!(writer, "{json}").map_err(Error::io("unpack", path))?;
+        }
+        writer.flush().map_err(Error::io("unpack", path))
+    });
+    drop(writer);
+    match converted {
+        Ok(()) => Bytes::in_file(path, lines),
+        Err(error @ Error::Io { .. }) => Err(error),
+        Err(error) => Err(Error::Data(format!("cannot read the Parquet file {path:?}: {error}"))),
+    }
+}
