@@ -17,7 +17,8 @@ use crate::module::LightningModule;
 use crate::nn::{ParamStore, lora};
 use crate::optim::{check_patterns, matches_name};
 use crate::tensors::{Tensors, take_group, values_of};
-use crate::weights::{Export, Pretrained, Weights};
+use crate::values::ExportAs;
+use crate::weights::{Contents, Export, Pretrained, Weights, frozen_weights};
 use crate::{Error, Result, console};
 
 /// A built module and the store of its weights. It dereferences to the module.
@@ -29,6 +30,8 @@ pub struct Model<M> {
     pub(crate) origin: Option<Weights>,
     /// The layers whose LoRA adapters cannot be merged into their weights.
     pub(crate) unmergeable: BTreeSet<String>,
+    /// Where its constants came from. Only the first instance knows.
+    pub(crate) frozen: Contents,
 }
 
 /// The names that a model and a file of weights do not share.
@@ -95,7 +98,8 @@ impl<M: LightningModule> Model<M> {
     /// The model in a checkpoint, built from the hyperparameters saved with it.
     pub fn load_from_checkpoint(path: impl AsRef<Path>) -> Result<Self> {
         let checkpoint = Checkpoint::read(path)?;
-        Self::from_checkpoint(&Self::saved_hparams(&checkpoint)?, checkpoint, ParamStore::new(0))
+        let config = Self::saved_hparams(&checkpoint)?;
+        Self::from_checkpoint(&config, checkpoint, ParamStore::new(0), &Instances::default())
     }
 
     /// A model with the weights of a [`Pretrained`], in any float type. Names that do not match are
@@ -105,8 +109,10 @@ impl<M: LightningModule> Model<M> {
         source: impl AsRef<Path>,
     ) -> Result<(Self, LoadReport)> {
         let source = source.as_ref();
-        let tensors = Pretrained::open(source)?.tensors()?;
-        let (model, report) = Self::with_weights(config, ParamStore::new(0), tensors, source)?;
+        let contents = Pretrained::open(source)?.contents()?;
+        let alone = Instances::default();
+        let (model, report) =
+            Self::with_weights(config, ParamStore::new(0), contents, source, &alone)?;
         let origin = Weights::new(source).unused(&report.unexpected);
         Ok((Self { origin: Some(origin), ..model }, report))
     }
@@ -122,19 +128,30 @@ impl<M: LightningModule> Model<M> {
 
     pub(crate) fn from_checkpoint(
         config: &M::Config,
-        Checkpoint { path, mut tensors, .. }: Checkpoint,
+        mut saved: Checkpoint,
         store: ParamStore,
+        instances: &Instances,
     ) -> Result<Self> {
-        let (model, report) = Self::with_weights(
-            config,
-            store,
-            take_group(&mut tensors, checkpoint::WEIGHTS),
-            &path,
-        )?;
-        report.require_exact(&path).map(|()| model)
+        let trained = take_group(&mut saved.tensors, checkpoint::WEIGHTS);
+        let contents =
+            on_first(instances, || Ok(frozen_weights(&mut saved)?.with_trained(trained)))?;
+        let (model, report) = Self::with_weights(config, store, contents, &saved.path, instances)?;
+        report.require_exact(&saved.path).map(|()| model)
     }
 
-    /// Only the first of the `instances` reads the weights.
+    /// A model with the constants of a checkpoint, and parameters that are yet to be restored from it.
+    pub(crate) fn for_resuming(
+        config: &M::Config,
+        saved: &mut Checkpoint,
+        store: ParamStore,
+        instances: &Instances,
+    ) -> Result<Self> {
+        let contents = on_first(instances, || frozen_weights(saved))?;
+        let (model, report) = Self::with_weights(config, store, contents, &saved.path, instances)?;
+        LoadReport { missing: Vec::new(), ..report }.require_exact(&saved.path)?;
+        Ok(model)
+    }
+
     pub(crate) fn from_weights(
         config: &M::Config,
         weights: &Weights,
@@ -143,9 +160,9 @@ impl<M: LightningModule> Model<M> {
     ) -> Result<Self> {
         let source = weights.source();
         let fresh = weights.fresh_layers();
-        let tensors = if instances.is_first() { weights.read()? } else { Tensors::new() };
-        let tensors = instances.tensors_from_first(tensors)?;
-        let (mut model, mut report) = Self::with_weights(config, store, tensors, source)?;
+        let contents = on_first(instances, || weights.contents())?;
+        let (mut model, mut report) =
+            Self::with_weights(config, store, contents, source, instances)?;
         model.origin = Some(weights.clone());
         let carried = instances.from_first(|| weights.carried_names())?;
         report.unexpected.retain(|name| !carried.contains(name));
@@ -169,20 +186,24 @@ impl<M: LightningModule> Model<M> {
     fn with_weights(
         config: &M::Config,
         store: ParamStore,
-        weights: Tensors,
+        mut contents: Contents,
         path: &Path,
+        instances: &Instances,
     ) -> Result<(Self, LoadReport)> {
-        let offered: Vec<_> = weights.keys().cloned().collect();
-        let model = Self::build(config, store.with_pretrained(weights.into_iter().collect()))
-            .map_err(|error| {
-                if matches!(error, Error::Candle(_)) {
-                    Error::checkpoint(path, error)
-                } else {
-                    error
-                }
-            })?;
-        let wanted: Vec<_> =
-            model.store.named_tensors().into_iter().map(|(name, _)| name).collect();
+        let stored = contents.shared_among(instances)?;
+        let offered: Vec<_> = stored.keys().cloned().collect();
+        // Nothing refers to tensors without a source, which are in memory and can be freed as they are used.
+        if contents.source.is_none() {
+            contents.tensors.clear();
+        }
+        let mut model = Self::build(config, store.with_stored(stored)).map_err(|error| {
+            if matches!(error, Error::Candle(_)) { Error::checkpoint(path, error) } else { error }
+        })?;
+        let constants = constants_of(&model.store);
+        contents.tensors.retain(|name, _| constants.contains_key(name));
+        model.frozen = contents;
+        let variables = model.store.named_tensors().into_iter().map(|(name, _)| name);
+        let wanted: Vec<_> = variables.chain(constants.into_keys()).collect();
         let only_in = |these: &[String], those: &[String]| {
             let those: HashSet<_> = those.iter().collect();
             these
@@ -201,7 +222,8 @@ impl<M: LightningModule> Model<M> {
     pub(crate) fn build(config: &M::Config, store: ParamStore) -> Result<Self> {
         let module = Arc::new(store.build(|vb| catch(|| M::new(config, vb)))?);
         let unmergeable = lora::unmergeable_layers(&store);
-        Ok(Self { module, store, hparams: json::to_value(config)?, origin: None, unmergeable })
+        let hparams = json::to_value(config)?;
+        Ok(Self { module, store, hparams, origin: None, unmergeable, frozen: Contents::default() })
     }
 
     /// A copy on `device`, built from `config` and given these weights. A Trainer makes one by itself to
@@ -209,10 +231,13 @@ impl<M: LightningModule> Model<M> {
     pub fn to_device(&self, config: &M::Config, device: &Device) -> Result<Self> {
         let store = ParamStore::new(0).with_device(device.clone());
         let source = Path::new("the model's weights");
-        let (copy, report) = Self::with_weights(config, store, weights_of(&self.store), source)?;
+        let constants = Contents::published(constants_of(&self.store));
+        let contents = constants.with_trained(weights_of(&self.store));
+        let (copy, report) =
+            Self::with_weights(config, store, contents, source, &Instances::default())?;
         report.require_exact(source)?;
         copy.follow(self)?;
-        Ok(Self { origin: self.origin.clone(), ..copy })
+        Ok(Self { origin: self.origin.clone(), unmergeable: self.unmergeable.clone(), ..copy })
     }
 
     pub(crate) fn rebuilt_on(&self, device: &Device) -> Result<Self> {
@@ -232,19 +257,27 @@ impl<M: LightningModule> Model<M> {
 
     /// Writes the parameters and buffers to a safetensors file under PyTorch's names, as an [`Export`].
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        let export = self.start_export()?;
+        self.export_as(path, ExportAs::Merged)
+    }
+
+    /// [`Self::export`] in any format.
+    pub fn export_as(&self, path: impl AsRef<Path>, format: ExportAs) -> Result<()> {
+        let export = self.start_export(format)?;
+        let trained = weights_of(&self.store);
+        export.check(path.as_ref(), &trained)?;
         export.warn_of_unmerged_adapters();
-        export.write(path.as_ref(), weights_of(&self.store), |_| None)
+        export.write(path.as_ref(), trained, constants_of(&self.store), |_| None)
     }
 
     /// All of an export but the weights.
-    pub(crate) fn start_export(&self) -> Result<Export> {
+    pub(crate) fn start_export(&self, format: ExportAs) -> Result<Export> {
         let mut export = Export::describing(
             M::name(),
             &self.hparams,
             self.class_names(),
             self.origin.clone(),
             self.unmergeable.clone(),
+            format,
         )?;
         self.on_export(&mut export)?;
         Ok(export)
@@ -254,6 +287,16 @@ impl<M: LightningModule> Model<M> {
 /// The parameters and the first replica's buffers, not copied.
 pub(crate) fn weights_of(store: &ParamStore) -> Tensors {
     values_of(store.named_tensors())
+}
+
+/// The frozen weights that are no parameters, as they are held.
+pub(crate) fn constants_of(store: &ParamStore) -> Tensors {
+    store.constants().into_iter().collect()
+}
+
+/// Only the first of the `instances` reads weights.
+fn on_first(instances: &Instances, read: impl FnOnce() -> Result<Contents>) -> Result<Contents> {
+    if instances.is_first() { read() } else { Ok(Contents::default()) }
 }
 
 impl<M> Deref for Model<M> {

@@ -1,6 +1,7 @@
 //! Tensors by name, as checkpoints, exports and exchanges between processes hold them.
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
 
 use candle_core::{Tensor, Var};
 use safetensors::View;
@@ -51,6 +52,14 @@ pub(crate) fn hash_values(tensors: &Tensors) -> u64 {
     for tensor in tensors.values() {
         hash.update(&tensor.data());
     }
+    hash.digest()
+}
+
+/// A hash of a tensor's shape and values.
+pub(crate) fn hash_tensor(tensor: &Tensor) -> u64 {
+    let mut hash = Xxh3::new();
+    tensor.dims().hash(&mut hash);
+    hash.update(&tensor.data());
     hash.digest()
 }
 

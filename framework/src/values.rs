@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use candle_core::DType;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -274,4 +275,41 @@ pub enum ExportFrom {
     Last,
     /// Those of the checkpoint that the monitor ranked best.
     Best,
+}
+
+/// What an export is made for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ExportAs {
+    /// The whole model in safetensors, with any adapters merged.
+    #[default]
+    Merged,
+    /// A folder for `peft`, with the adapters and any other layers that were trained.
+    Adapter,
+    /// A file for llama.cpp, if the module can write one.
+    Gguf,
+}
+
+/// The type of exported weights.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ExportDtype {
+    /// 32 bits.
+    F32,
+    /// 16 bits with the range of f32.
+    Bf16,
+    /// 16 bits with more precision.
+    F16,
+}
+
+impl ExportDtype {
+    pub(crate) fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
+        }
+    }
 }

@@ -1,8 +1,9 @@
+use candle_core::Tensor;
 use indexmap::IndexMap;
 use indicatif::{DecimalBytes, HumanCount};
 
 use super::Callback;
-use crate::nn::ParamStore;
+use crate::nn::{ParamStore, frozen};
 use crate::settings;
 use crate::{Result, Run, console};
 
@@ -15,6 +16,29 @@ settings! {
     }
 }
 
+#[derive(Default)]
+struct Counts {
+    shapes: Vec<String>,
+    trainable: u64,
+    frozen: u64,
+    bytes: u64,
+}
+
+impl Counts {
+    fn add(&mut self, tensor: &Tensor, is_trainable: bool) {
+        let shape = frozen::shape_of(tensor);
+        let count = if is_trainable { &mut self.trainable } else { &mut self.frozen };
+        *count += shape.elem_count() as u64;
+        self.bytes += (tensor.elem_count() * tensor.dtype().size_in_bytes()) as u64;
+        self.shapes.push(format!("{:?}", shape.dims()));
+    }
+
+    fn row(&self, name: &str, description: String) -> Vec<String> {
+        let trainable = HumanCount(self.trainable).to_string();
+        vec![name.to_owned(), description, trainable, HumanCount(self.frozen).to_string()]
+    }
+}
+
 impl ModelSummary {
     /// A row for each top-level layer.
     pub fn new() -> Self {
@@ -23,39 +47,28 @@ impl ModelSummary {
 
     /// The table for the parameters in `store`.
     pub fn table(&self, store: &ParamStore) -> String {
-        let mut layers = IndexMap::<String, (Vec<Vec<usize>>, [usize; 2])>::new();
-        let (mut totals, mut bytes) = ([0; 2], 0);
-        for parameter in store.parameters() {
-            let (tensor, kind) = (parameter.tensor(), usize::from(!parameter.is_trainable()));
-            let layer = parameter
-                .name()
-                .split('.')
-                .take(self.max_depth.max(1))
-                .collect::<Vec<_>>()
-                .join(".");
-            let (shapes, counts) = layers.entry(layer).or_default();
-            shapes.push(tensor.dims().to_vec());
-            counts[kind] += tensor.elem_count();
-            totals[kind] += tensor.elem_count();
-            bytes += tensor.elem_count() * tensor.dtype().size_in_bytes();
-        }
-        let row = |name: &str, shapes: String, counts: [usize; 2]| {
-            [name.to_owned(), shapes]
-                .into_iter()
-                .chain(counts.map(|count| HumanCount(count as u64).to_string()))
-                .collect()
+        let mut layers = IndexMap::<String, Counts>::new();
+        let mut total = Counts::default();
+        let mut add = |name: &str, tensor: &Tensor, is_trainable: bool| {
+            let layer: Vec<_> = name.split('.').take(self.max_depth.max(1)).collect();
+            layers.entry(layer.join(".")).or_default().add(tensor, is_trainable);
+            total.add(tensor, is_trainable);
         };
-        let mut rows = vec![["Layer", "Shapes", "Trainable", "Frozen"].map(String::from).to_vec()];
-        for (name, (shapes, counts)) in &layers {
-            let listed =
-                || shapes.iter().map(|shape| format!("{shape:?}")).collect::<Vec<_>>().join(" ");
-            rows.push(row(
-                name,
-                if shapes.len() <= 2 { listed() } else { format!("{} tensors", shapes.len()) },
-                *counts,
-            ));
+        for (name, tensor) in store.constants() {
+            add(&name, &tensor, false);
         }
-        rows.push(row("Total", DecimalBytes(bytes as u64).to_string(), totals));
+        for parameter in store.parameters() {
+            add(parameter.name(), parameter.tensor(), parameter.is_trainable());
+        }
+        let mut rows = vec![["Layer", "Shapes", "Trainable", "Frozen"].map(String::from).to_vec()];
+        for (name, counts) in &layers {
+            let shapes = match counts.shapes.len() {
+                ..=2 => counts.shapes.join(" "),
+                count => format!("{count} tensors"),
+            };
+            rows.push(counts.row(name, shapes));
+        }
+        rows.push(total.row("Total", DecimalBytes(total.bytes).to_string()));
         console::table(&rows)
     }
 }

@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use candle_core::safetensors::Load;
 use candle_core::{Device, Tensor};
+use parking_lot::Mutex;
 use safetensors::View;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{FORMAT_VERSION, Header, Tensors, migrate};
+use crate::nn::Stored;
 use crate::{Error, Result, files};
 
 const VERSION_KEY: &str = "format_version";
@@ -177,15 +180,10 @@ pub(crate) fn read(path: &Path) -> Result<(Option<Header>, Tensors)> {
     hash.update(&json);
     let mut infos: Vec<_> = layout.tensors().into_iter().collect();
     infos.sort_by_key(|(_, info)| info.data_offsets);
-    for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in infos {
-        let mut bytes = vec![0; end.saturating_sub(*start)];
-        reader.read_exact(&mut bytes).map_err(Error::io("read", path))?;
+    for (name, info) in infos {
+        let bytes = read_bytes(&mut reader, info).map_err(Error::io("read", path))?;
         hash.update(&bytes);
-        let view = TensorView::new(*dtype, shape.clone(), &bytes).map_err(io::Error::other);
-        let tensor = view.and_then(|view| view.load(&Device::Cpu).map_err(io::Error::other));
-        let tensor = tensor.map_err(|error| {
-            Error::checkpoint(path, format!("tensor {name:?} is unreadable: {error}"))
-        })?;
+        let tensor = to_tensor(&name, info, &bytes).map_err(|why| Error::checkpoint(path, why))?;
         tensors.insert(name, tensor);
     }
     if header.is_some() && recorded != Some(format!("{:016x}", hash.digest()).into_bytes()) {
@@ -195,4 +193,37 @@ pub(crate) fn read(path: &Path) -> Result<(Option<Header>, Tensors)> {
         ));
     }
     Ok((header, tensors))
+}
+
+/// The tensors of a file that is no checkpoint, to be read later.
+pub(crate) fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
+    let Opened { reader, json, layout, .. } = open(path)?;
+    let data_start = 8 + json.len();
+    // It stays open, so the tensors belong together even if the file is replaced meanwhile.
+    let file = Arc::new(Mutex::new(reader.into_inner()));
+    let entry = |(name, info): (String, &TensorInfo)| {
+        let file = file.clone();
+        let info = info.clone();
+        let own_name = name.clone();
+        let read = move || {
+            let mut file = file.lock();
+            file.seek(SeekFrom::Start((data_start + info.data_offsets.0) as u64))?;
+            let bytes = read_bytes(&mut *file, &info)?;
+            to_tensor(&own_name, &info, &bytes).map_err(candle_core::Error::Msg)
+        };
+        (name, Stored::new(read))
+    };
+    Ok(layout.tensors().into_iter().map(entry).collect())
+}
+
+fn read_bytes(reader: &mut impl Read, info: &TensorInfo) -> io::Result<Vec<u8>> {
+    let (start, end) = info.data_offsets;
+    let mut bytes = vec![0; end.saturating_sub(start)];
+    reader.read_exact(&mut bytes).map(|()| bytes)
+}
+
+fn to_tensor(name: &str, info: &TensorInfo, bytes: &[u8]) -> Result<Tensor, String> {
+    let view = TensorView::new(info.dtype, info.shape.clone(), bytes).map_err(io::Error::other);
+    let tensor = view.and_then(|view| view.load(&Device::Cpu).map_err(io::Error::other));
+    tensor.map_err(|error| format!("tensor {name:?} is unreadable: {error}"))
 }

@@ -40,6 +40,9 @@ pub const FORMAT_VERSION: u32 = 2;
 /// The group of tensors that holds the parameters and the first replica's buffers.
 pub(crate) const WEIGHTS: &str = "state_dict";
 
+/// The group that holds the model's constants, unless the header refers to them.
+pub(crate) const FROZEN: &str = "frozen";
+
 /// A checkpoint that has been read and verified.
 #[derive(Debug)]
 pub struct Checkpoint {
@@ -64,6 +67,19 @@ pub(crate) struct Header {
     pub best: Option<String>,
     /// `None` in a checkpoint of weights only.
     pub training: Option<TrainingState>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frozen: Option<FrozenReference>,
+}
+
+/// Published weights that the model holds as constants, and that the checkpoint leaves out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct FrozenReference {
+    /// A file, a folder, or a hub id with its commit.
+    pub source: PathBuf,
+    /// The name of each in the source, by its name in the model.
+    pub names: BTreeMap<String, String>,
+    /// Of their bytes in the source.
+    pub hash: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

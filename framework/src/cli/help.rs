@@ -52,6 +52,8 @@ const HELP: &[(&str, &str)] = &[
     ("resume", "A checkpoint, or `last` or `best` of this run."),
     ("export", "At the end, write the weights to this safetensors file, or a text model's folder."),
     ("export_from", "`last`, or `best` by checkpoint.monitor."),
+    ("export_as", "`merged`, or `adapter` for PEFT, or `gguf` for llama.cpp."),
+    ("export_dtype", "f32, bf16 or f16; by default as the weights are trained."),
     ("summary", "At the end, write the step, the speed and the metrics to this JSON file."),
     ("predictions", "The .csv or .safetensors file that `predict` writes."),
 ];

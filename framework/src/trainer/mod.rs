@@ -32,7 +32,8 @@ pub use crate::run::Run;
 use crate::step::Stage;
 pub use crate::strategy::Accelerator;
 pub use crate::values::{
-    Count, Every, ExportFrom, Limit, NonFinite, Precision, Resume, Seed, Time,
+    Count, Every, ExportAs, ExportDtype, ExportFrom, Limit, NonFinite, Precision, Resume, Seed,
+    Time,
 };
 
 /// Trains and evaluates modules. It holds only settings, so one can make any number of runs.

@@ -1,17 +1,22 @@
 //! What is written for other programs to use.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::io::Write;
+use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use candle_core::DType;
+use candle_core::{DType, Device, Tensor};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{Pretrained, Weights};
+use super::{Pretrained, Weights, peft};
 use crate::checkpoint::{self, Tensors};
-use crate::nn::lora;
-use crate::{Error, Result, console, files};
+use crate::nn::{frozen, lora};
+use crate::tensors::hash_tensor;
+use crate::values::ExportAs;
+use crate::{Error, Result, console, ensure_config, files};
 
 pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(super) const CONFIG_FILE: &str = "config.json";
@@ -33,9 +38,46 @@ pub struct Export {
     origin: Option<Weights>,
     /// The layers whose adapters cannot be merged.
     unmerged: BTreeSet<String>,
+    format: ExportAs,
+    gguf_writer: Option<Writer>,
+    /// What the module adds to an adapter's configuration.
+    adapter_settings: Map<String, Value>,
+}
+
+type WriteWeights = dyn Fn(&Path, Tensors) -> Result<()> + Send + Sync + RefUnwindSafe;
+
+struct Writer(Arc<WriteWeights>);
+
+impl fmt::Debug for Writer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Writer")
+    }
 }
 
 impl Export {
+    /// What the export is for.
+    pub fn format(&self) -> ExportAs {
+        self.format
+    }
+
+    /// Lets the module be exported as GGUF: `write` gets the path and the merged weights.
+    pub fn write_gguf_with(
+        &mut self,
+        write: impl Fn(&Path, Tensors) -> Result<()> + Send + Sync + RefUnwindSafe + 'static,
+    ) {
+        self.gguf_writer = Some(Writer(Arc::new(write)));
+    }
+
+    /// Sets a key of `adapter_config.json`, such as `task_type`, for an export as an adapter.
+    pub fn describe_adapter(&mut self, key: &str, value: impl Into<Value>) {
+        self.adapter_settings.insert(key.into(), value.into());
+    }
+
+    /// Replaces the hyperparameters that are recorded, if the exported model needs others than the trained one.
+    pub fn record_hparams(&mut self, hparams: &impl Serialize) -> Result<()> {
+        self.record(HPARAMS_KEY, &crate::json::to_value(hparams)?)
+    }
+
     /// Adds `value` to the metadata, as JSON.
     pub fn record(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
         self.metadata.insert(key.into(), serde_json::to_string(value).map_err(Error::other)?);
@@ -68,8 +110,9 @@ impl Export {
         class_names: &[String],
         origin: Option<Weights>,
         unmerged: BTreeSet<String>,
+        format: ExportAs,
     ) -> Result<Self> {
-        let mut export = Self { origin, unmerged, ..Self::default() };
+        let mut export = Self { origin, unmerged, format, ..Self::default() };
         export.metadata.insert(MODULE_KEY.into(), module.into());
         export.record(HPARAMS_KEY, hparams)?;
         if !class_names.is_empty() {
@@ -79,21 +122,52 @@ impl Export {
     }
 
     fn weights_path(&self, path: &Path) -> PathBuf {
-        if self.files.is_empty() { path.to_owned() } else { path.join(WEIGHTS_FILE) }
+        match self.format {
+            ExportAs::Adapter => path.join(peft::WEIGHTS_FILE),
+            ExportAs::Merged if !self.files.is_empty() => path.join(WEIGHTS_FILE),
+            _ => path.to_owned(),
+        }
+    }
+
+    /// The files beside the weights. With a `config.json`, an adapter would pass for a whole model.
+    fn companions(&self) -> impl Iterator<Item = (&PathBuf, &Vec<u8>)> {
+        self.files.iter().filter(|(name, _)| match self.format {
+            ExportAs::Merged => true,
+            ExportAs::Adapter => *name != Path::new(CONFIG_FILE),
+            ExportAs::Gguf => false,
+        })
     }
 
     /// All the files of an export to `path`.
     pub(crate) fn paths(&self, path: &Path) -> Vec<PathBuf> {
-        let others = self.files.keys().map(|name| path.join(name));
+        let others = self.companions().map(|(name, _)| path.join(name));
         others.chain([self.weights_path(path)]).collect()
     }
 
-    pub(crate) fn check_writable(&self, path: &Path) -> Result<()> {
+    /// Fails now, and not after training, if a model with these `trained` tensors cannot be written.
+    pub(crate) fn check(&self, path: &Path, trained: &Tensors) -> Result<()> {
+        match self.format {
+            ExportAs::Merged => ensure_config!(
+                !path.join(peft::CONFIG_FILE).exists(),
+                "{path:?} holds an adapter, which `transformers` would apply again; choose another export"
+            ),
+            ExportAs::Adapter => {
+                self.adapter(trained)?;
+                ensure_config!(
+                    !path.join(CONFIG_FILE).exists(),
+                    "{path:?} holds a whole model; choose another export for an adapter"
+                );
+            }
+            ExportAs::Gguf => ensure_config!(
+                self.gguf_writer.is_some() && self.unmerged.is_empty(),
+                "this model cannot be exported as GGUF; use export_as=merged"
+            ),
+        }
         files::check_writable(&self.weights_path(path))
     }
 
     pub(crate) fn warn_of_unmerged_adapters(&self) {
-        for layer in &self.unmerged {
+        for layer in self.unmerged.iter().filter(|_| self.format == ExportAs::Merged) {
             console::warn(format_args!(
                 "the weight under {layer}lora_A is also used elsewhere, as a tied head's is, so the export keeps that \
                  adapter unmerged; only this module can load it"
@@ -101,19 +175,76 @@ impl Export {
         }
     }
 
-    /// LoRA adapters are merged where they can be, so that the result needs none of our code.
+    /// Writes a model's parameters and buffers, which are `trained`, and its `constants`.
     pub(crate) fn write(
         &self,
         path: &Path,
-        mut weights: Tensors,
+        trained: Tensors,
+        constants: Tensors,
         dtype_of: impl Fn(&str) -> Option<DType>,
     ) -> Result<()> {
-        lora::merge_except(&mut weights, &self.unmerged)?;
-        for (name, tensor) in &mut weights {
-            if let Some(dtype) = dtype_of(name) {
-                *tensor = tensor.to_dtype(dtype)?;
+        let convert = |name: &str, tensor: &Tensor| {
+            let wide = constants.contains_key(name).then_some(DType::F32);
+            let dtype = dtype_of(name).or(wide).unwrap_or(tensor.dtype());
+            Ok(frozen::values_of(&tensor.to_device(&Device::Cpu)?, dtype)?)
+        };
+        if self.format == ExportAs::Adapter {
+            return self.write_adapter(path, convert_all(trained, convert)?);
+        }
+        let mut weights = trained;
+        weights.extend(constants.clone());
+        // One at a time, since a merged weight is in f32.
+        for layer in lora::adapted_layers(&weights) {
+            if !self.unmerged.contains(&layer) {
+                lora::merge_layer(&mut weights, &layer)?;
+                let name = format!("{layer}weight");
+                weights.insert(name.clone(), convert(&name, &weights[&name])?);
             }
         }
+        let weights = convert_all(weights, convert)?;
+        match self.gguf_writer.as_ref().filter(|_| self.format == ExportAs::Gguf) {
+            Some(Writer(write)) => write(path, weights),
+            None => self.write_merged(path, weights),
+        }
+    }
+
+    /// The adapters, and the layers that differ from those of the published model.
+    fn adapter(&self, trained: &Tensors) -> Result<peft::Exported> {
+        let no_base = || {
+            Error::Config(
+                "export_as=adapter needs a model that starts from published weights".into(),
+            )
+        };
+        let published = self.origin.as_ref().ok_or_else(no_base)?.contents()?;
+        let base = published.source.as_deref().ok_or_else(no_base)?;
+        let base = std::fs::canonicalize(base).unwrap_or(base.to_owned());
+        let mut changed = Vec::new();
+        for (name, tensor) in trained.iter().filter(|(name, _)| !lora::is_adapter(name)) {
+            let is_published =
+                published.tensors.get(name).is_some_and(|offer| offer.values.is_published());
+            let original = published.read(name)?.filter(|_| is_published);
+            let original = original.map(|values| values.to_dtype(tensor.dtype())).transpose()?;
+            if original.is_none_or(|original| hash_tensor(&original) != hash_tensor(tensor)) {
+                changed.push(name.clone());
+            }
+        }
+        peft::export(trained, &changed, &base.to_string_lossy())
+    }
+
+    fn write_adapter(&self, path: &Path, trained: Tensors) -> Result<()> {
+        let peft::Exported { mut config, tensors } = self.adapter(&trained)?;
+        crate::json::merge(&mut config, &self.adapter_settings.clone().into());
+        files::write_folder(path, |folder| {
+            for (name, content) in self.companions() {
+                files::write_atomically(&folder.join(name), |file| file.write_all(content))?;
+            }
+            files::write_text(&folder.join(peft::CONFIG_FILE), &format!("{config:#}\n"))?;
+            let weights_path = folder.join(peft::WEIGHTS_FILE);
+            checkpoint::file::write_plain(&weights_path, self.metadata.clone(), &tensors)
+        })
+    }
+
+    fn write_merged(&self, path: &Path, mut weights: Tensors) -> Result<()> {
         let largest = weights.values().max_by_key(|tensor| tensor.elem_count());
         let dtype = largest.map_or(DType::F32, |tensor| tensor.dtype());
         let mut metadata = self.metadata.clone();
@@ -158,6 +289,14 @@ impl Export {
         }
         Ok(names)
     }
+}
+
+fn convert_all(
+    tensors: Tensors,
+    convert: impl Fn(&str, &Tensor) -> Result<Tensor>,
+) -> Result<Tensors> {
+    let convert = |(name, tensor): (String, Tensor)| Ok((name.clone(), convert(&name, &tensor)?));
+    tensors.into_iter().map(convert).collect()
 }
 
 /// A `config.json` that names the type of these weights, if it names another. `transformers` would

@@ -7,20 +7,24 @@
 //! let weights = Weights::new("timm/resnet18.a1_in1k").rename("", "backbone.").unused(["backbone.fc"]).fresh(["head"]);
 //! ```
 
+mod contents;
 mod export;
 #[cfg(feature = "hub")]
 mod hub;
+mod peft;
+mod pickle;
 mod pretrained;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use candle_core::Tensor;
+pub(crate) use contents::Contents;
 pub use export::Export;
 pub use pretrained::Pretrained;
-use safetensors::View;
+pub(crate) use pretrained::frozen_weights;
 
 use crate::optim::matches_name;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, hash_tensor};
 use crate::{Result, ensure_config};
 
 /// The weights to start from, and how their names become the model's. All names must then match,
@@ -30,6 +34,7 @@ use crate::{Result, ensure_config};
 pub struct Weights {
     source: PathBuf,
     renames: Vec<(String, String)>,
+    suffix_renames: Vec<(String, String)>,
     fresh: Vec<String>,
     unused: Vec<String>,
 }
@@ -37,12 +42,28 @@ pub struct Weights {
 impl Weights {
     /// Those of a [`Pretrained`]: a file, a folder or a hub id.
     pub fn new(source: impl Into<PathBuf>) -> Self {
-        Self { source: source.into(), renames: Vec::new(), fresh: Vec::new(), unused: Vec::new() }
+        Self {
+            source: source.into(),
+            renames: Vec::new(),
+            suffix_renames: Vec::new(),
+            fresh: Vec::new(),
+            unused: Vec::new(),
+        }
     }
 
     /// Replaces this `prefix` of names. The first rule that fits a name is the one applied to it.
     pub fn rename(mut self, prefix: impl Into<String>, replacement: impl Into<String>) -> Self {
         self.renames.push((prefix.into(), replacement.into()));
+        self
+    }
+
+    /// [`Self::rename`] for the ends of names, such as the `gamma` of old norms. It applies after that.
+    pub fn rename_suffix(
+        mut self,
+        suffix: impl Into<String>,
+        replacement: impl Into<String>,
+    ) -> Self {
+        self.suffix_renames.push((suffix.into(), replacement.into()));
         self
     }
 
@@ -67,12 +88,12 @@ impl Weights {
     }
 
     /// The tensors that the model is to take, under its names.
-    pub(crate) fn read(&self) -> Result<Tensors> {
-        let mut tensors = self.read_all()?;
-        tensors.retain(|name, _| {
+    pub(crate) fn contents(&self) -> Result<Contents> {
+        let mut contents = self.all_contents()?;
+        contents.tensors.retain(|name, _| {
             !matches_name(&self.fresh, name) && !matches_name(&self.unused, name)
         });
-        Ok(tensors)
+        Ok(contents)
     }
 
     /// What an export of the model has only because the published one had it, under the model's names.
@@ -88,13 +109,14 @@ impl Weights {
             return Ok(Tensors::new());
         }
         let is_unused = |name: &String| matches_name(&self.unused, name) || carried.contains(name);
-        let (mut unused, used): (Tensors, Tensors) =
-            self.read_all()?.into_iter().partition(|(name, _)| is_unused(name));
-        unused.retain(|_, tensor| {
-            let is_twin =
-                |other: &Tensor| other.dims() == tensor.dims() && other.data() == tensor.data();
-            tensor.rank() < 2 || !used.values().any(is_twin)
-        });
+        let mut used = self.all_contents()?;
+        let unused = used.tensors.extract_if(.., |name, _| is_unused(name)).collect();
+        let mut unused = Contents { tensors: unused, source: None }.read_all()?;
+        let hashes = used.tensors.values().map(|offer| Ok(hash_tensor(&offer.values.read()?)));
+        if unused.values().any(|tensor| tensor.rank() >= 2) {
+            let hashes = hashes.collect::<Result<HashSet<_>>>()?;
+            unused.retain(|_, tensor| tensor.rank() < 2 || !hashes.contains(&hash_tensor(tensor)));
+        }
         Ok(unused)
     }
 
@@ -102,21 +124,30 @@ impl Weights {
         let rename = |(prefix, replacement): &(String, String)| {
             Some(format!("{replacement}{}", name.strip_prefix(prefix)?))
         };
-        self.renames.iter().find_map(rename).unwrap_or(name)
+        let name = self.renames.iter().find_map(rename).unwrap_or(name);
+        let rename_suffix = |(suffix, replacement): &(String, String)| {
+            Some(format!("{}{replacement}", name.strip_suffix(suffix)?))
+        };
+        self.suffix_renames.iter().find_map(rename_suffix).unwrap_or(name)
     }
 
-    fn read_all(&self) -> Result<Tensors> {
-        let mut tensors = Tensors::new();
-        for (name, tensor) in Pretrained::open(&self.source)?.tensors()? {
+    fn all_contents(&self) -> Result<Contents> {
+        let Contents { tensors, source } = Pretrained::open(&self.source)?.contents()?;
+        let mut renamed = Contents { source, ..Contents::default() };
+        for (name, offer) in tensors {
             let name = self.renamed(name);
             let is_left_out = matches_name(&self.fresh, &name) || matches_name(&self.unused, &name);
+            // An adapter's own copy of a layer takes the place of its base's.
+            let earlier = renamed.tensors.get(&name).map(|earlier| earlier.values.is_published());
             ensure_config!(
-                is_left_out || !tensors.contains_key(&name),
+                is_left_out || earlier != Some(offer.values.is_published()),
                 "after renaming, two tensors of {:?} are called {name:?}",
                 self.source
             );
-            tensors.insert(name, tensor);
+            if earlier != Some(false) {
+                renamed.tensors.insert(name, offer);
+            }
         }
-        Ok(tensors)
+        Ok(renamed)
     }
 }

@@ -12,7 +12,8 @@ use crate::module::LightningModule;
 use crate::optim::{ClipAlgorithm, Optimizers};
 use crate::strategy::{Accelerator, SingleDevice, Strategy};
 use crate::values::{
-    Count, Every, ExportFrom, Limit, NonFinite, Precision, Resume, Seed, Time, TrialSteps,
+    Count, Every, ExportAs, ExportDtype, ExportFrom, Limit, NonFinite, Precision, Resume, Seed,
+    Time, TrialSteps,
 };
 use crate::{Result, json};
 
@@ -128,6 +129,8 @@ trainer_settings! {
         (loggers: Vec<Box<dyn Logger>>) => loggers;
     /// Whether to save checkpoints.
     enable_checkpointing: bool = true, (enable: bool) => enable;
+    /// Whether checkpoints hold frozen published weights, instead of naming their source and hash.
+    checkpoint_frozen_weights: bool = false, (enable: bool) => enable;
     /// Whether to show progress on standard error.
     enable_progress_bar: bool = true, (enable: bool) => enable;
     /// Whether to print the model's layers.
@@ -158,6 +161,8 @@ pub struct TrainerBuilder {
     pub(crate) resume: Option<Resume>,
     pub(crate) export: Option<PathBuf>,
     pub(crate) export_from: ExportFrom,
+    pub(crate) export_as: ExportAs,
+    pub(crate) export_dtype: Option<ExportDtype>,
     pub(crate) summary: Option<PathBuf>,
     #[serde(skip)]
     pub(crate) optimizers: Option<Optimizers>,
@@ -187,6 +192,8 @@ impl Default for TrainerBuilder {
             resume: None,
             export: None,
             export_from: ExportFrom::Last,
+            export_as: ExportAs::Merged,
+            export_dtype: None,
             summary: None,
             optimizers: None,
             data: None,
@@ -264,6 +271,16 @@ impl TrainerBuilder {
     /// Whether `export` takes the last weights or the best.
     pub fn export_from(self, export_from: ExportFrom) -> Self {
         Self { export_from, ..self }
+    }
+
+    /// Whether `export` writes the whole model, only its adapters, or GGUF.
+    pub fn export_as(self, export_as: ExportAs) -> Self {
+        Self { export_as, ..self }
+    }
+
+    /// The type of the exported weights; by default that in which they are trained.
+    pub fn export_dtype(self, dtype: ExportDtype) -> Self {
+        Self { export_dtype: Some(dtype), ..self }
     }
 
     /// Writes the step, the speed and the metrics to this JSON file at the end.

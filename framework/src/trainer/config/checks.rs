@@ -5,7 +5,7 @@ use super::{devices, numerics};
 use crate::callbacks::{ModelCheckpoint, of_type};
 use crate::nn::{Workload, tune_process_for};
 use crate::optim::ClipAlgorithm;
-use crate::values::{Every, ExportFrom, Resume, Seed};
+use crate::values::{Every, ExportAs, ExportFrom, Resume, Seed};
 use crate::{Result, check_count, console, ensure_config};
 
 /// Fills in what follows from the settings, checks them, and tunes the process for them.
@@ -77,12 +77,20 @@ fn check_checkpoints(config: &TrainerBuilder) -> Result<()> {
         "export_from=best needs an `export` to write, and a checkpoint.monitor to say which is best"
     );
     ensure_config!(
+        config.export.is_some()
+            || (config.export_as == ExportAs::Merged && config.export_dtype.is_none()),
+        "export_as and export_dtype need an `export` to write"
+    );
+    ensure_config!(
         !settings.is_trial() || config.resume.is_none(),
         "trainer.fast_dev_run cannot resume"
     );
     let has_callback = of_type::<ModelCheckpoint>(&settings.callbacks).next().is_some();
     ensure_config!(
-        settings.enable_checkpointing || !(has_callback || config.has_custom_checkpoint()?),
+        settings.enable_checkpointing
+            || !(has_callback
+                || config.has_custom_checkpoint()?
+                || settings.checkpoint_frozen_weights),
         "checkpoints are configured, but trainer.enable_checkpointing is off"
     );
     Ok(())

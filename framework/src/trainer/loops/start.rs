@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::evaluate::{Evaluation, start_feeds};
 use super::fit::{Fit, TrainingData, ValidationData};
 use super::update::Caller;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, FrozenReference};
 use crate::data::loader::Loader;
 use crate::data::{Batch, DataLoader, DataModule};
 use crate::model::Model;
@@ -16,7 +16,7 @@ use crate::optim::Optimizers;
 use crate::progress::Progress;
 use crate::run::{Hook, LogPositions, Outline, Rates, Run, RunFolder};
 use crate::step::Stage;
-use crate::trainer::config::{Layout, Plan, TrainerBuilder, loaders};
+use crate::trainer::config::{Layout, Plan, Settings, TrainerBuilder, loaders};
 use crate::trainer::persist::{
     Description, PlannedOutputs, Saver, initial_model, origin_for_export,
 };
@@ -47,16 +47,16 @@ pub fn fit<M: LightningModule>(
     // Whether it carries on from a checkpoint, and with which seed.
     let mut description = Description::new::<M>(config, layout, hparams, &optimizers, &train)?;
     instances.require_same(|| common_ground(config, &description, &optimizers, &val))?;
-    let checkpoint = description.checkpoint_to_resume(config, instances)?;
+    let mut checkpoint = description.checkpoint_to_resume(config, instances)?;
     let seed = description.settle_seed(layout, checkpoint.as_ref())?;
     train.seed.get_or_insert(seed);
     train.share_among(instances, layout.batching.replicas())?;
 
     // The model and its replicas.
-    let model = match checkpoint {
-        Some(_) => Model {
+    let model = match &mut checkpoint {
+        Some(saved) => Model {
             origin: origin_for_export::<M>(config, hparams),
-            ..Model::build(hparams, layout.new_store(seed))?
+            ..Model::for_resuming(hparams, saved, layout.new_store(seed), instances)?
         },
         None => initial_model::<M>(config, layout, hparams, seed)?,
     };
@@ -92,8 +92,8 @@ pub fn fit<M: LightningModule>(
         console::info("The data is generated, so no checkpoints are saved.");
     }
     let mut session = Session { signals, ..Session::new(config, run, replicas, !is_generated)? };
-    let mut saver =
-        Saver::new(description, config.resolved(&model.hparams, Some(&optimizers), seed)?);
+    let resolved = config.resolved(&model.hparams, Some(&optimizers), seed)?;
+    let mut saver = Saver::new(description, resolved, frozen_reference(settings, &model)?);
     let has_files =
         settings.enable_checkpointing || settings.profiler || !settings.loggers.is_empty();
     if has_files && !settings.is_trial() && instances.is_first() {
@@ -125,6 +125,18 @@ fn common_ground(
     common["hashes of the training data"] = description.identity["content"].clone();
     common["validation samples"] = val.iter().map(Loader::samples).collect();
     Ok(common)
+}
+
+/// What checkpoints hold in place of the model's constants, unless they are to hold those.
+fn frozen_reference<M>(settings: &Settings, model: &Model<M>) -> Result<Option<FrozenReference>> {
+    if !settings.checkpoint_frozen_weights {
+        return model.frozen.reference();
+    }
+    ensure_config!(
+        !model.store.constants().is_empty(),
+        "trainer.checkpoint_frozen_weights is set, but checkpoints hold all of this model anyway"
+    );
+    Ok(None)
 }
 
 fn shapes(store: &ParamStore) -> Value {

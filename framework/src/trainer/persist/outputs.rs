@@ -4,16 +4,19 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use super::paths::{check_paths, start_export};
+use candle_core::DType;
+
+use crate::checkpoint::{Checkpoint, WEIGHTS};
 use crate::data::DataModule;
-use crate::model::{Model, weights_of};
+use crate::model::{Model, constants_of, weights_of};
 use crate::module::LightningModule;
 use crate::nn::ParamStore;
 use crate::nn::precision::Half;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, take_group};
 use crate::trainer::config::{Layout, TrainerBuilder};
 use crate::trainer::report::Report;
-use crate::values::{ExportFrom, Resume};
-use crate::weights::{Export, Pretrained, Weights};
+use crate::values::{ExportDtype, ExportFrom, Resume};
+use crate::weights::{Export, Weights};
 use crate::{Error, Result, console, ensure_config, files};
 
 /// The configured `weights` or else the module's own choice of them, with the configured rules.
@@ -77,7 +80,7 @@ struct PlannedExport {
     content: Export,
     /// Otherwise it takes the weights that the model has at the end.
     takes_best_checkpoint: bool,
-    weight_format: Option<Half>,
+    dtype: Option<DType>,
 }
 
 impl PlannedOutputs {
@@ -106,14 +109,17 @@ impl PlannedOutputs {
             is_fitting || !wants_best || config.resume == Some(Resume::Best),
             "outside `fit`, export_from=best needs resume=best; or give export=null and export_from=last"
         );
-        let content = start_export(model, data)?;
-        content.check_writable(path)?;
+        let content = start_export(config, model, data)?;
+        content.check(path, &weights_of(&model.store))?;
         content.warn_of_unmerged_adapters();
         outputs.export = Some(PlannedExport {
             path: path.clone(),
             content,
             takes_best_checkpoint: is_fitting && wants_best,
-            weight_format: layout.numerics.weights,
+            dtype: config
+                .export_dtype
+                .map(ExportDtype::dtype)
+                .or(layout.numerics.weights.map(Half::dtype)),
         });
         Ok(outputs)
     }
@@ -133,12 +139,10 @@ impl PlannedExport {
     fn write(self, store: &ParamStore, report: &Report) -> Result<()> {
         let weights =
             if self.takes_best_checkpoint { best_weights(report)? } else { weights_of(store) };
-        let parameters = store.parameters();
-        let names: HashSet<_> = parameters.iter().map(|parameter| parameter.name()).collect();
         // Buffers stay in f32 whatever the precision.
-        let dtype_of =
-            |name: &str| self.weight_format.filter(|_| names.contains(name)).map(Half::dtype);
-        self.content.write(&self.path, weights, dtype_of)
+        let buffers: HashSet<_> = store.buffers(0).into_iter().map(|(name, _)| name).collect();
+        let dtype_of = |name: &str| self.dtype.filter(|_| !buffers.contains(name));
+        self.content.write(&self.path, weights, constants_of(store), dtype_of)
     }
 }
 
@@ -150,5 +154,5 @@ fn best_weights(report: &Report) -> Result<Tensors> {
         ));
     };
     console::info(format_args!("Exporting the weights of {path:?}"));
-    Pretrained::open(path)?.tensors()
+    Ok(take_group(&mut Checkpoint::read(path)?.tensors, WEIGHTS))
 }

@@ -56,10 +56,11 @@ impl Uses {
 
 /// All of an export but the weights.
 pub(super) fn start_export<M: LightningModule>(
+    config: &TrainerBuilder,
     model: &Model<M>,
     data: &impl DataModule,
 ) -> Result<Export> {
-    let mut export = model.start_export()?;
+    let mut export = model.start_export(config.export_as)?;
     data.on_export(&mut export)?;
     Ok(export)
 }
@@ -74,7 +75,7 @@ pub fn check_paths<M: LightningModule>(
 ) -> Result<()> {
     let mut outputs = Uses::default();
     if let Some(path) = &config.export {
-        for file in start_export(model, data)?.paths(path) {
+        for file in start_export(config, model, data)?.paths(path) {
             outputs.add(EXPORT, &file);
         }
     }
@@ -91,6 +92,10 @@ pub fn check_paths<M: LightningModule>(
     inputs.add_named_files("data", &config.data.clone().unwrap_or_default());
     for path in &config.config_files {
         inputs.add("the configuration", path);
+    }
+    let frozen_source = model.frozen.source.iter().filter(|_| !model.frozen.tensors.is_empty());
+    for path in frozen_source.flat_map(|source| Pretrained::local_files(source)) {
+        inputs.add("the source of the frozen weights, which checkpoints refer to", &path);
     }
     let mut model_files = Uses::default();
     for path in model.origin.iter().flat_map(|weights| Pretrained::local_files(weights.source())) {

@@ -7,9 +7,11 @@ use serde_json::Value;
 use super::resume::{Description, checkpoint_folders};
 use super::snapshot::{self, Continuity, Snapshot};
 use crate::callbacks::best_checkpoint;
-use crate::checkpoint::{self, Checkpoint, Header, WEIGHTS};
+use crate::checkpoint::{self, Checkpoint, FROZEN, FrozenReference, Header, WEIGHTS};
+use crate::model::constants_of;
 use crate::progress::Progress;
 use crate::run::{LogPositions, RunFolder, Save};
+use crate::tensors::put_group;
 use crate::trainer::config::TrainerBuilder;
 use crate::trainer::session::{Learner, Session};
 use crate::{Error, Result, console};
@@ -21,11 +23,13 @@ pub struct Saver {
     /// Counts the saves of the run, across resumes.
     sequence: u64,
     newest: Option<PathBuf>,
+    /// Without it, checkpoints hold any constants of the model.
+    frozen: Option<FrozenReference>,
 }
 
 impl Saver {
-    pub fn new(description: Description, config: Value) -> Self {
-        Self { description, config, sequence: 0, newest: None }
+    pub fn new(description: Description, config: Value, frozen: Option<FrozenReference>) -> Self {
+        Self { description, config, sequence: 0, newest: None, frozen }
     }
 
     /// The newest checkpoint that can be resumed.
@@ -115,6 +119,9 @@ impl Saver {
             tensors.retain(|name, _| name.starts_with(WEIGHTS));
         }
         let run = &session.run;
+        if self.frozen.is_none() {
+            put_group(&mut tensors, FROZEN, constants_of(run.store()));
+        }
         let best = best_checkpoint(session.callbacks.all());
         self.sequence += 1;
         let header = Header {
@@ -130,6 +137,7 @@ impl Saver {
             metrics: run.metrics().clone(),
             best: best.and_then(|best| best.path.to_str().map(String::from)),
             training: (!save.is_weights_only).then_some(training),
+            frozen: self.frozen.clone(),
         };
         let path = &save.path;
         session.profiler.time("checkpoint", || checkpoint::file::write(path, &header, &tensors))?;
