@@ -1,0 +1,85 @@
+//! Reading a `config.json`.
+
+use std::path::Path;
+
+use candle_lightning::weights::Pretrained;
+use candle_lightning::{Error, Result, check_count, ensure_config};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+pub(crate) const FILE: &str = "config.json";
+const MAX_LAYERS: usize = 1024;
+pub(crate) const MAX_SIZE: usize = 1 << 24;
+
+pub(crate) type Keys = Map<String, Value>;
+
+/// Reads the `config.json` of `source` with `parse`.
+pub(crate) fn read<T>(source: &Path, parse: fn(Keys) -> Result<T>) -> Result<T> {
+    let keys: Keys = Pretrained::open(source)?.json(FILE)?;
+    // timm's files have the second.
+    let has_type = keys.contains_key("model_type") || keys.contains_key("architecture");
+    ensure_config!(has_type, "the {FILE} of {source:?} has no model_type");
+    parse(keys).map_err(|error| Error::Config(format!("the {FILE} of {source:?}: {error}")))
+}
+
+/// Implements `Deserialize` with the type's `from_keys`, so that every way to it makes the same checks.
+macro_rules! deserialize_from_keys {
+    ($config:ty) => {
+        impl<'de> serde::Deserialize<'de> for $config {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                Self::from_keys(serde::Deserialize::deserialize(from)?)
+                    .map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use deserialize_from_keys;
+
+/// `keys` as a `T`, with the `defaults` of `transformers` for those that are absent.
+pub(crate) fn parse<T: DeserializeOwned>(mut keys: Keys, defaults: Value) -> Result<T> {
+    refuse_other_than(&keys, json!({ "add_cross_attention": false, "pruned_heads": {} }))?;
+    ensure_config!(
+        keys.get("quantization_config").is_none_or(Value::is_null),
+        "it has a quantization_config; start from the model's unquantized weights"
+    );
+    for (key, default) in defaults.as_object().into_iter().flatten() {
+        keys.entry(key).or_insert(default.clone());
+    }
+    serde_path_to_error::deserialize(Value::from(keys))
+        .map_err(|error| Error::Config(error.to_string()))
+}
+
+/// Refuses keys that would change the arithmetic, unless they are absent or have the `supported` values.
+pub(crate) fn refuse_other_than(keys: &Keys, supported: Value) -> Result<()> {
+    for (key, only) in supported.as_object().into_iter().flatten() {
+        let Some(found) = keys.get(key).filter(|found| !found.is_null()) else { continue };
+        let is_same = found == only || (found.is_number() && found.as_f64() == only.as_f64());
+        ensure_config!(is_same, "{key} is {found}, but only {only} is supported");
+    }
+    Ok(())
+}
+
+pub(crate) fn unknown_type(found: &str, kind: &str, known: &str) -> Error {
+    Error::Config(format!("its model_type is {found:?}, but {kind} is one of {known}"))
+}
+
+/// The sizes that every transformer has.
+pub(crate) fn check_sizes(layers: usize, width: usize, heads: usize) -> Result<()> {
+    check_count("the number of layers", layers, MAX_LAYERS)?;
+    check_count("the width", width, MAX_SIZE)?;
+    check_count("the number of heads", heads, width)
+}
+
+pub(crate) fn check_divides(heads: usize, whole: usize, what: &str) -> Result<()> {
+    ensure_config!(
+        heads > 0 && whole.is_multiple_of(heads),
+        "{what} is {whole}, which {heads} heads cannot share evenly"
+    );
+    Ok(())
+}
+
+/// The ids under a key such as `eos_token_id`, which has none, one or a list.
+pub(crate) fn token_ids(value: &Value) -> Vec<u32> {
+    let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+}

@@ -1,0 +1,243 @@
+//! The `data` section.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use candle_lightning::cli::{Command, Invocation};
+use candle_lightning::data::Mode;
+use candle_lightning::ensure_config;
+use candle_lightning::prelude::*;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::LanguageHparams;
+use super::writer::{Writer, stop_tokens};
+use crate::decoder::{DecoderConfig, Generation};
+use crate::text::{Corpus, Formatter, Sample, TokenBatch};
+
+const USUAL_MAX_LENGTH: usize = 1024;
+/// The tokens of a plain text that a sample starts from.
+const OPENING: usize = 16;
+
+/// The `data` section. `test` takes all of the file, and `predict` answers `prompt`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LanguageData {
+    /// Text, or JSON Lines or Parquet with `messages`, `prompt` and `completion`, or `text`.
+    pub file: Option<PathBuf>,
+    /// The most tokens in a row; by default 1,024, or the model's positions if they are fewer.
+    pub max_length: Option<usize>,
+    /// Whether to put several samples in a row. They do not see each other.
+    pub pack: bool,
+    /// The share of the samples to validate on.
+    pub val_fraction: f64,
+    /// The rows in a micro batch.
+    pub batch_size: usize,
+    /// Whether each epoch has a new order.
+    pub shuffle: bool,
+    /// The threads that load.
+    pub workers: usize,
+    /// How they divide the work.
+    pub mode: Mode,
+    /// What samples answer or continue; by default the start of a row that is not trained on.
+    pub prompt: Option<String>,
+    /// Whether `prompt` is a user's message; by default it is if the model has a chat template.
+    pub chat: Option<bool>,
+    /// The most tokens in a sample; 0 writes none.
+    pub max_new_tokens: usize,
+    /// Of samples; 0 takes the likeliest token each time.
+    pub temperature: f32,
+    #[serde(skip)]
+    loaded: Loaded,
+}
+
+#[derive(Debug, Default)]
+struct Loaded {
+    max_length: usize,
+    corpus: Option<Corpus>,
+    prompt: Vec<u32>,
+}
+
+struct Split {
+    train: Corpus,
+    val: Option<Corpus>,
+}
+
+impl Default for LanguageData {
+    fn default() -> Self {
+        Self {
+            file: None,
+            max_length: None,
+            pack: false,
+            val_fraction: 0.05,
+            batch_size: 2,
+            shuffle: true,
+            workers: 1,
+            mode: Mode::Async,
+            prompt: None,
+            chat: None,
+            max_new_tokens: 64,
+            temperature: 0.,
+            loaded: Loaded::default(),
+        }
+    }
+}
+
+fn check_vocabulary(formatter: &Formatter, architecture: &DecoderConfig) -> Result<()> {
+    let tokens = formatter.tokenizer().get_vocab_size(true);
+    let rows = architecture.vocab_size();
+    ensure_config!(
+        tokens <= rows,
+        "the tokenizer has {tokens} tokens, but the model's vocab_size is {rows}"
+    );
+    Ok(())
+}
+
+impl LanguageData {
+    /// Tokenizes the file for the model, and gives the model its prompt.
+    pub fn link(
+        hparams: &mut LanguageHparams,
+        data: &mut Self,
+        invocation: Invocation,
+    ) -> Result<()> {
+        let is_predict = invocation.command == Command::Predict;
+        data.check(is_predict)?;
+        hparams.resolve(invocation)?;
+        let architecture = hparams.architecture()?;
+        let formatter = hparams.formatter()?;
+        check_vocabulary(&formatter, &architecture)?;
+
+        let positions = architecture.max_positions();
+        let max_length = data.max_length.unwrap_or(USUAL_MAX_LENGTH.min(positions));
+        ensure_config!(
+            (2..=positions).contains(&max_length),
+            "data.max_length must be between 2 and the model's {positions} positions, got {max_length}"
+        );
+        data.loaded.max_length = max_length;
+        if !is_predict {
+            data.loaded.corpus = Some(Corpus::read(data.file()?, &formatter, max_length)?);
+        }
+        data.loaded.prompt = data.prompt_ids(&formatter)?;
+        ensure_config!(
+            (1..=positions).contains(&data.loaded.prompt.len()),
+            "data.prompt must have from 1 to {positions} tokens, got {}",
+            data.loaded.prompt.len()
+        );
+        let stop_tokens = stop_tokens(&hparams.pretrained, &architecture, &formatter)?;
+        let generation = Generation::new(data.max_new_tokens).temperature(data.temperature);
+        hparams.writer = Some(Arc::new(Writer {
+            formatter,
+            prompt: (data.max_new_tokens > 0).then(|| data.loaded.prompt.clone()),
+            generation: generation.stop_tokens(stop_tokens),
+        }));
+        Ok(())
+    }
+
+    /// What can be refused before anything is fetched.
+    fn check(&self, is_predict: bool) -> Result<()> {
+        let &Self { val_fraction, temperature, .. } = self;
+        ensure_config!(
+            (0.0..1.).contains(&val_fraction),
+            "data.val_fraction must be at least 0 and below 1, got {val_fraction}"
+        );
+        ensure_config!(
+            temperature.is_finite() && temperature >= 0.,
+            "data.temperature must be at least 0, got {temperature}"
+        );
+        ensure_config!(
+            self.prompt.is_some() || self.chat.is_none(),
+            "data.chat is for data.prompt"
+        );
+        if !is_predict {
+            return self.file().map(drop);
+        }
+        ensure_config!(
+            self.prompt.is_some() && self.max_new_tokens > 0,
+            "`predict` answers --data.prompt, with a data.max_new_tokens above 0"
+        );
+        Ok(())
+    }
+
+    fn file(&self) -> Result<&Path> {
+        let missing = || Error::Config("give --data.file: text, JSON Lines or Parquet".into());
+        self.file.as_deref().ok_or_else(missing)
+    }
+
+    fn prompt_ids(&self, formatter: &Formatter) -> Result<Vec<u32>> {
+        match &self.prompt {
+            Some(text) if self.chat.unwrap_or(formatter.template().is_some()) => {
+                formatter.chat_prompt(&[json!({ "role": "user", "content": text })])
+            }
+            Some(text) => formatter.prompt(text),
+            None => {
+                let Split { train, val } = self.split()?;
+                let Sample { ids, counts } = val.unwrap_or(train).row(0)?.remove(0);
+                let question = counts.iter().take_while(|&&counts| !counts).count();
+                let len = if question > 0 { question } else { OPENING.min(ids.len() / 2) };
+                Ok(ids[..len].to_vec())
+            }
+        }
+    }
+
+    fn corpus(&self) -> Result<&Corpus> {
+        let unlinked =
+            || Error::Config("LanguageData needs its `link`; or use a `Corpus` directly".into());
+        self.loaded.corpus.as_ref().ok_or_else(unlinked)
+    }
+
+    /// A single sample is all for training.
+    fn split(&self) -> Result<Split> {
+        let all = self.corpus()?;
+        if self.val_fraction == 0. || all.len() < 2 {
+            return Ok(Split { train: all.clone(), val: None });
+        }
+        let (train, val) = all.clone().split(self.val_fraction, 0)?;
+        Ok(Split { train: all.select(train.indices()), val: Some(all.select(val.indices())) })
+    }
+
+    fn rows(&self, samples: &Corpus) -> Corpus {
+        if self.pack { samples.packed(self.loaded.max_length) } else { samples.clone() }
+    }
+
+    fn loader(&self, samples: &Corpus) -> DataLoader<TokenBatch> {
+        self.rows(samples).loader(self.batch_size).workers(self.workers).mode(self.mode)
+    }
+}
+
+impl DataModule for LanguageData {
+    type Batch = TokenBatch;
+
+    fn local_keys(&self) -> &'static [&'static str] {
+        &["prompt", "chat", "max_new_tokens", "temperature"]
+    }
+
+    fn train_dataloader(&self) -> Result<DataLoader<TokenBatch>> {
+        Ok(self.loader(&self.split()?.train).shuffle(self.shuffle).named(self.file()?.display()))
+    }
+
+    fn largest_batch(&self) -> Result<Option<TokenBatch>> {
+        let Some(corpus) = &self.loaded.corpus else { return Ok(None) };
+        let rows = self.rows(corpus);
+        let lengths = rows.lengths();
+        let Some(longest) = (0..rows.len()).max_by_key(|&row| lengths[row]) else {
+            return Ok(None);
+        };
+        let row: Vec<_> =
+            rows.row(longest)?.into_iter().map(|sample| Sample::whole(sample.ids)).collect();
+        TokenBatch::new(vec![row; self.batch_size.min(rows.len())]).map(Some)
+    }
+
+    fn val_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
+        Ok(self.split()?.val.iter().map(|val| self.loader(val)).collect())
+    }
+
+    fn test_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
+        Ok(vec![self.loader(self.corpus()?)])
+    }
+
+    fn predict_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
+        // A batch's inputs are all of a sample but its last token.
+        let prompt = Sample::whole([self.loaded.prompt.as_slice(), &[0]].concat());
+        Ok(vec![DataLoader::new(InMemory::from_iter([prompt]), 1)])
+    }
+}

@@ -1,0 +1,22 @@
+//! Fine-tuning a decoder, ready to run: the module and the data of the `language-model` program.
+//!
+//! ```no_run
+//! use candle_lightning::Trainer;
+//! use candle_lightning::cli::Cli;
+//! use candle_lightning_models::language_model::{LanguageData, LanguageModel};
+//!
+//! fn main() -> std::process::ExitCode {
+//!     let defaults = Trainer::builder().max_epochs(1);
+//!     Cli::<LanguageModel, LanguageData>::new(defaults).link(LanguageData::link).main()
+//! }
+//! ```
+
+mod data;
+mod export;
+mod hparams;
+mod module;
+mod writer;
+
+pub use data::LanguageData;
+pub use hparams::LanguageHparams;
+pub use module::LanguageModel;

@@ -1,0 +1,134 @@
+//! Loading a model's tokenizer, and giving it long texts.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_lightning::weights::Pretrained;
+use candle_lightning::{Error, Result};
+use serde_json::Value;
+use tokenizers::models::wordpiece::WordPiece;
+use tokenizers::normalizers::BertNormalizer;
+use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
+use tokenizers::processors::bert::BertProcessing;
+use tokenizers::{AddedToken, Tokenizer};
+
+use crate::folder::json_if_any;
+
+/// A tokenizer takes a hundred times the memory of its text, so it gets about this much at a time.
+const PIECE_BYTES: usize = 1 << 16;
+/// It also sees this much on either side of a piece, so that no token at the edges changes.
+const CONTEXT_BYTES: usize = 1 << 10;
+
+/// Reads a `tokenizer.json`, and turns its padding and truncation off.
+pub fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::from_file(path)
+        .map_err(|error| Error::Data(format!("cannot read the tokenizer {path:?}: {error}")))?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(Error::other)?;
+    Ok(tokenizer)
+}
+
+/// That of a folder or a hub id, from its `tokenizer.json`. Many BERT models were published with only a
+/// `vocab.txt`, which serves too.
+pub fn tokenizer_of(source: impl AsRef<Path>) -> Result<Tokenizer> {
+    let source = Pretrained::open(source)?;
+    if source.find("tokenizer.json")?.is_none()
+        && let Some(vocabulary) = source.find("vocab.txt")?
+    {
+        let settings = json_if_any(&source, "tokenizer_config.json")?;
+        return word_pieces(&vocabulary, &settings).map_err(|error| {
+            Error::Data(format!("cannot read the tokenizer {vocabulary:?}: {error}"))
+        });
+    }
+    read_tokenizer(&source.file("tokenizer.json")?)
+}
+
+/// What `transformers` makes of a vocabulary and the `settings` of its `tokenizer_config.json`.
+fn word_pieces(vocabulary: &Path, settings: &Value) -> tokenizers::Result<Tokenizer> {
+    let special =
+        |key: &str, default: &str| token_text(&settings[key]).unwrap_or(default).to_owned();
+    let unknown = special("unk_token", "[UNK]");
+    let start = special("cls_token", "[CLS]");
+    let end = special("sep_token", "[SEP]");
+    let model = WordPiece::from_file(&vocabulary.to_string_lossy()).unk_token(unknown.clone());
+    let mut tokenizer = Tokenizer::new(model.build()?);
+    let with_id = |token: &String| {
+        Ok::<_, String>((
+            token.clone(),
+            tokenizer.token_to_id(token).ok_or(format!("it has no {token}"))?,
+        ))
+    };
+    let processing = BertProcessing::new(with_id(&end)?, with_id(&start)?);
+    tokenizer.with_pre_tokenizer(Some(BertPreTokenizer)).with_post_processor(Some(processing));
+    let is_on = |key: &str| settings[key] != false;
+    let strips_accents = settings["strip_accents"].as_bool();
+    let normalizer = BertNormalizer::new(
+        true,
+        is_on("tokenize_chinese_chars"),
+        strips_accents,
+        is_on("do_lower_case"),
+    );
+    tokenizer.with_normalizer(Some(normalizer))?;
+
+    let specials =
+        [unknown, start, end, special("pad_token", "[PAD]"), special("mask_token", "[MASK]")];
+    let known = specials.into_iter().filter(|token| tokenizer.token_to_id(token).is_some());
+    let tokens: Vec<_> = known.map(|token| AddedToken::from(token, true)).collect();
+    tokenizer.add_special_tokens(tokens)?;
+    Ok(tokenizer)
+}
+
+/// Older files have a special token as an object.
+fn token_text(setting: &Value) -> Option<&str> {
+    setting.as_str().or(setting["content"].as_str())
+}
+
+/// The texts of the tokens that have a role, by names such as `eos_token`.
+pub(super) fn special_tokens(source: &Pretrained) -> Result<BTreeMap<String, String>> {
+    let mut tokens = BTreeMap::new();
+    for file in ["special_tokens_map.json", "tokenizer_config.json"] {
+        let settings = json_if_any(source, file)?;
+        for (key, value) in settings.as_object().into_iter().flatten() {
+            if let Some(text) = token_text(value).filter(|_| key.ends_with("_token")) {
+                tokens.insert(key.clone(), text.to_owned());
+            }
+        }
+    }
+    Ok(tokens)
+}
+
+/// The ids of a `text` of any length, in little memory. No special tokens are added.
+pub fn encode_long(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    let mut from = 0;
+    while from < text.len() {
+        let cut = from + PIECE_BYTES;
+        let end = text.ceil_char_boundary(cut + CONTEXT_BYTES);
+        let with_context = text.floor_char_boundary(from.saturating_sub(CONTEXT_BYTES));
+        let mut tokens = placed_tokens(tokenizer, text, with_context..end)?;
+        // In a run of one character, where tokens start depends on where the run does.
+        if from > 0 && !tokens.iter().any(|token| token.start == from) {
+            tokens = placed_tokens(tokenizer, text, from..end)?;
+        }
+        tokens.retain(|token| token.start >= from);
+        let rest = tokens.iter().position(|token| token.start >= cut && end < text.len());
+        ids.extend(tokens[..rest.unwrap_or(tokens.len())].iter().map(|token| token.id));
+        from = rest.map_or(end, |rest| tokens[rest].start);
+    }
+    Ok(ids)
+}
+
+struct PlacedToken {
+    id: u32,
+    /// In bytes of the whole text.
+    start: usize,
+}
+
+fn placed_tokens(
+    tokenizer: &Tokenizer,
+    text: &str,
+    part: std::ops::Range<usize>,
+) -> Result<Vec<PlacedToken>> {
+    let encoded = tokenizer.encode(&text[part.clone()], false).map_err(Error::other)?;
+    let tokens = encoded.get_ids().iter().zip(encoded.get_offsets());
+    Ok(tokens.map(|(&id, &(start, _))| PlacedToken { id, start: part.start + start }).collect())
+}
