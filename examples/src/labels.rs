@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use candle_lightning::data::Row;
 use candle_lightning::prelude::*;
 use unicode_normalization::UnicodeNormalization;
+
+use crate::table::Entry;
 
 /// A soft hyphen, a zero-width space, direction marks, a word joiner and a byte order mark.
 const INVISIBLE: [char; 6] = ['\u{ad}', '\u{200b}', '\u{200e}', '\u{200f}', '\u{2060}', '\u{feff}'];
@@ -63,14 +64,14 @@ impl<'a> Labels<'a> {
 struct Class<'a> {
     /// Its shortest spelling.
     name: &'a str,
-    first_row: &'a Row,
+    first_row: &'a Entry,
 }
 
 /// The classes that these rows and their labels have. Whole numbers are in their own order, so that a
 /// label is its class's number. What may not be meant as a class is refused.
-pub(crate) fn classes_in(labelled: &[(&Row, &str)]) -> Result<Vec<String>> {
+pub(crate) fn classes_in(labelled: &[(&Entry, String)]) -> Result<Vec<String>> {
     let mut classes = BTreeMap::new();
-    for &(row, name) in labelled {
+    for (row, name) in labelled {
         let class = classes.entry(value_of(name)).or_insert(Class { name, first_row: row });
         if name.len() < class.name.len() {
             class.name = name;

@@ -10,7 +10,7 @@ mod labels;
 pub mod mae;
 pub mod models;
 pub mod pictures;
-mod text;
+mod table;
 pub mod text_classifier;
 
 // Its types load from a configuration only if the crate is linked.

@@ -16,7 +16,7 @@ use super::ClipHparams;
 use super::captions::Captions;
 use super::tokens::{Accents, Tokens, commonest_words};
 use crate::fashion_mnist::{CLASS_NAMES, FashionMnist, Split};
-use crate::text::read_tokenizer;
+use candle_lightning_models::text::read_tokenizer;
 
 /// The first is the prompt of zero-shot classification, and is never trained on.
 const TEMPLATES: [&str; 5] = [

@@ -7,14 +7,11 @@ use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::data::{Collate, Mode, Padded, Sequence};
 use candle_lightning::prelude::*;
 use candle_lightning::{ensure_config, files};
+use candle_lightning_models::{folder, text};
 use serde::{Deserialize, Serialize};
 
 use super::Gpt2Hparams;
 use super::sample::Sampler;
-use crate::text;
-
-/// The tokenizer takes a hundred times the memory of its text, so it gets about this much at a time.
-const PIECE_BYTES: usize = 1 << 16;
 
 /// The `data` section. Validation takes the end of the file; `test` and `predict` take all of it.
 #[derive(Serialize, Deserialize)]
@@ -65,26 +62,6 @@ impl Default for Corpus {
     }
 }
 
-/// Whether GPT-2's tokenizer starts a new word between these two, whatever is around them.
-fn is_word_break(before: char, after: char) -> bool {
-    let is_ideograph = ('\u{4e00}'..='\u{9fff}').contains(&before);
-    (!before.is_whitespace() && matches!(after, ' ' | '\n'))
-        || (is_ideograph && matches!(after, '。' | '，' | '、'))
-}
-
-/// Cuts a text in any script where that changes none of its tokens.
-fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
-    std::iter::from_fn(move || {
-        let start = text.ceil_char_boundary(PIECE_BYTES);
-        let rest = &text[start..];
-        let mut pairs = rest.chars().zip(rest.char_indices().skip(1));
-        let cut = pairs.find(|&(before, (_, after))| is_word_break(before, after));
-        let piece;
-        (piece, text) = text.split_at(cut.map_or(text.len(), |(_, (at, _))| start + at));
-        (!piece.is_empty()).then_some(piece)
-    })
-}
-
 fn is_json(content: &str) -> bool {
     let first = serde_json::Deserializer::from_str(content).into_iter::<serde_json::Value>().next();
     match first {
@@ -103,14 +80,14 @@ impl Corpus {
         data: &mut Self,
         Invocation { command, weights, .. }: Invocation,
     ) -> Result<()> {
-        text::prefer_folder(&mut hparams.pretrained, weights);
+        folder::prefer_weights(&mut hparams.pretrained, weights);
         let content = files::read_text(data.file()?)?;
         if content.trim().is_empty() {
             return Err(Error::Data(format!("{:?} is empty", data.file()?)));
         }
         if !data.raw_json && is_json(&content) {
             return Err(Error::Data(format!(
-                "{:?} is JSON or JSON Lines, and not plain text; write its texts to a text file, or set data.raw_json \
+                "{:?} is JSON or JSON Lines, and not plain text; give it to `language-model`, or set data.raw_json \
                  to train on it as it is",
                 data.file()?
             )));
@@ -119,8 +96,11 @@ impl Corpus {
             hparams.architecture = None;
         }
         let config = hparams.architecture()?;
+        let most = config.max_positions();
+        let size = data.block_size;
+        let no_end = || Error::Config("the model's config.json has no eos_token_id".into());
+        let end_of_text = *config.eos_tokens().first().ok_or_else(no_end)?;
         hparams.architecture = Some(config);
-        let (most, size) = (config.n_positions, data.block_size);
         ensure_config!(
             (1..=most).contains(&size),
             "data.block_size must be between 1 and the model's {most} positions, got {size}"
@@ -132,24 +112,21 @@ impl Corpus {
         let sampler = Sampler {
             tokenizer: text::tokenizer_of(&hparams.pretrained)?,
             prompt: data.prompt.clone(),
-            config,
+            end_of_text,
         };
         let encode = |text: &str| {
             Ok(sampler.tokenizer.encode_fast(text, false).map_err(Error::other)?.get_ids().to_vec())
         };
         let texts = match data.by_line {
-            true => data.lines(
-                &content,
-                encode,
-                (command != Command::Predict).then_some(config.eos_token_id),
-            )?,
+            true => {
+                data.lines(&content, encode, (command != Command::Predict).then_some(end_of_text))?
+            }
             false => data.blocks(
-                &pieces(&content).map(encode).collect::<Result<Vec<_>>>()?.concat(),
+                &text::encode_long(&sampler.tokenizer, &content)?,
                 command == Command::Predict,
             )?,
         };
-        data.samples =
-            texts.into_iter().map(|ids| Sequence::new(ids, config.eos_token_id)).collect();
+        data.samples = texts.into_iter().map(|ids| Sequence::new(ids, end_of_text)).collect();
         hparams.sampler = Some(Arc::new(sampler));
         Ok(())
     }

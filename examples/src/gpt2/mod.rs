@@ -1,7 +1,6 @@
-//! GPT-2 for a text file, in full or with LoRA.
+//! GPT-2, or another decoder, for a text file, in full or with LoRA.
 
 mod data;
-mod model;
 mod sample;
 
 use std::path::PathBuf;
@@ -13,13 +12,12 @@ use candle_lightning::nn::{LoraConfig, lora};
 use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
+use candle_lightning_models::decoder::Decoder;
+pub use candle_lightning_models::decoder::DecoderConfig as Gpt2Config;
+use candle_lightning_models::{Tokens, folder};
 pub use data::Corpus;
-pub use model::Gpt2Config;
-use model::Transformer;
 use sample::Sampler;
 use serde::{Deserialize, Serialize};
-
-use crate::text;
 
 /// The `model` section.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,7 +27,7 @@ pub struct Gpt2Hparams {
     pub pretrained: PathBuf,
     /// Replaces every dropout rate.
     pub dropout: Option<f32>,
-    /// With a rank above 0, only adapters of the queries, keys and values are trained.
+    /// With a rank above 0, only adapters of attention are trained.
     pub lora: LoraConfig,
     /// Read from `pretrained`.
     pub architecture: Option<Gpt2Config>,
@@ -51,41 +49,37 @@ impl Default for Gpt2Hparams {
 
 impl Gpt2Hparams {
     fn architecture(&self) -> Result<Gpt2Config> {
-        self.architecture.map_or_else(|| text::config_of(&self.pretrained, "gpt2"), Ok)
+        self.architecture.clone().map_or_else(|| Gpt2Config::read(&self.pretrained), Ok)
     }
 }
 
 /// Takes batches of padded texts, and predicts each token but the first.
 pub struct Gpt2 {
-    net: Transformer,
+    net: Decoder,
     hparams: Gpt2Hparams,
 }
 
 impl Gpt2 {
-    /// The logits of every token that follows another, and those tokens. Padding costs no logits.
-    fn predict_tokens(&self, batch: &Padded, train: bool) -> Result<(Tensor, Tensor)> {
+    fn mean_loss(&self, batch: &Padded, train: bool) -> Result<Tensor> {
         let len = batch.ids.dim(1)? - 1;
-        let inputs = batch.ids.narrow(1, 0, len)?;
-        let next = batch.ids.narrow(1, 1, len)?.flatten_all()?;
-        // Reading the mask would make the host wait for a GPU.
-        if batch.tokens == batch.ids.elem_count() {
-            return Ok((self.net.logits(&inputs, None, train)?, next));
+        // No token sees the padding, which comes after it.
+        let inputs = Tokens::new(&batch.ids.narrow(1, 0, len)?);
+        let next = batch.ids.narrow(1, 1, len)?;
+        // Choosing the positions that count would make the host wait for a GPU.
+        if batch.tokens == batch.ids.elem_count() && !next.device().is_cpu() {
+            let logits =
+                nn::ops::reshape(&self.net.logits(&inputs, train)?, (next.elem_count(), ()))?;
+            return Ok(nn::loss::cross_entropy(&logits, &next.flatten_all()?)?);
         }
-        let is_token = batch.mask.narrow(1, 1, len)?.flatten_all()?.to_vec1::<u8>()?;
-        let (places, targets): (Vec<u32>, Vec<u32>) = (0..)
-            .zip(next.to_vec1::<u32>()?)
-            .filter(|&(place, _)| is_token[place as usize] != 0)
-            .unzip();
-        Ok((
-            self.net.logits(&inputs, Some(&places), train)?,
-            Tensor::new(targets, inputs.device())?,
-        ))
+        let ignored = Tensor::full(u32::MAX, next.shape(), next.device())?;
+        let counted = batch.mask.narrow(1, 1, len)?.where_cond(&next, &ignored)?;
+        self.net.loss(&inputs, &counted, train)
     }
 
     /// The step is weighted by its tokens, so the loss is their mean however they are batched.
     fn loss(&self, stage: &str, batch: &Padded, step: &mut Step) -> Result<Tensor> {
-        let (logits, targets) = self.predict_tokens(batch, stage == "train")?;
-        let (loss, tokens) = (nn::loss::cross_entropy(&logits, &targets)?, targets.elem_count());
+        let loss = self.mean_loss(batch, stage == "train")?;
+        let tokens = batch.tokens - batch.ids.dim(0)?;
         step.set_weight(tokens as f64)?;
         step.set_tokens(tokens);
         step.log(&format!("{stage}_loss"), &loss)?;
@@ -111,22 +105,14 @@ impl LightningModule for Gpt2 {
     type Batch = Padded;
 
     fn new(hparams: &Gpt2Hparams, vb: VarBuilder) -> Result<Self> {
-        let net = Transformer::new(
-            hparams.architecture()?.with_dropout(hparams.dropout),
-            hparams.lora,
-            &vb.pp("transformer"),
-        )?;
+        let architecture = hparams.architecture()?.with_dropout(hparams.dropout);
+        let targets = architecture.usual_lora_targets().iter().filter(|_| hparams.lora.rank > 0);
+        let net = hparams.lora.on(targets.copied()).add_to(|| Decoder::new(&architecture, vb))?;
         Ok(Self { net, hparams: hparams.clone() })
     }
 
     fn pretrained(hparams: &Gpt2Hparams) -> Result<Option<Weights>> {
-        // The first GPT-2 was published without the prefix. `attn.bias` is a stored causal mask.
-        let prefixed =
-            |weights: Weights, layer| weights.rename(layer, format!("transformer.{layer}"));
-        let weights = ["wte.", "wpe.", "h.", "ln_f."]
-            .into_iter()
-            .fold(Weights::new(&hparams.pretrained), prefixed);
-        Ok(Some(weights.unused(["*.attn.bias", "*.attn.masked_bias", "lm_head"])))
+        Ok(Some(hparams.architecture()?.weights(&hparams.pretrained)))
     }
 
     fn training_step(&self, batch: &Padded, step: &mut Step) -> Result<Tensor> {
@@ -143,14 +129,13 @@ impl LightningModule for Gpt2 {
 
     /// The logits of the token that would follow each text.
     fn predict_step(&self, Padded { ids, mask, .. }: &Padded, _: &mut Step) -> Result<Tensor> {
-        let last = |(row, mask): (usize, Vec<u8>)| {
-            (row * mask.len() + mask.iter().filter(|&&is_token| is_token != 0).count() - 1) as u32
+        let last = |mask: &Vec<u8>| {
+            vec![mask.iter().map(|&is_token| u32::from(is_token)).sum::<u32>() - 1]
         };
-        self.net.logits(
-            ids,
-            Some(&mask.to_vec2()?.into_iter().enumerate().map(last).collect::<Vec<_>>()),
-            false,
-        )
+        let places =
+            Tensor::new(mask.to_vec2()?.iter().map(last).collect::<Vec<_>>(), &Device::Cpu)?;
+        let hidden = nn::ops::pick_tokens(&self.net.hidden(&Tokens::new(ids), false)?, &places)?;
+        Ok(hidden.squeeze(1)?.apply(self.net.head())?)
     }
 
     fn configure_optimizers(hparams: &Gpt2Hparams) -> Optimizers {
@@ -174,12 +159,9 @@ impl LightningModule for Gpt2 {
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
-        text::export_folder(
-            export,
-            &self.hparams.pretrained,
-            "GPT2LMHeadModel",
-            serde_json::Value::Null,
-        )
+        let source = &self.hparams.pretrained;
+        folder::add_config(export, source, self.net.config().class(), serde_json::Value::Null)?;
+        folder::add_tokenizer(export, source)
     }
 }
 

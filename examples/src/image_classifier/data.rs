@@ -10,7 +10,7 @@ use candle_lightning::weights::Pretrained;
 use candle_lightning::{check_count, console, ensure_config};
 use serde::{Deserialize, Serialize};
 
-use super::{ImageClassifier, ImageHparams, Preprocessing};
+use super::{ImageClassifier, ImageHparams, Preprocessing, published};
 use crate::labels::Labels;
 
 type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
@@ -66,9 +66,11 @@ impl ImageData {
         // Saved hyperparameters are complete, and their source may be gone.
         if let Some(source) = hparams.pretrained.as_ref().filter(|source| {
             command == Command::Fit || source.exists() || hparams.classes.is_empty()
-        }) && let Some(earlier) = Pretrained::open(source)?.hparams::<ImageClassifier>()?
-        {
-            hparams.inherit(earlier, invocation);
+        }) {
+            match Pretrained::open(source)?.hparams::<ImageClassifier>()? {
+                Some(earlier) => hparams.inherit(earlier, invocation),
+                None => published::adopt(&source.clone(), hparams, invocation)?,
+            }
         }
         let Preprocessing { size, crop_fraction, .. } = hparams.preprocessing;
         check_count("model.preprocessing.size", size, 4096)?;
@@ -76,6 +78,12 @@ impl ImageData {
             (0.25..=1.).contains(&crop_fraction),
             "model.preprocessing.crop_fraction must be from 0.25 to 1, got {crop_fraction}"
         );
+        if let Some(needed) = hparams.architecture()?.image_size() {
+            ensure_config!(
+                size == needed,
+                "model.preprocessing.size must be this model's {needed}, got {size}"
+            );
+        }
         let has_val_folder =
             data.dir.as_ref().and_then(Splits::find).is_some_and(|splits| splits.val.is_some());
         if has_val_folder && data.val_fraction != Self::default().val_fraction {

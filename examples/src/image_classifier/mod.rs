@@ -1,7 +1,7 @@
-//! A ResNet-18 for a folder of pictures.
+//! A ResNet or a ViT for a folder of pictures.
 
 mod data;
-mod resnet;
+mod published;
 
 use std::path::PathBuf;
 
@@ -10,7 +10,8 @@ use candle_lightning::cli::Invocation;
 use candle_lightning::data::Normalize;
 use candle_lightning::optim::Cosine;
 use candle_lightning::prelude::*;
-use candle_lightning::weights::{Export, Pretrained, Weights};
+use candle_lightning::weights::{Export, Weights};
+use candle_lightning_models::vision::VisionConfig;
 pub use data::ImageData;
 use serde::{Deserialize, Serialize};
 
@@ -35,14 +36,16 @@ pub struct Preprocessing {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ImageHparams {
-    /// A hub id such as `timm/resnet18.a1_in1k`, a folder or a file; without one it trains from scratch.
+    /// A hub id such as `timm/resnet18.a1_in1k`, a folder or a file; without one a ResNet-18 trains from scratch.
     pub pretrained: Option<PathBuf>,
-    /// The channels of the first stage.
+    /// The channels of a ResNet-18's first stage.
     pub width: usize,
-    /// ImageNet's by default.
+    /// By default that of `pretrained`, or else ImageNet's.
     pub preprocessing: Preprocessing,
     /// By default the names of the data's folders.
     pub classes: Vec<String>,
+    /// Read from `pretrained`, unless that is a ResNet-18 under the names of timm and torchvision.
+    pub architecture: Option<VisionConfig>,
 }
 
 impl Default for ImageHparams {
@@ -53,11 +56,15 @@ impl Default for ImageHparams {
             mean: [0.485, 0.456, 0.406],
             std: [0.229, 0.224, 0.225],
         };
-        Self { pretrained: None, width: 64, preprocessing, classes: Vec::new() }
+        Self { pretrained: None, width: 64, preprocessing, classes: Vec::new(), architecture: None }
     }
 }
 
 impl ImageHparams {
+    fn architecture(&self) -> Result<VisionConfig> {
+        self.architecture.clone().map_or_else(|| VisionConfig::resnet(18, self.width), Ok)
+    }
+
     /// Takes from an earlier export what has not been given here.
     fn inherit(&mut self, earlier: Self, invocation: Invocation) {
         macro_rules! inherit {
@@ -69,6 +76,7 @@ impl ImageHparams {
         }
         inherit!(
             width,
+            architecture,
             preprocessing.size,
             preprocessing.crop_fraction,
             preprocessing.mean,
@@ -94,19 +102,16 @@ impl LightningModule for ImageClassifier {
         check_count("model.width", hparams.width, 512)?;
         classes::check(&hparams.classes)?;
         let normalize = Normalize::new(&hparams.preprocessing.mean, &hparams.preprocessing.std);
-        let net = nn::seq_t().add(normalize).add(resnet::resnet18(
-            hparams.width,
-            hparams.classes.len(),
-            &vb,
-        )?);
+        let classifier = hparams.architecture()?.classifier(hparams.classes.len(), vb)?;
+        let net = nn::seq_t().add(normalize).add(classifier);
         Ok(Self { net, hparams: hparams.clone() })
     }
 
     fn pretrained(hparams: &ImageHparams) -> Result<Option<Weights>> {
         let Some(source) = &hparams.pretrained else { return Ok(None) };
-        let keeps_head =
-            Pretrained::open(source)?.class_names()?.as_ref() == Some(&hparams.classes);
-        Ok(Some(Weights::new(source).fresh((!keeps_head).then_some("fc"))))
+        let architecture = hparams.architecture()?;
+        let keeps_head = published::classes(source)? == hparams.classes;
+        Ok(Some(architecture.weights(source).fresh((!keeps_head).then_some(architecture.head()))))
     }
 
     fn training_step(&self, (images, labels): &Self::Batch, step: &mut Step) -> Result<Tensor> {
@@ -138,6 +143,7 @@ impl LightningModule for ImageClassifier {
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
+        published::describe(export, &self.hparams)?;
         export.record("preprocessing", &self.hparams.preprocessing)
     }
 }

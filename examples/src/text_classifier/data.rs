@@ -1,31 +1,36 @@
 //! A user's table of texts and labels.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Collate, CsvDataset, Mode, Padded, Row, Sequence, Subset};
+use candle_lightning::data::{Collate, Mode, Padded, Sequence, Subset};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
+use candle_lightning::weights::Pretrained;
+use candle_lightning_models::encoder::EncoderConfig;
+use candle_lightning_models::{folder, text};
 use serde::{Deserialize, Serialize};
-use tokenizers::TruncationParams;
+use tokenizers::{EncodeInput, TruncationParams};
 
-use super::TextHparams;
+use super::sample::{Sample, Target};
+use super::{HEAD, Task, TextHparams};
 use crate::labels::{self, Labels};
-use crate::text;
+use crate::table::{self, Entry};
 
-type Samples = Subset<InMemory<(Sequence, u32)>>;
+type Samples = Subset<InMemory<Sample>>;
 type Loader = DataLoader<(Padded, Tensor)>;
 
 /// The `data` section. `test` and `predict` take all of `file`.
 #[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TextData {
-    /// A CSV or TSV file with a header. `predict` needs no labels.
+    /// CSV or TSV with a header, JSON Lines, or Parquet. `predict` needs no labels.
     pub file: Option<PathBuf>,
     /// The name of the column of texts, or several to choose from.
     pub text_column: String,
-    /// The same for the labels.
+    /// The same for the second text of a pair, if the texts are pairs.
+    pub pair_column: Option<String>,
+    /// The same for the labels or scores.
     pub label_column: String,
     /// The most tokens in a text; by default what the model takes.
     pub max_length: Option<usize>,
@@ -42,7 +47,7 @@ pub struct TextData {
     /// How they divide the work.
     pub mode: Mode,
     #[serde(skip)]
-    samples: Vec<(Sequence, u32)>,
+    samples: Vec<Sample>,
 }
 
 impl Default for TextData {
@@ -50,6 +55,7 @@ impl Default for TextData {
         Self {
             file: None,
             text_column: "text|sentence|review|content|message|comment".into(),
+            pair_column: None,
             label_column: "label|labels|class|category|target|sentiment".into(),
             max_length: None,
             truncate: false,
@@ -63,48 +69,36 @@ impl Default for TextData {
     }
 }
 
-fn filled<'a>(row: &'a Row, column: &str, what: &str) -> Result<&'a str> {
-    Some(row.text(column)?)
-        .filter(|cell| !cell.is_empty())
-        .ok_or_else(|| row.error(format!("the {what} is empty")))
-}
-
-/// The classes of a model that has a classifier's head.
-pub(super) fn published_classes(pretrained: &Path) -> Result<Vec<String>> {
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Head {
-        architectures: Vec<String>,
-        id2label: BTreeMap<usize, String>,
-    }
-    let Head { architectures, id2label } = text::config_of(pretrained, "distilbert")?;
-    let has_head = architectures.iter().any(|name| name.ends_with("ForSequenceClassification"));
-    Ok(id2label.into_values().filter(|_| has_head).collect())
+/// The task of a model that has a head with these `outputs`.
+fn published_task(source: &Path, outputs: &[String]) -> Result<Task> {
+    let config = folder::json_if_any(&Pretrained::open(source)?, "config.json")?;
+    let named = Task::ALL.into_iter().find(|task| config["problem_type"] == task.problem_type());
+    Ok(named.unwrap_or(if outputs.len() == 1 { Task::Regression } else { Task::SingleLabel }))
 }
 
 impl TextData {
     /// Gives a new model its classes, and tokenizes the texts for it.
-    pub fn link(
-        hparams: &mut TextHparams,
-        data: &mut Self,
-        Invocation { command, weights, .. }: Invocation,
-    ) -> Result<()> {
-        text::prefer_folder(&mut hparams.pretrained, weights);
-        let has_labels = command != Command::Predict;
+    pub fn link(hparams: &mut TextHparams, data: &mut Self, invocation: Invocation) -> Result<()> {
+        folder::prefer_weights(&mut hparams.pretrained, invocation.weights);
+        let is_fit = invocation.command == Command::Fit;
+        let has_labels = invocation.command != Command::Predict;
         let rows = data.rows(has_labels)?;
-        if command == Command::Fit || hparams.classes.is_empty() {
-            let published = published_classes(&hparams.pretrained)?;
-            if hparams.classes.is_empty() {
-                let found =
-                    if command == Command::Fit { data.classes_in(&rows)? } else { Vec::new() };
-                let known = Labels::new(&published);
-                let are_published = found.iter().all(|class| known.find(class).is_ok());
-                hparams.classes = if are_published { published } else { found };
+        if is_fit || hparams.classes.is_empty() {
+            hparams.architecture = Some(EncoderConfig::read(&hparams.pretrained)?);
+            let published = folder::published_labels(&hparams.pretrained, HEAD)?;
+            let task = published_task(&hparams.pretrained, &published)?;
+            if !invocation.is_given("task") {
+                hparams.task = task;
             }
-
-            hparams.architecture = Some(text::config_of(&hparams.pretrained, "distilbert")?);
+            if hparams.classes.is_empty() {
+                let found = if is_fit { data.classes_in(&rows, hparams.task)? } else { Vec::new() };
+                let known = Labels::new(&published);
+                let are_known =
+                    task == Task::Regression || found.iter().all(|class| known.find(class).is_ok());
+                hparams.classes = if are_known && hparams.task == task { published } else { found };
+            }
         }
-        crate::classes::check(&hparams.classes)?;
+        hparams.task.check(&hparams.classes)?;
         data.samples = data.encode(&rows, hparams, has_labels)?;
         Ok(())
     }
@@ -115,52 +109,81 @@ impl TextData {
         })
     }
 
-    fn rows(&self, has_labels: bool) -> Result<Vec<Row>> {
-        let columns = [self.text_column.as_str(), &self.label_column];
-        CsvDataset::open(self.file()?, &columns[..1 + usize::from(has_labels)])?.rows().collect()
+    fn rows(&self, has_labels: bool) -> Result<Vec<Entry>> {
+        let mut columns = vec![self.text_column.as_str()];
+        columns.extend(self.pair_column.as_deref());
+        columns.extend(has_labels.then_some(self.label_column.as_str()));
+        table::read(self.file()?, &columns)
     }
 
-    fn classes_in(&self, rows: &[Row]) -> Result<Vec<String>> {
-        let labelled = rows.iter().map(|row| Ok((row, filled(row, &self.label_column, "label")?)));
-        labels::classes_in(&labelled.collect::<Result<Vec<_>>>()?)
-    }
-
-    fn encode(
-        &self,
-        rows: &[Row],
-        model: &TextHparams,
-        has_labels: bool,
-    ) -> Result<Vec<(Sequence, u32)>> {
-        let (config, mut tokenizer) =
-            (model.architecture()?, text::tokenizer_of(&model.pretrained)?);
-        let (most, max_length) = (
-            config.max_position_embeddings,
-            self.max_length.unwrap_or(config.max_position_embeddings),
-        );
-        ensure_config!(
-            (3..=most).contains(&max_length),
-            "data.max_length must be between 3 and {most}, got {max_length}"
-        );
-        tokenizer
-            .with_truncation(
-                self.truncate.then(|| TruncationParams { max_length, ..Default::default() }),
-            )
-            .map_err(Error::other)?;
-        let labels = Labels::new(&model.classes);
-        let encode = |row: &Row| {
-            let encoded = tokenizer
-                .encode_fast(filled(row, &self.text_column, "text")?, true)
-                .map_err(|error| row.error(error))?;
-            if encoded.len() > max_length {
-                return Err(row.error(format!("the text has {} tokens, but the limit is {max_length}; set data.truncate to cut it", encoded.len())));
-            }
-            let label = match has_labels {
-                true => labels
-                    .find(filled(row, &self.label_column, "label")?)
-                    .map_err(|problem| row.error(problem))?,
-                false => 0,
+    fn classes_in(&self, rows: &[Entry], task: Task) -> Result<Vec<String>> {
+        let mut labelled = Vec::new();
+        for row in rows {
+            let names = match task {
+                Task::SingleLabel => vec![row.filled(&self.label_column, "label")?],
+                Task::MultiLabel => row.list(&self.label_column)?,
+                Task::Regression => return Ok(vec!["score".into()]),
             };
-            Ok((Sequence::new(encoded.get_ids().to_vec(), config.pad_token_id), label))
+            labelled.extend(names.into_iter().map(|name| (row, name)));
+        }
+        labels::classes_in(&labelled)
+    }
+
+    fn target(&self, row: &Entry, model: &TextHparams, labels: &Labels) -> Result<Target> {
+        let find = |name: &str| labels.find(name).map_err(|problem| row.error(problem));
+        Ok(match model.task {
+            Task::SingleLabel => Target::Class(find(&row.filled(&self.label_column, "label")?)?),
+            Task::Regression => Target::Values(vec![row.number(&self.label_column)?]),
+            Task::MultiLabel => {
+                let mut applies = vec![0.; model.classes.len()];
+                for name in row.list(&self.label_column)? {
+                    if std::mem::replace(&mut applies[find(&name)? as usize], 1.) == 1. {
+                        let remedy = "list the classes that apply, and not a 0 or 1 for each";
+                        return Err(row.error(format!("it has the label {name:?} twice; {remedy}")));
+                    }
+                }
+                Target::Values(applies)
+            }
+        })
+    }
+
+    fn encode(&self, rows: &[Entry], model: &TextHparams, has_labels: bool) -> Result<Vec<Sample>> {
+        let config = model.architecture()?;
+        let most = config.max_positions();
+        let max_length = self.max_length.unwrap_or(most);
+        // A text needs room beside its special tokens.
+        let least = if self.pair_column.is_some() { 6 } else { 3 };
+        ensure_config!(
+            (least..=most).contains(&max_length),
+            "data.max_length must be between {least} and {most}, got {max_length}"
+        );
+        let mut tokenizer = text::tokenizer_of(&model.pretrained)?;
+        let truncation =
+            self.truncate.then(|| TruncationParams { max_length, ..Default::default() });
+        tokenizer.with_truncation(truncation).map_err(Error::other)?;
+        let labels = Labels::new(&model.classes);
+        let encode = |row: &Entry| {
+            let first = row.filled(&self.text_column, "text")?;
+            let input: EncodeInput = match &self.pair_column {
+                Some(column) => (first, row.filled(column, "second text")?).into(),
+                None => first.into(),
+            };
+            let encoded = tokenizer.encode_fast(input, true).map_err(|error| row.error(error))?;
+            if encoded.len() > max_length {
+                return Err(row.error(format!(
+                    "the text has {} tokens, but the limit is {max_length}; set data.truncate to cut it",
+                    encoded.len()
+                )));
+            }
+            Ok(Sample {
+                text: Sequence::new(encoded.get_ids().to_vec(), config.pad_token()),
+                second: encoded.get_type_ids().iter().position(|&text| text == 1),
+                target: if has_labels {
+                    self.target(row, model, &labels)?
+                } else {
+                    Target::Class(0)
+                },
+            })
         };
         rows.iter().map(encode).collect()
     }
@@ -189,13 +212,13 @@ impl DataModule for TextData {
     fn train_dataloader(&self) -> Result<Loader> {
         let (train, _) = self.split()?;
         let lengths: Vec<_> =
-            train.indices().iter().map(|&index| self.samples[index].0.ids().len()).collect();
+            train.indices().iter().map(|&index| self.samples[index].text.ids().len()).collect();
         let loader = self.loader(train).named(self.file()?.display());
         Ok(if self.shuffle { loader.bucket_by_length(&lengths) } else { loader })
     }
 
     fn largest_batch(&self) -> Result<Option<Self::Batch>> {
-        let longest = self.samples.iter().max_by_key(|(text, _)| text.ids().len());
+        let longest = self.samples.iter().max_by_key(|sample| sample.text.ids().len());
         longest
             .map(|longest| {
                 Collate::collate(vec![longest.clone(); self.batch_size.min(self.samples.len())])
@@ -219,7 +242,7 @@ impl DataModule for TextData {
         let texts = self
             .rows(false)?
             .iter()
-            .map(|row| row.text(&self.text_column).map(String::from))
+            .map(|row| row.text(&self.text_column))
             .collect::<Result<_>>()?;
         Ok(Some(("text".into(), texts)))
     }

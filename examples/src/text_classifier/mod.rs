@@ -1,21 +1,24 @@
-//! DistilBERT for a table of texts and labels.
+//! BERT, RoBERTa or DistilBERT for a table of texts and labels.
 
 mod data;
-mod distilbert;
+mod sample;
+mod task;
 
 use std::path::PathBuf;
 
 use candle_lightning::data::Padded;
 use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
-use candle_lightning::weights::{Export, Weights};
+use candle_lightning::weights::{Export, Pretrained, Weights};
+pub use candle_lightning_models::encoder::EncoderConfig as DistilBertConfig;
+use candle_lightning_models::encoder::{EncoderConfig, Head, SequenceClassifier};
+use candle_lightning_models::folder;
 pub use data::TextData;
-use distilbert::DistilBert;
-pub use distilbert::DistilBertConfig;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, json};
+pub use task::Task;
 
-use crate::{classes, text};
+/// How the name of a class of `transformers` ends if it has our head.
+const HEAD: &str = "ForSequenceClassification";
 
 /// The `model` section.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,10 +28,12 @@ pub struct TextHparams {
     pub pretrained: PathBuf,
     /// Replaces every dropout rate.
     pub dropout: Option<f32>,
+    /// By default that of a model that has a head, or else `single_label`.
+    pub task: Task,
     /// By default the data's labels, in order.
     pub classes: Vec<String>,
     /// Read from `pretrained`.
-    pub architecture: Option<DistilBertConfig>,
+    pub architecture: Option<EncoderConfig>,
 }
 
 impl Default for TextHparams {
@@ -36,6 +41,7 @@ impl Default for TextHparams {
         Self {
             pretrained: "distilbert/distilbert-base-uncased".into(),
             dropout: None,
+            task: Task::default(),
             classes: Vec::new(),
             architecture: None,
         }
@@ -43,14 +49,14 @@ impl Default for TextHparams {
 }
 
 impl TextHparams {
-    fn architecture(&self) -> Result<DistilBertConfig> {
-        self.architecture.map_or_else(|| text::config_of(&self.pretrained, "distilbert"), Ok)
+    fn architecture(&self) -> Result<EncoderConfig> {
+        self.architecture.map_or_else(|| EncoderConfig::read(&self.pretrained), Ok)
     }
 }
 
-/// Takes batches of padded texts and their labels.
+/// Takes batches of padded texts and their labels or scores.
 pub struct TextClassifier {
-    net: DistilBert,
+    net: SequenceClassifier,
     hparams: TextHparams,
 }
 
@@ -59,39 +65,43 @@ impl LightningModule for TextClassifier {
     type Batch = (Padded, Tensor);
 
     fn new(hparams: &TextHparams, vb: VarBuilder) -> Result<Self> {
-        classes::check(&hparams.classes)?;
-        let net = DistilBert::new(
-            hparams.architecture()?.with_dropout(hparams.dropout),
-            hparams.classes.len(),
-            &vb,
-        )?;
+        hparams.task.check(&hparams.classes)?;
+        let architecture = hparams.architecture()?.with_dropout(hparams.dropout);
+        let net = SequenceClassifier::new(&architecture, hparams.classes.len(), vb)?;
         Ok(Self { net, hparams: hparams.clone() })
     }
 
     fn pretrained(hparams: &TextHparams) -> Result<Option<Weights>> {
-        // A model saved without a head has no prefix.
-        let weights = Weights::new(&hparams.pretrained)
-            .rename("embeddings.", "distilbert.embeddings.")
-            .rename("transformer.", "distilbert.transformer.");
-        let keeps_head = data::published_classes(&hparams.pretrained)? == hparams.classes;
-        let head = ["pre_classifier", "classifier"].into_iter().filter(|_| !keeps_head);
-        Ok(Some(weights.unused(["vocab_*", "qa_outputs", "*.position_ids"]).fresh(head)))
+        let source = &hparams.pretrained;
+        let architecture = hparams.architecture()?;
+        let weights = architecture.weights(source, Head::Sequence);
+        if folder::published_labels(source, HEAD)? == hparams.classes {
+            return Ok(Some(weights));
+        }
+        // A BERT that was saved for masked words or for tokens has no pooler.
+        let has_pooler =
+            Pretrained::open(source)?.names()?.iter().any(|name| name.contains("pooler."));
+        let is_bert = architecture.class(Head::None) == "BertModel";
+        let head = architecture.head_layers(Head::Sequence).iter().copied();
+        Ok(Some(weights.fresh(head).fresh((is_bert && !has_pooler).then_some("bert.pooler"))))
     }
 
-    fn training_step(&self, (texts, labels): &Self::Batch, step: &mut Step) -> Result<Tensor> {
-        classes::train_loss(&self.net.logits(texts, true)?, labels, step)
+    fn training_step(&self, (texts, targets): &Self::Batch, step: &mut Step) -> Result<Tensor> {
+        let loss = self.hparams.task.loss(&self.net.logits(&texts.into(), true)?, targets)?;
+        step.log("train_loss", &loss)?;
+        Ok(loss)
     }
 
-    fn validation_step(&self, (texts, labels): &Self::Batch, step: &mut Step) -> Result<()> {
-        classes::log_scores("val", &self.net.logits(texts, false)?, labels, step)
+    fn validation_step(&self, (texts, targets): &Self::Batch, step: &mut Step) -> Result<()> {
+        self.hparams.task.log_scores("val", &self.net.logits(&texts.into(), false)?, targets, step)
     }
 
-    fn test_step(&self, (texts, labels): &Self::Batch, step: &mut Step) -> Result<()> {
-        classes::log_scores("test", &self.net.logits(texts, false)?, labels, step)
+    fn test_step(&self, (texts, targets): &Self::Batch, step: &mut Step) -> Result<()> {
+        self.hparams.task.log_scores("test", &self.net.logits(&texts.into(), false)?, targets, step)
     }
 
     fn predict_step(&self, (texts, _): &Self::Batch, _: &mut Step) -> Result<Tensor> {
-        self.net.logits(texts, false)
+        self.net.logits(&texts.into(), false)
     }
 
     fn configure_optimizers(_: &TextHparams) -> Optimizers {
@@ -102,21 +112,21 @@ impl LightningModule for TextClassifier {
             .into()
     }
 
+    /// Predictions would be reported with the one likeliest of these.
     fn class_names(&self) -> &[String] {
-        &self.hparams.classes
+        if self.hparams.task == Task::SingleLabel { &self.hparams.classes } else { &[] }
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
-        let labels = || self.hparams.classes.iter().enumerate();
-        let id2label: Map<_, _> =
-            labels().map(|(id, name)| (id.to_string(), json!(name))).collect();
-        let label2id: Map<_, _> = labels().map(|(id, name)| (name.clone(), json!(id))).collect();
-        let changes = json!({ "id2label": id2label, "label2id": label2id, "problem_type": "single_label_classification" });
-        text::export_folder(
+        let source = &self.hparams.pretrained;
+        let mut changes = folder::label_keys(&self.hparams.classes);
+        changes["problem_type"] = self.hparams.task.problem_type().into();
+        folder::add_config(
             export,
-            &self.hparams.pretrained,
-            "DistilBertForSequenceClassification",
+            source,
+            &self.hparams.architecture()?.class(Head::Sequence),
             changes,
-        )
+        )?;
+        folder::add_tokenizer(export, source)
     }
 }

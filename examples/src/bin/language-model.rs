@@ -1,0 +1,14 @@
+//! Fine-tunes a language model on texts or chats. Run it with `--help` for its settings.
+
+use std::process::ExitCode;
+
+use candle_lightning::Trainer;
+use candle_lightning::cli::Cli;
+use candle_lightning_models::language_model::{LanguageData, LanguageModel};
+// Its types load from a configuration only if the crate is linked.
+use candle_lightning_strategies as _;
+
+fn main() -> ExitCode {
+    let defaults = Trainer::builder().max_epochs(1).log_every_n_steps(10).gradient_clip_val(1.);
+    Cli::<LanguageModel, LanguageData>::new(defaults).link(LanguageData::link).main()
+}
