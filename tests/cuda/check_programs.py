@@ -40,11 +40,16 @@ CASES = [
     Case(
         "gpt2", "--model.pretrained=gpt2 --data.file=lines.txt --data.block_size=16 --model.lora.rank=2 --export=tuned"
     ),
+    Case(
+        "language-model",
+        "--model.pretrained=models/llama --model.lora.rank=2 --model.base_format=q8 --data.file=models/chats.jsonl "
+        "--data.pack --data.max_length=96 --data.max_new_tokens=2 --export=tuned --export_as=gguf",
+    ),
 ]
 
 
 def stock(folder: Path) -> None:
-    for fixture in FIXTURES.iterdir():
+    for fixture in [*FIXTURES.iterdir(), FIXTURES.parent / "models"]:
         (folder / fixture.name).symlink_to(fixture)
     rng = random.Random(0)
     for name in ["dark", "light"]:

@@ -111,7 +111,9 @@ fn no_modules_import_each_other_in_a_circle() {
     assert!(trainer["loops"].contains("session") && trainer["session"].contains("config"));
     let nn = imports_among_children(&folder("framework/nn/src"), &[]);
     assert!(nn["autograd"].contains("kernels"));
-    for graph in [framework, trainer, nn] {
+    let models = imports_among_children(&folder("framework/models/src"), &[]);
+    assert!(models["language_model"].contains("decoder"));
+    for graph in [framework, trainer, nn, models] {
         assert_eq!(in_circles(graph), BTreeMap::new());
     }
 }

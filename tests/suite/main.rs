@@ -29,6 +29,7 @@ mod pipelines;
 mod plans;
 mod precision;
 mod process;
+mod published;
 mod readers;
 mod released;
 mod resuming;

@@ -44,7 +44,7 @@ pub fn logits(folder: &Folder, program: &str, arguments: &str) -> Vec<f32> {
 }
 
 #[track_caller]
-fn assert_close(found: &[f32], expected: &[f32]) {
+pub fn assert_close(found: &[f32], expected: &[f32]) {
     let is_close = found.len() == expected.len()
         && found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-4);
     assert!(is_close, "found {found:?}, expected {expected:?}");
@@ -310,7 +310,7 @@ fn bad_data_and_bad_models_are_named() {
             "x",
             b"",
             2,
-            &["\"gpt2\"", "trains \"distilbert\""],
+            &["\"gpt2\"", "bert, roberta and distilbert"],
         ),
         (GPT2, SMALL_GPT2, "lines.txt", b" \r\n", 1, &["lines.txt", "is empty"]),
         (GPT2, SMALL_GPT2, "lines.txt", b"fine\ncaf\xe9", 1, &["line 2", "not UTF-8"]),

@@ -11,8 +11,10 @@ mod inputs;
 mod instances;
 #[cfg(unix)]
 mod interruptions;
+mod language;
 mod sharing;
 mod support;
+mod tasks;
 #[cfg(unix)]
 mod warnings;
 mod workloads;

@@ -7,6 +7,8 @@ mod gpu;
 #[cfg(feature = "mpi")]
 mod instances;
 mod models;
+#[path = "../../suite/published/networks.rs"]
+mod networks;
 mod ops;
 mod optimizers;
 #[path = "../../../examples/benchmarks/ordinary/models.rs"]
@@ -14,6 +16,7 @@ mod optimizers;
 mod ordinary;
 mod planted;
 mod precision;
+mod published;
 #[path = "../../suite/support.rs"]
 #[allow(dead_code, reason = "the other suite uses the rest")]
 mod support;

@@ -1,0 +1,193 @@
+//! `language-model`, on the tiny models of `tests/fixtures/architectures.py`.
+
+use std::fs;
+
+use candle_lightning::candle::quantized::gguf_file;
+use candle_lightning::candle::{DType, Device, safetensors};
+use serde_json::json;
+
+use crate::finetuning::{assert_close, fixtures};
+use crate::support::*;
+
+pub const LANGUAGE: &str = env!("CARGO_BIN_EXE_language-model");
+const CHATS: &str = "--data.file=chats.jsonl --data.max_new_tokens=3";
+const LORA: &str = "--model.pretrained=llama --model.lora.rank=2 --model.lora.targets=[all-linear] --optimizer.lr=0.02";
+const PLAIN_SGD: &str = "--data.shuffle=false --data.val_fraction=0 --optimizer.type=sgd --optimizer.lr=0.1 \
+    --scheduler.type=constant --trainer.gradient_clip_val=0 --trainer.max_steps=5 --trainer.log_every_n_steps=1";
+const PIPELINE: &str =
+    "--strategy.type=ipu --strategy.ipus_per_replica=2 --strategy.gradient_accumulation=4";
+
+pub fn with_models() -> Folder {
+    let folder = Folder::new();
+    copy(&fixtures().join("../models"), &folder.path(""));
+    folder
+}
+
+fn losses(folder: &Folder) -> Vec<f32> {
+    folder.column("train_loss").iter().map(|(_, loss)| loss.parse().unwrap()).collect()
+}
+
+/// Of all the chats.
+fn test_loss(folder: &Folder, model: &str) -> f32 {
+    folder.run_program(LANGUAGE, &format!("test {model} {CHATS} --summary=summary.json"), 0, &[]);
+    folder.json("summary.json")["metrics"]["test_loss"].as_f64().unwrap() as f32
+}
+
+#[test]
+fn it_has_the_losses_of_transformers_and_of_peft_on_every_strategy() {
+    let layouts = [
+        "--data.batch_size=4".to_owned(),
+        "--data.batch_size=2 --strategy.type=data_parallel --strategy.replicas=2".to_owned(),
+        format!("--data.batch_size=1 {PIPELINE} --strategy.recompute"),
+    ];
+    for (model, key) in [("llama", "full"), ("adapter", "adapter")] {
+        for layout in &layouts {
+            let folder = with_models();
+            folder.run_program(
+                LANGUAGE,
+                &format!("--model.pretrained={model} {CHATS} {PLAIN_SGD} {layout}"),
+                0,
+                &[],
+            );
+            let expected: Vec<f32> =
+                serde_json::from_value(folder.json("chats.json")[key].take()).unwrap();
+            assert_close(&losses(&folder), &expected);
+        }
+    }
+}
+
+#[test]
+fn packed_rows_with_dropout_and_quantized_weights_give_the_same_weights_on_every_strategy() {
+    let own = "--model.base_format=q4 --model.lora.dropout=0.2 --model.dropout=0.1 --data.pack --data.max_length=128 \
+        --data.batch_size=1 --trainer.max_epochs=5 --export=weights.d";
+    let train = |layout: &str| {
+        let folder = with_models();
+        folder.run_program(LANGUAGE, &format!("{LORA} {CHATS} {own} {PLAIN_SGD} {layout}"), 0, &[]);
+        fs::copy(folder.path("weights.d/model.safetensors"), folder.path("weights")).unwrap();
+        folder
+    };
+    let start = train("--trainer.max_steps=0");
+    let expected = train("--strategy.gradient_accumulation=4");
+    for layout in ["--strategy.type=data_parallel --strategy.replicas=4", PIPELINE] {
+        assert!(train(layout).drift(&expected, &start) < 1e-3, "{layout}");
+    }
+}
+
+#[test]
+fn adapters_resume_from_a_checkpoint_that_refers_to_the_published_weights() {
+    let arguments = format!("{LORA} {CHATS} --data.pack --data.max_length=128 --data.batch_size=1");
+    let folder = assert_resumes(with_models, LANGUAGE, &arguments, &["val_perplexity", "Sample: "]);
+    assert!(folder.newest().tensors().keys().all(|name| name.contains("lora_")));
+    let whole = with_models();
+    whole.run_program(
+        LANGUAGE,
+        &format!("{arguments} --trainer.checkpoint_frozen_weights"),
+        0,
+        &[],
+    );
+    let loss = test_loss(&whole, "--resume=last");
+    fs::remove_file(whole.path("llama/model.safetensors")).unwrap();
+    assert_eq!(test_loss(&whole, "--resume=last"), loss);
+
+    let path = folder.path("llama/model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(&path, bytes).unwrap();
+    let again = format!("test --resume=last {CHATS}");
+    folder.run_program(LANGUAGE, &again, 1, &["llama", "has changed"]);
+    fs::remove_file(&path).unwrap();
+    folder.run_program(LANGUAGE, &again, 1, &["llama", "is gone"]);
+}
+
+#[test]
+fn every_export_is_the_trained_model() {
+    let folder = with_models();
+    folder.run_program(
+        LANGUAGE,
+        &format!("{LORA} {CHATS} --export=peft --export_as=adapter"),
+        0,
+        &[],
+    );
+    let trained = test_loss(&folder, "--resume=last --export=merged");
+    assert!(trained < test_loss(&folder, "--model.pretrained=llama") - 0.1);
+    for model in [
+        "--model.pretrained=peft",
+        "--weights=peft",
+        "--model.pretrained=merged",
+        "--weights=merged",
+    ] {
+        assert_close(&[test_loss(&folder, model)], &[trained]);
+    }
+    assert_eq!(folder.json("peft/adapter_config.json")["task_type"], "CAUSAL_LM");
+    assert_eq!(folder.json("merged/generation_config.json")["eos_token_id"], json!([0, 2]));
+    assert_eq!(folder.read("merged/chat_template.jinja"), folder.read("llama/chat_template.jinja"));
+
+    test_loss(&folder, "--weights=peft --export=half --export_dtype=bf16");
+    assert_eq!(folder.json("half/config.json")["dtype"], "bfloat16");
+    let load = |path| safetensors::load(folder.path(path), &Device::Cpu).unwrap();
+    assert!(load("half/model.safetensors").values().all(|tensor| tensor.dtype() == DType::BF16));
+
+    test_loss(&folder, "--weights=peft --export=model.gguf --export_as=gguf");
+    let mut file = fs::File::open(folder.path("model.gguf")).unwrap();
+    let gguf = gguf_file::Content::read(&mut file).unwrap();
+    assert_eq!(gguf.metadata["tokenizer.ggml.eot_token_id"].to_u32().unwrap(), 2);
+    let keys = gguf.tensor(&mut file, "blk.1.attn_k.weight", &Device::Cpu).unwrap();
+    let keys = keys.dequantize(&Device::Cpu).unwrap().to_vec2::<f32>().unwrap();
+    let ours = load("merged/model.safetensors")["model.layers.1.self_attn.k_proj.weight"]
+        .to_vec2::<f32>()
+        .unwrap();
+    // Heads are 8 deep, and llama.cpp has the halves of each interleaved.
+    for (row, our_row) in [0, 4, 1, 5, 2, 6, 3, 7, 8, 12].into_iter().enumerate() {
+        assert_close(&keys[row], &ours[our_row]);
+    }
+}
+
+#[test]
+fn a_model_from_a_config_alone_learns_to_answer() {
+    let folder = with_models();
+    fs::remove_file(folder.path("llama/model.safetensors")).unwrap();
+    let chat = |question: &str, answer: &str| {
+        let messages = json!([{ "role": "user", "content": question }, { "role": "assistant", "content": answer }]);
+        format!("{}\n", json!({ "messages": messages }))
+    };
+    fs::write(
+        folder.path("facts.jsonl"),
+        (chat("film", "very good") + &chat("book", "dull")).repeat(60),
+    )
+    .unwrap();
+    let arguments = "--model.pretrained=llama --data.file=facts.jsonl --optimizer.lr=0.02 --data.shuffle=false \
+        --data.val_fraction=0 --export=tuned";
+    folder.run_program(LANGUAGE, arguments, 0, &["random weights", "Sample: very good\n"]);
+    folder.run_program(
+        LANGUAGE,
+        "predict --model.pretrained=tuned --data.prompt=book",
+        0,
+        &["dull\n"],
+    );
+}
+
+#[test]
+fn keys_that_cannot_work_are_refused_before_training() {
+    let cases = [
+        ("--model.base_format=q4", 2, "model.lora.rank"),
+        ("--model.lora.rank=2 --model.lora.targets=[query]", 1, "q_proj"),
+        ("--model.lora.targets=[q_proj]", 1, "rank above 0"),
+        ("--model.lora.rank=2 --model.from_scratch", 2, "random weights"),
+        ("--model.pretrained=adapter --model.lora.rank=4", 2, "rank 2"),
+        ("--model.pretrained=qwen3 --model.tokenizer=llama", 2, "vocab_size is 24"),
+        ("--model.pretrained=bert-masked", 2, "\"bert\""),
+        ("--data.max_length=257", 2, "256 positions"),
+        ("--export=tuned --export_as=adapter", 2, "LoRA adapters"),
+        ("--model.lora.rank=2 --export=llama", 2, "llama"),
+    ];
+    let folder = with_models();
+    for (arguments, status, part) in cases {
+        folder.run_program(
+            LANGUAGE,
+            &format!("--model.pretrained=llama {CHATS} {arguments}"),
+            status,
+            &[part],
+        );
+    }
+    assert!(folder.checkpoints().is_empty());
+}

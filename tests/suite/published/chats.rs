@@ -1,0 +1,168 @@
+//! From chats and texts to batches.
+
+use std::collections::BTreeMap;
+
+use candle_lightning::nn::autograd::Grad;
+use candle_lightning::prelude::*;
+use candle_lightning_models::text::{
+    ChatTemplate, Corpus, Formatter, Sample, TokenBatch, encode_long,
+};
+use serde_json::{Value, json};
+
+use super::networks::*;
+use crate::support::*;
+
+fn formatter() -> Formatter {
+    Formatter::of(folder("llama")).unwrap()
+}
+
+fn samples_of(corpus: &Corpus) -> Vec<Sample> {
+    (0..corpus.len()).flat_map(|row| corpus.row(row).unwrap()).collect()
+}
+
+fn read(content: &str, max_length: usize) -> Result<Vec<Sample>> {
+    let root = temp_dir();
+    std::fs::write(root.path().join("data"), content).unwrap();
+    Ok(samples_of(&Corpus::read(root.path().join("data"), &formatter(), max_length)?))
+}
+
+/// The text of the tokens that count.
+fn learnt(formatter: &Formatter, sample: &Sample) -> String {
+    let ids = sample.ids.iter().zip(&sample.counts).filter(|(_, counts)| **counts);
+    formatter.tokenizer().decode(&ids.map(|(&id, _)| id).collect::<Vec<_>>(), false).unwrap()
+}
+
+#[test]
+fn chats_have_the_tokens_and_the_masks_of_transformers() -> Result<()> {
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(folder("chats.json")).unwrap()).unwrap();
+    for file in ["chats.jsonl", "chats.parquet"] {
+        let samples = samples_of(&Corpus::read(folder(file), &formatter(), 256)?);
+        assert_eq!(samples.len(), 22);
+        for (index, Sample { ids, counts }) in samples.into_iter().enumerate() {
+            assert_eq!(json!(ids), expected["ids"][index], "chat {index} of {file}");
+            let counts: Vec<_> = counts.into_iter().map(u8::from).collect();
+            assert_eq!(json!(counts), expected["counts"][index], "chat {index} of {file}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn each_kind_of_row_counts_its_answer_and_the_token_that_ends_it() -> Result<()> {
+    let say = |role: &str, content: Value| json!({ "role": role, "content": content });
+    let earlier =
+        [say("user", json!("a")), say("assistant", json!("book")), say("user", json!("and"))];
+    let in_parts = say(
+        "assistant",
+        json!([{ "type": "text", "text": "du" }, { "type": "text", "text": "ll" }]),
+    );
+    let rows = [
+        json!({ "text": "a film" }),
+        json!({ "prompt": "the film was", "completion": " good" }),
+        json!({ "prompt": earlier, "completion": [in_parts] }),
+    ];
+    let samples = read(&rows.map(|row| format!("{row}\n")).concat(), 256)?;
+    let found: Vec<_> = samples.iter().map(|sample| learnt(&formatter(), sample)).collect();
+    assert_eq!(found, ["a film<|endoftext|>", " good<|endoftext|>", "dull<|im_end|>"]);
+    Ok(())
+}
+
+#[test]
+fn an_answer_is_found_under_templates_of_other_kinds() -> Result<()> {
+    let chat = ["user", "assistant"].map(|role| json!({ "role": role, "content": "fine" }));
+    let cases = [
+        (
+            "{% for m in messages %}[{{ m.role }}] {{ m.content }} {{ eos_token }}{% endfor %}",
+            " fine <|endoftext|>",
+        ),
+        ("{% for m in messages %}{{ m.role }}:\n{{ m.content | upper }}\n\n{% endfor %}", "FINE"),
+    ];
+    let root = temp_dir();
+    for (template, answer) in cases {
+        let path = root.path().join("template");
+        std::fs::write(&path, template).unwrap();
+        let formatter = Formatter::with_template(folder("llama"), Some(&path))?;
+        assert_eq!(learnt(&formatter, &formatter.chat(&chat, &Value::Null)?), answer);
+    }
+    let strict =
+        ChatTemplate::new("{{ raise_exception('roles must alternate') }}".into(), BTreeMap::new())?;
+    assert_fails(strict.render(&chat, &Value::Null, false), &["roles must alternate"]);
+    Ok(())
+}
+
+#[test]
+fn a_bad_row_is_named_by_its_line() {
+    let chat = |roles: &[&str], content: Value| {
+        let messages: Vec<_> =
+            roles.iter().map(|role| json!({ "role": role, "content": content })).collect();
+        json!({ "messages": messages }).to_string()
+    };
+    let cases = [
+        (chat(&["user", "gpt"], json!("a")), "message 2 has the unknown role \"gpt\""),
+        (chat(&["user"], json!("a")), "no message of the assistant"),
+        (chat(&[], json!("a")), "no messages"),
+        (chat(&["user", "assistant"], json!(null)), "message 1 has no content"),
+        (chat(&["user", "assistant"], json!(4)), "not text"),
+        (chat(&["user", "assistant"], json!("film ".repeat(40))), "leaves none of it"),
+        (chat(&["developer", "assistant"], json!("a")), "which the chat template leaves out"),
+        (r#"{"question": "a"}"#.into(), "but has [\"question\"]"),
+        (r#"{"completion": "a"}"#.into(), "no \"prompt\""),
+        (r#"{"text": " "}"#.into(), "is empty"),
+        (r#"{"text": "a"#.into(), "not one whole JSON object"),
+    ];
+    for (row, part) in cases {
+        assert_fails(read(&format!("{{\"text\": \"a film\"}}\n\n{row}\n"), 32), &["line 3", part]);
+    }
+}
+
+#[test]
+fn a_long_text_has_the_tokens_that_it_has_in_one_piece() -> Result<()> {
+    let formatter = formatter();
+    let text = "the café  was 42\n\nvery 日本日本 good ".repeat(4000);
+    let whole = formatter.tokenizer().encode_fast(text.as_str(), false).unwrap();
+    assert!(encode_long(formatter.tokenizer(), &text)? == whole.get_ids());
+    let blocks = read(&text, 100)?;
+    assert!(
+        blocks.iter().all(|block| block.ids.len() <= 100 && block.counted() == block.ids.len() - 1)
+    );
+    assert!(blocks.into_iter().flat_map(|block| block.ids).eq(whole.get_ids().iter().copied()));
+    Ok(())
+}
+
+#[test]
+fn packing_fills_the_fullest_row_that_has_room() -> Result<()> {
+    let corpus = Corpus::new([6, 7, 3, 4, 2, 10].map(|len| Ok(Sample::whole(vec![1; len]))))?;
+    assert_eq!(corpus.packed(10).lengths(), [6 + 4, 7 + 3, 2, 10]);
+    assert_ne!(corpus.packed(10).fingerprint(), corpus.fingerprint());
+    Ok(())
+}
+
+#[test]
+fn a_packed_batch_has_the_loss_and_the_gradients_of_its_samples_one_by_one() -> Result<()> {
+    let sample = |len: u32| Sample {
+        ids: (0..len).map(|place| (7 * place + len) % 24).collect(),
+        counts: (0..len).map(|place| place % 3 != 2).collect(),
+    };
+    for name in DECODERS {
+        let model = Model::<Network>::new(&name.into(), 0)?;
+        let Network::Decoder(decoder) = &*model else { unreachable!("{name} is a decoder") };
+        let parameters = model.store().parameters();
+        let parameters: Vec<_> = parameters.iter().map(|one| one.tensor().as_tensor()).collect();
+        let summed = |rows: Vec<Vec<Sample>>| -> Result<Vec<f64>> {
+            let batch = TokenBatch::new(rows)?;
+            let sum = (decoder.loss(&batch.inputs, &batch.next, true)? * batch.counted as f64)?;
+            let loss = values(&sum);
+            Ok(Grad::of(&sum).wrt_all(&parameters)?.iter().flat_map(values).chain(loss).collect())
+        };
+        let packed =
+            summed(vec![vec![sample(5), sample(2), sample(8)], vec![sample(7), sample(3)]])?;
+        let mut expected = vec![0.; packed.len()];
+        for len in [5, 2, 8, 7, 3] {
+            let alone = summed(vec![vec![sample(len)]])?;
+            expected.iter_mut().zip(alone).for_each(|(sum, value)| *sum += value);
+        }
+        assert_close(name, &packed, &expected, 1e-4);
+    }
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! Published models, on the tiny ones of `tests/fixtures/architectures.py`.
+
+mod architectures;
+mod chats;
+mod frozen;
+mod generation;
+mod networks;
+mod records;
