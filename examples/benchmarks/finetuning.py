@@ -1,6 +1,6 @@
 """Checks the three fine-tuning programs against PyTorch from the published weights, and times both.
 
-It needs torch, torchvision, timm and transformers, and fetches the three models from the hub.
+It needs torch, torchvision, timm and transformers, and fetches the models from the hub.
 """
 
 import argparse
@@ -8,7 +8,7 @@ import csv
 import json
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -84,7 +84,8 @@ def pictures(folder: Path, size: int, count: int, batch: int, pretrained: str | 
             for layer in [2 * images[number].expand(1, 3, -1, -1), *noise]
         ]
         Image.fromarray((torch.stack(layers).sum(0) * 51).byte().permute(1, 2, 0).numpy()).save(path)
-    flags = ("--data.augment=false", f"--model.preprocessing.size={size}", "--model.preprocessing.crop_fraction=1")
+    preprocessing = {"size": size, "crop_fraction": 1, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    flags = ("--data.augment=false", *(f"--model.preprocessing.{key}={value}" for key, value in preprocessing.items()))
     return Task("image-classifier", pretrained, folder / f"pictures-{size}", batch, flags)
 
 
@@ -115,7 +116,7 @@ def check_losses(task: Task, programs: Path, root: Path) -> None:
     """Each update has two micro batches, so that batch norm sees the same on one device as on two."""
     half = Task(task.program, task.pretrained, task.data, task.batch // 2, task.flags)
     half.ours(programs, root / "start", "--trainer.max_steps=0", f"--export={root / 'head'}")
-    start = root / "head" if task.data.is_dir() else root / "head/model.safetensors"
+    start = root / "head" if (root / "head").is_file() else root / "head/model.safetensors"
     expected = half.peer("--accumulation=2", "--start", start)[0]["losses"]
     layouts = {
         "one device": ["--strategy.gradient_accumulation=2"],
@@ -125,17 +126,21 @@ def check_losses(task: Task, programs: Path, root: Path) -> None:
         half.ours(programs, root / name, *flags, f"--export={root / 'export'}")
         with (root / name / "lightning_logs/version_0/metrics.csv").open() as file:
             losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
-        require_close(f"{task.program}, {STEPS} losses on {name}", losses, expected)
+        require_close(f"{task.pretrained}, {STEPS} losses on {name}", losses, expected)
 
 
 def check_export(task: Task, programs: Path, export: Path) -> None:
     from safetensors.torch import load_file
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
     text, root = "Python evaluates expressions from left to right.", export.parent
     if task.data.is_dir():
         source, picture = f"--data.dir={task.data}", min(task.data.glob("*/*.png"))
-        expected = json.loads(run([programs / "stock-resnet", export, picture])[0])["logits"]
+        if export.is_file():
+            expected = json.loads(run([programs / "stock-resnet", export, picture])[0])["logits"]
+        else:
+            classifier = pipeline("image-classification", export)
+            expected = classifier.model(**classifier.preprocess(str(picture))).logits[0].detach()
     else:
         (root / "input").write_text(text if task.program == "gpt2" else f"text\n{text}\n")
         source, ids = (
@@ -149,20 +154,31 @@ def check_export(task: Task, programs: Path, export: Path) -> None:
         expected = model(ids).logits.flatten(0, -2)[-1].detach()
     output = root / "logits.safetensors"
     run([programs / task.program, "predict", f"--weights={export}", source, f"--predictions={output}"])
-    require_close(f"{task.program}, logits of the export", load_file(output)["predictions"][0], expected)
+    require_close(f"{task.pretrained}, logits of the export", load_file(output)["predictions"][0], expected)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="of timing; 0 only checks")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the models' names")
     args = parser.parse_args()
     programs = build()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for task in [pictures(folder, 224, 80, 16, "timm/resnet18.a1_in1k"), table(folder), corpus(folder)]:
-            check_losses(task, programs, folder / task.program)
-            check_export(task, programs, folder / task.program / "export")
-            if args.rounds:
+        images = pictures(folder, 224, 80, 16, "timm/resnet18.a1_in1k")
+        texts = table(folder)
+        timed = [images, texts, corpus(folder)]
+        others = [
+            replace(images, pretrained="microsoft/resnet-50", batch=8),
+            replace(images, pretrained="google/vit-base-patch16-224", batch=4),
+            replace(texts, pretrained="google-bert/bert-base-uncased", batch=8),
+            replace(texts, pretrained="FacebookAI/roberta-base", batch=8),
+        ]
+        for task in [task for task in timed + others if any(part in str(task.pretrained) for part in args.only)]:
+            with tempfile.TemporaryDirectory(dir=folder) as root:
+                check_losses(task, programs, Path(root))
+                check_export(task, programs, Path(root) / "export")
+            if args.rounds and task in timed:
                 task.compare_speed(programs, f"`{task.program}`, batch {task.batch}", STEPS, args.rounds)
 
 

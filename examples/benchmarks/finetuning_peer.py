@@ -25,32 +25,42 @@ def load_head(model: nn.Module, start: Path | None, layers: tuple[str, ...]) -> 
         model.load_state_dict({k: v for k, v in load_file(start).items() if k.startswith(layers)}, strict=False)
 
 
-def image_classifier(args: argparse.Namespace) -> tuple[nn.Module, list[Job]]:
+def picture_model(args: argparse.Namespace, classes: int) -> nn.Module:
+    if args.pretrained and not args.pretrained.startswith("timm/"):
+        from transformers import AutoModelForImageClassification as Auto
+
+        return Auto.from_pretrained(args.pretrained, num_labels=classes, ignore_mismatched_sizes=True)
     import timm
+
+    name = f"hf-hub:{args.pretrained}" if args.pretrained else "resnet18"
+    return timm.create_model(name, pretrained=bool(args.pretrained), num_classes=classes)
+
+
+def image_classifier(args: argparse.Namespace) -> tuple[nn.Module, list[Job]]:
     from torchvision import datasets, transforms
 
     normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     folder = datasets.ImageFolder(args.data, transforms.Compose([transforms.ToTensor(), normalize]))
-    name = f"hf-hub:{args.pretrained}" if args.pretrained else "resnet18"
-    model = timm.create_model(name, pretrained=bool(args.pretrained), num_classes=len(folder.classes))
-    load_head(model, args.start, ("fc.",))
+    model = picture_model(args, len(folder.classes))
+    load_head(model, args.start, ("fc.", "classifier."))
     model = model.to(memory_format=torch.channels_last)
 
     def loss(images: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(model(images.contiguous(memory_format=torch.channels_last)), labels)
+        output = model(images.contiguous(memory_format=torch.channels_last))
+        return F.cross_entropy(getattr(output, "logits", output), labels)
 
     return model, [(len(y), partial(loss, x, y)) for x, y in torch.utils.data.DataLoader(folder, args.batch)]
 
 
 def text_classifier(args: argparse.Namespace) -> tuple[nn.Module, list[Job]]:
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
     with args.data.open(newline="") as table:
         rows = list(csv.DictReader(table))
     classes, tokenizer = sorted({row["label"] for row in rows}), AutoTokenizer.from_pretrained(args.pretrained)
-    model = AutoModelForSequenceClassification.from_pretrained(
-        args.pretrained, num_labels=len(classes), dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0
-    )
+    config = AutoConfig.from_pretrained(args.pretrained, num_labels=len(classes))
+    config.update({key: 0.0 for key in config.to_dict() if "dropout" in key})
+    model = AutoModelForSequenceClassification.from_pretrained(args.pretrained, config=config)
     load_head(model, args.start, ("pre_classifier.", "classifier."))
 
     def job(batch: list[dict[str, str]]) -> Job:

@@ -1,0 +1,184 @@
+"""Checks `language-model` on SmolLM2 against transformers, peft and llama.cpp, and times it beside the first two.
+
+It needs torch, transformers and peft, and llama.cpp's `llama-simple` on the path. It fetches the model from the hub.
+"""
+
+import argparse
+import csv
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from finetuning import STEPS, require_close
+from language_peer import job, read_samples
+from measure import HERE, Result, build, build_bench, in_turns, report, run
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTH = 514
+PLAIN = (
+    "--data.shuffle=false --data.val_fraction=0 --data.max_new_tokens=0 --optimizer.weight_decay=0 "
+    f"--scheduler.type=constant --trainer.gradient_clip_val=0 --trainer.max_steps={STEPS} --trainer.log_every_n_steps=1"
+).split()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    summary: dict[str, Any]
+    peak_mib: float
+    logs: Path
+
+
+def ours(program: Path, folder: Path, *flags: object) -> Outcome:
+    root = Path(tempfile.mkdtemp(dir=folder))
+    _, peak = run([program, *flags, f"--trainer.root_dir={root}", f"--summary={root / 'summary.json'}"])
+    return Outcome(json.loads((root / "summary.json").read_text()), peak, root / "lightning_logs/version_0")
+
+
+def peer(*flags: object) -> tuple[dict[str, Any], float]:
+    output, peak = run([sys.executable, HERE / "language_peer.py", MODEL, *flags])
+    return json.loads(output.splitlines()[-1]), peak
+
+
+def load(source: object) -> Any:
+    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def write_chats(path: Path) -> Path:
+    """Questions about Python's manual, in one or two turns, and some with a system message."""
+    with path.open("w") as file:
+        for number, topic in enumerate(sorted(topics)[:12]):
+            paragraphs = [" ".join(part.split())[:200] for part in topics[topic].split("\n\n") if len(part) > 80]
+            messages = [{"role": "system", "content": "Quote the manual."}] * (number % 3 == 0)
+            for question, answer in zip([f"What about “{topic}”?", "And?"][: 1 + number % 2], paragraphs, strict=False):
+                messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            file.write(json.dumps({"messages": messages}) + "\n")
+    return path
+
+
+def require_equal(what: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise SystemExit(f"{what}: found {found!r}, expected {expected!r}")
+    print(f"{what}: the same", flush=True)
+
+
+def check_training(program: Path, folder: Path, chats: Path) -> Path:
+    """Goes on from an adapter of peft's, and returns the trained one."""
+    printed, _ = run([build_bench("tokens"), MODEL, chats])
+    expected = read_samples(AutoTokenizer.from_pretrained(MODEL), chats, LENGTH)
+    require_equal("tokens and masks", [json.loads(line) for line in printed.splitlines()], expected)
+
+    torch.manual_seed(0)
+    get_peft_model(load(MODEL), LoraConfig(r=8, lora_alpha=16)).save_pretrained(folder / "start")
+    flags = [f"--model.pretrained={folder / 'start'}", f"--data.file={chats}", "--optimizer.lr=2e-3", *PLAIN]
+    outcome = ours(program, folder, *flags, f"--export={folder / 'adapter'}", "--export_as=adapter")
+    with (outcome.logs / "metrics.csv").open() as file:
+        losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
+    require_close(f"{STEPS} losses", losses, peer(chats, "--adapter", folder / "start", "--lr=2e-3")[0]["losses"])
+    return folder / "adapter"
+
+
+def check_exports(program: Path, folder: Path, chats: Path, adapter: Path) -> None:
+    source = f"--model.pretrained={adapter}"
+    tested = ours(program, folder, "test", source, f"--data.file={chats}").summary["metrics"]["test_loss"]
+    prompt = "The history of the Python language began"
+    for name, kind in [("merged", "merged"), ("model.gguf", "gguf")]:
+        flags = [f"--data.prompt={prompt}", "--data.chat=false", "--data.max_new_tokens=32"]
+        flags += [f"--predictions={folder / 'written.safetensors'}", f"--export={folder / name}", f"--export_as={kind}"]
+        ours(program, folder, "predict", f"--weights={adapter}", *flags)
+    written = load_file(folder / "written.safetensors")["predictions"][0].tolist()
+
+    tokenizer = AutoTokenizer.from_pretrained(folder / "merged")
+    ids = tokenizer(prompt, return_tensors="pt")
+    for name, model in {
+        "peft": PeftModel.from_pretrained(load(MODEL), adapter),
+        "transformers": load(folder / "merged"),
+    }.items():
+        with torch.no_grad():
+            require_close(f"loss in {name}", tested, job(model, read_samples(tokenizer, chats, LENGTH))[1]())
+        theirs = model.generate(**ids, max_new_tokens=32, do_sample=False)[0, ids.input_ids.shape[1] :]
+        require_equal(f"32 tokens from {name}", written, theirs.tolist())
+    continued, _ = run(["llama-simple", "-m", folder / "model.gguf", "-n", 32, prompt])
+    require_equal("32 tokens from llama.cpp", (prompt + tokenizer.decode(written, True)).strip(), continued.strip())
+
+
+def compare_speed(program: Path, folder: Path, text: Path, rounds: int) -> None:
+    flags = ["--model.lora.rank=8", f"--data.file={text}", f"--data.max_length={LENGTH}", *PLAIN]
+    sizes: list[int] = []
+
+    def measure(*more: str) -> Result:
+        outcome = ours(program, folder, *flags, *more)
+        sizes.extend(path.stat().st_size for path in outcome.logs.glob("checkpoints/*"))
+        return Result(LENGTH * outcome.summary["samples_per_s"], outcome.peak_mib)
+
+    def measure_peer() -> Result:
+        summary, peak = peer(text, "--length", LENGTH, "--steps", STEPS)
+        return Result(LENGTH * summary["samples_per_s"], peak)
+
+    contenders: dict[str, Callable[[], Result]] = {
+        "transformers with peft": measure_peer,
+        "`language-model`": measure,
+        "with recomputation": partial(measure, "--strategy.recompute"),
+        "and with `q4`": partial(measure, "--strategy.recompute", "--model.base_format=q4"),
+    }
+    results = in_turns(contenders, rounds)
+    report(f"Tokens, at 2 × {LENGTH}", results, results["transformers with peft"].rate)
+    print(f"\nA checkpoint has {max(sizes) / 1e6:.1f} MB.")
+
+
+def compare_formats(program: Path, folder: Path, text: Path) -> None:
+    print("\n| `base_format` | Loss as published | After 20 updates of LoRA |\n|---|---:|---:|")
+    for name in ["auto", "q8", "q4"]:
+        flags = [
+            f"--model.base_format={name}",
+            f"--data.file={text}",
+            "--data.max_length=128",
+            "--data.val_fraction=0.2",
+        ]
+        before = ours(program, folder, "validate", *flags)
+        after = ours(
+            program,
+            folder,
+            *flags,
+            "--model.lora.rank=8",
+            "--optimizer.lr=2e-3",
+            "--trainer.max_steps=20",
+            "--trainer.val_check_interval=20",
+        )
+        print(
+            f"| `{name}` | {before.summary['metrics']['val_loss']:.3f} | {after.summary['metrics']['val_loss']:.3f} |"
+        )
+
+
+def main() -> None:
+    parts = ["checks", "speed", "formats"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=3, help="of timing")
+    args = parser.parse_args()
+    program = build("--bin", "language-model") / "language-model"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        text = folder / "manual.txt"
+        text.write_text(" ".join(topics["specialnames"].split())[:60_000])
+        if "checks" in args.only:
+            chats = write_chats(folder / "chats.jsonl")
+            check_exports(program, folder, chats, check_training(program, folder, chats))
+        if "speed" in args.only:
+            compare_speed(program, folder, text, args.rounds)
+        if "formats" in args.only:
+            compare_formats(program, folder, text)
+
+
+if __name__ == "__main__":
+    main()
