@@ -13,6 +13,10 @@ struct Tutorial;
 struct Pretrained;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/models.md")]
+struct Models;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/gradients.md")]
 struct Gradients;
 
