@@ -12,7 +12,7 @@ use crate::{ops, precision};
 
 const IGNORED: i64 = -100;
 /// The logits that exist at a time, unless they would be those of fewer than [`MIN_ROWS`] positions.
-const CPU_LOGITS: usize = 1 << 23;
+const CPU_LOGITS: usize = 1 << 25;
 const GPU_LOGITS: usize = 1 << 27;
 /// With fewer, a product spends much of its time reading the weight.
 const MIN_ROWS: usize = 256;
