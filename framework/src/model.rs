@@ -87,12 +87,8 @@ impl<M: LightningModule> Model<M> {
         let foreign =
             || Error::checkpoint(source, "it was not exported from this module; use load_weights");
         let config = Pretrained::open(source)?.hparams::<M>()?.ok_or_else(foreign)?;
-        Self::from_weights(
-            &config,
-            &Weights::new(source),
-            ParamStore::new(0),
-            &Instances::default(),
-        )
+        let weights = Weights::in_place_of(source, || M::pretrained(&config))?;
+        Self::from_weights(&config, &weights, ParamStore::new(0), &Instances::default())
     }
 
     /// The model in a checkpoint, built from the hyperparameters saved with it.

@@ -143,6 +143,36 @@ fn every_export_is_the_trained_model() {
 }
 
 #[test]
+fn exports_keep_the_values_of_the_quantized_weights_that_were_trained_on() {
+    let folder = with_models();
+    let arguments =
+        format!("{LORA} {CHATS} --model.base_format=q4 --export=peft --export_as=adapter");
+    folder.run_program(LANGUAGE, &arguments, 0, &[]);
+    let trained = test_loss(&folder, "--resume=last --export=merged");
+    for model in ["--model.pretrained=peft", "--model.pretrained=merged"] {
+        assert_close(&[test_loss(&folder, model)], &[trained]);
+    }
+}
+
+#[test]
+fn an_adapter_loads_over_a_base_that_was_saved_without_its_prefix() {
+    let folder = Folder::new();
+    copy(&fixtures(), &folder.path(""));
+    let tune = "--model.pretrained=gpt2 --model.lora.rank=2 --optimizer.lr=0.02 --export=peft --export_as=adapter";
+    folder.run_program(LANGUAGE, &format!("{tune} --data.file=lines.txt"), 0, &[]);
+    let loss = |model: &str| {
+        folder.run_program(
+            LANGUAGE,
+            &format!("test {model} --data.file=lines.txt --summary=summary.json"),
+            0,
+            &[],
+        );
+        folder.json("summary.json")["metrics"]["test_loss"].as_f64().unwrap()
+    };
+    assert_eq!(loss("--weights=peft"), loss("--resume=last"));
+}
+
+#[test]
 fn a_model_from_a_config_alone_learns_to_answer() {
     let folder = with_models();
     fs::remove_file(folder.path("llama/model.safetensors")).unwrap();

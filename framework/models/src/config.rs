@@ -15,6 +15,7 @@ pub(crate) type Keys = Map<String, Value>;
 
 /// Reads the `config.json` of `source` with `parse`.
 pub(crate) fn read<T>(source: &Path, parse: fn(Keys) -> Result<T>) -> Result<T> {
+    ensure_config!(!source.is_file(), "{source:?} is a file; give the folder that has the {FILE}");
     let keys: Keys = Pretrained::open(source)?.json(FILE)?;
     // timm's files have the second.
     let has_type = keys.contains_key("model_type") || keys.contains_key("architecture");

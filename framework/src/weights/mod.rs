@@ -79,6 +79,19 @@ impl Weights {
         self
     }
 
+    /// Those at `source`, which are given in place of a module's `own`. An adapter stands for its base
+    /// model too, so there the module's rules for names still apply.
+    pub(crate) fn in_place_of(
+        source: &Path,
+        own: impl FnOnce() -> Result<Option<Self>>,
+    ) -> Result<Self> {
+        let own = if source.join(peft::CONFIG_FILE).is_file() { own()? } else { None };
+        Ok(match own {
+            Some(own) => Self { source: source.into(), fresh: Vec::new(), ..own },
+            None => Self::new(source),
+        })
+    }
+
     pub(crate) fn source(&self) -> &Path {
         &self.source
     }

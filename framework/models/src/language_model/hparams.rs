@@ -110,6 +110,12 @@ impl LanguageHparams {
         }
         if let Some(published) = source.adapters()? {
             self.continue_adapters(published, invocation)?;
+            // Adapters that were trained on quantized weights have learnt to make up for them.
+            if let Some(exported) = source.recorded::<Self>("hparams")?
+                && !invocation.is_given("base_format")
+            {
+                self.base_format = exported.base_format;
+            }
         }
         ensure_config!(
             !self.from_scratch || !self.has_frozen_base(),

@@ -25,7 +25,7 @@ fn chosen_weights<M: LightningModule>(
     hparams: &M::Config,
 ) -> Result<Option<Weights>> {
     let chosen = match &config.weights {
-        Some(source) => Some(Weights::new(source)),
+        Some(source) => Some(Weights::in_place_of(source, || M::pretrained(hparams))?),
         None => M::pretrained(hparams)?,
     };
     let Some(mut weights) = chosen else { return Ok(None) };
