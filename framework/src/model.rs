@@ -275,6 +275,8 @@ impl<M: LightningModule> Model<M> {
             self.unmergeable.clone(),
             format,
         )?;
+        export.frozen_source =
+            self.frozen.source.clone().filter(|_| !self.frozen.tensors.is_empty());
         self.on_export(&mut export)?;
         Ok(export)
     }

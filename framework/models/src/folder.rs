@@ -8,7 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::config::{self, Keys};
 
-const TOKENIZER_FILES: [&str; 8] = [
+const TOKENIZER_FILES: [&str; 10] = [
+    "chat_template.jinja",
+    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -38,8 +40,9 @@ pub fn add_json(export: &mut Export, name: &str, content: &Value) {
     export.add_file(name, format!("{content:#}\n"));
 }
 
-/// Adds the files of the tokenizer of `source`.
+/// Adds the files of the tokenizer of `source`, with any chat template and generation settings.
 pub fn add_tokenizer(export: &mut Export, source: &Path) -> Result<()> {
+    export.refuse_leftovers(&TOKENIZER_FILES);
     export.copy_files(&Pretrained::open(source)?, &TOKENIZER_FILES)
 }
 

@@ -126,16 +126,14 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             }
             self.hparams = Model::<M>::saved_hparams(&checkpoint)?;
             self.link_sections(true, Some(&checkpoint))?;
+            let origin = origin_for_export::<M>(&self.trainer.config, &self.hparams, &checkpoint);
             let model = Model::from_checkpoint(
                 &self.hparams,
                 checkpoint,
                 layout.new_store(0),
                 &layout.instances,
             )?;
-            return Ok(Model {
-                origin: origin_for_export::<M>(&self.trainer.config, &self.hparams),
-                ..model
-            });
+            return Ok(Model { origin, ..model });
         }
         ensure_config!(
             config.resume.is_none(),

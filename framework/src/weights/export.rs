@@ -36,6 +36,10 @@ pub struct Export {
     has_published_config: bool,
     /// The weights that the model started from.
     origin: Option<Weights>,
+    /// Where its constants are from, which on the hub may be an older commit than `origin` now names.
+    pub(crate) frozen_source: Option<PathBuf>,
+    /// Files that must not be left over from an older export.
+    exclusive_files: BTreeSet<PathBuf>,
     /// The layers whose adapters cannot be merged.
     unmerged: BTreeSet<String>,
     format: ExportAs,
@@ -103,6 +107,12 @@ impl Export {
         Ok(())
     }
 
+    /// Refuses a folder that has a file of these `names` unless the export replaces it. An older export's
+    /// tokenizer, say, would be taken for this model's.
+    pub fn refuse_leftovers(&mut self, names: &[&str]) {
+        self.exclusive_files.extend(names.iter().map(PathBuf::from));
+    }
+
     /// An export with the metadata that all have.
     pub(crate) fn describing(
         module: &str,
@@ -163,6 +173,12 @@ impl Export {
                 "this model cannot be exported as GGUF; use export_as=merged"
             ),
         }
+        for name in self.exclusive_files.iter().filter(|name| !self.files.contains_key(*name)) {
+            ensure_config!(
+                !path.join(name).exists(),
+                "{path:?} holds the {name:?} of another model; remove that, or choose another export"
+            );
+        }
         files::check_writable(&self.weights_path(path))
     }
 
@@ -216,7 +232,8 @@ impl Export {
             )
         };
         let published = self.origin.as_ref().ok_or_else(no_base)?.contents()?;
-        let base = published.source.as_deref().ok_or_else(no_base)?;
+        let base =
+            self.frozen_source.as_deref().or(published.source.as_deref()).ok_or_else(no_base)?;
         let base = std::fs::canonicalize(base).unwrap_or(base.to_owned());
         let mut changed = Vec::new();
         for (name, tensor) in trained.iter().filter(|(name, _)| !lora::is_adapter(name)) {

@@ -26,7 +26,7 @@ pub(super) fn describe(
     // `transformers` loads a model in the type that this names, and the export sets it to that of the weights.
     folder::add_config(export, source, architecture.class(), json!({ "dtype": "float32" }))?;
     folder::add_tokenizer(export, hparams.tokenizer_source())?;
-    if let Some(template) = formatter.template() {
+    if let Some(template) = formatter.template().filter(|_| hparams.chat_template.is_some()) {
         export.add_file(ChatTemplate::FILE, template.text());
     }
     let mut generation = folder::json_if_any(&Pretrained::open(source)?, GENERATION_FILE)?;

@@ -55,7 +55,7 @@ pub fn fit<M: LightningModule>(
     // The model and its replicas.
     let model = match &mut checkpoint {
         Some(saved) => Model {
-            origin: origin_for_export::<M>(config, hparams),
+            origin: origin_for_export::<M>(config, hparams, saved),
             ..Model::for_resuming(hparams, saved, layout.new_store(seed), instances)?
         },
         None => initial_model::<M>(config, layout, hparams, seed)?,

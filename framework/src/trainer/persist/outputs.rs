@@ -39,8 +39,12 @@ fn chosen_weights<M: LightningModule>(
 pub(crate) fn origin_for_export<M: LightningModule>(
     config: &TrainerBuilder,
     hparams: &M::Config,
+    saved: &Checkpoint,
 ) -> Option<Weights> {
     config.export.as_ref()?;
+    if let Some(source) = saved.config()["weights"].as_str().filter(|_| config.weights.is_none()) {
+        return chosen_weights::<M>(&config.clone().weights(source), hparams).ok()?;
+    }
     chosen_weights::<M>(config, hparams).ok()?
 }
 
