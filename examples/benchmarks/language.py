@@ -166,7 +166,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3, help="of timing")
     args = parser.parse_args()
-    program = build("--bin", "language-model") / "language-model"
+    program = build() / "language-model"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         text = folder / "manual.txt"

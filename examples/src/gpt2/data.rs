@@ -115,14 +115,14 @@ impl Corpus {
             end_of_text,
         };
         let encode = |text: &str| {
-            Ok(sampler.tokenizer.encode_fast(text, false).map_err(Error::other)?.get_ids().to_vec())
+            Ok(sampler.tokenizer.encode_fast(text, true).map_err(Error::other)?.get_ids().to_vec())
         };
         let texts = match data.by_line {
             true => {
                 data.lines(&content, encode, (command != Command::Predict).then_some(end_of_text))?
             }
             false => data.blocks(
-                &text::encode_long(&sampler.tokenizer, &content)?,
+                &[encode("")?, text::encode_long(&sampler.tokenizer, &content)?].concat(),
                 command == Command::Predict,
             )?,
         };

@@ -18,7 +18,7 @@ pub(super) struct Sampler {
 impl Sampler {
     /// The prompt and what follows it, drawn from the likeliest tokens with a fixed seed.
     pub fn write(&self, model: &Decoder) -> Result<String> {
-        let encoded = self.tokenizer.encode_fast(self.prompt.as_str(), false);
+        let encoded = self.tokenizer.encode_fast(self.prompt.as_str(), true);
         let mut ids = encoded.map_err(Error::other)?.get_ids().to_vec();
         if ids.is_empty() {
             ids.push(self.end_of_text);

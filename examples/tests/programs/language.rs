@@ -173,6 +173,58 @@ fn an_adapter_loads_over_a_base_that_was_saved_without_its_prefix() {
 }
 
 #[test]
+fn an_adapter_that_is_exported_later_names_the_weights_that_it_was_trained_on() {
+    let folder = with_models();
+    folder.run_program(
+        LANGUAGE,
+        &format!("--model.pretrained=llama {CHATS} --optimizer.lr=0.01 --export=full"),
+        0,
+        &[],
+    );
+    let base = "--weights=full/model.safetensors --trainer.checkpoint_frozen_weights";
+    folder.run_program(LANGUAGE, &format!("{LORA} {CHATS} {base}"), 0, &[]);
+    test_loss(&folder, "--resume=last --export=peft --export_as=adapter");
+    let named = folder.json("peft/adapter_config.json")["base_model_name_or_path"].take();
+    assert!(named.as_str().unwrap().ends_with("full/model.safetensors"), "{named}");
+}
+
+#[test]
+fn files_that_would_mislead_are_named() {
+    let folder = with_models();
+    let run = |arguments: &str, status, part| {
+        folder.run_program(
+            LANGUAGE,
+            &format!("--model.pretrained=llama {CHATS} {arguments}"),
+            status,
+            &[part],
+        );
+    };
+    fs::write(
+        folder.path("endless"),
+        "{% for message in messages %}{{ message.content }}<end>{% endfor %}",
+    )
+    .unwrap();
+    fs::write(folder.path("one.jsonl"), folder.read("chats.jsonl").lines().next().unwrap())
+        .unwrap();
+    run(
+        "--data.file=one.jsonl --model.chat_template=endless --export=tuned",
+        0,
+        "will not learn to stop",
+    );
+
+    fs::remove_file(folder.path("llama/chat_template.jinja")).unwrap();
+    run("--data.file=endless --export=tuned", 2, "\"chat_template.jinja\" of another model");
+
+    fs::write(folder.path("texts.JSON"), "[\"a film\", \"a book\"]").unwrap();
+    run("--data.file=texts.JSON", 1, "JSON object");
+
+    let mut adapter = folder.json("adapter/adapter_config.json");
+    adapter["modules_to_save"] = json!(["lm_head"]);
+    fs::write(folder.path("adapter/adapter_config.json"), adapter.to_string()).unwrap();
+    run("--model.pretrained=adapter", 2, "its own lm_head");
+}
+
+#[test]
 fn a_model_from_a_config_alone_learns_to_answer() {
     let folder = with_models();
     fs::remove_file(folder.path("llama/model.safetensors")).unwrap();

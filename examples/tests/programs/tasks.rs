@@ -76,6 +76,20 @@ fn several_labels_are_learnt_however_a_cell_lists_them() {
 }
 
 #[test]
+fn the_vocabulary_of_another_kind_of_tokenizer_is_refused() {
+    let folder = with_models();
+    fs::write(folder.path("rows"), "text,label\ngood,1\nbad,0\n").unwrap();
+    let settings = json!({ "tokenizer_class": "BertJapaneseTokenizer" });
+    fs::write(folder.path("bert-masked/tokenizer_config.json"), settings.to_string()).unwrap();
+    folder.run_program(
+        TEXTS,
+        "--model.pretrained=bert-masked --data.file=rows",
+        2,
+        &["plain BERT"],
+    );
+}
+
+#[test]
 fn the_picture_models_of_transformers_resume_and_are_exported_as_its_folders() {
     for (model, size) in [("vit", ""), ("resnet-bottleneck", "--model.preprocessing.size=16")] {
         let arguments = format!(

@@ -85,6 +85,8 @@ fn an_answer_is_found_under_templates_of_other_kinds() -> Result<()> {
         let formatter = Formatter::with_template(folder("llama"), Some(&path))?;
         assert_eq!(learnt(&formatter, &formatter.chat(&chat, &Value::Null)?), answer);
     }
+    let plain = Formatter::with_template(folder("llama"), Some(&root.path().join("template")))?;
+    assert_fails(plain.chat(&chat, &json!([{ "name": "now" }])), &["tools", "leaves out"]);
     let strict =
         ChatTemplate::new("{{ raise_exception('roles must alternate') }}".into(), BTreeMap::new())?;
     assert_fails(strict.render(&chat, &Value::Null, false), &["roles must alternate"]);

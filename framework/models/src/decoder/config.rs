@@ -1,14 +1,15 @@
 use std::path::{Path, PathBuf};
 
-use candle_lightning::Result;
 use candle_lightning::nn::Init;
-use candle_lightning::weights::Weights;
+use candle_lightning::weights::{Pretrained, Weights};
+use candle_lightning::{Error, Result};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::gpt2::Gpt2Config;
 use super::llama_config::{Family, LlamaConfig};
 use crate::config::{self, Keys, deserialize_from_keys};
+use crate::folder::json_if_any;
 
 /// The keys of a decoder's `config.json` that shape it. Without a `model_type` they are GPT-2's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -26,7 +27,24 @@ deserialize_from_keys!(DecoderConfig);
 impl DecoderConfig {
     /// That of a folder or a hub id. A key that asks for other arithmetic than the model's is refused.
     pub fn read(source: impl AsRef<Path>) -> Result<Self> {
-        config::read(source.as_ref(), Self::from_keys)
+        let config = config::read(source.as_ref(), Self::from_keys)?;
+        config.check_adapter(source.as_ref())?;
+        Ok(config)
+    }
+
+    /// PEFT trains a copy of such a layer, and so unties it.
+    fn check_adapter(&self, source: &Path) -> Result<()> {
+        let adapter = json_if_any(&Pretrained::open(source)?, "adapter_config.json")?;
+        let is_tied = |layer: &&str| {
+            ["lm_head", "embed_tokens", "wte"].iter().any(|name| layer.ends_with(name))
+        };
+        let saved = adapter["modules_to_save"].as_array().into_iter().flatten();
+        match saved.filter_map(Value::as_str).find(is_tied).filter(|_| self.has_tied_head()) {
+            None => Ok(()),
+            Some(layer) => Err(Error::Config(format!(
+                "{source:?} has its own {layer}, which its base ties to another layer; merge it with peft first"
+            ))),
+        }
     }
 
     fn from_keys(keys: Keys) -> Result<Self> {

@@ -109,7 +109,7 @@ pub(super) fn describe(
     let start = formatter.prompt("")?.first().copied();
     set("add_bos_token", Value::Bool(start.is_some()));
     let roles = [
-        ("bos_token_id", start.or(formatter.end_of_text())),
+        ("bos_token_id", start.or(formatter.start_of_text()).or(formatter.end_of_text())),
         ("eos_token_id", formatter.end_of_text()),
         ("eot_token_id", formatter.end_of_turn()),
     ];

@@ -10,6 +10,7 @@ use candle_lightning::data::Records;
 use candle_lightning::nn::Rng;
 use candle_lightning::prelude::*;
 use candle_lightning::{console, ensure_config, files};
+use serde_json::Value;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::{Formatter, Sample, TokenBatch, encode_long};
@@ -43,7 +44,9 @@ fn spill_error(error: io::Error) -> Error {
 /// The tokens of a plain text, for blocks of `max_length`.
 fn text_tokens(path: &Path, formatter: &Formatter, max_length: usize) -> Result<Vec<u32>> {
     ensure_config!(
-        path.extension().is_none_or(|extension| extension != "csv" && extension != "tsv"),
+        !["csv", "tsv"]
+            .iter()
+            .any(|name| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(name))),
         "{path:?} is a table; give text, JSON Lines or Parquet"
     );
     let text = files::read_text(path)?;
@@ -68,8 +71,10 @@ impl Corpus {
             return Self::new(ids.chunks(max_length).map(|block| Ok(Sample::whole(block.into()))));
         }
         let mut cut_lines = Vec::new();
+        let mut has_chats = false;
         let corpus = Self::new(Records::open(path)?.iter().map(|record| {
             let record = record?;
+            has_chats |= record.get("messages|completion").is_some_and(Value::is_array);
             let mut sample = formatter.record(&record)?;
             if sample.counted() == 0 {
                 return Err(record.error("it has no token to predict"));
@@ -87,6 +92,12 @@ impl Corpus {
             }
             Ok(sample)
         }))?;
+        if has_chats && formatter.end_of_turn().is_none() {
+            console::warn_on_first_rank(
+                "the chat template ends an answer with no special token of this tokenizer, so the model will not \
+                 learn to stop; use a template that puts {{ eos_token }} there",
+            );
+        }
         if let Some(first) = cut_lines.first() {
             console::warn_on_first_rank(format_args!(
                 "{} of the {} samples in {path:?} are cut to the max_length of {max_length} tokens; the first is \

@@ -20,6 +20,7 @@ use crate::folder::json_if_any;
 pub struct Formatter {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
+    start_of_text: Option<u32>,
     end_of_text: Option<u32>,
 }
 
@@ -34,7 +35,9 @@ impl Formatter {
         let tokenizer = tokenizer_of(&source)?;
         let source = Pretrained::open(source)?;
         let tokens = special_tokens(&source)?;
-        let named_end = tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token));
+        let id_of = |role: &str| tokenizer.token_to_id(tokens.get(role)?);
+        let start_of_text = id_of("bos_token");
+        let named_end = id_of("eos_token");
         let listed_ends = config::token_ids(&json_if_any(&source, config::FILE)?["eos_token_id"]);
         let text = match template {
             None => ChatTemplate::text_of(&source)?,
@@ -46,6 +49,7 @@ impl Formatter {
         };
         Ok(Self {
             template: text.map(|text| ChatTemplate::new(text, tokens)).transpose()?,
+            start_of_text,
             end_of_text: named_end.or(listed_ends.first().copied()),
             tokenizer,
         })
@@ -59,6 +63,11 @@ impl Formatter {
     /// Base models have none.
     pub fn template(&self) -> Option<&ChatTemplate> {
         self.template.as_ref()
+    }
+
+    /// The `bos_token`, which the tokenizer may leave to the template.
+    pub fn start_of_text(&self) -> Option<u32> {
+        self.start_of_text
     }
 
     /// The token that is added to a text or a completion.

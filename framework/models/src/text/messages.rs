@@ -27,7 +27,7 @@ fn problem(index: usize, what: String) -> Error {
 fn checked(message: &Value) -> Result<Value, String> {
     let mut fields =
         message.as_object().ok_or("is not an object with a role and a content")?.clone();
-    // Parquet gives every message all the fields that any has.
+    // Some writers give every message all the fields that any has.
     fields.retain(|_, value| !value.is_null());
     let role = fields.get("role").ok_or("has no role")?;
     if !ROLES.iter().any(|known| role == known) {
@@ -60,6 +60,10 @@ impl<'a> Chat<'a> {
             return Err(Error::Data("it has no messages".into()));
         }
         let text = template.render(&messages, tools, false)?;
+        let has_tools = tools.as_array().is_some_and(|tools| !tools.is_empty());
+        if has_tools && template.render(&messages, &Value::Null, false)? == text {
+            return Err(Error::Data("it has tools, which the chat template leaves out".into()));
+        }
         let chat = Self { template, messages, tools, text };
         (0..chat.messages.len()).try_for_each(|index| chat.check_shown(index))?;
         Ok(chat)

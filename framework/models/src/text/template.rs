@@ -81,12 +81,16 @@ impl ChatTemplate {
         tools: &Value,
         add_generation_prompt: bool,
     ) -> Result<String> {
-        let variables = json!({
+        let mut variables = json!({
             "messages": messages,
             "tools": tools,
             "documents": null,
             "add_generation_prompt": add_generation_prompt,
         });
+        // Qwen3 closes its reasoning before an answer that has none, and must be told to in a prompt.
+        if add_generation_prompt {
+            variables["enable_thinking"] = false.into();
+        }
         let template = self.environment.get_template("chat").map_err(Error::other)?;
         template
             .render(Serde(&variables))

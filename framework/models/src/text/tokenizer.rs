@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use candle_lightning::weights::Pretrained;
-use candle_lightning::{Error, Result};
+use candle_lightning::{Error, Result, ensure_config};
 use serde_json::Value;
 use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::BertNormalizer;
@@ -35,11 +35,27 @@ pub fn tokenizer_of(source: impl AsRef<Path>) -> Result<Tokenizer> {
         && let Some(vocabulary) = source.find("vocab.txt")?
     {
         let settings = json_if_any(&source, "tokenizer_config.json")?;
+        check_is_plain_bert(&source, &settings, &vocabulary)?;
         return word_pieces(&vocabulary, &settings).map_err(|error| {
             Error::Data(format!("cannot read the tokenizer {vocabulary:?}: {error}"))
         });
     }
     read_tokenizer(&source.file("tokenizer.json")?)
+}
+
+/// Other tokenizers have a `vocab.txt` too, such as that of Japanese BERT.
+fn check_is_plain_bert(source: &Pretrained, settings: &Value, vocabulary: &Path) -> Result<()> {
+    let config = json_if_any(source, "config.json")?;
+    let class = settings["tokenizer_class"].as_str().or(config["tokenizer_class"].as_str());
+    // The last two are generic, and so say nothing against it.
+    let known =
+        ["BertTokenizer", "DistilBertTokenizer", "PreTrainedTokenizer", "TokenizersBackend"];
+    let is_bert = |class: &str| known.contains(&class.trim_end_matches("Fast"));
+    ensure_config!(
+        class.is_none_or(is_bert) && source.find("added_tokens.json")?.is_none(),
+        "{vocabulary:?} is not all of a plain BERT tokenizer; save it with a tokenizer.json"
+    );
+    Ok(())
 }
 
 /// What `transformers` makes of a vocabulary and the `settings` of its `tokenizer_config.json`.

@@ -81,7 +81,9 @@ impl Records {
     pub fn recognises(path: impl AsRef<Path>) -> Result<bool> {
         let path = path.as_ref();
         let head = head_of(&Bytes::open(path)?)?;
-        let is_named = path.extension().is_some_and(|end| end == "jsonl" || end == "ndjson");
+        let extension = path.extension().unwrap_or_default();
+        let is_named =
+            ["json", "jsonl", "ndjson"].iter().any(|name| extension.eq_ignore_ascii_case(name));
         let is_packed = head.starts_with(GZIP) || head.starts_with(PARQUET);
         Ok(is_named || is_packed || json_opening(&head).is_some())
     }
