@@ -28,7 +28,10 @@ pub fn cases(cases: u32) -> Config {
 }
 
 pub fn fixture_path(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+    // The GPU bundle runs on another machine, where it sets this variable as Cargo does.
+    let package = std::env::var_os("CARGO_MANIFEST_DIR");
+    let package = package.unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into());
+    Path::new(&package).join("fixtures").join(name)
 }
 
 pub fn fixture(name: &str) -> HashMap<String, Tensor> {
