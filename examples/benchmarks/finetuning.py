@@ -1,4 +1,4 @@
-"""Checks the three fine-tuning programs against PyTorch from the published weights, and times both.
+"""Checks the programs that fine-tune classifiers and GPT-2 against PyTorch from the published weights, and times both.
 
 It needs torch, torchvision, timm and transformers, and fetches the models from the hub.
 """
