@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 #[non_exhaustive]
 pub enum Accelerator {
     /// A GPU if the program was built for one and the machine has one, and else the CPU.
+    /// The IPU emulation stays on the CPU.
     Auto,
     /// The CPU.
     Cpu,

@@ -7,7 +7,7 @@ use candle_lightning::nn::device::cuda_count;
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::Wrapped;
 use candle_lightning_examples::models::{Arch, Classifier};
-use candle_lightning_strategies::DataParallel;
+use candle_lightning_strategies::{DataParallel, Ipu};
 
 use crate::gpu::{apart, gpu, stderr_of_success};
 use crate::support::*;
@@ -22,6 +22,8 @@ fn auto_takes_a_gpu_only_if_there_is_one() {
     let with_one = apart("one", &[("CUDA_VISIBLE_DEVICES", "0")], || {
         let two_replicas = quiet().strategy(DataParallel::new().replicas(2));
         assert!(MLP.fit(two_replicas).unwrap().store.device().is_cuda());
+        let emulation = quiet().strategy(Ipu::new());
+        assert!(MLP.fit(emulation).unwrap().store.device().is_cpu());
     });
     for output in [without_gpu, with_one].iter().flatten() {
         stderr_of_success(output);
