@@ -226,3 +226,43 @@ fn a_checkpoint_of_format_2_resumes() -> Result<()> {
     let strategy = LocalSgd::new().replicas(2).sync_every(3).outer_momentum(0.5);
     assert_fixture_resumes("format-2.ckpt", strategy.into())
 }
+
+/// Starts a program, but keeps it between `fork` and `exec` until a byte is written to the result.
+#[cfg(unix)]
+#[allow(unsafe_code, reason = "only `pre_exec` can stop a child there")]
+fn half_started_program() -> std::os::unix::net::UnixStream {
+    use std::io::{Read, Write};
+    use std::os::unix::net::UnixStream;
+    use std::os::unix::process::CommandExt;
+
+    let (mut parent, mut child) = UnixStream::pair().unwrap();
+    child.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    let wait = move || {
+        child.write_all(&[0])?;
+        child.read_exact(&mut [0])
+    };
+    let mut command = std::process::Command::new("true");
+    // SAFETY: `wait` only reads and writes a socket, which is allowed after a fork.
+    unsafe { command.pre_exec(wait) };
+    std::thread::spawn(move || command.status());
+    parent.read_exact(&mut [0]).unwrap();
+    parent
+}
+
+/// Such a child has a copy of each open file, and so of the one that locks the run.
+#[cfg(unix)]
+#[test]
+fn a_run_resumes_while_another_thread_starts_a_program() {
+    use std::io::Write;
+    use std::sync::Arc;
+
+    let root = temp_dir();
+    let data = numbers([1, 2], 1);
+    let (spy, children) = Spy::at("on_train_start", |_| Arc::new(half_started_program()));
+    script().fit(writing_to(root.path()).callback(spy), &data).unwrap();
+
+    let resumed = script().fit(writing_to(root.path()).resume("last").max_epochs(2), &data);
+    children.take()[0].as_ref().write_all(&[0]).unwrap();
+    resumed.unwrap();
+    assert!(!version(&root, 1).exists());
+}

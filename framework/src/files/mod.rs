@@ -11,11 +11,13 @@
 //! ```
 
 mod folder;
+mod lock;
 mod partial;
 mod text;
 mod write;
 
 pub(crate) use folder::write_folder;
+pub(crate) use lock::Lock;
 pub(crate) use partial::{Partial, remove_all_partial_files};
 pub use text::read_text;
 pub(crate) use text::{as_cell, decode, name_format};

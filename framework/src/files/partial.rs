@@ -10,13 +10,15 @@ use std::path::{Path, PathBuf};
 use same_file::Handle;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::lock::Lock;
+
 const PREFIX: &str = ".partial-";
 
 /// Whatever is still at its path is removed when it is dropped.
 #[derive(Debug)]
 pub(crate) struct Partial {
     path: PathBuf,
-    file: File,
+    lock: Lock,
 }
 
 impl Partial {
@@ -62,7 +64,7 @@ impl Partial {
             // Some network file systems have no locks. There no one tidies, so it needs none.
             // Elsewhere, someone may have tidied it away just before it was locked.
             if file.lock().is_err() || is_at(&file, path)? {
-                return Ok(Self { path: path.to_owned(), file });
+                return Ok(Self { path: path.to_owned(), lock: Lock(file) });
             }
         }
     }
@@ -72,7 +74,7 @@ impl Partial {
     }
 
     pub(super) fn file(&self) -> &File {
-        &self.file
+        &self.lock.0
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::checkpoint::RunId;
+use crate::files::Lock;
 use crate::{Error, Result, files, json};
 
 /// Holds the run's id, and is locked while a process works on the run.
@@ -15,7 +16,7 @@ const ID_FILE: &str = ".run_id";
 pub(crate) struct RunFolder {
     dir: PathBuf,
     run: RunId,
-    _lock: File,
+    _lock: Lock,
 }
 
 /// A run's folder, by its number.
@@ -87,7 +88,7 @@ impl RunFolder {
             Err(TryLockError::WouldBlock) => {
                 Err(Error::Training(format!("another process is training the run in {dir:?}")))
             }
-            _ => Ok(Self { dir, run, _lock: file }),
+            _ => Ok(Self { dir, run, _lock: Lock(file) }),
         }
     }
 
