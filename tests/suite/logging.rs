@@ -248,3 +248,10 @@ fn the_profiler_traces_every_part_of_an_update() {
         assert!(count("data wait") >= 6 && count("hooks") > 3);
     });
 }
+
+#[test]
+fn a_metric_can_cross_catch_unwind() {
+    let metric = candle_lightning::metrics::Metric::mean(0.5, 2.);
+    assert_eq!(std::panic::catch_unwind(|| metric.value()).unwrap(), Some(0.5));
+    assert_eq!(std::panic::catch_unwind(move || metric.value()).unwrap(), Some(0.5));
+}
