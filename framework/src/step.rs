@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 
 use crate::data::Batch;
 use crate::loggers::Media;
-use crate::metrics::{Entry, Metric, Number, Reduce};
+use crate::metrics::{Entry, Metric, Number, Reduce, Statistic};
 use crate::nn::{self, Rng};
 use crate::{Error, Result};
 
@@ -75,8 +75,8 @@ impl Step {
         }
     }
 
-    /// Logs a number, a tensor with one element, or a [`Metric`]. Values of one name are merged
-    /// over micro batches and replicas: for each update in training, and for the epoch otherwise.
+    /// Logs a number, a tensor with one element, a [`Metric`] or a [`Statistic`]. Values of one name are
+    /// merged over micro batches and replicas: for each update in training, and for the epoch otherwise.
     ///
     /// ```
     /// # fn example(step: &mut candle_lightning::Step) -> candle_lightning::Result<()> {
@@ -232,13 +232,13 @@ impl Logged {
     }
 }
 
-/// What [`Step::log`] takes: a number, a tensor with one element, or a [`Metric`].
+/// What [`Step::log`] takes: a number, a tensor with one element, a [`Metric`] or a [`Statistic`].
 pub trait Loggable: sealed::IntoValue {}
 
 impl<T: sealed::IntoValue> Loggable for T {}
 
 mod sealed {
-    use super::{Metric, Number, Result, Tensor};
+    use super::{Metric, Number, Result, Statistic, Tensor};
 
     #[derive(Debug)]
     pub enum Value {
@@ -248,6 +248,12 @@ mod sealed {
 
     pub trait IntoValue {
         fn into_value(self, name: &str) -> Result<Value>;
+    }
+
+    impl<S: Statistic> IntoValue for S {
+        fn into_value(self, _: &str) -> Result<Value> {
+            Ok(Value::Metric(Metric::of(self)))
+        }
     }
 
     macro_rules! impl_into_value {

@@ -1,5 +1,8 @@
 //! Metrics that merge exactly over batches and replicas, because they are logged as counts.
 //!
+//! [`Task`] has those of binary, multi-label and per-pixel classification, and a [`Statistic`] is one of
+//! your own.
+//!
 //! ```
 //! use candle_lightning::candle::{Device, Tensor};
 //! use candle_lightning::metrics;
@@ -13,25 +16,37 @@
 
 mod classification;
 mod confusion;
+mod inputs;
 mod latest;
+mod multilabel;
 mod number;
+mod ranking;
+mod regression;
+mod scores;
+mod statistic;
 mod tally;
+mod task;
 
 use std::borrow::Cow;
 
 use candle_core::Tensor;
 pub use classification::{accuracy, confusion_matrix, f1, precision, recall, top_k_accuracy};
-pub use confusion::{Average, ConfusionMatrix};
+pub use confusion::ConfusionMatrix;
 pub use latest::Metrics;
 use number::value_of;
 pub(crate) use number::{Number, scalar};
+pub use regression::{mae, r2, rmse};
+pub use scores::Average;
+use scores::Score;
 use serde::{Deserialize, Serialize};
+pub use statistic::Statistic;
+use statistic::{AnyStatistic, different_kinds};
 pub(crate) use tally::{Entry, Tally};
+pub use task::Task;
 
+use crate::Result;
 use crate::json::Float;
 use crate::nn::device::Reading;
-use crate::{Error, Result};
-use confusion::Score;
 
 /// Which values of a monitored metric are better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -95,6 +110,7 @@ enum Kind {
     Min(Float),
     Max(Float),
     Counts(Score, ConfusionMatrix),
+    Statistic(AnyStatistic),
 }
 
 impl Unread {
@@ -157,6 +173,15 @@ impl Metric {
         Kind::reduced(value, Reduce::Mean, weight).into()
     }
 
+    /// A metric of your own. A step can also log the statistic as it is.
+    pub fn of(statistic: impl Statistic) -> Self {
+        Kind::Statistic(AnyStatistic(Box::new(statistic))).into()
+    }
+
+    fn is_statistic(&self) -> bool {
+        matches!(self.known, Kind::Statistic(_))
+    }
+
     pub(crate) fn reduced(value: Number, reduce: Reduce, weight: f64) -> Self {
         match value {
             Number::Known(value) => Kind::reduced(value, reduce, weight).into(),
@@ -184,6 +209,7 @@ impl Metric {
             Kind::Perplexity { sum, weight } => (*weight > 0.).then(|| (sum.0 / weight).exp()),
             Kind::Sum(value) | Kind::Min(value) | Kind::Max(value) => Some(value.0),
             Kind::Counts(score, matrix) => matrix.score(*score),
+            Kind::Statistic(statistic) => statistic.0.value(),
         }
     }
 
@@ -241,7 +267,8 @@ impl Kind {
             (Kind::Counts(score, matrix), Kind::Counts(same, more)) if score == same => {
                 matrix.merge(more)
             }
-            _ => return Err(Error::other("it is logged as two different kinds of metric")),
+            (Kind::Statistic(statistic), Kind::Statistic(more)) => statistic.merge(more)?,
+            _ => return Err(different_kinds()),
         }
         Ok(())
     }

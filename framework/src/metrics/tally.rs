@@ -1,8 +1,10 @@
+use candle_core::{Device, Tensor};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::Metric;
-use crate::{Error, Result};
+use crate::tensors::Tensors;
+use crate::{Error, Result, console};
 
 /// Logged values merged by name, over an update or over an epoch.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -16,7 +18,51 @@ pub(crate) struct Entry {
     pub prog_bar: bool,
 }
 
+/// A [`Statistic`](super::Statistic) in a checkpoint.
+#[derive(Serialize, Deserialize)]
+struct SavedStatistic {
+    /// Among the tally's entries.
+    position: usize,
+    entry: Entry,
+}
+
 impl Tally {
+    /// Returns the tally without its statistics, which go into `saved` as bytes. A checkpoint's header
+    /// has no room for all that they may keep, and must be readable by programs that lack their types.
+    pub fn save(&self, saved: &mut Tensors) -> Result<Self> {
+        let mut plain = Self::default();
+        for (position, (name, entry)) in self.0.iter().enumerate() {
+            let entry = entry.clone();
+            if entry.metric.is_statistic() {
+                let statistic = SavedStatistic { position, entry };
+                let bytes = rmp_serde::to_vec_named(&statistic).map_err(Error::other)?;
+                saved.insert(name.clone(), Tensor::new(bytes, &Device::Cpu)?);
+            } else {
+                plain.0.insert(name.clone(), entry);
+            }
+        }
+        Ok(plain)
+    }
+
+    /// Takes back the statistics of [`Self::save`]. One whose type has changed must not block a resume.
+    pub fn restore_statistics(&mut self, saved: Tensors) -> Result<()> {
+        let mut statistics = Vec::new();
+        for (name, bytes) in saved {
+            match rmp_serde::from_slice::<SavedStatistic>(&bytes.to_vec1::<u8>()?) {
+                Ok(statistic) => statistics.push((name, statistic)),
+                Err(error) => console::warn_on_first_rank(format_args!(
+                    "this epoch's {name:?} will leave out the updates before the checkpoint, since what that \
+                     holds of it cannot be read: {error}"
+                )),
+            }
+        }
+        statistics.sort_by_key(|(_, statistic)| statistic.position);
+        for (name, SavedStatistic { position, entry }) in statistics {
+            self.0.insert_before(position.min(self.0.len()), name, entry);
+        }
+        Ok(())
+    }
+
     /// Whether its values can be had without waiting for a device.
     pub fn is_at_hand(&self) -> bool {
         self.0.values().all(|entry| entry.metric.is_at_hand())

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 
 /// The group of tensors that holds the executor's state.
 const STRATEGY: &str = "strategy";
+/// The group that holds the statistics of the epoch so far.
+const STATISTICS: &str = "statistics";
 
 /// It is complete only on the first rank.
 pub(super) struct Snapshot {
@@ -65,8 +67,11 @@ pub(super) fn take(session: &mut Session, learner: &mut Learner) -> Result<Snaps
         optimizers.push(SavedOptimizer { counts, schedules: optimizer.save_schedules()? });
     }
     let frozen = run.parameters().iter().filter(|parameter| !parameter.is_trainable());
+    let mut statistics = Tensors::new();
+    let epoch_metrics = run.logs.epoch_tally().save(&mut statistics)?;
+    put_group(&mut tensors, STATISTICS, statistics);
     let training = TrainingState {
-        epoch_metrics: run.logs.epoch_tally().clone(),
+        epoch_metrics,
         optimizers,
         replica_counts: counts,
         frozen: frozen.map(|parameter| parameter.name().to_owned()).collect(),
@@ -153,6 +158,7 @@ pub(super) fn restore(
             parameter.set_trainable(!training.frozen.iter().any(|name| name == parameter.name()));
         }
     }
+    training.epoch_metrics.restore_statistics(take_group(&mut tensors, STATISTICS))?;
     run.logs.restore(header.metrics, training.epoch_metrics);
     run.schedule_rates()
 }
