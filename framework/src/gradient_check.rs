@@ -121,7 +121,13 @@ fn compare<M: LightningModule>(
             buffers.restore()?;
             let mut step =
                 Step::new(Place { optimizer_idx, ..Place::default() }, batch.size(), true);
-            context::with_rng(Rng::new(0), || model.training_step(batch, &mut step))
+            context::with_rng(Rng::new(0), || {
+                let loss = model.training_step(batch, &mut step)?;
+                match step.features.take() {
+                    Some(features) => model.global_loss(&features, &mut step),
+                    None => Ok(loss),
+                }
+            })
         };
         // Not under `no_grad`, since the step may take gradients of its own.
         let value = || metrics::scalar("the loss", &loss()?);

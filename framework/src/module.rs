@@ -55,6 +55,23 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
         Ok(())
     }
 
+    /// Whether `training_step` may give [features](Step::features) for [`Self::global_loss`]. It is asked
+    /// when a run starts.
+    fn has_global_loss(&self) -> bool {
+        false
+    }
+
+    /// The mean loss of an update's global batch, for samples that depend on each other, as in
+    /// contrastive learning.
+    ///
+    /// Each of the `features` is that of all micro batches, replicas and processes, joined in the order of
+    /// the data. The gradient is that of one large batch, but only one micro batch's activations are kept
+    /// at a time: `training_step` runs twice, with the same random numbers and buffers. This runs once
+    /// for an update, in f32, and may use parameters and log values.
+    fn global_loss(&self, _features: &[Tensor], _step: &mut Step) -> Result<Tensor> {
+        Err(Error::Config("the step gives features, but the module has no global_loss".into()))
+    }
+
     /// Logs the metrics of one validation batch.
     fn validation_step(&self, _batch: &Self::Batch, _step: &mut Step) -> Result<()> {
         Err(missing("validation_step"))
@@ -146,6 +163,14 @@ impl<M: LightningModule> Steps for M {
             Stage::Test => self.test_step(batch, step).map(|()| None),
             Stage::Predict => self.predict_step(batch, step).map(Some),
         }
+    }
+
+    fn has_global_loss(&self) -> bool {
+        LightningModule::has_global_loss(self)
+    }
+
+    fn global_loss(&self, features: &[Tensor], step: &mut Step) -> Result<Tensor> {
+        LightningModule::global_loss(self, features, step)
     }
 
     fn before_backward(&self, loss: &Tensor, step: &mut Step) -> Result<()> {

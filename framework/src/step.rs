@@ -15,6 +15,7 @@ pub struct Step {
     pub(crate) weight: f64,
     pub(crate) tokens: usize,
     pub(crate) is_skipped: bool,
+    pub(crate) features: Option<Vec<Tensor>>,
     is_training: bool,
     logs: Vec<Logged>,
     pub(crate) outputs: Vec<(String, Tensor)>,
@@ -45,6 +46,8 @@ impl Stage {
 pub(crate) trait Steps: Send + Sync {
     /// Returns the loss or the predictions, if the stage has any.
     fn step(&self, stage: Stage, batch: &dyn Batch, step: &mut Step) -> Result<Option<Tensor>>;
+    fn has_global_loss(&self) -> bool;
+    fn global_loss(&self, features: &[Tensor], step: &mut Step) -> Result<Tensor>;
     fn before_backward(&self, loss: &Tensor, step: &mut Step) -> Result<()>;
     fn after_backward(&self, step: &mut Step) -> Result<()>;
 }
@@ -68,6 +71,7 @@ impl Step {
             weight: batch_size as f64,
             tokens: 0,
             is_skipped: false,
+            features: None,
             is_training,
             logs: Vec::new(),
             outputs: Vec::new(),
@@ -128,6 +132,24 @@ impl Step {
     /// Leaves this micro batch out of the gradient: `return step.skip();`. What it logged counts.
     pub fn skip(&mut self) -> Result<Tensor> {
         self.is_skipped = true;
+        Ok(Tensor::new(0f32, &Device::Cpu)?)
+    }
+
+    /// Gives features in place of a loss: `return step.features(&[images, texts]);`. Each has its samples
+    /// along the first axis. The module's [`global_loss`](crate::LightningModule::global_loss) gets those of
+    /// the whole update.
+    pub fn features(&mut self, features: &[Tensor]) -> Result<Tensor> {
+        if !self.is_training {
+            return Err(Error::other(
+                "only training_step can give features; elsewhere, call global_loss yourself",
+            ));
+        }
+        if features.is_empty() || features.iter().any(|feature| feature.rank() == 0) {
+            return Err(Error::other(
+                "features must be one or more tensors, with the samples along their first axes",
+            ));
+        }
+        self.features = Some(features.to_vec());
         Ok(Tensor::new(0f32, &Device::Cpu)?)
     }
 

@@ -138,6 +138,7 @@ impl Summary {
                 value: Number::Known(value),
                 weight: self.weight,
             }),
+            features: None,
             outputs: Vec::new(),
             gradient_sizes: GradientSizes {
                 total: self.gradient_elements,

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 
+use super::global_loss::Features;
 use crate::Result;
 use crate::loggers::Media;
 use crate::metrics::{Entry, Metric, Number, Reduce};
@@ -22,6 +23,8 @@ pub struct Outcome {
     pub(crate) tokens: usize,
     /// `None` if the step is left out of the gradient.
     pub(crate) loss: Option<WeightedLoss>,
+    /// What the first pass of a global loss has in place of a loss.
+    pub(crate) features: Option<Features>,
     /// By name; first the loss or the predictions, if the stage has any.
     pub(crate) outputs: Vec<(String, Tensor)>,
     pub(crate) gradient_sizes: GradientSizes,

@@ -2,8 +2,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
+use rand::RngCore;
 
+use super::global_loss::{Features, Pass, widened};
 use super::outcome::{Outcome, StepTimes, WeightedLoss};
 use crate::data::Batch;
 use crate::error::catch;
@@ -13,7 +16,7 @@ use crate::nn::context::{self, Checks, OpCosts};
 use crate::nn::precision::{self, GradientSizes, Precision};
 use crate::nn::{Gradients, ParamStore, Rng, autograd, device};
 use crate::step::{Place, Stage, Step, Steps};
-use crate::{Error, Result, console};
+use crate::{Error, Result, console, ensure_config};
 
 /// One micro batch for one replica: a step and, in training, its backward pass.
 pub struct Task {
@@ -28,11 +31,20 @@ pub struct Task {
     /// Whether layers on CUDA hand each other 16 bits.
     pub(crate) has_half_activations: bool,
     pub(crate) scheduler: Option<Arc<dyn Scheduler>>,
+    pub(crate) pass: Pass,
     pub(crate) checks: Checks,
     /// Whether the step and its backward pass are timed.
     pub(crate) is_timed: bool,
     /// Whether each op is timed too.
     pub(crate) times_ops: bool,
+}
+
+/// What comes of the loss over a whole update's features.
+pub(super) struct GlobalLoss {
+    pub loss: Tensor,
+    /// `None` if it has skipped the update.
+    pub gradients: Option<GradStore>,
+    pub step: Step,
 }
 
 impl Task {
@@ -68,6 +80,39 @@ impl Task {
             context::observed(self.checks, self.times_ops, in_precision);
         let outcome = outcome.map_err(|error| self.with_advice(error))?;
         Ok(Outcome { gradient_sizes, op_costs, ..outcome })
+    }
+
+    /// The same micro batch with the same random numbers, for a `pass` of a global loss.
+    pub(super) fn again(&self, pass: Pass) -> Self {
+        Self {
+            module: self.module.clone(),
+            store: self.store.clone(),
+            batch: self.batch.clone(),
+            rng: self.rng.clone(),
+            scheduler: None,
+            pass,
+            ..*self
+        }
+    }
+
+    /// Has its replica compute and differentiate the loss of all `features`, which have this `weight`.
+    pub(super) fn take_global_loss(&self, features: &[Tensor], weight: f64) -> Result<GlobalLoss> {
+        let differentiate = || {
+            let mut step = self.new_step();
+            step.weight = weight;
+            let loss = self.global_loss(features, &mut step)?;
+            Number::of("the global loss", &loss)?;
+            self.audit(&loss)?;
+            let gradients = (!step.is_skipped).then(|| autograd::backward(&loss)).transpose()?;
+            Ok(GlobalLoss { loss: loss.detach(), gradients, step })
+        };
+        context::with_checks(self.checks, || self.in_context(differentiate))
+    }
+
+    fn global_loss(&self, features: &[Tensor], step: &mut Step) -> Result<Tensor> {
+        let rng = Rng::keyed(self.rng.clone().next_u64(), "global loss", [0, 0]);
+        let loss = || precision::full(|| self.module.global_loss(features, step));
+        context::with_rng(rng, loss)
     }
 
     /// The first batch may not have led the step to the place where it mixes types.
@@ -155,7 +200,37 @@ impl Task {
     }
 
     fn forward(&self, step: &mut Step) -> Result<Option<Tensor>> {
-        self.module.step(self.stage, &*self.batch, step)
+        let output = self.module.step(self.stage, &*self.batch, step)?;
+        match step.features.take() {
+            Some(features) => self.loss_of_features(&features, step).map(Some),
+            None => Ok(output),
+        }
+    }
+
+    /// What the backward pass starts from, if the step has given features.
+    fn loss_of_features(&self, features: &[Tensor], step: &mut Step) -> Result<Tensor> {
+        ensure_config!(
+            self.module.has_global_loss(),
+            "the step gives features, so the module's has_global_loss must return true"
+        );
+        let features = features.iter().map(widened).collect::<Result<Vec<_>>>()?;
+        match &self.pass {
+            _ if step.is_skipped || step.weight == 0. => step.skip(),
+            Pass::Only => self.global_loss(&features, step),
+            Pass::First => {
+                // A view would keep the whole activation that it is of.
+                let copies = features.iter().map(|feature| feature.detach().force_contiguous());
+                step.features = Some(copies.collect::<Result<_, _>>()?);
+                step.skip()
+            }
+            Pass::Second(None) => step.skip(),
+            Pass::Second(Some(share)) => {
+                if self.checks == Checks::Values {
+                    share.check_repeated(&features)?;
+                }
+                share.surrogate(&features)
+            }
+        }
     }
 
     fn step(&self, gradients: &Gradients) -> Result<Outcome> {
@@ -185,6 +260,7 @@ impl Task {
             samples: self.batch.size(),
             tokens: step.tokens,
             loss,
+            features: step.features.take().map(|tensors| Features { tensors, weight: step.weight }),
             outputs,
             gradient_sizes: GradientSizes::default(),
             spans: Vec::new(),
@@ -204,6 +280,16 @@ impl Task {
         }
     }
 
+    fn audit(&self, loss: &Tensor) -> Result<()> {
+        if self.checks == Checks::Values
+            && let Some(warning) = autograd::audit(loss)?
+            && self.place.replica == 0
+        {
+            console::warn(warning);
+        }
+        Ok(())
+    }
+
     fn backward(
         &self,
         loss: Tensor,
@@ -216,12 +302,7 @@ impl Task {
         let loss = if device::has_kernels(&loss) { loss.to_dtype(DType::F32)? } else { loss };
         let value = Number::of("the loss", &loss)?;
         let weight = step.weight;
-        if self.checks == Checks::Values
-            && let Some(warning) = autograd::audit(&loss)?
-            && self.place.replica == 0
-        {
-            console::warn(warning);
-        }
+        self.audit(&loss)?;
         // A GPU finds out by itself, and then makes the gradient NaN.
         if !matches!(value, Number::Known(value) if !value.is_finite()) {
             self.module.before_backward(&loss, step)?;

@@ -24,14 +24,28 @@ pub(crate) struct UpdateRules {
     pub allows_unused_parameters: bool,
     /// Whether the first updates are checked; a resumed run has passed those checks before.
     pub checks_first_update: bool,
+    pub has_global_loss: bool,
     pub is_profiling: bool,
     pub seed: u64,
+}
+
+impl UpdateRules {
+    /// Whether a loss may span several micro batches.
+    pub(super) fn takes_two_passes(&self) -> bool {
+        let batches = if self.options.independent_replicas {
+            self.batching.gradient_accumulation()
+        } else {
+            self.batching.batches_per_update()
+        };
+        self.has_global_loss && batches > 1
+    }
 }
 
 /// The optimizers' state, and all else that a [`Turn`](super::Turn) works with.
 pub(crate) struct Updater {
     pub(super) rules: UpdateRules,
     pub(super) instances: Instances,
+    pub(super) store: ParamStore,
     pub(super) parameters: Vec<Parameter>,
     /// Whether several copies of the parameters must be kept equal.
     pub(super) has_equal_copies: bool,
@@ -81,6 +95,7 @@ impl Updater {
         let checks_due = vec![rules.checks_first_update; optimizers.len()];
         Ok(Self {
             instances: instances.clone(),
+            store: store.clone(),
             has_equal_copies: copies > 1 && !options.independent_replicas,
             states,
             gradient_sums: optimizers.iter().map(new_sum).collect(),

@@ -1,14 +1,12 @@
 //! Running a turn's micro batches.
 
 use super::Turn;
+use super::two_passes::{self, RunTasks};
 use crate::nn::Gradients;
 use crate::strategy::call::Host;
 use crate::strategy::outcome::TotalWeight;
 use crate::strategy::{Outcome, Task};
 use crate::{Error, Result};
-
-/// An executor's `run`.
-type RunTasks<'a> = &'a mut dyn FnMut(&mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>>;
 
 impl Turn<'_> {
     pub(super) fn prepare(&mut self, sets: &mut [Gradients]) -> Result<()> {
@@ -38,7 +36,11 @@ impl Turn<'_> {
             }
         }
         let mut tasks = Tasks { host: self.host, end: None };
-        let outcomes = run(&mut tasks);
+        let outcomes = if self.updater.rules.takes_two_passes() {
+            two_passes::run(self.updater, tasks.by_ref().collect(), run)
+        } else {
+            run(&mut tasks)
+        };
         for parameter in resting {
             parameter.set_trainable(true);
         }

@@ -6,6 +6,7 @@ mod accumulate;
 mod apply;
 mod check;
 mod reduce;
+mod two_passes;
 
 use super::call::{Host, TurnResult, TurnStart};
 use super::exchange::Facts;
@@ -135,9 +136,11 @@ impl<'a> Turn<'a> {
         executor: &mut (impl Executor + ?Sized),
     ) -> Result<bool> {
         self.prepare(executor.gradients())?;
-        // Several sets must be summed here first, when the backward passes are over.
+        // Several sets must be summed here first, when the backward passes are over. And nothing may be
+        // under way while the processes exchange features.
         if let [only] = executor.gradients()
             && self.updater.instances.count() > 1
+            && !self.updater.rules.takes_two_passes()
         {
             self.updater.gradient_sums[self.state.start.optimizer_idx].send_early(only);
         }

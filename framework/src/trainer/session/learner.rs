@@ -44,6 +44,7 @@ impl Learner {
             clipping: limit.map(|limit| Clipping { algorithm, limit }),
             allows_unused_parameters: settings.allow_unused_parameters,
             checks_first_update: run.global_step() == 0,
+            has_global_loss: replicas.model().has_global_loss(),
             is_profiling: settings.profiler,
             seed: replicas.seed(),
         };

@@ -13,7 +13,7 @@ use crate::module::{AnyModule, LightningModule};
 use crate::nn::context::Checks;
 use crate::nn::{ParamStore, Rng};
 use crate::step::{Place, Stage};
-use crate::strategy::Task;
+use crate::strategy::{Pass, Task};
 use crate::trainer::config::{Layout, Settings};
 use crate::trainer::report::times_ops;
 
@@ -135,6 +135,7 @@ impl Replicas {
             precision: self.layout.numerics.precision(|| Rng::keyed(self.seed, "round", key)),
             has_half_activations: self.has_half_activations.load(Ordering::Relaxed),
             scheduler: None,
+            pass: Pass::Only,
             checks: self.checks(if is_replicas_first { Checks::Values } else { Checks::Layouts }),
             is_timed: self.is_profiled,
             times_ops: self.is_profiled && times_ops(place.global_step),
@@ -161,6 +162,7 @@ impl Replicas {
             // No trial has shown that this step can take them, and it keeps few activations anyway.
             has_half_activations: false,
             scheduler: None,
+            pass: Pass::Only,
             checks: self.checks(Checks::Layouts),
             is_timed: self.is_profiled,
             times_ops: false,
