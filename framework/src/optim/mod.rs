@@ -12,6 +12,7 @@
 
 mod adam;
 mod config;
+mod muon;
 mod on_device;
 mod plateau;
 pub(crate) mod reduce;
@@ -20,6 +21,7 @@ mod schedule;
 mod scheduled;
 mod sgd;
 pub(crate) mod state;
+mod whole;
 mod workload;
 
 use std::fmt::Debug;
@@ -29,6 +31,7 @@ use candle_core::Tensor;
 pub use config::{OptimizerConfig, Optimizers, ParamGroup};
 pub(crate) use config::{check_patterns, matches_name};
 use dyn_clone::DynClone;
+pub use muon::{AdjustLr, Muon};
 pub use on_device::TensorShard;
 pub use plateau::ReduceOnPlateau;
 pub use reduce::ClipAlgorithm;
@@ -38,12 +41,17 @@ pub use schedule::{
 };
 pub(crate) use scheduled::{SavedSchedule, ScheduledOptimizer};
 pub use sgd::Sgd;
+pub use whole::WholeTensor;
 
+use crate::nn::Parameter;
 use crate::nn::device::{self, Blend, FusedRule};
-use crate::{Result, ensure_config, nn};
+use crate::{Error, Result, ensure_config, nn};
 
 /// A rule that changes weights. It holds only settings: the Trainer keeps its state, by parameter
-/// name, and calls it on several threads with a [`Shard`] of a parameter at a time.
+/// name.
+///
+/// An elementwise rule implements [`Self::update`], which is called on several threads with a [`Shard`] of a
+/// parameter at a time. Any other implements [`Self::needs_whole`] and [`Self::update_whole`].
 #[typetag::serde(tag = "type")]
 pub trait Optimizer: Debug + DynClone + Send + Sync {
     /// The learning rate before any schedule or group changes it.
@@ -64,9 +72,34 @@ pub trait Optimizer: Debug + DynClone + Send + Sync {
         Vec::new()
     }
 
+    /// Those of [`Self::state_names`] that it keeps for this parameter; by default all.
+    fn state_names_for(&self, _parameter: &Parameter) -> Vec<&'static str> {
+        self.state_names()
+    }
+
+    /// Whether this parameter goes to [`Self::update_whole`]. It is asked when a run starts, and should go
+    /// by the name and the shape.
+    fn needs_whole(&self, _parameter: &Parameter) -> bool {
+        false
+    }
+
+    /// Updates a parameter with tensor ops. With sharded state, each is updated by one replica.
+    fn update_whole(&self, _step: &UpdateStep, _tensor: &mut WholeTensor) -> Result<()> {
+        Err(Error::other("it needs the whole tensor, but has no update_whole"))
+    }
+
     /// Updates a shard. A rule that needs sums over the whole parameter, such as norms, returns
     /// this shard's share of them instead, and changes the weights in [`Self::finish`].
-    fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]>;
+    ///
+    /// # Panics
+    ///
+    /// By default: only a rule that needs every parameter whole can do without it.
+    fn update(&self, _step: &UpdateStep, _shard: &mut Shard) -> Option<[f64; 2]> {
+        panic!(
+            "{} has no `update` for the parameters that it does not need whole",
+            self.typetag_name()
+        )
+    }
 
     /// The second pass, with the totals of what [`Self::update`] returned.
     fn finish(&self, _step: &UpdateStep, _totals: [f64; 2], _shard: &mut Shard) {}

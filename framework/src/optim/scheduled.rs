@@ -138,9 +138,9 @@ impl ScheduledOptimizer {
         &self.rules
     }
 
-    /// The index in [`Self::rules`] of a parameter's rule, if it owns that parameter.
-    pub fn rule_of(&self, position: usize) -> Option<usize> {
-        Some(self.members[position]?.rule)
+    /// A parameter's rule, if it owns that parameter.
+    pub fn rule_of(&self, position: usize) -> Option<&dyn Optimizer> {
+        Some(&*self.rules[self.members[position]?.rule])
     }
 
     /// The values for a parameter's update with the number `count`, if it owns that parameter.

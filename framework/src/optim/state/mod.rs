@@ -4,6 +4,7 @@ mod fused;
 mod in_place;
 mod slot;
 mod storage;
+mod whole;
 mod with_tensors;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use std::ops::Range;
 use in_place::Job;
 use slot::{Slot, join};
 pub(crate) use storage::{ShardKeepers, Sharding, Storage, Sums, add_sums};
+use whole::WholeSlots;
 
 use super::{ScheduledOptimizer, has_kernel};
 use crate::Result;
@@ -24,10 +26,11 @@ pub(crate) type Counts = BTreeMap<String, u64>;
 
 /// One optimizer's state, for copies of the weights that always stay equal.
 pub(crate) struct OptimizerState {
-    /// By parameter; `None` for those of other optimizers.
+    /// By parameter; `None` for those of other optimizers, and for those that are updated whole.
     slots: Vec<Option<Slot>>,
-    /// By rule, what it keeps for each weight.
+    /// By parameter, what its rule keeps for each weight.
     state_names: Vec<Vec<&'static str>>,
+    whole: WholeSlots,
     storage: Storage,
 }
 
@@ -47,14 +50,22 @@ impl OptimizerState {
         copies: Range<usize>,
         storage: Storage,
     ) -> Self {
+        let sharding = storage.sharding.as_ref();
+        let whole = WholeSlots::new(optimizer, parameters, copies.clone(), sharding);
         let mut slots = Vec::new();
+        let mut state_names = Vec::new();
         for (position, parameter) in parameters.iter().enumerate() {
             let weights = &parameter.copies()[copies.clone()];
-            let sharding = storage.sharding.as_ref();
-            slots.push(optimizer.owns(position).then(|| Slot::new(parameter, weights, sharding)));
+            let rule = optimizer.rule_of(position).filter(|_| !whole.contains(position));
+            slots.push(rule.map(|_| Slot::new(parameter, weights, sharding)));
+            state_names.push(rule.map_or_else(Vec::new, |rule| rule.state_names_for(parameter)));
         }
-        let state_names = optimizer.rules().iter().map(|rule| rule.state_names()).collect();
-        Self { slots, state_names, storage }
+        Self { slots, state_names, whole, storage }
+    }
+
+    /// Whether any parameter is updated whole, which a GPU cannot hold back by itself.
+    pub fn has_whole_tensors(&self) -> bool {
+        !self.whole.is_empty()
     }
 
     /// Updates its parameters at these `positions`, which rise, if they have a gradient. As in PyTorch,
@@ -68,7 +79,8 @@ impl OptimizerState {
         unchecked_norm: Option<&Norm>,
         global_step: usize,
     ) -> Result<()> {
-        let parameter_count = self.slots.len();
+        let first_stream = (global_step * self.slots.len()) as u64;
+        self.whole.update(optimizer, positions, &gradients[0], &self.storage, first_stream)?;
         let mut jobs = Vec::with_capacity(positions.len());
         let mut positions = positions.iter().peekable();
         for (position, slot) in self.slots.iter_mut().enumerate() {
@@ -76,10 +88,9 @@ impl OptimizerState {
                 continue;
             }
             let Some(slot) = slot else { continue };
-            let Some(rule_index) = optimizer.rule_of(position) else { continue };
+            let Some(rule) = optimizer.rule_of(position) else { continue };
             let Some(step) = optimizer.step(position, slot.count + 1) else { continue };
-            let rule = &*optimizer.rules()[rule_index];
-            slot.advance(&self.state_names[rule_index])?;
+            slot.advance(&self.state_names[position])?;
             let is_fused = gradients[0].is_on_cuda() && has_kernel(rule);
             if gradients[0].is_on_device() && !is_fused {
                 let device = slot.parameter.tensor().device();
@@ -87,7 +98,7 @@ impl OptimizerState {
                     with_tensors::update(slot, rule, &step, &gradient, &self.storage)?;
                 }
             }
-            let rounding_stream = (global_step * parameter_count + position) as u64;
+            let rounding_stream = first_stream + position as u64;
             jobs.push(Job { position, slot, rule, step, rounding_stream });
         }
         if gradients[0].is_on_cuda() {
@@ -119,6 +130,7 @@ impl OptimizerState {
             saved.counts.insert(slot.parameter.name().to_owned(), slot.count);
             put_group(&mut saved.tensors, slot.parameter.name(), state);
         }
+        self.whole.save(self.storage.sharding.as_ref(), &mut saved)?;
         Ok(saved)
     }
 
@@ -129,7 +141,7 @@ impl OptimizerState {
             slot.count = saved.counts.get(name).copied().unwrap_or(0);
             slot.load(&state)?;
         }
-        Ok(())
+        self.whole.load(&mut saved)
     }
 }
 

@@ -78,6 +78,7 @@ impl Turn<'_> {
             && updater.instances.count() == 1
             && updater.rules.numerics.compute != Some(Half::F16)
             && !updater.first_update_checks.is_due(self.optimizer_idx())
+            && !updater.states[0][self.optimizer_idx()].has_whole_tensors()
             && self.host.optimizer().rules().iter().all(|rule| has_kernel(&**rule))
     }
 

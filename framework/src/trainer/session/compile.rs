@@ -92,9 +92,8 @@ fn check_memory(run: &Run, is_state_sharded: bool) -> Result<()> {
     {
         let mut copies = 1;
         for optimizer in run.rates.optimizers().iter().filter(|_| !is_state_sharded) {
-            copies += optimizer
-                .rule_of(position)
-                .map_or(0, |rule| optimizer.rules()[rule].state_names().len());
+            copies +=
+                optimizer.rule_of(position).map_or(0, |rule| rule.state_names_for(parameter).len());
         }
         elements += copies * parameter.tensor().elem_count();
     }
@@ -119,7 +118,7 @@ fn footprint(run: &Run, numerics: &Numerics, position: usize, is_training: bool)
     for optimizer in run.rates.optimizers() {
         let Some(rule) = optimizer.rule_of(position) else { continue };
         bytes.gradient = element_bytes(numerics.accumulators);
-        for name in optimizer.rules()[rule].state_names() {
+        for name in rule.state_names_for(&run.parameters()[position]) {
             bytes.state += numerics.state_bytes(name);
         }
     }
