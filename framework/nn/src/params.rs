@@ -11,7 +11,7 @@ use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::context::{self, Scope, scoped};
+use crate::context::{self, Frozen, Scope, scoped};
 use crate::device::moved;
 use crate::random::Rng;
 use crate::stored::Stored;
@@ -62,6 +62,7 @@ struct Shared {
     name: String,
     values: Var,
     is_trainable: AtomicBool,
+    train_bn: AtomicBool,
     /// One for each replica that does not share `values`.
     further_copies: Mutex<Vec<Var>>,
 }
@@ -72,6 +73,7 @@ impl Parameter {
             name: name.to_owned(),
             values,
             is_trainable: AtomicBool::new(true),
+            train_bn: AtomicBool::new(true),
             further_copies: Mutex::default(),
         }))
     }
@@ -99,6 +101,27 @@ impl Parameter {
     /// Freezes or thaws the parameter. Call it between updates.
     pub fn set_trainable(&self, trainable: bool) {
         self.0.is_trainable.store(trainable, Ordering::Relaxed);
+    }
+
+    /// False if the batch norm that has this weight keeps its statistics.
+    pub fn train_bn(&self) -> bool {
+        self.0.train_bn.load(Ordering::Relaxed)
+    }
+
+    /// With false, a batch norm that has this weight stays in evaluation mode in training steps. Call it
+    /// between updates.
+    pub fn set_train_bn(&self, train_bn: bool) {
+        self.0.train_bn.store(train_bn, Ordering::Relaxed);
+    }
+}
+
+impl Frozen for FxHashMap<TensorId, Parameter> {
+    fn is_frozen(&self, variable: TensorId) -> bool {
+        self.get(&variable).is_some_and(|parameter| !parameter.is_trainable())
+    }
+
+    fn keeps_statistics(&self, weight: TensorId) -> bool {
+        self.get(&weight).is_some_and(|parameter| !parameter.train_bn())
     }
 }
 
@@ -291,8 +314,7 @@ impl ParamStore {
     /// Runs a forward pass in which layers record nothing for this store's frozen parameters.
     pub fn skipping_frozen<R>(&self, forward: impl FnOnce() -> R) -> R {
         let by_id = self.entries.lock().by_id.clone();
-        let is_frozen = move |id| by_id.get(&id).is_some_and(|parameter| !parameter.is_trainable());
-        Scope { is_frozen: Some(Arc::new(is_frozen)), ..Scope::current() }.run(forward)
+        Scope { frozen: Some(by_id), ..Scope::current() }.run(forward)
     }
 
     fn initial_values(

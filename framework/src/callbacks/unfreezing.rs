@@ -11,10 +11,17 @@ use crate::{Result, Run, console};
 ///
 /// let thaw = GradualUnfreezing::new().thaw("encoder.layer.5", 1).thaw("encoder", 3);
 /// ```
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GradualUnfreezing {
     stages: Vec<Stage>,
+    train_bn: bool,
+}
+
+impl Default for GradualUnfreezing {
+    fn default() -> Self {
+        Self { stages: Vec::new(), train_bn: true }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,16 +44,23 @@ impl GradualUnfreezing {
         self
     }
 
+    /// With false, batch norms keep their running statistics, and normalise by those, until they thaw.
+    pub fn train_bn(self, train_bn: bool) -> Self {
+        Self { train_bn, ..self }
+    }
+
     fn apply(&self, run: &Run) -> Result<()> {
         let parameters = run.store().parameters();
         self.stages.iter().try_for_each(|stage| check_patterns(&stage.names, &parameters))?;
         for parameter in parameters {
             let stages =
                 self.stages.iter().filter(|stage| matches_name(&stage.names, parameter.name()));
-            stages
-                .map(|stage| stage.epoch)
-                .min()
-                .inspect(|&epoch| parameter.set_trainable(run.current_epoch() >= epoch));
+            let Some(epoch) = stages.map(|stage| stage.epoch).min() else { continue };
+            let is_thawed = run.current_epoch() >= epoch;
+            parameter.set_trainable(is_thawed);
+            if !self.train_bn {
+                parameter.set_train_bn(is_thawed);
+            }
         }
         Ok(())
     }

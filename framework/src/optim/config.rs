@@ -126,6 +126,9 @@ settings! {
         weight_decay: Option<f64> => f64 = None,
         /// Freezes the parameters, or thaws what an earlier group froze.
         frozen: Option<bool> => bool = None,
+        /// With false, the batch norms among the parameters keep their running statistics, and normalise by
+        /// those in training too. Freezing alone leaves the statistics moving, as in PyTorch.
+        train_bn: Option<bool> => bool = None,
         /// Replaces the optimizer, with its rate and decay: for other betas, say.
         optimizer: Option<Box<dyn Optimizer>> => Box<dyn Optimizer> = None,
     }

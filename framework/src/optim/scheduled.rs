@@ -116,6 +116,9 @@ impl ScheduledOptimizer {
             if let Some(frozen) = group.frozen {
                 parameter.set_trainable(!frozen);
             }
+            if let Some(train_bn) = group.train_bn {
+                parameter.set_train_bn(train_bn);
+            }
             first_lr.get_or_insert(member.lr);
         }
         let has_own_rate = group.lr.is_some() || group.lr_scale != 1. || group.optimizer.is_some();

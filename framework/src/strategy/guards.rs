@@ -50,12 +50,8 @@ impl FirstUpdateChecks {
         gradients: &Gradients,
     ) -> Result<()> {
         self.is_due[optimizer_idx] = false;
-        let mut used = Vec::new();
-        let mut unused = Vec::new();
-        for Trained { parameter, has_gradient } in trained {
-            let names = if *has_gradient { &mut used } else { &mut unused };
-            names.push(parameter.name());
-        }
+        let unused = trained.iter().filter(|one| !one.has_gradient);
+        let unused: Vec<_> = unused.map(|one| one.parameter.name()).collect();
         if !unused.is_empty() && !self.allows_unused {
             return Err(Error::Training(format!(
                 "no gradient reached these trainable parameters: {}. Either the loss does not use them, or something \
@@ -74,7 +70,9 @@ impl FirstUpdateChecks {
                 abridged(&dead, ", ")
             ));
         }
-        let idle = self.idle_batch_norms(&used)?;
+        let tracking = trained.iter().filter(|one| one.has_gradient && one.parameter.train_bn());
+        let tracking: Vec<_> = tracking.map(|one| one.parameter.name()).collect();
+        let idle = self.idle_batch_norms(&tracking)?;
         if !idle.is_empty() {
             console::warn_on_first_rank(format_args!(
                 "these batch norms are trained but did not run in training mode, so their statistics will never change: \

@@ -16,6 +16,7 @@ pub use candle_nn::BatchNormConfig;
 use candle_nn::VarBuilder;
 
 pub(crate) use self::op::give_norm_gradients;
+use crate::context::Scope;
 use crate::image::Image;
 use crate::init;
 use crate::op::{check_vector, widened};
@@ -154,7 +155,7 @@ impl BatchNorm {
         }
         let count = x.tensor().elem_count() / channels;
         // An empty batch has no statistics to go by or to track.
-        let train = train && count > 0;
+        let train = train && count > 0 && !self.keeps_statistics();
         if train && count < 2 {
             bail!(
                 "batch_norm: input {dims:?} has too few values per channel for a variance; \
@@ -166,9 +167,16 @@ impl BatchNorm {
         x.run("batch_norm", &norm, self.weight_and_bias().into_iter().flat_map(<[_; 2]>::from))
     }
 
+    fn keeps_statistics(&self) -> bool {
+        let Some((weight, _)) = self.weight_and_bias() else { return false };
+        Scope::read(|scope| {
+            scope.frozen.as_ref().is_some_and(|frozen| frozen.keeps_statistics(weight.id()))
+        })
+    }
+
     /// The share of this batch in the running statistics, unless they have seen it before.
     fn momentum_to_track(&self) -> Option<f64> {
-        let momentum = crate::context::Scope::read(|scope| scope.norm_momentum);
+        let momentum = Scope::read(|scope| scope.norm_momentum);
         (!crate::block::is_recomputing()).then(|| momentum.unwrap_or(self.config.momentum))
     }
 

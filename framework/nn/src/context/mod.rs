@@ -22,7 +22,7 @@ use std::thread::LocalKey;
 pub(crate) use backend::{BACKEND, Backend, Isa, is_tuned, with_backend};
 pub use observer::{Checks, OpCost, OpCosts};
 pub(crate) use observer::{Fingerprint, Observer};
-pub(crate) use scope::Scope;
+pub(crate) use scope::{Frozen, Scope};
 pub(crate) use timeline::{Mode, Moment};
 
 use crate::random::Rng;

@@ -8,6 +8,15 @@ use candle_core::TensorId;
 use super::observer::Observer;
 use super::timeline::Timeline;
 
+/// Says what of a model is not being trained.
+pub(crate) trait Frozen: Send + Sync {
+    /// Whether a variable is a frozen parameter.
+    fn is_frozen(&self, variable: TensorId) -> bool;
+
+    /// Whether the batch norm with this weight stays in evaluation mode.
+    fn keeps_statistics(&self, weight: TensorId) -> bool;
+}
+
 /// The settings that concern tensors and their graph. Those of kernels are the backend's.
 #[derive(Clone)]
 pub(crate) struct Scope {
@@ -15,8 +24,7 @@ pub(crate) struct Scope {
     pub timeline: Arc<Timeline>,
     /// For layers that drop out although their callers know nothing of it.
     pub is_training_step: bool,
-    /// Says whether a variable is a frozen parameter.
-    pub is_frozen: Option<Arc<dyn Fn(TensorId) -> bool + Send + Sync>>,
+    pub frozen: Option<Arc<dyn Frozen>>,
     /// Overrides the momentum of every batch norm.
     pub norm_momentum: Option<f64>,
     /// Whether this is a block's second run.
@@ -34,7 +42,7 @@ thread_local! {
         is_grad_enabled: true,
         timeline: Arc::new(Timeline::new(None, true)),
         is_training_step: false,
-        is_frozen: None,
+        frozen: None,
         norm_momentum: None,
         is_recomputing: false,
         is_side_task: false,

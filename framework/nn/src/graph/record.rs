@@ -34,7 +34,7 @@ impl<'a> Deref for Operands<'a> {
 pub(crate) fn takes_gradient(x: &Tensor) -> bool {
     let is_live = |scope: &Scope| {
         if x.is_variable() {
-            scope.is_frozen.as_ref().is_none_or(|is_frozen| !is_frozen(x.id()))
+            scope.frozen.as_ref().is_none_or(|frozen| !frozen.is_frozen(x.id()))
         } else {
             scope.timeline.mode_at(Moment::of(x)) != Mode::Disabled
         }
