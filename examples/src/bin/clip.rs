@@ -4,12 +4,12 @@ use std::process::ExitCode;
 
 use candle_lightning::Trainer;
 use candle_lightning::cli::Cli;
-use candle_lightning_examples::clip::{Clip, ClipData};
+use candle_lightning_examples::clip::{ClipData, Contrast};
 
 fn main() -> ExitCode {
-    Cli::<Clip, ClipData>::new(Trainer::builder())
+    Cli::<Contrast, ClipData>::new(Trainer::builder())
         .base(include_str!("../../configs/clip.yaml"))
         .preset("vit-b-32", include_str!("../../configs/clip-vit-b-32.yaml"))
-        .link(ClipData::link)
+        .link(|model, data, invocation| ClipData::link(&mut model.clip, data, invocation))
         .main()
 }

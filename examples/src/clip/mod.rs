@@ -1,6 +1,7 @@
 //! CLIP: two transformers that learn to match pictures with their captions.
 
 mod captions;
+mod contrast;
 mod data;
 mod tokens;
 
@@ -9,15 +10,16 @@ use candle_lightning::nn::{Embedding, Init, LayerNorm, Linear, Sequential, ops};
 use candle_lightning::optim::Cosine;
 use candle_lightning::prelude::*;
 use candle_lightning::{check_count, ensure_config};
+pub use contrast::{Contrast, ContrastHparams};
 pub use data::{ClipData, Generated, Pairs};
 use serde::{Deserialize, Serialize};
 
 use crate::models::transformer::{EPS, Transformer, learned};
 use crate::pictures::Format;
 
-/// The `model` section of `clip`.
+/// The model's hyperparameters. They can be read from the [`ContrastHparams`] that the program saves.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
 pub struct ClipHparams {
     /// What the image transformer takes.
     pub pictures: Format,
@@ -33,8 +35,6 @@ pub struct ClipHparams {
     pub embed_dim: usize,
     /// The earlier micro batches that the loss also contrasts with.
     pub memory_size: usize,
-    /// Whether the loss contrasts all pairs of an update, on every replica. It needs a `memory_size` of 0.
-    pub global_loss: bool,
     /// The rows of a micro batch, which the command line takes from `data.batch_size`.
     pub batch_size: usize,
 }
@@ -49,7 +49,6 @@ impl Default for ClipHparams {
             vocab_size: 4096,
             embed_dim: 32,
             memory_size: 1,
-            global_loss: false,
             batch_size: ClipData::default().batch_size,
         }
     }
@@ -102,7 +101,6 @@ pub struct Clip {
     temperature: Tensor,
     /// This replica's latest embeddings of pictures and of captions, the newest first.
     queues: Option<[Var; 2]>,
-    has_global_loss: bool,
 }
 
 impl Clip {
@@ -116,9 +114,19 @@ impl Clip {
         Ok([images, self.text.embed(&pairs.texts.apply(&self.words)?, &last_words)?])
     }
 
-    fn logits(&self, images: &Tensor, texts: &Tensor) -> Result<Tensor> {
+    fn logits(&self, [images, texts]: &[Tensor; 2]) -> Result<Tensor> {
         Ok(nn::precision::full(|| ops::matmul(images, &texts.t()?))?
             .broadcast_mul(&self.temperature.exp()?)?)
+    }
+
+    fn loss(&self, embedded: &[Tensor; 2], step: &mut Step) -> Result<Tensor> {
+        let logits = self.logits(embedded)?;
+        let diagonal = Tensor::arange(0, logits.dim(0)? as u32, logits.device())?;
+        let loss = ((nn::loss::cross_entropy(&logits, &diagonal)?
+            + nn::loss::cross_entropy(&logits.t()?, &diagonal)?)?
+            / 2.)?;
+        step.log("train_loss", &loss)?;
+        Ok(loss)
     }
 }
 
@@ -136,10 +144,6 @@ impl LightningModule for Clip {
         ensure_config!(
             rows <= 1 << 15,
             "model.memory_size × data.batch_size must be at most 32,768, got {rows}"
-        );
-        ensure_config!(
-            !hparams.global_loss || hparams.memory_size == 0,
-            "model.global_loss takes the place of the memory; set model.memory_size=0"
         );
         let queue =
             |name| nn::buffer(&vb, (rows, embed_dim), name, Init::Randn { mean: 0., stdev: 1. });
@@ -159,7 +163,6 @@ impl LightningModule for Clip {
             } else {
                 None
             },
-            has_global_loss: hparams.global_loss,
         })
     }
 
@@ -169,26 +172,11 @@ impl LightningModule for Clip {
             *rows = Tensor::cat(&[&*rows, &queue.detach()], 0)?;
             queue.set(&rows.detach().narrow(0, 0, queue.dim(0)?)?)?;
         }
-        if self.has_global_loss { step.features(&embedded) } else { self.global_loss(&embedded, step) }
-    }
-
-    fn has_global_loss(&self) -> bool {
-        self.has_global_loss
-    }
-
-    fn global_loss(&self, embedded: &[Tensor], step: &mut Step) -> Result<Tensor> {
-        let logits = self.logits(&embedded[0], &embedded[1])?;
-        let diagonal = Tensor::arange(0, logits.dim(0)? as u32, logits.device())?;
-        let loss = ((nn::loss::cross_entropy(&logits, &diagonal)?
-            + nn::loss::cross_entropy(&logits.t()?, &diagonal)?)?
-            / 2.)?;
-        step.log("train_loss", &loss)?;
-        Ok(loss)
+        self.loss(&embedded, step)
     }
 
     fn validation_step(&self, pairs: &Pairs, step: &mut Step) -> Result<()> {
-        let [images, texts] = self.embed(pairs)?;
-        let logits = self.logits(&images, &texts)?;
+        let logits = self.logits(&self.embed(pairs)?)?;
         let (name, right) = match &pairs.classes {
             Some(classes) => ("zero_shot_acc", classes.clone()),
             None => ("retrieval_acc", Tensor::arange(0, logits.dim(0)? as u32, logits.device())?),

@@ -2,7 +2,9 @@
 
 use std::fs;
 
+use candle_lightning::Model;
 use candle_lightning::candle::Device;
+use candle_lightning_examples::clip::Clip;
 
 use crate::support::*;
 
@@ -58,6 +60,23 @@ fn clip_reports_and_resumes() {
         2,
         &["model.vocab_size of 17"],
     );
+}
+
+#[test]
+fn clips_global_loss_is_the_same_on_every_layout() {
+    let folder = pictures(b"");
+    let common = format!("{SMALL_CLIP} --data.captions=captions.csv --trainer.max_steps=2");
+    let loss = |flags: &str| {
+        let arguments = format!("{common} --model.memory_size=0 {flags} --summary=summary");
+        folder.run_program(CLIP, &arguments, 0, &[]);
+        folder.json("summary")["metrics"]["train_loss"].as_f64().unwrap()
+    };
+    let of_one_batch = loss("--strategy.replicas=1 --data.batch_size=4");
+    assert!((loss("--model.global_loss") - of_one_batch).abs() < 1e-4);
+    assert!((loss("") - of_one_batch).abs() > 0.1);
+    Model::<Clip>::load_from_checkpoint(&folder.checkpoints()[0]).unwrap();
+    folder.run_program(CLIP, &format!("{common} --model.global_loss"), 2, &["memory_size=0"]);
+    folder.run_program(CLIP, "--model.embed_dims=8", 2, &["did you mean model.embed_dim?"]);
 }
 
 #[test]
