@@ -14,8 +14,9 @@ use crate::kernels::unfilled;
 use crate::op::{self, Op};
 use crate::{ops, parallel, precision};
 
-/// The mean cross-entropy of (samples, classes) logits against integer labels. Labels of -100, or
-/// of `u32::MAX`, are left out. [`CrossEntropy`] has more options.
+/// The mean cross-entropy of (samples, classes) logits against (samples) integer labels, or of
+/// (samples, classes, height, width) against (samples, height, width). Labels of -100, or of `u32::MAX`,
+/// are left out. [`CrossEntropy`] has more options.
 pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
     CrossEntropy::new().forward(logits, labels)
 }
@@ -34,7 +35,7 @@ pub enum Reduction {
     Mean,
     /// Their sum.
     Sum,
-    /// They are returned as a vector.
+    /// They are returned in the shape of the labels.
     None,
 }
 
@@ -84,12 +85,12 @@ impl CrossEntropy {
         Self { reduction, ..self }
     }
 
-    /// The loss of (samples, classes) logits against (samples) labels.
+    /// The loss of (samples, classes) logits against (samples) labels, with any further axes in both.
     pub fn forward(&self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
         self.run("cross_entropy", logits, labels, true)
     }
 
-    /// The loss of (samples, classes) log probabilities against (samples) labels.
+    /// [`Self::forward`] for log probabilities.
     pub fn nll(&self, log_probabilities: &Tensor, labels: &Tensor) -> Result<Tensor> {
         self.run("nll", log_probabilities, labels, false)
     }
@@ -103,14 +104,25 @@ impl CrossEntropy {
     ) -> Result<Tensor> {
         let dims = input.dims();
         let smoothing = self.label_smoothing;
-        let classes = match *dims {
-            [samples, classes] if classes > 0 && labels.dims() == [samples] => classes,
+        let classes = match dims {
+            [samples, classes, pixels @ ..]
+                if *classes > 0 && labels.dims() == [&[*samples], pixels].concat() =>
+            {
+                *classes
+            }
             _ => bail!(
-                "{name}: input {dims:?} and labels {:?} are not (samples, classes) and (samples); \
-                 flatten any other axes into the first",
+                "{name}: input {dims:?} and labels {:?} are not (samples, classes) and (samples), with any further \
+                 axes in both; if the classes come last, flatten the other axes into the first",
                 labels.dims()
             ),
         };
+        if dims.len() > 2 {
+            let by_pixel = ops::transpose(&ops::flatten_from(input, 2)?)?;
+            let rows = ops::reshape(&by_pixel, (labels.elem_count(), classes))?;
+            let loss = self.run(name, &rows, &labels.flatten_all()?, from_logits)?;
+            let is_per_pixel = self.reduction == Reduction::None;
+            return if is_per_pixel { ops::reshape(&loss, labels.dims()) } else { Ok(loss) };
+        }
         if !(0.0..=1.0).contains(&smoothing) {
             bail!("{name}: label smoothing must be within 0..=1, got {smoothing}")
         }
