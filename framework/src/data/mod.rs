@@ -28,7 +28,7 @@ pub use batch::Batch;
 pub(crate) use batch::{Repeated, deliver, fill_with_noise, shapes};
 pub use collate::{Collate, Padded, Sequence};
 pub use dataset::{Concat, Dataset, InMemory, Mapped, Subset, TensorDataset};
-pub use image::{Image, Normalize, Transform};
+pub use image::{Image, Mask, Normalize, Transform};
 pub use loader::{Batches, DataLoader, LoaderState, Mode};
 pub use module::DataModule;
 pub use readers::{

@@ -1,6 +1,11 @@
 //! Images stay eight-bit until they are batched.
 
+mod change;
+mod colour;
+mod geometry;
+mod mask;
 mod normalize;
+mod resample;
 mod transform;
 
 use std::path::Path;
@@ -8,6 +13,7 @@ use std::path::Path;
 use candle_core::{Device, Tensor};
 use image::metadata::Orientation;
 use image::{DynamicImage, GenericImageView, ImageDecoder};
+pub use mask::Mask;
 pub use normalize::Normalize;
 pub use transform::Transform;
 

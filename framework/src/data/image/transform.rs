@@ -1,15 +1,17 @@
-use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::{U8, U8x3};
-use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::FilterType;
 use rand::Rng as _;
+use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
-use super::{Image, pixel_count};
+use super::change::Change;
+use super::colour::Adjustment;
+use super::geometry::{Move, Region, Size};
+use super::{Image, Mask};
 use crate::nn::Rng;
 use crate::{Error, Result, ensure_config};
 
-/// A change to an image, as in torchvision. Sizes are (height, width), and resizing is bilinear
-/// with antialiasing.
+/// A change to an image, as in torchvision. Sizes are (height, width), and ranges are (least,
+/// greatest). Resizing is antialiased, and bilinear unless its name says otherwise.
 ///
 /// ```
 /// use candle_lightning::data::{Image, Transform};
@@ -50,6 +52,51 @@ pub enum Transform {
     Grayscale,
     /// Turns one channel into RGB.
     Rgb,
+    /// [`Self::Resize`], bicubic.
+    BicubicResize(usize, usize),
+    /// [`Self::ResizeShorter`], bicubic.
+    BicubicResizeShorter(usize),
+    /// [`Self::RandomResizedCrop`], bicubic.
+    BicubicRandomResizedCrop {
+        /// Of the result.
+        size: (usize, usize),
+        /// The range of the share of the area.
+        scale: (f64, f64),
+    },
+    /// Mirrors half of the images top to bottom.
+    RandomVerticalFlip,
+    /// Turns counter-clockwise about the centre, to the nearest pixels, with black in the corners.
+    RandomRotation {
+        /// The range of the angle.
+        degrees: (f64, f64),
+    },
+    /// Makes these four changes, in a random order.
+    ColorJitter {
+        /// The range of the factor.
+        brightness: (f64, f64),
+        /// The range of the factor.
+        contrast: (f64, f64),
+        /// The range of the factor.
+        saturation: (f64, f64),
+        /// The range of the turn of the colour wheel, within ±0.5.
+        hue: (f64, f64),
+        /// The share of the images that it changes.
+        probability: f64,
+    },
+    /// Blurs, with the image mirrored at its edges.
+    GaussianBlur {
+        /// An odd number of pixels.
+        kernel_size: usize,
+        /// The range of the standard deviation.
+        sigma: (f64, f64),
+        /// The share of the images that it changes.
+        probability: f64,
+    },
+    /// Takes the colour out of some images, and keeps their channels.
+    RandomGrayscale {
+        /// The share of the images that it changes.
+        probability: f64,
+    },
 }
 
 impl Transform {
@@ -58,161 +105,233 @@ impl Transform {
         Self::RandomResizedCrop { size: (size, size), scale: (0.08, 1.) }
     }
 
+    /// A [`Self::ColorJitter`] of every image, with torchvision's arguments: how far each may stray.
+    pub fn color_jitter(brightness: f64, contrast: f64, saturation: f64, hue: f64) -> Self {
+        let around_one = |spread: f64| ((1. - spread).max(0.), 1. + spread);
+        Self::ColorJitter {
+            brightness: around_one(brightness),
+            contrast: around_one(contrast),
+            saturation: around_one(saturation),
+            hue: (-hue, hue),
+            probability: 1.,
+        }
+    }
+
     /// Applies this one step.
     pub fn apply(self, image: Image, rng: &mut Rng) -> Result<Image> {
-        let (height, width) = (image.height, image.width);
-        match self {
-            Self::Resize(to_height, to_width) => {
-                image.resize([0, 0, height, width], (to_height, to_width))
+        self.draw((image.height, image.width), rng)?.of_image(image)
+    }
+
+    /// Decides what to do to an image of this size.
+    fn draw(self, original: Size, rng: &mut Rng) -> Result<Change> {
+        let (height, width) = original;
+        let whole = Region { top: 0, left: 0, height, width };
+        let filter = self.filter();
+        Ok(match self {
+            Self::Resize(to_height, to_width) | Self::BicubicResize(to_height, to_width) => {
+                Change::Resize { region: whole, size: (to_height, to_width), filter }
             }
-            Self::ResizeShorter(side) => {
+            Self::ResizeShorter(side) | Self::BicubicResizeShorter(side) => {
                 let scaled = |len: usize| len.saturating_mul(side) / height.min(width);
-                image.resize([0, 0, height, width], (scaled(height), scaled(width)))
+                Change::Resize { region: whole, size: (scaled(height), scaled(width)), filter }
+            }
+            Self::RandomResizedCrop { size, scale }
+            | Self::BicubicRandomResizedCrop { size, scale } => {
+                Change::Resize { region: random_region(original, scale, rng)?, size, filter }
             }
             Self::CenterCrop(to_height, to_width) => {
-                let start = |len: usize, to: usize| match (len as f64 - to as f64) / 2. {
-                    margin if margin < 0. => margin as isize,
-                    margin => margin.round_ties_even() as isize,
-                };
-                image
-                    .crop([start(height, to_height), start(width, to_width)], (to_height, to_width))
+                Change::Move(center_crop(original, (to_height, to_width)))
             }
             Self::RandomCrop { size, padding } => {
-                let mut start = |len: usize, to: usize| {
-                    let room = padding
-                        .checked_mul(2)
-                        .and_then(|both| both.checked_add(len)?.checked_sub(to));
-                    room.map(|room| rng.random_range(0..=room).wrapping_sub(padding) as isize).ok_or_else(|| {
-                        Error::Data(format!("an image of {height} × {width} padded by {padding} has no crop of {size:?}"))
-                    })
-                };
-                image.crop([start(height, size.0)?, start(width, size.1)?], size)
+                Change::Move(random_crop(original, size, padding, rng)?)
             }
-            Self::RandomResizedCrop { size, scale } => {
+            Self::RandomHorizontalFlip => half_of_the_time(Move::FlipHorizontally, rng),
+            Self::RandomVerticalFlip => half_of_the_time(Move::FlipVertically, rng),
+            Self::RandomRotation { degrees } => {
+                let degrees = draw_within("a rotation's degrees", degrees, (-360., 360.), rng)?;
+                Change::Move(Move::Rotate { degrees })
+            }
+            Self::ColorJitter { brightness, contrast, saturation, hue, probability } => {
+                const FACTORS: (f64, f64) = (0., 255.);
+                let mut draw = |name, range, bounds| {
+                    draw_within(name, range, bounds, rng).map(|value| value as f32)
+                };
+                let mut adjustments = [
+                    Adjustment::Brightness(draw("a jitter's brightness", brightness, FACTORS)?),
+                    Adjustment::Contrast(draw("a jitter's contrast", contrast, FACTORS)?),
+                    Adjustment::Saturation(draw("a jitter's saturation", saturation, FACTORS)?),
+                    Adjustment::Hue(draw("a jitter's hue", hue, (-0.5, 0.5))?),
+                ];
+                adjustments.shuffle(rng);
+                sometimes(Change::Adjust(adjustments), probability, rng)?
+            }
+            Self::GaussianBlur { kernel_size, sigma, probability } => {
                 ensure_config!(
-                    0. < scale.0 && scale.0 <= scale.1 && scale.1 <= 1.,
-                    "a crop's scale must lie within (0, 1], got {scale:?}"
+                    kernel_size % 2 == 1,
+                    "a blur's kernel_size must be odd, got {kernel_size}"
                 );
-                image.resize(random_region(height, width, scale, rng), size)
+                let sigma = draw_within("a blur's sigma", sigma, (1e-6, 1e6), rng)?;
+                sometimes(Change::Blur { kernel_size, sigma }, probability, rng)?
             }
-            Self::RandomHorizontalFlip => Ok(if rng.random() { image.flipped() } else { image }),
-            Self::Rgb if image.channels == 3 => Ok(image),
-            Self::Rgb => Image::new(
-                image.pixels.iter().flat_map(|&grey| [grey; 3]).collect(),
-                height,
-                width,
-                3,
-            ),
-            Self::Grayscale if image.channels == 1 => Ok(image),
-            Self::Grayscale => {
-                let luma = |&[r, g, b]: &[u8; 3]| {
-                    ((299 * u32::from(r) + 587 * u32::from(g) + 114 * u32::from(b) + 500) / 1000)
-                        as u8
-                };
-                Image::new(image.pixels.as_chunks().0.iter().map(luma).collect(), height, width, 1)
+            Self::RandomGrayscale { probability } => {
+                sometimes(Change::Desaturate, probability, rng)?
             }
+            Self::Grayscale => Change::ToGrey,
+            Self::Rgb => Change::ToRgb,
+        })
+    }
+
+    fn filter(self) -> FilterType {
+        match self {
+            // The cubic of Pillow, and of torchvision when it antialiases.
+            Self::BicubicResize(..)
+            | Self::BicubicResizeShorter(_)
+            | Self::BicubicRandomResizedCrop { .. } => FilterType::CatmullRom,
+            _ => FilterType::Bilinear,
         }
     }
 }
 
-/// Top, left, height and width; the middle of the image if ten draws do not fit.
-fn random_region(height: usize, width: usize, scale: (f64, f64), rng: &mut Rng) -> [usize; 4] {
+fn half_of_the_time(how: Move, rng: &mut Rng) -> Change {
+    if rng.random() { Change::Move(how) } else { Change::Nothing }
+}
+
+fn sometimes(change: Change, probability: f64, rng: &mut Rng) -> Result<Change> {
+    ensure_config!(
+        (0.0..=1.0).contains(&probability),
+        "a transform's probability must be from 0 to 1, got {probability}"
+    );
+    Ok(if rng.random_bool(probability) { change } else { Change::Nothing })
+}
+
+fn draw_within(name: &str, range: (f64, f64), bounds: (f64, f64), rng: &mut Rng) -> Result<f64> {
+    let (least, greatest) = range;
+    let (lower_bound, upper_bound) = bounds;
+    ensure_config!(
+        lower_bound <= least && least <= greatest && greatest <= upper_bound,
+        "{name} must be a rising range within {bounds:?}, got {range:?}"
+    );
+    Ok(rng.random_range(least..=greatest))
+}
+
+fn center_crop((height, width): Size, size: Size) -> Move {
+    let start = |len: usize, to: usize| match (len as f64 - to as f64) / 2. {
+        margin if margin < 0. => margin as isize,
+        margin => margin.round_ties_even() as isize,
+    };
+    let (to_height, to_width) = size;
+    Move::Crop { top: start(height, to_height), left: start(width, to_width), size }
+}
+
+fn random_crop((height, width): Size, size: Size, padding: usize, rng: &mut Rng) -> Result<Move> {
+    let mut start = |len: usize, to: usize| {
+        let padded = padding.checked_mul(2).and_then(|both| both.checked_add(len));
+        match padded.and_then(|padded| padded.checked_sub(to)) {
+            Some(room) => Ok(rng.random_range(0..=room).wrapping_sub(padding) as isize),
+            None => Err(Error::Data(format!(
+                "an image of {height} × {width} padded by {padding} has no crop of {size:?}"
+            ))),
+        }
+    };
+    let (to_height, to_width) = size;
+    Ok(Move::Crop { top: start(height, to_height)?, left: start(width, to_width)?, size })
+}
+
+/// The middle of the image if ten draws do not fit.
+fn random_region((height, width): Size, scale: (f64, f64), rng: &mut Rng) -> Result<Region> {
     const WIDEST: f64 = 4. / 3.;
+    let (least, greatest) = scale;
+    ensure_config!(
+        0. < least && least <= greatest && greatest <= 1.,
+        "a crop's scale must lie within (0, 1], got {scale:?}"
+    );
     for _ in 0..10 {
-        let area = (height * width) as f64 * rng.random_range(scale.0..=scale.1);
+        let area = (height * width) as f64 * rng.random_range(least..=greatest);
         let ratio = WIDEST.powf(rng.random_range(-1.0..=1.0));
-        let (rows, cols) =
-            ((area / ratio).sqrt().round() as usize, (area * ratio).sqrt().round() as usize);
-        if (1..=height).contains(&rows) && (1..=width).contains(&cols) {
-            return [
-                rng.random_range(0..=height - rows),
-                rng.random_range(0..=width - cols),
-                rows,
-                cols,
-            ];
+        let rows = (area / ratio).sqrt().round() as usize;
+        let columns = (area * ratio).sqrt().round() as usize;
+        if (1..=height).contains(&rows) && (1..=width).contains(&columns) {
+            let top = rng.random_range(0..=height - rows);
+            let left = rng.random_range(0..=width - columns);
+            return Ok(Region { top, left, height: rows, width: columns });
         }
     }
     let within = |len: usize, other: usize| len.min((other as f64 * WIDEST).round() as usize);
-    let (rows, cols) = (within(height, width), within(width, height));
-    [(height - rows) / 2, (width - cols) / 2, rows, cols]
+    let rows = within(height, width);
+    let columns = within(width, height);
+    Ok(Region {
+        top: (height - rows) / 2,
+        left: (width - columns) / 2,
+        height: rows,
+        width: columns,
+    })
+}
+
+/// Enlarging a thin strip would take gigabytes, of which a centre crop keeps only the middle. So if the
+/// `steps` begin with those two, both ends go first. What is left is still far longer than the crop, and
+/// has the same middle.
+fn trim_for_crop((height, width): Size, steps: &[Transform]) -> Change {
+    const LONGEST: usize = 16;
+    let [
+        Transform::ResizeShorter(side) | Transform::BicubicResizeShorter(side),
+        Transform::CenterCrop(crop_height, crop_width),
+        ..,
+    ] = *steps
+    else {
+        return Change::Nothing;
+    };
+    let shorter = height.min(width);
+    let crops = crop_height.max(crop_width).div_ceil(side.max(1)).max(1);
+    let wanted = (LONGEST * shorter).saturating_mul(crops);
+    let [rows, columns] = [height, width].map(|len| len.saturating_sub(wanted) / 2);
+    if rows + columns == 0 || shorter >= side {
+        return Change::Nothing;
+    }
+    let size = (height - 2 * rows, width - 2 * columns);
+    Change::Move(Move::Crop { top: rows as isize, left: columns as isize, size })
 }
 
 impl Image {
     /// Applies `steps` in order.
     pub fn transform(self, steps: &[Transform], rng: &mut Rng) -> Result<Self> {
-        let mut image = self;
+        self.transform_noting(steps, rng, |_| {})
+    }
+
+    /// [`Self::transform`], which crops, flips, turns and resizes the `mask` alike. Labels are never mixed:
+    /// each pixel takes the nearest one.
+    pub fn transform_with_mask(
+        self,
+        mask: Mask,
+        steps: &[Transform],
+        rng: &mut Rng,
+    ) -> Result<(Self, Mask)> {
+        let [mask_height, mask_width] = mask.dims();
+        if [self.height, self.width] != mask.dims() {
+            return Err(Error::Data(format!(
+                "an image of {} × {} pixels has a mask of {mask_height} × {mask_width}",
+                self.height, self.width
+            )));
+        }
+        let mut changes = Vec::new();
+        let image = self.transform_noting(steps, rng, |change| changes.push(change))?;
+        let mask = changes.into_iter().try_fold(mask, |mask, change| change.of_mask(mask))?;
+        Ok((image, mask))
+    }
+
+    fn transform_noting(
+        mut self,
+        steps: &[Transform],
+        rng: &mut Rng,
+        mut note: impl FnMut(Change),
+    ) -> Result<Self> {
         for (index, step) in steps.iter().enumerate() {
-            if let [Transform::ResizeShorter(side), Transform::CenterCrop(height, width), ..] =
-                steps[index..]
-            {
-                image = image.trim_for_crop(side, height.max(width))?;
-            }
-            image = step.apply(image, rng)?;
+            let trim = trim_for_crop((self.height, self.width), &steps[index..]);
+            note(trim);
+            self = trim.of_image(self)?;
+            let change = step.draw((self.height, self.width), rng)?;
+            note(change);
+            self = change.of_image(self)?;
         }
-        Ok(image)
-    }
-
-    /// Enlarging a thin strip would take gigabytes, of which a crop keeps only the middle. So both ends
-    /// go first. What is left is still far longer than the crop, and has the same middle.
-    fn trim_for_crop(self, side: usize, crop: usize) -> Result<Self> {
-        const LONGEST: usize = 16;
-        let shorter = self.height.min(self.width);
-        let wanted = (LONGEST * shorter).saturating_mul(crop.div_ceil(side.max(1)).max(1));
-        let [rows, columns] = [self.height, self.width].map(|len| len.saturating_sub(wanted) / 2);
-        if rows + columns == 0 || shorter >= side {
-            return Ok(self);
-        }
-        self.crop(
-            [rows as isize, columns as isize],
-            (self.height - 2 * rows, self.width - 2 * columns),
-        )
-    }
-
-    fn flipped(mut self) -> Self {
-        for row in self.pixels.chunks_mut(self.width * self.channels) {
-            if self.channels == 1 { row.reverse() } else { row.as_chunks_mut::<3>().0.reverse() }
-        }
-        self
-    }
-
-    /// What lies outside the image is black.
-    fn crop(&self, [top, left]: [isize; 2], (height, width): (usize, usize)) -> Result<Self> {
-        let channels = self.channels;
-        let mut pixels = vec![0; pixel_count(height, width)? * channels];
-        let (skipped, first) = (left.min(0).unsigned_abs(), left.max(0).unsigned_abs());
-        let len = width.saturating_sub(skipped).min(self.width.saturating_sub(first)) * channels;
-        for (row, to) in pixels.chunks_mut(width * channels).enumerate().filter(|_| len > 0) {
-            if let Some(source) = row.checked_add_signed(top).filter(|&source| source < self.height)
-            {
-                to[skipped * channels..][..len].copy_from_slice(
-                    &self.pixels[(source * self.width + first) * channels..][..len],
-                );
-            }
-        }
-        Self::new(pixels, height, width, channels)
-    }
-
-    /// Resizes the region with this top, left, height and width.
-    fn resize(&self, region: [usize; 4], (height, width): (usize, usize)) -> Result<Self> {
-        pixel_count(height, width)?;
-        let [top, left, rows, cols] = region.map(|len| len as f64);
-        let options = ResizeOptions::new()
-            .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear))
-            .crop(left, top, cols, rows);
-        let mut resized =
-            Self::new(vec![0; height * width * self.channels], height, width, self.channels)?;
-        // The untyped `resize` would be compiled for a dozen kinds of pixel.
-        let resize =
-            if self.channels == 1 { Self::resize_into::<U8> } else { Self::resize_into::<U8x3> };
-        resize(self, &mut resized, &options).map(|()| resized)
-    }
-
-    fn resize_into<P: PixelTrait>(&self, to: &mut Self, options: &ResizeOptions) -> Result<()> {
-        let from =
-            TypedImageRef::<P>::from_buffer(self.width as u32, self.height as u32, &self.pixels)
-                .map_err(Error::other)?;
-        let mut to = TypedImage::from_buffer(to.width as u32, to.height as u32, &mut to.pixels)
-            .map_err(Error::other)?;
-        Resizer::new().resize_typed(&from, &mut to, options).map_err(Error::other)
+        Ok(self)
     }
 }
