@@ -106,6 +106,21 @@ pub trait Dataset: Send + Sync + 'static {
     {
         Concat(self, other)
     }
+
+    /// Pairs each sample with the one that `other` has at its index.
+    fn zip<D: Dataset>(self, other: D) -> Result<Zip<Self, D>>
+    where
+        Self: Sized,
+    {
+        if self.len() != other.len() {
+            return Err(Error::Data(format!(
+                "datasets of {} and of {} samples cannot be paired",
+                self.len(),
+                other.len()
+            )));
+        }
+        Ok(Zip(self, other))
+    }
 }
 
 pub(super) fn check_index(index: usize, len: usize) -> Result<()> {
@@ -296,6 +311,30 @@ impl<A: Dataset, B: Dataset<Item = A::Item>> Dataset for Concat<A, B> {
 
     fn fingerprint(&self) -> u64 {
         xxh3_64([self.0.fingerprint(), self.1.fingerprint()].map(u64::to_le_bytes).as_flattened())
+    }
+
+    fn content_hashes(&self) -> Vec<u64> {
+        [self.0.content_hashes(), self.1.content_hashes()].concat()
+    }
+}
+
+/// See [`Dataset::zip`].
+#[derive(Clone, Debug)]
+pub struct Zip<A, B>(A, B);
+
+impl<A: Dataset, B: Dataset> Dataset for Zip<A, B> {
+    type Item = (A::Item, B::Item);
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Item> {
+        Ok((self.0.get(index, rng)?, self.1.get(index, rng)?))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        hash_numbers([self.0.fingerprint(), self.1.fingerprint()])
     }
 
     fn content_hashes(&self) -> Vec<u64> {

@@ -27,11 +27,11 @@ mod stream;
 pub use batch::Batch;
 pub(crate) use batch::{Repeated, deliver, fill_with_noise, shapes};
 pub use collate::{Collate, Padded, Sequence};
-pub use dataset::{Concat, Dataset, InMemory, Mapped, Subset, TensorDataset};
+pub use dataset::{Concat, Dataset, InMemory, Mapped, Subset, TensorDataset, Zip};
 pub use image::{Image, Mask, Normalize, Transform};
 pub use loader::{Batches, DataLoader, LoaderState, Mode};
 pub use module::DataModule;
 pub use readers::{
-    Cifar10, CsvDataset, IdxDataset, ImageFolder, Record, Records, Row, Splits, SyntheticImages,
+    Cifar10, CsvDataset, IdxDataset, ImageFolder, NpyDataset, Record, Records, Row, Splits, SyntheticImages,
 };
 pub use stream::Stream;

@@ -5,6 +5,7 @@ mod cifar;
 mod csv;
 mod folder;
 mod idx;
+mod npy;
 mod records;
 mod synthetic;
 
@@ -12,5 +13,6 @@ pub use cifar::Cifar10;
 pub use csv::{CsvDataset, Row};
 pub use folder::{ImageFolder, Splits};
 pub use idx::IdxDataset;
+pub use npy::NpyDataset;
 pub use records::{Record, Records};
 pub use synthetic::SyntheticImages;

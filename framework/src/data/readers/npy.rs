@@ -1,0 +1,221 @@
+//! NumPy's arrays, alone in a `.npy` file or several in a `.npz` archive.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::{Device, Tensor, WithDType};
+use half::f16;
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+
+use super::bytes::Bytes;
+use crate::data::Dataset;
+use crate::data::dataset::{check_index, hash_numbers};
+use crate::error::catch;
+use crate::json::abridged;
+use crate::nn::Rng;
+use crate::{Error, Result};
+
+const ZIP: &[u8] = b"PK";
+
+/// The rows of a NumPy array along its first axis, read from disk as they are loaded.
+///
+/// Floats become f32, bytes and booleans u8, and other integers i64. An array in Fortran's order is held
+/// in memory.
+///
+/// ```no_run
+/// use candle_lightning::data::{DataLoader, Dataset, NpyDataset};
+///
+/// let inputs = NpyDataset::from_npz("digits.npz", "x")?;
+/// let labels = NpyDataset::from_npz("digits.npz", "y")?;
+/// let loader = DataLoader::new(inputs.zip(labels)?, 32);
+/// # Ok::<(), candle_lightning::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct NpyDataset {
+    bytes: Arc<Bytes>,
+    /// Of the elements, within `bytes`.
+    start: u64,
+    dims: Vec<usize>,
+    element: Element,
+    fingerprint: u64,
+}
+
+/// How the numbers are stored.
+#[derive(Clone, Copy, Debug)]
+struct Element {
+    kind: TypeChar,
+    bytes: usize,
+    is_big_endian: bool,
+}
+
+impl NpyDataset {
+    /// The array in a `.npy` file.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = Bytes::open(path)?;
+        if bytes.read(0, ZIP.len()).is_ok_and(|head| head == ZIP) {
+            return Err(Error::Data(format!(
+                "{path:?} is an archive; choose one of its arrays with NpyDataset::from_npz"
+            )));
+        }
+        Self::read(bytes).map_err(|error| Error::Data(format!("cannot read {path:?}: {error}")))
+    }
+
+    /// The array called `name` in a `.npz` file, compressed or not. A large one is unpacked into a
+    /// temporary file.
+    pub fn from_npz(path: impl AsRef<Path>, name: &str) -> Result<Self> {
+        let path = path.as_ref();
+        let file = File::open(path).map_err(Error::io("open", path))?;
+        let mut archive = zip::ZipArchive::new(BufReader::new(file))
+            .map_err(|error| Error::Data(format!("{path:?} is not a whole .npz file: {error}")))?;
+        let Some(index) = archive.index_for_name(&format!("{name}.npy")) else {
+            let members: Vec<_> = archive.file_names().flatten().collect();
+            let names: Vec<_> = members.iter().filter_map(|one| one.strip_suffix(".npy")).collect();
+            return Err(Error::Data(format!(
+                "{path:?} has no array {name:?}, only [{}]",
+                abridged(&names, ", ")
+            )));
+        };
+        let mut read = || {
+            let member = archive.by_index(index).map_err(Error::other)?;
+            // Its checksum is tested only by reading past its end.
+            let at_most = member.size().saturating_add(1);
+            Self::read(Bytes::unpack(path, member, at_most)?)
+        };
+        read().map_err(|error| Error::Data(format!("cannot read {name:?} of {path:?}: {error}")))
+    }
+
+    fn read(bytes: Bytes) -> Result<Self> {
+        let mut bytes = Arc::new(bytes);
+        let mut reader = std::io::Read::take(bytes.reader(0), bytes.len);
+        let header = catch(|| NpyHeader::from_reader(&mut reader).map_err(Error::other))?;
+        let mut start = bytes.len - reader.limit();
+        let element = Element::of(header.dtype())?;
+        let dims: Vec<_> = header.shape().iter().map(|&len| len as usize).collect();
+        if dims.is_empty() || dims.contains(&0) {
+            return Err(Error::other(format!("an array of {dims:?} has no samples")));
+        }
+        let len = dims.iter().fold(element.bytes, |len, &dim| len.saturating_mul(dim));
+        if len as u64 != bytes.len - start {
+            return Err(Error::other(format!(
+                "an array of {dims:?} takes {len} bytes, but there are {}",
+                bytes.len - start
+            )));
+        }
+        if header.order() == Order::Fortran {
+            let by_row = to_row_major(&bytes.read(start, len)?, &dims, element.bytes);
+            bytes = Arc::new(Bytes::in_memory(&bytes.path, by_row));
+            start = 0;
+        }
+        let shape = dims.iter().map(|&len| len as u64);
+        let fingerprint = hash_numbers(shape.chain([bytes.fingerprint(start)?]));
+        Ok(Self { bytes, start, dims, element, fingerprint })
+    }
+
+    /// The array's shape.
+    pub fn dims(&self) -> &[usize] {
+        &self.dims
+    }
+
+    /// All of the array: to take its mean, say, or to cut windows out of a series.
+    pub fn to_tensor(&self) -> Result<Tensor> {
+        self.elements(0, &self.dims)
+    }
+
+    /// A tensor of these `dims`, from the element at `first` on.
+    fn elements(&self, first: usize, dims: &[usize]) -> Result<Tensor> {
+        let size = self.element.bytes;
+        let len = dims.iter().product::<usize>() * size;
+        let bytes = self.bytes.read(self.start + (first * size) as u64, len)?;
+        let tensor = self.element.decode(bytes);
+        let tensor =
+            tensor.map_err(|error| Error::Data(format!("{:?}: {error}", self.bytes.path)))?;
+        Ok(tensor.reshape(dims)?)
+    }
+}
+
+impl Element {
+    fn of(dtype: DType) -> Result<Self> {
+        if let DType::Plain(plain) = &dtype
+            && let (TypeChar::Float, 2 | 4 | 8)
+            | (TypeChar::Int | TypeChar::Uint, 1 | 2 | 4 | 8)
+            | (TypeChar::Bool, 1) = (plain.type_char(), plain.size_field())
+        {
+            return Ok(Self {
+                kind: plain.type_char(),
+                bytes: plain.size_field() as usize,
+                is_big_endian: plain.endianness() == Endianness::Big,
+            });
+        }
+        Err(Error::other(format!(
+            "its elements are {}, and not plain numbers; save it after astype(\"float32\") or astype(\"int64\")",
+            dtype.descr()
+        )))
+    }
+
+    /// A flat tensor.
+    fn decode(self, mut bytes: Vec<u8>) -> Result<Tensor> {
+        fn each<const N: usize, T: WithDType>(
+            bytes: &[u8],
+            read: impl Fn([u8; N]) -> T,
+        ) -> Result<Tensor> {
+            let (elements, _) = bytes.as_chunks();
+            Ok(Tensor::from_iter(elements.iter().map(|&element| read(element)), &Device::Cpu)?)
+        }
+        if self.is_big_endian {
+            bytes.chunks_mut(self.bytes).for_each(<[u8]>::reverse);
+        }
+        let bytes = &bytes[..];
+        let has_top_bit = |element: &[u8]| element[7] >= 0x80;
+        match (self.kind, self.bytes) {
+            (TypeChar::Float, 2) => each(bytes, |one| f16::from_le_bytes(one).to_f32()),
+            (TypeChar::Float, 4) => each(bytes, f32::from_le_bytes),
+            (TypeChar::Float, _) => each(bytes, |one| f64::from_le_bytes(one) as f32),
+            (TypeChar::Int, 1) => each(bytes, |one| i64::from(i8::from_le_bytes(one))),
+            (TypeChar::Int, 2) => each(bytes, |one| i64::from(i16::from_le_bytes(one))),
+            (TypeChar::Int, 4) => each(bytes, |one| i64::from(i32::from_le_bytes(one))),
+            (_, 1) => each(bytes, u8::from_le_bytes),
+            (_, 2) => each(bytes, |one| i64::from(u16::from_le_bytes(one))),
+            (_, 4) => each(bytes, |one| i64::from(u32::from_le_bytes(one))),
+            (TypeChar::Uint, _) if bytes.chunks(8).any(has_top_bit) => {
+                Err(Error::other("one of its integers is too large for an i64"))
+            }
+            _ => each(bytes, i64::from_le_bytes),
+        }
+    }
+}
+
+/// Reorders elements of this `size` whose first axis varies fastest, so that their last one does.
+fn to_row_major(by_column: &[u8], dims: &[usize], size: usize) -> Vec<u8> {
+    let mut by_row = Vec::with_capacity(by_column.len());
+    for position in 0..by_column.len() / size {
+        let mut rest = position;
+        let mut source = 0;
+        for &len in dims.iter().rev() {
+            source = source * len + rest % len;
+            rest /= len;
+        }
+        by_row.extend_from_slice(&by_column[source * size..][..size]);
+    }
+    by_row
+}
+
+impl Dataset for NpyDataset {
+    type Item = Tensor;
+
+    fn len(&self) -> usize {
+        self.dims[0]
+    }
+
+    fn get(&self, index: usize, _: &mut Rng) -> Result<Tensor> {
+        check_index(index, self.len())?;
+        let row = &self.dims[1..];
+        self.elements(index * row.iter().product::<usize>(), row)
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+}
