@@ -4,6 +4,9 @@ use super::dialect::{Dialect, column_key};
 use super::records::Position;
 use crate::Result;
 
+/// What spreadsheets, pandas, R, databases and the UCI repository write for a missing value, in any case.
+const MISSING: [&str; 10] = ["", "NA", "N/A", "#N/A", "<NA>", "NaN", "null", "None", "?", "\\N"];
+
 /// One row of a [`CsvDataset`](super::CsvDataset). Its errors name the file, line and column.
 #[derive(Clone, Debug)]
 pub struct Row {
@@ -30,6 +33,24 @@ impl Row {
             Some(position) => Ok(self.cells[position].trim()),
             None => Err(self.error(format!("there is no column {column:?}"))),
         }
+    }
+
+    /// [`Self::number`], or `None` for a cell that is empty or says `NA`, `N/A`, `NaN`, `null`, `?` or the like.
+    pub fn optional_number(&self, column: &str) -> Result<Option<f64>> {
+        let text = self.text(column)?;
+        let is_missing = MISSING.iter().any(|spelling| text.eq_ignore_ascii_case(spelling));
+        if is_missing { Ok(None) } else { self.number(column).map(Some) }
+    }
+
+    /// The numbers in these `columns`, as a sample's features.
+    pub fn features(&self, columns: &[impl AsRef<str>]) -> Result<Vec<f32>> {
+        columns.iter().map(|column| Ok(self.number(column.as_ref())? as f32)).collect()
+    }
+
+    /// [`Self::features`] with `fill` for the cells that are [missing](Self::optional_number).
+    pub fn features_or(&self, columns: &[impl AsRef<str>], fill: f32) -> Result<Vec<f32>> {
+        let filled = |number: Option<f64>| number.map_or(fill, |number| number as f32);
+        columns.iter().map(|column| self.optional_number(column.as_ref()).map(filled)).collect()
     }
 
     /// The cell in `column` as a finite number.

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use encoding_rs::{Encoding, UTF_8};
 use flate2::bufread::MultiGzDecoder;
+use indexmap::IndexMap;
 use record::Origin;
 pub use record::Record;
 use serde_json::Value;
@@ -120,7 +121,8 @@ impl Records {
 
     /// `unit` is what a line of `lines` is in the user's file.
     fn index(lines: Arc<Bytes>, unit: &'static str) -> Result<Self> {
-        let origin = Arc::new(Origin { path: lines.path.clone(), unit });
+        let origin = Arc::new(Origin { path: lines.path.clone(), unit, columns: IndexMap::new() });
+        let mut columns = IndexMap::new();
         let mut reader = lines.reader(0);
         let mut places = Vec::new();
         let mut hash = Xxh3::new();
@@ -139,7 +141,7 @@ impl Records {
                 line += u64::from(!is_rest_of_line_end);
                 let json = without_marks(part).trim_ascii();
                 if !json.is_empty() {
-                    Record::parse(&origin, line, json)?;
+                    Record::parse(&origin, line, json)?.note_columns(&mut columns);
                     hash.update(json);
                     places.push(Place { offset, len: part.len(), line });
                 }
@@ -149,7 +151,13 @@ impl Records {
         if places.is_empty() {
             return Err(Error::Data(format!("{:?} has no records", origin.path)));
         }
+        let origin = Arc::new(Origin { path: lines.path.clone(), unit, columns });
         Ok(Self { origin, lines, places, fingerprint: hash.digest() })
+    }
+
+    /// The names of the fields that any record has, in the order in which they first occur.
+    pub fn columns(&self) -> impl Iterator<Item = &str> {
+        self.origin.columns.keys().map(String::as_str)
     }
 
     /// Every record, in order.

@@ -2,9 +2,11 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::json::abridged;
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -12,6 +14,9 @@ pub(super) struct Origin {
     pub path: PathBuf,
     /// What its records are counted in: lines, rows or items.
     pub unit: &'static str,
+    /// The fields that any record has, each with the length of the first list in it. A missing list
+    /// becomes that many features.
+    pub columns: IndexMap<String, Option<usize>>,
 }
 
 impl Origin {
@@ -37,6 +42,13 @@ impl Record {
             origin.error(line, format!("it is not one whole JSON object: {why:.200}"))
         })?;
         Ok(Self { origin: origin.clone(), line, fields })
+    }
+
+    pub(super) fn note_columns(self, columns: &mut IndexMap<String, Option<usize>>) {
+        for (name, value) in self.fields {
+            let list_len = columns.entry(name).or_default();
+            *list_len = list_len.or(value.as_array().map(Vec::len));
+        }
     }
 
     /// Its line in the file from 1, or its number in a Parquet file or an array.
@@ -67,5 +79,69 @@ impl Record {
         T::deserialize(value).map_err(|error| {
             self.error(format!("its {name:?} does not fit: {:.200}", error.to_string()))
         })
+    }
+
+    /// The field called `name` as a number. A boolean is 0 or 1, and a decimal may be written as text.
+    pub fn number(&self, name: &str) -> Result<f64> {
+        self.optional_number(name)?.ok_or_else(|| self.missing(name))
+    }
+
+    /// [`Self::number`], or `None` if this record lacks it. Parquet's NaN counts as lacking. A name that no
+    /// record has is an error.
+    pub fn optional_number(&self, name: &str) -> Result<Option<f64>> {
+        self.list_len(name)?;
+        self.as_number(name, self.get(name).unwrap_or(&Value::Null))
+    }
+
+    /// The numbers in these `columns`, as a sample's features. A list gives all of its items.
+    pub fn features(&self, columns: &[impl AsRef<str>]) -> Result<Vec<f32>> {
+        self.read_features(columns, None)
+    }
+
+    /// [`Self::features`] with `fill` for the numbers that are [missing](Self::optional_number).
+    pub fn features_or(&self, columns: &[impl AsRef<str>], fill: f32) -> Result<Vec<f32>> {
+        self.read_features(columns, Some(fill))
+    }
+
+    fn read_features(&self, columns: &[impl AsRef<str>], fill: Option<f32>) -> Result<Vec<f32>> {
+        let mut features = Vec::new();
+        for name in columns.iter().map(AsRef::as_ref) {
+            let cells = match self.get(name) {
+                Some(Value::Array(items)) => items.iter().collect(),
+                Some(cell) => vec![cell],
+                None => vec![&Value::Null; self.list_len(name)?.unwrap_or(1)],
+            };
+            for cell in cells {
+                let number = self.as_number(name, cell)?.map(|number| number as f32);
+                features.push(number.or(fill).ok_or_else(|| self.missing(name))?);
+            }
+        }
+        Ok(features)
+    }
+
+    /// The length of a column's lists, if it has any. Without this check a mistyped name would only look
+    /// like missing values.
+    fn list_len(&self, name: &str) -> Result<Option<usize>> {
+        let Origin { path, columns, .. } = &*self.origin;
+        name.split('|').find_map(|name| columns.get(name).copied()).ok_or_else(|| {
+            let names = abridged(&columns.keys().collect::<Vec<_>>(), ", ");
+            Error::Data(format!("no record of {path:?} has {name:?}; the fields are {names}"))
+        })
+    }
+
+    fn as_number(&self, name: &str, cell: &Value) -> Result<Option<f64>> {
+        let number = match cell {
+            Value::Null => return Ok(None),
+            Value::Bool(flag) => Some(f64::from(*flag)),
+            Value::String(text) => text.parse().ok().filter(|number: &f64| number.is_finite()),
+            other => other.as_f64(),
+        };
+        let refusal =
+            || self.error(format!("{:.60} in {name:?} is not a number", cell.to_string()));
+        number.map(Some).ok_or_else(refusal)
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        self.error(format!("its {name:?} is missing; optional_number and features_or allow that"))
     }
 }
