@@ -22,6 +22,7 @@ pub(crate) mod loader;
 mod module;
 mod permutation;
 mod readers;
+mod series;
 mod stream;
 
 pub use batch::Batch;
@@ -34,4 +35,5 @@ pub use module::DataModule;
 pub use readers::{
     Cifar10, CsvDataset, IdxDataset, ImageFolder, NpyDataset, Record, Records, Row, Splits, SyntheticImages,
 };
+pub use series::{PaddedSeries, Series};
 pub use stream::Stream;
