@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use candle_lightning::cli::Invocation;
-use candle_lightning::data::{Batch, Collate, Image, Mode, Sequence, SyntheticImages};
+use candle_lightning::data::{Batch, Collate, Image, Sequence, SyntheticImages};
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning::{console, ensure_config, files};
@@ -62,71 +62,41 @@ pub enum Generated {
     Device,
 }
 
-/// The `data` section of `clip`: a user's captions, generated data, or else Fashion-MNIST.
-#[derive(Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ClipData {
-    /// A CSV file with the columns `image` and `caption`.
-    pub captions: Option<PathBuf>,
-    /// The folder of its pictures, by default its own; without it, the folder of Fashion-MNIST.
-    pub dir: Option<PathBuf>,
-    /// The share of its rows to validate on.
-    pub val_fraction: f64,
-    /// A `tokenizer.json`; by default the captions' commonest words.
-    pub tokenizer: Option<PathBuf>,
-    /// Whether to cut captions that are too long, instead of refusing them.
-    pub truncate: bool,
-    /// Noise instead of data, to measure speed. No checkpoints are saved.
-    pub generated: Option<Generated>,
-    /// Whether to use the built-in sample of Fashion-MNIST.
-    pub sample: bool,
-    /// Whether to fetch Fashion-MNIST.
-    pub download: bool,
-    /// The micro batch size.
-    pub batch_size: usize,
-    /// Whether each epoch has a new order.
-    pub shuffle: bool,
-    /// The threads that load.
-    pub workers: usize,
-    /// How they divide the work.
-    pub mode: Mode,
-    #[serde(skip)]
-    model: Option<ClipHparams>,
-    #[serde(skip)]
-    has_trained_weights: bool,
-    #[serde(skip)]
-    inherited_tokenizer: Option<Tokenizer>,
-    #[serde(skip)]
-    opened: OnceLock<Opened>,
+candle_lightning::data_config! {
+    /// The `data` section of `clip`: a user's captions, generated data, or else Fashion-MNIST.
+    pub struct ClipData {
+        /// A CSV file with the columns `image` and `caption`.
+        pub captions: Option<PathBuf> = None,
+        /// The folder of its pictures, by default its own; without it, the folder of Fashion-MNIST.
+        pub dir: Option<PathBuf> = None,
+        /// The share of its rows to validate on.
+        pub val_fraction: f64 = 0.05,
+        /// A `tokenizer.json`; by default the captions' commonest words.
+        pub tokenizer: Option<PathBuf> = None,
+        /// Whether to cut captions that are too long, instead of refusing them.
+        pub truncate: bool = false,
+        /// Noise instead of data, to measure speed. No checkpoints are saved.
+        pub generated: Option<Generated> = None,
+        /// Whether to use the built-in sample of Fashion-MNIST.
+        pub sample: bool = false,
+        /// Whether to fetch Fashion-MNIST.
+        pub download: bool = false,
+        #[serde(skip)]
+        model: Option<ClipHparams> = None,
+        #[serde(skip)]
+        has_trained_weights: bool = false,
+        #[serde(skip)]
+        inherited_tokenizer: Option<Tokenizer> = None,
+        #[serde(skip)]
+        opened: OnceLock<Opened> = OnceLock::new(),
+    }
+    defaults { batch_size: 32, workers: 1 }
 }
 
 struct Opened {
     tokens: Tokens,
     train: DataLoader<Pairs>,
     val: Option<DataLoader<Pairs>>,
-}
-
-impl Default for ClipData {
-    fn default() -> Self {
-        Self {
-            captions: None,
-            dir: None,
-            val_fraction: 0.05,
-            tokenizer: None,
-            truncate: false,
-            generated: None,
-            sample: false,
-            download: false,
-            batch_size: 32,
-            shuffle: true,
-            workers: 1,
-            mode: Mode::Async,
-            model: None,
-            has_trained_weights: false,
-            inherited_tokenizer: None,
-            opened: OnceLock::new(),
-        }
-    }
 }
 
 impl ClipData {
@@ -192,7 +162,7 @@ impl ClipData {
         Tokens::new(tokenizer, model.vocab_size, model.context_length, self.truncate)
     }
 
-    fn loader(
+    fn batches(
         &self,
         pairs: impl Dataset<Item = (Image, Vec<u32>)>,
         is_augmented: bool,
@@ -213,7 +183,7 @@ impl ClipData {
             [pictures.channels, pictures.size, pictures.size],
             vocab_size.max(2) - 1,
         )?;
-        Ok(self.loader(
+        Ok(self.batches(
             images.map(move |(image, word)| Ok((image, vec![word + 1; context_length]))),
             false,
         ))
@@ -248,15 +218,15 @@ impl ClipData {
         if self.val_fraction == 0. || all.len() == 1 {
             return Ok(Opened {
                 tokens,
-                train: self.loader(all, true).named(table.display()),
+                train: self.batches(all, true).named(table.display()),
                 val: None,
             });
         }
         let (train, val) = all.split(self.val_fraction, 0)?;
         Ok(Opened {
             tokens,
-            train: self.loader(train, true).named(table.display()),
-            val: Some(self.loader(val, false)),
+            train: self.batches(train, true).named(table.display()),
+            val: Some(self.batches(val, false)),
         })
     }
 
@@ -291,7 +261,7 @@ impl ClipData {
         });
         Ok(Opened {
             tokens,
-            train: self.loader(source.open(Split::Train)?.augment(describe), false),
+            train: self.batches(source.open(Split::Train)?.augment(describe), false),
             val: Some(test),
         })
     }
@@ -317,16 +287,11 @@ impl DataModule for ClipData {
 
     fn train_dataloader(&self) -> Result<DataLoader<Pairs>> {
         let train = self.open()?.train.clone();
-        Ok(train.shuffle(self.shuffle).whole_updates(true).workers(self.workers).mode(self.mode))
+        Ok(self.with_workers(train).shuffle(self.shuffle).whole_updates(true))
     }
 
     fn val_dataloader(&self) -> Result<Vec<DataLoader<Pairs>>> {
-        Ok(self
-            .open()?
-            .val
-            .iter()
-            .map(|val| val.clone().workers(self.workers).mode(self.mode))
-            .collect())
+        Ok(self.open()?.val.iter().map(|val| self.with_workers(val.clone())).collect())
     }
 
     fn largest_batch(&self) -> Result<Option<Pairs>> {

@@ -5,10 +5,9 @@ mod source;
 
 use std::path::PathBuf;
 
-use candle_lightning::data::{Mode, Normalize, Transform};
+use candle_lightning::data::{Normalize, Transform};
 use candle_lightning::prelude::*;
 use candle_lightning::{console, ensure_config};
-use serde::{Deserialize, Serialize};
 pub use source::{Source, Split, open_idx};
 
 /// The height and width of an image.
@@ -30,48 +29,25 @@ pub const CLASS_NAMES: [&str; CLASSES] = [
     "ankle boot",
 ];
 
-/// The `data` section. Pixels are divided by 255, and validation uses the test split.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct FashionMnist {
-    /// The folder of the four IDX files. Without it they come from the cache, from Debian's
-    /// package, or else from the sample that is built in.
-    pub dir: Option<PathBuf>,
-    /// Whether to use the built-in sample even if the full set is there.
-    pub sample: bool,
-    /// Whether to fetch the files that are missing from `dir`, or from the cache.
-    pub download: bool,
-    /// Where to fetch them from.
-    pub mirror: String,
-    /// The micro batch size.
-    pub batch_size: usize,
-    /// Whether each epoch has a new order.
-    pub shuffle: bool,
-    /// Whether to leave out a short last training batch.
-    pub drop_last: bool,
-    /// Whether to shift training images by up to two pixels, and mirror half of them.
-    pub augment: bool,
-    /// The threads that load.
-    pub workers: usize,
-    /// How they divide the work.
-    pub mode: Mode,
-}
-
-impl Default for FashionMnist {
-    fn default() -> Self {
-        Self {
-            dir: None,
-            sample: false,
-            download: false,
-            mirror: download::ZALANDO.into(),
-            batch_size: 16,
-            shuffle: true,
-            drop_last: false,
-            augment: false,
-            workers: 1,
-            mode: Mode::Async,
-        }
+candle_lightning::data_config! {
+    /// The `data` section. Pixels are divided by 255, and validation uses the test split.
+    #[derive(Clone, Debug)]
+    pub struct FashionMnist {
+        /// The folder of the four IDX files. Without it they come from the cache, from Debian's
+        /// package, or else from the sample that is built in.
+        pub dir: Option<PathBuf> = None,
+        /// Whether to use the built-in sample even if the full set is there.
+        pub sample: bool = false,
+        /// Whether to fetch the files that are missing from `dir`, or from the cache.
+        pub download: bool = false,
+        /// Where to fetch them from.
+        pub mirror: String = download::ZALANDO.into(),
+        /// Whether to leave out a short last training batch.
+        pub drop_last: bool = false,
+        /// Whether to shift training images by up to two pixels, and mirror half of them.
+        pub augment: bool = false,
     }
+    defaults { batch_size: 16, workers: 1 }
 }
 
 impl FashionMnist {
@@ -83,7 +59,7 @@ impl FashionMnist {
         }
     }
 
-    fn loader(
+    fn batches(
         &self,
         split: Split,
         steps: &'static [Transform],
@@ -92,8 +68,7 @@ impl FashionMnist {
             .source()
             .open(split)?
             .augment(|(image, label), rng| Ok((image.transform(steps, rng)?, label)));
-        let loader =
-            DataLoader::new(samples, self.batch_size).workers(self.workers).mode(self.mode);
+        let loader = self.loader(samples);
         Ok(loader
             .map_on_device(|(images, labels)| Ok((Normalize::unit().forward(&images)?, labels))))
     }
@@ -127,11 +102,11 @@ impl DataModule for FashionMnist {
             Transform::RandomHorizontalFlip,
         ];
         let steps = if self.augment { AUGMENTATION } else { &[] };
-        Ok(self.loader(Split::Train, steps)?.shuffle(self.shuffle).drop_last(self.drop_last))
+        Ok(self.batches(Split::Train, steps)?.shuffle(self.shuffle).drop_last(self.drop_last))
     }
 
     fn val_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {
-        Ok(vec![self.loader(Split::Test, &[])?])
+        Ok(vec![self.batches(Split::Test, &[])?])
     }
 
     fn test_dataloader(&self) -> Result<Vec<DataLoader<Self::Batch>>> {

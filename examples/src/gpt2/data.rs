@@ -4,62 +4,35 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Collate, Mode, Padded, Sequence};
+use candle_lightning::data::{Collate, Padded, Sequence};
 use candle_lightning::prelude::*;
 use candle_lightning::{ensure_config, files};
 use candle_lightning_models::{folder, text};
-use serde::{Deserialize, Serialize};
 
 use super::Gpt2Hparams;
 use super::sample::Sampler;
 
-/// The `data` section. Validation takes the end of the file; `test` and `predict` take all of it.
-#[derive(Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Corpus {
-    /// UTF-8 text.
-    pub file: Option<PathBuf>,
-    /// The tokens that the model sees at a time.
-    pub block_size: usize,
-    /// Whether each line is a text of its own, which ends with the end-of-text token.
-    pub by_line: bool,
-    /// Whether to cut such lines if they are longer than a block, instead of refusing them.
-    pub truncate: bool,
-    /// Whether a file of JSON is meant to be learnt as it is, with its braces and keys.
-    pub raw_json: bool,
-    /// The share of the blocks or lines to validate on.
-    pub val_fraction: f64,
-    /// What the sample that is printed starts with.
-    pub prompt: String,
-    /// The micro batch size.
-    pub batch_size: usize,
-    /// Whether each epoch has a new order.
-    pub shuffle: bool,
-    /// The threads that load.
-    pub workers: usize,
-    /// How they divide the work.
-    pub mode: Mode,
-    #[serde(skip)]
-    samples: Vec<Sequence>,
-}
-
-impl Default for Corpus {
-    fn default() -> Self {
-        Self {
-            file: None,
-            block_size: 128,
-            by_line: false,
-            truncate: false,
-            raw_json: false,
-            val_fraction: 0.05,
-            prompt: String::new(),
-            batch_size: 4,
-            shuffle: true,
-            workers: 1,
-            mode: Mode::Async,
-            samples: Vec::new(),
-        }
+candle_lightning::data_config! {
+    /// The `data` section. Validation takes the end of the file; `test` and `predict` take all of it.
+    pub struct Corpus {
+        /// UTF-8 text.
+        pub file: Option<PathBuf> = None,
+        /// The tokens that the model sees at a time.
+        pub block_size: usize = 128,
+        /// Whether each line is a text of its own, which ends with the end-of-text token.
+        pub by_line: bool = false,
+        /// Whether to cut such lines if they are longer than a block, instead of refusing them.
+        pub truncate: bool = false,
+        /// Whether a file of JSON is meant to be learnt as it is, with its braces and keys.
+        pub raw_json: bool = false,
+        /// The share of the blocks or lines to validate on.
+        pub val_fraction: f64 = 0.05,
+        /// What the sample that is printed starts with.
+        pub prompt: String = String::new(),
+        #[serde(skip)]
+        samples: Vec<Sequence> = Vec::new(),
     }
+    defaults { batch_size: 4, workers: 1 }
 }
 
 fn is_json(content: &str) -> bool {
@@ -181,10 +154,8 @@ impl Corpus {
             .split_at(len - ((len as f64 * fraction).ceil() as usize).min(len.saturating_sub(1))))
     }
 
-    fn loader(&self, samples: &[Sequence]) -> DataLoader<Padded> {
-        DataLoader::new(InMemory::hashed(samples.to_vec()), self.batch_size)
-            .workers(self.workers)
-            .mode(self.mode)
+    fn batches(&self, samples: &[Sequence]) -> DataLoader<Padded> {
+        self.loader(InMemory::hashed(samples.to_vec()))
     }
 }
 
@@ -196,7 +167,7 @@ impl DataModule for Corpus {
     }
 
     fn train_dataloader(&self) -> Result<DataLoader<Padded>> {
-        Ok(self.loader(self.split()?.0).shuffle(self.shuffle).named(self.file()?.display()))
+        Ok(self.batches(self.split()?.0).shuffle(self.shuffle).named(self.file()?.display()))
     }
 
     fn largest_batch(&self) -> Result<Option<Padded>> {
@@ -211,13 +182,13 @@ impl DataModule for Corpus {
     fn val_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {
         Ok(Some(self.split()?.1)
             .filter(|val| !val.is_empty())
-            .map(|val| self.loader(val))
+            .map(|val| self.batches(val))
             .into_iter()
             .collect())
     }
 
     fn test_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {
-        Ok(vec![self.loader(&self.samples)])
+        Ok(vec![self.batches(&self.samples)])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {

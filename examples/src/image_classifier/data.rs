@@ -4,11 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Image, ImageFolder, Mode, Splits, Transform};
+use candle_lightning::data::{Image, ImageFolder, Splits, Transform};
 use candle_lightning::prelude::*;
 use candle_lightning::weights::Pretrained;
 use candle_lightning::{check_count, console, ensure_config};
-use serde::{Deserialize, Serialize};
 
 use super::{ImageClassifier, ImageHparams, Preprocessing, published};
 use crate::labels::Labels;
@@ -16,41 +15,19 @@ use crate::labels::Labels;
 type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
 type Loader = DataLoader<(Tensor, Tensor)>;
 
-/// The `data` section. `predict` takes all of `dir`, and so does `test` unless that has splits.
-#[derive(Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ImageData {
-    /// Has a folder of pictures for each class, or `train`, `val` and `test` folders that do. For `predict`, the files may lie anywhere in it.
-    pub dir: Option<PathBuf>,
-    /// The share of the pictures to validate on, unless there is a `val` folder.
-    pub val_fraction: f64,
-    /// Whether to train on random crops, half of them mirrored.
-    pub augment: bool,
-    /// The micro batch size.
-    pub batch_size: usize,
-    /// Whether each epoch has a new order.
-    pub shuffle: bool,
-    /// The threads that load.
-    pub workers: usize,
-    /// How they divide the work.
-    pub mode: Mode,
-    #[serde(skip)]
-    model: ImageHparams,
-}
-
-impl Default for ImageData {
-    fn default() -> Self {
-        Self {
-            dir: None,
-            val_fraction: 0.1,
-            augment: true,
-            batch_size: 32,
-            shuffle: true,
-            workers: 2,
-            mode: Mode::Async,
-            model: ImageHparams::default(),
-        }
+candle_lightning::data_config! {
+    /// The `data` section. `predict` takes all of `dir`, and so does `test` unless that has splits.
+    pub struct ImageData {
+        /// Has a folder of pictures for each class, or `train`, `val` and `test` folders that do. For `predict`, the files may lie anywhere in it.
+        pub dir: Option<PathBuf> = None,
+        /// The share of the pictures to validate on, unless there is a `val` folder.
+        pub val_fraction: f64 = 0.1,
+        /// Whether to train on random crops, half of them mirrored.
+        pub augment: bool = true,
+        #[serde(skip)]
+        model: ImageHparams = ImageHparams::default(),
     }
+    defaults { batch_size: 32, workers: 2 }
 }
 
 impl ImageData {
@@ -133,7 +110,7 @@ impl ImageData {
         Ok((Arc::new(train), Some(Arc::new(val))))
     }
 
-    fn loader(&self, samples: Samples, is_augmented: bool) -> Loader {
+    fn batches(&self, samples: Samples, is_augmented: bool) -> Loader {
         let Preprocessing { size, crop_fraction, .. } = self.model.preprocessing;
         let steps = match is_augmented {
             // Fine-tuning is short, so its crops are milder than ImageNet's.
@@ -148,7 +125,7 @@ impl ImageData {
         };
         let samples =
             samples.augment(move |(image, label), rng| Ok((image.transform(&steps, rng)?, label)));
-        DataLoader::new(samples, self.batch_size).workers(self.workers).mode(self.mode)
+        self.loader(samples)
     }
 }
 
@@ -160,31 +137,29 @@ impl DataModule for ImageData {
         // A batch norm cannot train on a lone picture that has shrunk to one pixel.
         let leaves_one = train.len() > 1 && train.len().checked_rem(self.batch_size) == Some(1);
         Ok(self
-            .loader(train, self.augment)
+            .batches(train, self.augment)
             .shuffle(self.shuffle)
             .drop_last(leaves_one)
             .named(self.dir()?.display()))
     }
 
     fn val_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(self.split()?.1.into_iter().map(|val| self.loader(val, false)).collect())
+        Ok(self.split()?.1.into_iter().map(|val| self.batches(val, false)).collect())
     }
 
     fn test_dataloader(&self) -> Result<Vec<Loader>> {
         let held_out = self.splits()?.and_then(|splits| splits.test.or(splits.val));
         let dir = held_out.map_or_else(|| self.train_dir(), Ok)?;
-        Ok(vec![self.loader(self.read(&dir)?, false)])
+        Ok(vec![self.batches(self.read(&dir)?, false)])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<Loader>> {
         let (dir, files) =
             (self.dir()?.to_owned(), InMemory::from(ImageFolder::list(self.dir()?)?));
-        Ok(vec![
-            self.loader(
-                Arc::new(files.map(move |file| Ok((Image::open(dir.join(file))?, 0)))),
-                false,
-            ),
-        ])
+        Ok(vec![self.batches(
+            Arc::new(files.map(move |file| Ok((Image::open(dir.join(file))?, 0)))),
+            false,
+        )])
     }
 
     fn predict_column(&self) -> Result<Option<(String, Vec<String>)>> {

@@ -4,56 +4,32 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use candle_lightning::cli::Invocation;
-use candle_lightning::data::{Image, ImageFolder, Mode};
+use candle_lightning::data::{Image, ImageFolder};
 use candle_lightning::prelude::*;
 use rand::seq::SliceRandom;
-use serde::{Deserialize, Serialize};
 
 use super::{MaeHparams, Masked};
 use crate::fashion_mnist::{CLASSES, FashionMnist, Split};
 use crate::pictures::Format;
 
-/// The `data` section of `mae`: an image folder, or else Fashion-MNIST.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct MaeData {
-    /// A folder with a folder of pictures for each class, or one with Fashion-MNIST's files.
-    pub dir: Option<PathBuf>,
-    /// The share of an image folder to validate on.
-    pub val_fraction: f64,
-    /// Trains on only so many of the samples.
-    pub samples: Option<usize>,
-    /// Whether to use the built-in sample of Fashion-MNIST.
-    pub sample: bool,
-    /// Whether to fetch Fashion-MNIST.
-    pub download: bool,
-    /// The micro batch size.
-    pub batch_size: usize,
-    /// Whether each epoch has a new order.
-    pub shuffle: bool,
-    /// The threads that load.
-    pub workers: usize,
-    /// How they divide the work.
-    pub mode: Mode,
-    #[serde(skip)]
-    format: Format,
-}
-
-impl Default for MaeData {
-    fn default() -> Self {
-        Self {
-            dir: None,
-            val_fraction: 0.1,
-            samples: None,
-            sample: false,
-            download: false,
-            batch_size: 8,
-            shuffle: true,
-            workers: 1,
-            mode: Mode::Async,
-            format: Format::default(),
-        }
+candle_lightning::data_config! {
+    /// The `data` section of `mae`: an image folder, or else Fashion-MNIST.
+    #[derive(Clone, Debug)]
+    pub struct MaeData {
+        /// A folder with a folder of pictures for each class, or one with Fashion-MNIST's files.
+        pub dir: Option<PathBuf> = None,
+        /// The share of an image folder to validate on.
+        pub val_fraction: f64 = 0.1,
+        /// Trains on only so many of the samples.
+        pub samples: Option<usize> = None,
+        /// Whether to use the built-in sample of Fashion-MNIST.
+        pub sample: bool = false,
+        /// Whether to fetch Fashion-MNIST.
+        pub download: bool = false,
+        #[serde(skip)]
+        format: Format = Format::default(),
     }
+    defaults { batch_size: 8, workers: 1 }
 }
 
 type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
@@ -85,7 +61,7 @@ impl MaeData {
         self.dir.as_ref().filter(|dir| !is_idx(dir)).map(ImageFolder::open).transpose()
     }
 
-    fn loader(&self, split: Split) -> Result<DataLoader<Masked>> {
+    fn batches(&self, split: Split) -> Result<DataLoader<Masked>> {
         let (mut samples, is_augmented): (Samples, _) =
             match self.folder()?.map(|folder| folder.split(self.val_fraction, 0)).transpose()? {
                 Some((train, _)) if split == Split::Train => (Arc::new(train), true),
@@ -107,10 +83,7 @@ impl MaeData {
         });
         let name =
             self.dir.as_ref().map_or("Fashion-MNIST".into(), |dir| dir.display().to_string());
-        Ok(DataLoader::new(masked, self.batch_size)
-            .named(name)
-            .workers(self.workers)
-            .mode(self.mode))
+        Ok(self.loader(masked).named(name))
     }
 }
 
@@ -122,10 +95,10 @@ impl DataModule for MaeData {
     }
 
     fn train_dataloader(&self) -> Result<DataLoader<Masked>> {
-        Ok(self.loader(Split::Train)?.shuffle(self.shuffle).whole_updates(true))
+        Ok(self.batches(Split::Train)?.shuffle(self.shuffle).whole_updates(true))
     }
 
     fn val_dataloader(&self) -> Result<Vec<DataLoader<Masked>>> {
-        Ok(vec![self.loader(Split::Test)?])
+        Ok(vec![self.batches(Split::Test)?])
     }
 }

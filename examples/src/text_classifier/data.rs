@@ -3,13 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Collate, Mode, Padded, Sequence, Subset};
+use candle_lightning::data::{Collate, Padded, Sequence, Subset};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::Pretrained;
 use candle_lightning_models::encoder::EncoderConfig;
 use candle_lightning_models::{folder, text};
-use serde::{Deserialize, Serialize};
 use tokenizers::{EncodeInput, TruncationParams};
 
 use super::sample::{Sample, Target};
@@ -20,53 +19,27 @@ use crate::table::{self, Entry};
 type Samples = Subset<InMemory<Sample>>;
 type Loader = DataLoader<(Padded, Tensor)>;
 
-/// The `data` section. `test` and `predict` take all of `file`.
-#[derive(Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct TextData {
-    /// CSV or TSV with a header, JSON Lines, or Parquet. `predict` needs no labels.
-    pub file: Option<PathBuf>,
-    /// The name of the column of texts, or several to choose from.
-    pub text_column: String,
-    /// The same for the second text of a pair, if the texts are pairs.
-    pub pair_column: Option<String>,
-    /// The same for the labels or scores.
-    pub label_column: String,
-    /// The most tokens in a text; by default what the model takes.
-    pub max_length: Option<usize>,
-    /// Whether to cut longer texts, instead of refusing them.
-    pub truncate: bool,
-    /// The share of the rows to validate on.
-    pub val_fraction: f64,
-    /// The micro batch size.
-    pub batch_size: usize,
-    /// Whether each epoch has a new order, in which texts of similar lengths share a batch.
-    pub shuffle: bool,
-    /// The threads that load.
-    pub workers: usize,
-    /// How they divide the work.
-    pub mode: Mode,
-    #[serde(skip)]
-    samples: Vec<Sample>,
-}
-
-impl Default for TextData {
-    fn default() -> Self {
-        Self {
-            file: None,
-            text_column: "text|sentence|review|content|message|comment".into(),
-            pair_column: None,
-            label_column: "label|labels|class|category|target|sentiment".into(),
-            max_length: None,
-            truncate: false,
-            val_fraction: 0.1,
-            batch_size: 16,
-            shuffle: true,
-            workers: 1,
-            mode: Mode::Async,
-            samples: Vec::new(),
-        }
+candle_lightning::data_config! {
+    /// The `data` section. `test` and `predict` take all of `file`.
+    pub struct TextData {
+        /// CSV or TSV with a header, JSON Lines, or Parquet. `predict` needs no labels.
+        pub file: Option<PathBuf> = None,
+        /// The name of the column of texts, or several to choose from.
+        pub text_column: String = "text|sentence|review|content|message|comment".into(),
+        /// The same for the second text of a pair, if the texts are pairs.
+        pub pair_column: Option<String> = None,
+        /// The same for the labels or scores.
+        pub label_column: String = "label|labels|class|category|target|sentiment".into(),
+        /// The most tokens in a text; by default what the model takes.
+        pub max_length: Option<usize> = None,
+        /// Whether to cut longer texts, instead of refusing them.
+        pub truncate: bool = false,
+        /// The share of the rows to validate on.
+        pub val_fraction: f64 = 0.1,
+        #[serde(skip)]
+        samples: Vec<Sample> = Vec::new(),
     }
+    defaults { batch_size: 16, workers: 1 }
 }
 
 /// The task of a model that has a head with these `outputs`.
@@ -201,8 +174,8 @@ impl TextData {
         }
     }
 
-    fn loader(&self, samples: Samples) -> Loader {
-        DataLoader::new(samples, self.batch_size).workers(self.workers).mode(self.mode)
+    fn batches(&self, samples: Samples) -> Loader {
+        self.loader(samples)
     }
 }
 
@@ -213,7 +186,7 @@ impl DataModule for TextData {
         let (train, _) = self.split()?;
         let lengths: Vec<_> =
             train.indices().iter().map(|&index| self.samples[index].text.ids().len()).collect();
-        let loader = self.loader(train).named(self.file()?.display());
+        let loader = self.batches(train).named(self.file()?.display());
         Ok(if self.shuffle { loader.bucket_by_length(&lengths) } else { loader })
     }
 
@@ -227,11 +200,11 @@ impl DataModule for TextData {
     }
 
     fn val_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(self.split()?.1.into_iter().map(|val| self.loader(val)).collect())
+        Ok(self.split()?.1.into_iter().map(|val| self.batches(val)).collect())
     }
 
     fn test_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(vec![self.loader(self.all()?)])
+        Ok(vec![self.batches(self.all()?)])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<Loader>> {

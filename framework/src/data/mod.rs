@@ -16,6 +16,7 @@
 
 mod batch;
 mod collate;
+mod config;
 mod dataset;
 mod image;
 pub(crate) mod loader;
@@ -33,7 +34,8 @@ pub use image::{Image, Mask, Normalize, Transform};
 pub use loader::{Batches, DataLoader, LoaderState, Mode};
 pub use module::DataModule;
 pub use readers::{
-    Cifar10, CsvDataset, IdxDataset, ImageFolder, NpyDataset, Record, Records, Row, Splits, SyntheticImages,
+    Cifar10, CsvDataset, IdxDataset, ImageFolder, NpyDataset, Record, Records, Row, Splits,
+    SyntheticImages,
 };
 pub use series::{PaddedSeries, Series};
 pub use stream::Stream;

@@ -4,10 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::Mode;
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::LanguageHparams;
@@ -19,36 +17,30 @@ const USUAL_MAX_LENGTH: usize = 1024;
 /// The tokens of a plain text that a sample starts from.
 const OPENING: usize = 16;
 
-/// The `data` section. `test` takes all of the file, and `predict` answers `prompt`.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct LanguageData {
-    /// Text, or JSON Lines or Parquet with `messages`, `prompt` and `completion`, or `text`.
-    pub file: Option<PathBuf>,
-    /// The most tokens in a row; by default 1,024, or the model's positions if they are fewer.
-    pub max_length: Option<usize>,
-    /// Whether to put several samples in a row. They do not see each other.
-    pub pack: bool,
-    /// The share of the samples to validate on.
-    pub val_fraction: f64,
-    /// The rows in a micro batch.
-    pub batch_size: usize,
-    /// Whether each epoch has a new order.
-    pub shuffle: bool,
-    /// The threads that load.
-    pub workers: usize,
-    /// How they divide the work.
-    pub mode: Mode,
-    /// What samples answer or continue; by default the start of a row that is not trained on.
-    pub prompt: Option<String>,
-    /// Whether `prompt` is a user's message; by default it is if the model has a chat template.
-    pub chat: Option<bool>,
-    /// The most tokens in a sample; 0 writes none.
-    pub max_new_tokens: usize,
-    /// Of samples; 0 takes the likeliest token each time.
-    pub temperature: f32,
-    #[serde(skip)]
-    loaded: Loaded,
+candle_lightning::data_config! {
+    /// The `data` section. `test` takes all of the file, and `predict` answers `prompt`.
+    #[derive(Debug)]
+    pub struct LanguageData {
+        /// Text, or JSON Lines or Parquet with `messages`, `prompt` and `completion`, or `text`.
+        pub file: Option<PathBuf> = None,
+        /// The most tokens in a row; by default 1,024, or the model's positions if they are fewer.
+        pub max_length: Option<usize> = None,
+        /// Whether to put several samples in a row. They do not see each other.
+        pub pack: bool = false,
+        /// The share of the samples to validate on.
+        pub val_fraction: f64 = 0.05,
+        /// What samples answer or continue; by default the start of a row that is not trained on.
+        pub prompt: Option<String> = None,
+        /// Whether `prompt` is a user's message; by default it is if the model has a chat template.
+        pub chat: Option<bool> = None,
+        /// The most tokens in a sample; 0 writes none.
+        pub max_new_tokens: usize = 64,
+        /// Of samples; 0 takes the likeliest token each time.
+        pub temperature: f32 = 0.,
+        #[serde(skip)]
+        loaded: Loaded = Loaded::default(),
+    }
+    defaults { batch_size: 2, workers: 1 }
 }
 
 #[derive(Debug, Default)]
@@ -61,26 +53,6 @@ struct Loaded {
 struct Split {
     train: Corpus,
     val: Option<Corpus>,
-}
-
-impl Default for LanguageData {
-    fn default() -> Self {
-        Self {
-            file: None,
-            max_length: None,
-            pack: false,
-            val_fraction: 0.05,
-            batch_size: 2,
-            shuffle: true,
-            workers: 1,
-            mode: Mode::Async,
-            prompt: None,
-            chat: None,
-            max_new_tokens: 64,
-            temperature: 0.,
-            loaded: Loaded::default(),
-        }
-    }
 }
 
 fn check_vocabulary(formatter: &Formatter, architecture: &DecoderConfig) -> Result<()> {
@@ -199,8 +171,8 @@ impl LanguageData {
         if self.pack { samples.packed(self.loaded.max_length) } else { samples.clone() }
     }
 
-    fn loader(&self, samples: &Corpus) -> DataLoader<TokenBatch> {
-        self.rows(samples).loader(self.batch_size).workers(self.workers).mode(self.mode)
+    fn batches(&self, samples: &Corpus) -> DataLoader<TokenBatch> {
+        self.with_workers(self.rows(samples).loader(self.batch_size))
     }
 }
 
@@ -212,7 +184,7 @@ impl DataModule for LanguageData {
     }
 
     fn train_dataloader(&self) -> Result<DataLoader<TokenBatch>> {
-        Ok(self.loader(&self.split()?.train).shuffle(self.shuffle).named(self.file()?.display()))
+        Ok(self.batches(&self.split()?.train).shuffle(self.shuffle).named(self.file()?.display()))
     }
 
     fn largest_batch(&self) -> Result<Option<TokenBatch>> {
@@ -228,11 +200,11 @@ impl DataModule for LanguageData {
     }
 
     fn val_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
-        Ok(self.split()?.val.iter().map(|val| self.loader(val)).collect())
+        Ok(self.split()?.val.iter().map(|val| self.batches(val)).collect())
     }
 
     fn test_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
-        Ok(vec![self.loader(self.corpus()?)])
+        Ok(vec![self.batches(self.corpus()?)])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
