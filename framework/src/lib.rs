@@ -53,6 +53,7 @@ mod model;
 mod module;
 pub mod optim;
 mod progress;
+mod resources;
 mod run;
 mod settings;
 mod step;
@@ -71,6 +72,7 @@ pub use gradient_check::check_gradients;
 pub use inventory;
 pub use model::{LoadReport, Model};
 pub use module::LightningModule;
+pub use resources::{Resources, resource};
 pub use run::Run;
 #[doc(hidden)]
 pub use settings::Setting;

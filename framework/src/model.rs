@@ -16,6 +16,7 @@ use crate::json::{self, abridged};
 use crate::module::LightningModule;
 use crate::nn::{ParamStore, lora};
 use crate::optim::{check_patterns, matches_name};
+use crate::resources::Resources;
 use crate::tensors::{Tensors, take_group, values_of};
 use crate::values::ExportAs;
 use crate::weights::{Contents, Export, Pretrained, Weights, frozen_weights};
@@ -32,6 +33,8 @@ pub struct Model<M> {
     pub(crate) unmergeable: BTreeSet<String>,
     /// Where its constants came from. Only the first instance knows.
     pub(crate) frozen: Contents,
+    /// What it was built with, for building it on another device.
+    pub(crate) resources: Resources,
 }
 
 /// The names that a model and a file of weights do not share.
@@ -219,7 +222,7 @@ impl<M: LightningModule> Model<M> {
         let module = Arc::new(store.build(|vb| catch(|| M::new(config, vb)))?);
         let unmergeable = lora::unmergeable_layers(&store);
         let hparams = json::to_value(config)?;
-        Ok(Self { module, store, hparams, origin: None, unmergeable, frozen: Contents::default() })
+        Ok(Self { module, store, hparams, origin: None, unmergeable, frozen: Contents::default(), resources: Resources::current() })
     }
 
     /// A copy on `device`, built from `config` and given these weights. A Trainer makes one by itself to
@@ -229,8 +232,8 @@ impl<M: LightningModule> Model<M> {
         let source = Path::new("the model's weights");
         let constants = Contents::published(constants_of(&self.store));
         let contents = constants.with_trained(weights_of(&self.store));
-        let (copy, report) =
-            Self::with_weights(config, store, contents, source, &Instances::default())?;
+        let build = || Self::with_weights(config, store, contents, source, &Instances::default());
+        let (copy, report) = self.resources.provide(build)?;
         report.require_exact(source)?;
         copy.follow(self)?;
         Ok(Self { origin: self.origin.clone(), unmergeable: self.unmergeable.clone(), ..copy })

@@ -193,6 +193,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         )?;
         let mut config = resolve(None, &defaults, &for_trainer, &all)?;
         (config.optimizers, config.data) = (Some(optimizers), Some(json::to_value(&data)?));
+        config.resources = defaults.resources;
         config.local_data_keys = data.local_keys();
         config.modernise_data = Some(json::modernise::<D>);
         config.config_files = config_files;

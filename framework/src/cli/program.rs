@@ -52,7 +52,9 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
                 self.trainer.fit::<M>(&self.hparams, &self.data)?.report
             }
             command => {
-                let (model, trainer, data) = (self.trained_model()?, &self.trainer, &self.data);
+                let resources = self.trainer.config.resources.clone();
+                let model = resources.provide(|| self.trained_model())?;
+                let Self { trainer, data, .. } = &*self;
                 match command {
                     Command::Validate => trainer.validate(&model, data),
                     Command::Test => trainer.test(&model, data),

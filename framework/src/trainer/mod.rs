@@ -160,6 +160,7 @@ impl Trainer {
     /// Runs `job` on the Trainer's threads, in step with any other processes.
     fn launch<T>(&self, job: impl FnOnce(&Layout) -> Result<T>) -> Result<T> {
         let layout = Layout::resolve(&self.config)?;
-        layout.instances.together(|| layout.enter(&layout.new_thread_pool()?, || job(&layout)))
+        let job = || self.config.resources.provide(|| job(&layout));
+        layout.instances.together(|| layout.enter(&layout.new_thread_pool()?, job))
     }
 }

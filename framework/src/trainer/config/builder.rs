@@ -1,6 +1,7 @@
 //! The Trainer's configuration, and the builder that fills it in.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use crate::callbacks::{Callback, ModelCheckpoint};
 use crate::loggers::{CsvLogger, Logger, TensorBoardLogger};
 use crate::module::LightningModule;
 use crate::optim::{ClipAlgorithm, Optimizers};
+use crate::resources::Resources;
 use crate::strategy::{Accelerator, SingleDevice, Strategy};
 use crate::values::{
     Count, Every, ExportAs, ExportDtype, ExportFrom, Limit, NonFinite, Precision, Resume, Seed,
@@ -166,6 +168,8 @@ pub struct TrainerBuilder {
     pub(crate) summary: Option<PathBuf>,
     #[serde(skip)]
     pub(crate) optimizers: Option<Optimizers>,
+    #[serde(skip)]
+    pub(crate) resources: Resources,
     /// The command line's `data` section, for the record.
     #[serde(skip)]
     pub(crate) data: Option<Value>,
@@ -196,6 +200,7 @@ impl Default for TrainerBuilder {
             export_dtype: None,
             summary: None,
             optimizers: None,
+            resources: Resources::new(),
             data: None,
             local_data_keys: &[],
             modernise_data: None,
@@ -230,6 +235,12 @@ impl TrainerBuilder {
     /// Overrides the module's `configure_optimizers`.
     pub fn optimizers(self, optimizers: impl Into<Optimizers>) -> Self {
         Self { optimizers: Some(optimizers.into()), ..self }
+    }
+
+    /// Gives the module something that is no hyperparameter, such as a tokenizer or a replay buffer. Its `new`
+    /// asks for it by type, with [`resource`](crate::resource).
+    pub fn resource<T: Send + Sync + 'static>(self, value: Arc<T>) -> Self {
+        Self { resources: self.resources.with(value), ..self }
     }
 
     /// Starts from the weights in this [file, folder or hub id](crate::weights::Pretrained), which must fit exactly but for

@@ -114,6 +114,10 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
     /// clipping. Settings that need the Trainer's loop are refused.
     pub fn with_settings(hparams: &M::Config, settings: TrainerBuilder) -> Result<Self> {
         refuse_idle_settings(&settings)?;
+        settings.resources.clone().provide(|| Self::build(hparams, settings))
+    }
+
+    fn build(hparams: &M::Config, settings: TrainerBuilder) -> Result<Self> {
         let config = settle(
             settings
                 .enable_checkpointing(false)
