@@ -78,6 +78,7 @@ pub use run::Run;
 pub use settings::Setting;
 pub use step::{Loggable, Logged, Step};
 pub use strategy::SingleDevice;
+pub use tensors::Tensors;
 pub use trainer::{Fitted, Trainer, TrainerBuilder};
 pub use typetag;
 

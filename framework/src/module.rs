@@ -10,6 +10,7 @@ use crate::nn::VarBuilder;
 use crate::optim::Optimizers;
 use crate::run::{Hook, Run, declare_hooks, define_call_hook, for_all_hooks};
 use crate::step::{Stage, Step, Steps};
+use crate::tensors::Tensors;
 use crate::weights::{Export, Pretrained, Weights};
 use crate::{Error, Result, json};
 
@@ -97,6 +98,17 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
         Ok(())
     }
 
+    /// Adds to a checkpoint what the module needs to carry on, besides its parameters and buffers: a replay
+    /// buffer, say. It is called on the first replica of each process.
+    fn on_save_checkpoint(&self, _state: &mut Tensors) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes that back, on the CPU, if there was any. A process that the saved run did not have gets the first one's.
+    fn on_load_checkpoint(&self, _state: Tensors) -> Result<()> {
+        Ok(())
+    }
+
     /// Called on each further replica after a hook has run on the `first`, to copy what that may have
     /// changed, such as a temperature in a `Mutex` or in a buffer. Parameters need no copying.
     fn follow(&self, _first: &Self) -> Result<()> {
@@ -134,6 +146,10 @@ pub(crate) trait AnyModule: Steps + Any {
 
     /// Returns whether the module implements [`LightningModule::follow`].
     fn follow_first(&self, first: &dyn AnyModule) -> Result<bool>;
+
+    fn save_state(&self, state: &mut Tensors) -> Result<()>;
+
+    fn load_state(&self, state: Tensors) -> Result<()>;
 }
 
 impl<M: LightningModule> AnyModule for M {
@@ -146,6 +162,14 @@ impl<M: LightningModule> AnyModule for M {
         HAS_DEFAULT_FOLLOW.set(false);
         self.follow(first)?;
         Ok(!HAS_DEFAULT_FOLLOW.get())
+    }
+
+    fn save_state(&self, state: &mut Tensors) -> Result<()> {
+        self.on_save_checkpoint(state)
+    }
+
+    fn load_state(&self, state: Tensors) -> Result<()> {
+        self.on_load_checkpoint(state)
     }
 }
 

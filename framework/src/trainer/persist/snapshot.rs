@@ -41,6 +41,10 @@ fn buffers_group(replica: usize) -> String {
     format!("buffers/{replica}")
 }
 
+fn module_group(rank: usize) -> String {
+    format!("module/{rank}")
+}
+
 fn optimizer_group(replica: usize, optimizer_idx: usize) -> String {
     match replica {
         0 => format!("optimizers/{optimizer_idx}"),
@@ -56,6 +60,7 @@ pub(super) fn take(session: &mut Session, learner: &mut Learner) -> Result<Snaps
     // What only this process has goes to the first.
     let mut own = Tensors::new();
     save_buffers(session, &mut own);
+    save_module(session, &mut own)?;
     put_group(&mut own, STRATEGY, learner.executor().save_state()?);
     let mut counts = save_optimizers(session, learner, &mut tensors, &mut own)?;
     let run = &session.run;
@@ -109,6 +114,13 @@ fn save_buffers(session: &Session, own: &mut Tensors) {
     }
 }
 
+fn save_module(session: &Session, own: &mut Tensors) -> Result<()> {
+    let mut state = Tensors::new();
+    catch(|| session.replicas.model().save_state(&mut state))?;
+    put_group(own, &module_group(session.run.instances().rank()), state);
+    Ok(())
+}
+
 /// Returns the counts by replica and then by optimizer. State that all replicas share counts as the
 /// first one's and goes into `shared`, and that of independent replicas into `own`.
 fn save_optimizers(
@@ -145,6 +157,7 @@ pub(super) fn restore(
     let weights = load_callbacks(session, &mut training, &mut tensors)?;
     set_all(session.run.store().named_tensors(), &weights)?;
     load_buffers(session, &weights, &mut tensors)?;
+    load_module(session, &mut tensors)?;
     if continuity.is_same_strategy {
         learner.executor().load_state(take_group(&mut tensors, STRATEGY))?;
     } else {
@@ -196,6 +209,20 @@ fn load_buffers(session: &Session, weights: &Tensors, tensors: &mut Tensors) -> 
         set_all(session.run.store().buffers(local), &saved[replica])?;
     }
     Ok(())
+}
+
+fn load_module(session: &Session, tensors: &mut Tensors) -> Result<()> {
+    let mut state = take_group(tensors, &module_group(session.run.instances().rank()));
+    if state.is_empty() {
+        state = take_group(tensors, &module_group(0));
+    }
+    if state.is_empty() {
+        return Ok(());
+    }
+    catch(|| {
+        session.replicas.model().load_state(state)?;
+        session.replicas.follow_model().map(drop)
+    })
 }
 
 /// A replica for which no state of its own was saved gets the first one's.
