@@ -1,5 +1,6 @@
 //! A module together with its weights.
 
+use std::any::TypeId;
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::ops::Deref;
@@ -17,7 +18,7 @@ use crate::module::LightningModule;
 use crate::nn::{ParamStore, lora};
 use crate::optim::{check_patterns, matches_name};
 use crate::resources::Resources;
-use crate::tensors::{Tensors, take_group, values_of};
+use crate::tensors::{Tensors, hash_values, take_group, values_of};
 use crate::values::ExportAs;
 use crate::weights::{Contents, Export, Pretrained, Weights, frozen_weights};
 use crate::{Error, Result, console};
@@ -35,6 +36,17 @@ pub struct Model<M> {
     pub(crate) frozen: Contents,
     /// What it was built with, for building it on another device.
     pub(crate) resources: Resources,
+}
+
+/// A model's weights, for another run to start from.
+#[derive(Clone, Debug)]
+pub(crate) struct Handover {
+    contents: Contents,
+    class_names: Vec<String>,
+    /// Tells runs from different weights apart.
+    pub hash: u64,
+    /// What the model itself started from, if its successor is of the same module.
+    pub origin: Option<Weights>,
 }
 
 /// The names that a model and a file of weights do not share.
@@ -158,28 +170,75 @@ impl<M: LightningModule> Model<M> {
         instances: &Instances,
     ) -> Result<Self> {
         let source = weights.source();
-        let fresh = weights.fresh_layers();
         let contents = on_first(instances, || weights.contents())?;
         let (mut model, mut report) =
             Self::with_weights(config, store, contents, source, instances)?;
         model.origin = Some(weights.clone());
         let carried = instances.from_first(|| weights.carried_names())?;
         report.unexpected.retain(|name| !carried.contains(name));
-        check_patterns(fresh, &model.store.parameters())?;
+        let trained_for = || Pretrained::open(source)?.class_names();
+        model.check_fit(weights, report, instances, trained_for)?;
+        Ok(model)
+    }
+
+    /// `rules` say how the names of the `earlier` model become this one's.
+    pub(crate) fn from_handover(
+        config: &M::Config,
+        earlier: &Handover,
+        rules: &Weights,
+        store: ParamStore,
+        instances: &Instances,
+    ) -> Result<Self> {
+        let contents = on_first(instances, || rules.select(earlier.contents.clone()))?;
+        let (model, report) =
+            Self::with_weights(config, store, contents, rules.source(), instances)?;
+        let trained_for =
+            || Ok(Some(earlier.class_names.clone()).filter(|names| !names.is_empty()));
+        model.check_fit(rules, report, instances, trained_for)?;
+        Ok(Self { origin: earlier.origin.clone(), ..model })
+    }
+
+    /// Its weights, for a module of type `Next` to start from.
+    pub(crate) fn hand_over<Next: 'static>(&self) -> Handover {
+        // Constants that have a source go on referring to it, so that checkpoints stay small.
+        let constants = if self.frozen.tensors.is_empty() {
+            Contents::published(constants_of(&self.store))
+        } else {
+            self.frozen.clone()
+        };
+        let weights = weights_of(&self.store);
+        Handover {
+            hash: hash_values(&weights),
+            contents: constants.with_trained(weights),
+            class_names: self.class_names().to_vec(),
+            origin: self.origin.clone().filter(|_| TypeId::of::<M>() == TypeId::of::<Next>()),
+        }
+    }
+
+    /// Refuses names that do not match, unless the `weights` declare them fresh.
+    fn check_fit(
+        &self,
+        weights: &Weights,
+        mut report: LoadReport,
+        instances: &Instances,
+        trained_for: impl FnOnce() -> Result<Option<Vec<String>>>,
+    ) -> Result<()> {
+        let source = weights.source();
+        let fresh = weights.fresh_layers();
+        check_patterns(fresh, &self.store.parameters())?;
         report.missing.retain(|name| !matches_name(fresh, name) && !lora::is_adapter(name));
         report.require_exact(source)?;
 
-        let keeps_head = fresh.is_empty() && !model.class_names().is_empty();
+        let keeps_head = fresh.is_empty() && !self.class_names().is_empty();
         if keeps_head
             && instances.is_first()
-            && let Some(trained_for) = Pretrained::open(source)?.class_names()?
-            && trained_for != model.class_names()
+            && trained_for()?.is_some_and(|names| names != self.class_names())
         {
             console::warn(format_args!(
                 "{source:?} was trained for other classes; to start its head anew, name that in fresh_layers"
             ));
         }
-        Ok(model)
+        Ok(())
     }
 
     fn with_weights(
@@ -222,7 +281,15 @@ impl<M: LightningModule> Model<M> {
         let module = Arc::new(store.build(|vb| catch(|| M::new(config, vb)))?);
         let unmergeable = lora::unmergeable_layers(&store);
         let hparams = json::to_value(config)?;
-        Ok(Self { module, store, hparams, origin: None, unmergeable, frozen: Contents::default(), resources: Resources::current() })
+        Ok(Self {
+            module,
+            store,
+            hparams,
+            origin: None,
+            unmergeable,
+            frozen: Contents::default(),
+            resources: Resources::current(),
+        })
     }
 
     /// A copy on `device`, built from `config` and given these weights. A Trainer makes one by itself to

@@ -24,7 +24,6 @@ pub(crate) use persist::{find_checkpoint, initial_model, origin_for_export};
 use report::predictions::{self, Sink, Table};
 pub use report::{Fitted, Report};
 
-use crate::Result;
 use crate::data::DataModule;
 use crate::model::Model;
 use crate::module::LightningModule;
@@ -35,6 +34,7 @@ pub use crate::values::{
     Count, Every, ExportAs, ExportDtype, ExportFrom, Limit, NonFinite, Precision, Resume, Seed,
     Time,
 };
+use crate::{Result, ensure_config};
 
 /// Trains and evaluates modules. It holds only settings, so one can make any number of runs.
 #[derive(Clone, Debug)]
@@ -66,6 +66,24 @@ impl Trainer {
         data: &impl DataModule<Batch = M::Batch>,
     ) -> Result<Fitted<M>> {
         self.launch(|layout| loops::fit(&self.config, layout, hparams, data))
+    }
+
+    /// [`Self::fit`] from the weights and buffers of an `earlier` model, which stays as it is: the next stage
+    /// of a training, with new optimizers and its own run. That may have been another module, whose names are
+    /// then matched by [`fresh_layers`](TrainerBuilder::fresh_layers) and the other rules for `weights`.
+    pub fn fit_from<M: LightningModule>(
+        &self,
+        earlier: &Model<impl LightningModule>,
+        hparams: &M::Config,
+        data: &impl DataModule<Batch = M::Batch>,
+    ) -> Result<Fitted<M>> {
+        ensure_config!(
+            self.config.weights.is_none(),
+            "fit_from starts from the model that it is given, so leave out `weights`"
+        );
+        let handover = Some(earlier.hand_over::<M>());
+        let trainer = Self { config: TrainerBuilder { handover, ..self.config.clone() } };
+        earlier.resources.provide(|| trainer.fit(hparams, data))
     }
 
     /// Runs `validation_step` on every validation sample.

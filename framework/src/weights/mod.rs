@@ -102,7 +102,12 @@ impl Weights {
 
     /// The tensors that the model is to take, under its names.
     pub(crate) fn contents(&self) -> Result<Contents> {
-        let mut contents = self.all_contents()?;
+        self.select(Pretrained::open(&self.source)?.contents()?)
+    }
+
+    /// [`Self::contents`] for tensors that are `offered` in place of the source's.
+    pub(crate) fn select(&self, offered: Contents) -> Result<Contents> {
+        let mut contents = self.rename_all(offered)?;
         contents.tensors.retain(|name, _| {
             !matches_name(&self.fresh, name) && !matches_name(&self.unused, name)
         });
@@ -122,7 +127,7 @@ impl Weights {
             return Ok(Tensors::new());
         }
         let is_unused = |name: &String| matches_name(&self.unused, name) || carried.contains(name);
-        let mut used = self.all_contents()?;
+        let mut used = self.rename_all(Pretrained::open(&self.source)?.contents()?)?;
         let unused = used.tensors.extract_if(.., |name, _| is_unused(name)).collect();
         let mut unused = Contents { tensors: unused, source: None }.read_all()?;
         let hashes = used.tensors.values().map(|offer| Ok(hash_tensor(&offer.values.read()?)));
@@ -144,8 +149,7 @@ impl Weights {
         self.suffix_renames.iter().find_map(rename_suffix).unwrap_or(name)
     }
 
-    fn all_contents(&self) -> Result<Contents> {
-        let Contents { tensors, source } = Pretrained::open(&self.source)?.contents()?;
+    fn rename_all(&self, Contents { tensors, source }: Contents) -> Result<Contents> {
         let mut renamed = Contents { source, ..Contents::default() };
         for (name, offer) in tensors {
             let name = self.renamed(name);

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::callbacks::{Callback, ModelCheckpoint};
 use crate::loggers::{CsvLogger, Logger, TensorBoardLogger};
+use crate::model::Handover;
 use crate::module::LightningModule;
 use crate::optim::{ClipAlgorithm, Optimizers};
 use crate::resources::Resources;
@@ -170,6 +171,9 @@ pub struct TrainerBuilder {
     pub(crate) optimizers: Option<Optimizers>,
     #[serde(skip)]
     pub(crate) resources: Resources,
+    /// The model in memory that takes the place of `weights`.
+    #[serde(skip)]
+    pub(crate) handover: Option<Handover>,
     /// The command line's `data` section, for the record.
     #[serde(skip)]
     pub(crate) data: Option<Value>,
@@ -201,6 +205,7 @@ impl Default for TrainerBuilder {
             summary: None,
             optimizers: None,
             resources: Resources::new(),
+            handover: None,
             data: None,
             local_data_keys: &[],
             modernise_data: None,

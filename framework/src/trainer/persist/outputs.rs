@@ -28,11 +28,14 @@ fn chosen_weights<M: LightningModule>(
         Some(source) => Some(Weights::in_place_of(source, || M::pretrained(hparams))?),
         None => M::pretrained(hparams)?,
     };
-    let Some(mut weights) = chosen else { return Ok(None) };
+    Ok(chosen.map(|weights| with_rules(weights, config)))
+}
+
+fn with_rules(mut weights: Weights, config: &TrainerBuilder) -> Weights {
     for (prefix, replacement) in &config.rename_weights {
         weights = weights.rename(prefix, replacement);
     }
-    Ok(Some(weights.fresh(&config.fresh_layers).unused(&config.unused_weights)))
+    weights.fresh(&config.fresh_layers).unused(&config.unused_weights)
 }
 
 /// What a model from a checkpoint once started from. Only an export needs it, and it may be gone.
@@ -42,6 +45,9 @@ pub(crate) fn origin_for_export<M: LightningModule>(
     saved: &Checkpoint,
 ) -> Option<Weights> {
     config.export.as_ref()?;
+    if let Some(earlier) = &config.handover {
+        return earlier.origin.clone();
+    }
     if let Some(source) = saved.config()["weights"].as_str().filter(|_| config.weights.is_none()) {
         return chosen_weights::<M>(&config.clone().weights(source), hparams).ok()?;
     }
@@ -56,6 +62,10 @@ pub(crate) fn initial_model<M: LightningModule>(
     seed: u64,
 ) -> Result<Model<M>> {
     let store = layout.new_store(seed);
+    if let Some(earlier) = &config.handover {
+        let rules = with_rules(Weights::new("the earlier model"), config);
+        return Model::from_handover(hparams, earlier, &rules, store, &layout.instances);
+    }
     if let Some(weights) = chosen_weights::<M>(config, hparams)? {
         return Model::from_weights(hparams, &weights, store, &layout.instances);
     }

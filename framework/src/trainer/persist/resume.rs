@@ -55,6 +55,13 @@ impl Description {
         }
         let TrainerBuilder { rename_weights, fresh_layers, unused_weights, trainer, .. } = config;
         let has_rules = rename_weights.len() + fresh_layers.len() + unused_weights.len() > 0;
+        let weights = match &config.handover {
+            // Each process may have buffers of its own, and the run starts from the first one's.
+            Some(earlier) => Some(layout.instances.from_first(|| {
+                Ok(format!("a model in memory with the hash {:016x}", earlier.hash))
+            })?),
+            None => config.weights.as_ref().map(|path| path.to_string_lossy().into_owned()),
+        };
         let recipe = json!({
             "module": M::name(),
             "optimizers": json::to_value(optimizers)?,
@@ -68,7 +75,7 @@ impl Description {
                 "reduction": layout.options.reduction,
                 "algorithm": config.strategy.algorithm(),
             },
-            "weights": config.weights.as_ref().map(|path| path.to_string_lossy()),
+            "weights": weights,
             "rules for the weights": has_rules.then_some((rename_weights, fresh_layers, unused_weights)),
             FILE_HASH: data.file_hash(),
         });
