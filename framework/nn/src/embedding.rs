@@ -40,7 +40,7 @@ impl Embedding {
         Self { embeddings, hidden_size, padding_idx: None, widened_to }
     }
 
-    /// Gives this id's row no gradient. Unlike in PyTorch, the row starts as any other does.
+    /// Gives this id's row no gradient. [`embedding_with_padding`] also starts it at zero.
     pub fn padding_idx(self, id: Option<usize>) -> Self {
         Self { padding_idx: id, ..self }
     }
@@ -84,6 +84,24 @@ impl Module for Embedding {
 /// An embedding of `in_size` ids, drawn from the standard normal distribution.
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
     embedding_with(in_size, out_size, Init::Randn { mean: 0., stdev: 1. }, vb)
+}
+
+/// PyTorch's `Embedding(padding_idx=...)`: that id's row gets no gradient, and is zeros unless it is loaded.
+pub fn embedding_with_padding(
+    in_size: usize,
+    out_size: usize,
+    padding_idx: usize,
+    vb: VarBuilder,
+) -> Result<Embedding> {
+    if padding_idx >= in_size {
+        bail!("embedding: the padding id {padding_idx} is outside the {in_size} ids")
+    }
+    let is_loaded = vb.contains_tensor("weight");
+    let layer = embedding(in_size, out_size, vb)?;
+    if !is_loaded {
+        layer.embeddings.detach().narrow(0, padding_idx, 1)?.zero_set()?;
+    }
+    Ok(layer.padding_idx(Some(padding_idx)))
 }
 
 /// [`embedding`] with other initial values.

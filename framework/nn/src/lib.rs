@@ -86,7 +86,7 @@ pub use conv::{
     conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
 };
 pub use data::{with_slice, with_slices_mut};
-pub use embedding::{Embedding, embedding, embedding_with};
+pub use embedding::{Embedding, embedding, embedding_with, embedding_with_padding};
 pub use gradients::{Accumulation, Gradients, SumWatcher};
 pub use group_norm::{GroupNorm, group_norm};
 #[doc(hidden)]
