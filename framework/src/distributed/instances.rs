@@ -119,6 +119,10 @@ impl Instances {
         (0..machines.len()).filter(|&rank| machines[rank] == machines[self.rank()]).collect()
     }
 
+    pub(crate) fn local_count(&self) -> usize {
+        self.neighbours().len()
+    }
+
     pub(crate) fn local_rank(&self) -> usize {
         self.neighbours().partition_point(|&rank| rank < self.rank())
     }

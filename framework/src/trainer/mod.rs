@@ -19,7 +19,7 @@ use std::path::Path;
 use candle_core::Tensor;
 pub use config::TrainerBuilder;
 pub(crate) use config::{Layout, Settings};
-pub use loops::{LrCurve, LrFind, Wrapped};
+pub use loops::{BatchFit, BatchSearch, LrCurve, LrFind, Wrapped};
 pub(crate) use persist::{find_checkpoint, initial_model, origin_for_export};
 use report::predictions::{self, Sink, Table};
 pub use report::{Fitted, Report};
@@ -161,6 +161,20 @@ impl Trainer {
     ) -> Result<LrCurve> {
         let fit = |config| Ok(Self { config }.fit::<M>(hparams, data)?.report);
         search.run(&self.config, self.config.optimizers_for::<M>(hparams), fit)
+    }
+
+    /// Finds the largest micro batch that fits in memory, and the accumulation that makes it the search's
+    /// global batch. `data_for` gives the data with micro batches of a size.
+    ///
+    /// Each size is tried for two updates, on a model of its own and without callbacks or files. On the CPU,
+    /// sizes are first held against an estimate.
+    pub fn scale_batch_size<M: LightningModule, D: DataModule<Batch = M::Batch>>(
+        &self,
+        hparams: &M::Config,
+        data_for: impl Fn(usize) -> Result<D>,
+        search: BatchSearch,
+    ) -> Result<BatchFit> {
+        self.launch(|layout| search.run::<M, D>(&self.config, layout, hparams, &data_for))
     }
 
     fn evaluate<M: LightningModule>(

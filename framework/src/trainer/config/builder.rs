@@ -304,6 +304,18 @@ impl TrainerBuilder {
         Self { summary: Some(path.into()), ..self }
     }
 
+    /// The settings of a search's run of this many `steps`, which validates and saves nothing.
+    pub(crate) fn side_run(&self, steps: usize) -> Self {
+        Self { resume: None, export: None, summary: None, ..self.clone() }
+            .max_steps(steps)
+            .max_epochs(Count::UNLIMITED)
+            .callbacks(Vec::new())
+            .enable_checkpointing(false)
+            .enable_model_summary(false)
+            .limit_val_batches(Limit::Batches(0))
+            .fast_dev_run(0)
+    }
+
     /// All sections of a configuration. A single optimizer's keys stand at the top level.
     pub(crate) fn whole(&self, hparams: &Value, optimizers: Option<&Optimizers>) -> Result<Value> {
         let mut sections = Map::new();

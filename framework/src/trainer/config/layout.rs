@@ -65,6 +65,16 @@ impl Layout {
         Ok(layout)
     }
 
+    /// The same devices and threads, for a run with this `batching` that knows of no other process.
+    pub fn alone(&self, batching: Batching) -> Self {
+        Self {
+            instances: Instances::default(),
+            batching,
+            inference_batching: self.inference_batching.over_instances(1),
+            ..self.clone()
+        }
+    }
+
     /// Of the products.
     pub fn arithmetic(&self) -> Arithmetic {
         match self.numerics.compute {

@@ -11,7 +11,7 @@ use crate::optim::{Constant, Optimizers};
 use crate::run::Run;
 use crate::trainer::config::TrainerBuilder;
 use crate::trainer::report::Report;
-use crate::values::{Count, Limit, NonFinite};
+use crate::values::NonFinite;
 use crate::{Result, check_count, ensure_config, settings};
 
 settings! {
@@ -127,17 +127,12 @@ impl LrFind {
         optimizers.0[0].scheduler = Box::new(Constant::new());
 
         let sweep = Sweep { search: self, points: Arc::default(), average: 0. };
-        let config = TrainerBuilder { resume: None, export: None, summary: None, ..config.clone() }
+        let config = config
+            .side_run(sweep.search.steps)
             .optimizers(optimizers)
-            .max_steps(sweep.search.steps)
-            .max_epochs(Count::UNLIMITED)
-            .callbacks(vec![Box::new(sweep.clone())])
-            .enable_checkpointing(false)
-            .enable_model_summary(false)
-            .limit_val_batches(Limit::Batches(0))
+            .callback(sweep.clone())
             .log_every_n_steps(1)
-            .on_non_finite(NonFinite::Skip)
-            .fast_dev_run(0);
+            .on_non_finite(NonFinite::Skip);
         let log_dir = fit(config)?.log_dir;
         Ok(LrCurve { points: std::mem::take(&mut sweep.points.lock()), log_dir })
     }
