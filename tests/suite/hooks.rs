@@ -115,3 +115,20 @@ fn a_prediction_that_changes_buffers_is_the_same_on_every_strategy() {
         assert_eq!(totals, (1..=60).map(f64::from).collect::<Vec<_>>());
     });
 }
+
+#[test]
+fn a_hooks_random_numbers_are_new_each_time_and_the_same_after_a_resume() -> Result<()> {
+    use rand::RngCore;
+    let draws = |root: &tempfile::TempDir, steps: usize| -> Result<Vec<[u64; 2]>> {
+        let (spy, drawn) =
+            Spy::at("on_train_batch_start", |run| [run.rng().next_u64(), run.rng().next_u64()]);
+        let builder = writing_to(root.path()).resume("last").max_steps(steps).callback(spy);
+        script().fit(builder, &numbers(0..9, 1))?;
+        Ok(drawn.take())
+    };
+    let whole = draws(&temp_dir(), 4)?;
+    let root = temp_dir();
+    assert_eq!([draws(&root, 2)?, draws(&root, 4)?].concat(), whole);
+    assert_eq!(std::collections::BTreeSet::from_iter(whole.as_flattened()).len(), 8);
+    Ok(())
+}

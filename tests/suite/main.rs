@@ -32,6 +32,7 @@ mod process;
 mod published;
 mod readers;
 mod released;
+mod research;
 mod resuming;
 mod support;
 mod tensor_methods;

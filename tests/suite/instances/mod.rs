@@ -1,6 +1,7 @@
 //! Tests that run themselves again on two ranks, under a real `mpirun`.
 
 mod exchanges;
+mod research;
 
 use std::process::Command;
 use std::time::Duration;

@@ -1,0 +1,106 @@
+//! Arrays, tables and series, from files that NumPy and PyArrow have written.
+
+use std::path::PathBuf;
+
+use candle_lightning::data::{Collate, CsvDataset, NpyDataset, Records, Series};
+use candle_lightning::nn::Rng;
+use candle_lightning::prelude::*;
+
+use crate::support::*;
+
+fn file(name: &str) -> PathBuf {
+    fixture_path("tables").join(name)
+}
+
+#[test]
+fn arrays_of_every_type_and_order_are_read() -> Result<()> {
+    let from_archive = |name| NpyDataset::from_npz(file("types.npz"), name);
+    let cases = [
+        (&["f2", "f4", "f8", "big-endian"][..], DType::F32, -5.),
+        (&["i1", "i2", "i4", "i8"], DType::I64, -5.),
+        (&["u2", "u4", "u8"], DType::I64, 0.),
+        (&["u1"], DType::U8, 0.),
+    ];
+    let counting = |first: f64| (0..24).map(|at| first + f64::from(at)).collect::<Vec<_>>();
+    for (names, dtype, first) in cases {
+        for name in names {
+            let row = from_archive(name)?.get(2, &mut Rng::new(0))?;
+            assert_eq!((row.dims(), row.dtype()), (&[3, 2][..], dtype), "{name}");
+            assert_eq!(values(&row), counting(first)[12..18], "{name}");
+        }
+    }
+    assert_eq!(values(&from_archive("bool")?.to_tensor()?), [0., 1.].repeat(12));
+    assert_eq!(values(&NpyDataset::open(file("fortran.npy"))?.to_tensor()?), counting(-5.));
+
+    let [x, y] = ["x", "y"].map(|name| NpyDataset::from_npz(file("pairs.npz"), name));
+    let (x, y) = DataLoader::new(x?.zip(y?)?, 4).batches()?.epoch().next().unwrap()?;
+    assert_eq!((values(&x), y.to_vec1::<i64>()?), (counting(0.), vec![3, 1, 0, 2]));
+    Ok(())
+}
+
+#[test]
+fn arrays_that_cannot_be_read_are_named() -> Result<()> {
+    let from_archive = |name| NpyDataset::from_npz(file("types.npz"), name);
+    assert_fails(from_archive("text"), &["\"text\"", "not plain numbers"]);
+    assert_fails(from_archive("objects"), &["not plain numbers"]);
+    assert_fails(from_archive("huge")?.to_tensor(), &["too large"]);
+    assert_fails(from_archive("f4")?.zip(from_archive("huge")?), &["of 4 and of 1 samples"]);
+    assert_fails(NpyDataset::from_npz(file("pairs.npz"), "z"), &["no array \"z\", only [x, y]"]);
+    assert_fails(NpyDataset::open(file("pairs.npz")), &["from_npz"]);
+
+    let dir = temp_dir();
+    let damaged = dir.path().join("damaged");
+    let whole = std::fs::read(file("fortran.npy")).unwrap();
+    for len in 0..whole.len() {
+        std::fs::write(&damaged, &whole[..len]).unwrap();
+        assert_fails(NpyDataset::open(&damaged), &["damaged"]);
+    }
+    let mut archive = std::fs::read(file("pairs.npz")).unwrap();
+    archive[200] ^= 1;
+    std::fs::write(&damaged, archive).unwrap();
+    assert_fails(NpyDataset::from_npz(&damaged, "x"), &["damaged", "checksum"]);
+    Ok(())
+}
+
+#[test]
+fn parquet_columns_become_features() -> Result<()> {
+    let records = Records::open(file("people.parquet"))?;
+    let columns: Vec<_> = records.columns().filter(|&name| name != "name").collect();
+    let people = records.iter().collect::<Result<Vec<_>>>()?;
+    assert_eq!(people[0].features(&columns)?, [30., 1.5, 1., 1.25, 1., 2.]);
+    assert_eq!(people[1].features_or(&columns, 9.)?, [9., 1.75, 0., -0.05, 9., 9.]);
+    assert_eq!(people[2].features_or(&columns, 9.)?, [50., 9., 1., 30., 5., 9.]);
+    assert_eq!(people[1].optional_number("age")?, None);
+    assert_fails(people[1].features(&columns), &["row 2", "\"age\" is missing"]);
+    assert_fails(people[0].features_or(&["hieght"], 0.), &["no record", "height"]);
+    assert_fails(people[0].number("name"), &["row 1", "not a number"]);
+    Ok(())
+}
+
+#[test]
+fn missing_cells_of_a_table_are_an_option() -> Result<()> {
+    let dir = temp_dir();
+    let path = dir.path().join("table.csv");
+    std::fs::write(&path, "a,b\n1,\n2, NA\n3,nan\n4,#N/A\n5,?\n6,2.5\n7,many\n").unwrap();
+    let rows = CsvDataset::open(&path, &["a", "b"])?.rows().collect::<Result<Vec<_>>>()?;
+    for (row, a) in rows[..5].iter().zip(1u8..) {
+        assert_eq!(row.features_or(&["a", "b"], -1.)?, [f32::from(a), -1.]);
+        assert_fails(row.features(&["a", "b"]), &["column \"b\""]);
+    }
+    assert_eq!(rows[5].optional_number("b")?, Some(2.5));
+    assert_fails(rows[6].optional_number("b"), &["line 8", "many"]);
+    Ok(())
+}
+
+#[test]
+fn series_are_padded_with_their_lengths() -> Result<()> {
+    let series = |steps: &[[f32; 2]]| {
+        Series::new(Tensor::from_slice(steps.as_flattened(), (steps.len(), 2), CPU)?)
+    };
+    let batch = Series::collate(vec![series(&[[1., 2.]])?, series(&[[3., 4.], [5., 6.]])?])?;
+    assert_eq!(batch.values.to_vec3::<f32>()?, [[[1., 2.], [0., 0.]], [[3., 4.], [5., 6.]]]);
+    assert_eq!(batch.mask.to_vec2::<u8>()?, [[1, 0], [1, 1]]);
+    assert_eq!((batch.lengths.to_vec1::<u32>()?, batch.steps), (vec![1, 2], 3));
+    assert_fails(series(&[]), &["no steps"]);
+    Ok(())
+}
