@@ -15,9 +15,14 @@ mod optimizers;
 #[rustfmt::skip]
 mod ordinary;
 mod planted;
+#[path = "../../suite/research/portable.rs"]
+mod portable;
 mod precision;
+mod projects;
 mod published;
 #[path = "../../suite/support.rs"]
 #[allow(dead_code, reason = "the other suite uses the rest")]
 mod support;
+#[path = "../../suite/research/twins.rs"]
+mod twins;
 mod workloads;
