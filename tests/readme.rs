@@ -23,3 +23,7 @@ struct Gradients;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/writing-a-strategy.md")]
 struct WritingAStrategy;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/recipes.md")]
+struct Recipes;
