@@ -27,7 +27,7 @@ use crate::distributed::Instances;
 use crate::loggers::Media;
 use crate::metrics::{Metric, Metrics};
 use crate::nn::device::Arithmetic;
-use crate::nn::{Gradients, ParamStore, Parameter};
+use crate::nn::{Gradients, ParamStore, Parameter, Rng};
 use crate::progress::{Blend, Phase, Progress};
 use crate::step::check_name;
 use crate::strategy::Outputs;
@@ -74,6 +74,14 @@ pub(crate) struct LentGradients {
     pub were_borrowed: bool,
 }
 
+/// What the generators of the hook that is running depend on, besides the progress.
+#[derive(Clone, Copy)]
+struct Draws {
+    seed: u64,
+    hook: Hook,
+    count: usize,
+}
+
 /// A run of the Trainer, as hooks see it.
 pub struct Run {
     pub(crate) activity: Activity,
@@ -87,6 +95,7 @@ pub struct Run {
     pub(crate) tokens: usize,
     /// The latest hook that turned out not to be implemented.
     pub(crate) default_hook: Option<HookOf>,
+    draws: Draws,
     outline: Outline,
     store: ParamStore,
     parameters: Vec<Parameter>,
@@ -107,6 +116,7 @@ impl Run {
             requests: Requests::default(),
             clock: Clock::new(0.),
             tokens: 0,
+            draws: Draws { seed: 0, hook: Hook::setup, count: 0 },
             outline: Outline {
                 global_batch_size: 0,
                 device_iterations: 1,
@@ -140,6 +150,19 @@ impl Run {
             outline,
             ..Self::evaluating(store, instances)
         }
+    }
+
+    pub(crate) fn start_hook(&mut self, hook: Hook, seed: u64) {
+        self.draws = Draws { seed, hook, count: 0 };
+    }
+
+    /// A new random generator, which depends on the seed, the hook, the epoch and the update. So it is
+    /// the same after a resume, and in every process.
+    pub fn rng(&mut self) -> Rng {
+        let Draws { seed, hook, count } = self.draws;
+        self.draws.count += 1;
+        let position = [self.current_epoch() as u64, self.global_step() as u64];
+        Rng::keyed(seed, &format!("{hook:?} {count}"), position)
     }
 
     /// The epoch, from 0.

@@ -69,6 +69,7 @@ impl Callbacks {
 
     /// Calls a hook on the ordinary callbacks, the module and the monitors, in that order.
     pub fn call(&mut self, hook: Hook, replicas: &Replicas, run: &mut Run) -> Result<()> {
+        run.start_hook(hook, replicas.seed());
         let result = catch(|| self.call_all(hook, replicas, run));
         self.has_failed |= result.is_err();
         result
