@@ -67,6 +67,11 @@ pub trait Optimizer: Debug + DynClone + Send + Sync {
         Ok(())
     }
 
+    /// Refuses settings that do not fit the model's `parameters`, such as a name that none has.
+    fn validate_for(&self, _parameters: &[Parameter]) -> Result<()> {
+        Ok(())
+    }
+
     /// What it keeps for every weight. Each starts at zero.
     fn state_names(&self) -> Vec<&'static str> {
         Vec::new()

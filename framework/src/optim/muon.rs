@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AdamW, Optimizer, Shard, TensorShard, UpdateStep, WholeTensor, check_decay_rate,
-    check_non_negative,
+    check_non_negative, check_patterns, matches_name,
 };
 use crate::nn::device::FusedRule;
 use crate::nn::{Parameter, ops};
@@ -17,9 +17,7 @@ settings! {
     /// `torch.optim.Muon` on matrices, and [`AdamW`] on all other parameters, at one rate and decay. Its type
     /// is `muon`.
     ///
-    /// Embeddings and output layers are matrices too, and usually learn better in a
-    /// [group](super::ParamGroup::optimizer) with AdamW. PyTorch orthogonalises in bf16 and this in f32, so
-    /// that every strategy gives the same weights.
+    /// PyTorch orthogonalises in bf16 and this in f32, so that every strategy gives the same weights.
     pub struct Muon {
         /// The learning rate.
         lr: f64 = 1e-3,
@@ -37,6 +35,9 @@ settings! {
         eps: f64 = 1e-7,
         /// How a matrix's rate depends on its shape.
         adjust_lr_fn: AdjustLr = AdjustLr::Original,
+        /// [Patterns](super::ParamGroup::named) of the matrices that AdamW takes too. Embeddings and the
+        /// output layer usually learn better so.
+        adamw_names: Vec<String> = Vec::new(),
         /// AdamW's `betas`; (0.9, 0.999) by default.
         adamw_betas: (f64, f64) = (0.9, 0.999),
         /// AdamW's `eps`; 1e-8 by default.
@@ -71,6 +72,11 @@ impl Muon {
     /// The optimizer at this rate.
     pub fn new(lr: f64) -> Self {
         Self::default().lr(lr)
+    }
+
+    /// Leaves the matrices that match these `patterns` to AdamW.
+    pub fn adamw_for(self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.adamw_names(patterns.into_iter().map(Into::into).collect())
     }
 
     /// Its rate and decay come with each step.
@@ -120,6 +126,10 @@ impl Optimizer for Muon {
         Ok(())
     }
 
+    fn validate_for(&self, parameters: &[Parameter]) -> Result<()> {
+        check_patterns(&self.adamw_names, parameters)
+    }
+
     fn state_names(&self) -> Vec<&'static str> {
         [vec![MOMENTUM], self.adamw().state_names()].concat()
     }
@@ -129,7 +139,7 @@ impl Optimizer for Muon {
     }
 
     fn needs_whole(&self, parameter: &Parameter) -> bool {
-        parameter.tensor().rank() == 2
+        parameter.tensor().rank() == 2 && !matches_name(&self.adamw_names, parameter.name())
     }
 
     fn update_whole(&self, step: &UpdateStep, matrix: &mut WholeTensor) -> Result<()> {

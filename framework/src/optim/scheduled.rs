@@ -86,6 +86,7 @@ impl ScheduledOptimizer {
         }
         for rule in &optimizer.rules {
             rule.validate()?;
+            rule.validate_for(parameters)?;
         }
         for member in optimizer.members.iter().flatten() {
             check_non_negative("optimizer.lr", member.lr)?;

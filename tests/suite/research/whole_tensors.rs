@@ -51,6 +51,22 @@ fn muon_differs_from_pytorchs_by_no_more_than_its_rounding_to_bf16() -> Result<(
 }
 
 #[test]
+fn matrices_that_muon_leaves_to_adamw_share_its_rate() -> Result<()> {
+    let weights_under = |config: OptimizerConfig| -> Result<_> {
+        let fitted = twins::fit(quiet().optimizers(config), 0., twins::GLOBAL_BATCH)?;
+        Ok(flat_parameters(fitted.model.store()))
+    };
+    let by_name = OptimizerConfig::new(Muon::new(0.02).adamw_for(["head"]));
+    let adamw = Box::new(AdamW::new(0.02).weight_decay(0.1));
+    let by_group =
+        OptimizerConfig::new(Muon::new(0.02)).group(ParamGroup::named(["head"]).optimizer(adamw));
+    assert_eq!(weights_under(by_name)?, weights_under(by_group)?);
+    let mistyped = OptimizerConfig::new(Muon::new(0.02).adamw_for(["haed"]));
+    assert_fails(weights_under(mistyped), &["\"haed\" matches none"]);
+    Ok(())
+}
+
+#[test]
 fn whole_tensors_are_rounded_as_the_precision_says() -> Result<()> {
     let builder = quiet().optimizers(muon()).precision(Precision::Bf16);
     let model = twins::fit(builder.half_state(&["momentum_buffer"]), 0., 16)?.model;
