@@ -116,6 +116,19 @@ fn masks_are_read_as_their_indices() -> Result<()> {
 }
 
 #[test]
+fn a_saved_mask_has_its_labels_as_grey_values() -> Result<()> {
+    let dir = temp_dir();
+    let path = dir.path().join("mask.png");
+    let mask = Mask::new(vec![0, 1, 2, 255, 300, 65_535], 2, 3)?;
+    mask.save(&path)?;
+    let picture = image::open(&path).unwrap().into_luma16();
+    assert_eq!(picture.dimensions(), (3, 2));
+    assert_eq!(picture.into_raw(), [0, 1, 2, 255, 300, 65_535]);
+    assert_fails(mask.map(|label| label + 1).save(&path), &["65536 is too large"]);
+    Ok(())
+}
+
+#[test]
 fn senseless_transforms_are_refused() -> Result<()> {
     let (image, _) = pair("original")?;
     let apply = |transform: Transform| transform.apply(image.clone(), &mut Rng::new(0));

@@ -6,13 +6,13 @@ use std::path::Path;
 use candle_core::{Device, Tensor};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageBuffer};
-use png::ColorType;
+use png::{BitDepth, ColorType};
 
 use super::geometry::Move;
 use super::pixel_count;
 use crate::data::Collate;
 use crate::data::collate::common_shape;
-use crate::{Error, Result};
+use crate::{Error, Result, files};
 
 /// A segmentation mask. A batch of them is a u32 tensor of (samples, height, width).
 ///
@@ -78,6 +78,23 @@ impl Mask {
         let upright = mask.into_luma16();
         let labels = upright.iter().copied().map(u32::from).collect();
         Self::new(labels, upright.height() as usize, upright.width() as usize)
+    }
+
+    /// Writes a grey PNG file of 16 bits, whose values are the labels.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let mut samples = Vec::with_capacity(2 * self.labels.len());
+        for &label in &self.labels {
+            let sample = u16::try_from(label)
+                .map_err(|_| Error::Data(format!("label {label} is too large for a PNG file")))?;
+            samples.extend(sample.to_be_bytes());
+        }
+        files::write_atomically(path.as_ref(), |file| {
+            let mut encoder = png::Encoder::new(file, self.width as u32, self.height as u32);
+            encoder.set_depth(BitDepth::Sixteen);
+            let mut writer = encoder.write_header()?;
+            writer.write_image_data(&samples)?;
+            Ok(writer.finish()?)
+        })
     }
 
     /// Changes each label: to make classes of 0 and 255, say, with `|label| label / 255`.
