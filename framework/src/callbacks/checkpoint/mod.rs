@@ -94,14 +94,24 @@ pub(crate) struct Best {
     pub path: PathBuf,
     /// `None` if it is merely the newest.
     pub score: Option<f64>,
+    /// What it is the best by, such as "the lowest val_loss".
+    pub merit: Option<String>,
 }
 
 /// The best by the last monitor among the `callbacks` or, if none has ranked any, the newest.
 pub(crate) fn best_checkpoint(callbacks: &[Box<dyn Callback>]) -> Option<Best> {
-    let leaders = || of_type::<ModelCheckpoint>(callbacks).filter_map(|one| one.files.kept.best());
-    let ranked = leaders().filter(|kept| kept.score.is_some()).last();
-    let best = ranked.or_else(|| leaders().max_by_key(|kept| kept.step))?;
-    Some(Best { path: best.path.clone(), score: best.score.map(|score| score.0) })
+    let leaders = || {
+        let savers = of_type::<ModelCheckpoint>(callbacks);
+        savers.filter_map(|saver| Some((saver, saver.files.kept.best()?)))
+    };
+    let ranked = leaders().filter(|(_, kept)| kept.score.is_some()).last();
+    let (saver, best) = ranked.or_else(|| leaders().max_by_key(|(_, kept)| kept.step))?;
+    let extreme = if saver.mode == Goal::Max { "highest" } else { "lowest" };
+    Some(Best {
+        path: best.path.clone(),
+        score: best.score.map(|score| score.0),
+        merit: saver.monitor.as_ref().map(|monitor| format!("the {extreme} {monitor}")),
+    })
 }
 
 /// Has all of the `callbacks` that save checkpoints save one now, since an error ends the run.

@@ -161,12 +161,17 @@ impl PlannedExport {
 }
 
 fn best_weights(report: &Report) -> Result<Tensors> {
-    let ranked = report.best_model_path.as_ref().filter(|_| report.best_model_score.is_some());
-    let Some(path) = ranked else {
+    let Report {
+        best_model_path: Some(path),
+        best_model_score: Some(score),
+        best_model_merit: Some(merit),
+        ..
+    } = report
+    else {
         return Err(Error::Config(
             "export_from=best, but this run has ranked no checkpoint".into(),
         ));
     };
-    console::info(format_args!("Exporting the weights of {path:?}"));
+    console::info(format_args!("Exporting the weights of {path:?}, with {merit}, {score:.4}"));
     Ok(take_group(&mut Checkpoint::read(path)?.tensors, WEIGHTS))
 }

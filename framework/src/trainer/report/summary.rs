@@ -45,6 +45,8 @@ pub struct Report {
     pub best_model_path: Option<PathBuf>,
     /// Its monitored value.
     pub best_model_score: Option<f64>,
+    /// What it is the best by.
+    pub(crate) best_model_merit: Option<String>,
     /// The newest checkpoint that can be resumed.
     pub last_model_path: Option<PathBuf>,
 }
@@ -63,6 +65,7 @@ impl Report {
             compiled: None,
             log_dir: run.log_dir().map(PathBuf::from),
             best_model_score: best.as_ref().and_then(|best| best.score),
+            best_model_merit: best.as_ref().and_then(|best| best.merit.clone()),
             best_model_path: best.map(|best| best.path),
             last_model_path: None,
         }
