@@ -49,6 +49,21 @@ pub fn binary_cross_entropy_with_logit(input: &Tensor, target: &Tensor) -> Resul
     })
 }
 
+/// [`binary_cross_entropy_with_logit`] in which a positive label counts `pos_weight` times, as a rare one may
+/// need to. That is one number, or one for each label along the last axis.
+pub fn binary_cross_entropy_with_pos_weight(
+    input: &Tensor,
+    target: &Tensor,
+    pos_weight: &Tensor,
+) -> Result<Tensor> {
+    mean_of("binary_cross_entropy_with_pos_weight", input, target, |logit, target| {
+        let pos_weight = pos_weight.to_dtype(logit.dtype())?.broadcast_as(logit.shape())?;
+        let as_positive = ((ops::softplus(&logit.neg()?)? * target)? * pos_weight)?;
+        let as_negative = (ops::softplus(logit)? * target.affine(-1., 1.)?)?;
+        as_positive + as_negative
+    })
+}
+
 fn mean_of(
     name: &str,
     input: &Tensor,
