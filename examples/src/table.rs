@@ -49,6 +49,8 @@ impl Entry {
     pub fn text(&self, column: &str) -> Result<String> {
         match self {
             Self::Row(row) => row.text(column).map(String::from),
+            // A missing field would read as a null `Value`, and only as a `String` is it an error.
+            Self::Record(record) if record.get(column).is_none() => record.field(column),
             Self::Record(record) => as_text(&record.field(column)?).ok_or_else(|| {
                 let remedy = "for several labels, set model.task=multi_label";
                 record.error(format!("its {column:?} is not one text or number; {remedy}"))

@@ -29,7 +29,8 @@ pub(super) fn common_shape<T, S: PartialEq + std::fmt::Debug>(
     match samples.iter().map(shape).find(|other| *other != first) {
         None => Ok(first),
         Some(other) => Err(Error::Data(format!(
-            "samples of shapes {first:?} and {other:?} cannot share a batch; resize or pad them"
+            "samples of shapes {first:?} and {other:?} cannot share a batch; resize or pad them, as data::Series \
+             does along the first axis"
         ))),
     }
 }

@@ -68,7 +68,9 @@ impl Collate for Series {
     type Batch = PaddedSeries;
 
     fn collate(samples: Vec<Self>) -> Result<PaddedSeries> {
-        common_shape(&samples, |series| series.0.dims()[1..].to_vec())?;
+        common_shape(&samples, |series| series.0.dims()[1..].to_vec()).map_err(|error| {
+            Error::Data(format!("a Series has time first, but after that axis {error}"))
+        })?;
         let longest = samples.iter().map(Self::len).max().unwrap_or(0);
         let pad = |series: &Self| series.0.pad_with_zeros(0, 0, longest - series.len());
         let padded = samples.iter().map(pad).collect::<Result<Vec<_>, _>>()?;

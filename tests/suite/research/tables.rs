@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use candle_lightning::candle::Var;
 use candle_lightning::data::{Collate, CsvDataset, NpyDataset, Records, Series};
 use candle_lightning::nn::Rng;
 use candle_lightning::prelude::*;
@@ -29,6 +30,8 @@ fn arrays_of_every_type_and_order_are_read() -> Result<()> {
             assert_eq!(values(&row), counting(first)[12..18], "{name}");
         }
     }
+    let times = from_archive("times")?.keep_f64().to_tensor()?;
+    assert_eq!(times.to_vec1::<f64>()?, [1.7e9, 1.7e9 + 0.1]);
     assert_eq!(values(&from_archive("bool")?.to_tensor()?), [0., 1.].repeat(12));
     assert_eq!(values(&NpyDataset::open(file("fortran.npy"))?.to_tensor()?), counting(-5.));
 
@@ -42,7 +45,7 @@ fn arrays_of_every_type_and_order_are_read() -> Result<()> {
 fn arrays_that_cannot_be_read_are_named() -> Result<()> {
     let from_archive = |name| NpyDataset::from_npz(file("types.npz"), name);
     assert_fails(from_archive("text"), &["\"text\"", "not plain numbers"]);
-    assert_fails(from_archive("objects"), &["not plain numbers"]);
+    assert_fails(from_archive("objects"), &["not plain numbers", "save their lengths"]);
     assert_fails(from_archive("huge")?.to_tensor(), &["too large"]);
     assert_fails(from_archive("f4")?.zip(from_archive("huge")?), &["of 4 and of 1 samples"]);
     assert_fails(NpyDataset::from_npz(file("pairs.npz"), "z"), &["no array \"z\", only [x, y]"]);
@@ -71,9 +74,12 @@ fn parquet_columns_become_features() -> Result<()> {
     assert_eq!(people[1].features_or(&columns, 9.)?, [9., 1.75, 0., -0.05, 9., 9.]);
     assert_eq!(people[2].features_or(&columns, 9.)?, [50., 9., 1., 30., 5., 9.]);
     assert_eq!(people[1].optional_number("age")?, None);
+    assert_eq!(people[1].field::<Option<Vec<f32>>>("place")?, None);
+    assert_fails(people[1].field::<Option<String>>("palce"), &["no record", "place"]);
     assert_fails(people[1].features(&columns), &["row 2", "\"age\" is missing"]);
     assert_fails(people[0].features_or(&["hieght"], 0.), &["no record", "height"]);
     assert_fails(people[0].number("name"), &["row 1", "not a number"]);
+    assert_fails(Records::open(file("brotli.parquet")), &["Brotli", "zstd"]);
     Ok(())
 }
 
@@ -81,7 +87,8 @@ fn parquet_columns_become_features() -> Result<()> {
 fn missing_cells_of_a_table_are_an_option() -> Result<()> {
     let dir = temp_dir();
     let path = dir.path().join("table.csv");
-    std::fs::write(&path, "a,b\n1,\n2, NA\n3,nan\n4,#N/A\n5,?\n6,2.5\n7,many\n").unwrap();
+    std::fs::write(&path, "a,b\n1,\n2, NA\n3,nan\n4,#N/A\n5,?\n6,2.5\n7,many\nTrue,FALSE\n")
+        .unwrap();
     let rows = CsvDataset::open(&path, &["a", "b"])?.rows().collect::<Result<Vec<_>>>()?;
     for (row, a) in rows[..5].iter().zip(1u8..) {
         assert_eq!(row.features_or(&["a", "b"], -1.)?, [f32::from(a), -1.]);
@@ -89,6 +96,25 @@ fn missing_cells_of_a_table_are_an_option() -> Result<()> {
     }
     assert_eq!(rows[5].optional_number("b")?, Some(2.5));
     assert_fails(rows[6].optional_number("b"), &["line 8", "many"]);
+    assert_eq!(rows[7].features(&["a", "b"])?, [1., 0.]);
+    Ok(())
+}
+
+#[test]
+fn a_rare_label_can_count_more() -> Result<()> {
+    let logits = Var::new(&[[0.5f32, -2.], [90., 1.]], CPU)?;
+    let labels = Tensor::new(&[[1f32, 1.], [0., 0.25]], CPU)?;
+    let pos_weight = Tensor::new(&[3f32, 10.], CPU)?;
+    let loss = nn::loss::binary_cross_entropy_with_pos_weight(&logits, &labels, &pos_weight)?;
+    let gradients = nn::autograd::backward(&loss)?;
+    // From torch.nn.BCEWithLogitsLoss(pos_weight=...).
+    assert_close("loss", &values(&loss), &[28.614903], 1e-6);
+    assert_close(
+        "gradient",
+        &values(gradients.get(&logits).unwrap()),
+        &[-0.2831555, -2.2019927, 0.25, -0.0310149],
+        1e-6,
+    );
     Ok(())
 }
 
@@ -102,5 +128,7 @@ fn series_are_padded_with_their_lengths() -> Result<()> {
     assert_eq!(batch.mask.to_vec2::<u8>()?, [[1, 0], [1, 1]]);
     assert_eq!((batch.lengths.to_vec1::<u32>()?, batch.steps), (vec![1, 2], 3));
     assert_fails(series(&[]), &["no steps"]);
+    let channels_first = |len| Series::new(Tensor::zeros((3, len), DType::F32, CPU)?);
+    assert_fails(Series::collate(vec![channels_first(5)?, channels_first(6)?]), &["time first"]);
     Ok(())
 }

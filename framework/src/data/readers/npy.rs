@@ -21,8 +21,8 @@ const ZIP: &[u8] = b"PK";
 
 /// The rows of a NumPy array along its first axis, read from disk as they are loaded.
 ///
-/// Floats become f32, bytes and booleans u8, and other integers i64. An array in Fortran's order is held
-/// in memory.
+/// Floats become f32 [unless asked otherwise](Self::keep_f64), bytes and booleans u8, and other integers
+/// i64. An array in Fortran's order is held in memory.
 ///
 /// ```no_run
 /// use candle_lightning::data::{DataLoader, Dataset, NpyDataset};
@@ -48,6 +48,7 @@ struct Element {
     kind: TypeChar,
     bytes: usize,
     is_big_endian: bool,
+    keeps_f64: bool,
 }
 
 impl NpyDataset {
@@ -114,6 +115,13 @@ impl NpyDataset {
         Ok(Self { bytes, start, dims, element, fingerprint })
     }
 
+    /// Gives float64 as f64. An f32 has seven digits, which is too few for the likes of Unix times: subtract
+    /// their start first, and then convert them.
+    pub fn keep_f64(mut self) -> Self {
+        self.element.keeps_f64 = true;
+        self
+    }
+
     /// The array's shape.
     pub fn dims(&self) -> &[usize] {
         &self.dims
@@ -147,10 +155,21 @@ impl Element {
                 kind: plain.type_char(),
                 bytes: plain.size_field() as usize,
                 is_big_endian: plain.endianness() == Endianness::Big,
+                keeps_f64: false,
             });
         }
+        let remedy = match &dtype {
+            DType::Plain(plain) if plain.type_char() == TypeChar::Object => {
+                "pad arrays of different lengths into one, and save their lengths beside it"
+            }
+            DType::Plain(plain) if plain.type_char() == TypeChar::Complex => {
+                "save its real and its imaginary part"
+            }
+            DType::Plain(_) => "save it after astype(\"float32\") or astype(\"int64\")",
+            _ => "save each of its fields as an array",
+        };
         Err(Error::other(format!(
-            "its elements are {}, and not plain numbers; save it after astype(\"float32\") or astype(\"int64\")",
+            "its elements are {}, and not plain numbers; {remedy}",
             dtype.descr()
         )))
     }
@@ -172,6 +191,7 @@ impl Element {
         match (self.kind, self.bytes) {
             (TypeChar::Float, 2) => each(bytes, |one| f16::from_le_bytes(one).to_f32()),
             (TypeChar::Float, 4) => each(bytes, f32::from_le_bytes),
+            (TypeChar::Float, _) if self.keeps_f64 => each(bytes, f64::from_le_bytes),
             (TypeChar::Float, _) => each(bytes, |one| f64::from_le_bytes(one) as f32),
             (TypeChar::Int, 1) => each(bytes, |one| i64::from(i8::from_le_bytes(one))),
             (TypeChar::Int, 2) => each(bytes, |one| i64::from(i16::from_le_bytes(one))),

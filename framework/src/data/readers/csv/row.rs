@@ -53,12 +53,15 @@ impl Row {
         columns.iter().map(|column| self.optional_number(column.as_ref()).map(filled)).collect()
     }
 
-    /// The cell in `column` as a finite number.
+    /// The cell in `column` as a finite number. `True` and `False`, in any case, are 1 and 0.
     ///
     /// A decimal comma is understood. What could as well be a thousands separator is refused:
     /// `1.234` in a file with semicolons or decimal commas, and `1,234` in one without semicolons.
     pub fn number(&self, column: &str) -> Result<f64> {
         let text = self.text(column)?;
+        if let Ok(flag) = text.to_ascii_lowercase().parse::<bool>() {
+            return Ok(f64::from(flag));
+        }
         let refuse = |why: &str| self.error(format!("{text:.60?} in column {column:?} {why}"));
         let could_be_grouped = |mark: char| {
             text.trim_start_matches(['-', '+']).split_once(mark).is_some_and(|(before, after)| {

@@ -38,6 +38,9 @@ pub(super) fn to_json_lines(bytes: &Bytes) -> Result<Bytes> {
     match converted {
         Ok(()) => Bytes::in_file(path, lines),
         Err(error @ Error::Io { .. }) => Err(error),
+        Err(error) if error.to_string().ends_with("brotli") => Err(Error::Data(format!(
+            "the Parquet file {path:?} is compressed with Brotli; save it with snappy, zstd, gzip or lz4"
+        ))),
         Err(error) => Err(Error::Data(format!("cannot read the Parquet file {path:?}: {error}"))),
     }
 }

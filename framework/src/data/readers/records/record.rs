@@ -72,10 +72,16 @@ impl Record {
         self.fields.keys().map(String::as_str).filter(|name| self.get(name).is_some()).collect()
     }
 
-    /// [`Self::get`] for a field that must be there, as any type that serde can read.
+    /// [`Self::get`] as any type that serde can read. Unless that is an `Option`, the field must be there.
+    /// A name that no record has is always an error.
     pub fn field<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<T> {
-        let absent = || self.error(format!("it has no {name:?}, only {:?}", self.names()));
-        let value = self.get(name).ok_or_else(absent)?;
+        let Some(value) = self.get(name) else {
+            // Only an `Option` can be read from null.
+            return match T::deserialize(&Value::Null) {
+                Ok(none) => self.list_len(name).map(|_| none),
+                Err(_) => Err(self.error(format!("it has no {name:?}, only {:?}", self.names()))),
+            };
+        };
         T::deserialize(value).map_err(|error| {
             self.error(format!("its {name:?} does not fit: {:.200}", error.to_string()))
         })
