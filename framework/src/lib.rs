@@ -79,7 +79,7 @@ pub use settings::Setting;
 pub use step::{Loggable, Logged, Step};
 pub use strategy::SingleDevice;
 pub use tensors::Tensors;
-pub use trainer::{Fitted, Trainer, TrainerBuilder};
+pub use trainer::{BatchSearch, Fitted, Trainer, TrainerBuilder};
 pub use typetag;
 
 /// What most programs need: `use candle_lightning::prelude::*;`.

@@ -103,9 +103,13 @@ impl BatchSearch {
     }
 
     fn objection(&self, bytes: usize, layout: &Layout) -> Option<String> {
+        if let Some(limit) = self.max_bytes.filter(|&limit| bytes > limit) {
+            return Some(format!(
+                "by the estimate, training takes {bytes} bytes of memory, and max_bytes is {limit}"
+            ));
+        }
         let of_machine = bytes.saturating_mul(layout.instances.local_count());
-        let fits = self.max_bytes.is_none_or(|limit| bytes <= limit) && memory::fits(of_machine);
-        (!fits).then(|| memory::refusal("by the estimate, training", bytes))
+        (!memory::fits(of_machine)).then(|| memory::refusal("by the estimate, training", bytes))
     }
 }
 
