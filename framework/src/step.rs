@@ -141,7 +141,8 @@ impl Step {
     pub fn features(&mut self, features: &[Tensor]) -> Result<Tensor> {
         if !self.is_training {
             return Err(Error::other(
-                "only training_step can give features; elsewhere, call global_loss yourself",
+                "only training_step can give features; elsewhere, call global_loss yourself, and give that loader \
+                 batches as large as a whole update for a loss that compares with the training's",
             ));
         }
         if features.is_empty() || features.iter().any(|feature| feature.rank() == 0) {
