@@ -10,8 +10,10 @@ use crate::checkpoint::RunId;
 use crate::files::Lock;
 use crate::{Error, Result, files, json};
 
-/// Holds the run's id, and is locked while a process works on the run.
+/// Holds the run's id.
 const ID_FILE: &str = ".run_id";
+/// Is locked while a process works on the run. On Windows no one else could then read the id in it.
+const LOCK_FILE: &str = if cfg!(windows) { ".run_lock" } else { ID_FILE };
 
 pub(crate) struct RunFolder {
     dir: PathBuf,
@@ -80,9 +82,10 @@ impl RunFolder {
     }
 
     fn lock(dir: PathBuf, run: RunId) -> Result<Self> {
-        let path = dir.join(ID_FILE);
-        let file =
-            File::options().read(true).write(true).open(&path).map_err(Error::io("open", &path))?;
+        let path = dir.join(LOCK_FILE);
+        let opened =
+            File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        let file = opened.map_err(Error::io("open", &path))?;
         // Some network file systems have no locks, which is no reason not to train.
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => {
