@@ -26,6 +26,9 @@ const POLL_TIME: Duration = Duration::from_millis(1);
 /// How long it polls before it starts to yield, since a thread inside a system call joins a job late.
 const BETWEEN_KERNELS: Duration = Duration::from_micros(50);
 
+/// The stack of a thread that enters a pool. There Windows would commit all of a worker's at once.
+const ENTERED_STACK_BYTES: usize = if cfg!(windows) { 32 << 20 } else { STACK_BYTES };
+
 /// A fixed number of compute threads, counting the one that enters it.
 #[derive(Debug)]
 pub struct ThreadPool {
@@ -64,9 +67,9 @@ impl ThreadPool {
         self.workers.len() + 1
     }
 
-    /// Runs `f` on this thread, with the whole pool as its budget and a stack as deep as a worker's.
+    /// Runs `f` on this thread, with the whole pool as its budget and a deep stack.
     pub fn enter<R>(&self, f: impl FnOnce() -> R) -> R {
-        stacker::maybe_grow(STACK_BYTES / 2, STACK_BYTES, || {
+        stacker::maybe_grow(ENTERED_STACK_BYTES / 2, ENTERED_STACK_BYTES, || {
             scoped(&POOL, Some(self.shared()), || with_threads(self.threads(), f))
         })
     }
