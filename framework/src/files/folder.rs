@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use walkdir::WalkDir;
@@ -15,7 +16,6 @@ use crate::error::{Error, Result};
 ///
 /// The two folders trade places in one step if they can. Otherwise the finished files are moved one
 /// by one, which leaves only an instant in which some are new and some old.
-#[cfg(unix)]
 pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let failure = Error::io("write", path);
     let target = real_path(path).ok_or_else(|| failure(io::ErrorKind::NotADirectory.into()))?;
@@ -36,17 +36,8 @@ pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) 
     move_files(staged.path(), &target)
 }
 
-/// Other systems cannot lock a folder, so the files are written in place.
-#[cfg(not(unix))]
-pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    fill(path)
-}
-
 /// A mount point cannot be replaced, and a shell would be left standing in the old working directory.
-#[cfg(unix)]
 fn may_be_replaced(folder: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-
     let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
     let is_in_use = std::env::current_dir().is_ok_and(|current| current.starts_with(folder));
     !is_in_use && device(folder) == device(folder_of(folder))
@@ -54,7 +45,6 @@ fn may_be_replaced(folder: &Path) -> bool {
 
 /// Returns false if `old` has links to write through or folders that others may be writing to, or if
 /// the file system cannot do it.
-#[cfg(unix)]
 fn trade_places(new: &Path, old: &Path) -> io::Result<bool> {
     let mut to_keep = Vec::new();
     for entry in WalkDir::new(old).min_depth(1) {
@@ -83,12 +73,11 @@ fn exchange(first: &Path, second: &Path) -> bool {
     renameat_with(CWD, first, CWD, second, RenameFlags::EXCHANGE).is_ok()
 }
 
-#[cfg(all(unix, not(any(target_os = "linux", target_vendor = "apple"))))]
+#[cfg(not(any(target_os = "linux", target_vendor = "apple")))]
 fn exchange(_: &Path, _: &Path) -> bool {
     false
 }
 
-#[cfg(unix)]
 fn move_files(from: &Path, to: &Path) -> Result<()> {
     let entries: Vec<_> = WalkDir::new(from).min_depth(1).into_iter().collect();
     for entry in entries {

@@ -10,12 +10,14 @@
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 
+#[cfg(unix)]
 mod folder;
 mod lock;
 mod partial;
 mod text;
 mod write;
 
+#[cfg(unix)]
 pub(crate) use folder::write_folder;
 pub(crate) use lock::Lock;
 pub(crate) use partial::{Partial, remove_all_partial_files};
@@ -26,3 +28,12 @@ pub use write::{check_writable, write_atomically, write_text};
 
 #[cfg(feature = "hub")]
 pub use crate::http::download;
+
+/// Other systems cannot lock a folder, so `fill` writes its files in place.
+#[cfg(not(unix))]
+pub(crate) fn write_folder(
+    path: &std::path::Path,
+    fill: impl FnOnce(&std::path::Path) -> crate::Result<()>,
+) -> crate::Result<()> {
+    fill(path)
+}
