@@ -9,7 +9,6 @@ import json
 import sys
 import tempfile
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -18,7 +17,8 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from measure import HERE, Result, build, in_turns, report, run
+from measure import Contender, in_turns, rate_in_last_line, rate_in_summary, report
+from process import HERE, build, run
 from workloads import fashion_mnist
 
 TOLERANCE = 1e-3
@@ -33,8 +33,7 @@ class Task:
     batch: int
     flags: tuple[str, ...]
 
-    def ours(self, programs: Path, root: Path, *flags: object) -> tuple[dict[str, Any], float]:
-        """The summary and the peak memory of a run."""
+    def our_command(self, programs: Path, root: Path, *flags: object) -> list[object]:
         settings = {
             "data.dir" if self.data.is_dir() else "data.file": self.data,
             "data.batch_size": self.batch,
@@ -52,24 +51,20 @@ class Task:
             "summary": root / "summary.json",
         } | ({"model.pretrained": self.pretrained} if self.pretrained else {})
         words = [f"--{key}={value}" for key, value in settings.items()]
-        _, peak = run([programs / self.program, *words, *self.flags, *flags])
-        return json.loads((root / "summary.json").read_text()), peak
+        return [programs / self.program, *words, *self.flags, *flags]
 
-    def peer(self, *flags: object) -> tuple[dict[str, Any], float]:
+    def peer_command(self, *flags: object) -> list[object]:
         source = ["--pretrained", self.pretrained] if self.pretrained else []
         script = [sys.executable, HERE / "finetuning_peer.py", self.program, self.data, "--batch", self.batch]
-        output, peak = run([*script, *source, *flags])
-        return json.loads(output.splitlines()[-1]), peak
+        return [*script, *source, *flags]
 
     def compare_speed(self, programs: Path, title: str, steps: int, rounds: int) -> None:
-        def measure(is_ours: bool) -> Result:
-            with tempfile.TemporaryDirectory() as root:
-                ours = partial(self.ours, programs, Path(root), f"--trainer.max_steps={steps}")
-                summary, peak = ours() if is_ours else self.peer("--steps", steps)
-                return Result(summary["samples_per_s"], peak)
-
-        results = in_turns({"candle-lightning": partial(measure, True), "PyTorch": partial(measure, False)}, rounds)
-        report(title, results, results["PyTorch"].rate)
+        ours = self.our_command(programs, Path("."), f"--trainer.max_steps={steps}")
+        contenders = {
+            "candle-lightning": Contender(ours, rate_in_summary),
+            "PyTorch": Contender(self.peer_command("--steps", steps), rate_in_last_line, warms_up=True),
+        }
+        report(title, [in_turns(contenders) for _ in range(rounds)], ["PyTorch"])
 
 
 def pictures(folder: Path, size: int, count: int, batch: int, pretrained: str | None) -> Task:
@@ -115,15 +110,16 @@ def require_close(what: str, found: Any, expected: Any) -> None:
 def check_losses(task: Task, programs: Path, root: Path) -> None:
     """Each update has two micro batches, so that batch norm sees the same on one device as on two."""
     half = Task(task.program, task.pretrained, task.data, task.batch // 2, task.flags)
-    half.ours(programs, root / "start", "--trainer.max_steps=0", f"--export={root / 'head'}")
+    run(half.our_command(programs, root / "start", "--trainer.max_steps=0", f"--export={root / 'head'}"))
     start = root / "head" if (root / "head").is_file() else root / "head/model.safetensors"
-    expected = half.peer("--accumulation=2", "--start", start)[0]["losses"]
+    printed = run(half.peer_command("--accumulation=2", "--start", start)).output
+    expected = json.loads(printed.splitlines()[-1])["losses"]
     layouts = {
         "one device": ["--strategy.gradient_accumulation=2"],
         "two replicas": ["--strategy.type=data_parallel", "--strategy.replicas=2"],
     }
     for name, flags in layouts.items():
-        half.ours(programs, root / name, *flags, f"--export={root / 'export'}")
+        run(half.our_command(programs, root / name, *flags, f"--export={root / 'export'}"))
         with (root / name / "lightning_logs/version_0/metrics.csv").open() as file:
             losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
         require_close(f"{task.pretrained}, {STEPS} losses on {name}", losses, expected)
@@ -137,7 +133,7 @@ def check_export(task: Task, programs: Path, export: Path) -> None:
     if task.data.is_dir():
         source, picture = f"--data.dir={task.data}", min(task.data.glob("*/*.png"))
         if export.is_file():
-            expected = json.loads(run([programs / "stock-resnet", export, picture])[0])["logits"]
+            expected = json.loads(run([programs / "stock-resnet", export, picture]).output)["logits"]
         else:
             classifier = pipeline("image-classification", export)
             expected = classifier.model(**classifier.preprocess(str(picture))).logits[0].detach()

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from measure import wait_for_turn
+
 # A micro batch: its weight in the update, and what computes its mean loss.
 Job = tuple[int, Callable[[], Tensor]]
 
@@ -124,6 +126,7 @@ def main() -> None:
     torch.set_flush_denormal(True)
     model, jobs = PROGRAMS[args.program](args)
     optimizer = torch.optim.AdamW(model.train().parameters(), args.lr, weight_decay=0, fused=True)
+    wait_for_turn()
     started = time.perf_counter()
     losses = list(islice(train(optimizer, jobs, args.accumulation), args.steps))
     rate = args.steps * args.accumulation * args.batch / (time.perf_counter() - started)

@@ -14,7 +14,7 @@ from pathlib import Path
 from PIL import Image
 from safetensors.numpy import load_file
 
-from measure import ROOT, build, build_bench, run
+from process import ROOT, build, build_bench, run
 
 TINY_MODELS = ROOT / "tests/fixtures/pretrained"
 ROUNDS = 3
@@ -27,7 +27,7 @@ Cost = dict[str, float]
 
 def cost_of(command: Sequence[object]) -> Cost:
     started = time.perf_counter()
-    _, peak = run(command)
+    peak = run(command).peak_mib
     return {"s": time.perf_counter() - started, "MiB at the peak": peak}
 
 

@@ -8,9 +8,7 @@ import csv
 import json
 import sys
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -22,7 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetuning import STEPS, require_close
 from language_peer import job, read_samples
-from measure import HERE, Result, build, build_bench, in_turns, report, run
+from measure import Contender, in_turns, rate_in_last_line, rate_in_summary, report
+from process import HERE, build, build_bench, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 514
@@ -35,19 +34,17 @@ PLAIN = (
 @dataclass(frozen=True)
 class Outcome:
     summary: dict[str, Any]
-    peak_mib: float
     logs: Path
 
 
 def ours(program: Path, folder: Path, *flags: object) -> Outcome:
     root = Path(tempfile.mkdtemp(dir=folder))
-    _, peak = run([program, *flags, f"--trainer.root_dir={root}", f"--summary={root / 'summary.json'}"])
-    return Outcome(json.loads((root / "summary.json").read_text()), peak, root / "lightning_logs/version_0")
+    run([program, *flags, f"--trainer.root_dir={root}", f"--summary={root / 'summary.json'}"])
+    return Outcome(json.loads((root / "summary.json").read_text()), root / "lightning_logs/version_0")
 
 
-def peer(*flags: object) -> tuple[dict[str, Any], float]:
-    output, peak = run([sys.executable, HERE / "language_peer.py", MODEL, *flags])
-    return json.loads(output.splitlines()[-1]), peak
+def peer_command(*flags: object) -> list[object]:
+    return [sys.executable, HERE / "language_peer.py", MODEL, *flags]
 
 
 def load(source: object) -> Any:
@@ -74,7 +71,7 @@ def require_equal(what: str, found: object, expected: object) -> None:
 
 def check_training(program: Path, folder: Path, chats: Path) -> Path:
     """Goes on from an adapter of peft's, and returns the trained one."""
-    printed, _ = run([build_bench("tokens"), MODEL, chats])
+    printed = run([build_bench("tokens"), MODEL, chats]).output
     expected = read_samples(AutoTokenizer.from_pretrained(MODEL), chats, LENGTH)
     require_equal("tokens and masks", [json.loads(line) for line in printed.splitlines()], expected)
 
@@ -84,7 +81,8 @@ def check_training(program: Path, folder: Path, chats: Path) -> Path:
     outcome = ours(program, folder, *flags, f"--export={folder / 'adapter'}", "--export_as=adapter")
     with (outcome.logs / "metrics.csv").open() as file:
         losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
-    require_close(f"{STEPS} losses", losses, peer(chats, "--adapter", folder / "start", "--lr=2e-3")[0]["losses"])
+    printed = run(peer_command(chats, "--adapter", folder / "start", "--lr=2e-3")).output
+    require_close(f"{STEPS} losses", losses, json.loads(printed.splitlines()[-1])["losses"])
     return folder / "adapter"
 
 
@@ -108,32 +106,29 @@ def check_exports(program: Path, folder: Path, chats: Path, adapter: Path) -> No
             require_close(f"loss in {name}", tested, job(model, read_samples(tokenizer, chats, LENGTH))[1]())
         theirs = model.generate(**ids, max_new_tokens=32, do_sample=False)[0, ids.input_ids.shape[1] :]
         require_equal(f"32 tokens from {name}", written, theirs.tolist())
-    continued, _ = run(["llama-simple", "-m", folder / "model.gguf", "-n", 32, prompt])
+    continued = run(["llama-simple", "-m", folder / "model.gguf", "-n", 32, prompt]).output
     require_equal("32 tokens from llama.cpp", (prompt + tokenizer.decode(written, True)).strip(), continued.strip())
 
 
 def compare_speed(program: Path, folder: Path, text: Path, rounds: int) -> None:
     flags = ["--model.lora.rank=8", f"--data.file={text}", f"--data.max_length={LENGTH}", *PLAIN]
-    sizes: list[int] = []
 
-    def measure(*more: str) -> Result:
-        outcome = ours(program, folder, *flags, *more)
-        sizes.extend(path.stat().st_size for path in outcome.logs.glob("checkpoints/*"))
-        return Result(LENGTH * outcome.summary["samples_per_s"], outcome.peak_mib)
+    def contender(*more: str) -> Contender:
+        command = [program, *flags, *more, "--summary=summary.json"]
+        return Contender(command, lambda output, folder: LENGTH * rate_in_summary(output, folder))
 
-    def measure_peer() -> Result:
-        summary, peak = peer(text, "--length", LENGTH, "--steps", STEPS)
-        return Result(LENGTH * summary["samples_per_s"], peak)
-
-    contenders: dict[str, Callable[[], Result]] = {
-        "transformers with peft": measure_peer,
-        "`language-model`": measure,
-        "with recomputation": partial(measure, "--strategy.recompute"),
-        "and with `q4`": partial(measure, "--strategy.recompute", "--model.base_format=q4"),
+    peer = peer_command(text, "--length", LENGTH, "--steps", STEPS)
+    contenders = {
+        "transformers with peft": Contender(
+            peer, lambda output, folder: LENGTH * rate_in_last_line(output, folder), warms_up=True
+        ),
+        "`language-model`": contender(),
+        "with recomputation": contender("--strategy.recompute"),
+        "and with `q4`": contender("--strategy.recompute", "--model.base_format=q4"),
     }
-    results = in_turns(contenders, rounds)
-    report(f"Tokens, at 2 × {LENGTH}", results, results["transformers with peft"].rate)
-    print(f"\nA checkpoint has {max(sizes) / 1e6:.1f} MB.")
+    report(f"Tokens, at 2 × {LENGTH}", [in_turns(contenders) for _ in range(rounds)], ["transformers with peft"])
+    checkpoints = ours(program, folder, *flags, "--trainer.max_steps=1").logs.glob("checkpoints/*")
+    print(f"\nA checkpoint has {max(path.stat().st_size for path in checkpoints) / 1e6:.1f} MB.")
 
 
 def compare_formats(program: Path, folder: Path, text: Path) -> None:

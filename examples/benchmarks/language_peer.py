@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetuning_peer import Job, train
+from measure import wait_for_turn
 
 
 def chat_sample(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, list[Any]]:
@@ -64,6 +65,7 @@ def main() -> None:
     jobs = list(map(partial(job, model), (samples[at : at + args.batch] for at in range(0, len(samples), args.batch))))
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=0, fused=True)
+    wait_for_turn()
     started = time.perf_counter()
     losses = list(islice(train(optimizer, jobs, 1), args.steps))
     rate = args.steps * args.batch / (time.perf_counter() - started)

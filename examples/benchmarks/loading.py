@@ -17,7 +17,8 @@ from PIL import Image
 from torch.nn import functional as F
 from torchvision import datasets, transforms
 
-from measure import Result, build, in_turns, report, run
+from measure import Reading, one_after_another, report
+from process import build, run
 from workloads import DATA_DIR, fashion_mnist
 
 BATCH, EPOCHS, JPEGS = 64, 3, 640
@@ -44,20 +45,20 @@ def make_jpegs(folder: Path) -> None:
         Image.fromarray(pixels.numpy()).save(path, quality=90)
 
 
-def pytorch(dataset: torch.utils.data.Dataset, workers: int) -> Result:
+def pytorch(dataset: torch.utils.data.Dataset, workers: int) -> Reading:
     loader = torch.utils.data.DataLoader(
         dataset, BATCH, shuffle=True, drop_last=True, num_workers=workers, persistent_workers=workers > 0
     )
     for _ in range(EPOCHS):
         start = time.perf_counter()
         rate = BATCH * sum(1 for _ in loader) / (time.perf_counter() - start)
-    return Result(rate, float("nan"))
+    return Reading(rate, float("nan"))
 
 
-def ours(programs: Path, dataset: str, folder: Path) -> Result:
+def ours(programs: Path, dataset: str, folder: Path) -> Reading:
     flags = f"--precision 32.32 --micro-batch-size {BATCH} --num-epochs {EPOCHS} --pipeline-num-parallel {CORES}"
-    output, peak = run([programs / "dataset-benchmark", "--dataset", dataset, "--dataset-path", folder, *flags.split()])
-    return Result(float(output.split()[-2]), peak)
+    finished = run([programs / "dataset-benchmark", "--dataset", dataset, "--dataset-path", folder, *flags.split()])
+    return Reading(float(finished.output.split()[-2]), finished.peak_mib)
 
 
 def main() -> None:
@@ -77,10 +78,10 @@ def main() -> None:
         ]
         for title, name, folder, dataset in cases:
             peers = {f"PyTorch, {workers} workers": partial(pytorch, dataset, workers) for workers in (0, CORES)}
-            results = in_turns({"candle-lightning": partial(ours, programs, name, folder), **peers}, rounds)
+            contenders = {"candle-lightning": partial(ours, programs, name, folder), **peers}
             if folder == jpegs:
-                results["candle-lightning, ten times the files"] = ours(programs, name, more)
-            report(title, results, max(results[peer].rate for peer in peers))
+                contenders["candle-lightning, ten times the files"] = partial(ours, programs, name, more)
+            report(title, [one_after_another({**contenders}) for _ in range(rounds)], list(peers))
 
 
 if __name__ == "__main__":

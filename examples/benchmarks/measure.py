@@ -1,121 +1,131 @@
-"""What the side-by-side benchmarks share: running a program, taking turns, and printing a table."""
+"""Comparing rates on a noisy machine, and printing them as a table."""
 
 import json
 import math
 import os
-import pty
 import signal
 import statistics
-import subprocess
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parent.parent
-# A child's peak memory starts at its parent's, so a small process stands between it and this one.
-REPORT_PEAK = """
-import os, sys
-_, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
-print("", usage.ru_maxrss, end="")
-sys.exit(status != 0)
-"""
+from process import Process
+
+# Long beside a refill of the caches, and short beside the changes in a shared machine's speed.
+TURN_SECONDS = 0.08
+IN_TURNS = "BENCHMARK_IN_TURNS"
 
 
 @dataclass(frozen=True)
-class Result:
+class Reading:
     rate: float
     peak_mib: float
 
 
-def build(*flags: str) -> Path:
-    """Builds the programs, and returns their folder."""
-    subprocess.run(["cargo", "build", "--release", "--quiet", *flags], cwd=ROOT, check=True)
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
+# A reading of each contender, by its name.
+Round = dict[str, Reading]
 
 
-def build_bench(name: str) -> Path:
-    """Builds one of the benchmarks that are in Rust, and returns its program."""
-    command = ["cargo", "build", "--release", "--quiet", "--bench", name, "--message-format=json"]
-    messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
-    return next(Path(each["executable"]) for each in messages if each.get("target", {}).get("name") == name)
+def printed_rate(output: str, _: Path) -> float:
+    return float(output)
 
 
-def run(command: Sequence[object]) -> tuple[str, float]:
-    """Standard output and peak memory in MiB. Standard error is a terminal, so progress bars are drawn."""
-    screen, terminal = pty.openpty()
-    shown = bytearray()
-
-    def watch() -> None:
-        with suppress(OSError):
-            while chunk := os.read(screen, 1 << 16):
-                shown.extend(chunk)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    with tempfile.TemporaryFile("w+") as output:
-        words = [str(word) for word in command]
-        process = subprocess.Popen(
-            [sys.executable, "-S", "-c", REPORT_PEAK, *words],
-            stdout=output,
-            stderr=terminal,
-            env=os.environ | {"TERM": "xterm"},
-        )
-        status = process.wait()
-        os.close(terminal)
-        watcher.join()
-        os.close(screen)
-        if status != 0:
-            raise SystemExit(f"{words} failed:\n{shown[-2000:].decode(errors='replace')}")
-        output.seek(0)
-        printed, _, peak_kib = output.read().rpartition(" ")
-        return printed, int(peak_kib) / 1024
+def rate_in_last_line(output: str, _: Path) -> float:
+    return float(json.loads(output.splitlines()[-1])["samples_per_s"])
 
 
-def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:
-    """Each contender's medians. Taking turns spreads a noisy machine's moods over all of them."""
-    results = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
-    return {
-        name: Result(
-            statistics.median(result[name].rate for result in results),
-            statistics.median(result[name].peak_mib for result in results),
-        )
-        for name in contenders
-    }
+def rate_in_summary(_: str, folder: Path) -> float:
+    return float(json.loads((folder / "summary.json").read_text())["samples_per_s"])
 
 
-def interleaved(commands: Sequence[Sequence[object]]) -> list[str]:
-    """Runs the programs in turns of 40 ms, and returns their standard outputs.
+@dataclass(frozen=True)
+class Contender:
+    """A program that times itself. It runs in an empty folder."""
 
-    They see the same machine even where its speed changes every second, so a few percent between them show.
-    Their clocks go on while they are stopped, so only the ratios of their rates count.
+    command: Sequence[object]
+    # From what it printed and from that folder.
+    rate: Callable[[str, Path], float]
+    # Whether it calls `wait_for_turn`.
+    warms_up: bool = False
+
+    def alone(self) -> Reading:
+        with tempfile.TemporaryDirectory() as folder, Process(self.command, Path(folder)) as process:
+            finished = process.finish()
+            return Reading(self.rate(finished.output, Path(folder)), finished.peak_mib)
+
+
+def wait_for_turn() -> None:
+    """A peer calls this between its warm-up and the start of its clock, so that all are timed together."""
+    if IN_TURNS in os.environ:
+        os.killpg(0, signal.SIGSTOP)
+
+
+def take_turns(processes: list[Process]) -> list[float]:
+    """Continues one stopped process at a time until all have ended, and returns each one's share of the time.
+
+    One that has ended keeps its turn, so that the others' shares stay the same throughout.
     """
-    processes = [
-        subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-        for command in commands
-    ]
-    while any(process.poll() is None for process in processes):
-        for current in processes:
-            for process in processes:
-                process.send_signal(signal.SIGCONT if process is current else signal.SIGSTOP)
-            time.sleep(0.04)
-    for command, process in zip(commands, processes, strict=True):
-        if process.returncode != 0:
-            raise SystemExit(f"{command} failed")
-    return [process.communicate()[0] for process in processes]
+    seconds = [0.0] * len(processes)
+    while any(process.is_running() for process in processes):
+        for index, process in enumerate(processes):
+            started = time.perf_counter()
+            process.send(signal.SIGCONT)
+            time.sleep(TURN_SECONDS)
+            process.send(signal.SIGSTOP)
+            seconds[index] += time.perf_counter() - started
+    return [own / sum(seconds) for own in seconds]
 
 
-def report(title: str, results: dict[str, Result], reference: float, peak_rate: float | None = None) -> None:
-    """`peak_rate` is the rate at which the arithmetic alone would keep all cores busy."""
-    print(f"\n| {title} | Per second | Ratio | Peak MiB |" + " Of peak FLOP/s |" * bool(peak_rate))
-    print("|---|---:|---:|---:|" + "---:|" * bool(peak_rate))
-    for name, result in results.items():
-        memory = "" if math.isnan(result.peak_mib) else f"{result.peak_mib:,.0f}"
-        rate = f"{result.rate:,.0f}" if result.rate >= 100 else f"{result.rate:.3g}"
-        share = f" {result.rate / peak_rate:.0%} |" if peak_rate else ""
-        print(f"| {name} | {rate} | {result.rate / reference:.2f} | {memory} |{share}", flush=True)
+def in_turns(contenders: dict[str, Contender]) -> Round:
+    """Runs all contenders in short turns, so that they meet the same machine.
+
+    Their clocks go on while they are stopped, so each rate is divided by that contender's share of the time.
+    """
+    with ExitStack() as stack:
+        folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in contenders]
+        processes = []
+        for contender, folder in zip(contenders.values(), folders, strict=True):
+            process = stack.enter_context(Process(contender.command, folder, **{IN_TURNS: "1"}))
+            if not contender.warms_up:
+                process.send(signal.SIGSTOP)
+            process.wait_until_stopped()
+            processes.append(process)
+        shares = take_turns(processes)
+
+        readings = {}
+        for index, (name, contender) in enumerate(contenders.items()):
+            finished = processes[index].finish()
+            rate = contender.rate(finished.output, folders[index]) / shares[index]
+            readings[name] = Reading(rate, finished.peak_mib)
+        return readings
+
+
+def one_after_another(contenders: dict[str, Callable[[], Reading]]) -> Round:
+    """For contenders that cannot be stopped as one process group, or that do not fit in memory together."""
+    return {name: measure() for name, measure in contenders.items()}
+
+
+def report(title: str, rounds: list[Round], peers: Sequence[str], peak_rate: float | None = None) -> None:
+    """Prints medians. A ratio is to the fastest of `peers` in the same round.
+
+    `peak_rate` is the rate at which the arithmetic alone would keep all cores busy.
+    """
+    print(f"\n| {title} | Per second | Ratio | Its range | Peak MiB |" + " Of peak FLOP/s |" * bool(peak_rate))
+    print("|---|---:|---:|---:|---:|" + "---:|" * bool(peak_rate))
+    for name in rounds[0]:
+        rate = statistics.median(each[name].rate for each in rounds)
+        peak_mib = statistics.median(each[name].peak_mib for each in rounds)
+        ratios = [each[name].rate / max(each[peer].rate for peer in peers) for each in rounds]
+        cells = [
+            name,
+            f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
+            f"{statistics.median(ratios):.2f}",
+            f"{min(ratios):.2f} to {max(ratios):.2f}",
+            "" if math.isnan(peak_mib) else f"{peak_mib:,.0f}",
+        ]
+        if peak_rate:
+            cells.append(f"{rate / peak_rate:.0%}")
+        print(f"| {' | '.join(cells)} |", flush=True)

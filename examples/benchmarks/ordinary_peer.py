@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from measure import wait_for_turn
+
 WARMUP_STEPS = 3
 
 
@@ -139,6 +141,7 @@ def samples_per_second(model: nn.Module, x: Tensor, y: Tensor, seconds: float) -
 
     for _ in range(WARMUP_STEPS):
         step()
+    wait_for_turn()
     began = time.perf_counter()
     steps = 0
     while time.perf_counter() - began < seconds:

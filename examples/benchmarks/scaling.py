@@ -1,11 +1,14 @@
 """Two single-thread processes under mpirun, beside one and beside Lightning's DDP. Ratios are to the one."""
 
 import argparse
-from functools import partial
+from dataclasses import replace
 
-from measure import build, in_turns, report
+from measure import one_after_another, report
+from process import build
 from training import ours, pytorch
 from workloads import WORKLOADS
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
 
 
 def main() -> None:
@@ -15,14 +18,13 @@ def main() -> None:
     args = parser.parse_args()
     programs = build("--features=mpi")
     for workload in WORKLOADS:
-        one = partial(ours, programs, workload, args.seconds, "--strategy.type=data_parallel", "--trainer.threads=1")
+        one = ours(programs, workload, args.seconds, "--strategy.type=data_parallel", "--trainer.threads=1")
         contenders = {
-            "1 process": one,
-            "2 processes": partial(one, launcher=["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]),
-            "Lightning, 2 processes": partial(pytorch, workload, args.seconds, "lightning", "--replicas=2"),
+            "1 process": one.alone,
+            "2 processes": replace(one, command=[*MPIRUN, *one.command]).alone,
+            "Lightning, 2 processes": pytorch(workload, args.seconds, "lightning", "--replicas=2").alone,
         }
-        results = in_turns({**contenders}, args.rounds)
-        report(f"`{workload}`", results, results["1 process"].rate)
+        report(f"`{workload}`", [one_after_another({**contenders}) for _ in range(args.rounds)], ["1 process"])
 
 
 if __name__ == "__main__":

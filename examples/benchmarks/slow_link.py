@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from measure import build, run
+from process import build, run
 from workloads import DATA_DIR, WORKLOADS
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]

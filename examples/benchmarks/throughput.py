@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from measure import wait_for_turn
 from workloads import WORKLOADS, Workload, fashion_mnist
 
 WARMUP_STEPS = 20
@@ -34,6 +35,8 @@ class Stopwatch:
     def tick(self) -> bool:
         """Record one step; true once time is up."""
         self.steps += 1
+        if self.steps == 0:
+            wait_for_turn()
         if self.steps <= 0:
             self.start = time.perf_counter()
         self.elapsed = time.perf_counter() - self.start
@@ -107,7 +110,7 @@ def main() -> None:
     elif not lightning_loop(work, watch, args.replicas):
         return
     figures = {
-        "samples_per_s": round(watch.steps * work.batch * args.replicas / watch.elapsed),
+        "samples_per_s": watch.steps * work.batch * args.replicas / watch.elapsed,
         "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }
     print("\n" + json.dumps(vars(args) | {"batch": work.batch, "threads": torch.get_num_threads()} | figures))
