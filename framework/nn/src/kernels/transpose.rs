@@ -58,6 +58,9 @@ mod avx {
     use super::TILE;
     use crate::context::Isa;
 
+    /// Eight cache lines of a row.
+    const RUN: usize = 128;
+
     pub fn is_enabled() -> bool {
         matches!(Isa::current(), Isa::Avx2(_) | Isa::Avx512(_))
     }
@@ -71,32 +74,52 @@ mod avx {
         rows: usize,
         cols: usize,
     ) {
-        // The last tile of a side overlaps the one before it instead of being partial.
-        let tiles = |len: usize| (0..len.div_ceil(TILE)).map(move |i| (i * TILE).min(len - TILE));
-        // Along the long side, so that the short one's cache lines are used up while they are at hand.
-        let is_wide = rows < cols && rows <= 8 * TILE;
-        let (outer_len, inner_len) = if is_wide { (cols, rows) } else { (rows, cols) };
-        for outer in tiles(outer_len) {
-            for inner in tiles(inner_len) {
-                let (row, col) = if is_wide { (inner, outer) } else { (outer, inner) };
-                for col in [col, col + 4] {
-                    // SAFETY: rows `row..row + 8` and columns `col..col + 4` lie in the matrix.
+        // The long side is taken in runs. Rows that lie far apart share few sets of the cache, so a
+        // run visits a tile's worth of them at a time, and uses up their lines while they are at hand.
+        let is_wide = rows < cols;
+        let (long, short) = if is_wide { (cols, rows) } else { (rows, cols) };
+        for run in (0..long).step_by(RUN) {
+            for across in (0..short).step_by(TILE) {
+                for along in (run..long.min(run + RUN)).step_by(TILE) {
+                    // The last tile of a side overlaps the one before it instead of being partial.
+                    let across = across.min(short - TILE);
+                    let along = along.min(long - TILE);
+                    let (row, col) = if is_wide { (across, along) } else { (along, across) };
+                    // SAFETY: the tile lies in both matrices.
                     unsafe {
-                        let at = |r: usize| from.add((row + r) * from_stride + col);
-                        let pair = |r: usize| _mm256_loadu2_m128(at(r + 4), at(r));
-                        let a = pair(0);
-                        let b = pair(1);
-                        let c = pair(2);
-                        let d = pair(3);
-                        let low = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
-                        let high = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
-                        let out = |c: usize| to.add((col + c) * to_stride + row);
-                        _mm256_storeu_ps(out(0), _mm256_shuffle_ps::<0x44>(low.0, low.1));
-                        _mm256_storeu_ps(out(1), _mm256_shuffle_ps::<0xEE>(low.0, low.1));
-                        _mm256_storeu_ps(out(2), _mm256_shuffle_ps::<0x44>(high.0, high.1));
-                        _mm256_storeu_ps(out(3), _mm256_shuffle_ps::<0xEE>(high.0, high.1));
+                        let from = from.add(row * from_stride + col);
+                        let to = to.add(col * to_stride + row);
+                        transpose_tile((from, from_stride), (to, to_stride));
                     }
                 }
+            }
+        }
+    }
+
+    /// # Safety
+    /// A whole tile is in bounds on both sides.
+    #[inline]
+    #[target_feature(enable = "avx")]
+    unsafe fn transpose_tile(
+        (from, from_stride): (*const f32, usize),
+        (to, to_stride): (*mut f32, usize),
+    ) {
+        for col in [0, 4] {
+            // SAFETY: these are the tile's rows, and four of its columns.
+            unsafe {
+                let at = |row: usize| from.add(row * from_stride + col);
+                let pair = |row: usize| _mm256_loadu2_m128(at(row + 4), at(row));
+                let a = pair(0);
+                let b = pair(1);
+                let c = pair(2);
+                let d = pair(3);
+                let low = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+                let high = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+                let out = |row: usize| to.add((col + row) * to_stride);
+                _mm256_storeu_ps(out(0), _mm256_shuffle_ps::<0x44>(low.0, low.1));
+                _mm256_storeu_ps(out(1), _mm256_shuffle_ps::<0xEE>(low.0, low.1));
+                _mm256_storeu_ps(out(2), _mm256_shuffle_ps::<0x44>(high.0, high.1));
+                _mm256_storeu_ps(out(3), _mm256_shuffle_ps::<0xEE>(high.0, high.1));
             }
         }
     }

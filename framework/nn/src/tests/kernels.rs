@@ -1,4 +1,4 @@
-//! The matrix product, the thread pool and the dropout hash, at sizes that layers' tests lack.
+//! The matrix product, the transpose, the thread pool and the dropout hash, at sizes that layers' tests lack.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use super::{assert_close, cases, ones, values};
 use crate::context::Isa;
 use crate::kernels::gemm::{Matrix, Start, gemm};
+use crate::kernels::transpose::transpose_each;
 use crate::parallel::{self, ThreadPool};
 use crate::{Rng, context, ops};
 
@@ -76,6 +77,16 @@ fn a_small_batch_times_a_large_weight_equals_its_definition() {
         ((16, 256, 40), 2, 2),
     ] {
         check_product(0, sizes, (false, true), start, threads);
+    }
+}
+
+#[test]
+fn transposes_move_every_element() {
+    for (rows, cols) in [(8, 8), (9, 131), (131, 9), (257, 130), (20, 256), (7, 300)] {
+        let from: Vec<_> = (0..rows * cols).map(|index| index as f32).collect();
+        let expected: Vec<_> =
+            (0..rows * cols).map(|index| from[index % rows * cols + index / rows]).collect();
+        assert_eq!(transpose_each(&from, rows, cols), expected, "{rows} × {cols}");
     }
 }
 
