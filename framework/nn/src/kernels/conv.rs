@@ -10,6 +10,7 @@ use super::simd::{Real, simd, spans};
 use super::transpose::transpose_each;
 use super::unfilled;
 use super::window::Sweep;
+use super::winograd::Winograd;
 use crate::context::BACKEND;
 use crate::parallel;
 use crate::survey;
@@ -53,6 +54,18 @@ impl Conv {
     /// One filter per channel leaves a matrix product nothing to vectorise over.
     fn is_depthwise(&self) -> bool {
         self.groups > 1 && self.groups == self.in_channels && self.groups == self.out_channels
+    }
+
+    /// Winograd's method, where it is quicker. An emulated IPU has rules for its scratch memory and
+    /// its partial sums, which only the direct method follows.
+    fn winograd(&self) -> Option<Winograd> {
+        let backend = BACKEND.get();
+        let has_half_partials = backend.precision.is_some_and(|precision| precision.half_partials);
+        if self.groups > 1 || has_half_partials || backend.scratch_limit.is_some() {
+            return None;
+        }
+        Winograd::new(self.sweep, self.in_channels, self.out_channels)
+            .filter(|winograd| winograd.is_quicker())
     }
 
     fn filter_len(&self) -> usize {
@@ -133,6 +146,9 @@ impl Conv {
         if self.is_depthwise() {
             return depthwise::forward(&self.sweep, x, weight, bias);
         }
+        if let Some(winograd) = self.winograd() {
+            return winograd.forward(x, weight, bias);
+        }
         let filters = self.group_outputs();
         let mut y = unfilled(self.sweep.batch * self.sweep.output_pixels() * self.out_channels);
         for (piece, inputs, outputs) in self.pieces::<T>() {
@@ -158,6 +174,9 @@ impl Conv {
                 &depthwise::weight_gradient(&self.sweep, self.groups, x, dy),
                 accumulate,
             );
+        }
+        if let Some(winograd) = self.winograd() {
+            return winograd.weight_gradient(x, dy, dw, accumulate);
         }
         let filters = self.group_outputs();
         let filter_len = self.filter_len();
@@ -192,6 +211,9 @@ impl Conv {
         let sweep = &self.sweep;
         if self.is_depthwise() {
             return depthwise::input_gradient(sweep, dy, weight);
+        }
+        if let Some(winograd) = self.winograd() {
+            return winograd.input_gradient(dy, weight);
         }
         let channels = self.group_inputs();
         let filter_len = self.filter_len();

@@ -26,5 +26,6 @@ pub(crate) mod strided;
 pub(crate) mod transpose;
 pub mod update;
 pub(crate) mod window;
+pub(crate) mod winograd;
 
 pub(crate) use buffer::unfilled;

@@ -11,6 +11,7 @@ mod random_graphs;
 mod recurrent;
 mod rounding;
 mod traps;
+mod winograd;
 
 use candle_core::{DType, Device, Tensor, Var};
 use proptest::test_runner::{Config, RngSeed};

@@ -11,7 +11,7 @@ use super::{Start, pack, ranges};
 use crate::kernels::buffer::{Aligned, prefetch};
 use crate::kernels::simd::{Real, Simd, Span, Vector, compiled_for};
 
-pub(super) const TILE_ROWS: usize = 6;
+pub(crate) const TILE_ROWS: usize = 6;
 const MAX_DEPTH: usize = 384;
 pub(super) const PACKED_B_BYTES: usize = 192 << 10;
 const KEPT_B_BYTES: usize = 320 << 10;

@@ -20,7 +20,8 @@ use crate::context::BACKEND;
 use crate::parallel::{self, Shares};
 use crate::precision::{self, Precision, Rounding};
 use crate::survey;
-use block::{PACKED_A_ROWS, TILE_ROWS, Target};
+pub(crate) use block::TILE_ROWS;
+use block::{PACKED_A_ROWS, Target};
 pub(crate) use matrix::{Grid, GridAxis, Matrix};
 pub(crate) use packed::Packed;
 pub(crate) use stack::Stack;
@@ -195,7 +196,11 @@ fn sum_in_half<T: Real>(
 }
 
 /// Cuts `0..len` into at most `parts` ranges that start at multiples of `unit`.
-fn ranges(len: usize, parts: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+pub(super) fn ranges(
+    len: usize,
+    parts: usize,
+    unit: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
     let step = len.div_ceil(parts).next_multiple_of(unit);
     (0..len).step_by(step).map(move |start| start..len.min(start + step))
 }
