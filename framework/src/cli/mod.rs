@@ -24,7 +24,7 @@ pub use arguments::Command;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tree::{Assignment, Tree};
+use tree::{Assignment, resolve};
 
 use crate::callbacks::ModelCheckpoint;
 use crate::data::DataModule;
@@ -95,16 +95,22 @@ fn section_of(assignment: &Assignment) -> usize {
     }
 }
 
-/// Applies assignments to a value that stands under `key`, or at the top level.
-fn resolve<T: Serialize + DeserializeOwned>(
-    key: Option<&str>,
-    default: &T,
-    assignments: &[Assignment],
+/// The Trainer's settings with the `optimizers` of the module, after the assignments to both.
+fn resolve_settings(
+    defaults: &TrainerBuilder,
+    optimizers: &Optimizers,
+    for_optimizers: Vec<Assignment>,
+    for_trainer: &[Assignment],
     all: &Value,
-) -> Result<T> {
-    let mut tree = Tree::new(key, default, all)?;
-    assignments.iter().try_for_each(|assignment| tree.apply(assignment))?;
-    tree.finish()
+) -> Result<TrainerBuilder> {
+    let for_each_optimizer: Vec<_> = for_optimizers
+        .into_iter()
+        .flat_map(|assignment| assignment.for_each_optimizer(optimizers.0.len()))
+        .collect();
+    let optimizers = resolve(Some("optimizers"), optimizers, &for_each_optimizer, all)?;
+    let mut settings = resolve(None, defaults, for_trainer, all)?;
+    settings.optimizers = Some(optimizers);
+    Ok(settings)
 }
 
 impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M, D> {
@@ -182,17 +188,9 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         let data = resolve(Some("data"), &data, &for_data, &all)?;
         let predictions = resolve(Some("predictions"), &predictions, &for_predictions, &all)?;
         let optimizers = defaults.optimizers_for::<M>(&hparams);
-        let for_each_optimizer = for_optimizers
-            .into_iter()
-            .flat_map(|assignment| assignment.for_each_optimizer(optimizers.0.len()));
-        let optimizers: Optimizers = resolve(
-            Some("optimizers"),
-            &optimizers,
-            &for_each_optimizer.collect::<Vec<_>>(),
-            &all,
-        )?;
-        let mut config = resolve(None, &defaults, &for_trainer, &all)?;
-        (config.optimizers, config.data) = (Some(optimizers), Some(json::to_value(&data)?));
+        let mut config =
+            resolve_settings(&defaults, &optimizers, for_optimizers, &for_trainer, &all)?;
+        config.data = Some(json::to_value(&data)?);
         config.resources = defaults.resources;
         config.local_data_keys = data.local_keys();
         config.modernise_data = Some(json::modernise::<D>);

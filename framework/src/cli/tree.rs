@@ -6,7 +6,6 @@
 //! Layering crates such as figment and config merge all sources and deserialise once. They cannot
 //! reset a section whose `type` changes, reach into a list, or give the line of a bad value.
 
-use std::marker::PhantomData;
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -75,8 +74,37 @@ impl Assignment {
     }
 }
 
-pub(super) struct Tree<'a, T> {
+/// Applies assignments to a value that stands under `key`, or at the top level.
+pub(super) fn resolve<T: Serialize + DeserializeOwned>(
+    key: Option<&str>,
+    default: &T,
+    assignments: &[Assignment],
+    all: &Value,
+) -> Result<T> {
+    let mut tree = Tree {
+        value: json::to_value(default)?,
+        round_trip: round_trip::<T>,
+        depth: usize::from(key.is_some()),
+        all,
+        flags: Vec::new(),
+        unchecked: Vec::new(),
+    };
+    for assignment in assignments {
+        tree.apply(assignment)?;
+    }
+    deserialize(&tree.value).map_err(|problem| tree.blame(problem))
+}
+
+/// `value` as a `T` writes it, if it is one.
+fn round_trip<T: Serialize + DeserializeOwned>(value: &Value) -> Result<Value, Problem> {
+    let typed: T = deserialize(value)?;
+    json::to_value(&typed).map_err(|error| Problem::new(Kind::BadValue, &[], error))
+}
+
+struct Tree<'a> {
     value: Value,
+    /// All that it knows of its type, so that it is compiled once and not in every program.
+    round_trip: fn(&Value) -> Result<Value, Problem>,
     /// The parts of a path that lead to this tree.
     depth: usize,
     /// The whole default configuration, for suggestions.
@@ -86,22 +114,10 @@ pub(super) struct Tree<'a, T> {
     /// The assignments since which a required key has been missing. serde stops at that key, so it
     /// may not have seen their values.
     unchecked: Vec<Assignment>,
-    typed: PhantomData<T>,
 }
 
-impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
-    pub fn new(key: Option<&str>, default: &T, all: &'a Value) -> Result<Self> {
-        Ok(Self {
-            value: json::to_value(default)?,
-            depth: usize::from(key.is_some()),
-            all,
-            flags: Vec::new(),
-            unchecked: Vec::new(),
-            typed: PhantomData,
-        })
-    }
-
-    pub fn apply(&mut self, assignment: &Assignment) -> Result<()> {
+impl Tree<'_> {
+    fn apply(&mut self, assignment: &Assignment) -> Result<()> {
         if assignment.parts.is_empty() {
             return self.apply_one(assignment);
         }
@@ -135,7 +151,7 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
                 leaves.push(part);
             }
         }
-        let Some(value) = json::modernise::<T>(&value) else { return false };
+        let Ok(value) = (self.round_trip)(&value) else { return false };
         let is_kept = |leaf: &&Assignment| find(&value, self.path_of(leaf)).is_some();
         let are_all_kept = leaves.iter().all(is_kept);
         if are_all_kept {
@@ -149,7 +165,7 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
         let text = reading.as_str().filter(|text| text.starts_with("~/"))?;
         let mut trial = self.value.clone();
         *slot(&mut trial, path).ok()? = json!(false);
-        let wants_path = deserialize::<T>(&trial).err()?.wants_path() || path == ["resume"];
+        let wants_path = (self.round_trip)(&trial).err()?.wants_path() || path == ["resume"];
         at_home(text).to_str().filter(|_| wants_path).map(Value::from)
     }
 
@@ -178,18 +194,17 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
         Err(self.explain(assignment, unknown_name.unwrap_or(&problems[0])))
     }
 
-    pub fn finish(self) -> Result<T> {
-        deserialize(&self.value).map_err(|problem| {
-            let culprit = self.unchecked.iter().find(|other| self.touches(other, &problem));
-            Error::Config(match culprit.or(self.unchecked.first()) {
-                Some(assignment) => format!(
-                    "{}: the section of {} is incomplete: {}",
-                    assignment.origin,
-                    assignment.key(),
-                    problem.message
-                ),
-                None => problem.message,
-            })
+    /// The error for a problem that is left after the last assignment.
+    fn blame(&self, problem: Problem) -> Error {
+        let culprit = self.unchecked.iter().find(|other| self.touches(other, &problem));
+        Error::Config(match culprit.or(self.unchecked.first()) {
+            Some(assignment) => format!(
+                "{}: the section of {} is incomplete: {}",
+                assignment.origin,
+                assignment.key(),
+                problem.message
+            ),
+            None => problem.message,
         })
     }
 
@@ -197,7 +212,7 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
         &assignment.path[self.depth..]
     }
 
-    /// Puts `reading` at `path`, unless the result is no `T`.
+    /// Puts `reading` at `path`, unless the result is not of the type.
     fn attempt(
         &mut self,
         assignment: &Assignment,
@@ -223,9 +238,9 @@ impl<'a, T: Serialize + DeserializeOwned> Tree<'a, T> {
         }
 
         let is_blank_item = reading.is_null() && path.last().is_some_and(|last| last == APPEND);
-        match deserialize::<T>(&value) {
-            Ok(typed) => {
-                value = json::to_value(&typed).map_err(|error| bad_value(error.to_string()))?;
+        match (self.round_trip)(&value) {
+            Ok(filled) => {
+                value = filled;
                 // A type that does not deny unknown keys drops them.
                 if !reading.is_null() && find(&value, path).is_none() {
                     return Err(Problem::new(Kind::UnknownKey, path, ""));
