@@ -170,7 +170,8 @@ impl Op for Function {
             Self::Abs => of(Self::Relu, x)? + of(Self::Relu, &x.neg()?)?,
             Self::Huber(delta) => {
                 let is_inside = x.detach().abs()?.le(delta)?;
-                let slope = is_inside.where_cond(x, &x.detach().clamp(-delta, delta)?)?;
+                let outside = not_positive.to_dtype(x.dtype())?.affine(-2. * delta, delta)?;
+                let slope = is_inside.where_cond(x, &outside)?;
                 &slope * (x - (&slope * 0.5)?)?
             }
         }

@@ -1,9 +1,10 @@
 //! Changes to a picture that mix neighbouring pixels: resizing and blurring.
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::{U8, U8x3};
-use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 
+use super::colour::{to_grey, to_rgb};
 use super::geometry::{Region, Size};
 use super::{Image, pixel_count};
 use crate::{Error, Result};
@@ -14,6 +15,10 @@ pub(super) fn resize(
     size: Size,
     filter: FilterType,
 ) -> Result<Image> {
+    // Each kind of pixel adds a megabyte of code to the build, and files open as RGB anyway.
+    if image.channels == 1 {
+        return resize(&to_rgb(image.clone()), region, size, filter).map(to_grey);
+    }
     if filter == FilterType::Bilinear {
         return convolve(image, region, size, filter);
     }
@@ -34,18 +39,13 @@ fn convolve(image: &Image, region: Region, size: Size, filter: FilterType) -> Re
         region.width as f64,
         region.height as f64,
     );
-    // The untyped `resize` would be compiled for a dozen kinds of pixel.
-    let resize = if image.channels == 1 { resize_into::<U8> } else { resize_into::<U8x3> };
-    resize(image, &mut resized, &options)?;
+    let from =
+        TypedImageRef::<U8x3>::from_buffer(image.width as u32, image.height as u32, &image.pixels)
+            .map_err(Error::other)?;
+    let mut to = TypedImage::from_buffer(width as u32, height as u32, &mut resized.pixels)
+        .map_err(Error::other)?;
+    Resizer::new().resize_typed(&from, &mut to, &options).map_err(Error::other)?;
     Ok(resized)
-}
-
-fn resize_into<P: PixelTrait>(from: &Image, to: &mut Image, options: &ResizeOptions) -> Result<()> {
-    let from = TypedImageRef::<P>::from_buffer(from.width as u32, from.height as u32, &from.pixels)
-        .map_err(Error::other)?;
-    let mut to = TypedImage::from_buffer(to.width as u32, to.height as u32, &mut to.pixels)
-        .map_err(Error::other)?;
-    Resizer::new().resize_typed(&from, &mut to, options).map_err(Error::other)
 }
 
 /// With a Gaussian kernel of an odd size, and the picture mirrored at its edges.
