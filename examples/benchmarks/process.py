@@ -26,7 +26,9 @@ sys.exit(status != 0)
 
 def build(*flags: str) -> Path:
     """Builds the programs, and returns their folder."""
-    subprocess.run(["cargo", "build", "--release", "--quiet", *flags], cwd=ROOT, check=True)
+    # A benchmark turns on more features of a dependency. Without one here, everything would be built twice.
+    targets = ["--bins", "--bench", "loops"]
+    subprocess.run(["cargo", "build", "--release", "--quiet", *targets, *flags], cwd=ROOT, check=True)
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 
 

@@ -155,7 +155,7 @@ def main() -> None:
     sections = ["workloads", "ordinary", "sizes", "large", "replicas", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
-    parser.add_argument("--seconds", type=float, default=12, help="of a round, which its contenders share")
+    parser.add_argument("--seconds", type=float, default=10, help="of a round, which its contenders share")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     loops = build_bench("loops")
