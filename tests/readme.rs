@@ -27,3 +27,19 @@ struct WritingAStrategy;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/recipes.md")]
 struct Recipes;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/layers.md")]
+struct Layers;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/data.md")]
+struct Data;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/checkpoints.md")]
+struct Checkpoints;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/strategies.md")]
+struct Strategies;
