@@ -81,7 +81,7 @@ def main() -> None:
             contenders = {"candle-lightning": partial(ours, programs, name, folder), **peers}
             if folder == jpegs:
                 contenders["candle-lightning, ten times the files"] = partial(ours, programs, name, more)
-            report(title, [one_after_another({**contenders}) for _ in range(rounds)], list(peers))
+            report(title, [one_after_another(contenders) for _ in range(rounds)], list(peers))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import signal
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,8 +103,8 @@ def in_turns(contenders: dict[str, Contender]) -> Round:
         return readings
 
 
-def one_after_another(contenders: dict[str, Callable[[], Reading]]) -> Round:
-    """For contenders that cannot be stopped as one process group, or that do not fit in memory together."""
+def one_after_another(contenders: Mapping[str, Callable[[], Reading]]) -> Round:
+    """For contenders that cannot be stopped as one process group."""
     return {name: measure() for name, measure in contenders.items()}
 
 

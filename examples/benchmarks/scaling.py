@@ -24,7 +24,7 @@ def main() -> None:
             "2 processes": replace(one, command=[*MPIRUN, *one.command]).alone,
             "Lightning, 2 processes": pytorch(workload, args.seconds, "lightning", "--replicas=2").alone,
         }
-        report(f"`{workload}`", [one_after_another({**contenders}) for _ in range(args.rounds)], ["1 process"])
+        report(f"`{workload}`", [one_after_another(contenders) for _ in range(args.rounds)], ["1 process"])
 
 
 if __name__ == "__main__":
