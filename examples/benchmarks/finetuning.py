@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from measure import Contender, in_turns, rate_in_last_line, rate_in_summary, report
+from measure import Contender, in_turns, last_line, rate_in_last_line, rate_in_summary, report
 from process import HERE, build, run
 from workloads import fashion_mnist
 
@@ -113,7 +113,7 @@ def check_losses(task: Task, programs: Path, root: Path) -> None:
     run(half.our_command(programs, root / "start", "--trainer.max_steps=0", f"--export={root / 'head'}"))
     start = root / "head" if (root / "head").is_file() else root / "head/model.safetensors"
     printed = run(half.peer_command("--accumulation=2", "--start", start)).output
-    expected = json.loads(printed.splitlines()[-1])["losses"]
+    expected = last_line(printed)["losses"]
     layouts = {
         "one device": ["--strategy.gradient_accumulation=2"],
         "two replicas": ["--strategy.type=data_parallel", "--strategy.replicas=2"],

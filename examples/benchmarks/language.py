@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetuning import STEPS, require_close
 from language_peer import job, read_samples
-from measure import Contender, in_turns, rate_in_last_line, rate_in_summary, report
+from measure import Contender, in_turns, last_line, rate_in_last_line, rate_in_summary, report
 from process import HERE, build, build_bench, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,7 +82,7 @@ def check_training(program: Path, folder: Path, chats: Path) -> Path:
     with (outcome.logs / "metrics.csv").open() as file:
         losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
     printed = run(peer_command(chats, "--adapter", folder / "start", "--lr=2e-3")).output
-    require_close(f"{STEPS} losses", losses, json.loads(printed.splitlines()[-1])["losses"])
+    require_close(f"{STEPS} losses", losses, last_line(printed)["losses"])
     return folder / "adapter"
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from process import Process
 
@@ -33,8 +34,13 @@ def printed_rate(output: str, _: Path) -> float:
     return float(output)
 
 
+def last_line(output: str) -> Any:
+    """A peer ends its output with a line of JSON."""
+    return json.loads(output.splitlines()[-1])
+
+
 def rate_in_last_line(output: str, _: Path) -> float:
-    return float(json.loads(output.splitlines()[-1])["samples_per_s"])
+    return float(last_line(output)["samples_per_s"])
 
 
 def rate_in_summary(_: str, folder: Path) -> float:

@@ -12,7 +12,9 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-DATA_DIR = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
+DATA_DIR = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist")).resolve()
+# The contenders run in other folders, where a relative path would lead nowhere.
+os.environ["FASHION_MNIST_DIR"] = str(DATA_DIR)
 
 
 def fashion_mnist(split: str = "train") -> tuple[Tensor, Tensor]:
