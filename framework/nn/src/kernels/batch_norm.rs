@@ -1,6 +1,8 @@
 //! Normalisation per channel, on a matrix with a column for each.
 
-use super::columns::{Terms, sum_terms};
+use std::ops::Range;
+
+use super::columns::{Terms, block_len, sum_terms};
 use super::simd::{Real, Simd, Span, Vector, simd, spans};
 use super::unfilled;
 use crate::parallel;
@@ -10,6 +12,21 @@ pub(crate) struct ChannelMap<T> {
     pub mean: Vec<T>,
     pub scale: Vec<T>,
     pub shift: Vec<T>,
+}
+
+/// A [`ChannelMap`] at one span of channels.
+#[derive(Clone, Copy)]
+struct SpanMap<T: Real, S: Simd> {
+    mean: Vector<T, S>,
+    scale: Vector<T, S>,
+    shift: Vector<T, S>,
+}
+
+impl<T: Real, S: Simd> SpanMap<T, S> {
+    #[inline(always)]
+    fn of(self, x: Vector<T, S>) -> Vector<T, S> {
+        (x - self.mean).mul_add(self.scale, self.shift)
+    }
 }
 
 impl<T: Real> ChannelMap<T> {
@@ -22,8 +39,12 @@ impl<T: Real> ChannelMap<T> {
     }
 
     #[inline(always)]
-    fn at<S: Simd>(&self, columns: Span<T, S>, x: Vector<T, S>) -> Vector<T, S> {
-        (x - columns.load(&self.mean)).mul_add(columns.load(&self.scale), columns.load(&self.shift))
+    fn at<S: Simd>(&self, channels: Span<T, S>) -> SpanMap<T, S> {
+        SpanMap {
+            mean: channels.load(&self.mean),
+            scale: channels.load(&self.scale),
+            shift: channels.load(&self.shift),
+        }
     }
 
     /// Maps every row of `x`, then applies ReLU if asked to.
@@ -38,13 +59,16 @@ impl<T: Real> ChannelMap<T> {
 
     pub fn apply_serial(&self, x: &[T], y: &mut [T], relu: bool) {
         let channels = self.mean.len();
-        let mean = &self.mean[..];
-        let scale = &self.scale[..channels];
-        let shift = &self.shift[..channels];
-        simd!(T, |s| for (x, y) in x.chunks_exact(channels).zip(y.chunks_exact_mut(channels)) {
+        let block = block_len(channels);
+        simd!(T, |s| for (x, y) in x.chunks(block).zip(y.chunks_mut(block)) {
             spans!(s, T, channels, |at| {
-                let value = (at.load(x) - at.load(mean)).mul_add(at.load(scale), at.load(shift));
-                at.store(y, if relu { value.where_positive(value) } else { value });
+                let map = self.at(at);
+                for (x, y) in x.chunks_exact(channels).zip(y.chunks_exact_mut(channels)) {
+                    at.prefetch(x, block);
+                    at.prefetch(y, block);
+                    let value = map.of(at.load(x));
+                    at.store(y, if relu { value.where_positive(value) } else { value });
+                }
             });
         });
     }
@@ -59,23 +83,27 @@ impl<T: Real> ChannelMap<T> {
     pub fn backward(&self, x: &[T], dy: &mut [T], relu: bool, through_statistics: Option<&Self>) {
         let channels = self.mean.len();
         let chunk = self.task_len(x);
+        let block = block_len(channels);
         parallel::for_each_part(x.chunks(chunk).zip(dy.chunks_mut(chunk)), |(x, dy)| {
-            simd!(
-                T,
-                |s| for (x, dy) in x.chunks_exact(channels).zip(dy.chunks_exact_mut(channels)) {
-                    spans!(s, T, channels, |at| {
+            simd!(T, |s| for (x, dy) in x.chunks(block).zip(dy.chunks_mut(block)) {
+                spans!(s, T, channels, |at| {
+                    let map = self.at(at);
+                    let statistics = through_statistics.unwrap_or(self).at(at);
+                    for (x, dy) in x.chunks_exact(channels).zip(dy.chunks_exact_mut(channels)) {
+                        at.prefetch(x, block);
+                        at.prefetch(dy, block);
                         let x = at.load(x);
-                        let mut dx = at.load(dy) * at.load(&self.scale);
+                        let mut dx = at.load(dy) * map.scale;
                         if relu {
-                            dx = dx.where_positive(self.at(at, x));
+                            dx = dx.where_positive(map.of(x));
                         }
-                        if let Some(statistics) = through_statistics {
-                            dx = dx + statistics.at(at, x);
+                        if through_statistics.is_some() {
+                            dx = dx + statistics.of(x);
                         }
                         at.store(dy, dx);
-                    });
-                }
-            );
+                    }
+                });
+            });
         });
     }
 
@@ -94,11 +122,26 @@ struct GradientTerms<'a, T> {
 
 impl<T: Real> Terms<T, 2> for GradientTerms<'_, T> {
     #[inline(always)]
-    fn at<S: Simd>(&self, columns: Span<T, S>, row: usize) -> [Vector<T, S>; 2] {
-        let x = columns.shift(row).load(self.x);
-        let dy = columns.shift(row).load(self.dy);
-        let g = if self.relu { dy.where_positive(self.map.at(columns, x)) } else { dy };
-        [g, g * (x - columns.load(&self.map.mean))]
+    fn sum<S: Simd>(
+        &self,
+        columns: Span<T, S>,
+        block: Range<usize>,
+        cols: usize,
+    ) -> [Vector<T, S>; 2] {
+        let map = self.map.at(columns);
+        let mut sum = columns.zero();
+        let mut moment = columns.zero();
+        let inputs = self.x[block.clone()].chunks_exact(cols);
+        for (x, dy) in inputs.zip(self.dy[block.clone()].chunks_exact(cols)) {
+            columns.prefetch(x, block.len());
+            columns.prefetch(dy, block.len());
+            let x = columns.load(x);
+            let dy = columns.load(dy);
+            let g = if self.relu { dy.where_positive(map.of(x)) } else { dy };
+            sum = sum + g;
+            moment = moment + g * (x - map.mean);
+        }
+        [sum, moment]
     }
 }
 
@@ -130,9 +173,22 @@ struct Deviations<'a, T> {
 
 impl<T: Real> Terms<T, 2> for Deviations<'_, T> {
     #[inline(always)]
-    fn at<S: Simd>(&self, columns: Span<T, S>, row: usize) -> [Vector<T, S>; 2] {
-        let deviation = columns.shift(row).load(self.x) - columns.load(self.pivot);
-        [deviation, deviation * deviation]
+    fn sum<S: Simd>(
+        &self,
+        columns: Span<T, S>,
+        block: Range<usize>,
+        cols: usize,
+    ) -> [Vector<T, S>; 2] {
+        let pivot = columns.load(self.pivot);
+        let mut sum = columns.zero();
+        let mut squares = columns.zero();
+        for row in self.x[block.clone()].chunks_exact(cols) {
+            columns.prefetch(row, block.len());
+            let deviation = columns.load(row) - pivot;
+            sum = sum + deviation;
+            squares = squares + deviation * deviation;
+        }
+        [sum, squares]
     }
 }
 

@@ -12,7 +12,7 @@ const CACHE_LINE: usize = 64;
 const PAGE_BYTES: usize = 4096;
 
 /// What a write to a page that is not in the cache costs, in elementwise operations.
-const PAGE_WRITE_COST: usize = 64;
+const PAGE_WRITE_COST: usize = 128;
 
 /// A vector of arbitrary values, for a kernel to overwrite. Zeroing it would cost as much as most
 /// kernels do. To read an element first gives a wrong result, but is not undefined behaviour.

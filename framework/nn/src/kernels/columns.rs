@@ -5,16 +5,40 @@ use std::ops::Range;
 use super::simd::{Real, Simd, Span, Vector, simd, spans};
 use crate::parallel;
 
+/// The elements in the rows that a kernel works on at a time, going down one span of columns after
+/// another. The constants and sums of those columns then stay in registers, and the rows in L1.
+pub(super) fn block_len(cols: usize) -> usize {
+    const BLOCK_ELEMENTS: usize = 1024;
+    // Few enough for the prefetcher to follow, and enough to pay for loading the constants.
+    const FEWEST_ROWS: usize = 8;
+    (BLOCK_ELEMENTS / cols).max(FEWEST_ROWS) * cols
+}
+
 /// `N` terms to sum, for every element of a matrix.
 pub(crate) trait Terms<T: Real, const N: usize>: Sync {
-    /// The terms at `columns` of the row that starts at element `row`.
-    fn at<S: Simd>(&self, columns: Span<T, S>, row: usize) -> [Vector<T, S>; N];
+    /// Their sums at `columns`, over the rows of `cols` elements that make up the range `block`.
+    fn sum<S: Simd>(
+        &self,
+        columns: Span<T, S>,
+        block: Range<usize>,
+        cols: usize,
+    ) -> [Vector<T, S>; N];
 }
 
 impl<T: Real> Terms<T, 1> for [T] {
     #[inline(always)]
-    fn at<S: Simd>(&self, columns: Span<T, S>, row: usize) -> [Vector<T, S>; 1] {
-        [columns.shift(row).load(self)]
+    fn sum<S: Simd>(
+        &self,
+        columns: Span<T, S>,
+        block: Range<usize>,
+        cols: usize,
+    ) -> [Vector<T, S>; 1] {
+        let mut sum = columns.zero();
+        for row in self[block.clone()].chunks_exact(cols) {
+            columns.prefetch(row, block.len());
+            sum = sum + columns.load(row);
+        }
+        [sum]
     }
 }
 
@@ -32,7 +56,10 @@ pub(crate) fn sum_terms<T: Real, const N: usize>(
     cols: usize,
 ) -> [Vec<f64>; N] {
     const RUN_ROWS: usize = 512;
-    let per_task = parallel::items_per_task(rows, cols);
+    if cols == 0 {
+        return std::array::from_fn(|_| Vec::new());
+    }
+    let per_task = parallel::items_per_task(rows, N * cols);
     let parts = parallel::map_parts((0..rows).step_by(per_task), |first| {
         let mut totals = vec![0f64; N * cols];
         let mut run = vec![T::zero(); N * cols];
@@ -58,24 +85,14 @@ fn add_run<T: Real, S: Simd, const N: usize>(
     cols: usize,
     run: &mut [T],
 ) {
-    // Few enough rows for the prefetcher to follow, and enough to pay for updating `run`.
-    const BLOCK_ROWS: usize = 8;
-    let mut row = rows.start;
-    while row < rows.end {
-        let block = if rows.end - row >= BLOCK_ROWS { BLOCK_ROWS } else { 1 };
+    let end = rows.end * cols;
+    let block_len = block_len(cols);
+    for first in (rows.start * cols..end).step_by(block_len) {
         spans!(s, T, cols, |at| {
-            let mut sums = terms.at(at, row * cols);
-            if block == BLOCK_ROWS {
-                for below in 1..BLOCK_ROWS {
-                    for (sum, term) in sums.iter_mut().zip(terms.at(at, (row + below) * cols)) {
-                        *sum = *sum + term;
-                    }
-                }
-            }
+            let sums = terms.sum(at, first..end.min(first + block_len), cols);
             for (term, sum) in sums.into_iter().enumerate() {
                 at.shift(term * cols).add_to(run, sum);
             }
         });
-        row += block;
     }
 }

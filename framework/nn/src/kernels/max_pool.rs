@@ -25,6 +25,17 @@ pub(crate) struct Winners<T> {
     _claim: Claim,
 }
 
+/// Runs the body with the size of a window, as constants for the common sizes, whose loops then unroll.
+macro_rules! with_size {
+    ($rows:expr, $cols:expr, |$height:ident, $width:ident| $body:expr) => {
+        match ($rows.len(), $cols.len()) {
+            ($height @ 2, $width @ 2) => $body,
+            ($height @ 3, $width @ 3) => $body,
+            ($height, $width) => $body,
+        }
+    };
+}
+
 impl MaxPooling {
     /// Of the result, with channels last.
     pub fn shape(&self, channels: usize) -> Vec<usize> {
@@ -35,7 +46,7 @@ impl MaxPooling {
     fn layout(&self, channels: usize) -> (usize, usize, usize) {
         let x_image = self.input[0] * self.input[1] * channels;
         let y_image = self.windows[0].len() * self.windows[1].len() * channels;
-        (x_image, y_image, parallel::items_per_task(self.batch, x_image))
+        (x_image, y_image, parallel::items_per_task(self.batch, 2 * x_image))
     }
 
     /// Picks from each window the element whose product with its channel's sign is largest. As in
@@ -64,17 +75,18 @@ impl MaxPooling {
         let line = self.input[1] * channels;
         for rows in &self.windows[0] {
             for cols in &self.windows[1] {
-                spans!(s, T, channels, |at| {
+                let window = &x[rows.start * line + cols.start * channels..];
+                with_size!(rows, cols, |height, width| spans!(s, T, channels, |at| {
                     let sign = at.load(signs);
                     let zero = Vector::zero(s);
-                    let mut picked = at.shift(rows.start * line + cols.start * channels).load(x);
+                    let mut picked = at.load(window);
                     let mut best = picked * sign;
                     let mut winner = zero;
                     let mut number = zero;
                     let mut size = zero;
-                    for row in rows.clone() {
-                        for col in cols.clone() {
-                            let value = at.shift(row * line + col * channels).load(x);
+                    for row in 0..height {
+                        for col in 0..width {
+                            let value = at.shift(row * line + col * channels).load(window);
                             let wins = best.lt(value * sign);
                             best = best.max(value * sign);
                             picked = wins.select(value, picked);
@@ -86,7 +98,7 @@ impl MaxPooling {
                     }
                     at.shift(out).store(y, size.eq(size).select(picked, size));
                     at.shift(out).store(numbers, winner);
-                });
+                }));
                 out += channels;
             }
         }
@@ -117,18 +129,20 @@ impl<T: Real> Winners<T> {
         let line = self.pooling.input[1] * channels;
         for rows in &self.pooling.windows[0] {
             for cols in &self.pooling.windows[1] {
-                spans!(s, T, channels, |at| {
+                let window = &mut dx[rows.start * line + cols.start * channels..];
+                with_size!(rows, cols, |height, width| spans!(s, T, channels, |at| {
                     let gradient = at.shift(out).load(dy);
+                    let winner = at.shift(out).load(numbers);
                     let zero = Vector::zero(s);
-                    let mut countdown = at.shift(out).load(numbers);
-                    for row in rows.clone() {
-                        for col in cols.clone() {
-                            let term = countdown.eq(zero).select(gradient, zero);
-                            at.shift(row * line + col * channels).add_to(dx, term);
-                            countdown = countdown - 1.;
+                    let mut number = zero;
+                    for row in 0..height {
+                        for col in 0..width {
+                            let term = winner.eq(number).select(gradient, zero);
+                            at.shift(row * line + col * channels).add_to(window, term);
+                            number = number + 1.;
                         }
                     }
-                });
+                }));
                 out += channels;
             }
         }

@@ -2,8 +2,9 @@
 //!
 //! A kernel is written once, over [`Vector`], inside [`simd!`]. Everything that it calls must be
 //! `#[inline(always)]`, or it is compiled without the chosen instructions.
+#![allow(unsafe_code)]
 
-use std::ops::{Add, Div, Mul, Neg, Sub};
+use std::ops::{Add, Div, Mul, Neg, Range, Sub};
 
 use bytemuck::Pod;
 use candle_core::WithDType;
@@ -314,16 +315,33 @@ impl<T: Real, S: Simd> Span<T, S> {
         Self { start: self.start + offset, ..self }
     }
 
+    #[inline(always)]
+    pub fn zero(self) -> Vector<T, S> {
+        Vector::zero(self.s)
+    }
+
     /// Those of its positions that are before `end`.
     #[inline(always)]
     pub fn up_to(self, end: usize) -> Self {
         Self { len: self.len.min(end.saturating_sub(self.start)), ..self }
     }
 
+    /// Its positions, which it checks to lie in a slice of `slice_len`. In a loop over one slice this takes
+    /// a single comparison, where indexing takes two and an addition.
+    #[inline(always)]
+    fn within(self, slice_len: usize) -> Range<usize> {
+        let starts = (slice_len + 1).saturating_sub(self.len);
+        if self.start >= starts {
+            out_of_bounds();
+        }
+        self.start..self.start + self.len
+    }
+
     /// Lanes beyond the span are zero.
     #[inline(always)]
     pub fn load(self, from: &[T]) -> Vector<T, S> {
-        let from = &from[self.start..self.start + self.len];
+        // SAFETY: `within` checks the range.
+        let from = unsafe { from.get_unchecked(self.within(from.len())) };
         if self.len == Vector::<T, S>::LANES {
             Vector(self.s, bytemuck::pod_read_unaligned(bytemuck::must_cast_slice(from)))
         } else {
@@ -344,9 +362,18 @@ impl<T: Real, S: Simd> Span<T, S> {
         self.load(from)
     }
 
+    /// Asks for these lanes of the row that lies `distance` elements after `row`, wherever that is.
+    #[inline(always)]
+    pub fn prefetch(self, row: &[T], distance: usize) {
+        if Vector::<T, S>::LANES > 1 {
+            super::buffer::prefetch(row.as_ptr().wrapping_add(self.start + distance), 1);
+        }
+    }
+
     #[inline(always)]
     pub fn store(self, to: &mut [T], value: Vector<T, S>) {
-        let to = &mut to[self.start..self.start + self.len];
+        // SAFETY: `within` checks the range.
+        let to = unsafe { to.get_unchecked_mut(self.within(to.len())) };
         if self.len == Vector::<T, S>::LANES {
             to.copy_from_slice(bytemuck::must_cast_slice(std::slice::from_ref(&value.1)));
         } else {
@@ -368,4 +395,10 @@ impl<T: Real, S: Simd> Span<T, S> {
         let numbers = Self::new(self.s, 0, Vector::<T, S>::LANES).load(&T::LANE_NUMBERS);
         numbers.lt(value.of(self.len as f64)).select(value, value.of(padding))
     }
+}
+
+#[cold]
+#[inline(never)]
+fn out_of_bounds() -> ! {
+    panic!("a kernel's span lies outside its slice")
 }
