@@ -17,9 +17,7 @@ impl Grid {
     pub fn new(axes @ [outer, middle, inner]: [GridAxis; 3]) -> Self {
         let mut plane_offsets = Vec::with_capacity(middle.len * inner.len);
         for j in 0..middle.len {
-            for k in 0..inner.len {
-                plane_offsets.push(j * middle.step + k * inner.step);
-            }
+            plane_offsets.extend((0..inner.len).map(|k| j * middle.step + k * inner.step));
         }
         let mut offsets = Vec::with_capacity(outer.len * plane_offsets.len());
         for first in (0..outer.len).map(|i| i * outer.step) {
@@ -72,6 +70,19 @@ impl Axis<'_> {
         match self {
             Self::Strided { stride, .. } => index * stride,
             Self::Listed(offsets) => offsets.all[index],
+        }
+    }
+
+    /// Writes all its offsets to `to`, which has its length.
+    #[inline(always)]
+    pub fn write_offsets(self, to: &mut [usize]) {
+        match self {
+            Self::Strided { stride, .. } => {
+                for (index, offset) in to.iter_mut().enumerate() {
+                    *offset = index * stride;
+                }
+            }
+            Self::Listed(offsets) => to.copy_from_slice(offsets.all),
         }
     }
 

@@ -10,6 +10,7 @@ mod matrix;
 mod pack;
 mod packed;
 mod stack;
+mod tile;
 
 use std::ops::Range;
 
@@ -20,11 +21,12 @@ use crate::context::BACKEND;
 use crate::parallel::{self, Shares};
 use crate::precision::{self, Precision, Rounding};
 use crate::survey;
-pub(crate) use block::TILE_ROWS;
-use block::{PACKED_A_ROWS, Target};
+use block::PACKED_A_ROWS;
 pub(crate) use matrix::{Grid, GridAxis, Matrix};
 pub(crate) use packed::Packed;
 pub(crate) use stack::Stack;
+pub(crate) use tile::TILE_ROWS;
+use tile::Target;
 
 /// Multiply-adds that take as long as one elementwise operation.
 pub(crate) const FMAS_PER_OPERATION: usize = 8;

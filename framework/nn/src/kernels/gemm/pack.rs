@@ -1,21 +1,23 @@
 //! Copies of operands in the order that the tile kernel reads them.
 
-use super::block::TILE_ROWS;
 use super::matrix::Matrix;
+use super::tile::TILE_ROWS;
 use crate::kernels::buffer::prefetch;
-use crate::kernels::simd::{Real, Simd, spans};
+use crate::kernels::simd::{Real, Simd, lanes, spans};
 use crate::kernels::transpose::transpose;
 
 const ROWS_AHEAD: usize = 8;
 
-/// Lays `b` out as panels of `width` columns, each `depth × width`, the last padded with zeros.
+/// Lays `b` out as panels of `width` columns, each `depth × width`. Zeros complete the last vector.
 #[inline(always)]
 pub(super) fn panels<T: Real, S: Simd>(s: S, b: Matrix<T>, width: usize, packed: &mut [T]) {
     let depth = b.rows().len();
     let n = b.cols().len();
     let data = b.data();
     let whole = n / width;
-    packed[whole * width * depth..n.next_multiple_of(width) * depth].fill(T::zero());
+    if !n.is_multiple_of(lanes::<T, S>(s)) {
+        packed[whole * width * depth..n.next_multiple_of(width) * depth].fill(T::zero());
+    }
     match (b.rows().stride(), b.cols().stride()) {
         (_, Some(1)) => {
             // A few rows at a time, so that reads and writes both run along cache lines.

@@ -1,7 +1,7 @@
 //! A right operand that is packed once for many products, as a recurrence needs.
 
-use super::block::{self, Target};
-use super::{Matrix, Start};
+use super::tile::{Target, panel_width};
+use super::{Matrix, Start, block};
 use crate::kernels::buffer::Aligned;
 use crate::kernels::simd::{Real, simd};
 
@@ -20,7 +20,7 @@ impl<T: Real> Packed<T> {
         let cols = b.cols().len();
         assert!(depth > 0 && cols > 0);
         simd!(|s| {
-            let width = block::panel_width::<T, _>(s);
+            let width = panel_width::<T, _>(s, cols);
             let mut panels = Aligned::new(depth * cols.next_multiple_of(width));
             super::pack::panels(s, b, width, panels.as_mut_slice());
             Self { panels, width, depth, cols }
@@ -34,7 +34,7 @@ impl<T: Real> Packed<T> {
         assert!(!matches!(start, Start::Bias(bias) if bias.len() < self.cols));
         let out = Target { first: out.as_mut_ptr(), stride: self.cols };
         simd!(|s| {
-            assert_eq!(self.width, block::panel_width::<T, _>(s));
+            assert_eq!(self.width, panel_width::<T, _>(s, self.cols));
             let a = Matrix::dense(a, rows, self.depth);
             // SAFETY: the sizes, the bias and the width of the panels were just checked.
             unsafe { block::multiply_packed(s, a, self.panels.as_slice(), self.cols, out, start) }
