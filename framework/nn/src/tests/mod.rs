@@ -3,6 +3,7 @@
 
 mod autograd;
 mod bad_input;
+mod convolution;
 mod gradients;
 mod graph;
 mod kernels;
@@ -11,7 +12,6 @@ mod random_graphs;
 mod recurrent;
 mod rounding;
 mod traps;
-mod winograd;
 
 use candle_core::{DType, Device, Tensor, Var};
 use proptest::test_runner::{Config, RngSeed};
