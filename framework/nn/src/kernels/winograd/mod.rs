@@ -11,7 +11,7 @@ use std::array;
 use std::ops::Range;
 
 use super::elementwise::add_or_assign;
-use super::gemm::{FMAS_PER_OPERATION, Matrix, Packed, Start, TILE_ROWS, gemm, ranges};
+use super::gemm::{FMAS_PER_OPERATION, Packed, Start, TILE_ROWS, gemm, ranges};
 use super::simd::{MAX_LANES, Real, simd};
 use super::transpose::transpose;
 use super::unfilled;
@@ -92,10 +92,7 @@ impl Winograd {
     pub fn forward<T: Real>(self, x: &[T], weight: &[T], bias: Option<&[T]>) -> Vec<T> {
         let panels = parallel::map_parts(panels_of(self.out_channels), |filters| {
             let planes = self.transform_weight(weight, filters.clone(), 0..self.in_channels, false);
-            let len = filters.len() * self.in_channels;
-            let matrix =
-                |point| Matrix::dense(planes.at(point, len), filters.len(), self.in_channels);
-            let points = (0..POINTS).map(|point| Packed::new(matrix(point).t())).collect();
+            let points = (0..POINTS).map(|point| Packed::new(planes.matrix(point).t())).collect();
             Panel { channels: filters, points }
         });
         let zeros = vec![T::zero(); self.out_channels];
@@ -107,10 +104,7 @@ impl Winograd {
         let panels = parallel::map_parts(panels_of(self.in_channels), |channels| {
             let planes =
                 self.transform_weight(weight, 0..self.out_channels, channels.clone(), true);
-            let len = self.out_channels * channels.len();
-            let matrix =
-                |point| Matrix::dense(planes.at(point, len), self.out_channels, channels.len());
-            let points = (0..POINTS).map(|point| Packed::new(matrix(point))).collect();
+            let points = (0..POINTS).map(|point| Packed::new(planes.matrix(point))).collect();
             Panel { channels, points }
         });
         let source = Source {
@@ -133,14 +127,14 @@ impl Winograd {
         is_turned: bool,
     ) -> Planes<T> {
         let width = channels.len();
-        let mut planes = Planes::new(filters.len() * width);
+        let mut planes = Planes::new(filters.len(), width);
         let mut by_tap = unfilled(TAPS * width);
         for (row, filter) in filters.enumerate() {
             let by_channel = &weight[(filter * self.in_channels + channels.start) * TAPS..];
             transpose((by_channel, TAPS), (&mut by_tap, width), width, TAPS);
             let tap = |tap: usize| &by_tap[if is_turned { TAPS - 1 - tap } else { tap } * width..];
             let square = array::from_fn(|down| array::from_fn(|across| tap(3 * down + across)));
-            simd!(T, |s| planes.write_row::<Filter, _, 3>(s, row, width, square));
+            simd!(T, |s| planes.write_row::<Filter, _, 3>(s, row, square));
         }
         planes
     }
@@ -170,15 +164,14 @@ impl Winograd {
         });
         parallel::for_each_part(shares, |(lines, mut target)| {
             let tiles = lines.start * tiling.tiles_in_line()..lines.end * tiling.tiles_in_line();
-            let mut transformed = Planes::new(BLOCK_TILES * inputs);
-            let mut products = Planes::new(BLOCK_TILES * outputs.min(PANEL_CHANNELS));
+            let mut transformed = Planes::new(BLOCK_TILES, inputs);
+            let mut products = Planes::new(BLOCK_TILES, outputs.min(PANEL_CHANNELS));
             for tiles in blocks(tiles, BLOCK_TILES) {
                 tiling.gather::<T, Input, 4>(source, tiles.clone(), &mut transformed);
                 for panel in panels {
+                    products.reshape(tiles.len(), panel.channels.len());
                     for (point, weight) in panel.points.iter().enumerate() {
-                        let input = transformed.at(point, tiles.len() * inputs);
-                        let product = products.at_mut(point, tiles.len() * panel.channels.len());
-                        weight.multiply(input, product, Start::Zero);
+                        weight.multiply(transformed.at(point), products.at_mut(point), Start::Zero);
                     }
                     let bias = &bias[panel.channels.clone()];
                     tiling.scatter(
@@ -237,18 +230,17 @@ impl Winograd {
             pixel_len: self.out_channels,
             channels: filters,
         };
-        let mut x_planes = Planes::new(GRADIENT_BLOCK_TILES * inputs);
-        let mut dy_planes = Planes::new(GRADIENT_BLOCK_TILES * outputs);
-        let mut sums = Planes::new(outputs * inputs);
+        let mut x_planes = Planes::new(GRADIENT_BLOCK_TILES, inputs);
+        let mut dy_planes = Planes::new(GRADIENT_BLOCK_TILES, outputs);
+        let mut sums = Planes::new(outputs, inputs);
         for (index, tiles) in blocks(tiles, GRADIENT_BLOCK_TILES).enumerate() {
-            let rows = tiles.len();
             tiling.gather::<T, Input, 4>(&x, tiles.clone(), &mut x_planes);
             tiling.gather::<T, OutputGradient, 2>(&dy, tiles, &mut dy_planes);
             for point in 0..POINTS {
                 gemm(
-                    Matrix::dense(dy_planes.at(point, rows * outputs), rows, outputs).t(),
-                    Matrix::dense(x_planes.at(point, rows * inputs), rows, inputs),
-                    (sums.at_mut(point, outputs * inputs), inputs),
+                    dy_planes.matrix(point).t(),
+                    x_planes.matrix(point),
+                    (sums.at_mut(point), inputs),
                     Start::accumulating(index > 0),
                 );
             }

@@ -5,6 +5,7 @@
 )]
 
 use crate::kernels::buffer::Aligned;
+use crate::kernels::gemm::Matrix;
 use crate::kernels::simd::{MAX_LANES, Real, Simd, Vector, spans};
 
 /// The points along one side of a transformed tile.
@@ -96,34 +97,46 @@ pub(super) struct Planes<T> {
     values: Aligned<T>,
     /// From one point's matrix to the next.
     step: usize,
+    rows: usize,
+    channels: usize,
 }
 
 impl<T: Real> Planes<T> {
-    /// Unfilled, with room for `len` elements at each point.
-    pub fn new(len: usize) -> Self {
+    /// Unfilled.
+    pub fn new(rows: usize, channels: usize) -> Self {
         // An odd number of cache lines, so that a tile's points do not compete for one set of the cache.
-        let step = (len.div_ceil(MAX_LANES) | 1) * MAX_LANES;
-        Self { values: Aligned::new(POINTS * step), step }
+        let step = ((rows * channels).div_ceil(MAX_LANES) | 1) * MAX_LANES;
+        Self { values: Aligned::new(POINTS * step), step, rows, channels }
     }
 
-    pub fn at(&self, point: usize, len: usize) -> &[T] {
-        &self.values.as_slice()[point * self.step..][..len]
+    /// Reuses the memory for matrices that are no larger than the first.
+    pub fn reshape(&mut self, rows: usize, channels: usize) {
+        assert!(rows * channels <= self.step);
+        self.rows = rows;
+        self.channels = channels;
     }
 
-    pub fn at_mut(&mut self, point: usize, len: usize) -> &mut [T] {
-        &mut self.values.as_mut_slice()[point * self.step..][..len]
+    pub fn at(&self, point: usize) -> &[T] {
+        &self.values.as_slice()[point * self.step..][..self.rows * self.channels]
     }
 
-    /// Transforms a square whose elements have `channels` values each, and makes that the `row`.
+    pub fn at_mut(&mut self, point: usize) -> &mut [T] {
+        &mut self.values.as_mut_slice()[point * self.step..][..self.rows * self.channels]
+    }
+
+    pub fn matrix(&self, point: usize) -> Matrix<'_, T> {
+        Matrix::dense(self.at(point), self.rows, self.channels)
+    }
+
+    /// Transforms a square whose elements have a value for each channel, and makes that the `row`.
     #[inline(always)]
     pub fn write_row<X: Transform<N, SIDE>, S: Simd, const N: usize>(
         &mut self,
         s: S,
         row: usize,
-        channels: usize,
         square: Square<&[T], N>,
     ) {
-        let step = self.step;
+        let Self { step, channels, .. } = *self;
         let values = &mut self.values.as_mut_slice()[row * channels..];
         spans!(s, T, channels, |at| {
             let mut from = [[Vector::zero(s); N]; N];
@@ -149,7 +162,7 @@ impl<T: Real> Planes<T> {
         places: Square<Option<usize>, N>,
         to: &mut [T],
     ) {
-        let channels = bias.len();
+        let channels = self.channels;
         let values = &self.values.as_slice()[row * channels..];
         spans!(s, T, channels, |at| {
             let mut points = [[Vector::zero(s); SIDE]; SIDE];

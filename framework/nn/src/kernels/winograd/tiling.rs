@@ -99,6 +99,7 @@ impl Tiling {
     ) {
         let [height, width] = source.size;
         let channels = source.channels.len();
+        planes.reshape(tiles.len(), channels);
         let zeros = vec![T::zero(); channels];
         simd!(T, |s| for (index, corner) in self.corners(tiles).enumerate() {
             // Padding before the image wraps around, and so counts as beyond it.
@@ -129,7 +130,7 @@ impl Tiling {
                     }
                 }
             }
-            planes.write_row::<X, _, N>(s, index, channels, square);
+            planes.write_row::<X, _, N>(s, index, square);
         });
     }
 
