@@ -83,28 +83,11 @@ pub fn map_parts<I: Send, R: Send>(
     items: impl IntoIterator<Item = I>,
     f: impl Fn(I) -> R + Sync,
 ) -> Vec<R> {
-    let mut items = items.into_iter().peekable();
-    let first = items.next();
-    let threads = threads();
-    let is_serial = threads == 1 || items.peek().is_none();
-    let items = first.into_iter().chain(items);
-    if is_serial {
-        return items.map(f).collect();
-    }
-    let tasks: Vec<_> =
-        items.map(|item| Mutex::new(Task { item: Some(item), result: None })).collect();
-    current_pool().run(tasks.len(), threads, &|index| {
-        let mut task = tasks[index].lock();
-        let item = task.item.take().expect("each task is claimed once");
-        task.result = Some(f(item));
-    });
-    tasks.into_iter().filter_map(|task| task.into_inner().result).collect()
-}
-
-/// One item of [`map_parts`], until a thread has turned it into its result.
-struct Task<I, R> {
-    item: Option<I>,
-    result: Option<R>,
+    let items: Vec<_> = items.into_iter().collect();
+    let mut results = Vec::new();
+    results.resize_with(items.len(), || None);
+    for_each_part(items.into_iter().zip(&mut results), |(item, result)| *result = Some(f(item)));
+    results.into_iter().flatten().collect()
 }
 
 /// [`map`] for tasks without a result.
@@ -115,7 +98,32 @@ pub fn for_each<I: Send>(items: impl IntoIterator<Item = I>, f: impl Fn(I) + Syn
 /// [`map_parts`] for parts without a result.
 #[doc(hidden)]
 pub fn for_each_part<I: Send>(items: impl IntoIterator<Item = I>, f: impl Fn(I) + Sync) {
-    map_parts(items, f);
+    let mut items = items.into_iter();
+    run_parts(&mut || items.next(), &f);
+}
+
+/// It takes trait objects so that it is compiled once for each type of item, and not for each kernel.
+#[inline(never)]
+fn run_parts<I: Send>(next: &mut dyn FnMut() -> Option<I>, f: &(dyn Fn(I) + Sync)) {
+    let threads = threads();
+    if threads == 1 {
+        while let Some(item) = next() {
+            f(item);
+        }
+        return;
+    }
+    let Some(first) = next() else { return };
+    let Some(second) = next() else { return f(first) };
+    let mut tasks = Vec::with_capacity(4 * threads);
+    tasks.push(Mutex::new(Some(first)));
+    tasks.push(Mutex::new(Some(second)));
+    while let Some(item) = next() {
+        tasks.push(Mutex::new(Some(item)));
+    }
+    current_pool().run(tasks.len(), threads, &|index| {
+        let item = tasks[index].lock().take();
+        f(item.expect("each task is claimed once"));
+    });
 }
 
 /// [`map`] for tasks that wait for each other: each gets a thread of its own, with this one's pool,

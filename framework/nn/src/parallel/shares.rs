@@ -3,18 +3,18 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crossbeam_utils::CachePadded;
-
 /// The tasks of a job, split into a range for each thread. A thread starts on its own range, so
 /// that consecutive kernels find their part of a tensor in its cache, and then helps the others.
 pub(crate) struct Shares {
-    shares: Vec<CachePadded<Share>>,
+    shares: Vec<Share>,
 }
 
 /// The tasks `next..end`, which no thread has claimed yet.
 struct Share {
     next: AtomicUsize,
     end: usize,
+    /// Keeps the counters on different cache lines. Aligning them would take the allocator's slow path.
+    _padding: [u8; 128],
 }
 
 impl Shares {
@@ -23,8 +23,9 @@ impl Shares {
         let share = |index: usize| Share {
             next: AtomicUsize::new(index * tasks / count),
             end: (index + 1) * tasks / count,
+            _padding: [0; 128],
         };
-        Self { shares: (0..count).map(share).map(CachePadded::new).collect() }
+        Self { shares: (0..count).map(share).collect() }
     }
 
     /// The tasks that `thread` gets to do. Each task comes to exactly one of all callers.
