@@ -45,6 +45,9 @@ pub(crate) trait Op {
 
 /// Runs `op` for the layer called `name`. The result has the dtype of the first input. If that is
 /// half precision, the work is done in f32 and the other inputs may be f32 too.
+///
+/// A public function that is generic must call this by way of one that is not. Otherwise the op's
+/// kernels are compiled again in the user's crate, and without optimisation in a debug build.
 pub(crate) fn run<'a, O: Op>(
     name: &'static str,
     op: &O,

@@ -49,22 +49,22 @@ impl Rng {
 
     /// An f32 tensor, uniform in [0, 1).
     pub fn rand(&mut self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
-        self.tensor(shape.into(), device, |rng| rng.random())
+        let shape = shape.into();
+        Tensor::from_vec(self.uniform(shape.elem_count()), shape, device)
     }
 
     /// An f32 tensor from the standard normal distribution.
     pub fn randn(&mut self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
-        self.tensor(shape.into(), device, |rng| rng.sample(StandardNormal))
+        let shape = shape.into();
+        Tensor::from_vec(self.normal(shape.elem_count()), shape, device)
     }
 
-    fn tensor(
-        &mut self,
-        shape: Shape,
-        device: &Device,
-        draw: impl Fn(&mut ChaCha8Rng) -> f32,
-    ) -> Result<Tensor> {
-        let values = (0..shape.elem_count()).map(|_| draw(&mut self.0)).collect();
-        Tensor::from_vec(values, shape, device)
+    fn uniform(&mut self, len: usize) -> Vec<f32> {
+        (0..len).map(|_| self.0.random()).collect()
+    }
+
+    fn normal(&mut self, len: usize) -> Vec<f32> {
+        (0..len).map(|_| self.0.sample(StandardNormal)).collect()
     }
 }
 

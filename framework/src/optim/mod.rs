@@ -11,6 +11,7 @@
 //! ```
 
 mod adam;
+mod bounds;
 mod config;
 mod muon;
 mod on_device;

@@ -3,6 +3,7 @@
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
+use super::bounds::at_least;
 use super::{
     AdamW, Optimizer, Shard, TensorShard, UpdateStep, WholeTensor, check_decay_rate,
     check_non_negative, check_patterns, matches_name,
@@ -89,7 +90,7 @@ impl Muon {
         // The Gram matrix of the shorter side is the smaller one.
         let is_tall = matrix.dim(0)? > matrix.dim(1)?;
         let wide = if is_tall { matrix.t()?.contiguous()? } else { matrix.clone() };
-        let norm = ops::norm(&wide.flatten_all()?)?.maximum(self.eps)?;
+        let norm = at_least(&ops::norm(&wide.flatten_all()?)?, self.eps)?;
         let mut x = wide.broadcast_div(&norm)?;
         let (a, b, c) = self.ns_coefficients;
         for _ in 0..self.ns_steps {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
+use super::bounds::{at_least, at_most};
 use super::workload::Workload;
 use crate::metrics::Number;
 use crate::nn::Gradients;
@@ -93,7 +94,9 @@ impl Clipping {
             if let Some(gradient) = gradients.tensor(position, parameter.tensor().device())? {
                 let clipped = match self.algorithm {
                     ClipAlgorithm::Norm => (gradient * scale)?,
-                    ClipAlgorithm::Value => gradient.clamp(-self.limit, self.limit)?,
+                    ClipAlgorithm::Value => {
+                        at_most(&at_least(&gradient, -self.limit)?, self.limit)?
+                    }
                 };
                 gradients.set(position, &clipped)?;
             }

@@ -85,8 +85,9 @@ fn binary(a: &Tensor, b: &Tensor, kind: BinaryOp) -> Result<Tensor> {
         BinaryOp::Sub => a - b,
         BinaryOp::Mul => a * b,
         BinaryOp::Div => a / b,
-        BinaryOp::Maximum => a.maximum(b),
-        BinaryOp::Minimum => a.minimum(b),
+        // `maximum` is generic, and would compile Candle's kernels for every dtype again.
+        BinaryOp::Maximum => a.broadcast_maximum(b),
+        BinaryOp::Minimum => a.broadcast_minimum(b),
     }
 }
 

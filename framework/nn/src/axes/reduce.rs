@@ -14,12 +14,12 @@ use crate::precision;
 
 /// The sum along `dim`, which is removed.
 pub fn sum(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    op::run("sum", &Sum { dim: dim.to_index(x.shape(), "sum")?, is_mean: false }, [x])
+    Sum { dim: dim.to_index(x.shape(), "sum")?, is_mean: false }.of("sum", x)
 }
 
 /// The mean along `dim`, which is removed.
 pub fn mean(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    op::run("mean", &Sum { dim: dim.to_index(x.shape(), "mean")?, is_mean: true }, [x])
+    Sum { dim: dim.to_index(x.shape(), "mean")?, is_mean: true }.of("mean", x)
 }
 
 /// The sum of all elements.
@@ -110,6 +110,10 @@ struct Sum {
 }
 
 impl Sum {
+    fn of(&self, name: &'static str, x: &Tensor) -> Result<Tensor> {
+        op::run(name, self, [x])
+    }
+
     fn divisor(&self, x: &Tensor) -> f64 {
         if self.is_mean { x.dims()[self.dim] as f64 } else { 1. }
     }

@@ -13,21 +13,25 @@ use crate::op::{self, Op};
 /// Cuts (batch, tokens, `N` · width) into `N` tensors of (batch, heads, tokens, width / heads):
 /// `let [q, k, v] = split_heads(&qkv, heads)?`.
 pub fn split_heads<const N: usize>(x: &Tensor, heads: usize) -> Result<[Tensor; N]> {
-    let pieces = N.saturating_mul(heads);
+    let parts = split_into(x, N, heads)?;
+    Ok(std::array::from_fn(|part| parts[part].clone()))
+}
+
+fn split_into(x: &Tensor, parts: usize, heads: usize) -> Result<Vec<Tensor>> {
+    let pieces = parts.saturating_mul(heads);
     let (batch, tokens, depth) = match *x.dims() {
         [batch, tokens, width] if width > 0 && width.is_multiple_of(pieces) => {
             (batch, tokens, width / pieces)
         }
         _ => bail!(
-            "split_heads: input {:?} is not (batch, tokens, {N} × {heads} heads × depth)",
+            "split_heads: input {:?} is not (batch, tokens, {parts} × {heads} heads × depth)",
             x.dims()
         ),
     };
     let split = |part| {
-        op::run("split_heads", &Split(Heads { batch, heads, tokens, depth, parts: N, part }), [x])
+        op::run("split_heads", &Split(Heads { batch, heads, tokens, depth, parts, part }), [x])
     };
-    let parts = (0..N).map(split).collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|part| parts[part].clone()))
+    (0..parts).map(split).collect()
 }
 
 /// Joins (batch, heads, tokens, depth) into (batch, tokens, heads · depth).

@@ -13,7 +13,7 @@ use crate::op::{self, Op};
 
 /// eˣ divided by its sum along `dim`.
 pub fn softmax<I: Dim>(x: &Tensor, dim: I) -> Result<Tensor> {
-    Softmax { log: false }.along("softmax", x, dim)
+    Softmax { log: false }.along("softmax", x, dim.to_index(x.shape(), "softmax")?)
 }
 
 /// [`softmax`] along the last axis.
@@ -23,7 +23,7 @@ pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
 
 /// The logarithm of [`softmax`], without overflow or underflow.
 pub fn log_softmax<I: Dim>(x: &Tensor, dim: I) -> Result<Tensor> {
-    Softmax { log: true }.along("log_softmax", x, dim)
+    Softmax { log: true }.along("log_softmax", x, dim.to_index(x.shape(), "log_softmax")?)
 }
 
 /// Along the last axis.
@@ -44,8 +44,7 @@ impl Softmax {
         })
     }
 
-    fn along(&self, name: &'static str, x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-        let dim = dim.to_index(x.shape(), name)?;
+    fn along(&self, name: &'static str, x: &Tensor, dim: usize) -> Result<Tensor> {
         if dim + 1 == x.rank() {
             return op::run(name, self, [x]);
         }
