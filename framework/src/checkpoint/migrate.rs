@@ -1,18 +1,18 @@
 //! Reading the headers of earlier formats.
 
-use serde::Deserialize;
+use serde::de::Error as _;
 use serde_json::{Value, json};
 
 use super::{FORMAT_VERSION, Header};
+use crate::json;
 
 /// Reads the JSON of a header that was written in the format with this `version`.
 pub(super) fn read_header(text: &str, version: u32) -> serde_json::Result<Header> {
-    if version == FORMAT_VERSION {
-        return serde_json::from_str(text);
-    }
     let mut header: Value = serde_json::from_str(text)?;
-    upgrade_from_1(&mut header);
-    Header::deserialize(header)
+    if version != FORMAT_VERSION {
+        upgrade_from_1(&mut header);
+    }
+    json::deserialize(&header).map_err(|misfit| serde_json::Error::custom(misfit.message))
 }
 
 /// Format 1 knew only synchronous training. It also wrote a few structs as arrays, which need no

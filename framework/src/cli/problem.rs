@@ -7,7 +7,7 @@ use serde::de::{self, DeserializeOwned, Error as _};
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
-use crate::json;
+use crate::json::{self, Misfit};
 
 /// Why a value is not of the type that it should have.
 pub(super) struct Problem {
@@ -40,18 +40,18 @@ impl Problem {
 }
 
 pub(super) fn deserialize<T: DeserializeOwned>(value: &Value) -> Result<T, Problem> {
-    let result = serde_path_to_error::deserialize(value).or_else(|error| {
-        json::with_floats(value).map_or(Err(error), serde_path_to_error::deserialize)
-    });
-    result.map_err(|error| {
-        let path = error.path().iter().map_while(|segment| match segment {
+    json::deserialize(value).map_err(Problem::from)
+}
+
+impl From<Misfit> for Problem {
+    fn from(Misfit { path, message }: Misfit) -> Self {
+        let path = path.iter().map_while(|segment| match segment {
             Segment::Seq { index } => Some(index.to_string()),
             Segment::Map { key } | Segment::Enum { variant: key } => Some(key.clone()),
             Segment::Unknown => None,
         });
-        let message = error.inner().to_string();
-        Problem { kind: kind_of(&message), path: path.collect(), message }
-    })
+        Self { kind: kind_of(&message), path: path.collect(), message }
+    }
 }
 
 /// An error's kind survives only in its text: typetag turns all that goes wrong inside a strategy

@@ -43,7 +43,7 @@ pub(super) fn spell_out(json: &mut Value, exact: &Exact) {
 }
 
 /// A reader of `json` that takes the spellings for floats, if it has any.
-pub(crate) fn with_floats(json: &Value) -> Option<ValueDeserializer<serde_json::Error>> {
+pub(super) fn with_floats(json: &Value) -> Option<ValueDeserializer<serde_json::Error>> {
     let mut exact = serde_value::to_value(json).ok()?;
     read_floats(&mut exact).then(|| ValueDeserializer::new(exact))
 }

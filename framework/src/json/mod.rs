@@ -1,37 +1,19 @@
 //! Helpers for configuration and state held as JSON values.
 
+mod convert;
 mod differences;
 mod floats;
 
 use std::fmt;
 
+pub(crate) use convert::{Misfit, deserialize, from_value, to_value};
 pub(crate) use differences::{Keys, differences, differences_by};
-pub(crate) use floats::{Float, spell_float, with_floats};
+pub(crate) use floats::{Float, spell_float};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-
-/// A float that is not finite is [spelt out](spell_float).
-pub(crate) fn to_value(value: &impl Serialize) -> Result<Value> {
-    // Through text, so that an f32 of 0.1 stays 0.1 and does not become 0.10000000149.
-    let text = serde_json::to_string(value).map_err(Error::other)?;
-    let mut json = serde_json::from_str(&text).map_err(Error::other)?;
-    // serde_json writes such a float as null, so a second look is needed to tell which it was.
-    if text.contains("null")
-        && let Ok(exact) = serde_value::to_value(value)
-    {
-        floats::spell_out(&mut json, &exact);
-    }
-    Ok(json)
-}
-
-pub(crate) fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T> {
-    T::deserialize(value)
-        .or_else(|error| with_floats(value).map_or(Err(error), T::deserialize))
-        .map_err(Error::other)
-}
 
 /// What a `T` that was saved as `value` is now, with the defaults of the fields that it has gained.
 pub(crate) fn modernise<T: Serialize + DeserializeOwned>(value: &Value) -> Option<Value> {

@@ -26,6 +26,18 @@ struct SavedStatistic {
     entry: Entry,
 }
 
+/// As in [`crate::json`], trait objects spare the build a copy of every metric's code for this format.
+impl SavedStatistic {
+    fn to_bytes(&self) -> Result<Vec<u8>> {
+        rmp_serde::to_vec_named(self as &dyn erased_serde::Serialize).map_err(Error::other)
+    }
+
+    fn read(bytes: &[u8]) -> erased_serde::Result<Self> {
+        let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
+        erased_serde::deserialize(&mut <dyn erased_serde::Deserializer>::erase(&mut reader))
+    }
+}
+
 impl Tally {
     /// Returns the tally without its statistics, which go into `saved` as bytes. A checkpoint's header
     /// has no room for all that they may keep, and must be readable by programs that lack their types.
@@ -35,8 +47,7 @@ impl Tally {
             let entry = entry.clone();
             if entry.metric.is_statistic() {
                 let statistic = SavedStatistic { position, entry };
-                let bytes = rmp_serde::to_vec_named(&statistic).map_err(Error::other)?;
-                saved.insert(name.clone(), Tensor::new(bytes, &Device::Cpu)?);
+                saved.insert(name.clone(), Tensor::new(statistic.to_bytes()?, &Device::Cpu)?);
             } else {
                 plain.0.insert(name.clone(), entry);
             }
@@ -48,7 +59,7 @@ impl Tally {
     pub fn restore_statistics(&mut self, saved: Tensors) -> Result<()> {
         let mut statistics = Vec::new();
         for (name, bytes) in saved {
-            match rmp_serde::from_slice::<SavedStatistic>(&bytes.to_vec1::<u8>()?) {
+            match SavedStatistic::read(&bytes.to_vec1::<u8>()?) {
                 Ok(statistic) => statistics.push((name, statistic)),
                 Err(error) => console::warn_on_first_rank(format_args!(
                     "this epoch's {name:?} will leave out the updates before the checkpoint, since what that \

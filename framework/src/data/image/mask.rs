@@ -1,14 +1,11 @@
 //! A label for each pixel.
 
-use std::io::Cursor;
 use std::path::Path;
 
 use candle_core::{Device, Tensor};
-use image::metadata::Orientation;
-use image::{DynamicImage, ImageBuffer};
-use png::{BitDepth, ColorType};
+use candle_lightning_pixels::{Change, Labels};
+use png::BitDepth;
 
-use super::geometry::Move;
 use super::pixel_count;
 use crate::data::Collate;
 use crate::data::collate::common_shape;
@@ -19,9 +16,7 @@ use crate::{Error, Result, files};
 /// [`Image::transform_with_mask`](super::Image::transform_with_mask) moves it with its picture.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mask {
-    labels: Vec<u32>,
-    height: usize,
-    width: usize,
+    labels: Labels,
     fill: u32,
 }
 
@@ -34,7 +29,7 @@ impl Mask {
                 labels.len()
             )));
         }
-        Ok(Self { labels, height, width, fill: 0 })
+        Ok(Self { labels: Labels { values: labels, height, width }, fill: 0 })
     }
 
     /// Reads a PNG file: the indices of one with a palette, or the values of a grey one of up to 16 bits.
@@ -42,54 +37,23 @@ impl Mask {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
-        Self::decode(&bytes)
-            .map_err(|error| Error::Data(format!("{path:?} is not a mask in a PNG file: {error}")))
-    }
-
-    fn decode(bytes: &[u8]) -> Result<Self> {
-        // Unlike the `image` crate, this leaves indices as they are.
-        let mut reader = png::Decoder::new(Cursor::new(bytes)).read_info().map_err(Error::other)?;
-        let (width, height) = reader.info().size();
-        let mut labels = Vec::with_capacity(pixel_count(height as usize, width as usize)?);
-        let mut packed = vec![0; reader.output_buffer_size().unwrap_or(0)];
-        let frame = reader.next_frame(&mut packed).map_err(Error::other)?;
-        let has_colours = matches!(frame.color_type, ColorType::Rgb | ColorType::Rgba);
-        for row in packed[..frame.buffer_size()].chunks(frame.line_size) {
-            let sample = |position| unpack(row, position, frame.bit_depth as usize);
-            for column in 0..frame.width as usize {
-                let first = column * frame.color_type.samples();
-                let label = sample(first);
-                if has_colours && [sample(first + 1), sample(first + 2)] != [label; 2] {
-                    return Err(Error::other(
-                        "it has colours and no palette; save it with one, or look up the colours of Image::open \
-                         and use Mask::new",
-                    ));
-                }
-                labels.push(label);
-            }
-        }
-
-        let stored = ImageBuffer::from_raw(frame.width, frame.height, labels);
-        let mut mask = DynamicImage::ImageLuma16(stored.expect("there is a label for each pixel"));
-        let exif = reader.info().exif_metadata.as_deref();
-        if let Some(orientation) = exif.and_then(Orientation::from_exif_chunk) {
-            mask.apply_orientation(orientation);
-        }
-        let upright = mask.into_luma16();
-        let labels = upright.iter().copied().map(u32::from).collect();
-        Self::new(labels, upright.height() as usize, upright.width() as usize)
+        let labels = Labels::decode(&bytes).map_err(|error| {
+            Error::Data(format!("{path:?} is not a mask in a PNG file: {error}"))
+        })?;
+        Ok(Self { labels, fill: 0 })
     }
 
     /// Writes a grey PNG file of 16 bits, whose values are the labels.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let mut samples = Vec::with_capacity(2 * self.labels.len());
-        for &label in &self.labels {
+        let mut samples = Vec::with_capacity(2 * self.labels().len());
+        for &label in self.labels() {
             let sample = u16::try_from(label)
                 .map_err(|_| Error::Data(format!("label {label} is too large for a PNG file")))?;
             samples.extend(sample.to_be_bytes());
         }
         files::write_atomically(path.as_ref(), |file| {
-            let mut encoder = png::Encoder::new(file, self.width as u32, self.height as u32);
+            let [height, width] = self.dims();
+            let mut encoder = png::Encoder::new(file, width as u32, height as u32);
             encoder.set_depth(BitDepth::Sixteen);
             let mut writer = encoder.write_header()?;
             writer.write_image_data(&samples)?;
@@ -99,7 +63,8 @@ impl Mask {
 
     /// Changes each label: to make classes of 0 and 255, say, with `|label| label / 255`.
     pub fn map(self, change: impl FnMut(u32) -> u32) -> Self {
-        Self { labels: self.labels.into_iter().map(change).collect(), ..self }
+        let values = self.labels.values.into_iter().map(change).collect();
+        Self { labels: Labels { values, ..self.labels }, ..self }
     }
 
     /// The label that padding and rotating bring in, instead of 0: usually one that the loss ignores.
@@ -109,28 +74,18 @@ impl Mask {
 
     /// The labels, row by row.
     pub fn labels(&self) -> &[u32] {
-        &self.labels
+        &self.labels.values
     }
 
     /// Height and width.
     pub fn dims(&self) -> [usize; 2] {
-        [self.height, self.width]
+        [self.labels.height, self.labels.width]
     }
 
-    pub(super) fn moved(&self, how: Move) -> Result<Self> {
-        let size = (self.height, self.width);
-        let (height, width) = how.result_size(size);
-        Ok(Self { labels: how.apply(&self.labels, size, self.fill)?, height, width, ..*self })
+    pub(super) fn changed(self, change: Change) -> Result<Self> {
+        let labels = change.of_labels(self.labels, self.fill).map_err(Error::Data)?;
+        Ok(Self { labels, ..self })
     }
-}
-
-/// The sample at `position` in a PNG row whose samples have this many `bits`, the highest first.
-fn unpack(row: &[u8], position: usize, bits: usize) -> u16 {
-    if bits == 16 {
-        return u16::from_be_bytes([row[2 * position], row[2 * position + 1]]);
-    }
-    let start = position * bits;
-    (u16::from(row[start / 8]) >> (8 - bits - start % 8)) & ((1 << bits) - 1)
 }
 
 impl Collate for Mask {

@@ -1,4 +1,5 @@
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
+use candle_lightning_pixels::to_floats;
 
 use crate::nn;
 
@@ -69,14 +70,8 @@ impl Module for Normalize {
             let unit = (images.to_dtype(DType::F32)? / 255.)?;
             return unit.broadcast_sub(&per_channel(mean)?)?.broadcast_div(&per_channel(std)?);
         }
-        let mut values = Vec::with_capacity(images.elem_count());
-        nn::with_slice(images, |pixels: &[u8]| {
-            for (plane, [divisor, shift]) in
-                pixels.chunks((height * width).max(1)).zip(constants.iter().cycle())
-            {
-                values.extend(plane.iter().map(|&pixel| f32::from(pixel) / divisor - shift));
-            }
-        })?;
+        let values =
+            nn::with_slice(images, |planes| to_floats(planes, height * width, &constants))?;
         Tensor::from_vec(values, images.shape(), &Device::Cpu)
     }
 }

@@ -1,11 +1,8 @@
-use fast_image_resize::FilterType;
+use candle_lightning_pixels::{Adjustment, Change, FilterType, Move, Region, Size};
 use rand::Rng as _;
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
-use super::change::Change;
-use super::colour::Adjustment;
-use super::geometry::{Move, Region, Size};
 use super::{Image, Mask};
 use crate::nn::Rng;
 use crate::{Error, Result, ensure_config};
@@ -119,7 +116,8 @@ impl Transform {
 
     /// Applies this one step.
     pub fn apply(self, image: Image, rng: &mut Rng) -> Result<Image> {
-        self.draw((image.height, image.width), rng)?.of_image(image)
+        let change = self.draw(image.size(), rng)?;
+        image.changed(change)
     }
 
     /// Decides what to do to an image of this size.
@@ -306,15 +304,15 @@ impl Image {
         rng: &mut Rng,
     ) -> Result<(Self, Mask)> {
         let [mask_height, mask_width] = mask.dims();
-        if [self.height, self.width] != mask.dims() {
+        let (height, width) = self.size();
+        if [height, width] != mask.dims() {
             return Err(Error::Data(format!(
-                "an image of {} × {} pixels has a mask of {mask_height} × {mask_width}",
-                self.height, self.width
+                "an image of {height} × {width} pixels has a mask of {mask_height} × {mask_width}"
             )));
         }
         let mut changes = Vec::new();
         let image = self.transform_noting(steps, rng, |change| changes.push(change))?;
-        let mask = changes.into_iter().try_fold(mask, |mask, change| change.of_mask(mask))?;
+        let mask = changes.into_iter().try_fold(mask, Mask::changed)?;
         Ok((image, mask))
     }
 
@@ -325,12 +323,12 @@ impl Image {
         mut note: impl FnMut(Change),
     ) -> Result<Self> {
         for (index, step) in steps.iter().enumerate() {
-            let trim = trim_for_crop((self.height, self.width), &steps[index..]);
+            let trim = trim_for_crop(self.size(), &steps[index..]);
             note(trim);
-            self = trim.of_image(self)?;
-            let change = step.draw((self.height, self.width), rng)?;
+            self = self.changed(trim)?;
+            let change = step.draw(self.size(), rng)?;
             note(change);
-            self = change.of_image(self)?;
+            self = self.changed(change)?;
         }
         Ok(self)
     }

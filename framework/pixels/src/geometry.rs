@@ -1,14 +1,14 @@
 //! Moving pixels without mixing them, which pictures and masks do alike.
 
-use super::pixel_count;
 use crate::Result;
+use crate::picture::pixel_count;
 
 /// Its height and width.
-pub(super) type Size = (usize, usize);
+pub type Size = (usize, usize);
 
 /// A rectangle that lies within a picture.
 #[derive(Clone, Copy)]
-pub(super) struct Region {
+pub struct Region {
     pub top: usize,
     pub left: usize,
     pub height: usize,
@@ -17,7 +17,7 @@ pub(super) struct Region {
 
 /// Where each pixel of a result comes from.
 #[derive(Clone, Copy)]
-pub(super) enum Move {
+pub enum Move {
     /// It may reach outside the picture.
     Crop {
         top: isize,
@@ -38,7 +38,7 @@ pub(super) enum Move {
 }
 
 impl Move {
-    pub fn result_size(self, original: Size) -> Size {
+    pub(crate) fn result_size(self, original: Size) -> Size {
         match self {
             Self::Crop { size, .. } | Self::Nearest { size, .. } => size,
             _ => original,
@@ -46,7 +46,7 @@ impl Move {
     }
 
     /// Moves `pixels`, which lie row by row and have this `size`. `outside` is what surrounds them.
-    pub fn apply<P: Copy>(self, pixels: &[P], size: Size, outside: P) -> Result<Vec<P>> {
+    pub(crate) fn apply<P: Copy>(self, pixels: &[P], size: Size, outside: P) -> Result<Vec<P>> {
         let (height, width) = size;
         let (to_height, to_width) = self.result_size(size);
         let mut moved = vec![outside; pixel_count(to_height, to_width)?];

@@ -4,17 +4,17 @@ use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 
-use super::colour::{to_grey, to_rgb};
-use super::geometry::{Region, Size};
-use super::{Image, pixel_count};
-use crate::{Error, Result};
+use crate::colour::{to_grey, to_rgb};
+use crate::geometry::{Region, Size};
+use crate::picture::{Picture, pixel_count};
+use crate::{Result, message};
 
-pub(super) fn resize(
-    image: &Image,
+pub(crate) fn resize(
+    image: &Picture,
     region: Region,
     size: Size,
     filter: FilterType,
-) -> Result<Image> {
+) -> Result<Picture> {
     // Each kind of pixel adds a megabyte of code to the build, and files open as RGB anyway.
     if image.channels == 1 {
         return resize(&to_rgb(image.clone()), region, size, filter).map(to_grey);
@@ -29,10 +29,10 @@ pub(super) fn resize(
     convolve(&across, Region { top: 0, left: 0, width, ..region }, size, filter)
 }
 
-fn convolve(image: &Image, region: Region, size: Size, filter: FilterType) -> Result<Image> {
+fn convolve(image: &Picture, region: Region, size: Size, filter: FilterType) -> Result<Picture> {
     let (height, width) = size;
     let pixels = vec![0; pixel_count(height, width)? * image.channels];
-    let mut resized = Image::new(pixels, height, width, image.channels)?;
+    let mut resized = Picture::new(pixels, height, width, image.channels)?;
     let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).crop(
         region.left as f64,
         region.top as f64,
@@ -41,21 +41,21 @@ fn convolve(image: &Image, region: Region, size: Size, filter: FilterType) -> Re
     );
     let from =
         TypedImageRef::<U8x3>::from_buffer(image.width as u32, image.height as u32, &image.pixels)
-            .map_err(Error::other)?;
+            .map_err(message)?;
     let mut to = TypedImage::from_buffer(width as u32, height as u32, &mut resized.pixels)
-        .map_err(Error::other)?;
-    Resizer::new().resize_typed(&from, &mut to, &options).map_err(Error::other)?;
+        .map_err(message)?;
+    Resizer::new().resize_typed(&from, &mut to, &options).map_err(message)?;
     Ok(resized)
 }
 
 /// With a Gaussian kernel of an odd size, and the picture mirrored at its edges.
-pub(super) fn blur(mut image: Image, kernel_size: usize, sigma: f64) -> Result<Image> {
-    let Image { height, width, channels, .. } = image;
+pub(crate) fn blur(mut image: Picture, kernel_size: usize, sigma: f64) -> Result<Picture> {
+    let Picture { height, width, channels, .. } = image;
     let radius = kernel_size / 2;
     if radius >= height.min(width) {
-        return Err(Error::Data(format!(
+        return Err(format!(
             "an image of {height} × {width} is too small for a blur of {kernel_size} pixels"
-        )));
+        ));
     }
     let bell = |tap: usize| (-0.5 * ((tap as f64 - radius as f64) / sigma).powi(2)).exp();
     let total: f64 = (0..kernel_size).map(bell).sum();

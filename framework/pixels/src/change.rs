@@ -2,13 +2,13 @@
 
 use fast_image_resize::FilterType;
 
-use super::colour::{self, Adjustment};
-use super::geometry::{Move, Region, Size};
-use super::{Image, Mask, resample};
-use crate::Result;
+use crate::colour::{self, Adjustment};
+use crate::geometry::{Move, Region, Size};
+use crate::picture::{Labels, Picture};
+use crate::{Result, resample};
 
 #[derive(Clone, Copy)]
-pub(super) enum Change {
+pub enum Change {
     Nothing,
     Move(Move),
     Resize {
@@ -28,7 +28,7 @@ pub(super) enum Change {
 }
 
 impl Change {
-    pub fn of_image(self, mut image: Image) -> Result<Image> {
+    pub fn of_picture(self, mut image: Picture) -> Result<Picture> {
         match self {
             Self::Nothing => Ok(image),
             Self::Move(how) => moved(&image, how),
@@ -47,22 +47,26 @@ impl Change {
         }
     }
 
-    pub fn of_mask(self, mask: Mask) -> Result<Mask> {
-        match self {
-            Self::Move(how) => mask.moved(how),
-            Self::Resize { region, size, .. } => mask.moved(Move::Nearest { region, size }),
-            _ => Ok(mask),
-        }
+    /// `fill` is the label that surrounds the mask.
+    pub fn of_labels(self, labels: Labels, fill: u32) -> Result<Labels> {
+        let how = match self {
+            Self::Move(how) => how,
+            Self::Resize { region, size, .. } => Move::Nearest { region, size },
+            _ => return Ok(labels),
+        };
+        let size = (labels.height, labels.width);
+        let (height, width) = how.result_size(size);
+        Ok(Labels { values: how.apply(&labels.values, size, fill)?, height, width })
     }
 }
 
 /// What lies outside the picture is black.
-fn moved(image: &Image, how: Move) -> Result<Image> {
+fn moved(image: &Picture, how: Move) -> Result<Picture> {
     let size = (image.height, image.width);
     let pixels = match image.channels {
         1 => how.apply(&image.pixels, size, 0)?,
         _ => how.apply(image.pixels.as_chunks().0, size, [0; 3])?.into_flattened(),
     };
     let (height, width) = how.result_size(size);
-    Image::new(pixels, height, width, image.channels)
+    Picture::new(pixels, height, width, image.channels)
 }

@@ -1,9 +1,9 @@
 //! Changes to a picture's colours, with the formulas of torchvision.
 
-use super::Image;
+use crate::picture::Picture;
 
 #[derive(Clone, Copy)]
-pub(super) enum Adjustment {
+pub enum Adjustment {
     /// This and the next two are factors, of which 1 changes nothing.
     Brightness(f32),
     Contrast(f32),
@@ -16,24 +16,24 @@ fn luma(&[red, green, blue]: &[u8; 3]) -> u8 {
     ((299 * u32::from(red) + 587 * u32::from(green) + 114 * u32::from(blue) + 500) / 1000) as u8
 }
 
-pub(super) fn to_grey(image: Image) -> Image {
+pub(crate) fn to_grey(image: Picture) -> Picture {
     if image.channels == 1 {
         return image;
     }
     let (colours, _) = image.pixels.as_chunks();
-    Image { pixels: colours.iter().map(luma).collect(), channels: 1, ..image }
+    Picture { pixels: colours.iter().map(luma).collect(), channels: 1, ..image }
 }
 
-pub(super) fn to_rgb(image: Image) -> Image {
+pub(crate) fn to_rgb(image: Picture) -> Picture {
     if image.channels == 3 {
         return image;
     }
     let pixels = image.pixels.iter().flat_map(|&grey| [grey; 3]).collect();
-    Image { pixels, channels: 3, ..image }
+    Picture { pixels, channels: 3, ..image }
 }
 
 impl Adjustment {
-    pub fn apply(self, image: &mut Image) {
+    pub(crate) fn apply(self, image: &mut Picture) {
         match self {
             Self::Brightness(factor) => scale_about(&mut image.pixels, 0., factor),
             Self::Contrast(factor) => {
@@ -57,7 +57,7 @@ impl Adjustment {
 }
 
 /// A grey picture has none.
-fn colours_of(image: &mut Image) -> &mut [[u8; 3]] {
+fn colours_of(image: &mut Picture) -> &mut [[u8; 3]] {
     if image.channels == 3 { image.pixels.as_chunks_mut().0 } else { &mut [] }
 }
 
