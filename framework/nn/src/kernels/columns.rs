@@ -11,7 +11,9 @@ pub(super) fn block_len(cols: usize) -> usize {
     const BLOCK_ELEMENTS: usize = 1024;
     // Few enough for the prefetcher to follow, and enough to pay for loading the constants.
     const FEWEST_ROWS: usize = 8;
-    (BLOCK_ELEMENTS / cols).max(FEWEST_ROWS) * cols
+    // A longer sum of one term after another would lose precision.
+    const MOST_ROWS: usize = 32;
+    (BLOCK_ELEMENTS / cols).clamp(FEWEST_ROWS, MOST_ROWS) * cols
 }
 
 /// `N` terms to sum, for every element of a matrix.

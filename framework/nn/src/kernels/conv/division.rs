@@ -30,7 +30,7 @@ pub(super) struct Run {
 }
 
 /// An emulated IPU has rules for its scratch memory and its partial sums, which only the direct method
-/// follows, on one task.
+/// follows.
 pub(super) fn has_ipu_rules() -> bool {
     let backend = BACKEND.get();
     let has_half_partials = backend.precision.is_some_and(|precision| precision.half_partials);
