@@ -4,7 +4,7 @@ use serde::de::Error as _;
 use serde_json::{Value, json};
 
 use super::{FORMAT_VERSION, Header};
-use crate::json;
+use crate::json::{self, Misfit};
 
 /// Reads the JSON of a header that was written in the format with this `version`.
 pub(super) fn read_header(text: &str, version: u32) -> serde_json::Result<Header> {
@@ -12,7 +12,9 @@ pub(super) fn read_header(text: &str, version: u32) -> serde_json::Result<Header
     if version != FORMAT_VERSION {
         upgrade_from_1(&mut header);
     }
-    json::deserialize(&header).map_err(|misfit| serde_json::Error::custom(misfit.message))
+    json::deserialize(&header).map_err(|Misfit { path, message }| {
+        serde_json::Error::custom(format_args!("{message} at {path}"))
+    })
 }
 
 /// Format 1 knew only synchronous training. It also wrote a few structs as arrays, which need no
