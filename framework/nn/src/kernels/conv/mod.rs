@@ -6,7 +6,7 @@ mod patches;
 use std::iter;
 
 use super::depthwise;
-use super::elementwise::{self, add_or_assign};
+use super::elementwise::{add_or_assign, add_serial, for_row_runs};
 use super::gemm::{FMAS_PER_OPERATION, Matrix, Start, gemm};
 use super::simd::{Real, simd, spans};
 use super::transpose::transpose_each;
@@ -131,9 +131,11 @@ impl Conv {
             task.conv.weight_gradient_in_pieces(x, dy, &mut term, false);
             Some(term)
         });
-        for term in terms.iter().flatten() {
-            elementwise::add(dw, term);
-        }
+        for_row_runs(dw, (1, terms.len()), |first, sums| {
+            for term in terms.iter().flatten() {
+                add_serial(sums, &term[first..]);
+            }
+        });
     }
 
     fn weight_gradient_in_pieces<T: Real>(
