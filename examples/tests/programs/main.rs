@@ -1,10 +1,13 @@
 //! The example programs, run as users run them.
 
 mod command_line;
+#[cfg(target_os = "linux")]
+mod damage;
 mod data;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod faults;
 mod finetuning;
+mod honest_scores;
 mod hub;
 mod inputs;
 #[cfg(feature = "mpi")]
@@ -12,6 +15,7 @@ mod instances;
 #[cfg(unix)]
 mod interruptions;
 mod language;
+mod provenance;
 mod sharing;
 mod support;
 mod tasks;

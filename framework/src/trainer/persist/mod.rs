@@ -6,6 +6,7 @@ mod resume;
 mod saving;
 mod sections;
 mod snapshot;
+mod start_weights;
 
 pub(super) use outputs::PlannedOutputs;
 pub(crate) use outputs::{initial_model, origin_for_export};

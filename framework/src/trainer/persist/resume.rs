@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::sections::{DataSection, FILE_HASH, section_changes};
+use super::sections::{DataSection, FILE_HASH};
+use super::start_weights::ModelDescription;
 use crate::checkpoint::{Checkpoint, Header, search};
 use crate::data::loader::Loader;
 use crate::distributed::Instances;
@@ -28,8 +29,7 @@ pub struct Description {
     /// With any of this changed it is another run: `last` passes over it, and a path branches off.
     pub recipe: Value,
     data: DataSection,
-    /// Brings saved hyperparameters up to date.
-    modernise: fn(&Value) -> Option<Value>,
+    model: ModelDescription,
 }
 
 impl Description {
@@ -42,7 +42,7 @@ impl Description {
     ) -> Result<Self> {
         let kinds: Vec<_> = optimizers.0.iter().map(|one| one.optimizer.typetag_name()).collect();
         let mut identity = json!({
-            "model": json::to_value(hparams)?,
+
             "data": train.identity(),
             "optimizer": { "type": kinds },
         });
@@ -53,17 +53,8 @@ impl Description {
         if let Seed::Fixed(seed) = config.chosen_seed() {
             identity["trainer"] = json!({ "seed": seed });
         }
-        let TrainerBuilder { rename_weights, fresh_layers, unused_weights, trainer, .. } = config;
-        let has_rules = rename_weights.len() + fresh_layers.len() + unused_weights.len() > 0;
-        let weights = match &config.handover {
-            // Each process may have buffers of its own, and the run starts from the first one's.
-            Some(earlier) => Some(layout.instances.from_first(|| {
-                Ok(format!("a model in memory with the hash {:016x}", earlier.hash))
-            })?),
-            None => config.weights.as_ref().map(|path| path.to_string_lossy().into_owned()),
-        };
-        let recipe = json!({
-            "module": M::name(),
+        let trainer = &config.trainer;
+        let mut recipe = json!({
             "optimizers": json::to_value(optimizers)?,
             BATCHES_PER_UPDATE: layout.batching.batches_per_update(),
             "trainer": {
@@ -75,21 +66,23 @@ impl Description {
                 "reduction": layout.options.reduction,
                 "algorithm": config.strategy.algorithm(),
             },
-            "weights": weights,
-            "rules for the weights": has_rules.then_some((rename_weights, fresh_layers, unused_weights)),
+
             FILE_HASH: data.file_hash(),
         });
-        Ok(Self { identity, recipe, data, modernise: json::modernise::<M::Config> })
+        let model = ModelDescription::new::<M>(config, layout, hparams)?;
+        model.record(&mut identity, &mut recipe);
+        Ok(Self { identity, recipe, data, model })
     }
 
     /// Why a run that resumes from this checkpoint is a new one, if it is.
     pub fn changes_since(&self, saved: &Header) -> Option<String> {
-        let own_keys = ["data", FILE_HASH];
+        let own_keys = ["data", FILE_HASH, "module", "weights", "rules for the weights"];
         json::differences(
             &without(&saved.recipe, &own_keys),
             &without(&self.recipe, &own_keys),
             Keys::Shared,
         )
+        .or_else(|| self.model.other_start(saved))
         .or_else(|| self.data.changes_since(saved))
     }
 
@@ -146,15 +139,7 @@ impl Description {
         let own_keys = ["model", CONTENT];
         let then = without(&saved.identity, &own_keys);
         let now = without(&self.identity, &own_keys);
-        let changes = [
-            section_changes(
-                "model",
-                &saved.identity["model"],
-                &self.identity["model"],
-                self.modernise,
-            ),
-            json::differences(&then, &now, Keys::Shared),
-        ];
+        let changes = [self.model.misfit(saved), json::differences(&then, &now, Keys::Shared)];
         let changes: Vec<_> = changes.into_iter().flatten().collect();
         if !changes.is_empty() {
             return Some(changes.join("; "));

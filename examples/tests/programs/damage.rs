@@ -1,0 +1,1 @@
+//! Damaged and oversized files get a quick error that names them.

@@ -1,0 +1,1 @@
+//! No answer comes from the wrong model, and nothing stored is replaced unasked.

@@ -1,0 +1,1 @@
+//! "Best" means best, and a score is honest.

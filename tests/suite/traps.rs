@@ -1,0 +1,1 @@
+//! Candle's traps are caught in every stage.
