@@ -60,18 +60,30 @@ pub struct Invocation<'a> {
     /// The folder of the run whose checkpoint gives the model its weights, if that can be found. It has
     /// what [`DataModule::save_beside_run`] wrote. A `fit` that resumes does not look for it.
     pub run_dir: Option<&'a std::path::Path>,
+    /// The `data` section of that run.
+    pub trained_on: Option<&'a Value>,
     /// Whether the model comes from `resume`, outside `fit`.
     pub is_from_checkpoint: bool,
-    /// `None` if the hyperparameters are saved ones.
-    given_hparams: Option<&'a Value>,
+    /// The keys of the `model` section that a flag or a configuration gives.
+    given_hparams: &'a Value,
+    /// Whether the others come from a checkpoint or an export.
+    are_hparams_saved: bool,
 }
 
 impl Invocation<'_> {
     /// Whether this dotted key of the `model` section was given or saved, even if as its default.
     pub fn is_given(&self, key: &str) -> bool {
-        self.given_hparams.is_none_or(|given| {
-            key.split('.').try_fold(given, |value, key| value.get(key)).is_some()
-        })
+        self.are_hparams_saved || self.is_assigned(key)
+    }
+
+    /// Whether this dotted key of the `model` section comes from a checkpoint or an export, and not from
+    /// a flag or a configuration.
+    pub fn is_recorded(&self, key: &str) -> bool {
+        self.are_hparams_saved && !self.is_assigned(key)
+    }
+
+    fn is_assigned(&self, key: &str) -> bool {
+        key.split('.').try_fold(self.given_hparams, |value, key| value.get(key)).is_some()
     }
 }
 

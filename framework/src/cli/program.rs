@@ -1,6 +1,6 @@
 //! A command line that has been read, and running it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
@@ -70,21 +70,22 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
         checkpoint: Option<&Checkpoint>,
     ) -> Result<()> {
         let config = &self.trainer.config;
-        let find_run =
-            |path: &Path, header: &Header| find_folder(&config.trainer.root_dir, path, &header.run);
-        let run_dir = match (checkpoint, &config.weights) {
-            (Some(checkpoint), _) => find_run(&checkpoint.path, &checkpoint.header),
-            (None, Some(path)) => {
-                read_header(path).ok().flatten().and_then(|header| find_run(path, &header))
-            }
-            (None, None) => None,
+        let weights = config.weights.as_deref().filter(|_| checkpoint.is_none());
+        let header_of_weights = weights.and_then(|path| read_header(path).ok().flatten());
+        let run = match checkpoint {
+            Some(checkpoint) => Some((checkpoint.path.as_path(), &checkpoint.header)),
+            None => weights.zip(header_of_weights.as_ref()),
         };
+        let run_dir =
+            run.and_then(|(path, header)| find_folder(&config.trainer.root_dir, path, &header.run));
         let invocation = Invocation {
             command: self.command,
             weights: config.weights.as_deref(),
             run_dir: run_dir.as_deref(),
             is_from_checkpoint: checkpoint.is_some(),
-            given_hparams: (!are_hparams_saved).then_some(&self.given_hparams),
+            trained_on: run.map(|(_, header)| &header.config["data"]),
+            given_hparams: &self.given_hparams,
+            are_hparams_saved,
         };
         (self.link)(&mut self.hparams, &mut self.data, invocation)
     }

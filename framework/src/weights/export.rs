@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::Write;
-use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -48,7 +47,7 @@ pub struct Export {
     adapter_settings: Map<String, Value>,
 }
 
-type WriteWeights = dyn Fn(&Path, Tensors) -> Result<()> + Send + Sync + RefUnwindSafe;
+type WriteWeights = dyn Fn(&Path, Tensors) -> Result<()> + Send + Sync;
 
 struct Writer(Arc<WriteWeights>);
 
@@ -64,10 +63,15 @@ impl Export {
         self.format
     }
 
+    /// Where the weights are that the model started from.
+    pub fn source(&self) -> Option<&Path> {
+        self.origin.as_ref().map(Weights::source)
+    }
+
     /// Lets the module be exported as GGUF: `write` gets the path and the merged weights.
     pub fn write_gguf_with(
         &mut self,
-        write: impl Fn(&Path, Tensors) -> Result<()> + Send + Sync + RefUnwindSafe + 'static,
+        write: impl Fn(&Path, Tensors) -> Result<()> + Send + Sync + 'static,
     ) {
         self.gguf_writer = Some(Writer(Arc::new(write)));
     }
