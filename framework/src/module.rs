@@ -16,9 +16,8 @@ use crate::{Error, Result, json};
 
 /// A model and how to train it: the one trait to implement.
 ///
-/// It is built once for each replica. Replicas share their parameters and run their steps at the
-/// same time. Hooks that take a [`Run`] are called between steps, on the first replica only: if they
-/// change a field that steps read, pass it on in [`Self::follow`].
+/// The replicas on a device share one module and run their steps at the same time. Hooks that take a [`Run`]
+/// are called between steps, once in each process, and every later step sees what they have changed.
 pub trait LightningModule: Send + Sync + Sized + 'static {
     /// The hyperparameters: they are logged, checkpointed, and set from the command line.
     type Config: Serialize + DeserializeOwned;
@@ -99,7 +98,7 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
     }
 
     /// Adds to a checkpoint what the module needs to carry on, besides its parameters and buffers: a replay
-    /// buffer, say. It is called on the first replica of each process.
+    /// buffer, say. It is called once in each process.
     fn on_save_checkpoint(&self, _state: &mut Tensors) -> Result<()> {
         Ok(())
     }
@@ -109,8 +108,9 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
         Ok(())
     }
 
-    /// Called on each further replica after a hook has run on the `first`, to copy what that may have
-    /// changed, such as a temperature in a `Mutex` or in a buffer. Parameters need no copying.
+    /// A process with several GPUs has a module on each, and hooks run on the `first`. This is then called on the
+    /// others, to copy the fields that a hook may have changed; parameters and buffers need no copying. Without it, a
+    /// module that has hooks is refused there.
     fn follow(&self, _first: &Self) -> Result<()> {
         HAS_DEFAULT_FOLLOW.set(true);
         Ok(())

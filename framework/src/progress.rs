@@ -26,6 +26,9 @@ pub(crate) struct Progress {
     /// The current automatic loss scale, by optimizer index.
     #[serde(default)]
     pub loss_scales: BTreeMap<usize, f64>,
+    /// Whether steps have been seen to depend on the one before, so that replicas run them one after another.
+    #[serde(default)]
+    pub are_steps_chained: bool,
     pub is_validation_due: bool,
     pub validated_at: Validations,
     /// The global step at which training last ended.

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-use candle_core::{Tensor, Var};
+use candle_core::{DType, Tensor, Var};
 use safetensors::View;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::nn::{ParamStore, device};
+use crate::nn::{ParamStore, device, with_slice};
 use crate::{Error, Result};
 
 /// Tensors by name.
@@ -84,17 +84,22 @@ pub(crate) fn set_all(variables: Vec<(String, Var)>, saved: &Tensors) -> Result<
 pub(crate) struct SavedBuffers(Vec<SavedBuffer>);
 
 struct SavedBuffer {
+    name: String,
     buffer: Var,
     values: Tensor,
 }
 
 impl SavedBuffers {
     pub fn copy(store: &ParamStore, replicas: impl IntoIterator<Item = usize>) -> Result<Self> {
-        let named = replicas.into_iter().flat_map(|replica| store.buffers(replica));
-        let buffers: Vec<_> = named.map(|(_, buffer)| buffer).collect();
-        let values: Vec<_> = buffers.iter().map(|buffer| buffer.detach()).collect();
+        Self::of(replicas.into_iter().flat_map(|replica| store.buffers(replica)).collect())
+    }
+
+    pub fn of(buffers: Vec<(String, Var)>) -> Result<Self> {
+        let values: Vec<_> = buffers.iter().map(|(_, buffer)| buffer.detach()).collect();
         let copies = buffers.into_iter().zip(device::snapshots(&values)?);
-        Ok(Self(copies.map(|(buffer, values)| SavedBuffer { buffer, values }).collect()))
+        Ok(Self(
+            copies.map(|((name, buffer), values)| SavedBuffer { name, buffer, values }).collect(),
+        ))
     }
 
     pub fn restore(&self) -> Result<()> {
@@ -103,4 +108,32 @@ impl SavedBuffers {
         }
         Ok(())
     }
+
+    /// The name of one of the `wanted` buffers that has changed since it was copied.
+    pub fn find_changed(&self, wanted: impl Fn(&str) -> bool) -> Result<Option<&str>> {
+        for saved in self.0.iter().filter(|saved| wanted(&saved.name)) {
+            if !are_same(&saved.buffer.detach(), &saved.values)? {
+                return Ok(Some(&saved.name));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// A NaN is the same as a NaN.
+fn are_same(first: &Tensor, second: &Tensor) -> Result<bool> {
+    if first.elem_count() == 0 {
+        return Ok(true);
+    }
+    if first.device().is_cpu() && first.dtype() == DType::F32 {
+        // Without an early exit this runs on vectors.
+        let differing_bits = |first: &[f32], second: &[f32]| {
+            first.iter().zip(second).fold(0, |bits, (a, b)| bits | (a.to_bits() ^ b.to_bits()))
+        };
+        let bits =
+            with_slice(first, |first| with_slice(second, |second| differing_bits(first, second)));
+        return Ok(bits?? == 0);
+    }
+    let has_number = first.eq(first)?.maximum(&second.eq(second)?)?;
+    Ok(first.ne(second)?.minimum(&has_number)?.flatten_all()?.max(0)?.to_scalar::<u8>()? == 0)
 }

@@ -30,7 +30,7 @@ pub(crate) enum Rounds {
 pub(crate) struct Lanes {
     count: usize,
     replicas: usize,
-    /// For each of a replica's devices.
+    devices_each: usize,
     threads: usize,
 }
 
@@ -46,7 +46,7 @@ impl Lanes {
     pub fn new(replicas: usize, devices_each: usize, setup: &Setup) -> Self {
         let at_once = if setup.gpus > 0 { setup.gpus } else { parallel::threads() / devices_each };
         let count = at_once.clamp(1, replicas);
-        Self { count, replicas, threads: parallel::threads().div_ceil(count * devices_each) }
+        Self { count, replicas, devices_each, threads: parallel::threads() }
     }
 
     pub fn new_gradients(self, setup: &Setup) -> Result<Vec<Gradients>> {
@@ -81,18 +81,23 @@ impl Lanes {
     ) -> Result<Vec<Outcome>> {
         // By lane, and then by replica.
         let mut lanes = BTreeMap::<usize, BTreeMap<usize, Queue>>::new();
+        let mut is_training = false;
         for (position, task) in tasks.enumerate() {
+            is_training = task.is_training();
             let lane = lanes.entry(task.replica() % self.count).or_default();
             let queue = lane.entry(task.replica()).or_default();
             queue.tasks.push(task);
             queue.positions.push(position);
         }
+        // Replicas that take turns get the threads of the idle lanes. In evaluation, the tasks of a round depend on
+        // the length of a call, which must not change how a sum is rounded.
+        let busy_lanes = if is_training { lanes.len() } else { self.count };
+        let threads = self.threads.div_ceil(busy_lanes * self.devices_each);
         let by_lane = parallel::map(lanes.into_values(), |queues| -> Result<_> {
             let mut outcomes = Vec::new();
             for (replica, queue) in queues {
                 let own_gradients = &gradients[replica % gradients.len()];
-                let own =
-                    parallel::with_threads(self.threads, || runner(queue.tasks, own_gradients))?;
+                let own = parallel::with_threads(threads, || runner(queue.tasks, own_gradients))?;
                 outcomes.extend(queue.positions.into_iter().zip(own));
             }
             Ok(outcomes)

@@ -117,10 +117,23 @@ struct Merger {
 }
 
 struct Member {
-    /// Its values when it joined the round.
+    /// Its values when it joined the round, with what hooks have added since.
     origin: Tensor,
     /// By replica, the weight of the micro batches that have trained it since.
     shares: Vec<f32>,
+}
+
+impl Member {
+    /// What hooks have added to the model in mid-round is added to each replica.
+    fn follow_hooks(&mut self, parameter: &Parameter) -> Result<()> {
+        let model = parameter.tensor().detach().copy()?;
+        let by_hooks = (&model - &self.origin)?;
+        for copy in replica_copies(parameter) {
+            copy.set(&(copy.detach() + moved(&by_hooks, copy.device())?)?)?;
+        }
+        self.origin = model;
+        Ok(())
+    }
 }
 
 struct Preview {
@@ -149,9 +162,12 @@ impl Merger {
     fn join_round(&mut self, turn: &mut Turn) -> Result<()> {
         if turn.take_weight_changes() || self.round.is_empty() {
             for (position, parameter) in self.parameters.iter().enumerate() {
-                if !self.round.contains_key(&position) {
-                    for copy in replica_copies(parameter) {
-                        assign(&copy, parameter.tensor())?;
+                match self.round.get_mut(&position) {
+                    Some(member) => member.follow_hooks(parameter)?,
+                    None => {
+                        for copy in replica_copies(parameter) {
+                            assign(&copy, parameter.tensor())?;
+                        }
                     }
                 }
             }

@@ -219,3 +219,14 @@ fn an_executor_that_leaves_out_a_step_is_told_so() {
     assert_fails(fit(Habit::ForgetsToAccumulate), &["must accumulate"]);
     assert_fails(fit(Habit::AppliesUnreduced), &["must reduce"]);
 }
+
+#[test]
+fn a_stream_that_is_shorter_than_the_validation_interval_is_validated_at_its_end() -> Result<()> {
+    use candle_lightning::{data::Stream, trainer::Every};
+    let stream = DataLoader::from_stream(Stream::new(|| Ok([1f32; 3].into_iter().map(Ok))), 1);
+    let (spy, steps) = Spy::at("on_validation_end", |run| run.global_step());
+    let builder = quiet().max_epochs(3).num_sanity_val_steps(0).val_check_interval(Every::Steps(5));
+    script().fit(builder.callback(spy), &(stream, numbers([1], 1)))?;
+    assert_eq!(steps.take(), [3, 6, 9]);
+    Ok(())
+}

@@ -74,11 +74,6 @@ impl LightningModule for Stateful {
         Ok(())
     }
 
-    fn follow(&self, first: &Self) -> Result<()> {
-        self.temperature.store(first.temperature.load(SeqCst), SeqCst);
-        Ok(())
-    }
-
     fn configure_optimizers(_: &()) -> Optimizers {
         Sgd::new(1.).into()
     }

@@ -168,7 +168,8 @@ fn what_a_validation_hook_does_to_the_weights_survives_a_resume() -> Result<()> 
             .val_check_interval(Every::Steps(1))
             .resume("last");
         nudging.fit(builder.clone().max_steps(stop), &data)?;
-        assert_eq!(nudging.fit(builder, &data)?.model.weight(), 100. + (5. + 11.) / 2.);
+        // As on one device: half of the way to 8, the nudge, and half of the way to 12.
+        assert_eq!(nudging.fit(builder, &data)?.model.weight(), (4. + 100. + 12.) / 2.);
     }
     Ok(())
 }

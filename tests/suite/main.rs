@@ -35,6 +35,7 @@ mod published;
 mod readers;
 mod research;
 mod resuming;
+mod state;
 mod support;
 mod tensor_methods;
 mod traps;

@@ -3,10 +3,9 @@
 use std::process::Command;
 use std::sync::Arc;
 
-use candle_lightning::data::Stream;
 use candle_lightning::prelude::*;
 use candle_lightning::strategy::Instances;
-use candle_lightning::trainer::Every;
+
 use candle_lightning_examples::models::{Arch, Classifier, Hparams};
 
 use crate::configuration::Rank;
@@ -38,15 +37,6 @@ fn with_environment(
     assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
     let said = String::from_utf8_lossy(&output.stderr);
     assert!(messages.iter().all(|part| said.contains(part)), "expected {messages:?} in: {said}");
-}
-
-#[test]
-fn a_validation_interval_longer_than_the_stream_gets_a_warning() {
-    in_own_process(&["val_check_interval = 5 is more than the epoch's 3 updates"], || {
-        let stream = DataLoader::from_stream(Stream::new(|| Ok([1f32; 3].into_iter().map(Ok))), 1);
-        let builder = quiet().val_check_interval(Every::Steps(5));
-        script().fit(builder, &(stream, numbers([1], 1))).map(drop)
-    });
 }
 
 #[cfg(unix)]

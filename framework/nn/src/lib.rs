@@ -99,7 +99,9 @@ pub use linear::{
 };
 pub use lora::{Lora, LoraConfig, lora};
 pub use ops::Dropout;
-pub use params::{ParamStore, Parameter, buffer, snapshot};
+#[doc(hidden)]
+pub use params::BufferKind;
+pub use params::{ParamStore, Parameter, buffer, replica_buffer, snapshot};
 pub use pool::{
     AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, Interpolation, MaxPool2d, Upsample2d,
 };

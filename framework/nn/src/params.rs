@@ -17,14 +17,26 @@ use crate::random::Rng;
 use crate::stored::Stored;
 use crate::{frozen, graph, init, memory, narrow, op};
 
-/// What a tensor is asked for as.
+/// The role of a requested tensor, which decides how it is stored.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Request {
     Other,
-    Buffer,
+    Buffer(BufferKind),
     /// This and the next may be narrow if they are frozen.
     LinearWeight,
     EmbeddingTable,
+}
+
+/// How the replicas of a model hold a buffer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(hidden)]
+pub enum BufferKind {
+    /// One for all of them.
+    Shared,
+    /// One for all of them, which only a batch norm of ours moves.
+    Statistic,
+    /// One for each.
+    PerReplica,
 }
 
 thread_local! {
@@ -39,9 +51,33 @@ impl Request {
 }
 
 /// Gets a *buffer* from `vb`: state that is saved with the model but not trained, such as running
-/// statistics. Each replica has its own. Read it with [`snapshot`], and change it with `set`.
+/// statistics. Read it with [`snapshot`], and change it with `set`.
+///
+/// All replicas share it. If steps change it, they do so in the order of the data: on one device they run one
+/// after another, and on several the run is refused.
 pub fn buffer(vb: &VarBuilder, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Var> {
-    let tensor = Request::Buffer.make(|| vb.get_with_hints(shape, name, init))?;
+    buffer_of_kind(BufferKind::Shared, vb, shape, name, init)
+}
+
+/// A [`buffer`] of which each replica has its own, such as a queue of its past batches. The model then depends on
+/// the number of replicas. Hooks, evaluation and exports have the first replica's.
+pub fn replica_buffer(
+    vb: &VarBuilder,
+    shape: impl Into<Shape>,
+    name: &str,
+    init: Init,
+) -> Result<Var> {
+    buffer_of_kind(BufferKind::PerReplica, vb, shape, name, init)
+}
+
+pub(crate) fn buffer_of_kind(
+    kind: BufferKind,
+    vb: &VarBuilder,
+    shape: impl Into<Shape>,
+    name: &str,
+    init: Init,
+) -> Result<Var> {
+    let tensor = Request::Buffer(kind).make(|| vb.get_with_hints(shape, name, init))?;
     Var::from_tensor(&tensor)
 }
 
@@ -88,7 +124,7 @@ impl Parameter {
         &self.0.values
     }
 
-    /// The values, followed by those of each [unshared](ParamStore::build_unshared) replica.
+    /// The values, followed by those of each replica that does not share them.
     pub fn copies(&self) -> Vec<Var> {
         std::iter::once(self.tensor()).chain(self.0.further_copies.lock().iter()).cloned().collect()
     }
@@ -161,6 +197,7 @@ struct Entries {
     by_id: Arc<FxHashMap<TensorId, Parameter>>,
     /// The named buffers of each replica.
     buffers: Vec<Vec<(String, Var)>>,
+    buffer_kinds: HashMap<String, BufferKind>,
     /// The replica under construction.
     building: Option<usize>,
 }
@@ -180,6 +217,17 @@ impl Entries {
         self.positions.insert(name.to_owned(), self.parameters.len());
         Arc::make_mut(&mut self.by_id).insert(values.id(), parameter.clone());
         self.parameters.push(parameter);
+    }
+
+    /// This `copy` of the parameter at `position`. One that is not there yet is made on `device`.
+    fn copy_of(&mut self, position: usize, copy: usize, device: &Device) -> Result<Var> {
+        let parameter = &self.parameters[position];
+        while parameter.copies().len() <= copy {
+            let copy = Var::from_tensor(&moved(parameter.tensor(), device)?)?;
+            Arc::make_mut(&mut self.by_id).insert(copy.id(), parameter.clone());
+            parameter.0.further_copies.lock().push(copy);
+        }
+        Ok(parameter.copies().swap_remove(copy))
     }
 }
 
@@ -227,15 +275,6 @@ impl ParamStore {
         self.build_sharing(0, &self.device, new)
     }
 
-    /// Builds one more replica, with its own copy of each parameter on `device`.
-    pub fn build_unshared<M, E>(
-        &self,
-        device: &Device,
-        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
-    ) -> std::result::Result<M, E> {
-        self.build_sharing(self.copy_count(), device, new)
-    }
-
     /// Builds one more replica on this `copy` of the parameters, which is on `device` or is made there.
     #[doc(hidden)]
     pub fn build_sharing<M, E>(
@@ -245,30 +284,7 @@ impl ParamStore {
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
         let replica = self.entries.lock().start_replica();
-        self.build_with(ReplicaBackend { store: self.clone(), replica, copy }, device, new)
-    }
-
-    /// Builds the first replica once more, with the same buffers and its own copy of each parameter.
-    #[doc(hidden)]
-    pub fn build_first_unshared<M, E>(
-        &self,
-        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
-    ) -> std::result::Result<M, E> {
-        self.entries.lock().building = Some(0);
-        let backend = ReplicaBackend { store: self.clone(), replica: 0, copy: self.copy_count() };
-        self.build_with(backend, &self.device, new)
-    }
-
-    fn copy_count(&self) -> usize {
-        self.entries.lock().parameters.first().map_or(0, |first| first.copies().len())
-    }
-
-    fn build_with<M, E>(
-        &self,
-        backend: ReplicaBackend,
-        device: &Device,
-        new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
-    ) -> std::result::Result<M, E> {
+        let backend = ReplicaBackend { store: self.clone(), replica, copy };
         let vb = VarBuilder::from_backend(Box::new(backend), self.dtype, device.clone());
         let rng = Rng::keyed(self.seed, "build", [0, 0]);
         let model = context::with_rng(rng, || new(vb));
@@ -276,14 +292,42 @@ impl ParamStore {
         model
     }
 
+    /// Makes this `copy` of each parameter on `device`, unless it is there.
+    #[doc(hidden)]
+    pub fn make_copy(&self, copy: usize, device: &Device) -> Result<()> {
+        let mut entries = self.entries.lock();
+        (0..entries.parameters.len())
+            .try_for_each(|position| entries.copy_of(position, copy, device).map(drop))
+    }
+
+    /// Adds a replica without a module, which has its own copies of these `buffers` of another. Returns those.
+    #[doc(hidden)]
+    pub fn add_replica(&self, buffers: &[(String, Var)]) -> Result<Vec<(String, Var)>> {
+        let copy = |(name, buffer): &(String, Var)| {
+            Ok((name.clone(), Var::from_tensor(&buffer.detach())?))
+        };
+        let copies = buffers.iter().map(copy).collect::<Result<Vec<_>>>()?;
+        self.entries.lock().buffers.push(copies.clone());
+        Ok(copies)
+    }
+
     /// The parameters, frozen ones included.
     pub fn parameters(&self) -> Vec<Parameter> {
         self.entries.lock().parameters.clone()
     }
 
-    /// The buffers of one replica.
+    /// The buffers of one replica. One that runs on the module of another has only those that it does not share.
     pub fn buffers(&self, replica: usize) -> Vec<(String, Var)> {
         self.entries.lock().buffers.get(replica).cloned().unwrap_or_default()
+    }
+
+    /// Those of a replica's [buffers](Self::buffers) that are of this `kind`.
+    #[doc(hidden)]
+    pub fn buffers_of_kind(&self, replica: usize, kind: BufferKind) -> Vec<(String, Var)> {
+        let mut buffers = self.buffers(replica);
+        let entries = self.entries.lock();
+        buffers.retain(|(name, _)| entries.buffer_kinds[name] == kind);
+        buffers
     }
 
     /// The parameters and the first replica's buffers: PyTorch's `state_dict`.
@@ -370,13 +414,7 @@ impl ReplicaBackend {
             let buffer = entries.buffers[self.replica].iter().find(|(known, _)| known == name);
             return Ok(buffer.map(|(_, buffer)| buffer.as_tensor().clone()));
         };
-        let parameter = &entries.parameters[position];
-        while parameter.copies().len() <= self.copy {
-            let copy = Var::from_tensor(&moved(parameter.tensor(), device)?)?;
-            Arc::make_mut(&mut entries.by_id).insert(copy.id(), parameter.clone());
-            parameter.0.further_copies.lock().push(copy);
-        }
-        Ok(Some(parameter.copies().swap_remove(self.copy).into_inner()))
+        Ok(Some(entries.copy_of(position, self.copy, device)?.into_inner()))
     }
 }
 
@@ -406,9 +444,12 @@ impl SimpleBackend for ReplicaBackend {
         let request = REQUEST.get();
         // candle-nn's own batch norm cannot say that these are buffers.
         let is_statistic = matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"));
-        let is_buffer = request == Request::Buffer || is_statistic;
+        let buffer_kind = match request {
+            Request::Buffer(kind) => Some(kind),
+            _ => is_statistic.then_some(BufferKind::Shared),
+        };
         let is_published = pretrained.is_some_and(Stored::is_published);
-        if let Some(format) = frozen::current().filter(|_| is_published && !is_buffer) {
+        if let Some(format) = frozen::current().filter(|_| is_published && buffer_kind.is_none()) {
             let held = match request {
                 Request::LinearWeight => format.convert(name, values, dtype, device)?,
                 Request::EmbeddingTable => {
@@ -422,7 +463,8 @@ impl SimpleBackend for ReplicaBackend {
             return Ok(held);
         }
         let var = Var::from_tensor(&moved(&narrow::values_of(&values, dtype)?, device)?)?;
-        if is_buffer {
+        if let Some(kind) = buffer_kind {
+            entries.buffer_kinds.insert(name.to_owned(), kind);
             entries.buffers[self.replica].push((name.to_owned(), var.clone()));
         } else {
             entries.add_parameter(name, &var);

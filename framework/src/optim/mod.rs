@@ -201,7 +201,7 @@ pub(crate) fn follow_or_plan(
             share: 1. - momentum,
         }));
     }
-    if !follower.device().is_cpu() {
+    if !follower.device().is_cpu() || follower.dtype() != candle_core::DType::F32 {
         let moved = ((follower.detach() * momentum)? + (leader.detach() * (1. - momentum))?)?;
         follower.flatten_all()?.slice_set(&moved.flatten_all()?, 0, 0)?;
         return Ok(None);

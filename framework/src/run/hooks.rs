@@ -87,6 +87,8 @@ macro_rules! define_enum {
         }
 
         impl Hook {
+            pub const COUNT: usize = [$(Self::$hook),*].len();
+
             /// Whether it belongs to validation, testing or prediction.
             pub fn is_of_evaluation(self) -> bool {
                 let name = match self {

@@ -9,6 +9,8 @@ mod rates;
 mod requests;
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 pub(crate) use board::Period;
@@ -95,6 +97,8 @@ pub struct Run {
     pub(crate) tokens: usize,
     /// The latest hook that turned out not to be implemented.
     pub(crate) default_hook: Option<HookOf>,
+    /// Holds the number of a signal that asks to stop, or 0.
+    pub(crate) stop_signal: Option<Arc<AtomicUsize>>,
     draws: Draws,
     outline: Outline,
     store: ParamStore,
@@ -131,6 +135,7 @@ impl Run {
             folder: None,
             lent: None,
             default_hook: None,
+            stop_signal: None,
         }
     }
 
@@ -335,6 +340,11 @@ impl Run {
     /// Logs a text, which TensorBoard shows as Markdown.
     pub fn log_text(&mut self, name: &str, text: impl Into<String>) -> Result<()> {
         self.log_media(name, &Media::Text(text.into()))
+    }
+
+    /// Whether a signal has asked the run to save and stop. A hook that takes long should then return.
+    pub fn is_stopping(&self) -> bool {
+        self.stop_signal.as_ref().is_some_and(|signal| signal.load(Ordering::SeqCst) != 0)
     }
 
     /// Ends training after this update, or once `min_epochs` and `min_steps` are reached.

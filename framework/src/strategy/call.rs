@@ -2,7 +2,7 @@
 
 use super::stopwatch::Timed;
 use super::turn::{Turn, TurnState};
-use super::{Outcome, Task, Updater};
+use super::{Chaining, Outcome, Task, Updater};
 use crate::metrics::Metric;
 use crate::nn::Gradients;
 use crate::optim::ScheduledOptimizer;
@@ -53,6 +53,9 @@ pub(crate) trait Host {
     /// Lets hooks see a reduced gradient. Returns whether they may have changed it.
     fn show_gradients(&mut self, gradients: &mut Gradients) -> Result<bool>;
 
+    /// Notes that all processes know of the error that ends this turn, and none has changed its weights.
+    fn note_common_failure(&mut self);
+
     fn end_turn(&mut self, result: TurnResult) -> Result<()>;
 }
 
@@ -67,6 +70,7 @@ pub(crate) struct TurnStart {
     pub may_go_unchecked: bool,
     /// The loss scale that automatic scaling has reached for this optimizer.
     pub loss_scale: Option<f64>,
+    pub chaining: Chaining,
 }
 
 /// What came of a turn.
@@ -76,6 +80,7 @@ pub(crate) struct TurnResult {
     /// Whether any process has data left in the epoch.
     pub has_more_data: bool,
     pub has_changed_weights: bool,
+    pub are_steps_chained: bool,
     pub timed: Vec<Timed>,
 }
 

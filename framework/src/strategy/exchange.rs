@@ -21,6 +21,20 @@ pub(super) struct Facts {
     pub has_gradient: Vec<bool>,
     /// A hash of the trained parameters, where no sum of gradients checks that all have the same.
     pub trained: Option<u64>,
+    /// What batch norms have yet to take in.
+    pub statistics: Vec<SentStatistic>,
+    /// Why a process could not run its micro batches.
+    pub failure: Option<String>,
+}
+
+/// A [`BatchStatistic`](crate::nn::context::BatchStatistic) on its way to the other processes.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct SentStatistic {
+    pub batch_idx: usize,
+    /// Of the running statistic, among the buffers.
+    pub position: usize,
+    pub values: Vec<f32>,
+    pub momentum: f64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,14 +70,15 @@ pub(super) fn read_messages(
     let mut trained = Vec::new();
     for (rank, bytes) in messages.iter().enumerate() {
         let message: Message = decode(&mut &bytes[..])?;
-        facts.add(&message.facts);
         trained.extend(message.facts.trained);
+        facts.add(message.facts);
         if rank != instances.rank() {
             outcomes.extend(message.outcomes.into_iter().map(Summary::into_outcome));
         }
     }
     require_same_parameters(&trained)?;
     outcomes.sort_by_key(|outcome| outcome.batch_idx);
+    facts.statistics.sort_by_key(|statistic| statistic.batch_idx);
     Ok(facts)
 }
 
@@ -103,7 +118,9 @@ pub(crate) fn share_predictions(instances: &Instances, outcomes: &mut [Outcome])
 }
 
 impl Facts {
-    fn add(&mut self, other: &Self) {
+    fn add(&mut self, other: Self) {
+        self.statistics.extend(other.statistics);
+        self.failure = self.failure.take().or(other.failure);
         self.has_more_data |= other.has_more_data;
         self.has_non_finite_gradient |= other.has_non_finite_gradient;
         self.has_gradient.resize(other.has_gradient.len(), false);
@@ -144,6 +161,7 @@ impl Summary {
                 total: self.gradient_elements,
                 large: self.large_gradient_elements,
             },
+            statistics: Default::default(),
             media: Vec::new(),
             logs: self.logs,
             times: None,

@@ -43,7 +43,7 @@ pub struct Options {
     /// Whether each replica has, and updates, its own copy of the parameters.
     pub own_parameters: bool,
     /// Whether the replicas' weights may differ. Each then trains a copy with optimizer state of its
-    /// own. The model's parameters, which hooks, evaluation and exports see, are the executor's to set:
+    /// own, and those on one device take turns. The model's parameters, which hooks, evaluation and exports see, are the executor's to set:
     /// they come first in [`Parameter::copies`](crate::nn::Parameter::copies), and the replicas' follow.
     pub independent_replicas: bool,
     /// Divides among the replicas the optimizer state of parameters with at least this many elements.

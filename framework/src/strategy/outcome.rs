@@ -8,7 +8,7 @@ use super::global_loss::Features;
 use crate::Result;
 use crate::loggers::Media;
 use crate::metrics::{Entry, Metric, Number, Reduce};
-use crate::nn::context::OpCosts;
+use crate::nn::context::{OpCosts, StatisticsLog};
 use crate::nn::precision::GradientSizes;
 
 /// What came of a [`Task`](super::Task), for the Trainer to read.
@@ -28,6 +28,7 @@ pub struct Outcome {
     /// By name; first the loss or the predictions, if the stage has any.
     pub(crate) outputs: Vec<(String, Tensor)>,
     pub(crate) gradient_sizes: GradientSizes,
+    pub(crate) statistics: StatisticsLog,
     pub(crate) media: Vec<(String, Media)>,
     pub(crate) logs: Vec<(String, Entry)>,
     /// This and the rest are for the profiler, and empty without one.

@@ -12,7 +12,7 @@ use crate::data::Batch;
 use crate::error::catch;
 use crate::metrics::Number;
 use crate::nn::block::{self, Entry, RecomputeAll, Scheduler, Visit};
-use crate::nn::context::{self, Checks, OpCosts};
+use crate::nn::context::{self, Checks, OpCosts, StatisticsLog, Tracking};
 use crate::nn::precision::{self, GradientSizes, Precision};
 use crate::nn::{Gradients, ParamStore, Rng, autograd, device};
 use crate::step::{Place, Stage, Step, Steps};
@@ -33,6 +33,8 @@ pub struct Task {
     pub(crate) scheduler: Option<Arc<dyn Scheduler>>,
     pub(crate) pass: Pass,
     pub(crate) checks: Checks,
+    /// How batch norms move the statistics that replicas share; `None` if there is one replica.
+    pub(crate) tracking: Option<Tracking>,
     /// Whether the step and its backward pass are timed.
     pub(crate) is_timed: bool,
     /// Whether each op is timed too.
@@ -76,10 +78,11 @@ impl Task {
             None => self.step(gradients),
         };
         let in_precision = || device::deferring_faults(|| self.in_precision(scheduled));
-        let ((outcome, gradient_sizes), op_costs) =
-            context::observed(self.checks, self.times_ops, in_precision);
+        let observed = || context::observed(self.checks, self.times_ops, in_precision);
+        let (((outcome, gradient_sizes), op_costs), statistics) =
+            context::logging_statistics(self.tracking, observed);
         let outcome = outcome.map_err(|error| self.with_advice(error))?;
-        Ok(Outcome { gradient_sizes, op_costs, ..outcome })
+        Ok(Outcome { gradient_sizes, op_costs, statistics, ..outcome })
     }
 
     /// The same micro batch with the same random numbers, for a `pass` of a global loss.
@@ -265,6 +268,7 @@ impl Task {
             gradient_sizes: GradientSizes::default(),
             spans: Vec::new(),
             op_costs: OpCosts::new(),
+            statistics: StatisticsLog::default(),
             media: std::mem::take(&mut step.media),
             logs: step.into_logs(),
             times,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::guards::FirstUpdateChecks;
 use super::stopwatch::Stopwatch;
 use super::unchecked::UncheckedUpdates;
-use super::{Batching, Numerics, Options};
+use super::{Batching, Numerics, Options, Seating, SharedBuffers};
 use crate::distributed::{GradientSum, Instances};
 use crate::nn::{ParamStore, Parameter, device};
 use crate::optim::ScheduledOptimizer;
@@ -17,6 +17,7 @@ use crate::{Result, ensure_config};
 pub(crate) struct UpdateRules {
     pub batching: Batching,
     pub options: Options,
+    pub seating: Seating,
     pub numerics: Numerics,
     /// The samples that a micro batch is expected to have.
     pub batch_size: usize,
@@ -47,6 +48,8 @@ pub(crate) struct Updater {
     pub(super) instances: Instances,
     pub(super) store: ParamStore,
     pub(super) parameters: Vec<Parameter>,
+    /// `None` if one replica has the buffers to itself.
+    pub(super) shared_buffers: Option<SharedBuffers>,
     /// Whether several copies of the parameters must be kept equal.
     pub(super) has_equal_copies: bool,
     /// By replica, and then by optimizer. Replicas that are not independent have one between them.
@@ -91,11 +94,16 @@ impl Updater {
         } else {
             vec![states_for(0..copies)]
         };
+        let spans_processes = instances.count() > 1 && !options.independent_replicas;
+        let shared_buffers = (replicas > 1 || spans_processes).then(|| {
+            SharedBuffers::in_training(store, replicas, rules.seating.modules, spans_processes)
+        });
         let new_sum = |_| GradientSum::new(instances.clone(), options.reduces_separately);
         let checks_due = vec![rules.checks_first_update; optimizers.len()];
         Ok(Self {
             instances: instances.clone(),
             store: store.clone(),
+            shared_buffers,
             has_equal_copies: copies > 1 && !options.independent_replicas,
             states,
             gradient_sums: optimizers.iter().map(new_sum).collect(),
@@ -130,6 +138,10 @@ impl Updater {
                 copy.set(&device::moved(&first, copy.device())?)?;
             }
         }
-        Ok(())
+        self.align_buffers()
+    }
+
+    pub(super) fn align_buffers(&self) -> Result<()> {
+        self.shared_buffers.as_ref().map_or(Ok(()), SharedBuffers::align_modules)
     }
 }

@@ -16,11 +16,11 @@ pub use candle_nn::BatchNormConfig;
 use candle_nn::VarBuilder;
 
 pub(crate) use self::op::give_norm_gradients;
-use crate::context::Scope;
+use crate::context::{self, BatchStatistic, Scope, Tracking};
 use crate::image::Image;
 use crate::init;
 use crate::op::{check_vector, widened};
-use crate::params::buffer;
+use crate::params::{BufferKind, buffer_of_kind};
 use crate::pool::MaxPool2d;
 
 /// Normalises each channel of (batch, channels, ...): over the batch in training, and by the
@@ -163,8 +163,45 @@ impl BatchNorm {
             )
         }
         let pool = pool.map(|pool| pool.plan(&dims)).transpose()?;
-        let norm = op::Norm { layer: self, train, count, relu, pool };
-        x.run("batch_norm", &norm, self.weight_and_bias().into_iter().flat_map(<[_; 2]>::from))
+        let run = |layer: &Self| {
+            let norm = op::Norm { layer, train, count, relu, pool };
+            x.run("batch_norm", &norm, self.weight_and_bias().into_iter().flat_map(<[_; 2]>::from))
+        };
+        self.with_logged_statistics(train, run)
+    }
+
+    /// Has `run` apply this layer, and tells any [logger](context::logging_statistics) what that does.
+    fn with_logged_statistics(
+        &self,
+        train: bool,
+        run: impl FnOnce(&Self) -> Result<Image>,
+    ) -> Result<Image> {
+        let Some(logger) = Scope::read(|scope| scope.statistics.clone()) else { return run(self) };
+        if !train {
+            logger.log.lock().read.push(self.running_var.id());
+            return run(self);
+        }
+        let Some(momentum) = self.momentum_to_track() else { return run(self) };
+        logger.log.lock().tracked.push(self.running_var.id());
+        if logger.tracking == Tracking::AtOnce {
+            return run(self);
+        }
+        // At a momentum of 1, every form of the op leaves just the batch's statistics in the stand-ins.
+        let blank = |like: &Var| Var::zeros(like.shape(), like.dtype(), like.device());
+        let stand_in = Self {
+            running_mean: blank(&self.running_mean)?,
+            running_var: blank(&self.running_var)?,
+            ..self.clone()
+        };
+        let y = context::with_batch_norm_momentum(1., || run(&stand_in))?;
+        let mean = self.config.remove_mean.then_some((&self.running_mean, &stand_in.running_mean));
+        for (running, batch) in mean.into_iter().chain([(&self.running_var, &stand_in.running_var)])
+        {
+            let statistic =
+                BatchStatistic { running: running.clone(), batch: batch.detach(), momentum };
+            logger.log.lock().deferred.push(statistic);
+        }
+        Ok(y)
     }
 
     fn keeps_statistics(&self) -> bool {
@@ -209,8 +246,10 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
 ) -> Result<BatchNorm> {
     let config = config.into();
     let wide = vb.to_dtype(widened(vb.dtype()));
-    let mean = buffer(&wide, num_features, "running_mean", init::ZERO)?;
-    let var = buffer(&wide, num_features, "running_var", init::ONE)?;
+    let statistic =
+        |name, init| buffer_of_kind(BufferKind::Statistic, &wide, num_features, name, init);
+    let mean = statistic("running_mean", init::ZERO)?;
+    let var = statistic("running_var", init::ONE)?;
     let affine = config.affine.then(|| init::gain_and_shift(&vb, num_features)).transpose()?;
     BatchNorm::checked(num_features, [&mean, &var], affine, config)
 }

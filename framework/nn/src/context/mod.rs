@@ -12,6 +12,7 @@
 mod backend;
 mod observer;
 mod scope;
+mod statistics;
 mod timeline;
 
 use std::any::Any;
@@ -23,6 +24,8 @@ pub(crate) use backend::{BACKEND, Backend, Isa, is_tuned, with_backend};
 pub use observer::{Checks, OpCost, OpCosts};
 pub(crate) use observer::{Fingerprint, Observer};
 pub(crate) use scope::{Frozen, Scope};
+#[doc(hidden)]
+pub use statistics::{BatchStatistic, StatisticsLog, Tracking, logging_statistics};
 pub(crate) use timeline::{Mode, Moment};
 
 use crate::random::Rng;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use candle_core::TensorId;
 
 use super::observer::Observer;
+use super::statistics::StatisticsLogger;
 use super::timeline::Timeline;
 
 /// Says what of a model is not being trained.
@@ -27,6 +28,8 @@ pub(crate) struct Scope {
     pub frozen: Option<Arc<dyn Frozen>>,
     /// Overrides the momentum of every batch norm.
     pub norm_momentum: Option<f64>,
+    /// Set while replicas share the running statistics of batch norms.
+    pub statistics: Option<Arc<StatisticsLogger>>,
     /// Whether this is a block's second run.
     pub is_recomputing: bool,
     /// Whether this is one of several tasks of a step, where blocks are plain calls.
@@ -44,6 +47,7 @@ thread_local! {
         is_training_step: false,
         frozen: None,
         norm_momentum: None,
+statistics: None,
         is_recomputing: false,
         is_side_task: false,
         observer: None,

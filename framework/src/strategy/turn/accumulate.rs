@@ -1,11 +1,11 @@
 //! Running a turn's micro batches.
 
 use super::Turn;
-use super::two_passes::{self, RunTasks};
-use crate::nn::Gradients;
+use super::two_passes;
+use crate::nn::{Accumulation, Gradients};
 use crate::strategy::call::Host;
 use crate::strategy::outcome::TotalWeight;
-use crate::strategy::{Outcome, Task};
+use crate::strategy::{Executor, Outcome, Runner, Seating, Task};
 use crate::{Error, Result};
 
 impl Turn<'_> {
@@ -14,8 +14,10 @@ impl Turn<'_> {
             return Err(Error::other("the strategy must accumulate only once in a turn"));
         }
         self.align_copies()?;
-        let numerics = &self.updater.rules.numerics;
-        let rule = numerics.accumulation(self.unit_weight(), self.state.loss_scale);
+        if self.updater.rules.options.independent_replicas {
+            self.updater.align_buffers()?;
+        }
+        let rule = self.accumulation();
         for gradients in sets {
             gradients.restart(rule);
         }
@@ -26,8 +28,12 @@ impl Turn<'_> {
         Ok(())
     }
 
+    fn accumulation(&self) -> Accumulation {
+        self.updater.rules.numerics.accumulation(self.unit_weight(), self.state.loss_scale)
+    }
+
     /// The parameters of other optimizers are frozen meanwhile, so that they get no gradient.
-    pub(super) fn run_tasks(&mut self, run: RunTasks) -> Result<()> {
+    pub(super) fn run_tasks(&mut self, executor: &mut dyn Workers) -> Result<()> {
         let mut resting = Vec::new();
         for (position, parameter) in self.updater.parameters.iter().enumerate() {
             if parameter.is_trainable() && self.state.trained.binary_search(&position).is_err() {
@@ -35,18 +41,35 @@ impl Turn<'_> {
                 resting.push(parameter);
             }
         }
+        let rule = self.accumulation();
+        let updater = &*self.updater;
+        let mut runner = Seated { executor, seating: &updater.rules.seating, rule };
+        let chaining = &mut self.state.start.chaining;
+        let mut run = |tasks: &mut dyn Iterator<Item = Task>| match &updater.shared_buffers {
+            Some(buffers) => buffers.run(chaining, tasks, &mut runner),
+            None => runner.run(tasks),
+        };
         let mut tasks = Tasks { host: self.host, end: None };
-        let outcomes = if self.updater.rules.takes_two_passes() {
-            two_passes::run(self.updater, tasks.by_ref().collect(), run)
+        let takes_two_passes = updater.rules.takes_two_passes();
+        let outcomes = if takes_two_passes {
+            two_passes::run(updater, tasks.by_ref().collect(), &mut run)
         } else {
             run(&mut tasks)
         };
         for parameter in resting {
             parameter.set_trainable(true);
         }
-        tasks.end.transpose()?;
-        self.state.outcomes = outcomes?;
-        Ok(())
+        // Between two passes, the other processes are waiting at an exchange that a failed step never reaches.
+        let can_reach_exchange =
+            updater.instances.count() > 1 && !(takes_two_passes && outcomes.is_err());
+        match tasks.end.transpose().and(outcomes) {
+            Ok(outcomes) => self.state.outcomes = outcomes,
+            Err(error) if can_reach_exchange && is_of_one_batch(&error) => {
+                self.state.failure = Some(error)
+            }
+            Err(error) => return Err(error),
+        }
+        self.collect_statistics()
     }
 
     pub(super) fn unit_weight(&self) -> f64 {
@@ -64,6 +87,46 @@ impl Turn<'_> {
             self.updater.align_copies()?;
         }
         Ok(())
+    }
+}
+
+/// Whether bad data or a failed step is to blame, which leave a run as it was after its last update.
+pub(crate) fn is_of_one_batch(error: &Error) -> bool {
+    matches!(error, Error::Sample { .. } | Error::Data(_) | Error::Replica { .. })
+}
+
+/// An [`Executor`] as a trait object, even if it is one already.
+pub(super) trait Workers {
+    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>>;
+    fn gradients(&mut self) -> &mut [Gradients];
+}
+
+impl<E: Executor + ?Sized> Workers for &mut E {
+    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
+        E::run(self, tasks)
+    }
+
+    fn gradients(&mut self) -> &mut [Gradients] {
+        E::gradients(self)
+    }
+}
+
+/// An executor whose tasks find their replica's tensors in the module.
+struct Seated<'a> {
+    executor: &'a mut dyn Workers,
+    seating: &'a Seating,
+    rule: Accumulation,
+}
+
+impl Runner for Seated<'_> {
+    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
+        self.seating.run(tasks, &mut |tasks| self.executor.run(tasks))
+    }
+
+    fn start_over(&mut self) {
+        for gradients in self.executor.gradients() {
+            gradients.restart(self.rule);
+        }
     }
 }
 

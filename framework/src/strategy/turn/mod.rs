@@ -5,12 +5,15 @@
 mod accumulate;
 mod apply;
 mod check;
+mod facts;
 mod reduce;
 mod two_passes;
 
+pub(crate) use accumulate::is_of_one_batch;
+
 use super::call::{Host, TurnResult, TurnStart};
-use super::exchange::Facts;
-use super::{Executor, Outcome, Updater};
+use super::exchange::{Facts, SentStatistic};
+use super::{Chaining, Executor, Outcome, Updater};
 use crate::optim::ScheduledOptimizer;
 use crate::optim::reduce::GradientNorm;
 use crate::{Error, Result};
@@ -33,6 +36,10 @@ pub(super) struct TurnState {
     trained: Vec<usize>,
     has_accumulated: bool,
     outcomes: Vec<Outcome>,
+    /// Those of this process's micro batches, until the exchange.
+    statistics: Vec<SentStatistic>,
+    /// What went wrong with them. It waits for the exchange, so that all processes end together and can save.
+    failure: Option<Error>,
     /// Known once the processes have exchanged their outcomes.
     facts: Option<Facts>,
     /// The sets of gradients that have been reduced and are fit to apply.
@@ -61,6 +68,8 @@ impl TurnState {
             trained: (0..parameters.len()).filter(is_trained).collect(),
             has_accumulated: false,
             outcomes: Vec::new(),
+            statistics: Vec::new(),
+            failure: None,
             facts: None,
             means: Vec::new(),
             is_per_replica: false,
@@ -117,9 +126,9 @@ impl<'a> Turn<'a> {
     }
 
     /// Empties the executor's gradients, and has it [run](Executor::run) this process's micro batches.
-    pub fn accumulate(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<()> {
+    pub fn accumulate(&mut self, mut executor: &mut (impl Executor + ?Sized)) -> Result<()> {
         self.prepare(executor.gradients())?;
-        self.run_tasks(&mut |tasks| executor.run(tasks))
+        self.run_tasks(&mut executor)
     }
 
     /// Leaves the mean gradient over all replicas and processes in the executor's first set, checks
@@ -133,7 +142,7 @@ impl<'a> Turn<'a> {
     /// since the first gradients leave while the backward pass computes the rest.
     pub fn accumulate_and_reduce(
         &mut self,
-        executor: &mut (impl Executor + ?Sized),
+        mut executor: &mut (impl Executor + ?Sized),
     ) -> Result<bool> {
         self.prepare(executor.gradients())?;
         // Several sets must be summed here first, when the backward passes are over. And nothing may be
@@ -144,7 +153,7 @@ impl<'a> Turn<'a> {
         {
             self.updater.gradient_sums[self.state.start.optimizer_idx].send_early(only);
         }
-        self.run_tasks(&mut |tasks| executor.run(tasks))?;
+        self.run_tasks(&mut executor)?;
         self.reduce_together(executor.gradients())
     }
 
@@ -197,6 +206,7 @@ impl<'a> Turn<'a> {
             outcomes: std::mem::take(&mut self.state.outcomes),
             has_more_data: self.state.facts.as_ref().is_some_and(|facts| facts.has_more_data),
             has_changed_weights: self.state.has_changed_weights,
+            are_steps_chained: self.state.start.chaining == Chaining::Chained,
             timed: self.updater.stopwatch.take(),
         })
     }

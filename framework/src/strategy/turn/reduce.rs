@@ -29,13 +29,13 @@ impl Turn<'_> {
         if !matches!(sets, [only] if only.worth() == unit) {
             self.sum_sets(sets, |gradients| gradients.worth() / unit)?;
         }
-        let own = Facts { has_more_data: self.host.has_more_data(), ..Facts::default() };
+        let own = self.own_facts(Facts::default());
         let message = exchange::write_message(&self.state.outcomes, own)?;
         let Updater { gradient_sums, instances, stopwatch, .. } = &mut *self.updater;
         let sum = &mut gradient_sums[self.state.start.optimizer_idx];
         let messages = stopwatch.time("all-reduce", || sum.sum(&mut sets[0], &message))?;
         let facts = exchange::read_messages(&messages, instances, &mut self.state.outcomes)?;
-        self.state.facts = Some(facts);
+        self.accept_facts(facts)?;
         let factor = self.mean_factor(TotalWeight::of(&self.state.outcomes));
         self.updater.stopwatch.time("reduction", || rescale(&mut sets[0], factor * unit, None))
     }
@@ -98,17 +98,5 @@ impl Turn<'_> {
             Reduction::Mean => 1. / total.weight,
             Reduction::Sum => total.batches as f64 / total.weight,
         }
-    }
-
-    /// Also brings in the other processes' outcomes.
-    pub(super) fn exchange_facts(&mut self, own: Facts) -> Result<()> {
-        let own = Facts { has_more_data: self.host.has_more_data(), ..own };
-        let Updater { instances, stopwatch, .. } = &mut *self.updater;
-        let outcomes = &mut self.state.outcomes;
-        self.state.facts = Some(match instances.count() {
-            1 => own,
-            _ => stopwatch.time("exchange", || exchange::share(instances, outcomes, own))?,
-        });
-        Ok(())
     }
 }

@@ -10,13 +10,10 @@ use crate::distributed::Instances;
 use crate::nn::{autograd, device};
 use crate::step::Step;
 use crate::strategy::global_loss::{Features, Pass, Share, Term};
+use crate::strategy::seating::RunTasks;
 use crate::strategy::{Outcome, Task, Updater};
 use crate::tensors::{SavedBuffers, Tensors};
 use crate::{Error, Result};
-
-/// An executor's `run`.
-pub(super) type RunTasks<'a> =
-    &'a mut dyn FnMut(&mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>>;
 
 /// The name of the loss among the tensors that processes exchange.
 const LOSS: &str = "loss";
@@ -79,7 +76,9 @@ pub(super) fn run(updater: &Updater, tasks: Vec<Task>, run: RunTasks) -> Result<
         groups.entry(group).or_default().push(batch);
     }
     for group in groups.into_values() {
-        share_out_gradient(group, &instances)?;
+        // The loss may use parameters, which are to be those of the replica that computes it.
+        let replica = group.first().map_or(0, |first| first.task.replica());
+        updater.rules.seating.seated(replica, || share_out_gradient(group, &instances))?;
     }
 
     let (tasks, loss_steps): (Vec<_>, Vec<_>) =

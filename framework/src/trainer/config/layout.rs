@@ -25,6 +25,8 @@ pub(crate) struct Layout {
     pub inference_batching: Batching,
     pub options: Options,
     pub numerics: Numerics,
+    /// Whether the model may have other weights in training than the strategy publishes.
+    pub publishes_weights: bool,
     /// Those of this process, which its replicas take in turn.
     pub gpus: Vec<Device>,
     allows_tf32: bool,
@@ -50,6 +52,8 @@ impl Layout {
             _ => Vec::new(),
         };
         let layout = Self {
+            publishes_weights: options.independent_replicas
+                || !config.strategy.algorithm().is_null(),
             accelerator,
             gpus,
             allows_tf32: config.trainer.tf32,
@@ -101,12 +105,24 @@ impl Layout {
         Ok(())
     }
 
-    /// How many copies of the parameters the replicas of this process take in turn.
+    /// Which copy of the parameters a replica of this process trains. The model's own is the first.
+    pub fn parameter_copy_of(&self, replica: usize) -> usize {
+        if self.options.independent_replicas {
+            replica + 1
+        } else if self.options.own_parameters || self.accelerator == Accelerator::Generic {
+            replica
+        } else {
+            replica % self.gpus.len().max(1)
+        }
+    }
+
+    /// How many copies of the parameters this process holds.
     pub fn parameter_copies(&self) -> usize {
-        let is_one_each = self.options.own_parameters
-            || self.options.independent_replicas
-            || self.accelerator == Accelerator::Generic;
-        if is_one_each { self.batching.replicas() } else { self.gpus.len().max(1) }
+        (0..self.batching.replicas())
+            .map(|replica| self.parameter_copy_of(replica))
+            .max()
+            .unwrap_or(0)
+            + 1
     }
 
     /// Whether some replica trains other parameters than the model's own, or is meant to seem to.

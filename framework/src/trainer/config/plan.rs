@@ -9,7 +9,7 @@ use crate::progress::{Phase, Progress};
 use crate::run::{Run, Stop};
 use crate::strategy::Batching;
 use crate::values::{Count, Every};
-use crate::{Error, Result, console, ensure_config};
+use crate::{Error, Result, ensure_config};
 
 /// Lightning's, for a run with no other limit.
 const DEFAULT_MAX_EPOCHS: usize = 1000;
@@ -101,6 +101,10 @@ impl Plan {
     pub fn validates_after(&self, progress: &Progress) -> bool {
         match self.rhythm_in(progress.epoch) {
             Some(Rhythm::EpochEnd) => progress.phase == Phase::Exhausted,
+            // A stream may turn out to be shorter than the interval.
+            Some(Rhythm::WithinEpoch(steps)) if progress.epoch_steps < steps => {
+                progress.phase == Phase::Exhausted
+            }
             Some(Rhythm::WithinEpoch(steps)) => progress.epoch_steps.is_multiple_of(steps),
             Some(Rhythm::AcrossEpochs(steps)) => progress.global_step.is_multiple_of(steps),
             Some(Rhythm::Time(_)) | None => false,
@@ -112,20 +116,6 @@ impl Plan {
         match self.rhythm_in(progress.epoch) {
             Some(Rhythm::Time(interval)) => last_validated.elapsed() >= interval,
             _ => false,
-        }
-    }
-
-    /// A stream's length is known only once it has ended.
-    pub fn warn_if_epoch_missed_validation(&self, progress: &Progress) {
-        if let Some(Rhythm::WithinEpoch(steps)) = self.rhythm_in(progress.epoch)
-            && progress.epoch_steps < steps
-            && progress.epoch < self.validated_epochs
-        {
-            console::warn_on_first_rank(format_args!(
-                "trainer.val_check_interval = {steps} is more than the epoch's {} updates, so it has had no validation; \
-                 to count across epochs, set trainer.check_val_every_n_epoch to null",
-                progress.epoch_steps
-            ));
         }
     }
 

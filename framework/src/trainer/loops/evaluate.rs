@@ -6,10 +6,14 @@ use candle_core::Device;
 
 use crate::data::loader::{Feed, Loader, Position};
 use crate::metrics::Tally;
+use crate::nn::BufferKind;
 use crate::run::{Hook, Period};
 use crate::step::{Place, Stage};
-use crate::strategy::{Executor, Outcome, Task, share_outcomes, share_predictions};
-use crate::tensors::{hash_values, values_of};
+use crate::strategy::{
+    Chaining, Executor, Outcome, Runner, SharedBuffers, Task, chained_by_buffer, share_outcomes,
+    share_predictions,
+};
+use crate::tensors::SavedBuffers;
 use crate::trainer::report::predictions::Sink;
 use crate::trainer::session::Session;
 use crate::{Error, Result};
@@ -33,8 +37,8 @@ pub(super) struct Evaluation<'a> {
     executor: &'a mut dyn Executor,
     stage: Stage,
     hooks: StageHooks,
-    /// Whether the step changes the model's buffers, once a batch has shown that.
-    changes_buffers: Option<bool>,
+    buffers: SharedBuffers,
+    chaining: Chaining,
 }
 
 struct StageHooks {
@@ -57,6 +61,16 @@ struct LoaderPass<'a> {
     /// What follows the names of its metrics.
     suffix: String,
     tally: Tally,
+}
+
+struct WithoutGradients<'a>(&'a mut dyn Executor);
+
+impl Runner for WithoutGradients<'_> {
+    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
+        self.0.run(tasks)
+    }
+
+    fn start_over(&mut self) {}
 }
 
 impl StageHooks {
@@ -95,7 +109,15 @@ impl StageHooks {
 
 impl<'a> Evaluation<'a> {
     pub fn new(session: &'a mut Session, executor: &'a mut dyn Executor, stage: Stage) -> Self {
-        Self { session, executor, stage, hooks: StageHooks::of(stage), changes_buffers: None }
+        let buffers = SharedBuffers::in_evaluation(session.run.store());
+        Self {
+            session,
+            executor,
+            stage,
+            hooks: StageHooks::of(stage),
+            buffers,
+            chaining: Chaining::Unknown,
+        }
     }
 
     /// Runs the stage on every feed, and gives any predictions to the `sink`. A signal breaks it
@@ -174,6 +196,21 @@ impl<'a> Evaluation<'a> {
 
     /// Runs this process's share of the batches with these `numbers`, and returns everyone's outcomes.
     fn run_round(&mut self, pass: &mut LoaderPass, numbers: Range<usize>) -> Result<Vec<Outcome>> {
+        let own = self.load_round(pass, numbers).and_then(|tasks| self.run_tasks(tasks));
+        let session = &mut *self.session;
+        let mut outcomes = session.fail_together(own)?;
+        session.profiler.add_steps(&outcomes, false);
+        let instances = session.run.instances();
+        if instances.count() > 1 {
+            session.profiler.time("exchange", || share_outcomes(instances, &mut outcomes))?;
+            if self.stage == Stage::Predict {
+                share_predictions(instances, &mut outcomes)?;
+            }
+        }
+        Ok(outcomes)
+    }
+
+    fn load_round(&mut self, pass: &mut LoaderPass, numbers: Range<usize>) -> Result<Vec<Task>> {
         let session = &mut *self.session;
         let batching = session.layout().inference_batching;
         let rank = session.run.instances().rank();
@@ -193,35 +230,41 @@ impl<'a> Evaluation<'a> {
             let batch = session.replicas.deliver(batch, 0)?;
             tasks.push(session.replicas.evaluation_task(self.stage, place, batch));
         }
-        let mut outcomes = self.run_tasks(tasks)?;
-        let session = &mut *self.session;
-        session.profiler.add_steps(&outcomes, false);
-
-        let instances = session.run.instances();
-        if instances.count() > 1 {
-            session.profiler.time("exchange", || share_outcomes(instances, &mut outcomes))?;
-            if self.stage == Stage::Predict {
-                share_predictions(instances, &mut outcomes)?;
-            }
-        }
-        Ok(outcomes)
+        Ok(tasks)
     }
 
-    /// All replicas evaluate the one model. If its step changes its buffers they would race, so then
-    /// the batches run one after another.
     fn run_tasks(&mut self, tasks: Vec<Task>) -> Result<Vec<Outcome>> {
-        let buffers = values_of(self.session.run.store().buffers(0));
+        let run = &self.session.run;
+        let spans_processes = run.instances().count() > 1;
+        let must_stay = spans_processes.then(|| run.store().buffers_of_kind(0, BufferKind::Shared));
+        let must_stay = SavedBuffers::of(must_stay.unwrap_or_default())?;
+        let outcomes = if tasks.len() > 1 {
+            self.run_at_once(tasks)
+        } else {
+            self.executor.run(&mut tasks.into_iter())
+        }?;
+        match must_stay.find_changed(|_| true)? {
+            Some(name) => Err(chained_by_buffer(name)),
+            None => Ok(outcomes),
+        }
+    }
+
+    fn run_at_once(&mut self, tasks: Vec<Task>) -> Result<Vec<Outcome>> {
         let mut tasks = tasks.into_iter();
+        let mut runner = WithoutGradients(self.executor);
         let mut outcomes = Vec::new();
-        if self.changes_buffers.is_none() && !buffers.is_empty() && tasks.len() > 1 {
-            let before = hash_values(&buffers);
-            outcomes = self.executor.run(&mut tasks.by_ref().take(1))?;
-            self.changes_buffers = Some(hash_values(&buffers) != before);
+        if self.chaining == Chaining::Unknown && !self.buffers.is_empty() {
+            outcomes =
+                self.buffers.run(&mut self.chaining, &mut tasks.by_ref().take(1), &mut runner)?;
+            if self.chaining == Chaining::Unknown {
+                self.chaining = Chaining::NotSoFar;
+            }
         }
-        let at_once = if self.changes_buffers == Some(true) { 1 } else { tasks.len() };
-        while tasks.len() > 0 {
-            outcomes.extend(self.executor.run(&mut tasks.by_ref().take(at_once))?);
-        }
+        outcomes.extend(self.buffers.run(&mut self.chaining, &mut tasks, &mut runner)?);
+        let deferred = outcomes
+            .iter_mut()
+            .flat_map(|outcome| std::mem::take(&mut outcome.statistics.deferred));
+        self.buffers.take_in(deferred)?;
         Ok(outcomes)
     }
 

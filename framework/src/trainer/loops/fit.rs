@@ -12,6 +12,7 @@ use crate::nn::context;
 use crate::progress::{Phase, Progress};
 use crate::run::{Activity, Hook};
 use crate::step::{Place, Stage};
+use crate::strategy::is_of_one_batch;
 use crate::trainer::config::{Plan, Settings};
 use crate::trainer::persist::Saver;
 use crate::trainer::report::{Finish, Report};
@@ -122,7 +123,12 @@ impl Fit<'_> {
         {
             console::warn(failure);
         }
-        self.session.finish(result)?;
+        let result = self.session.finish(result);
+        if self.session.has_common_failure {
+            // The first process to fail ends the others, so all wait until the files are written.
+            self.session.run.instances().gather(())?;
+        }
+        result?;
         let last_model_path = self.saver.newest().map(Into::into);
         Ok(Report { last_model_path, ..self.session.report(first_sample) })
     }
@@ -130,8 +136,10 @@ impl Fit<'_> {
     /// Bad data or a failed step leaves the run as it was after its last update. Other errors may not:
     /// a hook may have done half of its work, and a run that diverges should not displace its checkpoints.
     fn has_whole_state_after(&self, error: &Error) -> bool {
-        matches!(error, Error::Sample { .. } | Error::Data(_) | Error::Replica { .. })
-            && self.session.can_save_alone()
+        let is_alone = self.session.run.instances().count() == 1;
+        is_of_one_batch(error)
+            && (is_alone || self.session.has_common_failure)
+            && self.session.may_save()
             && !self.session.callbacks.has_failed()
             && !self.caller.has_torn_update()
     }
@@ -226,10 +234,11 @@ impl Fit<'_> {
     fn look_for_data(&mut self, epoch: usize) -> Result<bool> {
         let Session { run, profiler, .. } = &mut self.session;
         run.clock.start_call();
-        self.train.first = profiler.time("data wait", || self.train.feed.next_in(epoch))?;
+        let first = profiler.time("data wait", || self.train.feed.next_in(epoch));
         run.clock.end_call();
+        self.train.first = self.session.fail_together(first)?;
         self.train.checked_epoch = Some(epoch);
-        let [has_data] = run.instances().any([self.train.first.is_some()])?;
+        let [has_data] = self.session.run.instances().any([self.train.first.is_some()])?;
         Ok(has_data)
     }
 
@@ -269,14 +278,18 @@ impl Fit<'_> {
 
     fn end_epoch(&mut self) -> Result<()> {
         let run = &mut self.session.run;
-        self.plan.warn_if_epoch_missed_validation(&run.progress);
+
         run.logs.publish_epoch(&run.progress)?;
         run.logs.forget_epoch();
         run.progress.phase = Phase::Ended;
+        if self.session.callbacks.may_use_weights(Hook::on_train_epoch_end) {
+            self.learner.publish_weights()?;
+        }
         self.session.fire_and_log(Hook::on_train_epoch_end)?;
         self.feed_schedules()?;
         self.session.bar.print_epoch(&self.session.run);
-        self.heed_requests()
+        self.heed_requests()?;
+        self.learner.withdraw_weights()
     }
 
     /// Shows schedules the metrics that they watch, if this epoch has logged them.

@@ -73,7 +73,9 @@ pub fn fit<M: LightningModule>(
     }
 
     // The strategy.
-    let run = planned_run(layout, &plan, &model.store, &optimizers, &train, checkpoint.as_ref())?;
+    let mut run =
+        planned_run(layout, &plan, &model.store, &optimizers, &train, checkpoint.as_ref())?;
+    run.stop_signal = signals.stop_flag();
     let largest_batch = || -> Result<Box<dyn Batch>> {
         match data.largest_batch()? {
             Some(batch) => Ok(Box::new(batch)),

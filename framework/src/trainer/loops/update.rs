@@ -14,7 +14,8 @@ use crate::progress::Phase;
 use crate::run::{Hook, Period, Update};
 use crate::step::Place;
 use crate::strategy::{
-    Host, Outcome, OutputCollector, OutputMode, Task, TurnResult, TurnStart, non_finite_error,
+    Chaining, Host, Outcome, OutputCollector, OutputMode, Task, TurnResult, TurnStart,
+    non_finite_error,
 };
 use crate::tensors::SavedBuffers;
 use crate::trainer::config::Settings;
@@ -74,8 +75,9 @@ impl Caller {
             course,
             next: Next::Update,
             update: UpdateState::default(),
+            held_back: None,
         };
-        let result = learner.train(&mut host);
+        let result = host.train(learner);
         let UpdateState { buffers, is_under_way, .. } = host.update;
         session.run.clock.end_call();
         let result = result.and(session.run.logs.catch_up());
@@ -114,6 +116,8 @@ struct CallHost<'a> {
     course: &'a mut dyn Course,
     next: Next,
     update: UpdateState,
+    /// The result of an update whose hooks wait for the strategy to publish its weights.
+    held_back: Option<TurnResult>,
 }
 
 /// What follows the turn that has just ended.
@@ -166,6 +170,11 @@ impl Host for CallHost<'_> {
             optimizer_idx: self.optimizer_idx(),
             ends_update: self.is_last_turn(),
             loss_scale: progress.loss_scales.get(&self.optimizer_idx()).copied(),
+            chaining: match progress.global_step {
+                _ if progress.are_steps_chained => Chaining::Chained,
+                0 => Chaining::Unknown,
+                _ => Chaining::NotSoFar,
+            },
         }))
     }
 
@@ -259,7 +268,42 @@ impl Host for CallHost<'_> {
         result.map(|()| lent.were_borrowed)
     }
 
+    fn note_common_failure(&mut self) {
+        self.session.has_common_failure = true;
+    }
+
     fn end_turn(&mut self, result: TurnResult) -> Result<()> {
+        let hooks = [Hook::on_after_optimizer_step, Hook::on_train_batch_end];
+        let must_publish = self.session.layout().publishes_weights
+            && self.is_last_turn()
+            && hooks.into_iter().any(|hook| self.session.callbacks.may_use_weights(hook));
+        if !must_publish {
+            return self.report_turn(result);
+        }
+        self.held_back = Some(result);
+        self.next = Next::EndOfCall;
+        Ok(())
+    }
+}
+
+impl CallHost<'_> {
+    /// The hooks that follow an update see the weights that evaluation would. The executor can publish those only
+    /// between its calls, so it may get this call in pieces.
+    fn train(&mut self, learner: &mut Learner) -> Result<()> {
+        loop {
+            learner.train(self)?;
+            let Some(result) = self.held_back.take() else { return Ok(()) };
+            learner.publish_weights()?;
+            self.report_turn(result)?;
+            learner.withdraw_weights()?;
+            if self.next == Next::EndOfCall {
+                return Ok(());
+            }
+        }
+    }
+
+    fn report_turn(&mut self, result: TurnResult) -> Result<()> {
+        self.session.run.progress.are_steps_chained |= result.are_steps_chained;
         self.session.profiler.add_steps(&result.outcomes, true);
         for timed in result.timed {
             self.session.profiler.add(timed);
@@ -281,9 +325,7 @@ impl Host for CallHost<'_> {
         self.next = if goes_on && has_room { Next::Update } else { Next::EndOfCall };
         Ok(())
     }
-}
 
-impl CallHost<'_> {
     fn optimizer_idx(&self) -> usize {
         self.session.run.update.optimizer_idx
     }
@@ -299,9 +341,9 @@ impl CallHost<'_> {
         let is_logged = (step + 1).is_multiple_of(self.caller.log_every_n_steps);
         self.session.run.update = Update { is_logged, is_skipped: true, ..Update::default() };
         self.session.fire(Hook::on_train_batch_start)?;
+        self.session.callbacks.check_followed()?;
 
-        let is_undoable =
-            self.caller.on_non_finite == NonFinite::Skip || self.session.can_save_alone();
+        let is_undoable = self.caller.on_non_finite == NonFinite::Skip || self.session.may_save();
         self.update.is_under_way = true;
         let run = &mut self.session.run;
         let blend = run.requests.take_blend();

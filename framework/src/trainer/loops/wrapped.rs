@@ -10,11 +10,13 @@ use crate::optim::Optimizers;
 use crate::progress::Progress;
 use crate::run::{Outline, Rates, Run};
 use crate::step::{Place, Stage};
-use crate::strategy::{Executor, MemoryPlan, OutputCollector, OutputMode, Outputs, Strategy};
+use crate::strategy::{
+    Executor, MemoryPlan, OutputCollector, OutputMode, Outputs, Seating, Strategy,
+};
 use crate::trainer::config::{Layout, TrainerBuilder, settle};
 use crate::trainer::persist::initial_model;
 use crate::trainer::session::{
-    Learner, Predictors, Replicas, Session, Target, compile, round_weights,
+    Learner, Replicas, Session, Target, compile, round_weights, seat_predictors,
 };
 use crate::{Error, Result, ensure_config, json};
 
@@ -69,7 +71,8 @@ pub struct Wrapped<M> {
     config: TrainerBuilder,
     optimizers: Optimizers,
     replicas: Replicas,
-    predictors: Predictors,
+    /// They are made anew after training.
+    predictors: Option<Seating>,
     pool: ThreadPool,
     training: Option<Training>,
     inference: Option<Box<dyn Executor>>,
@@ -105,7 +108,7 @@ impl Course for HostBatch {
 }
 
 impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
-    /// Builds the module for each of the strategy's replicas.
+    /// Builds the module and the strategy's replicas.
     pub fn new(hparams: &M::Config, strategy: impl Strategy + 'static) -> Result<Self> {
         Self::with_settings(hparams, TrainerBuilder::default().strategy(strategy))
     }
@@ -130,7 +133,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
         let replicas = Replicas::for_evaluation(&config.trainer, &layout, &model, seed);
         let replicas = replicas.replicate::<M>(hparams)?;
         Ok(Self {
-            predictors: Predictors::new::<M>(hparams, &replicas, &model.store)?,
+            predictors: None,
             replicas,
             optimizers: config.optimizers_for::<M>(hparams),
             pool: layout.new_thread_pool()?,
@@ -155,7 +158,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
     /// Makes the D updates of one call. The outputs are `loss`, and any that the step adds.
     pub fn train(&mut self, host_batch: &M::Batch) -> Result<Outputs> {
         self.compile(host_batch)?;
-        self.predictors.stop_predicting()?;
+        self.predictors = None;
         let layout = self.replicas.layout();
         let is_synthetic = layout.options.training.synthetic_data;
         let batches = micro_batches(host_batch, self.batches_per_training_call(), is_synthetic)?;
@@ -192,15 +195,15 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
             let place =
                 Place { batch_idx, replica: batching.replica_of(batch_idx), ..Place::default() };
             let batch = self.replicas.deliver(batch, 0)?;
-            tasks.push(self.predictors.assign(self.replicas.evaluation_task(
-                Stage::Predict,
-                place,
-                batch,
-            )));
+            tasks.push(self.replicas.evaluation_task(Stage::Predict, place, batch));
         }
-        self.predictors.start_predicting()?;
+        let predictors = match &mut self.predictors {
+            Some(predictors) => predictors,
+            none => none.insert(seat_predictors(&self.model.store, batching.replicas())?),
+        };
         let executor = self.inference.as_mut().expect("it has been compiled");
-        let outcomes = layout.enter(&self.pool, || executor.run(&mut tasks.into_iter()))?;
+        let predict = || predictors.run(&mut tasks.into_iter(), &mut |tasks| executor.run(tasks));
+        let outcomes = layout.enter(&self.pool, predict)?;
         layout.check_faults()?;
         let mut outputs = OutputCollector::new(options.output_mode.unwrap_or(OutputMode::All));
         for mut outcome in outcomes {

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use candle_core::Var;
 use serde_json::Value;
 
 use crate::callbacks::CallbackState;
 use crate::checkpoint::{Header, SavedOptimizer, TrainingState, WEIGHTS};
 use crate::error::catch;
 use crate::model::weights_of;
+use crate::nn::BufferKind;
 use crate::optim::state::{Counts, SavedState};
 use crate::tensors::{Tensors, put_group, set_all, take_group, values_of};
 use crate::trainer::session::{Learner, Session};
@@ -104,12 +106,22 @@ fn save_weights_and_callbacks(
     Ok(values)
 }
 
-/// Those of the job's first replica are among the weights.
+/// The buffers in which a replica of this process may differ from the job's first, whose are among the weights.
+fn own_buffers(session: &Session, local: usize) -> Vec<(String, Var)> {
+    let store = session.run.store();
+    // The processes of independent replicas share no buffers.
+    if session.layout().options.independent_replicas && local == 0 {
+        store.buffers(local)
+    } else {
+        store.buffers_of_kind(local, BufferKind::PerReplica)
+    }
+}
+
 fn save_buffers(session: &Session, own: &mut Tensors) {
     for local in 0..session.layout().batching.replicas() {
         let replica = first_replica(session) + local;
         if replica > 0 {
-            put_group(own, &buffers_group(replica), values_of(session.run.store().buffers(local)));
+            put_group(own, &buffers_group(replica), values_of(own_buffers(session, local)));
         }
     }
 }
@@ -192,21 +204,23 @@ fn load_callbacks(
     Ok(weights)
 }
 
-/// If the number of replicas has changed, all get the first one's buffers, which are among the `weights`.
+/// All get the first replica's buffers, which are among the `weights`. Then they get their own, unless the number
+/// of replicas has changed.
 fn load_buffers(session: &Session, weights: &Tensors, tensors: &mut Tensors) -> Result<()> {
     let batching = session.layout().batching;
-    let mut saved = vec![weights.clone()];
-    loop {
-        let buffers = take_group(tensors, &buffers_group(saved.len()));
-        if buffers.is_empty() {
-            break;
-        }
-        saved.push(buffers);
-    }
-    let is_same_count = saved.len() == batching.all_replicas();
+    let store = session.run.store();
+    let mut saved: Vec<_> = (0..=batching.all_replicas())
+        .map(|replica| take_group(tensors, &buffers_group(replica)))
+        .collect();
+    let were_more = saved.pop().is_some_and(|group| !group.is_empty());
+    let has_buffer_each = !store.buffers_of_kind(0, BufferKind::PerReplica).is_empty();
+    let were_fewer = has_buffer_each && saved.last().is_some_and(Tensors::is_empty);
     for local in 0..batching.replicas() {
-        let replica = if is_same_count { first_replica(session) + local } else { 0 };
-        set_all(session.run.store().buffers(local), &saved[replica])?;
+        set_all(store.buffers(local), weights)?;
+        let saved = &saved[first_replica(session) + local];
+        let mut own = own_buffers(session, local);
+        own.retain(|(name, _)| !were_more && !were_fewer && saved.contains_key(name));
+        set_all(own, saved)?;
     }
     Ok(())
 }
@@ -220,8 +234,7 @@ fn load_module(session: &Session, tensors: &mut Tensors) -> Result<()> {
         return Ok(());
     }
     catch(|| {
-        session.replicas.model().load_state(state)?;
-        session.replicas.follow_model().map(drop)
+        session.replicas.modules().iter().try_for_each(|module| module.load_state(state.clone()))
     })
 }
 

@@ -1,12 +1,14 @@
 //! A run's callbacks, and the order in which hooks are called.
 
+use std::ops::Range;
+
 use super::replicas::Replicas;
 use crate::callbacks::{self, Callback, ModelCheckpoint, ModelSummary, is_checkpoint, of_type};
 use crate::error::catch;
 use crate::run::{Hook, Run};
 use crate::tensors::unique_names;
 use crate::trainer::config::TrainerBuilder;
-use crate::{Result, console};
+use crate::{Error, Result};
 
 pub struct Callbacks {
     /// The ordinary ones, then the monitors. Checkpoints go last, to hold what the others have decided.
@@ -14,7 +16,10 @@ pub struct Callbacks {
     may_have_changed_weights: bool,
     /// Whether a hook has been broken off by an error or a panic.
     has_failed: bool,
-    has_warned_of_lone_hook: bool,
+    /// By hook, whether it has turned out to have no implementation which deals with the weights.
+    idle_hooks: [bool; Hook::COUNT],
+    /// A hook of the module that its copies on other devices could not follow.
+    unfollowed_hook: Option<Hook>,
 }
 
 impl Callbacks {
@@ -41,7 +46,8 @@ impl Callbacks {
             all,
             may_have_changed_weights: true,
             has_failed: false,
-            has_warned_of_lone_hook: false,
+            idle_hooks: [false; Hook::COUNT],
+            unfollowed_hook: None,
         })
     }
 
@@ -77,48 +83,46 @@ impl Callbacks {
 
     fn call_all(&mut self, hook: Hook, replicas: &Replicas, run: &mut Run) -> Result<()> {
         let first_monitor = self.all.partition_point(|callback| !callback.is_monitor());
-        for index in 0..first_monitor {
-            self.call_one(index, hook, run)?;
-        }
-        if replicas.model().hook(hook, run)? {
-            self.may_have_changed_weights = true;
-            if run.is_fitting() {
-                let have_followed = replicas.follow_model()?;
-                self.warn_once_of_lone_hook(hook, have_followed);
+        let mut has_weights = self.call_some(0..first_monitor, hook, run)?;
+        if self.may_use_weights(hook)
+            && replicas.spreading_own_buffers(|| replicas.model().hook(hook, run))?
+        {
+            has_weights = true;
+            if !replicas.follow_model()? {
+                self.unfollowed_hook.get_or_insert(hook);
             }
         }
-        for index in first_monitor..self.all.len() {
-            self.call_one(index, hook, run)?;
+        has_weights |= self.call_some(first_monitor..self.all.len(), hook, run)?;
+        self.may_have_changed_weights |= has_weights;
+        if !has_weights {
+            self.idle_hooks[hook as usize] = true;
         }
         Ok(())
     }
 
-    /// Nothing shows whether a hook has changed the module, so those that usually do get a warning.
-    fn warn_once_of_lone_hook(&mut self, hook: Hook, have_followed: bool) {
-        let sets_up_steps = matches!(
-            hook,
-            Hook::on_train_start
-                | Hook::on_train_epoch_start
-                | Hook::on_train_batch_start
-                | Hook::on_train_batch_end
-                | Hook::on_train_epoch_end
-        );
-        if sets_up_steps
-            && !have_followed
-            && !std::mem::replace(&mut self.has_warned_of_lone_hook, true)
-        {
-            console::warn_on_first_rank(format_args!(
-                "the module's {hook:?} runs on its first replica only. If it changes a field that steps read, copy \
-                 that in LightningModule::follow; if not, an empty `follow` silences this"
-            ));
+    /// Returns whether any of them implements the hook and may deal with the weights.
+    fn call_some(&mut self, which: Range<usize>, hook: Hook, run: &mut Run) -> Result<bool> {
+        let mut has_weights = false;
+        for callback in &mut self.all[which] {
+            has_weights |=
+                callbacks::call_hook(&mut **callback, hook, run)? && callback.changes_weights();
         }
+        Ok(has_weights)
     }
 
-    fn call_one(&mut self, index: usize, hook: Hook, run: &mut Run) -> Result<()> {
-        let callback = &mut *self.all[index];
-        let is_implemented = callbacks::call_hook(callback, hook, run)?;
-        self.may_have_changed_weights |= is_implemented && callback.changes_weights();
-        Ok(())
+    /// Whether this hook may read or change the weights. Until it has run once, any may.
+    pub fn may_use_weights(&self, hook: Hook) -> bool {
+        !self.idle_hooks[hook as usize]
+    }
+
+    /// Nothing shows whether a hook has changed the module's fields, so no update follows one that has not reached all GPUs.
+    pub fn check_followed(&self) -> Result<()> {
+        let Some(hook) = self.unfollowed_hook else { return Ok(()) };
+        Err(Error::Config(format!(
+            "each GPU of this process has a copy of the module, and {hook:?} has run only on the first. Copy the fields \
+         that hooks change in LightningModule::follow, which may be empty if they change only parameters, buffers \
+         and resources; or start one process for each GPU"
+        )))
     }
 
     /// Whether hooks may have changed the weights since it was last asked.

@@ -39,6 +39,7 @@ impl Learner {
         let rules = UpdateRules {
             batching: layout.batching,
             options: layout.options.clone(),
+            seating: replicas.seating(),
             numerics: layout.numerics.clone(),
             batch_size,
             clipping: limit.map(|limit| Clipping { algorithm, limit }),

@@ -10,7 +10,7 @@ pub(super) mod signals;
 use callbacks::Callbacks;
 pub(super) use compile::{Target, compile};
 pub(super) use learner::{Learner, round_weights};
-pub(super) use predictors::Predictors;
+pub(super) use predictors::seat_predictors;
 pub(super) use replicas::Replicas;
 use serde_json::Value;
 use signals::Signals;
@@ -21,6 +21,7 @@ use crate::callbacks::best_checkpoint;
 use crate::loggers::{Logger, RunInfo};
 use crate::nn::context;
 use crate::run::{Hook, LogPositions, Run, RunFolder};
+use crate::strategy::is_of_one_batch;
 use crate::tensors::{SavedBuffers, set_all, values_of};
 use crate::{Error, Result, console};
 
@@ -31,6 +32,8 @@ pub(super) struct Session {
     pub bar: Bar,
     pub profiler: Profiler,
     pub signals: Signals,
+    /// Whether all processes know of the error that ends the run, so that they can still save together.
+    pub has_common_failure: bool,
 }
 
 impl Session {
@@ -50,6 +53,7 @@ impl Session {
             bar: Bar::new(config.trainer.enable_progress_bar && is_first),
             profiler: Profiler::new(config.trainer.profiler),
             signals: Signals::default(),
+            has_common_failure: false,
         })
     }
 
@@ -78,9 +82,24 @@ impl Session {
         Ok(())
     }
 
-    /// Whether it saves checkpoints, and needs no other process for that.
-    pub fn can_save_alone(&self) -> bool {
-        self.run.instances().count() == 1 && self.callbacks.saves()
+    /// Whether the run may save checkpoints. Of several processes only the first knows, but all take part.
+    pub fn may_save(&self) -> bool {
+        self.run.instances().count() > 1 || self.callbacks.saves()
+    }
+
+    /// If bad data or a failed step has spoilt the `result` of any process, all of them get an error.
+    pub fn fail_together<T>(&mut self, result: Result<T>) -> Result<T> {
+        let instances = self.run.instances();
+        let failure = result.as_ref().err();
+        let is_fatal =
+            failure.is_some_and(|error| !is_of_one_batch(error) || self.callbacks.has_failed());
+        if instances.count() == 1 || is_fatal || instances.any([failure.is_some()])? == [false] {
+            return result;
+        }
+        let own = failure.map(|error| format!("rank {} has failed: {error}", instances.rank()));
+        let first = instances.gather(own)?.into_iter().flatten().next();
+        self.has_common_failure = true;
+        result.and(Err(Error::Data(first.unwrap_or_default())))
     }
 
     /// Calls a hook on the callbacks and the module. Those of an evaluation record no gradients.

@@ -1,9 +1,9 @@
-//! The module, built for each replica, and the tasks that run its steps.
+//! The module, built once for each device, and the tasks that run its steps.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use candle_core::Device;
+use candle_core::Var;
 
 use crate::Result;
 use crate::data::{self, Batch};
@@ -11,9 +11,10 @@ use crate::error::catch;
 use crate::model::Model;
 use crate::module::{AnyModule, LightningModule};
 use crate::nn::context::Checks;
-use crate::nn::{ParamStore, Rng};
+use crate::nn::{BufferKind, ParamStore, Rng};
 use crate::step::{Place, Stage};
-use crate::strategy::{Pass, Task};
+use crate::strategy::{OwnTensor, Pass, Seating, Task};
+use crate::tensors::{SavedBuffers, set_all, values_of};
 use crate::trainer::config::{Layout, Settings};
 use crate::trainer::report::times_ops;
 
@@ -21,20 +22,14 @@ use crate::trainer::report::times_ops;
 pub struct Replicas {
     layout: Layout,
     store: ParamStore,
-    /// What is evaluated, and has its hooks called.
-    model: Arc<dyn AnyModule>,
-    /// What is trained. The first is the model itself, unless replicas are independent.
-    trained: Vec<Replica>,
+    /// One for each device. The first is the model's, which is evaluated and has its hooks called.
+    modules: Vec<Arc<dyn AnyModule>>,
+    /// By replica.
+    own_tensors: Vec<Vec<OwnTensor>>,
     seed: u64,
     has_half_activations: Arc<AtomicBool>,
     checks_forward: bool,
     is_profiled: bool,
-}
-
-#[derive(Clone)]
-struct Replica {
-    module: Arc<dyn AnyModule>,
-    device: Device,
 }
 
 impl Replicas {
@@ -45,12 +40,11 @@ impl Replicas {
         model: &Model<M>,
         seed: u64,
     ) -> Self {
-        let first = Replica { module: model.module.clone(), device: model.store.device().clone() };
         Self {
             layout: layout.clone(),
             store: model.store.clone(),
-            model: model.module.clone(),
-            trained: vec![first],
+            modules: vec![model.module.clone()],
+            own_tensors: vec![Vec::new()],
             seed,
             has_half_activations: Arc::default(),
             checks_forward: settings.check_forward,
@@ -58,21 +52,35 @@ impl Replicas {
         }
     }
 
-    /// Builds the further modules that training needs.
+    /// Builds what training needs besides: a module for each further device, and the replicas' own tensors.
     pub fn replicate<M: LightningModule>(mut self, hparams: &M::Config) -> Result<Self> {
-        let new = |vb| catch(|| M::new(hparams, vb));
-        if self.layout.options.independent_replicas {
-            self.trained[0].module = Arc::new(self.store.build_first_unshared(new)?);
-        }
-        for replica in 1..self.layout.batching.replicas() {
-            let device = self.layout.device(replica);
-            let copies = self.layout.parameter_copies();
-            let module = if replica < copies {
-                self.store.build_unshared(&device, new)?
-            } else {
-                self.store.build_sharing(replica % copies, &device, new)?
-            };
-            self.trained.push(Replica { module: Arc::new(module), device });
+        let Self { layout, store, modules, own_tensors, .. } = &mut self;
+        let devices = layout.gpus.len().max(1);
+        own_tensors.clear();
+        for replica in 0..layout.batching.replicas() {
+            let device = layout.device(replica);
+            let module = replica % devices;
+            let copy = layout.parameter_copy_of(replica);
+            let copy_in_module = if module == 0 { 0 } else { layout.parameter_copy_of(module) };
+            store.make_copy(copy, &device)?;
+            let mut own = Vec::new();
+            if replica >= devices {
+                let in_module = store.buffers_of_kind(module, BufferKind::PerReplica);
+                let copies = store.add_replica(&in_module)?.into_iter().zip(in_module);
+                own.extend(copies.map(|((_, own), (_, in_module))| OwnTensor { own, in_module }));
+            } else if replica > 0 {
+                modules.push(Arc::new(
+                    store.build_sharing(copy, &device, |vb| catch(|| M::new(hparams, vb)))?,
+                ));
+            }
+            if copy != copy_in_module {
+                let pair = |copies: Vec<Var>| OwnTensor {
+                    own: copies[copy].clone(),
+                    in_module: copies[copy_in_module].clone(),
+                };
+                own.extend(store.parameters().iter().map(|parameter| pair(parameter.copies())));
+            }
+            own_tensors.push(own);
         }
         Ok(self)
     }
@@ -86,31 +94,54 @@ impl Replicas {
     }
 
     pub fn model(&self) -> &dyn AnyModule {
-        &*self.model
+        &*self.modules[0]
     }
 
-    /// Lets the other replicas copy what a hook has changed in the model. Returns false if there are
-    /// any and the module does not provide for that.
+    pub fn modules(&self) -> &[Arc<dyn AnyModule>] {
+        &self.modules
+    }
+
+    pub fn seating(&self) -> Seating {
+        Seating { modules: self.modules.len(), own_tensors: self.own_tensors.clone() }
+    }
+
+    /// Lets the modules on other devices copy what a hook has changed in the model's fields. Returns false if
+    /// there are any and the module does not provide for that.
     pub fn follow_model(&self) -> Result<bool> {
         let mut have_followed = true;
-        for replica in
-            self.trained.iter().filter(|replica| !Arc::ptr_eq(&replica.module, &self.model))
-        {
-            have_followed &= replica.module.follow_first(&*self.model)?;
+        for module in &self.modules[1..] {
+            have_followed &= module.follow_first(self.model())?;
         }
         Ok(have_followed)
     }
 
-    /// The module of a replica that trains on the model's own parameters, if there is such a replica.
-    pub fn sharing_module(&self, replica: usize) -> Option<Arc<dyn AnyModule>> {
-        let replica = self.trained.get(replica).filter(|_| !self.layout.has_own_parameters())?;
-        Some(replica.module.clone())
+    /// Runs a hook of the module. What it changes in the first replica's own buffers goes to the other replicas.
+    pub fn spreading_own_buffers<T>(&self, hook: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.own_tensors.len() == 1 {
+            return hook();
+        }
+        let own_buffers = |replica| self.store.buffers_of_kind(replica, BufferKind::PerReplica);
+        let first = own_buffers(0);
+        let before = SavedBuffers::of(first.clone())?;
+        let result = hook()?;
+        let mut changed = values_of(first.clone());
+        for (name, _) in &first {
+            if before.find_changed(|saved| saved == name)?.is_none() {
+                changed.remove(name);
+            }
+        }
+        for replica in (1..self.own_tensors.len()).filter(|_| !changed.is_empty()) {
+            let mut buffers = own_buffers(replica);
+            buffers.retain(|(name, _)| changed.contains_key(name));
+            set_all(buffers, &changed)?;
+        }
+        Ok(result)
     }
 
     /// Moves a batch to the device of a replica of this process.
     pub fn deliver(&self, batch: Box<dyn Batch>, replica: usize) -> Result<Arc<dyn Batch>> {
-        let device = &self.trained[replica].device;
-        Ok(if device.is_cpu() { batch } else { data::deliver(batch, device)? }.into())
+        let device = self.layout.device(replica);
+        Ok(if device.is_cpu() { batch } else { data::deliver(batch, &device)? }.into())
     }
 
     /// From now on, layers on CUDA hand each other 16 bits in training steps.
@@ -120,12 +151,12 @@ impl Replicas {
 
     /// `position` is the micro batch's number within its update, over all replicas.
     pub fn training_task(&self, place: Place, position: usize, batch: Arc<dyn Batch>) -> Task {
-        let replica = place.replica % self.trained.len();
+        let replica = place.replica % self.own_tensors.len();
         let key = [place.global_step as u64, position as u64 | (place.optimizer_idx as u64) << 32];
         let is_replicas_first =
             place.global_step == 0 && position < self.layout.batching.all_replicas();
         Task {
-            module: self.trained[replica].module.clone(),
+            module: self.modules[replica % self.modules.len()].clone(),
             store: self.store.clone(),
             batch,
             stage: Stage::Train,
@@ -137,6 +168,7 @@ impl Replicas {
             scheduler: None,
             pass: Pass::Only,
             checks: self.checks(if is_replicas_first { Checks::Values } else { Checks::Layouts }),
+            tracking: None,
             is_timed: self.is_profiled,
             times_ops: self.is_profiled && times_ops(place.global_step),
         }
@@ -144,14 +176,17 @@ impl Replicas {
 
     /// A training step on the model's own weights, for what it does besides training.
     pub fn model_training_task(&self, place: Place, batch: Arc<dyn Batch>) -> Task {
-        Task { module: self.model.clone(), ..self.training_task(place, place.batch_idx, batch) }
+        Task {
+            module: self.modules[0].clone(),
+            ..self.training_task(place, place.batch_idx, batch)
+        }
     }
 
     pub fn evaluation_task(&self, stage: Stage, place: Place, batch: Arc<dyn Batch>) -> Task {
         let seed = self.layout.options.inference.seed.unwrap_or(self.seed);
         let key = [place.dataloader_idx as u64, place.batch_idx as u64];
         Task {
-            module: self.model.clone(),
+            module: self.modules[0].clone(),
             store: self.store.clone(),
             batch,
             stage,
@@ -164,6 +199,7 @@ impl Replicas {
             scheduler: None,
             pass: Pass::Only,
             checks: self.checks(Checks::Layouts),
+            tracking: None,
             is_timed: self.is_profiled,
             times_ops: false,
         }

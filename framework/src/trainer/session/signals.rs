@@ -95,6 +95,11 @@ impl Signals {
         self.flags.map(|flags| flags.stop_signal.load(SeqCst) as i32).filter(|&signal| signal != 0)
     }
 
+    /// Where [`Self::stop`] finds that signal.
+    pub fn stop_flag(&self) -> Option<Arc<AtomicUsize>> {
+        self.flags.map(|flags| flags.stop_signal.clone())
+    }
+
     pub fn is_pending(&self) -> bool {
         self.stop().is_some() || self.wants_save.is_some_and(|wants_save| wants_save.load(SeqCst))
     }
