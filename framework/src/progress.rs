@@ -35,7 +35,7 @@ pub(crate) struct Progress {
     pub closed_at: Option<usize>,
     /// The evaluation batches so far: the step of what they log with `on_step`.
     pub eval_batches: usize,
-    /// The length of the run when it was first started.
+    /// The length of the run when it was first started, or to which its schedule has been stretched since.
     pub total_steps: Option<usize>,
     pub elapsed_seconds: f64,
 }

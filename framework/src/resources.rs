@@ -76,6 +76,10 @@ impl Resources {
         job()
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn current() -> Self {
         PROVIDED.with_borrow(Self::clone)
     }

@@ -3,12 +3,14 @@
 use std::sync::{Arc, Barrier};
 
 use candle_lightning::TrainerBuilder;
+use candle_lightning::callbacks::{Ema, Swa};
 use candle_lightning::optim::{Cosine, Exponential, Interval};
 use candle_lightning::prelude::*;
 use candle_lightning_examples::models::{Arch, Classifier, Hparams};
 use candle_lightning_strategies::{DataParallel, Ipu};
 use proptest::prelude::*;
 
+use crate::stateful::{HOOKS, Traits, assert_same_model, exported};
 use crate::support::*;
 
 proptest! {
@@ -42,10 +44,40 @@ proptest! {
             let drift = drift(&found.0, &expected.0, &start);
             prop_assert!(drift < 1e-3, "drifted by {}", drift);
             assert_close("training loss", &[found.1], &[expected.1], 1e-4);
-            if arch != Arch::Cnn {
-                assert_close("validation loss", &[found.2], &[expected.2], 1e-4);
-            }
+            assert_close("validation loss", &[found.2], &[expected.2], 1e-4);
             prop_assert!(run(layout) == found, "one layout repeats bit for bit");
+        }
+    }
+
+    #[test]
+    fn modules_with_state_export_the_same_model_on_every_layout(
+        field in prop::option::of(prop::sample::select(&HOOKS)),
+        teacher in prop::option::of(prop::sample::select(&HOOKS)),
+        (has_batch_norm, carries_state, share_parameters) in any::<(bool, bool, bool)>(),
+        average in prop::sample::select(&["none", "ema", "swa"]),
+        (accumulation, replicas, iterations, threads) in (1..4usize, 2..6usize, 1..5usize, 1..4usize),
+        batches in 5..24usize,
+    ) {
+        let traits = Traits { field, teacher, has_batch_norm, carries_state };
+        let run = |builder: TrainerBuilder| {
+            let builder = match average {
+                "ema" => builder.callback(Ema::new(0.8)),
+                "swa" => builder.callback(Swa::new(0.01).epoch_start(1.)),
+                _ => builder,
+            };
+            exported(builder, traits, batches, temp_dir().path()).unwrap()
+        };
+        let expected = run(quiet().strategy(SingleDevice::new().gradient_accumulation(accumulation * replicas)));
+        let parallel = DataParallel::new().replicas(replicas).gradient_accumulation(accumulation);
+        let ipu = Ipu::new().replicas(accumulation).gradient_accumulation(replicas).auto_round_num_ipus(true);
+        let layouts = [
+            quiet().strategy(parallel.share_parameters(share_parameters)),
+            quiet().strategy(ipu.device_iterations(iterations)),
+        ];
+        for layout in layouts.map(|layout| layout.threads(threads)) {
+            let found = run(layout.clone());
+            assert_same_model(&found, &expected, traits);
+            prop_assert!(run(layout).values().map(values).eq(found.values().map(values)), "one layout repeats bit for bit");
         }
     }
 

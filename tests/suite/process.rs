@@ -15,7 +15,7 @@ use crate::support::*;
 const IS_CHILD: &str = "TEST_IN_OWN_PROCESS";
 
 /// Runs `body` in a process that runs no other test, and expects these parts on its standard error.
-fn in_own_process(messages: &[&str], body: impl FnOnce() -> Result<()>) {
+pub fn in_own_process(messages: &[&str], body: impl FnOnce() -> Result<()>) {
     with_environment(&[], messages, body);
 }
 

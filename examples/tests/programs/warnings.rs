@@ -28,11 +28,11 @@ fn a_setting_without_effect_gets_a_warning() {
     let plain =
         folder.command(FASHION_MNIST, &format!("{SMALL} --trainer.max_steps=1")).output().unwrap();
     assert!(!String::from_utf8_lossy(&plain.stderr).contains("warning"), "{plain:?}");
-    folder.run("validate --data.sample --resume=best", 0, &["resume=best takes the newest"]);
+    folder.run("validate --data.sample --resume=best", 2, &["had no checkpoint.monitor"]);
 }
 
 #[test]
-fn a_run_that_outlives_its_schedule_is_told() {
+fn a_run_is_told_that_its_schedule_is_stretched() {
     let folder = Folder::new();
     let arguments =
         format!("{SMALL} --resume=last --scheduler.type=cosine --trainer.limit_train_batches=4");
@@ -40,7 +40,7 @@ fn a_run_that_outlives_its_schedule_is_told() {
     folder.run(
         &format!("{arguments} --trainer.max_epochs=2"),
         0,
-        &["warning", "scheduler.total_steps"],
+        &["stretched from 4 to 8 updates"],
     );
 }
 

@@ -60,6 +60,9 @@ pub(crate) struct Header {
     pub identity: Value,
     /// What else must be the same to be the same run.
     pub recipe: Value,
+    /// What the batches of its data have held; null in a file that was saved without a look at them.
+    #[serde(default)]
+    pub data: Value,
     pub config: Value,
     pub progress: Progress,
     pub metrics: Metrics,

@@ -1,4 +1,5 @@
 use std::any::{Any, type_name};
+use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -14,10 +15,16 @@ pub trait Batch: Any + Send + Sync {
     /// The number of samples, which weights the batch's loss and metrics.
     fn size(&self) -> usize;
 
-    /// The tensors in the batch. Listing them takes them to a GPU, and lets the loader bound its memory,
+    /// The tensors in the batch. Listing them takes them to a GPU, and lets a run know its data by content, the loader bound its memory,
     /// a strict strategy check shapes, and gradient checks run in f64.
     fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
         Vec::new()
+    }
+
+    /// Hashes what it holds besides those tensors, and returns how many values that is.
+    #[doc(hidden)]
+    fn hash_plain_values(&self, _hasher: &mut dyn Hasher) -> usize {
+        0
     }
 
     /// Takes the batch to a GPU: by default, the tensors that it lists. A batch that lists none is
@@ -117,6 +124,24 @@ impl<T: Send + Sync + 'static> Batch for Vec<T> {
         self.len()
     }
 
+    fn hash_plain_values(&self, mut hasher: &mut dyn Hasher) -> usize {
+        let elements: &dyn Any = self;
+        macro_rules! hash_elements {
+        ($($plain:ty),* ; $($numeric:ty),*) => {
+            $(if let Some(elements) = elements.downcast_ref::<Vec<$plain>>() {
+                elements.hash(&mut hasher);
+                return elements.len();
+            })*
+            $(if let Some(elements) = elements.downcast_ref::<Vec<$numeric>>() {
+                format!("{elements:.4?}").hash(&mut hasher);
+                return elements.len();
+            })*
+        };
+    }
+        hash_elements!(String, &str, bool, u8, u16, u32, u64, usize, i32, i64, Vec<String>, Vec<u8>, Vec<u32>; f32, f64, Vec<f32>, Vec<f64>);
+        0
+    }
+
     /// A generic type cannot be asked for its tensors, so the usual elements are known by their types.
     fn move_to(&mut self, device: &Device) -> Result<()> {
         let elements: &mut dyn Any = self;
@@ -153,6 +178,10 @@ macro_rules! impl_for_tuple {
 
             fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
                 [$(self.$index.tensors_mut()),+].into_iter().flatten().collect()
+            }
+
+            fn hash_plain_values(&self, hasher: &mut dyn Hasher) -> usize {
+                0 $(+ self.$index.hash_plain_values(hasher))+
             }
 
             fn move_to(&mut self, device: &Device) -> Result<()> {

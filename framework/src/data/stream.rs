@@ -31,7 +31,8 @@ impl<T> Clone for Stream<T> {
 }
 
 impl<T: Send + 'static> Stream<T> {
-    /// `open` starts an epoch, and must give the same samples in the same order each time.
+    /// `open` starts an epoch, and must give the same samples in the same order each time. A run that saves
+    /// checkpoints also calls it to know the stream by its first samples.
     pub fn new<I>(open: impl Fn() -> Result<I> + Send + Sync + 'static) -> Self
     where
         I: Iterator<Item = Result<T>> + Send + 'static,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::nn::Parameter;
-use crate::optim::{Optimizers, SavedSchedule, ScheduledOptimizer, Timeline};
+use crate::optim::{Optimizers, SavedSchedule, Schedule, ScheduledOptimizer, Timeline};
 use crate::progress::Progress;
 use crate::tensors::unique_names;
 use crate::{Result, console, ensure_config};
@@ -63,35 +63,62 @@ impl Rates {
         Ok(())
     }
 
-    /// A schedule keeps the length that its run was first started with, so a longer run outlives it.
-    pub fn warn_of_outlived_schedules(
+    /// For a resumed run that is now to take `total_steps`, or to go on without end. Schedules that go by the run's
+    /// length are stretched over it, and one with a length of its own must leave a rate to train at.
+    pub fn extend(
         &self,
-        progress: &Progress,
+        progress: &mut Progress,
         steps_per_epoch: Option<usize>,
-        total_steps: usize,
-    ) {
-        let Some(first_total) = progress.total_steps.filter(|&first| first < total_steps) else {
-            return;
-        };
-        let step = total_steps - 1;
-        let epoch = steps_per_epoch.map_or(progress.epoch, |steps| step / steps.max(1));
-        for optimizer in &self.optimizers {
-            let [schedule, _] = optimizer.schedules();
-            let factor = |total| {
-                schedule
-                    .factor(&Timeline { step, epoch, steps_per_epoch, total_steps: Some(total) })
-                    .ok()
-            };
-            if let Some(last) =
-                factor(first_total).filter(|&last| Some(last) != factor(total_steps))
-            {
-                console::warn_on_first_rank(format_args!(
-                    "the schedule ends at step {first_total}, as the run was first planned to, and then stays at {} \
-                     times the rate; to stretch it over all {total_steps} updates, set scheduler.total_steps",
-                    console::number(last)
-                ));
-            }
+        total_steps: Option<usize>,
+    ) -> Result<()> {
+        let Some(first_total) = progress.total_steps else { return Ok(()) };
+        let end = total_steps.unwrap_or(first_total.saturating_mul(2));
+        if end <= first_total || first_total == 0 {
+            return Ok(());
         }
+        let epoch_at =
+            |step: usize| steps_per_epoch.map_or(progress.epoch, |steps| step / steps.max(1));
+        let factor = |schedule: &dyn Schedule, step, total| {
+            schedule.factor(&Timeline {
+                step,
+                epoch: epoch_at(step),
+                steps_per_epoch,
+                total_steps: Some(total),
+            })
+        };
+        let new_total = total_steps.unwrap_or(first_total);
+        let mut is_stretched = false;
+        for optimizer in &self.optimizers {
+            let [rate, decay] = optimizer.schedules();
+            for (schedule, step) in [rate, decay]
+                .into_iter()
+                .flat_map(|one| [(one, first_total / 2), (one, first_total)])
+            {
+                is_stretched |=
+                    factor(schedule, step, first_total)? != factor(schedule, step, new_total)?;
+            }
+            let has_run_out = factor(rate, first_total.max(end - 2), new_total)? == 0.
+                && factor(rate, end - 1, new_total)? == 0.;
+            ensure_config!(
+                !has_run_out,
+                "the schedule comes down to a rate of 0 before the run ends, so the updates after that would change \
+             nothing; set scheduler.total_steps to the run's new length, or choose another scheduler"
+            );
+        }
+        if is_stretched {
+            console::info(format_args!(
+                "The schedule is stretched from {first_total} to {new_total} updates."
+            ));
+            progress.total_steps = total_steps;
+        }
+        Ok(())
+    }
+
+    pub fn forget_scores(&mut self) {
+        self.optimizers
+            .iter_mut()
+            .flat_map(ScheduledOptimizer::schedules_mut)
+            .for_each(|_schedule| ());
     }
 
     pub fn override_lr(&mut self, lr: Option<f64>) {

@@ -90,7 +90,7 @@ impl Planner {
             let (tickets, after): (Vec<_>, _) =
                 (tickets.by_ref().take(piece_len).collect(), self.position);
             let (load, seed) = (self.loader.load.clone(), self.loader.seed.unwrap_or(0));
-            let join = (self.pieces == 1).then(|| self.loader.join.clone());
+            let join = (self.pieces == 1).then(|| self.loader.join_for_device().clone());
             self.planned.push_back(Box::new(move || {
                 let (first, piece) =
                     (tickets.first().map(|ticket| ticket.index), load(tickets, seed, epoch)?);
@@ -200,7 +200,7 @@ impl Feed {
             }
         }
         if !pieces.is_empty() {
-            batch = Some(catch(|| (self.loader.join)(pieces))?);
+            batch = Some(catch(|| self.loader.join_for_device()(pieces))?);
         }
         (self.position, self.has_failed) = (after, false);
         let tensors = batch.iter_mut().flat_map(|batch| batch.tensors_mut());

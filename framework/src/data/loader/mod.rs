@@ -2,6 +2,7 @@
 
 mod feed;
 mod order;
+mod probe;
 mod workers;
 
 use std::any::Any;
@@ -22,6 +23,7 @@ pub use feed::{Batches, LoaderState};
 pub(crate) use feed::{Feed, Position};
 pub(crate) use order::Order;
 use order::Ticket;
+pub(crate) use probe::Probe;
 
 const MAX_BATCH_SIZE: usize = 1 << 20;
 const MAX_WORKERS: usize = 256;
@@ -79,6 +81,8 @@ pub(crate) struct Loader {
     join: Arc<Join>,
     /// [`Self::join`] that leaves its last step for a GPU, if it has such a step.
     join_for_gpu: Option<Arc<Join>>,
+    /// Whether its batches go to a GPU. They must then be [delivered](super::deliver) before they are used.
+    pub is_for_gpu: bool,
     worker_init: Option<Arc<WorkerInit>>,
     workers: usize,
     mode: Mode,
@@ -105,6 +109,8 @@ pub(crate) struct Loader {
     pub waits_for_epoch: bool,
     /// See [`Dataset::content_hashes`].
     content_hashes: Arc<dyn Fn() -> Vec<u64> + Send + Sync>,
+    /// See [`Dataset::whole_hash`].
+    whole_hash: Arc<dyn Fn() -> Option<u64> + Send + Sync>,
 }
 
 impl Loader {
@@ -117,6 +123,10 @@ impl Loader {
 
     pub fn content_hashes(&self) -> Vec<u64> {
         (self.content_hashes)()
+    }
+
+    pub fn whole_hash(&self) -> Option<u64> {
+        (self.whole_hash)()
     }
 
     /// Batches in an epoch, over all ranks; unknown for a stream.
@@ -155,11 +165,8 @@ impl Loader {
         Ok(())
     }
 
-    /// From now on its batches must be [delivered](super::deliver) before they are used.
-    pub fn prepare_for_gpu(&mut self) {
-        if let Some(join) = self.join_for_gpu.take() {
-            self.join = join;
-        }
+    fn join_for_device(&self) -> &Arc<Join> {
+        self.join_for_gpu.as_ref().filter(|_| self.is_for_gpu).unwrap_or(&self.join)
     }
 
     /// The first samples as a batch, loaded on this thread.
@@ -199,6 +206,7 @@ impl Loader {
             workers: 0,
             order: Order::Sequential,
             content_hashes: Arc::new(Vec::new),
+            whole_hash: Arc::new(|| None),
             ..self
         })
     }
@@ -316,6 +324,7 @@ impl<B: Batch> DataLoader<B> {
             load: Arc::new(load),
             join: Arc::new(join),
             join_for_gpu: None,
+            is_for_gpu: false,
             worker_init: None,
             workers: 1,
             mode: Mode::default(),
@@ -333,6 +342,7 @@ impl<B: Batch> DataLoader<B> {
             repeats_first_epoch: false,
             waits_for_epoch: false,
             content_hashes: Arc::new(Vec::new),
+            whole_hash: Arc::new(|| None),
         };
         Self { inner, batch: PhantomData }
     }

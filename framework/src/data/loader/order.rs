@@ -95,8 +95,19 @@ pub(super) struct Ticket {
 }
 
 impl Ticket {
-    fn at(index: usize) -> Self {
+    pub fn at(index: usize) -> Self {
         Self { index, key: index as u64, record: None }
+    }
+
+    /// Opens a stream, and reads it record by record.
+    pub fn of_stream(open: &dyn Fn() -> Result<Pass<Erased>>) -> Pass<Self> {
+        let mut records =
+            catch(open).unwrap_or_else(|error| Box::new(std::iter::once(Err(error)))).fuse();
+        Box::new((0..).map_while(move |index| {
+            let record = catch(|| records.next().transpose()).transpose()?;
+            let record = record.map_err(|source| Error::Sample { index, source: source.into() });
+            Some(record.map(|record| Self { record: Some(record), ..Self::at(index) }))
+        }))
     }
 }
 
@@ -110,8 +121,7 @@ impl Loader {
         let samples = match &self.source {
             Source::Indexed { len, .. } => *len,
             Source::Stream(open) => {
-                let tickets =
-                    catch(|| open()).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
+                let tickets = Ticket::of_stream(&**open);
                 let batches = self.batch_stream(tickets, rng("shuffle", 0)).enumerate();
                 let wanted =
                     batches.filter(move |(number, batch)| batch.is_err() || is_wanted(*number));
@@ -152,13 +162,7 @@ impl Loader {
         }))
     }
 
-    fn batch_stream(&self, records: Pass<Erased>, rng: Rng) -> Pass<Vec<Ticket>> {
-        let mut records = records.fuse();
-        let mut tickets: Pass<Ticket> = Box::new((0..).map_while(move |index| {
-            let record = catch(|| records.next().transpose()).transpose()?;
-            let record = record.map_err(|source| Error::Sample { index, source: source.into() });
-            Some(record.map(|record| Ticket { record: Some(record), ..Ticket::at(index) }))
-        }));
+    fn batch_stream(&self, mut tickets: Pass<Ticket>, rng: Rng) -> Pass<Vec<Ticket>> {
         if let Order::Shuffled { buffer } = self.order {
             tickets = shuffle_through(tickets, buffer.unwrap_or(DEFAULT_SHUFFLE_BUFFER), rng);
         }

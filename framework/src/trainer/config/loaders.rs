@@ -82,9 +82,7 @@ pub fn for_training(settings: &Settings, layout: &Layout, mut loader: Loader) ->
     let batching = layout.batching;
     loader.validate()?;
     loader.waits_for_epoch = true;
-    if !layout.gpus.is_empty() {
-        loader.prepare_for_gpu();
-    }
+    loader.is_for_gpu = !layout.gpus.is_empty();
     loader.drop_last |= batching.is_strict() || loader.whole_updates;
     check_enough_samples(&loader, batching)?;
 
@@ -175,9 +173,7 @@ fn fit_to_evaluation(
     }
     loader.repeats_first_epoch = true;
     loader.waits_for_epoch = true;
-    if !layout.gpus.is_empty() {
-        loader.prepare_for_gpu();
-    }
+    loader.is_for_gpu = !layout.gpus.is_empty();
     loader.limit = limit.batches(loader.len())?;
 
     let options = layout.options.inference;

@@ -88,9 +88,20 @@ impl Plan {
             Stop::AfterMinimums => epochs >= self.min_epochs && steps >= self.min_steps,
             Stop::Now => true,
         };
-        is_stopped
-            || self.max_epochs.is_some_and(|limit| epochs >= limit)
-            || self.max_steps.is_some_and(|limit| steps >= limit)
+        is_stopped || self.has_reached_limit(&run.progress)
+    }
+
+    /// Whether a run that was saved with this `progress` would make no further update.
+    pub fn has_ended_at(&self, progress: &Progress) -> bool {
+        let is_last_epoch = self.max_epochs == Some(progress.epoch + 1);
+        (is_last_epoch && progress.phase == Phase::Exhausted)
+            || self.has_reached_limit(progress)
+            || self.max_time.is_some_and(|limit| progress.elapsed_seconds >= limit.as_secs_f64())
+    }
+
+    fn has_reached_limit(&self, progress: &Progress) -> bool {
+        self.max_epochs.is_some_and(|limit| progress.completed_epochs() >= limit)
+            || self.max_steps.is_some_and(|limit| progress.global_step >= limit)
     }
 
     pub fn has_validation(&self) -> bool {

@@ -14,7 +14,7 @@ use crate::run::{Activity, Hook};
 use crate::step::{Place, Stage};
 use crate::strategy::is_of_one_batch;
 use crate::trainer::config::{Plan, Settings};
-use crate::trainer::persist::Saver;
+use crate::trainer::persist::{Continuity, Saver};
 use crate::trainer::report::{Finish, Report};
 use crate::trainer::session::{Learner, Session, round_weights, signals};
 use crate::{Error, Result, console};
@@ -111,11 +111,11 @@ fn vote(plan: &Plan, session: &mut Session, is_time_to_validate: bool) -> Result
 }
 
 impl Fit<'_> {
-    /// Trains to the end, from the `checkpoint` if there is one.
-    pub fn run(mut self, checkpoint: Option<Checkpoint>) -> Result<Report> {
+    /// Trains to the end, from the checkpoint that is `resumed` if there is one.
+    pub fn run(mut self, resumed: Option<(Checkpoint, Continuity)>) -> Result<Report> {
         let first_sample = self.session.run.samples();
         let first_step = self.session.run.global_step();
-        let result = self.start(checkpoint).and_then(|()| self.train_and_close());
+        let result = self.start(resumed).and_then(|()| self.train_and_close());
         if let Err(error) = &result
             && self.session.run.global_step() > first_step
             && self.has_whole_state_after(error)
@@ -155,10 +155,10 @@ impl Fit<'_> {
         Ok(())
     }
 
-    fn start(&mut self, checkpoint: Option<Checkpoint>) -> Result<()> {
+    fn start(&mut self, resumed: Option<(Checkpoint, Continuity)>) -> Result<()> {
         self.session.fire(Hook::setup)?;
         self.session.fire(Hook::on_fit_start)?;
-        match checkpoint {
+        match resumed {
             Some(saved) => self.saver.restore(&mut self.session, &mut self.learner, saved)?,
             None => self.check_sanity()?,
         }

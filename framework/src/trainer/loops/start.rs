@@ -18,7 +18,7 @@ use crate::run::{Hook, LogPositions, Outline, Rates, Run, RunFolder};
 use crate::step::Stage;
 use crate::trainer::config::{Layout, Plan, Settings, TrainerBuilder, loaders};
 use crate::trainer::persist::{
-    Description, PlannedOutputs, Saver, initial_model, origin_for_export,
+    Continuity, Description, PlannedOutputs, Saver, initial_model, origin_for_export,
 };
 use crate::trainer::report::predictions::Sink;
 use crate::trainer::report::{Fitted, Report, say_what_is_evaluated, say_what_was_read};
@@ -45,16 +45,17 @@ pub fn fit<M: LightningModule>(
     let plan = Plan::new(settings, &train, layout.batching, !val.is_empty())?;
 
     // Whether it carries on from a checkpoint, and with which seed.
-    let mut description = Description::new::<M>(config, layout, hparams, &optimizers, &train)?;
+    let mut description =
+        Description::new::<M>(config, layout, hparams, &optimizers, &train, &val)?;
     instances.require_same(|| common_ground(config, &description, &optimizers, &val))?;
-    let mut checkpoint = description.checkpoint_to_resume(config, instances)?;
-    let seed = description.settle_seed(layout, checkpoint.as_ref())?;
+    let mut resumed = description.checkpoint_to_resume(config, &plan, instances)?;
+    let seed = description.settle_seed(layout, resumed.as_ref().map(|(saved, _)| saved))?;
     train.seed.get_or_insert(seed);
     train.share_among(instances, layout.batching.replicas())?;
 
     // The model and its replicas.
-    let model = match &mut checkpoint {
-        Some(saved) => Model {
+    let model = match &mut resumed {
+        Some((saved, _)) => Model {
             origin: origin_for_export::<M>(config, hparams, saved),
             ..Model::for_resuming(hparams, saved, layout.new_store(seed), instances)?
         },
@@ -73,8 +74,7 @@ pub fn fit<M: LightningModule>(
     }
 
     // The strategy.
-    let mut run =
-        planned_run(layout, &plan, &model.store, &optimizers, &train, checkpoint.as_ref())?;
+    let mut run = planned_run(layout, &plan, &model.store, &optimizers, &train, resumed.as_ref())?;
     run.stop_signal = signals.stop_flag();
     let largest_batch = || -> Result<Box<dyn Batch>> {
         match data.largest_batch()? {
@@ -95,11 +95,15 @@ pub fn fit<M: LightningModule>(
     }
     let mut session = Session { signals, ..Session::new(config, run, replicas, !is_generated)? };
     let resolved = config.resolved(&model.hparams, Some(&optimizers), seed)?;
+    description.recipe["weights classes"] = json!(model.class_names());
+    if session.callbacks.saves() {
+        description.look_at_data();
+    }
     let mut saver = Saver::new(description, resolved, frozen_reference(settings, &model)?);
     let has_files =
         settings.enable_checkpointing || settings.profiler || !settings.loggers.is_empty();
     if has_files && !settings.is_trial() && instances.is_first() {
-        saver.open_folder(config, &mut session, checkpoint.as_ref())?;
+        saver.open_folder(config, &mut session, resumed.as_ref())?;
     }
     if let Some(dir) = session.run.log_dir() {
         data.save_beside_run(dir)?;
@@ -108,7 +112,7 @@ pub fn fit<M: LightningModule>(
     let caller = Caller::new(settings, layout.options.training.output_mode);
     let validation = ValidationData::new(val);
     let fit = Fit { settings, plan, session, learner, caller, saver, train, validation };
-    let report = Report { compiled: compiled.plan, ..fit.run(checkpoint)? };
+    let report = Report { compiled: compiled.plan, ..fit.run(resumed)? };
     outputs.write(&model.store, &report)?;
     Ok(Fitted { model, report })
 }
@@ -149,14 +153,14 @@ fn shapes(store: &ParamStore) -> Value {
     json!({ "the number of tensors": shapes.len(), "shape": shapes })
 }
 
-/// A run at its start or at the `checkpoint`, with the rates of that update.
+/// A run at its start or at the checkpoint that is `resumed`, with the rates of that update.
 fn planned_run(
     layout: &Layout,
     plan: &Plan,
     store: &ParamStore,
     optimizers: &Optimizers,
     train: &Loader,
-    checkpoint: Option<&Checkpoint>,
+    resumed: Option<&(Checkpoint, Continuity)>,
 ) -> Result<Run> {
     let outline = Outline {
         global_batch_size: train.batch_size * layout.batching.batches_per_update(),
@@ -166,18 +170,21 @@ fn planned_run(
         has_validation: plan.has_validation(),
         arithmetic: layout.arithmetic(),
     };
-    let mut progress = match checkpoint {
-        Some(checkpoint) => checkpoint.header.progress.clone(),
+    let mut progress = match resumed {
+        Some((checkpoint, _)) => checkpoint.header.progress.clone(),
         None => Progress::default(),
     };
+    if resumed.is_some_and(|(_, continuity)| !continuity.is_same_validation) {
+        progress.validated_at = Default::default();
+        progress.closed_at = None;
+    }
     progress.total_steps = progress.total_steps.or(plan.total_steps);
     progress.is_validation_due &= plan.has_validation();
     let rates = Rates::new(optimizers, &store.parameters(), outline.global_batch_size)?;
+    rates.extend(&mut progress, plan.steps_per_epoch, plan.total_steps)?;
     let mut run = Run::training(store, &layout.instances, outline, rates, progress);
     run.schedule_rates()?;
-    if let Some(total_steps) = plan.total_steps {
-        run.rates.warn_of_outlived_schedules(&run.progress, plan.steps_per_epoch, total_steps);
-    }
+
     Ok(run)
 }
 

@@ -1,5 +1,7 @@
 //! What a run starts from, and what it leaves: weights, checkpoints and exports.
 
+mod content;
+mod finding;
 mod outputs;
 mod paths;
 mod resume;
@@ -8,9 +10,9 @@ mod sections;
 mod snapshot;
 mod start_weights;
 
+pub(crate) use finding::find_checkpoint;
 pub(super) use outputs::PlannedOutputs;
 pub(crate) use outputs::{initial_model, origin_for_export};
 pub(super) use paths::check_paths;
-pub(super) use resume::Description;
-pub(crate) use resume::find_checkpoint;
+pub(super) use resume::{Continuity, Description};
 pub(super) use saving::Saver;

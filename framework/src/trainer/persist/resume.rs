@@ -1,35 +1,64 @@
-//! Which checkpoint a run may carry on from.
+//! What makes a run the run that it is, and how it relates to a saved one.
 
-use std::path::{Path, PathBuf};
-
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::content::{Change, RunData};
+use super::finding::find_for;
 use super::sections::{DataSection, FILE_HASH};
 use super::start_weights::ModelDescription;
-use crate::checkpoint::{Checkpoint, Header, search};
+use crate::checkpoint::search::Suitability;
+use crate::checkpoint::{Checkpoint, Header};
 use crate::data::loader::Loader;
 use crate::distributed::Instances;
 use crate::json::Keys;
 use crate::module::LightningModule;
 use crate::optim::Optimizers;
-use crate::run::versions;
-use crate::tensors::Tensors;
-use crate::trainer::config::{Layout, TrainerBuilder};
+use crate::trainer::config::{Layout, Plan, TrainerBuilder};
 use crate::values::{Resume, Seed};
 use crate::{Error, Result, console, json};
 
 const BATCHES_PER_UPDATE: &str = "micro batches per update";
 const CONTENT: &str = "content";
+const CHANGED_CONTENT: &str = "the content of the training data has changed";
 
-/// What makes a run the run that it is. Limits, threads, logging and the layout over replicas do
-/// not.
+/// What a run's checkpoints say of it. Limits, threads, logging and the layout over replicas are no part of that.
 pub struct Description {
     /// With any of this changed, a checkpoint makes no sense.
     pub identity: Value,
-    /// With any of this changed it is another run: `last` passes over it, and a path branches off.
+    /// With any of this changed, the run goes on from a checkpoint as a new one.
     pub recipe: Value,
-    data: DataSection,
+    pub(super) data: RunData,
+    pub(super) has_resources: bool,
+    section: DataSection,
     model: ModelDescription,
+}
+
+/// How a run relates to a saved one.
+enum Relation {
+    Same,
+    /// It can go on from there, with these other settings.
+    Branch(String),
+    /// It can go on from there if it is told to, but is not known to be meant to.
+    Unrelated(String),
+    /// It can go on from there if it is told to, and may be meant to. To guess would lose that run or spoil this one.
+    InDoubt(String),
+    /// It cannot go on from there, but may be meant to.
+    Blocked(String),
+    Other(String),
+}
+
+/// How a run goes on from its checkpoint.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Continuity {
+    /// Why it branches off into a new run, if it does.
+    pub changes: Option<String>,
+    /// Whether it has the recipe of the saved run.
+    pub is_same_recipe: bool,
+    /// Whether what the strategy and its replicas have left still means the same.
+    pub is_same_strategy: bool,
+    /// Whether the saved scores can compete with new ones.
+    pub is_same_validation: bool,
 }
 
 impl Description {
@@ -39,17 +68,15 @@ impl Description {
         hparams: &M::Config,
         optimizers: &Optimizers,
         train: &Loader,
+        val: &[Loader],
     ) -> Result<Self> {
-        let kinds: Vec<_> = optimizers.0.iter().map(|one| one.optimizer.typetag_name()).collect();
-        let mut identity = json!({
+        let hashes = train.content_hashes();
+        let section = DataSection::new(config, !hashes.is_empty());
+        let data = RunData::new(train, val, hashes, section.wide_file_hash());
 
-            "data": train.identity(),
-            "optimizer": { "type": kinds },
-        });
+        let kinds: Vec<_> = optimizers.0.iter().map(|one| one.optimizer.typetag_name()).collect();
+        let mut identity = json!({ "data": train.identity(), "optimizer": { "type": kinds }, CONTENT: data.hashes });
         identity["data"]["seed"] = json!(train.seed);
-        let content = train.content_hashes();
-        let data = DataSection::new(config, !content.is_empty());
-        identity[CONTENT] = content.iter().map(|hash| format!("{hash:016x}")).collect();
         if let Seed::Fixed(seed) = config.chosen_seed() {
             identity["trainer"] = json!({ "seed": seed });
         }
@@ -66,59 +93,63 @@ impl Description {
                 "reduction": layout.options.reduction,
                 "algorithm": config.strategy.algorithm(),
             },
-
-            FILE_HASH: data.file_hash(),
+            FILE_HASH: section.file_hash(),
         });
         let model = ModelDescription::new::<M>(config, layout, hparams)?;
         model.record(&mut identity, &mut recipe);
-        Ok(Self { identity, recipe, data, model })
-    }
-
-    /// Why a run that resumes from this checkpoint is a new one, if it is.
-    pub fn changes_since(&self, saved: &Header) -> Option<String> {
-        let own_keys = ["data", FILE_HASH, "module", "weights", "rules for the weights"];
-        json::differences(
-            &without(&saved.recipe, &own_keys),
-            &without(&self.recipe, &own_keys),
-            Keys::Shared,
-        )
-        .or_else(|| self.model.other_start(saved))
-        .or_else(|| self.data.changes_since(saved))
+        Ok(Self {
+            identity,
+            recipe,
+            data,
+            has_resources: !config.resources.is_empty(),
+            section,
+            model,
+        })
     }
 
     /// The `data` section without the keys that may differ between machines.
     pub fn portable_data(&self) -> Value {
-        self.data.portable()
+        self.section.portable()
     }
 
-    /// Whether what the strategy and its replicas left in a checkpoint still means the same.
-    pub fn continues_strategy(&self, saved: &Header) -> bool {
-        saved.recipe["strategy"]["algorithm"] == self.recipe["strategy"]["algorithm"]
-            && saved.recipe[BATCHES_PER_UPDATE] == self.recipe[BATCHES_PER_UPDATE]
+    /// Looks at the data before any hook has run. A resource may be a replay buffer that is still empty.
+    pub fn look_at_data(&mut self) {
+        if !self.has_resources {
+            self.data.probe_early();
+        }
     }
 
     /// The checkpoint that `resume` names, if this run can carry on from it.
     pub fn checkpoint_to_resume(
         &self,
         config: &TrainerBuilder,
+        plan: &Plan,
         instances: &Instances,
-    ) -> Result<Option<Checkpoint>> {
-        let objection = |saved: &Header| {
-            let why = self.obstacle(saved).or_else(|| self.changes_since(saved))?;
-            Some(format!("it is not this run's: {why}"))
+    ) -> Result<Option<(Checkpoint, Continuity)>> {
+        let is_last = config.resume == Some(Resume::Last);
+        let suitability = |saved: &Header| {
+            if saved.training.is_none() {
+                return Ok(Suitability::NotThisFile("it holds only weights".into()));
+            }
+            Ok(match self.relation(saved)? {
+                Relation::Same => Suitability::Best,
+                // Its model would come back as it is, in the name of settings that it has never had.
+                Relation::Branch(why) if is_last && plan.has_ended_at(&saved.progress) => {
+                    Suitability::NotThisRun(format!("it has finished, and {why}"))
+                }
+                Relation::Branch(_) => Suitability::Fallback,
+                Relation::Unrelated(why) | Relation::Other(why) => {
+                    Suitability::NotThisRun(format!("it is not this run's: {why}"))
+                }
+                Relation::InDoubt(why) => Suitability::Refused(format!(
+                    "{why}. To go on from it, give its path as `resume`; to start anew, leave `resume` out"
+                )),
+                Relation::Blocked(why) => Suitability::Refused(why),
+            })
         };
-        let found = find_checkpoint(config, instances, objection)?;
-        if let Some(Checkpoint { path, header, .. }) = &found
-            && let Some(why) = self.obstacle(header)
-        {
-            return Err(Error::Config(format!("cannot resume from {path:?}: {why}")));
-        }
-        if found.as_ref().is_some_and(|saved| self.changed_hashes(&saved.header) > 0) {
-            console::warn_on_first_rank(
-                "a small part of the training data has changed since the checkpoint; carrying on, as after a repair",
-            );
-        }
-        Ok(found)
+        let Some(checkpoint) = find_for(config, instances, suitability)? else { return Ok(None) };
+        let continuity = instances.from_first(|| self.continuity(&checkpoint))?;
+        Ok(Some((checkpoint, continuity)))
     }
 
     /// The seed of the run that is `resumed`, or else a new one. It becomes part of the identity.
@@ -132,92 +163,103 @@ impl Description {
         Ok(seed)
     }
 
-    fn obstacle(&self, saved: &Header) -> Option<String> {
+    fn continuity(
+        &self,
+        Checkpoint { path, header: saved, .. }: &Checkpoint,
+    ) -> Result<Continuity> {
+        let refuse = |why: &str| Err(Error::Config(format!("cannot resume from {path:?}: {why}")));
         if saved.training.is_none() {
-            return Some("it holds only weights; pass it as `weights`".into());
+            return refuse("it holds only weights; pass it as `weights`");
         }
-        let own_keys = ["model", CONTENT];
-        let then = without(&saved.identity, &own_keys);
-        let now = without(&self.identity, &own_keys);
-        let changes = [self.model.misfit(saved), json::differences(&then, &now, Keys::Shared)];
-        let changes: Vec<_> = changes.into_iter().flatten().collect();
-        if !changes.is_empty() {
-            return Some(changes.join("; "));
+        let changes = match self.relation(saved)? {
+            Relation::Same => None,
+            Relation::Branch(why) | Relation::Unrelated(why) | Relation::InDoubt(why) => Some(why),
+            Relation::Blocked(why) | Relation::Other(why) => return refuse(&why),
+        };
+        if self.content_change(saved)? == Change::OneFile {
+            console::info(
+                "One file of the training data has changed since the run stopped, as after a repair.",
+            );
         }
-        // One file in many may be a damaged one that has been replaced.
-        let tolerated = usize::from(hashes(&self.identity).len() > 2);
-        (self.changed_hashes(saved) > tolerated)
-            .then(|| "the content of the training data has changed".into())
+        let is_same_validation = !self.data.has_other_validation(saved)?;
+        let is_same = |pointer: &str| saved.recipe.pointer(pointer) == self.recipe.pointer(pointer);
+        Ok(Continuity {
+            is_same_recipe: changes.is_none(),
+            changes: changes
+                .or((!is_same_validation).then(|| "the validation data has changed".into())),
+            is_same_strategy: is_same("/strategy/algorithm")
+                && is_same(&format!("/{BATCHES_PER_UPDATE}")),
+            is_same_validation,
+        })
     }
 
-    fn changed_hashes(&self, saved: &Header) -> usize {
-        let pairs = hashes(&saved.identity).iter().zip(hashes(&self.identity));
-        pairs.filter(|(then, now)| then != now).count()
+    fn relation(&self, saved: &Header) -> Result<Relation> {
+        let other_start = self.model.other_start(saved);
+        let other_section = self.section.changes_since(saved);
+        let in_identity = |keys| {
+            json::differences(
+                &only(&saved.identity, keys),
+                &only(&self.identity, keys),
+                Keys::Shared,
+            )
+        };
+        let misfits = [self.model.misfit(saved), in_identity(&["optimizer", "trainer"])];
+        let other_data = in_identity(&["data"]);
+        if misfits.iter().any(Option::is_some) {
+            let all: Vec<_> = misfits.into_iter().chain([other_data]).flatten().collect();
+            return Ok(Relation::Other(all.join("; ")));
+        }
+        // CHANGED FILES
+        let change = if other_data.is_some() { Change::Much } else { self.content_change(saved)? };
+        let was_cut_short = saved.progress.closed_at != Some(saved.progress.global_step);
+        // The same command has started the saved run, in a release that did not record its batches.
+        let may_read_otherwise = saved.data.is_null()
+            && self.section.is_given()
+            && other_section.is_none()
+            && other_start.is_none();
+        match change {
+            Change::None => {}
+            Change::OneFile if was_cut_short => {}
+            Change::Slight if was_cut_short && other_section.is_none() && other_start.is_none() => {
+                return Ok(Relation::InDoubt(
+                    "a small part of the training data has changed".into(),
+                ));
+            }
+            // The user has asked for that, as by a key for augmentation.
+            Change::Batches if other_section.is_some() => {
+                return Ok(Relation::Unrelated(other_section.unwrap_or_default()));
+            }
+            _ => {
+                let why = other_data.unwrap_or_else(|| CHANGED_CONTENT.into());
+                return Ok(match may_read_otherwise {
+                    true => Relation::Blocked(format!(
+                        "{why}, or this release reads or splits it differently. To go on from its weights in a new \
+                         run, give it as `weights`"
+                    )),
+                    false => Relation::Other(why),
+                });
+            }
+        }
+        if let Some(why) = other_start {
+            return Ok(Relation::Unrelated(why));
+        }
+        let keys = &["optimizers", BATCHES_PER_UPDATE, "trainer", "strategy"];
+        let other_recipe =
+            json::differences(&only(&saved.recipe, keys), &only(&self.recipe, keys), Keys::Shared);
+        Ok(match (other_section, other_recipe) {
+            (Some(why), _) if !self.data.can_tell(saved)? => Relation::Unrelated(why),
+            (Some(why), _) | (None, Some(why)) => Relation::Branch(why),
+            (None, None) => Relation::Same,
+        })
+    }
+
+    fn content_change(&self, saved: &Header) -> Result<Change> {
+        let hashes = saved.identity[CONTENT].as_array().map_or(&[][..], Vec::as_slice);
+        let change = self.data.change_since(saved, hashes)?;
+        Ok(if self.section.has_other_file(saved) { change.max(Change::Slight) } else { change })
     }
 }
 
-/// There are none in checkpoints of format 1.
-fn hashes(identity: &Value) -> &[Value] {
-    identity[CONTENT].as_array().map_or(&[], Vec::as_slice)
-}
-
-fn without(section: &Value, keys: &[&str]) -> Value {
-    let mut section = section.clone();
-    if let Value::Object(entries) = &mut section {
-        entries.retain(|key, _| !keys.contains(&key.as_str()));
-    }
-    section
-}
-
-/// Everywhere that runs under this root keep checkpoints.
-pub(super) fn checkpoint_folders(config: &TrainerBuilder) -> Vec<PathBuf> {
-    let runs = versions(&config.trainer.root_dir).into_iter();
-    let configured = config.checkpoints().filter_map(|checkpoint| checkpoint.dirpath.clone());
-    runs.map(|run| run.dir.join("checkpoints")).chain(configured).collect()
-}
-
-/// The checkpoint that `resume` names. A search considers only those without an `objection`.
-pub(crate) fn find_checkpoint(
-    config: &TrainerBuilder,
-    instances: &Instances,
-    objection: impl Fn(&Header) -> Option<String>,
-) -> Result<Option<Checkpoint>> {
-    let Some(resume) = &config.resume else { return Ok(None) };
-    let newest = || search::newest(&checkpoint_folders(config), objection);
-    // Only the first rank reads it, so the others need no shared disk.
-    let found = match resume {
-        _ if !instances.is_first() => None,
-        Resume::Path(path) => Some(Checkpoint::read(path)?),
-        Resume::Last => newest()?,
-        Resume::Best => newest()?.map(best_of_run).transpose()?,
-    };
-    if instances.count() == 1 { Ok(found) } else { send_from_first(found, instances) }
-}
-
-fn send_from_first(found: Option<Checkpoint>, instances: &Instances) -> Result<Option<Checkpoint>> {
-    let mut tensors = Tensors::new();
-    let path_and_header = found.map(|checkpoint| {
-        tensors = checkpoint.tensors;
-        (checkpoint.path, checkpoint.header)
-    });
-    let Some((path, header)) = instances.from_first(|| Ok(path_and_header))? else {
-        return Ok(None);
-    };
-    Ok(Some(Checkpoint { path, header, tensors: instances.tensors_from_first(tensors)? }))
-}
-
-fn best_of_run(newest: Checkpoint) -> Result<Checkpoint> {
-    let Some(best) = newest.header.best.as_deref().map(Path::new) else { return Ok(newest) };
-    let config = &newest.header.config;
-    let callbacks = config["trainer"]["callbacks"].as_array().into_iter().flatten();
-    let mut savers = callbacks
-        .filter(|callback| callback["type"] == "model_checkpoint")
-        .chain([&config["checkpoint"]]);
-    if savers.all(|saver| saver["monitor"].is_null()) {
-        console::warn(
-            "resume=best takes the newest checkpoint, since that run had no checkpoint.monitor",
-        );
-    }
-    let beside = newest.path.with_file_name(best.file_name().unwrap_or_default());
-    Checkpoint::read(if beside.exists() { &beside } else { best })
+fn only(section: &Value, keys: &[&str]) -> Value {
+    keys.iter().filter_map(|&key| Some((key, section.get(key)?.clone()))).collect()
 }

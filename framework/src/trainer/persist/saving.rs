@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::resume::{Description, checkpoint_folders};
-use super::snapshot::{self, Continuity, Snapshot};
+use super::finding::checkpoint_folders;
+use super::resume::{Continuity, Description};
+use super::snapshot::{self, MODULE, Snapshot};
 use crate::callbacks::best_checkpoint;
 use crate::checkpoint::{self, Checkpoint, FROZEN, FrozenReference, Header, WEIGHTS};
 use crate::model::constants_of;
@@ -43,17 +44,17 @@ impl Saver {
         &mut self,
         config: &TrainerBuilder,
         session: &mut Session,
-        resumed: Option<&Checkpoint>,
+        resumed: Option<&(Checkpoint, Continuity)>,
     ) -> Result<()> {
         let root = &config.trainer.root_dir;
         let loggers = &config.trainer.loggers;
-        if let Some(Checkpoint { path, header, .. }) = resumed {
-            if let Some(changes) = self.description.changes_since(header) {
+        if let Some((Checkpoint { path, header, .. }, continuity)) = resumed {
+            if let Some(changes) = &continuity.changes {
                 console::info(format_args!("Branching into a new run, since {changes}"));
             } else if let Some(folder) = RunFolder::reopen(root, path, &header.run)?
                 && let Some(training) = &header.training
             {
-                let history = History::read(config, &folder, path, header);
+                let history = History::read(config, &folder, path, header)?;
                 if let Some(later) = history.later_checkpoint() {
                     console::info(format_args!(
                         "Branching into a new run, since this one went on to {later:?}"
@@ -72,14 +73,11 @@ impl Saver {
         &mut self,
         session: &mut Session,
         learner: &mut Learner,
-        checkpoint: Checkpoint,
+        (checkpoint, continuity): (Checkpoint, Continuity),
     ) -> Result<()> {
         let Checkpoint { path, header, tensors } = checkpoint;
-        let continuity = Continuity {
-            is_same_run: self.description.changes_since(&header).is_none(),
-            is_same_strategy: self.description.continues_strategy(&header),
-        };
-        snapshot::restore(session, learner, header, tensors, continuity)
+
+        snapshot::restore(session, learner, header, tensors, &continuity)
             .map_err(|error| Error::checkpoint(&path, error))?;
         console::info(format_args!("Resuming from {path:?} at step {}", session.run.global_step()));
         self.newest = Some(path);
@@ -115,6 +113,10 @@ impl Saver {
 
     fn write(&mut self, session: &mut Session, snapshot: Snapshot, save: &Save) -> Result<()> {
         let Snapshot { training, mut tensors } = snapshot;
+        let has_state = tensors.keys().any(|name| name.starts_with(MODULE));
+        let may_fill_resource =
+            self.description.has_resources && session.callbacks.has_training_hooks();
+        let data = self.description.data.record(has_state || may_fill_resource)?;
         if save.is_weights_only {
             tensors.retain(|name, _| name.starts_with(WEIGHTS));
         }
@@ -129,6 +131,7 @@ impl Saver {
             sequence: self.sequence,
             identity: self.description.identity.clone(),
             recipe: self.description.recipe.clone(),
+            data,
             config: self.config.clone(),
             progress: Progress {
                 elapsed_seconds: run.elapsed().as_secs_f64(),
@@ -164,12 +167,12 @@ impl History {
         folder: &RunFolder,
         resumed_path: &Path,
         resumed: &Header,
-    ) -> Self {
+    ) -> Result<Self> {
         let mut folders = checkpoint_folders(config);
         folders.push(folder.dir().join("checkpoints"));
         folders.push(resumed_path.with_file_name("."));
         let mut history = Self { last_sequence: resumed.sequence, later: Vec::new() };
-        for path in checkpoint::search::paths(&folders) {
+        for path in checkpoint::search::paths(&folders)? {
             let Ok(Some(header)) = checkpoint::file::read_header(&path) else { continue };
             if header.run.id == resumed.run.id {
                 history.last_sequence = history.last_sequence.max(header.sequence);
@@ -180,7 +183,7 @@ impl History {
                 }
             }
         }
-        history
+        Ok(history)
     }
 
     fn later_checkpoint(&self) -> Option<&Path> {

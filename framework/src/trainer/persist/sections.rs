@@ -1,10 +1,10 @@
 //! Noticing changes in the sections of a configuration whose types are the user's.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek, SeekFrom};
 
 use serde_json::{Value, json};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::checkpoint::Header;
 use crate::data::Mode;
@@ -14,8 +14,10 @@ use crate::trainer::config::TrainerBuilder;
 /// The key of the recipe under which [`DataSection::file_hash`] is saved.
 pub(super) const FILE_HASH: &str = "data file";
 
-/// How much of a file's start is hashed, together with its length.
-const HASHED_BYTES: u64 = 1 << 20;
+/// A file is hashed in pieces of this size, together with its length.
+const PIECE_BYTES: u64 = 1 << 20;
+/// Of a file that has more, this many are hashed.
+const MAX_PIECES: u64 = 32;
 
 /// How the section called `name` differs from the one that was `saved`.
 ///
@@ -50,14 +52,32 @@ pub(super) struct DataSection {
 impl DataSection {
     pub fn new(config: &TrainerBuilder, is_hashed: bool) -> Self {
         let keys = config.data.clone().unwrap_or_default();
-        let file_hash = keys["file"].as_str().filter(|_| !is_hashed).and_then(hash_file);
+        let file_hash =
+            keys["file"].as_str().filter(|_| !is_hashed).and_then(|path| hash_file(path, 1));
+        let file_hash = file_hash.map(|hash| format!("{hash:016x}"));
         let modernise = config.modernise_data.unwrap_or(|_| None);
         Self { keys, local_keys: config.local_data_keys, modernise, is_hashed, file_hash }
     }
 
-    /// A hash of what `data.file` names, if that is a file and the dataset has no hash of its own.
+    /// A hash of the start of what `data.file` names, if that is a file and the dataset has no hash of its own.
     pub fn file_hash(&self) -> Option<&str> {
         self.file_hash.as_deref()
+    }
+
+    /// The same for all of the file or, if it is large, for pieces from all over it.
+    pub fn wide_file_hash(&self) -> Option<u64> {
+        self.file_hash.as_ref().and_then(|_| hash_file(self.keys["file"].as_str()?, MAX_PIECES))
+    }
+
+    pub fn has_other_file(&self, saved: &Header) -> bool {
+        saved.recipe[FILE_HASH]
+            .as_str()
+            .zip(self.file_hash())
+            .is_some_and(|(then, now)| then != now)
+    }
+
+    pub fn is_given(&self) -> bool {
+        !self.keys.is_null()
     }
 
     pub fn portable(&self) -> Value {
@@ -65,10 +85,8 @@ impl DataSection {
     }
 
     pub fn changes_since(&self, saved: &Header) -> Option<String> {
-        // Checkpoints of format 1 have no hash, and get the benefit of the doubt.
-        let is_same_file =
-            |hash: &String| saved.recipe.get(FILE_HASH).is_none_or(|saved| saved == hash);
-        let is_file_local = self.is_hashed || self.file_hash.as_ref().is_some_and(is_same_file);
+        let is_file_local =
+            self.is_hashed || (self.file_hash.is_some() && !self.has_other_file(saved));
         let whole = &saved.config["data"];
         let modernise =
             |_: &Value| Some(self.without_local_keys(&(self.modernise)(whole)?, is_file_local));
@@ -101,10 +119,19 @@ impl DataSection {
     }
 }
 
-fn hash_file(path: &str) -> Option<String> {
+/// Hashes up to this many `pieces`, which are evenly spread from the file's start on.
+fn hash_file(path: &str, pieces: u64) -> Option<u64> {
     // To read from a pipe would take away its data.
     let len = std::fs::metadata(path).ok().filter(|found| found.is_file())?.len();
-    let mut start = Vec::new();
-    File::open(path).ok()?.take(HASHED_BYTES).read_to_end(&mut start).ok()?;
-    Some(format!("{:016x}", xxh3_64_with_seed(&start, len)))
+    let stride = len.div_ceil(pieces).max(PIECE_BYTES);
+    let mut file = File::open(path).ok()?;
+    let mut hash = Xxh3::with_seed(len);
+    let mut piece = Vec::new();
+    for start in (0..len.div_ceil(stride)).map(|number| number * stride) {
+        piece.clear();
+        file.seek(SeekFrom::Start(start)).ok()?;
+        (&mut file).take(PIECE_BYTES).read_to_end(&mut piece).ok()?;
+        hash.update(&piece);
+    }
+    Some(hash.digest())
 }

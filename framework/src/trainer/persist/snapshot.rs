@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use candle_core::Var;
 use serde_json::Value;
 
-use crate::callbacks::CallbackState;
+use super::resume::Continuity;
+use crate::callbacks::{CallbackState, is_checkpoint};
 use crate::checkpoint::{Header, SavedOptimizer, TrainingState, WEIGHTS};
 use crate::error::catch;
+use crate::metrics::Metrics;
 use crate::model::weights_of;
 use crate::nn::BufferKind;
 use crate::optim::state::{Counts, SavedState};
@@ -20,18 +22,13 @@ const STRATEGY: &str = "strategy";
 /// The group that holds the statistics of the epoch so far.
 const STATISTICS: &str = "statistics";
 
+/// The group that holds the module's own state, by rank.
+pub(super) const MODULE: &str = "module";
+
 /// It is complete only on the first rank.
 pub(super) struct Snapshot {
     pub training: TrainingState,
     pub tensors: Tensors,
-}
-
-/// How a run relates to the checkpoint that it starts from.
-#[derive(Clone, Copy)]
-pub(super) struct Continuity {
-    /// Otherwise it branches off.
-    pub is_same_run: bool,
-    pub is_same_strategy: bool,
 }
 
 /// The number, over all processes, of this one's first replica.
@@ -44,7 +41,7 @@ fn buffers_group(replica: usize) -> String {
 }
 
 fn module_group(rank: usize) -> String {
-    format!("module/{rank}")
+    format!("{MODULE}/{rank}")
 }
 
 fn optimizer_group(replica: usize, optimizer_idx: usize) -> String {
@@ -163,10 +160,10 @@ pub(super) fn restore(
     learner: &mut Learner,
     header: Header,
     mut tensors: Tensors,
-    continuity: Continuity,
+    continuity: &Continuity,
 ) -> Result<()> {
     let mut training = header.training.ok_or_else(|| Error::other("it holds only weights"))?;
-    let weights = load_callbacks(session, &mut training, &mut tensors)?;
+    let weights = load_callbacks(session, &mut training, &mut tensors, continuity)?;
     set_all(session.run.store().named_tensors(), &weights)?;
     load_buffers(session, &weights, &mut tensors)?;
     load_module(session, &mut tensors)?;
@@ -178,13 +175,18 @@ pub(super) fn restore(
     load_optimizers(session, learner, &training, &mut tensors)?;
 
     let run = &mut session.run;
-    if continuity.is_same_run {
+    if continuity.is_same_recipe {
         for parameter in run.parameters() {
             parameter.set_trainable(!training.frozen.iter().any(|name| name == parameter.name()));
         }
     }
     training.epoch_metrics.restore_statistics(take_group(&mut tensors, STATISTICS))?;
-    run.logs.restore(header.metrics, training.epoch_metrics);
+    if continuity.is_same_validation {
+        run.logs.restore(header.metrics, training.epoch_metrics);
+    } else {
+        run.logs.restore(Metrics::default(), training.epoch_metrics);
+        run.rates.forget_scores();
+    }
     run.schedule_rates()
 }
 
@@ -193,9 +195,16 @@ fn load_callbacks(
     session: &mut Session,
     training: &mut TrainingState,
     tensors: &mut Tensors,
+    continuity: &Continuity,
 ) -> Result<Tensors> {
     let mut weights = take_group(tensors, WEIGHTS);
     for (name, callback) in session.callbacks.named_mut().into_iter().rev() {
+        // Other settings deserve new patience, while the best file so far stays the best of the same data.
+        let keeps_scores = continuity.is_same_validation
+            && (continuity.is_same_recipe || is_checkpoint(&**callback));
+        if callback.is_monitor() && !keeps_scores {
+            continue;
+        }
         let Some(value) = training.callbacks.remove(&name) else { continue };
         let tensors = take_group(tensors, &format!("callbacks/{name}"));
         let mut state = CallbackState { value, tensors, weights: &mut weights };

@@ -20,6 +20,7 @@ pub struct Callbacks {
     idle_hooks: [bool; Hook::COUNT],
     /// A hook of the module that its copies on other devices could not follow.
     unfollowed_hook: Option<Hook>,
+    has_training_hooks: bool,
 }
 
 impl Callbacks {
@@ -48,6 +49,7 @@ impl Callbacks {
             has_failed: false,
             idle_hooks: [false; Hook::COUNT],
             unfollowed_hook: None,
+            has_training_hooks: false,
         })
     }
 
@@ -88,6 +90,7 @@ impl Callbacks {
             && replicas.spreading_own_buffers(|| replicas.model().hook(hook, run))?
         {
             has_weights = true;
+            self.has_training_hooks |= !hook.is_of_evaluation();
             if !replicas.follow_model()? {
                 self.unfollowed_hook.get_or_insert(hook);
             }
@@ -108,6 +111,11 @@ impl Callbacks {
                 callbacks::call_hook(&mut **callback, hook, run)? && callback.changes_weights();
         }
         Ok(has_weights)
+    }
+
+    /// Whether the module implements any of the hooks so far, besides those of an evaluation.
+    pub fn has_training_hooks(&self) -> bool {
+        self.has_training_hooks
     }
 
     /// Whether this hook may read or change the weights. Until it has run once, any may.

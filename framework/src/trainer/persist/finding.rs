@@ -1,0 +1,83 @@
+//! Finding the checkpoint that `resume` names.
+
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::search::{self, Suitability};
+use crate::checkpoint::{Checkpoint, Header};
+use crate::distributed::Instances;
+use crate::run::versions;
+use crate::tensors::Tensors;
+use crate::trainer::config::TrainerBuilder;
+use crate::values::Resume;
+use crate::{Error, Result};
+
+/// Everywhere that runs under this root keep checkpoints.
+pub(super) fn checkpoint_folders(config: &TrainerBuilder) -> Vec<PathBuf> {
+    let runs = versions(&config.trainer.root_dir).into_iter();
+    let configured = config.checkpoints().filter_map(|checkpoint| checkpoint.dirpath.clone());
+    runs.map(|run| run.dir.join("checkpoints")).chain(configured).collect()
+}
+
+/// The checkpoint that `resume` names. A search considers only those without an `objection`.
+pub(crate) fn find_checkpoint(
+    config: &TrainerBuilder,
+    instances: &Instances,
+    objection: impl Fn(&Header) -> Option<String>,
+) -> Result<Option<Checkpoint>> {
+    find_for(config, instances, |saved| {
+        Ok(objection(saved).map_or(Suitability::Best, Suitability::NotThisFile))
+    })
+}
+
+/// The checkpoint that `resume` names. A search goes by each one's `suitability`.
+pub(super) fn find_for(
+    config: &TrainerBuilder,
+    instances: &Instances,
+    suitability: impl Fn(&Header) -> Result<Suitability>,
+) -> Result<Option<Checkpoint>> {
+    let Some(resume) = &config.resume else { return Ok(None) };
+    let newest = || search::newest(&checkpoint_folders(config), &suitability);
+    // Only the first rank reads it, so the others need no shared disk.
+    let found = match resume {
+        _ if !instances.is_first() => None,
+        Resume::Path(path) => Some(Checkpoint::read(path)?),
+        Resume::Last => newest()?,
+        Resume::Best => newest()?.map(|newest| best_of_run(&newest)).transpose()?,
+    };
+    if instances.count() == 1 { Ok(found) } else { send_from_first(found, instances) }
+}
+
+fn send_from_first(found: Option<Checkpoint>, instances: &Instances) -> Result<Option<Checkpoint>> {
+    let mut tensors = Tensors::new();
+    let path_and_header = found.map(|checkpoint| {
+        tensors = checkpoint.tensors;
+        (checkpoint.path, checkpoint.header)
+    });
+    let Some((path, header)) = instances.from_first(|| Ok(path_and_header))? else {
+        return Ok(None);
+    };
+    Ok(Some(Checkpoint { path, header, tensors: instances.tensors_from_first(tensors)? }))
+}
+
+fn best_of_run(newest: &Checkpoint) -> Result<Checkpoint> {
+    let config = &newest.header.config;
+    let callbacks = config["trainer"]["callbacks"].as_array().into_iter().flatten();
+    let savers = callbacks
+        .filter(|callback| callback["type"] == "model_checkpoint")
+        .chain([&config["checkpoint"]]);
+    let monitors: Vec<_> = savers.filter_map(|saver| saver["monitor"].as_str()).collect();
+    let has_score = monitors.iter().any(|monitor| newest.header.metrics.get(monitor).is_some());
+    let Some(best) = newest.header.best.as_deref().filter(|_| has_score).map(Path::new) else {
+        let why = if monitors.is_empty() {
+            "had no checkpoint.monitor"
+        } else {
+            "has ranked no checkpoint"
+        };
+        return Err(Error::Config(format!(
+            "resume=best has nothing to go by, since the run of {:?} {why}; give resume=last or a checkpoint's path",
+            newest.path
+        )));
+    };
+    let beside = newest.path.with_file_name(best.file_name().unwrap_or_default());
+    Checkpoint::read(if beside.exists() { &beside } else { best })
+}
