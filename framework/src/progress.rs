@@ -82,6 +82,11 @@ impl Progress {
         self.epoch + usize::from(self.phase == Phase::Ended)
     }
 
+    /// Whether the run had come to its end here, and was not stopped by an error, a signal or a kill.
+    pub fn is_at_planned_end(&self) -> bool {
+        [self.closed_at, self.total_steps].contains(&Some(self.global_step))
+    }
+
     pub fn milestone(&self) -> Milestone {
         Milestone {
             epoch: self.epoch,

@@ -131,7 +131,7 @@ impl Description {
             if saved.training.is_none() {
                 return Ok(Suitability::NotThisFile("it holds only weights".into()));
             }
-            Ok(match self.relation(saved)? {
+            Ok(match self.relation(saved, plan)? {
                 Relation::Same => Suitability::Best,
                 // Its model would come back as it is, in the name of settings that it has never had.
                 Relation::Branch(why) if is_last && plan.has_ended_at(&saved.progress) => {
@@ -148,7 +148,7 @@ impl Description {
             })
         };
         let Some(checkpoint) = find_for(config, instances, suitability)? else { return Ok(None) };
-        let continuity = instances.from_first(|| self.continuity(&checkpoint))?;
+        let continuity = instances.from_first(|| self.continuity(&checkpoint, plan))?;
         Ok(Some((checkpoint, continuity)))
     }
 
@@ -166,12 +166,13 @@ impl Description {
     fn continuity(
         &self,
         Checkpoint { path, header: saved, .. }: &Checkpoint,
+        plan: &Plan,
     ) -> Result<Continuity> {
         let refuse = |why: &str| Err(Error::Config(format!("cannot resume from {path:?}: {why}")));
         if saved.training.is_none() {
             return refuse("it holds only weights; pass it as `weights`");
         }
-        let changes = match self.relation(saved)? {
+        let changes = match self.relation(saved, plan)? {
             Relation::Same => None,
             Relation::Branch(why) | Relation::Unrelated(why) | Relation::InDoubt(why) => Some(why),
             Relation::Blocked(why) | Relation::Other(why) => return refuse(&why),
@@ -193,7 +194,7 @@ impl Description {
         })
     }
 
-    fn relation(&self, saved: &Header) -> Result<Relation> {
+    fn relation(&self, saved: &Header, plan: &Plan) -> Result<Relation> {
         let other_start = self.model.other_start(saved);
         let other_section = self.section.changes_since(saved);
         let in_identity = |keys| {
@@ -211,7 +212,8 @@ impl Description {
         }
         // CHANGED FILES
         let change = if other_data.is_some() { Change::Much } else { self.content_change(saved)? };
-        let was_cut_short = saved.progress.closed_at != Some(saved.progress.global_step);
+        let was_cut_short =
+            !saved.progress.is_at_planned_end() && !plan.has_ended_at(&saved.progress);
         // The same command has started the saved run, in a release that did not record its batches.
         let may_read_otherwise = saved.data.is_null()
             && self.section.is_given()
