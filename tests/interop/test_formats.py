@@ -52,6 +52,8 @@ class Formats(unittest.TestCase):
         cls.train("fashion-mnist", f"{flags} --trainer.max_steps=60")
         cls.watcher = EventAccumulator(str(cls.folder)).Reload()
         (cls.folder / "checkpoints/epoch=0-step=60.ckpt").unlink()
+        # As if it had been uploaded meanwhile.
+        next(cls.folder.glob("wandb/*/*.wandb")).with_suffix(".wandb.synced").touch()
         cls.train("fashion-mnist", f"{flags} --resume=last")
         with open(cls.folder / "metrics.csv") as table:
             cls.losses = [float(row["train_loss"]) for row in csv.DictReader(table) if row["train_loss"]]
@@ -106,3 +108,11 @@ class Formats(unittest.TestCase):
         files = [request.get("files", {}).get("wandb-history.jsonl", {}) for request in WandbServer.requests]
         rows = [json.loads(line) for file in files for line in file.get("content", [])]
         self.assertEqual([row["train_loss"] for row in rows if "train_loss" in row], self.losses)
+        runtimes = [row["_runtime"] for row in rows]
+        self.assertEqual(runtimes, sorted(runtimes))
+
+        configs = [r["variables"].get("config") for r in WandbServer.requests if "upsertBucket" in r.get("query", "")]
+        metrics = json.loads(next(filter(None, reversed(configs))))["_wandb"]["value"]["m"]
+        # The keys are protobuf's numbers: 1 is a name, 2 a pattern, and 5 the place of the step's metric, from 1.
+        charted = next(metric for metric in metrics if metric.get("1") == "train_loss" or metric.get("2") == "*")
+        self.assertEqual(metrics[charted["5"] - 1]["1"], "trainer/global_step")

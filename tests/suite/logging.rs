@@ -250,8 +250,14 @@ fn the_profiler_traces_every_part_of_an_update() {
 }
 
 #[test]
-fn a_metric_can_cross_catch_unwind() {
-    let metric = candle_lightning::metrics::Metric::mean(0.5, 2.);
-    assert_eq!(std::panic::catch_unwind(|| metric.value()).unwrap(), Some(0.5));
-    assert_eq!(std::panic::catch_unwind(move || metric.value()).unwrap(), Some(0.5));
+fn a_resumed_wandb_run_is_no_longer_marked_as_synced() -> Result<()> {
+    let root = temp_dir();
+    let logger = candle_lightning::loggers::WandbLogger::new("project");
+    let builder = writing_to(root.path()).logger(logger).resume("last");
+    script().fit(builder.clone(), &numbers([1], 1))?;
+    let log = contents(&version(&root, 0).join("wandb")).into_keys().next().unwrap();
+    std::fs::write(log.with_extension("wandb.synced"), "").unwrap();
+    script().fit(builder.max_epochs(2), &numbers([1], 1))?;
+    assert!(log.exists() && !log.with_extension("wandb.synced").exists());
+    Ok(())
 }

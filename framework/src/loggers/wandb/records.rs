@@ -45,6 +45,8 @@ pub struct Record {
     pub history: Option<History>,
     #[prost(message, optional, tag = "3")]
     pub summary: Option<Items>,
+    #[prost(message, optional, tag = "12")]
+    pub metric: Option<Metric>,
     #[prost(message, optional, tag = "17")]
     pub run: Option<Run>,
     #[prost(message, optional, tag = "18")]
@@ -65,6 +67,26 @@ pub struct Run {
     pub name: String,
     #[prost(message, optional, tag = "17")]
     pub start_time: Option<Integer>,
+}
+
+/// What `wandb.define_metric` records.
+#[derive(Message)]
+pub struct Metric {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub glob_name: String,
+    /// The horizontal axis of its chart.
+    #[prost(string, tag = "4")]
+    pub step_metric: String,
+    #[prost(message, optional, tag = "6")]
+    pub options: Option<MetricOptions>,
+}
+
+#[derive(Message)]
+pub struct MetricOptions {
+    #[prost(bool, tag = "3")]
+    pub defined: bool,
 }
 
 #[derive(Message)]
@@ -100,4 +122,7 @@ pub struct Integer {
 pub struct Exit {
     #[prost(int32, tag = "1")]
     pub code: i32,
+    /// In seconds.
+    #[prost(int32, tag = "2")]
+    pub runtime: i32,
 }
