@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 
 use crate::data::Batch;
 use crate::loggers::Media;
-use crate::metrics::{Entry, Metric, Number, Reduce, Statistic};
+use crate::metrics::{Entry, Goal, Metric, Number, Reduce, Statistic};
 use crate::nn::{self, Rng};
 use crate::{Error, Result};
 
@@ -96,6 +96,7 @@ impl Step {
             on_step: self.is_training,
             on_epoch: !self.is_training,
             prog_bar: false,
+            goal: None,
         });
         Ok(self.logs.last_mut().expect("one was just pushed"))
     }
@@ -196,12 +197,13 @@ impl Step {
     }
 
     pub(crate) fn into_logs(self) -> Vec<(String, Entry)> {
-        let entry = |Logged { name, value, reduce, on_step, on_epoch, prog_bar }| {
+        let entry = |Logged { name, value, reduce, on_step, on_epoch, prog_bar, goal }| {
             let metric = match value {
                 sealed::Value::Number(number) => Metric::reduced(number, reduce, self.weight),
                 sealed::Value::Metric(metric) => metric,
             };
-            (name, Entry { metric, on_step, on_epoch, prog_bar })
+            let goal = goal.or(metric.goal());
+            (name, Entry { metric, on_step, on_epoch, prog_bar, goal })
         };
         self.logs.into_iter().map(entry).collect()
     }
@@ -226,6 +228,7 @@ pub struct Logged {
     on_step: bool,
     on_epoch: bool,
     prog_bar: bool,
+    goal: Option<Goal>,
 }
 
 impl Logged {
@@ -245,6 +248,13 @@ impl Logged {
     /// Whether to show it in the progress bar.
     pub fn prog_bar(&mut self, prog_bar: bool) -> &mut Self {
         self.prog_bar = prog_bar;
+        self
+    }
+
+    /// Which values are better, for whatever monitors it. A [`Metric`] knows, and a number with the word
+    /// `loss` in its name is taken to be better when lower.
+    pub fn goal(&mut self, goal: Goal) -> &mut Self {
+        self.goal = Some(goal);
         self
     }
 

@@ -198,7 +198,9 @@ fn assert_fixture_resumes(name: &str, strategy: Box<dyn Strategy>) -> Result<()>
             OptimizerConfig::new(Adam::new(0.1)).scheduler(Cosine::new().warmup_steps(2));
         let builder =
             writing_to(root).max_epochs(3).strategy(strategy.clone()).optimizers(optimizers);
-        builder.callback(Ema::new(0.5)).callback(EarlyStopping::new("weight"))
+        builder
+            .callback(Ema::new(0.5))
+            .callback(EarlyStopping::new("weight").mode(metrics::Goal::Min))
     };
     let logging = script().train(|weight, batch, step| {
         step.log("mean", batch.mean_all()?)?.on_epoch(true);

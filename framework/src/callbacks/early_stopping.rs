@@ -13,8 +13,8 @@ settings! {
     pub struct EarlyStopping {
         /// The metric to watch; `val_loss` by default.
         monitor: String => impl Into<String> = "val_loss".into(),
-        /// Which way is better; lower by default.
-        mode: Goal = Goal::Min,
+        /// Which way is better, if [the metric does not say](crate::Logged::goal).
+        mode: Option<Goal> => Goal = None,
         /// What an improvement must exceed.
         min_delta: f64 = 0.,
         /// The checks in a row without improvement that end the run; 3 by default.
@@ -28,12 +28,12 @@ settings! {
         /// Stops at a value worse than this.
         divergence_threshold: Option<f64> => f64 = None,
         ;
-        seen: Seen,
+        seen: Checks,
     }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Seen {
+struct Checks {
     best: Option<Float>,
     /// The last value, and its step.
     last: Option<(Float, usize)>,
@@ -46,14 +46,34 @@ struct Seen {
 }
 
 impl EarlyStopping {
-    /// Stops when the metric called `monitor` no longer falls.
+    /// Stops when the metric called `monitor` no longer improves.
     pub fn new(monitor: impl Into<String>) -> Self {
         Self::default().monitor(monitor)
     }
 
+    /// What has been seen of another metric, or with another goal, does not count.
+    fn learn_goal(&mut self, run: &Run) -> Result<()> {
+        if let Some(goal) = run.goal(&self.monitor, self.mode)? {
+            let criterion = (self.monitor.clone(), goal);
+            if self.seen.criterion.as_ref().is_some_and(|earlier| *earlier != criterion) {
+                self.seen = Checks::default();
+            }
+            self.seen.criterion = Some(criterion);
+        }
+        Ok(())
+    }
+
+    fn goal(&self) -> Goal {
+        self.seen.criterion.as_ref().map(|(_, goal)| *goal).unwrap_or_default()
+    }
+
     fn check(&mut self, run: &mut Run) -> Result<()> {
+        if !run.is_fitting() {
+            return Ok(());
+        }
+        self.learn_goal(run)?;
         // A resumed run would not have made the closing validation, so it must not count.
-        if run.is_sanity_checking() || run.is_closing() || !run.is_fitting() {
+        if run.is_sanity_checking() || run.is_closing() {
             return Ok(());
         }
         let found = run
@@ -68,7 +88,7 @@ impl EarlyStopping {
         if self
             .seen
             .best
-            .map_or(!value.is_nan(), |best| self.mode.improves(value, best.0, self.min_delta))
+            .map_or(!value.is_nan(), |best| self.goal().improves(value, best.0, self.min_delta))
         {
             (self.seen.best, self.seen.bad_checks) = (Some(Float(value)), 0);
         } else {
@@ -85,16 +105,16 @@ impl EarlyStopping {
             "is not finite".into()
         } else if self
             .stopping_threshold
-            .is_some_and(|threshold| self.mode.improves(value, threshold, 0.))
+            .is_some_and(|threshold| self.goal().improves(value, threshold, 0.))
         {
             "is good enough".into()
         } else if self
             .divergence_threshold
-            .is_some_and(|threshold| self.mode.improves(threshold, value, 0.))
+            .is_some_and(|threshold| self.goal().improves(threshold, value, 0.))
         {
             "has diverged".into()
         } else if bad_checks >= self.patience.max(1) {
-            let record = if self.mode == Goal::Min { "low" } else { "high" };
+            let record = if self.goal() == Goal::Min { "low" } else { "high" };
             format!("has reached no new {record} in {bad_checks} checks")
         } else {
             return;
@@ -126,6 +146,7 @@ impl Callback for EarlyStopping {
 
     /// A run that had stopped stays stopped, unless the settings now let it go on.
     fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
+        self.learn_goal(run)?;
         if let Some((value, bad_checks)) = self.seen.stopped_at.take() {
             self.judge(run, value.0, bad_checks);
         }
@@ -141,14 +162,12 @@ impl Callback for EarlyStopping {
     }
 
     fn on_save_checkpoint(&self, state: &mut CallbackState) -> Result<()> {
-        state.set(&Seen { criterion: Some((self.monitor.clone(), self.mode)), ..self.seen.clone() })
+        state.set(&self.seen)
     }
 
     fn on_load_checkpoint(&mut self, state: &mut CallbackState) -> Result<()> {
-        let seen: Seen = state.get()?;
-        let is_own =
-            |(monitor, mode): &(String, Goal)| *monitor == self.monitor && *mode == self.mode;
-        if seen.criterion.as_ref().is_none_or(is_own) {
+        let seen: Checks = state.get()?;
+        if seen.criterion.as_ref().is_none_or(|(monitor, _)| *monitor == self.monitor) {
             self.seen = seen;
         }
         Ok(())

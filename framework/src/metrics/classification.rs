@@ -4,7 +4,7 @@
 use candle_core::Tensor;
 
 use super::inputs::{IGNORED_LABEL, count_classes, for_each_sample};
-use super::{Average, Kind, Metric, Task, Unread};
+use super::{Average, Goal, Kind, Metric, Task, Unread};
 use crate::json::Float;
 use crate::{Result, check_count, nn};
 
@@ -19,7 +19,7 @@ pub fn top_k_accuracy(scores: &Tensor, labels: &Tensor, k: usize) -> Result<Metr
     if nn::device::has_kernels(scores) && scores.rank() == 2 {
         count_classes(scores, labels)?;
         let [hits, samples] = nn::device::top_k_hits(scores, labels, k, IGNORED_LABEL)?;
-        return Ok(Unread::Hits { hits, samples }.into());
+        return Ok(Metric::from(Unread::Hits { hits, samples }).with_goal(Goal::Max));
     }
     let mut hits = 0.;
     let mut weight = 0.;
@@ -32,7 +32,7 @@ pub fn top_k_accuracy(scores: &Tensor, labels: &Tensor, k: usize) -> Result<Metr
         hits += f64::from(ahead.count() < k && !own.is_nan());
         weight += 1.;
     })?;
-    Ok(Kind::Mean { sum: Float(hits), weight }.into())
+    Ok(Metric::from(Kind::Mean { sum: Float(hits), weight }).with_goal(Goal::Max))
 }
 
 /// The share of the samples predicted to be of a class that are.

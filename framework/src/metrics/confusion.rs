@@ -11,11 +11,14 @@ pub struct ConfusionMatrix {
     classes: usize,
     /// By label, then by prediction. Sparse, since a batch touches few of many classes.
     counts: BTreeMap<usize, BTreeMap<usize, u64>>,
+    /// The class whose samples were not counted.
+    #[serde(default)]
+    ignored_class: Option<usize>,
 }
 
 impl ConfusionMatrix {
-    pub(super) fn new(classes: usize) -> Self {
-        Self { classes, counts: BTreeMap::new() }
+    pub(super) fn new(classes: usize, ignored_class: Option<usize>) -> Self {
+        Self { classes, counts: BTreeMap::new(), ignored_class }
     }
 
     /// The number of classes.
@@ -40,6 +43,7 @@ impl ConfusionMatrix {
 
     pub(super) fn merge(&mut self, other: &Self) {
         self.classes = self.classes.max(other.classes);
+        self.ignored_class = self.ignored_class.or(other.ignored_class);
         other.cells().for_each(|(label, predicted, count)| self.add(label, predicted, count));
     }
 
@@ -53,7 +57,7 @@ impl ConfusionMatrix {
                 classes.entry(predicted).or_default().false_positives += count;
             }
         }
-        score.over(classes)
+        score.over(classes, self.ignored_class)
     }
 }
 

@@ -16,6 +16,7 @@
 
 mod classification;
 mod confusion;
+mod goal;
 mod inputs;
 mod latest;
 mod multilabel;
@@ -32,6 +33,7 @@ use std::borrow::Cow;
 use candle_core::Tensor;
 pub use classification::{accuracy, confusion_matrix, f1, precision, recall, top_k_accuracy};
 pub use confusion::ConfusionMatrix;
+pub use goal::Goal;
 pub use latest::Metrics;
 use number::value_of;
 pub(crate) use number::{Number, scalar};
@@ -47,25 +49,6 @@ pub use task::Task;
 use crate::Result;
 use crate::json::Float;
 use crate::nn::device::Reading;
-
-/// Which values of a monitored metric are better.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Goal {
-    /// Lower ones.
-    #[default]
-    Min,
-    /// Higher ones.
-    Max,
-}
-
-impl Goal {
-    /// Whether `value` beats `other` by more than `margin`. NaN is worse than anything.
-    pub fn improves(self, value: f64, other: f64, margin: f64) -> bool {
-        let beats = if self == Self::Min { value < other - margin } else { value > other + margin };
-        beats || (other.is_nan() && !value.is_nan())
-    }
-}
 
 /// How the values logged under one name become one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -91,6 +74,8 @@ pub struct Metric {
     known: Kind,
     /// What has yet to be merged into that, in order.
     unread: Vec<Unread>,
+    /// It is saved with the [`Entry`] that it is logged as.
+    goal: Option<Goal>,
 }
 
 /// A [`Kind`] with numbers that are on a device.
@@ -145,13 +130,13 @@ impl From<Unread> for Metric {
             Unread::Perplexity { .. } => Kind::perplexity(0., 0.),
             Unread::Hits { .. } => Kind::reduced(0., Reduce::Mean, 0.),
         };
-        Self { known: of_no_samples, unread: vec![unread] }
+        Self { unread: vec![unread], ..of_no_samples.into() }
     }
 }
 
 impl From<Kind> for Metric {
     fn from(known: Kind) -> Self {
-        Self { known, unread: Vec::new() }
+        Self { goal: known.goal(), known, unread: Vec::new() }
     }
 }
 
@@ -176,6 +161,15 @@ impl Metric {
     /// A metric of your own. A step can also log the statistic as it is.
     pub fn of(statistic: impl Statistic) -> Self {
         Kind::Statistic(AnyStatistic(Box::new(statistic))).into()
+    }
+
+    /// Which values are better. A plain [mean](Self::mean) does not know.
+    pub fn goal(&self) -> Option<Goal> {
+        self.goal
+    }
+
+    fn with_goal(self, goal: Goal) -> Self {
+        Self { goal: Some(goal), ..self }
     }
 
     fn is_statistic(&self) -> bool {
@@ -245,6 +239,15 @@ impl Kind {
 
     fn perplexity(mean_loss: f64, weight: f64) -> Self {
         Self::Perplexity { sum: weighted(mean_loss, weight), weight }
+    }
+
+    fn goal(&self) -> Option<Goal> {
+        match self {
+            Self::Mean { .. } | Self::Sum(_) | Self::Min(_) | Self::Max(_) => None,
+            Self::Perplexity { .. } => Some(Goal::Min),
+            Self::Counts(score, _) => (*score != Score::Matrix).then_some(Goal::Max),
+            Self::Statistic(statistic) => statistic.0.goal(),
+        }
     }
 
     fn merge(&mut self, other: &Self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Goal;
 use super::scores::{Counts, Score};
 use super::statistic::{Statistic, different_kinds};
 use crate::Result;
@@ -41,6 +42,10 @@ impl Statistic for LabelCounts {
     }
 
     fn value(&self) -> Option<f64> {
-        self.score.over(self.by_label.iter().copied().enumerate().collect())
+        self.score.over(self.by_label.iter().copied().enumerate().collect(), None)
+    }
+
+    fn goal(&self) -> Option<Goal> {
+        Some(Goal::Max)
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Goal;
 use super::scores::Average;
 use super::statistic::{Statistic, different_kinds};
 use crate::Result;
@@ -82,6 +83,10 @@ impl Statistic for Ranking {
                 all.area(self.curve)
             }
         }
+    }
+
+    fn goal(&self) -> Option<Goal> {
+        Some(Goal::Max)
     }
 }
 

@@ -3,8 +3,8 @@
 use candle_core::{DType, Device, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::Metric;
 use super::statistic::Statistic;
+use super::{Goal, Metric};
 use crate::{Error, Result};
 
 /// The mean absolute error over all elements.
@@ -12,7 +12,7 @@ pub fn mae(predictions: &Tensor, targets: &Tensor) -> Result<Metric> {
     let pairs = read_pairs(predictions, targets)?;
     let sum: f64 = pairs.iter().map(|pair| pair.error.abs()).sum();
     let count = pairs.len() as f64;
-    Ok(Metric::mean(sum / count, count))
+    Ok(Metric::mean(sum / count, count).with_goal(Goal::Min))
 }
 
 /// The root of the mean squared error over all elements.
@@ -78,6 +78,10 @@ impl Statistic for SquaredErrors {
     fn value(&self) -> Option<f64> {
         (self.count > 0).then(|| (self.sum / self.count as f64).sqrt())
     }
+
+    fn goal(&self) -> Option<Goal> {
+        Some(Goal::Min)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -139,5 +143,9 @@ impl Statistic for ExplainedVariance {
         let has_variance = self.outputs.first()?.samples >= 2.;
         let sum: f64 = self.outputs.iter().map(Variance::score).sum();
         has_variance.then(|| sum / self.outputs.len() as f64)
+    }
+
+    fn goal(&self) -> Option<Goal> {
+        Some(Goal::Max)
     }
 }

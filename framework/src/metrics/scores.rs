@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Average {
-    /// The mean over the classes that occur as a label or as a prediction, or over all of a
-    /// multi-label task.
+    /// The mean over the classes that occur as a label or as a prediction and are not ignored, or
+    /// over all of a multi-label task.
     Macro,
     /// The score of all counts together.
     Micro,
@@ -30,10 +30,8 @@ pub(super) enum Score {
     Matrix,
     /// Of each label on its own: absent ones count as right if they are not predicted.
     LabelAccuracy(Average),
-    /// A class whose samples are ignored would always score 0, so it is left out.
     Iou {
         average: Average,
-        ignored_class: Option<usize>,
     },
 }
 
@@ -73,18 +71,24 @@ fn ratio(part: f64, whole: u64) -> f64 {
 
 impl Score {
     /// `None` for a matrix, or if there are no samples.
-    pub fn over(self, mut classes: BTreeMap<usize, Counts>) -> Option<f64> {
+    pub fn over(
+        self,
+        mut classes: BTreeMap<usize, Counts>,
+        ignored_class: Option<usize>,
+    ) -> Option<f64> {
         let average = match self {
             Self::Matrix => return None,
             Self::Precision(average)
             | Self::Recall(average)
             | Self::F1(average)
-            | Self::LabelAccuracy(average) => average,
-            Self::Iou { average, ignored_class } => {
-                classes.retain(|&class, _| Some(class) != ignored_class);
-                average
-            }
+            | Self::LabelAccuracy(average)
+            | Self::Iou { average } => average,
         };
+        // A class whose samples are ignored would always score 0. To predict it is still a miss for the
+        // right class, and, as in torchmetrics, a false alarm in a micro precision or F1.
+        if average != Average::Micro || matches!(self, Self::Iou { .. }) {
+            classes.retain(|&class, _| Some(class) != ignored_class);
+        }
         let mut total = Counts::default();
         for counts in classes.values() {
             total.add(counts);

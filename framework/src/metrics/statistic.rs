@@ -2,11 +2,11 @@
 
 use std::any::Any;
 use std::fmt::Debug;
-use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use dyn_clone::DynClone;
 use serde::{Deserialize, Serialize};
 
+use super::Goal;
 use crate::error::catch;
 use crate::{Error, Result};
 
@@ -43,9 +43,7 @@ use crate::{Error, Result};
 /// # Ok::<(), candle_lightning::Error>(())
 /// ```
 #[typetag::serde]
-pub trait Statistic:
-    Any + Debug + DynClone + Send + Sync + UnwindSafe + RefUnwindSafe + sealed::MergeAny
-{
+pub trait Statistic: Any + Debug + DynClone + Send + Sync + sealed::MergeAny {
     /// Adds the samples of `other`, which come after its own.
     fn merge(&mut self, other: &Self) -> Result<()>
     where
@@ -53,6 +51,11 @@ pub trait Statistic:
 
     /// The number to report, unless these samples define none.
     fn value(&self) -> Option<f64>;
+
+    /// Which values are better. If it does not say, a monitor of it needs a `mode`.
+    fn goal(&self) -> Option<Goal> {
+        None
+    }
 }
 
 dyn_clone::clone_trait_object!(Statistic);

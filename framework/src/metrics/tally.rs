@@ -2,7 +2,7 @@ use candle_core::{Device, Tensor};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::Metric;
+use super::{Goal, Metric};
 use crate::tensors::Tensors;
 use crate::{Error, Result, console};
 
@@ -16,6 +16,8 @@ pub(crate) struct Entry {
     pub on_step: bool,
     pub on_epoch: bool,
     pub prog_bar: bool,
+    #[serde(default)]
+    pub goal: Option<Goal>,
 }
 
 /// A [`Statistic`](super::Statistic) in a checkpoint.
@@ -81,10 +83,11 @@ impl Tally {
 
     pub fn add(&mut self, name: &str, entry: &Entry) -> Result<()> {
         match self.0.get_mut(name) {
-            Some(total) => total
-                .metric
-                .merge(&entry.metric)
-                .map_err(|why| Error::other(format!("cannot merge {name:?}: {why}"))),
+            Some(total) => {
+                total.goal = total.goal.or(entry.goal);
+                let merged = total.metric.merge(&entry.metric);
+                merged.map_err(|why| Error::other(format!("cannot merge {name:?}: {why}")))
+            }
             None => {
                 self.0.insert(name.to_owned(), entry.clone());
                 Ok(())

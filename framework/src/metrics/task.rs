@@ -115,9 +115,7 @@ impl Task {
 
     /// The intersection of what is labelled and what is predicted, over their union: the Jaccard index.
     pub fn iou(self, scores: &Tensor, labels: &Tensor) -> Result<Metric> {
-        let is_multiclass = self.labelling == Labelling::Multiclass;
-        let ignored_class = usize::try_from(self.ignore_index).ok().filter(|_| is_multiclass);
-        self.count(scores, labels, Score::Iou { average: self.average, ignored_class })
+        self.count(scores, labels, Score::Iou { average: self.average })
     }
 
     /// How often each label got each prediction, in a binary or multi-class task.
@@ -142,7 +140,9 @@ impl Task {
     fn count(self, scores: &Tensor, labels: &Tensor, score: Score) -> Result<Metric> {
         let classes = self.check(scores, labels)?;
         let cutoff = self.cutoff();
-        let mut matrix = ConfusionMatrix::new(classes);
+        let is_multiclass = self.labelling == Labelling::Multiclass;
+        let ignored_class = usize::try_from(self.ignore_index).ok().filter(|_| is_multiclass);
+        let mut matrix = ConfusionMatrix::new(classes, ignored_class);
         match self.labelling {
             Labelling::Multiclass => {
                 inputs::for_each_sample(scores, labels, self.ignore_index, |scores, label| {
@@ -169,10 +169,10 @@ impl Task {
         match self.labelling {
             Labelling::Multiclass => {
                 inputs::for_each_sample(scores, labels, self.ignore_index, |scores, label| {
-                    // Logits can be compared between samples only as log probabilities.
-                    let shift = if self.has_probabilities { 0. } else { log_sum_exp(scores) };
+                    let scores =
+                        if self.has_probabilities { scores } else { &in_order_of_softmax(scores) };
                     for (class, &score) in scores.iter().enumerate() {
-                        ranking.add(class, class == label, (f64::from(score) - shift) as f32);
+                        ranking.add(class, class == label, score);
                     }
                 })?;
             }
@@ -248,8 +248,25 @@ fn highest(scores: &[f32]) -> usize {
     (0..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
 }
 
-fn log_sum_exp(logits: &[f32]) -> f64 {
-    let greatest = f64::from(logits[highest(logits)]);
-    let sum: f64 = logits.iter().map(|&logit| (f64::from(logit) - greatest).exp()).sum();
-    greatest + sum.ln()
+/// Numbers that compare between samples as the probabilities do: their logarithms. But a logarithm
+/// saturates at 0 as a class becomes certain, so from there on its log odds, which are positive, take over.
+fn in_order_of_softmax(logits: &[f32]) -> Vec<f32> {
+    const CERTAIN_LOG_ODDS: f64 = 60.;
+    let top = highest(logits);
+    let others = logits.iter().enumerate().filter(|&(class, _)| class != top);
+    let others: Vec<_> = others.map(|(_, &logit)| f64::from(logit)).collect();
+    let log_odds = f64::from(logits[top]) - log_sum_exp(&others);
+    let top_log_probability = -(-log_odds).exp().ln_1p();
+    let below_top = |logit: f32| f64::from(logit) - f64::from(logits[top]);
+    let mut ordered: Vec<_> =
+        logits.iter().map(|&logit| (top_log_probability + below_top(logit)) as f32).collect();
+    if log_odds > CERTAIN_LOG_ODDS {
+        ordered[top] = log_odds as f32;
+    }
+    ordered
+}
+
+fn log_sum_exp(logits: &[f64]) -> f64 {
+    let greatest = logits.iter().copied().fold(f64::MIN, f64::max);
+    greatest + logits.iter().map(|logit| (logit - greatest).exp()).sum::<f64>().ln()
 }

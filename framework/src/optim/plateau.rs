@@ -13,8 +13,8 @@ settings! {
     pub struct ReduceOnPlateau {
         /// The metric to watch; `val_loss` by default.
         monitor: String => impl Into<String> = "val_loss".into(),
-        /// Which way is better; lower by default.
-        mode: Goal = Goal::Min,
+        /// Which way is better, if [the metric does not say](crate::Logged::goal).
+        mode: Option<Goal> => Goal = None,
         /// What each reduction multiplies by; 0.1 by default.
         factor: f64 = 0.1,
         /// The checks without improvement that are let pass; 10 by default.
@@ -47,14 +47,16 @@ struct History {
 }
 
 impl ReduceOnPlateau {
-    /// Reduces when the metric called `monitor` stops falling.
+    /// Reduces when the metric called `monitor` stops improving.
     pub fn new(monitor: impl Into<String>) -> Self {
         Self::default().monitor(monitor)
     }
 
     fn is_improvement(&self, value: f64) -> bool {
+        let learnt = self.history.criterion.as_ref().map(|(_, goal)| *goal);
+        let goal = self.mode.or(learnt).unwrap_or_default();
         match self.history.best {
-            Some(Float(best)) => self.mode.improves(value, best, self.threshold * best.abs()),
+            Some(Float(best)) => goal.improves(value, best, self.threshold * best.abs()),
             None => value.is_finite(),
         }
     }
@@ -71,6 +73,15 @@ impl Schedule for ReduceOnPlateau {
 
     fn watches(&self) -> Option<&str> {
         Some(&self.monitor)
+    }
+
+    fn aim(&mut self, goal: Option<Goal>) -> Result<()> {
+        let criterion = (self.monitor.clone(), Goal::of_monitor(&self.monitor, goal, self.mode)?);
+        if self.history.criterion.as_ref().is_some_and(|earlier| *earlier != criterion) {
+            self.forget_scores();
+        }
+        self.history.criterion = Some(criterion);
+        Ok(())
     }
 
     fn observe(&mut self, value: f64) {
@@ -93,22 +104,22 @@ impl Schedule for ReduceOnPlateau {
         }
     }
 
+    fn forget_scores(&mut self) {
+        self.history = History { reductions: self.history.reductions, ..History::default() };
+    }
+
     fn state(&self) -> Result<Value> {
-        json::to_value(&History {
-            criterion: Some((self.monitor.clone(), self.mode)),
-            ..self.history.clone()
-        })
+        json::to_value(&self.history)
     }
 
     fn load_state(&mut self, state: &Value) -> Result<()> {
-        let saved: History = json::from_value(state)?;
-        let is_own =
-            |(monitor, mode): &(String, Goal)| *monitor == self.monitor && *mode == self.mode;
-        self.history = if saved.criterion.as_ref().is_none_or(is_own) {
-            saved
-        } else {
-            History { reductions: saved.reductions, ..History::default() }
+        self.history = json::from_value(state)?;
+        let is_own = |(monitor, goal): &(String, Goal)| {
+            *monitor == self.monitor && self.mode.is_none_or(|mode| mode == *goal)
         };
+        if !self.history.criterion.as_ref().is_none_or(is_own) {
+            self.forget_scores();
+        }
         Ok(())
     }
 }

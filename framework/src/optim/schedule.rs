@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::check_non_negative;
+use crate::metrics::Goal;
 use crate::{Error, Result, check_count, ensure_config, settings};
 
 /// A factor on the learning rate or on the weight decay that changes during a run.
@@ -27,8 +28,16 @@ pub trait Schedule: Debug + DynClone + Send + Sync {
         None
     }
 
+    /// Hears the watched metric's own `goal`, if it has one, once that metric has been logged.
+    fn aim(&mut self, _goal: Option<Goal>) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes a new value of the watched metric, at the end of an epoch.
     fn observe(&mut self, _value: f64) {}
+
+    /// Forgets the values that it has observed, since new ones do not compare with them. The rate stays.
+    fn forget_scores(&mut self) {}
 
     /// What has been observed so far, for a checkpoint.
     fn state(&self) -> Result<Value> {

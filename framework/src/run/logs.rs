@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::Run;
 use super::board::{Board, Period};
+use super::goals::Goals;
 use crate::Result;
 use crate::loggers::{LogRow, LogWriter, Logger, Media, RunInfo};
-use crate::metrics::{Entry, Metrics, Tally};
+use crate::metrics::{Entry, Goal, Metrics, Tally};
 use crate::progress::Progress;
 use crate::tensors::unique_names;
 
@@ -20,6 +22,7 @@ pub(crate) type LogPositions = BTreeMap<String, Value>;
 
 pub(crate) struct Logs {
     board: Board,
+    goals: Goals,
     /// What has happened since a value that is still on a device. It waits, so that the host need not.
     backlog: Vec<Event>,
     /// The metrics after the backlog, once someone has asked for them.
@@ -63,6 +66,7 @@ impl Logs {
     pub fn new() -> Self {
         Self {
             board: Board::default(),
+            goals: Goals::default(),
             backlog: Vec::new(),
             preview: OnceLock::new(),
             epoch_tally: Tally::default(),
@@ -138,6 +142,7 @@ impl Logs {
     }
 
     pub fn set(&mut self, name: &str, value: f64, global_step: usize) {
+        self.goals.note(name, None);
         if self.backlog.is_empty() {
             self.board.set(name, value, global_step);
         } else {
@@ -146,7 +151,15 @@ impl Logs {
     }
 
     pub fn add_to_epoch(&mut self, name: &str, entry: &Entry) -> Result<()> {
+        self.goals.note(name, entry.goal);
         self.epoch_tally.add(name, entry)
+    }
+
+    /// Tells monitors the goals of these metrics, and not their values.
+    pub fn note_goals(&mut self, tally: &Tally) {
+        for (name, entry) in &tally.0 {
+            self.goals.note(name, entry.goal);
+        }
     }
 
     /// Sets the training metrics of the epoch so far.
@@ -166,6 +179,7 @@ impl Logs {
         suffix: &str,
         progress: &Progress,
     ) -> Result<()> {
+        self.note_goals(tally);
         for (name, entry) in tally.0.iter().filter(|(_, entry)| period.reports(entry)) {
             if let Some(matrix) = entry.metric.matrix() {
                 self.write_media(
@@ -248,5 +262,18 @@ impl Logs {
             result = result.and(log.writer.close(exit_code));
         }
         result
+    }
+}
+
+impl Run {
+    /// Which values of the metric called `name` are better, for a monitor that was given this `mode`.
+    ///
+    /// It is an error if the mode contradicts the metric, or if neither says. Until the metric has been
+    /// logged, which after a resume takes until its next value, the answer may be `None`.
+    pub fn goal(&self, name: &str, mode: Option<Goal>) -> Result<Option<Goal>> {
+        match self.logs.goals.of(name) {
+            Some(own) => Goal::of_monitor(name, own, mode).map(Some),
+            None => Ok(mode),
+        }
     }
 }

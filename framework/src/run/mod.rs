@@ -3,6 +3,7 @@
 mod board;
 mod clock;
 mod folder;
+mod goals;
 mod hooks;
 mod logs;
 mod rates;

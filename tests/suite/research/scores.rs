@@ -50,9 +50,13 @@ fn every_task_gives_torchmetrics_values() -> Result<()> {
             true => nn::ops::sigmoid(logits)?,
             false => nn::ops::softmax(logits, 1)?,
         };
+        // torchmetrics counts the ignored class as a 0 among the four, except in the IoU.
+        let has_a_zero =
+            key.starts_with("foreground/") && key.ends_with("/macro") && !key.contains("iou");
+        let expected = (expected.to_dtype(DType::F64)? * if has_a_zero { 4. / 3. } else { 1. })?;
         for (task, scores) in [(task, logits), (task.probabilities(true), &probabilities)] {
             let found = merged(scores, labels, |scores, labels| metric(task, scores, labels))?;
-            assert_close(key, &[found], &values(expected), 1e-6);
+            assert_close(key, &[found], &values(&expected), 1e-6);
         }
         checked += 1;
     }

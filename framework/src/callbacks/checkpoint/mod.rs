@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Callback, CallbackState, of_type};
 use crate::checkpoint::file::read_header;
 use crate::files::{self, Partial};
-use crate::json::Float;
+use crate::json::{self, Float};
 use crate::metrics::Goal;
 use crate::progress::Milestone;
 use crate::run::Save;
@@ -35,8 +35,8 @@ settings! {
         every_n_minutes: f64 = 30.,
         /// The metric that ranks the checkpoints.
         monitor: Option<String> => &str = None,
-        /// Which way is better: min or max.
-        mode: Goal = Goal::Min,
+        /// Which way is better, min or max, if [the metric does not say](crate::Logged::goal).
+        mode: Option<Goal> => Goal = None,
         /// How many to keep, or -1 for all. By default the best one or, without a monitor, the newest
         /// two, so that a damaged file has a fallback.
         save_top_k: Option<Count> => impl Into<Count> = None,
@@ -106,7 +106,7 @@ pub(crate) fn best_checkpoint(callbacks: &[Box<dyn Callback>]) -> Option<Best> {
     };
     let ranked = leaders().filter(|(_, kept)| kept.score.is_some()).last();
     let (saver, best) = ranked.or_else(|| leaders().max_by_key(|(_, kept)| kept.step))?;
-    let extreme = if saver.mode == Goal::Max { "highest" } else { "lowest" };
+    let extreme = if saver.files.goal == Goal::Max { "highest" } else { "lowest" };
     Some(Best {
         path: best.path.clone(),
         score: best.score.map(|score| score.0),
@@ -141,6 +141,9 @@ enum Occasion {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Files {
     kept: Ranking,
+    /// What they are ranked by.
+    #[serde(default)]
+    goal: Goal,
     last: Option<PathBuf>,
     /// What the latest ranking has pushed out. If the run was killed, these may still be there.
     #[serde(default)]
@@ -172,12 +175,28 @@ impl ModelCheckpoint {
             "checkpoint.every_n_minutes must be at least 0, got {}",
             self.every_n_minutes
         );
-        if self.monitor.is_none() && self.mode != Goal::Min {
+        if self.monitor.is_none() && self.mode == Some(Goal::Max) {
             console::warn_on_first_rank(
                 "checkpoint.mode has no effect without a checkpoint.monitor",
             );
         }
         name::expand(&self.filename, true, |_| None).map(drop)
+    }
+
+    /// Whether its settings are the default ones. Without a monitor, a mode of `min` says nothing.
+    pub(crate) fn is_default(&self) -> Result<bool> {
+        let own = Self { mode: self.mode.filter(|&mode| mode != Goal::Min), ..self.clone() };
+        Ok(json::to_value(&own)? == json::to_value(&Self::new())?)
+    }
+
+    /// Ranks by the monitor's goal, as soon as that is known.
+    fn learn_goal(&mut self, run: &Run) -> Result<()> {
+        let Some(monitor) = &self.monitor else { return Ok(()) };
+        if let Some(goal) = run.goal(monitor, self.mode)? {
+            self.files.goal = goal;
+            self.files.kept.reorder(goal);
+        }
+        Ok(())
     }
 
     fn capacity(&self) -> usize {
@@ -221,6 +240,7 @@ impl ModelCheckpoint {
         if let Some(monitor) = self.monitor.as_ref().filter(|_| occasion != Occasion::Score) {
             run.monitored(monitor)?;
         }
+        self.learn_goal(run)?;
         let is_ranked = self.is_worth_ranking(run, occasion)? && self.save_ranked(run, occasion)?;
         self.finish_save(run, occasion, is_ranked)
     }
@@ -265,7 +285,7 @@ impl ModelCheckpoint {
         let places =
             if occasion == Occasion::Score { self.capacity().min(1) } else { self.capacity() };
         score.is_some() == self.monitor.is_some()
-            && self.files.kept.place_of(score, self.mode) < places
+            && self.files.kept.place_of(score, self.files.goal) < places
     }
 
     fn name(&mut self, run: &Run) -> Result<String> {
@@ -310,7 +330,7 @@ impl ModelCheckpoint {
 
         let name = self.name(run)?;
         let path = self.ask_to_save(run, &name, &self.files.displaced, self.save_weights_only)?;
-        self.files.kept.insert(Kept { path, step, score: score.map(Float), name }, self.mode);
+        self.files.kept.insert(Kept { path, step, score: score.map(Float), name }, self.files.goal);
         self.forget_what_stays_anyway(step);
         self.remove_displaced(run);
         Ok(true)
@@ -371,6 +391,7 @@ impl ModelCheckpoint {
     /// two of them, its folder may have moved, and its monitor may have changed.
     fn reconcile(&mut self, run: &mut Run, folder: &Path) -> Result<()> {
         let step = run.global_step();
+        self.learn_goal(run)?;
         self.forget_what_stays_anyway(step);
         let Files { kept, last, displaced, .. } = &mut self.files;
         for path in kept.paths_mut().chain(last.iter_mut()).chain(displaced.iter_mut()) {
@@ -383,7 +404,6 @@ impl ModelCheckpoint {
         // A file that has been overwritten since is no longer displaced, whichever monitor it was for.
         displaced.retain(|path| !kept.holds_file_at(path));
         kept.retain(|kept| kept.is_true(self.monitor.as_deref()));
-        kept.reorder(self.mode);
         last.take_if(|last| {
             !last.starts_with(folder) || (last.exists() && !run.owns_checkpoint(last))
         });
@@ -434,7 +454,11 @@ impl Callback for ModelCheckpoint {
 
     /// A score is ranked at once, before later hooks can change the weights that earned it.
     fn on_validation_end(&mut self, run: &mut Run) -> Result<()> {
-        if !run.is_fitting() || run.is_sanity_checking() {
+        if !run.is_fitting() {
+            return Ok(());
+        }
+        self.learn_goal(run)?;
+        if run.is_sanity_checking() {
             return Ok(());
         }
         let is_in_mid_epoch = !run.is_at_epoch_end() && !run.is_closing();

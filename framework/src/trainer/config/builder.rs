@@ -357,7 +357,7 @@ impl TrainerBuilder {
     }
 
     pub(crate) fn has_custom_checkpoint(&self) -> Result<bool> {
-        Ok(json::to_value(&self.checkpoint)? != json::to_value(&ModelCheckpoint::new())?)
+        Ok(!self.checkpoint.is_default()?)
     }
 
     /// The settings of all that may save checkpoints.

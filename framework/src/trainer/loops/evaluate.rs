@@ -149,7 +149,12 @@ impl<'a> Evaluation<'a> {
         own_buffers.restore()?;
 
         let run = &mut self.session.run;
-        if !run.is_sanity_checking() {
+        if run.is_sanity_checking() {
+            // So a monitor that lacks its goal is refused before any training.
+            for pass in &passes {
+                run.logs.note_goals(&pass.tally);
+            }
+        } else {
             for pass in &passes {
                 run.logs.publish(&pass.tally, Period::Epoch, &pass.suffix, &run.progress)?;
             }
