@@ -298,6 +298,24 @@ fn a_point_beside_decimal_commas_is_ambiguous() -> Result<()> {
 }
 
 #[test]
+fn a_streamed_table_reads_its_points_and_commas_alike_in_every_epoch() -> Result<()> {
+    let dir = temp_dir();
+    let path = dir.path().join("table.tsv");
+    let cases =
+        [("215.000\n85,5\n1.234", "215 refused refused"), ("85,5\n215.000", "85.5 refused")];
+    for (numbers, expected) in cases {
+        fs::write(&path, format!("x\tn\n{}\t0\n", numbers.replace('\n', "\t0\n"))).unwrap();
+        let read = |row: Row| Ok(row.number("x").map_or("refused".into(), |x| x.to_string()));
+        let rows = CsvDataset::stream(&path, &["x", "n"])?.map(read);
+        let mut batches = DataLoader::from_stream(rows, 9).batches()?;
+        for _ in 0..3 {
+            assert_eq!(batches.epoch().collect::<Result<Vec<_>>>()?[0].join(" "), expected);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_file_of_another_format_is_named() {
     assert_fails(open_table(b"PAR1\x15\x04\x15\0", &["text"]), &["Parquet"]);
     assert_fails(open_table("{\"text\": \"a\"}\n", &["text"]), &["JSON"]);

@@ -4,9 +4,13 @@ use std::sync::Arc;
 use candle_core::Tensor;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::permutation::Permutation;
+use super::split::Groups;
 use crate::nn::Rng;
+use crate::tensors::hash_tensor;
 use crate::{Error, Result, ensure_config};
+
+/// The most content that is read only to hash it, which takes a tenth of a second.
+pub(super) const MAX_HASHED_BYTES: u64 = 256 << 20;
 
 /// Samples that can be fetched by index, from any thread.
 ///
@@ -38,6 +42,16 @@ pub trait Dataset: Send + Sync + 'static {
     /// a run goes on after a damaged file has been replaced.
     fn content_hashes(&self) -> Vec<u64> {
         Some(self.fingerprint()).filter(|&fingerprint| fingerprint != 0).into_iter().collect()
+    }
+
+    /// A hash of all of the content, if that is quick to get. Resuming is refused if it has changed.
+    fn whole_hash(&self) -> Option<u64> {
+        None
+    }
+
+    /// A hash of each sample, if that can be had without loading it, so that [`Self::split`] knows copies.
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        Ok(None)
     }
 
     /// Applies `f` to each sample as it is loaded.
@@ -75,28 +89,41 @@ pub trait Dataset: Send + Sync + 'static {
         Ok(Subset { all: Arc::new(self), indices })
     }
 
-    /// Splits at random into the rest and a held-out `fraction`, each with at least one sample.
+    /// Splits at random into the rest and a held-out `fraction`, each with at least one sample. Copies of a
+    /// sample fall on one side if the dataset has [`Self::sample_hashes`]; see also [`Self::split_by`].
     fn split(self, fraction: f64, seed: u64) -> Result<(Subset<Self>, Subset<Self>)>
     where
         Self: Sized,
     {
-        let len = self.len();
-        ensure_config!(
-            0. < fraction && fraction < 1.,
-            "a split's fraction must lie between 0 and 1, got {fraction}"
-        );
-        if len < 2 {
-            return Err(Error::Data(format!("a dataset of {len} samples cannot be split")));
-        }
-        let held_out = ((len as f64 * fraction).round() as usize).clamp(1, len - 1);
-        let (order, all) =
-            (Permutation::new(len, Rng::keyed(seed, "split", [0, 0])), Arc::new(self));
-        let part = |positions: std::ops::Range<usize>| {
-            let mut indices: Vec<_> = positions.map(|position| order.get(position)).collect();
-            indices.sort_unstable();
-            Subset { all: all.clone(), indices: indices.into() }
+        let groups = match self.sample_hashes()? {
+            Some(hashes) => Groups::by(hashes),
+            None => Groups::singles(self.len()),
         };
-        Ok((part(held_out..len), part(0..held_out)))
+        Subset::pair(self, &groups, fraction, seed)
+    }
+
+    /// [`Self::split`] that keeps samples with equal `keys` on one side: those with one input, say, or of one
+    /// patient. There is a key for each sample, in order.
+    ///
+    /// ```
+    /// use candle_lightning::prelude::*;
+    ///
+    /// let patients = ["Ada", "Ben", "Ada", "Ben"];
+    /// let (train, val) = InMemory::from(vec![0.1, 0.7, 0.2, 0.8]).split_by(patients, 0.5, 0)?;
+    /// assert!([train.indices(), val.indices()].contains(&&[0, 2][..]));
+    /// # Ok::<(), Error>(())
+    /// ```
+    fn split_by(
+        self,
+        keys: impl IntoIterator<Item: Hash>,
+        fraction: f64,
+        seed: u64,
+    ) -> Result<(Subset<Self>, Subset<Self>)>
+    where
+        Self: Sized,
+    {
+        let groups = Groups::by(keys.into_iter().map(|key| hash_of(&key)));
+        Subset::pair(self, &groups, fraction, seed)
     }
 
     /// These samples, then those of `other`.
@@ -141,9 +168,7 @@ pub struct InMemory<T> {
 impl<T: Hash> InMemory<T> {
     /// With a [fingerprint](Dataset::fingerprint) of the samples, so that a run cannot resume on others.
     pub fn hashed(samples: Vec<T>) -> Self {
-        let mut hash = Xxh3::new();
-        samples.hash(&mut hash);
-        Self { samples, fingerprint: hash.digest() }
+        Self { fingerprint: hash_of(&samples), samples }
     }
 }
 
@@ -193,6 +218,14 @@ impl<D: Dataset + ?Sized> Dataset for Arc<D> {
     fn content_hashes(&self) -> Vec<u64> {
         D::content_hashes(self)
     }
+
+    fn whole_hash(&self) -> Option<u64> {
+        D::whole_hash(self)
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        D::sample_hashes(self)
+    }
 }
 
 /// Inputs and targets that are already in memory, with the samples along their first axes.
@@ -222,6 +255,13 @@ impl Dataset for TensorDataset {
     fn get(&self, index: usize, _: &mut Rng) -> Result<Self::Item> {
         Ok((self.0.get(index)?, self.1.get(index)?))
     }
+
+    fn whole_hash(&self) -> Option<u64> {
+        let tensors = [&self.0, &self.1];
+        let bytes = tensors.map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes());
+        let is_small = bytes.iter().sum::<usize>() as u64 <= MAX_HASHED_BYTES;
+        is_small.then(|| hash_numbers(tensors.map(hash_tensor)))
+    }
 }
 
 /// See [`Dataset::augment`].
@@ -248,6 +288,14 @@ impl<D: Dataset, T, F: Fn(D::Item, &mut Rng) -> Result<T> + Send + Sync + 'stati
     fn content_hashes(&self) -> Vec<u64> {
         self.0.content_hashes()
     }
+
+    fn whole_hash(&self) -> Option<u64> {
+        self.0.whole_hash()
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        self.0.sample_hashes()
+    }
 }
 
 /// See [`Dataset::subset`] and [`Dataset::split`].
@@ -261,6 +309,24 @@ impl<D> Subset<D> {
     /// Where its samples are in the whole dataset.
     pub fn indices(&self) -> &[usize] {
         &self.indices
+    }
+}
+
+impl<D: Dataset> Subset<D> {
+    /// The rest, and the held-out `fraction`.
+    fn pair(all: D, groups: &Groups, fraction: f64, seed: u64) -> Result<(Self, Self)> {
+        ensure_config!(
+            groups.samples() == all.len(),
+            "a split of {} samples needs as many keys, got {}",
+            all.len(),
+            groups.samples()
+        );
+        let (rest, held_out) = groups.split(fraction, seed)?;
+        let all = Arc::new(all);
+        Ok((
+            Self { all: all.clone(), indices: rest.into() },
+            Self { all, indices: held_out.into() },
+        ))
     }
 }
 
@@ -289,6 +355,15 @@ impl<D: Dataset> Dataset for Subset<D> {
     fn content_hashes(&self) -> Vec<u64> {
         self.all.content_hashes()
     }
+
+    fn whole_hash(&self) -> Option<u64> {
+        self.all.whole_hash()
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        let hashes = self.all.sample_hashes()?;
+        Ok(hashes.map(|all| self.indices.iter().map(|&index| all[index]).collect()))
+    }
 }
 
 /// See [`Dataset::concat`].
@@ -316,6 +391,15 @@ impl<A: Dataset, B: Dataset<Item = A::Item>> Dataset for Concat<A, B> {
     fn content_hashes(&self) -> Vec<u64> {
         [self.0.content_hashes(), self.1.content_hashes()].concat()
     }
+
+    fn whole_hash(&self) -> Option<u64> {
+        hash_known([self.0.whole_hash(), self.1.whole_hash()])
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        let both = self.0.sample_hashes()?.zip(self.1.sample_hashes()?);
+        Ok(both.map(|(first, second)| [first, second].concat()))
+    }
 }
 
 /// See [`Dataset::zip`].
@@ -340,6 +424,27 @@ impl<A: Dataset, B: Dataset> Dataset for Zip<A, B> {
     fn content_hashes(&self) -> Vec<u64> {
         [self.0.content_hashes(), self.1.content_hashes()].concat()
     }
+
+    fn whole_hash(&self) -> Option<u64> {
+        hash_known([self.0.whole_hash(), self.1.whole_hash()])
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        let both = self.0.sample_hashes()?.zip(self.1.sample_hashes()?);
+        let of_pair = |(first, second)| hash_numbers([first, second]);
+        Ok(both.map(|(first, second)| first.into_iter().zip(second).map(of_pair).collect()))
+    }
+}
+
+/// A change in one part is worth noticing even if the other part cannot tell.
+pub(super) fn hash_known(parts: [Option<u64>; 2]) -> Option<u64> {
+    parts.iter().any(Option::is_some).then(|| hash_numbers(parts.into_iter().flatten()))
+}
+
+pub(super) fn hash_of(value: &(impl Hash + ?Sized)) -> u64 {
+    let mut hash = Xxh3::new();
+    value.hash(&mut hash);
+    hash.digest()
 }
 
 pub(super) fn hash_numbers(numbers: impl IntoIterator<Item = u64>) -> u64 {

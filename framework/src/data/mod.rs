@@ -23,7 +23,9 @@ pub(crate) mod loader;
 mod module;
 mod permutation;
 mod readers;
+mod seen;
 mod series;
+mod split;
 mod stream;
 
 pub use batch::Batch;
@@ -37,5 +39,6 @@ pub use readers::{
     Cifar10, CsvDataset, IdxDataset, ImageFolder, NpyDataset, Record, Records, Row, Splits,
     SyntheticImages,
 };
+pub use seen::Seen;
 pub use series::{PaddedSeries, Series};
 pub use stream::Stream;

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use candle_lightning::candle::Var;
-use candle_lightning::data::{Collate, CsvDataset, NpyDataset, Records, Series};
+use candle_lightning::data::{Collate, CsvDataset, IdxDataset, NpyDataset, Records, Series};
 use candle_lightning::nn::Rng;
 use candle_lightning::prelude::*;
 
+use crate::readers::gzip;
 use crate::support::*;
 
 fn file(name: &str) -> PathBuf {
@@ -131,4 +132,97 @@ fn series_are_padded_with_their_lengths() -> Result<()> {
     let channels_first = |len| Series::new(Tensor::zeros((3, len), DType::F32, CPU)?);
     assert_fails(Series::collate(vec![channels_first(5)?, channels_first(6)?]), &["time first"]);
     Ok(())
+}
+
+fn npy(dims: &str, numbers: &[f64]) -> Vec<u8> {
+    let header = format!("{{'descr': '<f8', 'fortran_order': False, 'shape': ({dims}), }}\n");
+    let mut bytes =
+        [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes()].concat();
+    bytes.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));
+    bytes
+}
+
+/// The last of these `numbers` as a feature from a .npy file, a table, a streamed table and JSON Lines.
+fn last_as_f32(numbers: &[f64]) -> [Result<f32>; 4] {
+    let dir = temp_dir();
+    let [array, table, records] = ["a.npy", "a.csv", "a.jsonl"].map(|name| dir.path().join(name));
+    let lines = |line: fn(&f64) -> String| numbers.iter().map(line).collect::<String>();
+    std::fs::write(&array, npy(&format!("{},", numbers.len()), numbers)).unwrap();
+    std::fs::write(&table, "x\n".to_owned() + &lines(|x| format!("{x}\n"))).unwrap();
+    std::fs::write(&records, lines(|x| format!("{{\"x\": {x}}}\n"))).unwrap();
+    let (last, rng) = (numbers.len() - 1, &mut Rng::new(0));
+    let stream = CsvDataset::stream(&table, &["x"]).unwrap().map(|row| row.features(&["x"]));
+    let streamed = DataLoader::from_stream(stream, numbers.len()).batches().unwrap().epoch().next();
+    [
+        NpyDataset::open(array).unwrap().get(last, rng).map(|x| x.to_scalar().unwrap()),
+        CsvDataset::open(table, &["x"])
+            .unwrap()
+            .get(last, rng)
+            .unwrap()
+            .features(&["x"])
+            .map(|x| x[0]),
+        streamed.unwrap().map(|batch| values(&batch)[last] as f32),
+        Records::open(records)
+            .unwrap()
+            .get(last, rng)
+            .unwrap()
+            .features_or(&["x"], 0.)
+            .map(|x| x[0]),
+    ]
+}
+
+#[test]
+fn numbers_that_f32_would_spoil_are_refused() {
+    for found in last_as_f32(&[1.7e9, 1.7e9 + 1., 1.7e9 + 2.]) {
+        assert_fails(found, &["a.", "1700000000 and 1700000001", "shift or scale"]);
+    }
+    for found in last_as_f32(&[1., 1e300]) {
+        assert_fails(found, &["e300", "too large"]);
+    }
+    let hourly: Vec<_> = (0..2000).map(|hour| 1.7e9 + 3600. * f64::from(hour)).collect();
+    // Two of them happen to be close.
+    let prices = (0..500).map(|house| 17_000_001. + 9973. * f64::from(house)).chain([17_000_000.]);
+    for numbers in [hourly, prices.collect(), vec![0.1, 0.1 + 1e-12]] {
+        let expected = numbers[numbers.len() - 1] as f32;
+        assert_eq!(last_as_f32(&numbers).map(Result::unwrap), [expected; 4]);
+    }
+}
+
+#[test]
+fn a_whole_hash_covers_what_a_fingerprint_misses() -> Result<()> {
+    fn assert_only_whole_hashes_differ<D: Dataset>([first, second]: [D; 2]) {
+        assert_eq!(first.fingerprint(), second.fingerprint());
+        assert_ne!(first.whole_hash(), second.whole_hash());
+    }
+    let dir = temp_dir();
+    let write = |name: &str, content: &[u8]| {
+        std::fs::write(dir.path().join(name), content).unwrap();
+        dir.path().join(name)
+    };
+    assert_only_whole_hashes_differ([0., 1.].map(|changed| {
+        let mut numbers = vec![0.; 1 << 16];
+        numbers[700] = changed;
+        let array =
+            NpyDataset::open(write(&changed.to_string(), &npy("65536,", &numbers))).unwrap();
+        array.zip(InMemory::from(vec![0; 1 << 16])).unwrap().subset(0..1000).unwrap()
+    }));
+    assert_only_whole_hashes_differ(
+        ["a,b\n1,23", "a,b\n12,3"]
+            .map(|text| CsvDataset::open(write("table", text.as_bytes()), &["a"]).unwrap()),
+    );
+    Ok(())
+}
+
+#[test]
+fn a_small_file_cannot_claim_gigabytes() {
+    let dir = temp_dir();
+    let path = dir.path().join("bomb");
+    // Gzip files may be joined, so this is 256 MiB of zeros.
+    std::fs::write(&path, gzip(&[0; 1 << 20]).repeat(256)).unwrap();
+    assert_fails(Records::open(&path), &["bomb", "unpacks to more than"]);
+    assert_fails(IdxDataset::open(&path, &path), &["bomb", "not an IDX file"]);
+    assert_fails(CsvDataset::open(&path, &["x"]), &["bomb", "gzip"]);
+    std::fs::write(&path, b"\x93NUMPY\x02\x00\xff\xff\xff\xff{}").unwrap();
+    assert_fails(NpyDataset::open(&path), &["bomb", "header"]);
+    assert_fails(Records::open(file("bomb.parquet")), &["bomb", "unpacks to more than"]);
 }

@@ -94,6 +94,8 @@ pub enum Transform {
         /// The share of the images that it changes.
         probability: f64,
     },
+    /// [`Self::CenterCrop`] as in `transformers`: of an odd margin, the top and the left get the smaller half.
+    CenterCropRoundedDown(usize, usize),
 }
 
 impl Transform {
@@ -138,7 +140,10 @@ impl Transform {
                 Change::Resize { region: random_region(original, scale, rng)?, size, filter }
             }
             Self::CenterCrop(to_height, to_width) => {
-                Change::Move(center_crop(original, (to_height, to_width)))
+                Change::Move(center_crop(original, (to_height, to_width), f64::round_ties_even))
+            }
+            Self::CenterCropRoundedDown(to_height, to_width) => {
+                Change::Move(center_crop(original, (to_height, to_width), f64::floor))
             }
             Self::RandomCrop { size, padding } => {
                 Change::Move(random_crop(original, size, padding, rng)?)
@@ -212,10 +217,10 @@ fn draw_within(name: &str, range: (f64, f64), bounds: (f64, f64), rng: &mut Rng)
     Ok(rng.random_range(least..=greatest))
 }
 
-fn center_crop((height, width): Size, size: Size) -> Move {
+fn center_crop((height, width): Size, size: Size, round: fn(f64) -> f64) -> Move {
     let start = |len: usize, to: usize| match (len as f64 - to as f64) / 2. {
         margin if margin < 0. => margin as isize,
-        margin => margin.round_ties_even() as isize,
+        margin => round(margin) as isize,
     };
     let (to_height, to_width) = size;
     Move::Crop { top: start(height, to_height), left: start(width, to_width), size }
@@ -272,7 +277,8 @@ fn trim_for_crop((height, width): Size, steps: &[Transform]) -> Change {
     const LONGEST: usize = 16;
     let [
         Transform::ResizeShorter(side) | Transform::BicubicResizeShorter(side),
-        Transform::CenterCrop(crop_height, crop_width),
+        Transform::CenterCrop(crop_height, crop_width)
+        | Transform::CenterCropRoundedDown(crop_height, crop_width),
         ..,
     ] = *steps
     else {

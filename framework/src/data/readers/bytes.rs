@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::scratch::Scratch;
+use crate::data::dataset::MAX_HASHED_BYTES;
 use crate::{Error, Result};
 
 /// What has to be unpacked stays in memory up to this size, and goes to a temporary file beyond.
@@ -56,8 +58,8 @@ impl Bytes {
                 let mut bytes = Vec::with_capacity(at_most as usize);
                 return Ok((reader.read_to_end(&mut bytes)? as u64, Store::Memory(bytes)));
             }
-            let mut file = tempfile::tempfile()?;
-            Ok((io::copy(&mut reader, &mut file)?, Store::File(file)))
+            let (file, len) = Scratch::copy_of(&mut reader)?;
+            Ok((len, Store::File(file)))
         };
         let (len, store) = store().map_err(Error::io("unpack", path))?;
         Ok(Self { path: path.to_owned(), len, store })
@@ -70,11 +72,16 @@ impl Bytes {
             }
             Store::Memory(all) => Ok(all[offset as usize..][..len].to_vec()),
             Store::File(file) => {
-                let mut bytes = vec![0; len];
+                let mut bytes = zeros(len)?;
                 read_exact_at(file, &mut bytes, offset).map(|()| bytes)
             }
         };
         read().map_err(Error::io("read", &self.path))
+    }
+
+    /// [`Self::read`] that stops at the end.
+    pub fn read_at_most(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        self.read(offset, (self.len - offset).min(len as u64) as usize)
     }
 
     /// Reads on from `offset`.
@@ -87,8 +94,7 @@ impl Bytes {
     pub fn to_file(&self) -> Result<File> {
         let file = match &self.store {
             Store::File(file) => file.try_clone(),
-            Store::Memory(bytes) => tempfile::tempfile()
-                .and_then(|mut file| io::Write::write_all(&mut file, bytes).map(|()| file)),
+            Store::Memory(bytes) => Scratch::copy_of(&bytes[..]).map(|(file, _)| file),
         };
         file.map_err(Error::io("read", &self.path))
     }
@@ -98,10 +104,31 @@ impl Bytes {
         let mut hash = Xxh3::new();
         for piece in 0..64 {
             let offset = start + (self.len - start) / 64 * piece;
-            hash.update(&self.read(offset, (self.len - offset).min(4096) as usize)?);
+            hash.update(&self.read_at_most(offset, 4096)?);
         }
         Ok(hash.digest())
     }
+
+    /// A hash of all that lies from `start` on, unless that is too much. What cannot be read is reported when
+    /// its sample is loaded.
+    pub fn whole_hash(&self, start: u64) -> Option<u64> {
+        if self.len - start > MAX_HASHED_BYTES {
+            return None;
+        }
+        let mut hash = Xxh3::new();
+        for offset in (start..self.len).step_by(BUFFER_BYTES) {
+            hash.update(&self.read_at_most(offset, BUFFER_BYTES).ok()?);
+        }
+        Some(hash.digest())
+    }
+}
+
+/// A file says how long its parts are, so a lack of memory for one is an error and not an abort.
+pub(super) fn zeros(len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len)?;
+    bytes.resize(len, 0);
+    Ok(bytes)
 }
 
 struct Cursor {
@@ -111,8 +138,8 @@ struct Cursor {
 
 impl Read for Cursor {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = (self.bytes.len - self.offset).min(buffer.len() as u64) as usize;
-        let bytes = self.bytes.read(self.offset, len).map_err(io::Error::other)?;
+        let bytes = self.bytes.read_at_most(self.offset, buffer.len()).map_err(io::Error::other)?;
+        let len = bytes.len();
         buffer[..len].copy_from_slice(&bytes);
         self.offset += len as u64;
         Ok(len)

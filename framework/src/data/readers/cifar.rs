@@ -76,4 +76,9 @@ impl Dataset for Cifar10 {
     fn fingerprint(&self) -> u64 {
         self.fingerprint
     }
+
+    fn whole_hash(&self) -> Option<u64> {
+        let hashes: Option<Vec<_>> = self.files.iter().map(|file| file.whole_hash(0)).collect();
+        hashes.map(hash_numbers)
+    }
 }

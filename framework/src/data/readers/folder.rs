@@ -2,21 +2,21 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use walkdir::{DirEntry, WalkDir};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use crate::data::dataset::check_index;
+use super::bytes::Bytes;
+use crate::data::dataset::{check_index, hash_of};
 use crate::data::{Dataset, Image};
 use crate::json::abridged;
 use crate::nn::Rng;
 use crate::{Error, Result, console};
 
 const FORMATS: &str = "JPEG, PNG, BMP, GIF, PNM, TIFF or WebP";
-const EXTENSIONS: [&str; 15] = [
-    "jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "pbm", "pgm", "ppm", "pnm", "pam", "tif",
-    "tiff", "webp",
-];
+const COMPRESSED: [&str; 7] = ["jpg", "jpeg", "jpe", "jfif", "png", "gif", "webp"];
+const UNCOMPRESSED: [&str; 8] = ["bmp", "pbm", "pgm", "ppm", "pnm", "pam", "tif", "tiff"];
 
 /// What systems and runs leave among pictures, besides hidden files.
 const CLUTTER: [&str; 5] = ["__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "lightning_logs"];
@@ -35,6 +35,7 @@ pub struct ImageFolder {
     classes: Vec<String>,
     /// Relative to the root.
     samples: Vec<(Box<Path>, u32)>,
+    file_hashes: OnceLock<Vec<u64>>,
 }
 
 /// The parts of a dataset that comes divided already, each a folder of classes.
@@ -109,7 +110,12 @@ impl ImageFolder {
                 "the folders in {root:?} are the splits of a dataset, and not its classes; give one of them, such as {train:?}"
             )));
         }
-        let mut folder = Self { root: root.to_owned(), classes: Vec::new(), samples: Vec::new() };
+        let mut folder = Self {
+            root: root.to_owned(),
+            classes: Vec::new(),
+            samples: Vec::new(),
+            file_hashes: OnceLock::new(),
+        };
         let mut passed_over = PassedOver::default();
         for entry in walk(root, usize::MAX) {
             let entry = entry?;
@@ -159,6 +165,23 @@ impl ImageFolder {
         Ok(files)
     }
 
+    /// A hash that the copies of a picture's file share. Of a compressed one it reads only the middle and the
+    /// end, since a change anywhere shifts all that follows.
+    pub fn hash_of_file(path: impl AsRef<Path>) -> Result<u64> {
+        const PIECE: usize = 4096;
+        let path = path.as_ref();
+        let file = Bytes::open(path)?;
+        // Empty files are no copies, and a split must stay the same when they are repaired.
+        if file.len == 0 {
+            return Ok(hash_of(path));
+        }
+        if !has_extension(path, &COMPRESSED) {
+            return Ok(hash_of(&file.read_at_most(0, usize::MAX)?));
+        }
+        let end = file.len.saturating_sub(PIECE as u64);
+        Ok(hash_of(&(file.len, file.read_at_most(end / 2, PIECE)?, file.read_at_most(end, PIECE)?)))
+    }
+
     fn check_last_class(&self) -> Result<()> {
         let classes_with_images = self.samples.last().map_or(0, |(_, label)| *label as usize + 1);
         match self.classes.get(classes_with_images) {
@@ -206,10 +229,13 @@ fn is_hidden(entry: &DirEntry) -> bool {
 }
 
 fn is_image(entry: &DirEntry) -> bool {
-    let has = |extension: &str| {
-        entry.path().extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
-    };
-    entry.file_type().is_file() && EXTENSIONS.into_iter().any(has)
+    entry.file_type().is_file()
+        && (has_extension(entry.path(), &COMPRESSED) || has_extension(entry.path(), &UNCOMPRESSED))
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    let found = path.extension().unwrap_or_default();
+    extensions.iter().any(|extension| found.eq_ignore_ascii_case(extension))
 }
 
 impl Dataset for ImageFolder {
@@ -252,5 +278,15 @@ impl Dataset for ImageFolder {
             *hash = xxh3_64_with_seed(&start, *hash);
         }
         hashes
+    }
+
+    /// Of the files, whatever their names and classes.
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        if self.file_hashes.get().is_none() {
+            let hashes = self.samples().map(|(path, _)| Self::hash_of_file(self.root.join(path)));
+            let hashes = hashes.collect::<Result<_>>()?;
+            self.file_hashes.get_or_init(|| hashes);
+        }
+        Ok(self.file_hashes.get().cloned())
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use flate2::bufread::MultiGzDecoder;
 
 use super::bytes::Bytes;
-use crate::data::dataset::{check_index, hash_numbers};
+use crate::data::dataset::{check_index, hash_known, hash_numbers};
 use crate::data::image::pixel_count;
 use crate::data::{Dataset, Image};
 use crate::nn::Rng;
@@ -108,6 +108,10 @@ impl Dataset for IdxDataset {
 
     fn fingerprint(&self) -> u64 {
         self.fingerprint
+    }
+
+    fn whole_hash(&self) -> Option<u64> {
+        hash_known([&self.images, &self.labels].map(|array| array.bytes.whole_hash(array.start)))
     }
 }
 

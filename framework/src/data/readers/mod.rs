@@ -6,7 +6,9 @@ mod csv;
 mod folder;
 mod idx;
 mod npy;
+mod precision;
 mod records;
+mod scratch;
 mod synthetic;
 
 pub use cifar::Cifar10;

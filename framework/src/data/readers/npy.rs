@@ -1,15 +1,15 @@
 //! NumPy's arrays, alone in a `.npy` file or several in a `.npz` archive.
 
 use std::fs::File;
-use std::io::BufReader;
+use std::io::{self, BufReader, Read};
 use std::path::Path;
-use std::sync::Arc;
 
 use candle_core::{Device, Tensor, WithDType};
 use half::f16;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 
-use super::bytes::Bytes;
+use super::bytes::{Bytes, zeros};
+use super::precision::{self, Spoiled};
 use crate::data::Dataset;
 use crate::data::dataset::{check_index, hash_numbers};
 use crate::error::catch;
@@ -18,11 +18,13 @@ use crate::nn::Rng;
 use crate::{Error, Result};
 
 const ZIP: &[u8] = b"PK";
+/// NumPy itself reads no header of more than 10,000 bytes.
+const HEAD_BYTES: usize = 1 << 17;
 
 /// The rows of a NumPy array along its first axis, read from disk as they are loaded.
 ///
 /// Floats become f32 [unless asked otherwise](Self::keep_f64), bytes and booleans u8, and other integers
-/// i64. An array in Fortran's order is held in memory.
+/// i64. Float64 that f32 would spoil, such as Unix times, is refused instead. An array in Fortran's order is held in memory.
 ///
 /// ```no_run
 /// use candle_lightning::data::{DataLoader, Dataset, NpyDataset};
@@ -34,7 +36,7 @@ const ZIP: &[u8] = b"PK";
 /// ```
 #[derive(Debug)]
 pub struct NpyDataset {
-    bytes: Arc<Bytes>,
+    bytes: Bytes,
     /// Of the elements, within `bytes`.
     start: u64,
     dims: Vec<usize>,
@@ -49,6 +51,45 @@ struct Element {
     bytes: usize,
     is_big_endian: bool,
     keeps_f64: bool,
+    /// What a sample of the array has shown of turning it into f32.
+    spoiled: Option<Spoiled>,
+}
+
+/// What the start of a file says.
+struct Header {
+    /// Of the elements.
+    start: u64,
+    dims: Vec<usize>,
+    element: Element,
+    order: Order,
+}
+
+impl Header {
+    /// From the `head` of a file that is `file_len` bytes long.
+    fn read(head: &[u8], file_len: u64) -> Result<Self> {
+        // The parser would allocate whatever length a header of version 2 or 3 claims.
+        if let [0x93, _, _, _, _, _, 2 | 3, _, a, b, c, d, ..] = *head
+            && u32::from_le_bytes([a, b, c, d]) as usize > head.len()
+        {
+            return Err(Error::other("its header is cut short or too long"));
+        }
+        let mut rest = head;
+        let header = catch(|| NpyHeader::from_reader(&mut rest).map_err(Error::other))?;
+        let start = (head.len() - rest.len()) as u64;
+        let element = Element::of(header.dtype())?;
+        let dims: Vec<_> = header.shape().iter().map(|&len| len as usize).collect();
+        if dims.is_empty() || dims.contains(&0) {
+            return Err(Error::other(format!("an array of {dims:?} has no samples")));
+        }
+        let len = dims.iter().fold(element.bytes, |len, &dim| len.saturating_mul(dim));
+        let found = file_len.saturating_sub(start);
+        if len as u64 != found {
+            return Err(Error::other(format!(
+                "an array of {dims:?} takes {len} bytes, but there are {found}"
+            )));
+        }
+        Ok(Self { start, dims, element, order: header.order() })
+    }
 }
 
 impl NpyDataset {
@@ -80,36 +121,28 @@ impl NpyDataset {
             )));
         };
         let mut read = || {
-            let member = archive.by_index(index).map_err(Error::other)?;
+            let mut member = archive.by_index(index).map_err(Error::other)?;
+            let len = member.size();
+            // What is no array is refused before gigabytes of it are unpacked.
+            let mut head = Vec::new();
+            (&mut member).take(HEAD_BYTES as u64).read_to_end(&mut head).map_err(Error::other)?;
+            Header::read(&head, len)?;
             // Its checksum is tested only by reading past its end.
-            let at_most = member.size().saturating_add(1);
-            Self::read(Bytes::unpack(path, member, at_most)?)
+            Self::read(Bytes::unpack(path, head.chain(member), len.saturating_add(1))?)
         };
         read().map_err(|error| Error::Data(format!("cannot read {name:?} of {path:?}: {error}")))
     }
 
-    fn read(bytes: Bytes) -> Result<Self> {
-        let mut bytes = Arc::new(bytes);
-        let mut reader = std::io::Read::take(bytes.reader(0), bytes.len);
-        let header = catch(|| NpyHeader::from_reader(&mut reader).map_err(Error::other))?;
-        let mut start = bytes.len - reader.limit();
-        let element = Element::of(header.dtype())?;
-        let dims: Vec<_> = header.shape().iter().map(|&len| len as usize).collect();
-        if dims.is_empty() || dims.contains(&0) {
-            return Err(Error::other(format!("an array of {dims:?} has no samples")));
-        }
-        let len = dims.iter().fold(element.bytes, |len, &dim| len.saturating_mul(dim));
-        if len as u64 != bytes.len - start {
-            return Err(Error::other(format!(
-                "an array of {dims:?} takes {len} bytes, but there are {}",
-                bytes.len - start
-            )));
-        }
-        if header.order() == Order::Fortran {
-            let by_row = to_row_major(&bytes.read(start, len)?, &dims, element.bytes);
-            bytes = Arc::new(Bytes::in_memory(&bytes.path, by_row));
+    fn read(mut bytes: Bytes) -> Result<Self> {
+        let head = bytes.read_at_most(0, HEAD_BYTES)?;
+        let Header { mut start, dims, mut element, order } = Header::read(&head, bytes.len)?;
+        if order == Order::Fortran {
+            let by_column = bytes.read_at_most(start, usize::MAX)?;
+            let by_row = to_row_major(&by_column, &dims, element.bytes).map_err(Error::other)?;
+            bytes = Bytes::in_memory(&bytes.path, by_row);
             start = 0;
         }
+        element.spoiled = element.find_spoiled(&bytes, start)?;
         let shape = dims.iter().map(|&len| len as u64);
         let fingerprint = hash_numbers(shape.chain([bytes.fingerprint(start)?]));
         Ok(Self { bytes, start, dims, element, fingerprint })
@@ -156,6 +189,7 @@ impl Element {
                 bytes: plain.size_field() as usize,
                 is_big_endian: plain.endianness() == Endianness::Big,
                 keeps_f64: false,
+                spoiled: None,
             });
         }
         let remedy = match &dtype {
@@ -172,6 +206,25 @@ impl Element {
             "its elements are {}, and not plain numbers; {remedy}",
             dtype.descr()
         )))
+    }
+
+    /// Looks at a few places among the elements, which lie from `start` on.
+    fn find_spoiled(self, bytes: &Bytes, start: u64) -> Result<Option<Spoiled>> {
+        const PLACES: u64 = 8;
+        const PLACE_BYTES: usize = 1 << 16;
+        if (self.kind, self.bytes) != (TypeChar::Float, 8) {
+            return Ok(None);
+        }
+        let read = if self.is_big_endian { f64::from_be_bytes } else { f64::from_le_bytes };
+        let spacing = ((bytes.len - start) / 8).div_ceil(PLACES) as usize * 8;
+        for offset in (start..bytes.len).step_by(spacing.max(PLACE_BYTES)) {
+            let place = bytes.read_at_most(offset, PLACE_BYTES)?;
+            let spoiled = Spoiled::among(place.as_chunks().0.iter().map(|&one| read(one)));
+            if spoiled.is_some() {
+                return Ok(spoiled);
+            }
+        }
+        Ok(None)
     }
 
     /// A flat tensor.
@@ -192,7 +245,14 @@ impl Element {
             (TypeChar::Float, 2) => each(bytes, |one| f16::from_le_bytes(one).to_f32()),
             (TypeChar::Float, 4) => each(bytes, f32::from_le_bytes),
             (TypeChar::Float, _) if self.keeps_f64 => each(bytes, f64::from_le_bytes),
-            (TypeChar::Float, _) => each(bytes, |one| f64::from_le_bytes(one) as f32),
+            (TypeChar::Float, _) => {
+                let numbers = bytes.as_chunks().0.iter().map(|&one| f64::from_le_bytes(one));
+                let numbers: Result<Vec<_>, _> =
+                    numbers.map(|number| precision::to_f32(number, || self.spoiled)).collect();
+                let remedy = "read it with keep_f64, and shift or scale it before you convert it";
+                let numbers = numbers.map_err(|why| Error::other(format!("{why}; {remedy}")))?;
+                Ok(Tensor::new(numbers, &Device::Cpu)?)
+            }
             (TypeChar::Int, 1) => each(bytes, |one| i64::from(i8::from_le_bytes(one))),
             (TypeChar::Int, 2) => each(bytes, |one| i64::from(i16::from_le_bytes(one))),
             (TypeChar::Int, 4) => each(bytes, |one| i64::from(i32::from_le_bytes(one))),
@@ -208,18 +268,18 @@ impl Element {
 }
 
 /// Reorders elements of this `size` whose first axis varies fastest, so that their last one does.
-fn to_row_major(by_column: &[u8], dims: &[usize], size: usize) -> Vec<u8> {
-    let mut by_row = Vec::with_capacity(by_column.len());
-    for position in 0..by_column.len() / size {
+fn to_row_major(by_column: &[u8], dims: &[usize], size: usize) -> io::Result<Vec<u8>> {
+    let mut by_row = zeros(by_column.len())?;
+    for (position, element) in by_row.chunks_mut(size).enumerate() {
         let mut rest = position;
         let mut source = 0;
         for &len in dims.iter().rev() {
             source = source * len + rest % len;
             rest /= len;
         }
-        by_row.extend_from_slice(&by_column[source * size..][..size]);
+        element.copy_from_slice(&by_column[source * size..][..size]);
     }
-    by_row
+    Ok(by_row)
 }
 
 impl Dataset for NpyDataset {
@@ -237,5 +297,9 @@ impl Dataset for NpyDataset {
 
     fn fingerprint(&self) -> u64 {
         self.fingerprint
+    }
+
+    fn whole_hash(&self) -> Option<u64> {
+        self.bytes.whole_hash(self.start)
     }
 }

@@ -2,15 +2,15 @@
 
 use std::cmp::Reverse;
 use std::fmt::Display;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use encoding_rs::UTF_8;
 
 use super::Row;
+use super::marks::Marks;
 use super::records::{BadRecord, Position, Record, Records};
 use super::text::Text;
+use crate::data::readers::precision::{SAMPLE_LEN, Spoiled};
 use crate::json::abridged;
 use crate::{Error, Result, console, ensure_config};
 
@@ -19,15 +19,15 @@ const HEADER_SEARCH_LINES: u64 = 100;
 
 #[derive(Debug)]
 pub(super) struct Dialect {
-    pub path: PathBuf,
+    pub text: Text,
     pub delimiter: u8,
     /// As [`column_key`] writes them.
     pub columns: Vec<String>,
     header_line: u64,
     /// As the file has them.
     header_cells: Vec<Vec<u8>>,
-    /// Whether a row so far has had a number such as `85,5`.
-    has_decimal_commas: AtomicBool,
+    /// By column.
+    spoiled: Vec<OnceLock<Option<Spoiled>>>,
 }
 
 /// What stands below the header.
@@ -71,19 +71,6 @@ fn is_in_table(width: usize, rows_above: usize) -> bool {
     if width > 1 { rows_above > 0 } else { rows_above > MOST_TITLE_ROWS }
 }
 
-/// Such as `85,5`. With three digits after it, a comma may be grouping instead.
-fn has_decimal_comma(cell: &[u8]) -> bool {
-    let cell = cell.trim_ascii();
-    let number = cell.strip_prefix(b"-").unwrap_or(cell);
-    let whole = number.iter().take_while(|byte| byte.is_ascii_digit() || **byte == b'.').count();
-    match &number[whole..] {
-        [b',', decimals @ ..] => {
-            whole > 0 && !matches!(decimals.len(), 0 | 3) && decimals.iter().all(u8::is_ascii_digit)
-        }
-        _ => false,
-    }
-}
-
 impl Dialect {
     /// Tries each of the first lines as the header, with each delimiter.
     pub fn detect(text: &Text, wanted: &[&str]) -> Result<Arc<Self>> {
@@ -109,12 +96,12 @@ impl Dialect {
                 table = Some(Table { width: columns.len(), rows: rows_above + 1 });
                 if wanted.len() > 1 || !is_in_table(columns.len(), rows_above) {
                     candidates.push(Self {
-                        path: path.to_owned(),
+                        text: text.clone(),
                         delimiter,
+                        spoiled: vec![OnceLock::new(); columns.len()],
                         columns,
                         header_line: record.start.line,
                         header_cells: record.cells,
-                        has_decimal_commas: AtomicBool::new(false),
                     });
                 }
             }
@@ -154,33 +141,44 @@ impl Dialect {
         let above = records.take_while(|record| record.start.line < self.header_line);
         let count = above.filter(|record| !are_blank(&record.cells)).count();
         if count > 0 {
-            let Self { path, header_line, .. } = self;
+            let (path, header_line) = (text.path(), self.header_line);
             console::warn_once(format!(
                 "passed over {count} of the rows in {path:?}, above its header on line {header_line}"
             ));
         }
     }
 
-    /// Whether the file is from a locale whose comma is decimal, as its semicolons or its numbers show.
-    pub fn groups_with_points(&self) -> bool {
-        self.delimiter == b';' || self.has_decimal_commas.load(Ordering::Relaxed)
+    /// What f32 does to the column at `position`, by its first rows. They are read only if someone asks.
+    pub fn spoiled(self: &Arc<Self>, position: usize) -> Option<Spoiled> {
+        *self.spoiled[position].get_or_init(|| {
+            let numbers =
+                self.entries(&self.text).take(SAMPLE_LEN).filter_map(|entry| match entry {
+                    Ok(Entry::Row(row)) => row.number(&self.columns[position]).ok(),
+                    _ => None,
+                });
+            Spoiled::among(numbers)
+        })
     }
 
     pub fn error(&self, line: u64, problem: impl Display) -> Error {
-        Error::Data(format!("{:?}, line {line}: {problem}", self.path))
+        Error::Data(format!("{:?}, line {line}: {problem}", self.text.path()))
     }
 
     /// What follows the header, without blank rows.
     pub fn entries(self: &Arc<Self>, text: &Text) -> impl Iterator<Item = Result<Entry>> + use<> {
         let dialect = self.clone();
         let records = Records::new(text.reader(), self.delimiter, Position::TOP);
+        let mut marks = Marks::default();
         records.filter_map(move |record| match record {
             Ok(record) if record.start.line <= dialect.header_line => None,
             Ok(record) if are_blank(&record.cells) => None,
             Ok(record) if dialect.is_header(&record) => {
                 Some(Ok(Entry::RepeatedHeader { line: record.start.line }))
             }
-            Ok(record) => Some(dialect.row(record).map(Entry::Row)),
+            Ok(record) => Some(dialect.row(record, marks).map(|row| {
+                marks.note(&row.cells);
+                Entry::Row(Row { marks, ..row })
+            })),
             Err(BadRecord { line, problem }) => Some(Err(dialect.error(line, problem))),
         })
     }
@@ -198,15 +196,15 @@ impl Dialect {
     }
 
     /// The first row in `bytes`, which lie at `start` in the file.
-    pub fn parse(self: &Arc<Self>, bytes: &[u8], start: Position) -> Result<Row> {
+    pub fn parse(self: &Arc<Self>, bytes: &[u8], start: Position, marks: Marks) -> Result<Row> {
         match Records::new(bytes, self.delimiter, start).next() {
-            Some(Ok(record)) => self.row(record),
+            Some(Ok(record)) => self.row(record, marks),
             Some(Err(BadRecord { line, problem })) => Err(self.error(line, problem)),
             None => Err(self.error(start.line, "the file has changed")),
         }
     }
 
-    fn row(self: &Arc<Self>, record: Record) -> Result<Row> {
+    fn row(self: &Arc<Self>, record: Record, marks: Marks) -> Result<Row> {
         let Record { start, mut cells } = record;
         let columns = self.columns.len();
         if cells.len() < columns || !are_blank(&cells[columns..]) {
@@ -218,13 +216,10 @@ impl Dialect {
             return Err(self.error(start.line, problem));
         }
         cells.truncate(columns);
-        if cells.iter().any(|cell| has_decimal_comma(cell)) {
-            self.has_decimal_commas.store(true, Ordering::Relaxed);
-        }
         let Ok(cells) = cells.into_iter().map(String::from_utf8).collect() else {
             return Err(self.error(start.line, "this is not UTF-8; save the file as \"CSV UTF-8\""));
         };
-        Ok(Row { dialect: self.clone(), start, cells })
+        Ok(Row { dialect: self.clone(), start, cells, marks })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tables as people save them.
 
 mod dialect;
+mod marks;
 mod records;
 mod row;
 mod text;
@@ -9,12 +10,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use dialect::{Dialect, Entry};
+use marks::Marks;
 use records::Position;
 pub use row::Row;
 use text::Text;
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use crate::data::dataset::check_index;
+use crate::data::dataset::{check_index, hash_numbers};
 use crate::data::{Dataset, Stream};
 use crate::json::abridged;
 use crate::nn::Rng;
@@ -39,17 +41,20 @@ use crate::{Error, Result, console};
 #[derive(Debug)]
 pub struct CsvDataset {
     dialect: Arc<Dialect>,
-    text: Text,
     rows: Vec<Position>,
+    row_hashes: Vec<u64>,
+    marks: Marks,
     fingerprint: u64,
 }
 
 impl CsvDataset {
-    /// Checks every row of the file, and keeps 16 bytes for each.
+    /// Checks every row of the file, and keeps 24 bytes for each.
     pub fn open(path: impl AsRef<Path>, columns: &[&str]) -> Result<Self> {
         let text = Text::open(path.as_ref())?;
         let dialect = Dialect::detect(&text, columns)?;
         let mut rows = Vec::new();
+        let mut row_hashes = Vec::new();
+        let mut marks = Marks::default();
         let mut hash = Xxh3::new();
         let mut repeated_headers = Vec::new();
         for entry in dialect.entries(&text) {
@@ -61,9 +66,14 @@ impl CsvDataset {
                 }
             };
             rows.push(row.start);
+            // No row has been given out yet, so no point has been trusted.
+            marks.has_decimal_comma = row.marks.has_decimal_comma;
+            let mut row_hash = 0;
             for cell in &row.cells {
                 hash.update(cell.as_bytes());
+                row_hash = xxh3_64_with_seed(cell.trim().as_bytes(), row_hash);
             }
+            row_hashes.push(row_hash);
         }
         if rows.is_empty() {
             return Err(Error::Data(format!("{:?} has a header but no rows", text.path())));
@@ -76,7 +86,7 @@ impl CsvDataset {
                 abridged(&repeated_headers, ", ")
             ));
         }
-        Ok(Self { dialect, text, rows, fingerprint: hash.digest() })
+        Ok(Self { dialect, rows, row_hashes, marks, fingerprint: hash.digest() })
     }
 
     /// [`Dataset::map`], with the file and the line added to any error.
@@ -104,14 +114,14 @@ impl CsvDataset {
         check_index(index, self.len())?;
         let start = self.rows[index];
         let end = self.rows.get(index + 1).map(|next| next.offset);
-        self.dialect.parse(&self.text.between(start.offset, end)?, start)
+        self.dialect.parse(&self.dialect.text.between(start.offset, end)?, start, self.marks)
     }
 
     /// Reads the file from top to bottom in each epoch instead, and keeps nothing.
     pub fn stream(path: impl AsRef<Path>, columns: &[&str]) -> Result<Stream<Row>> {
         let dialect = Dialect::detect(&Text::open(path.as_ref())?, columns)?;
         Ok(Stream::new(move || {
-            let path = dialect.path.clone();
+            let path = dialect.text.path().to_owned();
             let entries = dialect.entries(&Text::open(&path)?);
             Ok(entries.filter_map(move |entry| match entry {
                 Ok(Entry::Row(row)) => Some(Ok(row)),
@@ -140,5 +150,14 @@ impl Dataset for CsvDataset {
 
     fn fingerprint(&self) -> u64 {
         self.fingerprint
+    }
+
+    /// Unlike the fingerprint, it knows where each cell ends.
+    fn whole_hash(&self) -> Option<u64> {
+        Some(hash_numbers(self.row_hashes.iter().copied()))
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        Ok(Some(self.row_hashes.clone()))
     }
 }

@@ -1,8 +1,10 @@
 use std::sync::Arc;
 
 use super::dialect::{Dialect, column_key};
+use super::marks::{Marks, could_be_grouped, has_decimal_comma};
 use super::records::Position;
 use crate::Result;
+use crate::data::readers::precision;
 
 /// What spreadsheets, pandas, R, databases and the UCI repository write for a missing value, in any case.
 const MISSING: [&str; 10] = ["", "NA", "N/A", "#N/A", "<NA>", "NaN", "null", "None", "?", "\\N"];
@@ -13,6 +15,7 @@ pub struct Row {
     pub(super) dialect: Arc<Dialect>,
     pub(super) start: Position,
     pub(super) cells: Vec<String>,
+    pub(super) marks: Marks,
 }
 
 impl Row {
@@ -28,11 +31,13 @@ impl Row {
 
     /// The cell in `column`, without the white space around it.
     pub fn text(&self, column: &str) -> Result<&str> {
+        Ok(self.cells[self.position(column)?].trim())
+    }
+
+    fn position(&self, column: &str) -> Result<usize> {
         let key = column_key(column.split('|').next().unwrap_or(column));
-        match self.dialect.columns.iter().position(|name| *name == key) {
-            Some(position) => Ok(self.cells[position].trim()),
-            None => Err(self.error(format!("there is no column {column:?}"))),
-        }
+        let position = self.dialect.columns.iter().position(|name| *name == key);
+        position.ok_or_else(|| self.error(format!("there is no column {column:?}")))
     }
 
     /// [`Self::number`], or `None` for a cell that is empty or says `NA`, `N/A`, `NaN`, `null`, `?` or the like.
@@ -42,15 +47,24 @@ impl Row {
         if is_missing { Ok(None) } else { self.number(column).map(Some) }
     }
 
-    /// The numbers in these `columns`, as a sample's features.
+    /// The numbers in these `columns`, as a sample's features. A column that f32 would spoil, such as
+    /// Unix times, is refused.
     pub fn features(&self, columns: &[impl AsRef<str>]) -> Result<Vec<f32>> {
-        columns.iter().map(|column| Ok(self.number(column.as_ref())? as f32)).collect()
+        let feature = |column| self.to_f32(column, self.number(column)?);
+        columns.iter().map(AsRef::as_ref).map(feature).collect()
     }
 
     /// [`Self::features`] with `fill` for the cells that are [missing](Self::optional_number).
     pub fn features_or(&self, columns: &[impl AsRef<str>], fill: f32) -> Result<Vec<f32>> {
-        let filled = |number: Option<f64>| number.map_or(fill, |number| number as f32);
-        columns.iter().map(|column| self.optional_number(column.as_ref()).map(filled)).collect()
+        let feature = |column| {
+            self.optional_number(column)?.map_or(Ok(fill), |number| self.to_f32(column, number))
+        };
+        columns.iter().map(AsRef::as_ref).map(feature).collect()
+    }
+
+    fn to_f32(&self, column: &str, number: f64) -> Result<f32> {
+        precision::to_f32(number, || self.dialect.spoiled(self.position(column).ok()?))
+            .map_err(|spoiled| self.error(precision::in_column(column, spoiled)))
     }
 
     /// The cell in `column` as a finite number. `True` and `False`, in any case, are 1 and 0.
@@ -63,21 +77,19 @@ impl Row {
             return Ok(f64::from(flag));
         }
         let refuse = |why: &str| self.error(format!("{text:.60?} in column {column:?} {why}"));
-        let could_be_grouped = |mark: char| {
-            text.trim_start_matches(['-', '+']).split_once(mark).is_some_and(|(before, after)| {
-                let is_digits =
-                    before.bytes().chain(after.bytes()).all(|byte| byte.is_ascii_digit());
-                is_digits
-                    && (1..=3).contains(&before.len())
-                    && !before.starts_with('0')
-                    && after.len() == 3
-            })
-        };
-        let by_point = self.dialect.groups_with_points() && could_be_grouped('.');
-        let by_comma = self.dialect.delimiter != b';' && could_be_grouped(',');
+        let has_semicolons = self.dialect.delimiter == b';';
+        let by_point =
+            (has_semicolons || self.marks.has_decimal_comma) && could_be_grouped(text, '.');
+        let by_comma = !has_semicolons && could_be_grouped(text, ',');
         if by_point || by_comma {
             return Err(refuse(
                 "could have decimals or a thousands separator; save plain numbers, with commas between cells",
+            ));
+        }
+        if !has_semicolons && self.marks.has_trusted_point && has_decimal_comma(text) {
+            return Err(refuse(
+                "has a decimal comma, so the point in a number such as 1.234 above it may have been a thousands \
+                 separator; save plain numbers",
             ));
         }
         let number = text.replace(',', ".").replace('\u{2212}', "-").parse::<f64>().ok();

@@ -10,11 +10,11 @@ use crate::data::readers::bytes::Bytes;
 use crate::{Error, Result, files};
 
 /// How much of a file is looked at to tell that it is no text.
-const HEAD_BYTES: u64 = 8 << 10;
+const HEAD_BYTES: usize = 8 << 10;
 
 /// UTF-8 stays on disk, and each row is checked as it is read. Offsets count from after any byte
 /// order mark.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Text {
     /// What the file itself is in.
     pub encoding: &'static Encoding,
@@ -25,7 +25,7 @@ pub(super) struct Text {
 impl Text {
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = Bytes::open(path)?;
-        let head = bytes.read(0, bytes.len.min(HEAD_BYTES) as usize)?;
+        let head = bytes.read_at_most(0, HEAD_BYTES)?;
         let (encoding, mark_len) = Encoding::for_bom(&head).unwrap_or((UTF_8, 0));
         if encoding != UTF_8 {
             let decoded = Bytes::in_memory(path, files::read_text(path)?.into_bytes());

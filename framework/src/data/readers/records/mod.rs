@@ -1,5 +1,6 @@
 //! Files of records with named fields: JSON Lines, and what is turned into that as it is opened.
 
+mod array;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod record;
@@ -13,8 +14,7 @@ use flate2::bufread::MultiGzDecoder;
 use indexmap::IndexMap;
 use record::Origin;
 pub use record::Record;
-use serde_json::Value;
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::bytes::Bytes;
 use crate::data::Dataset;
@@ -23,7 +23,10 @@ use crate::nn::Rng;
 use crate::{Error, Result, files};
 
 const MAX_LINE_BYTES: u64 = 64 << 20;
-const HEAD_BYTES: u64 = 8 << 10;
+const HEAD_BYTES: usize = 8 << 10;
+/// Records shrink about tenfold with gzip, while a megabyte of it can fill a gigabyte.
+const MAX_EXPANSION: u64 = 100;
+const ALWAYS_UNPACKED_BYTES: u64 = 64 << 20;
 const GZIP: &[u8] = b"\x1f\x8b";
 const PARQUET: &[u8] = b"PAR1";
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -54,10 +57,28 @@ struct Place {
     offset: u64,
     len: usize,
     line: u64,
+    hash: u64,
 }
 
 fn head_of(bytes: &Bytes) -> Result<Vec<u8>> {
-    bytes.read(0, bytes.len.min(HEAD_BYTES) as usize)
+    bytes.read_at_most(0, HEAD_BYTES)
+}
+
+/// The most that so many `packed` bytes are unpacked to.
+fn most_unpacked(packed: u64) -> u64 {
+    packed.saturating_mul(MAX_EXPANSION).max(ALWAYS_UNPACKED_BYTES)
+}
+
+fn gunzip(packed: &Arc<Bytes>) -> Result<Bytes> {
+    let Bytes { path, len, .. } = &**packed;
+    let most = most_unpacked(*len);
+    let unpacked = Bytes::unpack(path, MultiGzDecoder::new(packed.reader(0)), most + 1)?;
+    if unpacked.len > most {
+        return Err(Error::Data(format!(
+            "{path:?} has {len} bytes and unpacks to more than {most}; if it really holds records, unpack it first"
+        )));
+    }
+    Ok(unpacked)
 }
 
 /// The first character of JSON that starts with `head`, if it is one of objects.
@@ -89,12 +110,12 @@ impl Records {
         Ok(is_named || is_packed || json_opening(&head).is_some())
     }
 
-    /// Checks every record, and keeps 24 bytes for each.
+    /// Checks every record, and keeps 32 bytes for each.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let mut bytes = Arc::new(Bytes::open(path)?);
         if head_of(&bytes)?.starts_with(GZIP) {
-            bytes = Arc::new(Bytes::unpack(path, MultiGzDecoder::new(bytes.reader(0)), u64::MAX)?);
+            bytes = Arc::new(gunzip(&bytes)?);
         }
         let head = head_of(&bytes)?;
         if head.starts_with(PARQUET) {
@@ -110,11 +131,14 @@ impl Records {
         }
         let whole_text = || files::decode(path, &bytes.read(0, bytes.len as usize)?);
         if json_opening(&head) == Some('[') {
-            return Self::index(Arc::new(array_as_lines(path, &whole_text()?)?), "item");
+            return Self::index(Arc::new(array::to_json_lines(path, &whole_text()?)?), "item");
         }
         let is_utf16 = Encoding::for_bom(&head).is_some_and(|(encoding, _)| encoding != UTF_8);
-        if is_utf16 || head.contains(&0) {
+        if is_utf16 {
             bytes = Arc::new(Bytes::in_memory(path, whole_text()?.into_bytes()));
+        } else if head.contains(&0) {
+            // It is binary, or UTF-16 without a mark, and its head is enough to say on which line.
+            files::decode(path, &head)?;
         }
         Self::index(bytes, "line")
     }
@@ -143,7 +167,7 @@ impl Records {
                 if !json.is_empty() {
                     Record::parse(&origin, line, json)?.note_columns(&mut columns);
                     hash.update(json);
-                    places.push(Place { offset, len: part.len(), line });
+                    places.push(Place { offset, len: part.len(), line, hash: xxh3_64(json) });
                 }
                 offset += part.len() as u64;
             }
@@ -167,16 +191,9 @@ impl Records {
 
     fn record(&self, index: usize) -> Result<Record> {
         check_index(index, self.len())?;
-        let Place { offset, len, line } = self.places[index];
+        let Place { offset, len, line, .. } = self.places[index];
         Record::parse(&self.origin, line, without_marks(&self.lines.read(offset, len)?))
     }
-}
-
-fn array_as_lines(path: &Path, text: &str) -> Result<Bytes> {
-    let items: Vec<Value> = serde_json::from_str(text)
-        .map_err(|error| Error::Data(format!("{path:?} is not a whole JSON array: {error}")))?;
-    let lines: String = items.iter().map(|item| format!("{item}\n")).collect();
-    Ok(Bytes::in_memory(path, lines.into_bytes()))
 }
 
 impl Dataset for Records {
@@ -192,5 +209,9 @@ impl Dataset for Records {
 
     fn fingerprint(&self) -> u64 {
         self.fingerprint
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        Ok(Some(self.places.iter().map(|place| place.hash).collect()))
     }
 }

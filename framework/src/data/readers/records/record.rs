@@ -1,11 +1,12 @@
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::data::readers::precision::{self, SAMPLE_LEN, Spoiled};
 use crate::json::abridged;
 use crate::{Error, Result};
 
@@ -14,9 +15,39 @@ pub(super) struct Origin {
     pub path: PathBuf,
     /// What its records are counted in: lines, rows or items.
     pub unit: &'static str,
-    /// The fields that any record has, each with the length of the first list in it. A missing list
-    /// becomes that many features.
-    pub columns: IndexMap<String, Option<usize>>,
+    /// The fields that any record has.
+    pub columns: IndexMap<String, Column>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Column {
+    /// Of the first list in it. A missing list becomes that many features.
+    list_len: Option<usize>,
+    /// The first of its large numbers.
+    large: Vec<f64>,
+    spoiled: OnceLock<Option<Spoiled>>,
+}
+
+impl Column {
+    fn note(&mut self, value: &Value) {
+        self.list_len = self.list_len.or(value.as_array().map(Vec::len));
+        let cells = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let large =
+            cells.iter().filter_map(as_number).filter(|&number| precision::is_large(number));
+        self.large.extend(large.take(SAMPLE_LEN - self.large.len()));
+    }
+
+    fn spoiled(&self) -> Option<Spoiled> {
+        *self.spoiled.get_or_init(|| Spoiled::among(self.large.iter().copied()))
+    }
+}
+
+fn as_number(cell: &Value) -> Option<f64> {
+    match cell {
+        Value::Bool(flag) => Some(f64::from(*flag)),
+        Value::String(text) => text.parse().ok().filter(|number: &f64| number.is_finite()),
+        other => other.as_f64(),
+    }
 }
 
 impl Origin {
@@ -44,10 +75,9 @@ impl Record {
         Ok(Self { origin: origin.clone(), line, fields })
     }
 
-    pub(super) fn note_columns(self, columns: &mut IndexMap<String, Option<usize>>) {
+    pub(super) fn note_columns(self, columns: &mut IndexMap<String, Column>) {
         for (name, value) in self.fields {
-            let list_len = columns.entry(name).or_default();
-            *list_len = list_len.or(value.as_array().map(Vec::len));
+            columns.entry(name).or_default().note(&value);
         }
     }
 
@@ -78,7 +108,7 @@ impl Record {
         let Some(value) = self.get(name) else {
             // Only an `Option` can be read from null.
             return match T::deserialize(&Value::Null) {
-                Ok(none) => self.list_len(name).map(|_| none),
+                Ok(none) => self.column(name).map(|_| none),
                 Err(_) => Err(self.error(format!("it has no {name:?}, only {:?}", self.names()))),
             };
         };
@@ -95,11 +125,12 @@ impl Record {
     /// [`Self::number`], or `None` if this record lacks it. Parquet's NaN counts as lacking. A name that no
     /// record has is an error.
     pub fn optional_number(&self, name: &str) -> Result<Option<f64>> {
-        self.list_len(name)?;
-        self.as_number(name, self.get(name).unwrap_or(&Value::Null))
+        self.column(name)?;
+        self.read_number(name, self.get(name).unwrap_or(&Value::Null))
     }
 
-    /// The numbers in these `columns`, as a sample's features. A list gives all of its items.
+    /// The numbers in these `columns`, as a sample's features. A list gives all of its items. A column
+    /// that f32 would spoil, such as Unix times, is refused.
     pub fn features(&self, columns: &[impl AsRef<str>]) -> Result<Vec<f32>> {
         self.read_features(columns, None)
     }
@@ -112,39 +143,40 @@ impl Record {
     fn read_features(&self, columns: &[impl AsRef<str>], fill: Option<f32>) -> Result<Vec<f32>> {
         let mut features = Vec::new();
         for name in columns.iter().map(AsRef::as_ref) {
+            let column = self.column(name)?;
+            let to_f32 = |number| {
+                precision::to_f32(number, || column.spoiled())
+                    .map_err(|spoiled| self.error(precision::in_column(name, spoiled)))
+            };
             let cells = match self.get(name) {
                 Some(Value::Array(items)) => items.iter().collect(),
                 Some(cell) => vec![cell],
-                None => vec![&Value::Null; self.list_len(name)?.unwrap_or(1)],
+                None => vec![&Value::Null; column.list_len.unwrap_or(1)],
             };
             for cell in cells {
-                let number = self.as_number(name, cell)?.map(|number| number as f32);
+                let number = self.read_number(name, cell)?.map(to_f32).transpose()?;
                 features.push(number.or(fill).ok_or_else(|| self.missing(name))?);
             }
         }
         Ok(features)
     }
 
-    /// The length of a column's lists, if it has any. Without this check a mistyped name would only look
-    /// like missing values.
-    fn list_len(&self, name: &str) -> Result<Option<usize>> {
+    /// Without this check a mistyped name would only look like missing values.
+    fn column(&self, name: &str) -> Result<&Column> {
         let Origin { path, columns, .. } = &*self.origin;
-        name.split('|').find_map(|name| columns.get(name).copied()).ok_or_else(|| {
+        name.split('|').find_map(|name| columns.get(name)).ok_or_else(|| {
             let names = abridged(&columns.keys().collect::<Vec<_>>(), ", ");
             Error::Data(format!("no record of {path:?} has {name:?}; the fields are {names}"))
         })
     }
 
-    fn as_number(&self, name: &str, cell: &Value) -> Result<Option<f64>> {
-        let number = match cell {
-            Value::Null => return Ok(None),
-            Value::Bool(flag) => Some(f64::from(*flag)),
-            Value::String(text) => text.parse().ok().filter(|number: &f64| number.is_finite()),
-            other => other.as_f64(),
-        };
+    fn read_number(&self, name: &str, cell: &Value) -> Result<Option<f64>> {
+        if cell.is_null() {
+            return Ok(None);
+        }
         let refusal =
             || self.error(format!("{:.60} in {name:?} is not a number", cell.to_string()));
-        number.map(Some).ok_or_else(refusal)
+        as_number(cell).map(Some).ok_or_else(refusal)
     }
 
     fn missing(&self, name: &str) -> Error {
