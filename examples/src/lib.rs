@@ -10,6 +10,7 @@ mod labels;
 pub mod mae;
 pub mod models;
 pub mod pictures;
+mod seen;
 mod table;
 pub mod text_classifier;
 

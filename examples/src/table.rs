@@ -65,12 +65,14 @@ impl Entry {
     }
 
     pub fn number(&self, column: &str) -> Result<f32> {
-        let number = match self {
-            Self::Row(row) => row.number(column)?,
-            Self::Record(record) => record.field(column)?,
+        let numbers = match self {
+            Self::Row(row) => row.features(&[column])?,
+            Self::Record(record) => record.features(&[column])?,
         };
-        let number = Some(number as f32).filter(|number| number.is_finite());
-        number.ok_or_else(|| self.error("the score is too large"))
+        match numbers[..] {
+            [number] => Ok(number),
+            _ => Err(self.error(format!("its {column:?} is not one number"))),
+        }
     }
 
     /// A list, or a cell such as `a, b`, `a|b` or `['a', 'b']`, as pandas writes one.

@@ -4,10 +4,12 @@ use std::fs;
 use std::io::Cursor;
 use std::path::Path;
 
-use candle_lightning::data::{Image, ImageFolder, Splits, Transform};
+use candle_lightning::data::{Collate, Image, ImageFolder, Normalize, Splits, Transform};
 use candle_lightning::nn::Rng;
 use candle_lightning::prelude::*;
+use candle_lightning_models::vision::Preprocessing;
 use image::{ImageFormat, Rgb, RgbImage};
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -97,5 +99,56 @@ fn a_thin_strip_keeps_its_middle() -> Result<()> {
         Image::new((0..4000).map(|x| if is_white(x) { 255 } else { 0 }).collect(), 1, 4000, 1)?;
     let steps = [Transform::ResizeShorter(256), Transform::CenterCrop(224, 224)];
     assert_eq!(strip.transform(&steps, &mut Rng::new(0))?.pixels(), [255; 224 * 224]);
+    Ok(())
+}
+
+fn published_preprocessing(config: Value, processor: &Value) -> Result<Preprocessing> {
+    let dir = temp_dir();
+    std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+    std::fs::write(dir.path().join(Preprocessing::FILE), processor.to_string()).unwrap();
+    Preprocessing::read(dir.path()).map(Option::unwrap)
+}
+
+#[test]
+fn a_published_model_gets_the_pixels_that_transformers_gives_it() -> Result<()> {
+    let mut cases = fixture("preprocessing");
+    let picture =
+        Image::new(cases.remove("picture").unwrap().flatten_all()?.to_vec1()?, 30, 44, 3)?;
+    assert_eq!(cases.len(), 4);
+    for (case, expected) in cases {
+        let (model_type, keys): (String, Value) = serde_json::from_str(&case).unwrap();
+        let read = published_preprocessing(json!({ "model_type": model_type }), &keys)?;
+        let exported = published_preprocessing(json!({}), &read.to_processor())?;
+        for own in [read, exported] {
+            let cropped = picture.clone().transform(&own.steps(), &mut Rng::new(0))?;
+            let found =
+                Normalize::new(&own.mean, &own.std).forward(&Image::collate(vec![cropped])?)?;
+            // Pillow may round a pixel the other way.
+            let one_level = 1.01 / 255. / f64::from(own.std[1]);
+            assert_close(&case, &values(&found), &values(&expected), one_level);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn timms_preprocessing_is_read_and_one_that_we_lack_is_refused_by_its_key() -> Result<()> {
+    let of_timm = |keys| published_preprocessing(json!({ "pretrained_cfg": keys }), &Value::Null);
+    let keys = json!({ "input_size": [3, 224, 224], "interpolation": "bicubic", "crop_pct": 0.95 });
+    assert_eq!(
+        of_timm(keys)?.steps(),
+        [Transform::BicubicResizeShorter(235), Transform::CenterCrop(224, 224)]
+    );
+    assert_fails(of_timm(json!({ "crop_mode": "border" })), &["crop_mode", "border"]);
+
+    let of_resnet = |keys: &Value| published_preprocessing(json!({ "model_type": "resnet" }), keys);
+    assert_eq!(of_resnet(&json!({ "size": 384 }))?.steps()[0], Transform::BicubicResize(384, 384));
+    let refused = json!({
+        "resample": 1, "do_rescale": false, "size": { "height": 8, "width": 9 }, "image_mean": "none",
+        "image_processor_type": "LevitImageProcessor",
+    });
+    for (key, value) in refused.as_object().unwrap() {
+        assert_fails(of_resnet(&json!({ key: value })), &[Preprocessing::FILE, key]);
+    }
     Ok(())
 }

@@ -14,12 +14,19 @@ struct Preprocessing {
     crop_fraction: f64,
     mean: [f32; 3],
     std: [f32; 3],
+    resample: Option<String>,
+    keeps_proportions: Option<bool>,
 }
 
 impl Preprocessing {
     fn apply(&self, picture: &str) -> Result<Tensor, Box<dyn Error>> {
         let (shorter, size) = ((f64::from(self.size) / self.crop_fraction) as u32, self.size);
-        let resized = image::open(picture)?.resize_to_fill(shorter, shorter, FilterType::Triangle);
+        let is_bicubic = self.resample.as_deref() == Some("bicubic");
+        let filter = if is_bicubic { FilterType::CatmullRom } else { FilterType::Triangle };
+        let resized = match self.keeps_proportions {
+            Some(false) => image::open(picture)?.resize_exact(shorter, shorter, filter),
+            _ => image::open(picture)?.resize_to_fill(shorter, shorter, filter),
+        };
         let pixels = resized
             .crop_imm((shorter - size) / 2, (shorter - size) / 2, size, size)
             .into_rgb8()

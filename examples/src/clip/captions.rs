@@ -1,8 +1,9 @@
 //! A user's table of pictures and captions.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use candle_lightning::data::{CsvDataset, Image, Row};
+use candle_lightning::data::{CsvDataset, Image, ImageFolder, Row};
 use candle_lightning::prelude::*;
 
 use super::tokens::Tokens;
@@ -25,6 +26,7 @@ pub(super) struct Captioned {
 struct Sample {
     row: Row,
     image: PathBuf,
+    image_hash: u64,
     ids: Vec<u32>,
 }
 
@@ -46,15 +48,41 @@ impl Captions {
     /// Checks now what can be checked without decoding the pictures.
     pub fn dataset(&self, tokens: &Tokens) -> Result<Captioned> {
         let mut samples = Vec::new();
+        let mut hashes = HashMap::new();
         for row in &self.rows {
             let image = self.dir.join(row.text("image")?);
             if !image.is_file() {
                 return Err(row.error(format!("there is no image {image:?}")));
             }
             let ids = tokens.encode(row.text("caption")?).map_err(|problem| row.error(problem))?;
-            samples.push(Sample { row: row.clone(), image, ids });
+            if !hashes.contains_key(&image) {
+                let hash = ImageFolder::hash_of_file(&image).map_err(|error| row.error(error))?;
+                hashes.insert(image.clone(), hash);
+            }
+            samples.push(Sample { row: row.clone(), image_hash: hashes[&image], image, ids });
         }
         Ok(Captioned { samples, hash: self.hash })
+    }
+}
+
+impl Captioned {
+    /// A hash of each row's picture.
+    pub fn pictures(&self) -> Vec<u64> {
+        self.samples.iter().map(|sample| sample.image_hash).collect()
+    }
+
+    /// These `rows`, with each picture's first before any second. A picture that is twice in one batch would be
+    /// its own rival.
+    pub fn spread_out(&self, mut rows: Vec<usize>) -> Vec<usize> {
+        let mut counts = HashMap::<u64, usize>::new();
+        let mut earlier_rows = vec![0; self.samples.len()];
+        for &row in &rows {
+            let count = counts.entry(self.samples[row].image_hash).or_default();
+            earlier_rows[row] = *count;
+            *count += 1;
+        }
+        rows.sort_by_key(|&row| earlier_rows[row]);
+        rows
     }
 }
 
@@ -66,7 +94,7 @@ impl Dataset for Captioned {
     }
 
     fn get(&self, index: usize, _: &mut nn::Rng) -> Result<Self::Item> {
-        let Sample { row, image, ids } = &self.samples[index];
+        let Sample { row, image, ids, .. } = &self.samples[index];
         Ok((Image::open(image).map_err(|error| row.error(error))?, ids.clone()))
     }
 

@@ -3,20 +3,21 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use candle_lightning::cli::Invocation;
-use candle_lightning::data::{Batch, Collate, Image, Sequence, SyntheticImages};
+use candle_lightning::cli::{Command, Invocation};
+use candle_lightning::data::{Batch, Collate, Image, Seen, Sequence, SyntheticImages};
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained};
-use candle_lightning::{console, ensure_config, files};
+use candle_lightning::{ensure_config, files};
+use candle_lightning_models::text::read_tokenizer;
 use rand::seq::IndexedRandom;
 use serde::{Deserialize, Serialize};
 use tokenizers::Tokenizer;
 
 use super::ClipHparams;
 use super::captions::Captions;
-use super::tokens::{Accents, Tokens, commonest_words};
+use super::tokens::{Tokens, commonest_words};
 use crate::fashion_mnist::{CLASS_NAMES, FashionMnist, Split};
-use candle_lightning_models::text::read_tokenizer;
+use crate::seen::{self, Source};
 
 /// The first is the prompt of zero-shot classification, and is never trained on.
 const TEMPLATES: [&str; 5] = [
@@ -58,7 +59,6 @@ pub enum Generated {
     /// It is batched and handed over as real data is.
     Host,
     /// One batch stays where the model is.
-    #[serde(alias = "ipu")]
     Device,
 }
 
@@ -69,7 +69,7 @@ candle_lightning::data_config! {
         pub captions: Option<PathBuf> = None,
         /// The folder of its pictures, by default its own; without it, the folder of Fashion-MNIST.
         pub dir: Option<PathBuf> = None,
-        /// The share of its rows to validate on.
+        /// The share of its rows to validate on. All of a picture's fall on one side.
         pub val_fraction: f64 = 0.05,
         /// A `tokenizer.json`; by default the captions' commonest words.
         pub tokenizer: Option<PathBuf> = None,
@@ -84,9 +84,11 @@ candle_lightning::data_config! {
         #[serde(skip)]
         model: Option<ClipHparams> = None,
         #[serde(skip)]
-        has_trained_weights: bool = false,
-        #[serde(skip)]
         inherited_tokenizer: Option<Tokenizer> = None,
+        #[serde(skip)]
+        is_fitting: bool = false,
+        #[serde(skip)]
+        seen_earlier: Seen = Seen::default(),
         #[serde(skip)]
         opened: OnceLock<Opened> = OnceLock::new(),
     }
@@ -95,6 +97,7 @@ candle_lightning::data_config! {
 
 struct Opened {
     tokens: Tokens,
+    seen: Seen,
     train: DataLoader<Pairs>,
     val: Option<DataLoader<Pairs>>,
 }
@@ -105,14 +108,21 @@ impl ClipData {
         hparams.batch_size = data.batch_size;
         hparams.pictures.tokens()?;
         data.model = Some(hparams.clone());
-        data.has_trained_weights = invocation.is_from_checkpoint || invocation.weights.is_some();
         data.inherited_tokenizer = data.tokenizer_of_weights(invocation)?;
+        data.is_fitting = invocation.command == Command::Fit;
+        let source = Source {
+            key: "captions",
+            path: data.captions.as_deref(),
+            val_fraction: data.val_fraction,
+        };
+        data.seen_earlier = seen::recall(invocation, None, source)?;
         Ok(())
     }
 
     /// A trained model knows the words by the numbers of its own run, whatever the captions are now.
     fn tokenizer_of_weights(&self, invocation: Invocation) -> Result<Option<Tokenizer>> {
-        if self.tokenizer.is_some() || !self.has_trained_weights {
+        let has_trained_weights = invocation.is_from_checkpoint || invocation.weights.is_some();
+        if self.tokenizer.is_some() || !has_trained_weights {
             return Ok(None);
         }
         if let Some(file) =
@@ -125,12 +135,12 @@ impl ClipData {
         {
             return json.parse().map(Some).map_err(Error::Other);
         }
-        if self.captions.is_some() {
-            console::warn_on_first_rank(
-                "the tokenizer that these weights were trained with was not found, so one is made from data.captions; \
-                 unless those are the same as then, give that run's tokenizer.json as data.tokenizer",
-            );
-        }
+        ensure_config!(
+            self.captions.is_none(),
+            "the tokenizer that these weights were trained with was not found, and one made from data.captions may \
+             number the words otherwise; give that run's tokenizer.json as data.tokenizer. A new run on the same \
+             captions saves it in its folder"
+        );
         Ok(None)
     }
 
@@ -154,10 +164,9 @@ impl ClipData {
     fn tokens(&self, captions: &[String]) -> Result<Tokens> {
         let given = self.tokenizer.as_deref().map(read_tokenizer).transpose()?;
         let model = self.model();
-        let accents = if self.has_trained_weights { Accents::AsStored } else { Accents::Composed };
         let tokenizer = match given.or_else(|| self.inherited_tokenizer.clone()) {
             Some(tokenizer) => tokenizer,
-            None => commonest_words(captions, model.vocab_size, accents)?,
+            None => commonest_words(captions, model.vocab_size)?,
         };
         Tokens::new(tokenizer, model.vocab_size, model.context_length, self.truncate)
     }
@@ -196,12 +205,13 @@ impl ClipData {
         let opened = match (&self.captions, self.generated) {
             (None, None) => self.open_clothes()?,
             (Some(table), None) => self.open_captions(table)?,
-            (None, Some(Generated::Host)) => {
-                Opened { tokens: self.tokens(&[])?, train: self.noise()?, val: None }
-            }
-            (None, Some(Generated::Device)) => Opened {
+            (None, Some(generated)) => Opened {
                 tokens: self.tokens(&[])?,
-                train: self.noise()?.repeat_first()?,
+                seen: self.seen_earlier.clone(),
+                train: match generated {
+                    Generated::Host => self.noise()?,
+                    Generated::Device => self.noise()?.repeat_first()?,
+                },
                 val: None,
             },
             (Some(_), Some(_)) => {
@@ -214,19 +224,26 @@ impl ClipData {
     fn open_captions(&self, table: &Path) -> Result<Opened> {
         let captions = Captions::open(table, self.dir.as_deref())?;
         let tokens = self.tokens(&captions.texts()?)?;
-        let all = captions.dataset(&tokens)?;
+        let all = Arc::new(captions.dataset(&tokens)?);
+        let pictures = all.pictures();
+        let mut seen = self.seen_earlier.clone();
         if self.val_fraction == 0. || all.len() == 1 {
-            return Ok(Opened {
-                tokens,
-                train: self.batches(all, true).named(table.display()),
-                val: None,
-            });
+            if self.is_fitting {
+                seen.add(&pictures, &Vec::from_iter(0..all.len()));
+            }
+            let train = self.batches(all, true).named(table.display());
+            return Ok(Opened { tokens, seen, train, val: None });
         }
-        let (train, val) = all.split(self.val_fraction, 0)?;
+        let (train, val) = all.clone().split_by(&pictures, self.val_fraction, 0)?;
+        if self.is_fitting {
+            seen.add(&pictures, train.indices());
+        }
+        let val = all.spread_out(seen.unseen(&pictures, val.indices().iter().copied(), table)?);
         Ok(Opened {
             tokens,
+            seen,
             train: self.batches(train, true).named(table.display()),
-            val: Some(self.batches(val, false)),
+            val: Some(self.batches(all.subset(val)?, false)),
         })
     }
 
@@ -261,6 +278,7 @@ impl ClipData {
         });
         Ok(Opened {
             tokens,
+            seen: self.seen_earlier.clone(),
             train: self.batches(source.open(Split::Train)?.augment(describe), false),
             val: Some(test),
         })
@@ -303,10 +321,12 @@ impl DataModule for ClipData {
     }
 
     fn save_beside_run(&self, dir: &Path) -> Result<()> {
+        self.open()?.seen.save_beside_run(dir)?;
         files::write_text(&dir.join(TOKENIZER_FILE), &self.tokenizer_json()?)
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
+        self.open()?.seen.on_export(export)?;
         export.record(TOKENIZER_KEY, &self.tokenizer_json()?)
     }
 }

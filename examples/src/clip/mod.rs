@@ -145,8 +145,9 @@ impl LightningModule for Clip {
             rows <= 1 << 15,
             "model.memory_size × data.batch_size must be at most 32,768, got {rows}"
         );
-        let queue =
-            |name| nn::buffer(&vb, (rows, embed_dim), name, Init::Randn { mean: 0., stdev: 1. });
+        let queue = |name| {
+            nn::replica_buffer(&vb, (rows, embed_dim), name, Init::Randn { mean: 0., stdev: 1. })
+        };
         Ok(Self {
             pictures,
             image: Tower::new((image, pictures.tokens()? + 1), false, embed_dim, vb.pp("image"))?,

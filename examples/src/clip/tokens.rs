@@ -48,40 +48,23 @@ impl Tokens {
     }
 }
 
-/// How a letter counts whose accent is stored as a character of its own, as some editors on macOS do.
-#[derive(Clone, Copy)]
-pub(super) enum Accents {
-    /// As the accented letter.
-    Composed,
-    /// As another letter. The first release did so and saved no tokenizer, so its weights need this again.
-    AsStored,
+/// Some editors on macOS store a letter's accent as a character of its own.
+fn normalizer() -> NormalizerWrapper {
+    Sequence::new(vec![NFC.into(), Lowercase.into()]).into()
 }
 
-impl Accents {
-    fn normalizer(self) -> NormalizerWrapper {
-        match self {
-            Self::Composed => Sequence::new(vec![NFC.into(), Lowercase.into()]).into(),
-            Self::AsStored => Lowercase.into(),
-        }
-    }
-}
-
-fn word_tokenizer(words: impl Iterator<Item = String>, accents: Accents) -> Result<Tokenizer> {
+fn word_tokenizer(words: impl Iterator<Item = String>) -> Result<Tokenizer> {
     let vocabulary = std::iter::once(UNKNOWN.to_owned()).chain(words).zip(0..).collect();
     let model = WordLevel::builder().vocab(vocabulary).unk_token(UNKNOWN.into()).build();
     let mut tokenizer = Tokenizer::new(model.map_err(Error::other)?);
     tokenizer.with_pre_tokenizer(Some(Whitespace));
-    tokenizer.with_normalizer(Some(accents.normalizer())).map_err(Error::other)?;
+    tokenizer.with_normalizer(Some(normalizer())).map_err(Error::other)?;
     Ok(tokenizer)
 }
 
 /// A tokenizer for the commonest words of `captions`, which leaves two ids for padding and for other words.
-pub(super) fn commonest_words(
-    captions: &[String],
-    vocab_size: usize,
-    accents: Accents,
-) -> Result<Tokenizer> {
-    let normalizer = accents.normalizer();
+pub(super) fn commonest_words(captions: &[String], vocab_size: usize) -> Result<Tokenizer> {
+    let normalizer = normalizer();
     let mut counts = BTreeMap::<String, usize>::new();
     for caption in captions {
         let mut text = PreTokenizedString::from(caption.as_str());
@@ -94,5 +77,5 @@ pub(super) fn commonest_words(
     let mut words: Vec<_> = counts.into_iter().collect();
     words.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
     let commonest = words.into_iter().take(vocab_size.saturating_sub(2));
-    word_tokenizer(commonest.map(|(word, _)| word), accents)
+    word_tokenizer(commonest.map(|(word, _)| word))
 }

@@ -1,22 +1,25 @@
 //! A user's folder of pictures.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Image, ImageFolder, Splits, Transform};
+use candle_lightning::data::{Image, ImageFolder, Seen, Splits, Subset, Transform};
 use candle_lightning::prelude::*;
-use candle_lightning::weights::Pretrained;
+use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning::{check_count, console, ensure_config};
+use candle_lightning_models::vision::Preprocessing;
 
-use super::{ImageClassifier, ImageHparams, Preprocessing, published};
+use super::{ImageClassifier, ImageHparams, published};
 use crate::labels::Labels;
+use crate::seen::{self, Source, file_hashes};
 
 type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
 type Loader = DataLoader<(Tensor, Tensor)>;
 
 candle_lightning::data_config! {
-    /// The `data` section. `predict` takes all of `dir`, and so does `test` unless that has splits.
+    /// The `data` section. `predict` takes all of `dir`, and `test` its `test` or `val` folder, or
+    /// else all that the model has not been trained on.
     pub struct ImageData {
         /// Has a folder of pictures for each class, or `train`, `val` and `test` folders that do. For `predict`, the files may lie anywhere in it.
         pub dir: Option<PathBuf> = None,
@@ -26,6 +29,10 @@ candle_lightning::data_config! {
         pub augment: bool = true,
         #[serde(skip)]
         model: ImageHparams = ImageHparams::default(),
+        #[serde(skip)]
+        seen: Seen = Seen::default(),
+        #[serde(skip)]
+        train_folder: OnceLock<Samples> = OnceLock::new(),
     }
     defaults { batch_size: 32, workers: 2 }
 }
@@ -45,7 +52,7 @@ impl ImageData {
             command == Command::Fit || source.exists() || hparams.classes.is_empty()
         }) {
             match Pretrained::open(source)?.hparams::<ImageClassifier>()? {
-                Some(earlier) => hparams.inherit(earlier, invocation),
+                Some(earlier) => hparams.inherit(earlier, invocation)?,
                 None => published::adopt(&source.clone(), hparams, invocation)?,
             }
         }
@@ -69,7 +76,7 @@ impl ImageData {
             );
         }
         data.model = hparams.clone();
-        Ok(())
+        if command == Command::Predict { Ok(()) } else { data.note_what_is_seen(invocation) }
     }
 
     fn dir(&self) -> Result<&Path> {
@@ -98,30 +105,57 @@ impl ImageData {
         Ok(Arc::new(folder.map(move |(image, class)| Ok((image, labels[class as usize])))))
     }
 
-    fn split(&self) -> Result<(Samples, Option<Samples>)> {
-        let all = self.read(&self.train_dir()?)?;
-        if let Some(val) = self.splits()?.and_then(|splits| splits.val) {
-            return Ok((all, Some(self.read(&val)?)));
+    fn train_folder(&self) -> Result<Samples> {
+        if let Some(opened) = self.train_folder.get() {
+            return Ok(opened.clone());
         }
-        if self.val_fraction == 0. {
-            return Ok((all, None));
+        let opened = self.read(&self.train_dir()?)?;
+        Ok(self.train_folder.get_or_init(|| opened).clone())
+    }
+
+    fn val_dir(&self) -> Result<Option<PathBuf>> {
+        Ok(self.splits()?.and_then(|splits| splits.val))
+    }
+
+    /// The pictures to train on and to validate on, unless all of the training folder is trained on.
+    fn split(&self) -> Result<Option<(Subset<Samples>, Subset<Samples>)>> {
+        let is_split = self.val_fraction != 0. && self.val_dir()?.is_none();
+        is_split.then(|| self.train_folder()?.split(self.val_fraction, 0)).transpose()
+    }
+
+    fn note_what_is_seen(&mut self, invocation: Invocation) -> Result<()> {
+        let has_other_folder =
+            self.splits()?.is_some_and(|splits| splits.test.or(splits.val).is_some());
+        let path = self.dir.as_deref().filter(|_| !has_other_folder);
+        let source = Source { key: "dir", path, val_fraction: self.val_fraction };
+        self.seen = seen::recall(invocation, self.model.pretrained.as_deref(), source)?;
+        if invocation.command == Command::Fit {
+            let hashes = file_hashes(&self.train_folder()?)?;
+            let trained = match self.split()? {
+                Some((train, _)) => train.indices().to_vec(),
+                None => (0..hashes.len()).collect(),
+            };
+            self.seen.add(&hashes, &trained);
+        } else if !self.seen.is_empty() && self.splits()?.is_some() {
+            // The other folders may hold copies of its pictures.
+            self.seen.recognise(&file_hashes(&ImageFolder::open(self.train_dir()?)?)?);
         }
-        let (train, val) = all.split(self.val_fraction, 0)?;
-        Ok((Arc::new(train), Some(Arc::new(val))))
+        Ok(())
+    }
+
+    /// Those of the pictures in `dir`, or of a part of them, that the model has not been trained on.
+    fn unseen(&self, dir: &Path, all: Samples, part: Option<&[usize]>) -> Result<Vec<Loader>> {
+        let indices = part.map_or_else(|| (0..all.len()).collect(), <[usize]>::to_vec);
+        let unseen = self.seen.unseen(&file_hashes(&all)?, indices, dir)?;
+        Ok(vec![self.batches(Arc::new(all.subset(unseen)?), false)])
     }
 
     fn batches(&self, samples: Samples, is_augmented: bool) -> Loader {
-        let Preprocessing { size, crop_fraction, .. } = self.model.preprocessing;
+        let preprocessing = self.model.preprocessing;
         let steps = match is_augmented {
             // Fine-tuning is short, so its crops are milder than ImageNet's.
-            true => [
-                Transform::RandomResizedCrop { size: (size, size), scale: (0.35, 1.) },
-                Transform::RandomHorizontalFlip,
-            ],
-            false => [
-                Transform::ResizeShorter((size as f64 / crop_fraction) as usize),
-                Transform::CenterCrop(size, size),
-            ],
+            true => [preprocessing.random_crop((0.35, 1.)), Transform::RandomHorizontalFlip],
+            false => preprocessing.steps(),
         };
         let samples =
             samples.augment(move |(image, label), rng| Ok((image.transform(&steps, rng)?, label)));
@@ -133,7 +167,10 @@ impl DataModule for ImageData {
     type Batch = (Tensor, Tensor);
 
     fn train_dataloader(&self) -> Result<Loader> {
-        let (train, _) = self.split()?;
+        let train = match self.split()? {
+            Some((train, _)) => Arc::new(train),
+            None => self.train_folder()?,
+        };
         // A batch norm cannot train on a lone picture that has shrunk to one pixel.
         let leaves_one = train.len() > 1 && train.len().checked_rem(self.batch_size) == Some(1);
         Ok(self
@@ -144,13 +181,19 @@ impl DataModule for ImageData {
     }
 
     fn val_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(self.split()?.1.into_iter().map(|val| self.batches(val, false)).collect())
+        match (self.val_dir()?, self.split()?) {
+            (Some(dir), _) => self.unseen(&dir, self.read(&dir)?, None),
+            (None, Some((_, val))) => {
+                self.unseen(self.dir()?, self.train_folder()?, Some(val.indices()))
+            }
+            (None, None) => Ok(Vec::new()),
+        }
     }
 
     fn test_dataloader(&self) -> Result<Vec<Loader>> {
         let held_out = self.splits()?.and_then(|splits| splits.test.or(splits.val));
         let dir = held_out.map_or_else(|| self.train_dir(), Ok)?;
-        Ok(vec![self.batches(self.read(&dir)?, false)])
+        self.unseen(&dir, self.read(&dir)?, None)
     }
 
     fn predict_dataloader(&self) -> Result<Vec<Loader>> {
@@ -160,6 +203,14 @@ impl DataModule for ImageData {
             Arc::new(files.map(move |file| Ok((Image::open(dir.join(file))?, 0)))),
             false,
         )])
+    }
+
+    fn save_beside_run(&self, dir: &Path) -> Result<()> {
+        self.seen.save_beside_run(dir)
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        self.seen.on_export(export)
     }
 
     fn predict_column(&self) -> Result<Option<(String, Vec<String>)>> {

@@ -11,26 +11,12 @@ use candle_lightning::data::Normalize;
 use candle_lightning::optim::Cosine;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
-use candle_lightning_models::vision::VisionConfig;
+use candle_lightning_models::vision::{Preprocessing, VisionConfig};
 pub use data::ImageData;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::classes;
-
-/// From a picture to the model's input: its shorter side is resized to `size / crop_fraction`,
-/// bilinearly, the middle is cut out, and RGB values from 0 to 1 are normalised.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Preprocessing {
-    /// The height and the width.
-    pub size: usize,
-    /// The share of the shorter side that is kept.
-    pub crop_fraction: f64,
-    /// By channel.
-    pub mean: [f32; 3],
-    /// By channel.
-    pub std: [f32; 3],
-}
 
 /// The `model` section.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,12 +36,7 @@ pub struct ImageHparams {
 
 impl Default for ImageHparams {
     fn default() -> Self {
-        let preprocessing = Preprocessing {
-            size: 224,
-            crop_fraction: 0.95,
-            mean: [0.485, 0.456, 0.406],
-            std: [0.229, 0.224, 0.225],
-        };
+        let preprocessing = Preprocessing::default();
         Self { pretrained: None, width: 64, preprocessing, classes: Vec::new(), architecture: None }
     }
 }
@@ -66,25 +47,30 @@ impl ImageHparams {
     }
 
     /// Takes from an earlier export what has not been given here.
-    fn inherit(&mut self, earlier: Self, invocation: Invocation) {
-        macro_rules! inherit {
-            ($($first:ident $(.$rest:ident)?),*) => {$(
-                if !invocation.is_given(concat!(stringify!($first) $(, ".", stringify!($rest))?)) {
-                    self.$first$(.$rest)? = earlier.$first$(.$rest)?;
-                }
-            )*};
+    fn inherit(&mut self, earlier: Self, invocation: Invocation) -> Result<()> {
+        if !invocation.is_given("width") {
+            self.width = earlier.width;
         }
-        inherit!(
-            width,
-            architecture,
-            preprocessing.size,
-            preprocessing.crop_fraction,
-            preprocessing.mean,
-            preprocessing.std
-        );
+        if !invocation.is_given("architecture") {
+            self.architecture = earlier.architecture;
+        }
         if self.classes.is_empty() {
             self.classes = earlier.classes;
         }
+        self.adopt_preprocessing(earlier.preprocessing, invocation)
+    }
+
+    /// Takes the keys that have not been given here.
+    fn adopt_preprocessing(&mut self, other: Preprocessing, invocation: Invocation) -> Result<()> {
+        let (own, mut adopted) = (json!(self.preprocessing), json!(other));
+        for (key, value) in adopted.as_object_mut().into_iter().flatten() {
+            if invocation.is_given(&format!("preprocessing.{key}")) {
+                *value = own[key].clone();
+            }
+        }
+        self.preprocessing = serde_json::from_value(adopted)
+            .map_err(|error| Error::Config(format!("model.preprocessing: {error}")))?;
+        Ok(())
     }
 }
 

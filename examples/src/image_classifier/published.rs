@@ -7,13 +7,11 @@ use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning_models::folder;
-use candle_lightning_models::vision::VisionConfig;
-use serde_json::{Value, json};
+use candle_lightning_models::vision::{Preprocessing, VisionConfig};
 
-use super::{ImageHparams, Preprocessing};
+use super::ImageHparams;
 
 const CONFIG_FILE: &str = "config.json";
-const PREPROCESSOR_FILE: &str = "preprocessor_config.json";
 
 fn has_config(source: &Path) -> Result<bool> {
     Ok(Pretrained::open(source)?.find(CONFIG_FILE)?.is_some())
@@ -27,46 +25,46 @@ pub(super) fn classes(source: &Path) -> Result<Vec<String>> {
     }
 }
 
+/// That of `source`. One that we cannot follow is an error, unless the user gives another.
+fn preprocessing(source: &Path, invocation: Invocation) -> Result<Option<Preprocessing>> {
+    const KEYS: [&str; 4] = ["size", "crop_fraction", "mean", "std"];
+    let is_given = KEYS.iter().all(|key| invocation.is_given(&format!("preprocessing.{key}")));
+    match Preprocessing::read(source) {
+        Err(Error::Config(_)) if is_given => Ok(None),
+        Err(Error::Config(why)) => Err(Error::Config(format!(
+            "{why}; to prepare the pictures in another way, give model.preprocessing its {}",
+            KEYS.join(", ")
+        ))),
+        read => read,
+    }
+}
+
 /// Takes the architecture of `source`, and whatever of its preprocessing and classes has not been given.
 pub(super) fn adopt(
     source: &Path,
     hparams: &mut ImageHparams,
     invocation: Invocation,
 ) -> Result<()> {
-    let files = Pretrained::open(source)?;
-    let config = folder::json_if_any(&files, CONFIG_FILE)?;
+    let config = folder::json_if_any(&Pretrained::open(source)?, CONFIG_FILE)?;
     // Weights that name no other model, such as torchvision's, are a ResNet-18.
     let is_other = config["architecture"].as_str().is_some_and(|name| name != "resnet18")
         || config["model_type"].is_string();
+    let architecture = is_other.then(|| VisionConfig::read(source)).transpose()?;
+    let default = Preprocessing::default();
+    let size = architecture.as_ref().and_then(VisionConfig::image_size).unwrap_or(default.size);
+    let published = preprocessing(source, invocation)?.unwrap_or(Preprocessing { size, ..default });
+    hparams.adopt_preprocessing(published, invocation)?;
     if !is_other {
         return Ok(());
     }
-    let architecture = VisionConfig::read(source)?;
     ensure_config!(
         hparams.width == ImageHparams::default().width,
         "model.width is for a ResNet-18, and {source:?} has its own"
     );
-    let settings = folder::json_if_any(&files, PREPROCESSOR_FILE)?;
-    let channels = |key: &str| serde_json::from_value::<[f32; 3]>(settings[key].clone()).ok();
-    let is_open = |key: &str| !invocation.is_given(&format!("preprocessing.{key}"));
-    let Preprocessing { size, crop_fraction, mean, std } = &mut hparams.preprocessing;
-    let edge = settings["size"].as_u64().or(settings["size"]["shortest_edge"].as_u64());
-    if is_open("size") {
-        *size = architecture.image_size().or(edge.map(|edge| edge as usize)).unwrap_or(*size);
-    }
-    if is_open("crop_fraction") && settings.is_object() {
-        *crop_fraction = settings["crop_pct"].as_f64().unwrap_or(1.);
-    }
-    if is_open("mean") {
-        *mean = channels("image_mean").unwrap_or(*mean);
-    }
-    if is_open("std") {
-        *std = channels("image_std").unwrap_or(*std);
-    }
     if hparams.classes.is_empty() {
         hparams.classes = classes(source)?;
     }
-    hparams.architecture = Some(architecture);
+    hparams.architecture = architecture;
     Ok(())
 }
 
@@ -78,19 +76,6 @@ pub(super) fn describe(export: &mut Export, hparams: &ImageHparams) -> Result<()
         return Ok(());
     }
     folder::add_config(export, source, class, folder::label_keys(&hparams.classes))?;
-    folder::add_json(export, PREPROCESSOR_FILE, &preprocessor(&hparams.preprocessing));
+    folder::add_json(export, Preprocessing::FILE, &hparams.preprocessing.to_processor());
     Ok(())
-}
-
-/// Of the processors of `transformers`, this one can resize the shorter side and then crop, as we do.
-fn preprocessor(&Preprocessing { size, crop_fraction, mean, std }: &Preprocessing) -> Value {
-    const BILINEAR: u8 = 2;
-    json!({
-        "image_processor_type": "BitImageProcessor",
-        "size": { "shortest_edge": (size as f64 / crop_fraction) as usize },
-        "resample": BILINEAR,
-        "crop_size": { "height": size, "width": size },
-        "image_mean": mean,
-        "image_std": std,
-    })
 }

@@ -1,16 +1,23 @@
 //! Pictures, with masks that are drawn as they load.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use candle_lightning::cli::Invocation;
-use candle_lightning::data::{Image, ImageFolder};
+use candle_lightning::cli::{Command, Invocation};
+use candle_lightning::data::{Image, ImageFolder, Seen};
 use candle_lightning::prelude::*;
+use candle_lightning::weights::{Export, Pretrained};
+use candle_lightning::{ensure_config, files};
 use rand::seq::SliceRandom;
+use serde_json::json;
 
-use super::{MaeHparams, Masked};
+use super::{MaeHparams, Masked, Task};
 use crate::fashion_mnist::{CLASSES, FashionMnist, Split};
 use crate::pictures::Format;
+use crate::seen::{self, Source, file_hashes};
+
+const CLASSES_FILE: &str = "classes.json";
+const CLASSES_KEY: &str = "classes";
 
 candle_lightning::data_config! {
     /// The `data` section of `mae`: an image folder, or else Fashion-MNIST.
@@ -28,17 +35,52 @@ candle_lightning::data_config! {
         pub download: bool = false,
         #[serde(skip)]
         format: Format = Format::default(),
+        #[serde(skip)]
+        folder: Option<Arc<ImageFolder>> = None,
+        /// Those of the folder, if the model tells them apart.
+        #[serde(skip)]
+        classes: Option<Vec<String>> = None,
+        #[serde(skip)]
+        seen: Seen = Seen::default(),
     }
     defaults { batch_size: 8, workers: 1 }
 }
 
 type Samples = Arc<dyn Dataset<Item = (Image, u32)>>;
 
+/// The classes that the model of this `invocation` was fine-tuned on, if they had names.
+fn recorded_classes(invocation: Invocation) -> Result<Option<Vec<String>>> {
+    if let Some(file) =
+        invocation.run_dir.map(|dir| dir.join(CLASSES_FILE)).filter(|file| file.is_file())
+    {
+        return serde_json::from_str(&files::read_text(&file)?).map_err(Error::other);
+    }
+    let weights = invocation.weights.filter(|_| !invocation.is_from_checkpoint);
+    weights.map_or(Ok(None), |weights| Pretrained::open(weights)?.recorded(CLASSES_KEY))
+}
+
 impl MaeData {
     /// Gives the model the number of classes, and the data the model's format.
-    pub fn link(hparams: &mut MaeHparams, data: &mut Self, _: Invocation) -> Result<()> {
+    pub fn link(hparams: &mut MaeHparams, data: &mut Self, invocation: Invocation) -> Result<()> {
         data.format = hparams.pictures;
-        hparams.classes = data.folder()?.map_or(CLASSES, |folder| folder.classes().len());
+        data.folder = data.open_folder()?.map(Arc::new);
+        hparams.classes = data.folder.as_ref().map_or(CLASSES, |folder| folder.classes().len());
+        let named = data.folder.as_ref().filter(|_| hparams.task == Task::Finetune);
+        data.classes = named.map(|folder| folder.classes().to_vec());
+        let path = data.dir.as_deref().filter(|_| data.folder.is_some());
+        let source = Source { key: "dir", path, val_fraction: data.val_fraction };
+        data.seen = seen::recall(invocation, None, source)?;
+        if invocation.command != Command::Fit {
+            let recorded = recorded_classes(invocation)?;
+            ensure_config!(
+                recorded.is_none() || recorded == data.classes,
+                "the model has the classes {:?}; give a data.dir with those folders",
+                recorded.unwrap_or_default()
+            );
+        } else if let Some(folder) = data.folder.clone() {
+            let (train, _) = folder.clone().split(data.val_fraction, 0)?;
+            data.seen.add(&file_hashes(&folder)?, train.indices());
+        }
         Ok(())
     }
 
@@ -51,7 +93,7 @@ impl MaeData {
         }
     }
 
-    fn folder(&self) -> Result<Option<ImageFolder>> {
+    fn open_folder(&self) -> Result<Option<ImageFolder>> {
         let is_idx = |dir: &PathBuf| {
             self.download
                 || ["", ".gz"]
@@ -61,13 +103,22 @@ impl MaeData {
         self.dir.as_ref().filter(|dir| !is_idx(dir)).map(ImageFolder::open).transpose()
     }
 
+    fn samples(&self, split: Split) -> Result<Samples> {
+        let (Some(folder), Some(dir)) = (self.folder.clone(), &self.dir) else {
+            return Ok(Arc::new(self.clothes().source().open(split)?));
+        };
+        let (train, val) = folder.clone().split(self.val_fraction, 0)?;
+        if split == Split::Train {
+            return Ok(Arc::new(train));
+        }
+        let unseen =
+            self.seen.unseen(&file_hashes(&folder)?, val.indices().iter().copied(), dir)?;
+        Ok(Arc::new(folder.subset(unseen)?))
+    }
+
     fn batches(&self, split: Split) -> Result<DataLoader<Masked>> {
-        let (mut samples, is_augmented): (Samples, _) =
-            match self.folder()?.map(|folder| folder.split(self.val_fraction, 0)).transpose()? {
-                Some((train, _)) if split == Split::Train => (Arc::new(train), true),
-                Some((_, val)) => (Arc::new(val), false),
-                None => (Arc::new(self.clothes().source().open(split)?), false),
-            };
+        let mut samples = self.samples(split)?;
+        let is_augmented = self.folder.is_some() && split == Split::Train;
         if let Some(count) =
             self.samples.filter(|&count| split == Split::Train && count < samples.len())
         {
@@ -100,5 +151,19 @@ impl DataModule for MaeData {
 
     fn val_dataloader(&self) -> Result<Vec<DataLoader<Masked>>> {
         Ok(vec![self.batches(Split::Test)?])
+    }
+
+    fn save_beside_run(&self, dir: &Path) -> Result<()> {
+        if let Some(classes) = &self.classes {
+            files::write_text(&dir.join(CLASSES_FILE), &json!(classes).to_string())?;
+        }
+        self.seen.save_beside_run(dir)
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        if let Some(classes) = &self.classes {
+            export.record(CLASSES_KEY, classes)?;
+        }
+        self.seen.on_export(export)
     }
 }

@@ -103,6 +103,11 @@ impl LightningModule for Gan {
         [adam().parameters(["generator"]), adam().parameters(["discriminator"])].into()
     }
 
+    /// Its hooks change no field.
+    fn follow(&self, _: &Self) -> Result<()> {
+        Ok(())
+    }
+
     fn on_train_batch_end(&self, run: &mut Run) -> Result<()> {
         if run.global_step().is_multiple_of(self.hparams.pictures_every) {
             self.log_pictures(run)

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Collate, Padded, Sequence, Subset};
+use candle_lightning::data::{Collate, Padded, Seen, Sequence, Subset};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
-use candle_lightning::weights::Pretrained;
+use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning_models::encoder::EncoderConfig;
 use candle_lightning_models::{folder, text};
 use tokenizers::{EncodeInput, TruncationParams};
@@ -14,13 +14,14 @@ use tokenizers::{EncodeInput, TruncationParams};
 use super::sample::{Sample, Target};
 use super::{HEAD, Task, TextHparams};
 use crate::labels::{self, Labels};
+use crate::seen::{self, Source};
 use crate::table::{self, Entry};
 
 type Samples = Subset<InMemory<Sample>>;
 type Loader = DataLoader<(Padded, Tensor)>;
 
 candle_lightning::data_config! {
-    /// The `data` section. `test` and `predict` take all of `file`.
+    /// The `data` section. `predict` takes all of `file`, and `test` all that the model has not been trained on.
     pub struct TextData {
         /// CSV or TSV with a header, JSON Lines, or Parquet. `predict` needs no labels.
         pub file: Option<PathBuf> = None,
@@ -38,6 +39,11 @@ candle_lightning::data_config! {
         pub val_fraction: f64 = 0.1,
         #[serde(skip)]
         samples: Vec<Sample> = Vec::new(),
+        /// Of each row's texts.
+        #[serde(skip)]
+        hashes: Vec<u64> = Vec::new(),
+        #[serde(skip)]
+        seen: Seen = Seen::default(),
     }
     defaults { batch_size: 16, workers: 1 }
 }
@@ -47,6 +53,20 @@ fn published_task(source: &Path, outputs: &[String]) -> Result<Task> {
     let config = folder::json_if_any(&Pretrained::open(source)?, "config.json")?;
     let named = Task::ALL.into_iter().find(|task| config["problem_type"] == task.problem_type());
     Ok(named.unwrap_or(if outputs.len() == 1 { Task::Regression } else { Task::SingleLabel }))
+}
+
+/// The Trainer checks the classes of a head's `weights` only if it picks one of them.
+fn check_order_of_labels(hparams: &TextHparams, invocation: Invocation) -> Result<()> {
+    let TextHparams { pretrained, task, classes, .. } = hparams;
+    if *task == Task::MultiLabel && invocation.weights == Some(pretrained) {
+        let recorded = folder::published_labels(pretrained, HEAD)?;
+        ensure_config!(
+            recorded.len() != classes.len() || recorded == *classes,
+            "the head of {pretrained:?} has the classes {recorded:?}, and not {classes:?}; leave model.classes \
+             out or, to train a new head, give the model as model.pretrained"
+        );
+    }
+    Ok(())
 }
 
 impl TextData {
@@ -72,7 +92,18 @@ impl TextData {
             }
         }
         hparams.task.check(&hparams.classes)?;
+        check_order_of_labels(hparams, invocation)?;
         data.samples = data.encode(&rows, hparams, has_labels)?;
+        if has_labels {
+            data.hashes = rows.iter().map(|row| data.hash_of(row)).collect::<Result<_>>()?;
+            let source =
+                Source { key: "file", path: data.file.as_deref(), val_fraction: data.val_fraction };
+            data.seen = seen::recall(invocation, Some(&hparams.pretrained), source)?;
+        }
+        if is_fit {
+            let (train, _) = data.split()?;
+            data.seen.add(&data.hashes, train.indices());
+        }
         Ok(())
     }
 
@@ -161,15 +192,28 @@ impl TextData {
         rows.iter().map(encode).collect()
     }
 
+    /// Of the texts as they are written, since their tokens depend on `max_length`.
+    fn hash_of(&self, row: &Entry) -> Result<u64> {
+        let second = self.pair_column.as_ref().map(|column| row.text(column)).transpose()?;
+        Ok(Seen::hash_of(&(row.text(&self.text_column)?, second)))
+    }
+
+    /// Those of these rows that the model has not been trained on.
+    fn unseen(&self, rows: impl IntoIterator<Item = usize>) -> Result<Loader> {
+        let unseen = self.seen.unseen(&self.hashes, rows, self.file()?)?;
+        Ok(self.batches(InMemory::hashed(self.samples.clone()).subset(unseen)?))
+    }
+
     fn all(&self) -> Result<Samples> {
         InMemory::hashed(self.samples.clone()).subset(0..self.samples.len())
     }
 
     fn split(&self) -> Result<(Samples, Option<Samples>)> {
+        let inputs = self.samples.iter().map(|sample| (sample.text.ids(), sample.second));
         match self.val_fraction {
             0. => Ok((self.all()?, None)),
             fraction => InMemory::hashed(self.samples.clone())
-                .split(fraction, 0)
+                .split_by(inputs, fraction, 0)
                 .map(|(train, val)| (train, Some(val))),
         }
     }
@@ -200,15 +244,23 @@ impl DataModule for TextData {
     }
 
     fn val_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(self.split()?.1.into_iter().map(|val| self.batches(val)).collect())
+        self.split()?.1.iter().map(|val| self.unseen(val.indices().iter().copied())).collect()
     }
 
     fn test_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(vec![self.batches(self.all()?)])
+        Ok(vec![self.unseen(0..self.samples.len())?])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<Loader>> {
-        self.test_dataloader()
+        Ok(vec![self.batches(self.all()?)])
+    }
+
+    fn save_beside_run(&self, dir: &Path) -> Result<()> {
+        self.seen.save_beside_run(dir)
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        self.seen.on_export(export)
     }
 
     fn predict_column(&self) -> Result<Option<(String, Vec<String>)>> {

@@ -1,5 +1,6 @@
 //! What is predicted for a text, and how that is scored.
 
+use candle_lightning::metrics::Average;
 use candle_lightning::prelude::*;
 use candle_lightning::{check_count, ensure_config};
 use serde::{Deserialize, Serialize};
@@ -65,10 +66,9 @@ impl Task {
         let (name, score) = match self {
             Self::SingleLabel => return classes::log_scores(stage, outputs, targets, step),
             Self::MultiLabel => {
-                let is_right = outputs.gt(0.)?.eq(&targets.gt(0.)?)?;
-                ("acc", is_right.to_dtype(DType::F32)?.mean_all()?)
+                ("acc", metrics::Task::multilabel(Average::Micro).accuracy(outputs, targets)?)
             }
-            Self::Regression => ("mae", nn::loss::l1(outputs, targets)?),
+            Self::Regression => ("mae", metrics::mae(outputs, targets)?),
         };
         step.log(&format!("{stage}_loss"), self.loss(outputs, targets)?)?;
         step.log(&format!("{stage}_{name}"), score)?.prog_bar(true);

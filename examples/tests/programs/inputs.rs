@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 use crate::finetuning::{GPT2, IMAGES, SMALL_GPT2, SMALL_IMAGES, TEXTS, logits, stocked};
 use crate::support::*;
 
-const ON_LABELS: &str =
-    "--model.pretrained=distilbert --data.file=labels.csv --trainer.max_steps=0";
+const ON_LABELS: &str = "--model.pretrained=distilbert --data.file=labels.csv --data.val_fraction=0 --trainer.max_steps=0";
 
 fn with_labels(labels: &[&str]) -> Folder {
     let folder = stocked();

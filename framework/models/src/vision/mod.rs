@@ -1,5 +1,6 @@
 //! Classifiers of pictures: ResNet and ViT.
 
+mod preprocessing;
 mod resnet;
 mod vit;
 
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use candle_lightning::nn::{SequentialT, VarBuilder};
 use candle_lightning::weights::Weights;
 use candle_lightning::{Error, Result};
+pub use preprocessing::{Preprocessing, Resample};
 pub use resnet::ResNetConfig;
 use serde::Serialize;
 use serde_json::Value;
