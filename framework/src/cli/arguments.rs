@@ -79,7 +79,7 @@ impl Arguments {
                     assignments.extend(read_config(&name, presets)?);
                     config_files.push(at_home(&name));
                 }
-                key => assignments.extend(yaml::read_flag(key, value().as_deref())),
+                key => assignments.extend(yaml::read_flag(key, value().as_deref())?),
             }
         }
         if wants_help {

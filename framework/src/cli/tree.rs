@@ -14,14 +14,14 @@ use serde_json::{Value, json};
 
 use super::problem::{Kind, Problem, deserialize};
 use super::suggest;
-use crate::{Error, Result, console, json};
+use crate::{Error, Result, json};
 
 /// As a part of a path, a new item of a list.
 pub(super) const APPEND: &str = "+";
 /// As a part of a path, the last item of a list.
 pub(super) const LAST: &str = "-1";
 
-const MOST_PARTS_IN_TURN: usize = 32;
+const MOST_ITEMS_IN_TURN: usize = 32;
 
 #[derive(Clone, Debug)]
 pub(super) struct Assignment {
@@ -46,6 +46,15 @@ impl Assignment {
             [] => vec![&self.path],
             parts => parts.iter().flat_map(Self::paths).collect(),
         }
+    }
+
+    fn is_flag(&self) -> bool {
+        self.origin.starts_with("--")
+    }
+
+    /// The first part of a list empties it.
+    fn is_long_list(&self) -> bool {
+        self.parts.len() > MOST_ITEMS_IN_TURN && self.parts[0].path == self.path
     }
 
     /// Makes `optimizer.lr` and its like apply to each of a module's optimizers.
@@ -116,12 +125,20 @@ struct Tree<'a> {
     unchecked: Vec<Assignment>,
 }
 
+/// What an assignment has set.
+enum Change {
+    Value,
+    /// A section's type, which gives its other keys their defaults.
+    Type,
+}
+
 impl Tree<'_> {
     fn apply(&mut self, assignment: &Assignment) -> Result<()> {
         if assignment.parts.is_empty() {
             return self.apply_one(assignment);
         }
-        if assignment.parts.len() > MOST_PARTS_IN_TURN && self.apply_at_once(assignment) {
+        // Checking the whole value after each item of a long list takes the square of its length.
+        if assignment.is_long_list() && self.apply_at_once(assignment) {
             return Ok(());
         }
         let before = self.value.clone();
@@ -129,6 +146,10 @@ impl Tree<'_> {
             return Ok(());
         };
         self.value = before;
+        // Some values make sense only together, as a model's width and its number of heads do.
+        if self.apply_at_once(assignment) {
+            return Ok(());
+        }
         let path = self.path_of(assignment);
         let fits = assignment
             .readings
@@ -137,8 +158,7 @@ impl Tree<'_> {
         if fits { Ok(()) } else { Err(error) }
     }
 
-    /// Checking the whole value after each part of a long list takes the square of its length. So the
-    /// parts' first readings are tried together, and only a fault has to be traced one part at a time.
+    /// Tries the first readings of all parts together, which cannot trace a fault to one of them.
     fn apply_at_once(&mut self, assignment: &Assignment) -> bool {
         let mut value = self.value.clone();
         let mut parts = vec![assignment];
@@ -152,10 +172,14 @@ impl Tree<'_> {
             }
         }
         let Ok(value) = (self.round_trip)(&value) else { return false };
-        let is_kept = |leaf: &&Assignment| find(&value, self.path_of(leaf)).is_some();
+        let is_kept = |leaf: &&Assignment| {
+            leaf.readings[0].is_null() || find(&value, self.path_of(leaf)).is_some()
+        };
         let are_all_kept = leaves.iter().all(is_kept);
         if are_all_kept {
             self.value = value;
+            self.unchecked.clear();
+            self.flags.extend(leaves.into_iter().filter(|leaf| leaf.is_flag()).cloned());
         }
         are_all_kept
     }
@@ -180,11 +204,17 @@ impl Tree<'_> {
 
         let mut problems = Vec::new();
         for (path, reading) in as_given.chain(as_type) {
-            if let Err(problem) = self.attempt(assignment, path, reading) {
-                problems.push(problem);
-                continue;
+            match self.attempt(assignment, path, reading) {
+                Ok(Change::Value) => {}
+                Ok(Change::Type) => {
+                    self.repeat_flags(&assignment.path[..self.depth + path.len() - 1])?
+                }
+                Err(problem) => {
+                    problems.push(problem);
+                    continue;
+                }
             }
-            if assignment.origin.starts_with("--") {
+            if assignment.is_flag() {
                 self.flags.push(assignment.clone());
             }
             return Ok(());
@@ -218,7 +248,7 @@ impl Tree<'_> {
         assignment: &Assignment,
         path: &[String],
         reading: &Value,
-    ) -> Result<(), Problem> {
+    ) -> Result<Change, Problem> {
         let bad_value = |message: String| Problem::new(Kind::BadValue, path, message);
         let mut value = self.value.clone();
         let mut is_reset = false;
@@ -248,32 +278,26 @@ impl Tree<'_> {
                 self.unchecked.clear();
             }
             // A section with nothing under it changes nothing, unless it can be left out altogether.
-            Err(_) if is_empty_section => return Ok(()),
+            Err(_) if is_empty_section => return Ok(Change::Value),
             // Later assignments may bring the rest.
             Err(problem) if problem.kind == Kind::MissingKey || is_blank_item => {
                 self.unchecked.push(assignment.clone());
             }
             Err(problem) => return Err(problem),
         }
-        if is_reset {
-            self.warn_of_reset(assignment, self.depth + path.len() - 1);
-        }
         self.value = value;
-        Ok(())
+        Ok(if is_reset { Change::Type } else { Change::Value })
     }
 
-    fn warn_of_reset(&mut self, reset: &Assignment, section_len: usize) {
-        let section = &reset.path[..section_len];
-        let is_in_section =
-            |flag: &mut Assignment| flag.path.starts_with(section) && flag.path.len() > section_len;
-        for lost in self.flags.extract_if(.., is_in_section) {
-            if lost.path[section_len] != "type" {
-                console::warn_on_first_rank(format_args!(
-                    "{} has no effect, because {} comes later and resets that section",
-                    lost.origin, reset.origin
-                ));
-            }
-        }
+    /// A new type resets its `section`, but a flag for one of its keys counts wherever it stands.
+    fn repeat_flags(&mut self, section: &[String]) -> Result<()> {
+        let is_within = |flag: &mut Assignment| {
+            flag.path.len() > section.len() && flag.path.starts_with(section)
+        };
+        let lost: Vec<_> = self.flags.extract_if(.., is_within).collect();
+        lost.iter()
+            .filter(|flag| flag.path[section.len()] != "type")
+            .try_for_each(|flag| self.apply_one(flag))
     }
 
     /// Whether `assignment` is to the place of `problem`, or to one above or below it.

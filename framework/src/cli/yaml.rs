@@ -12,6 +12,8 @@ use super::tree::{APPEND, Assignment, LAST};
 use crate::{Error, Result, ensure_config, files, json};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// Each part of a key is a level of recursion.
+const MAX_KEY_PARTS: usize = 64;
 
 pub(super) fn read_file(path: &Path) -> Result<Vec<Assignment>> {
     let name = format!("{path:?}");
@@ -31,7 +33,7 @@ pub(super) fn read_text(name: &str, text: &str) -> Result<Vec<Assignment>> {
     let mut document =
         Document { text, origin: &|line| format!("{name}, line {line}"), assignments: Vec::new() };
     match document.parse(name)? {
-        Node::Map(entries) => document.add_entries(&[], entries),
+        Node::Map(entries) => document.add_entries(&[], entries)?,
         Node::Scalar(Value::Null) => {}
         _ => {
             return Err(Error::Config(format!(
@@ -43,19 +45,19 @@ pub(super) fn read_text(name: &str, text: &str) -> Result<Vec<Assignment>> {
 }
 
 /// `--key=VALUE`. Only lists and maps are read as YAML, so a `#` or a `:` in a path stays text.
-pub(super) fn read_flag(key: &str, value: Option<&str>) -> Vec<Assignment> {
-    let mut path: Vec<_> = key.trim_end_matches('+').split('.').map(String::from).collect();
+pub(super) fn read_flag(key: &str, value: Option<&str>) -> Result<Vec<Assignment>> {
+    let mut path = path_within(&[], key.trim_end_matches('+'), || "the command line".into())?;
     let appends = key.ends_with('+');
     if appends {
         path.push(APPEND.to_owned());
     }
     let Some(text) = value else {
-        return vec![Assignment::new(path, vec![json!(true)], format!("--{key}"))];
+        return Ok(vec![Assignment::new(path, vec![json!(true)], format!("--{key}"))]);
     };
     let origin = format!("--{key}={text}");
     let mut document = Document { text, origin: &|_| origin.clone(), assignments: Vec::new() };
     let Some(node) = document.parse_collection() else {
-        return vec![Assignment::new(path, readings(scalar(text), text), origin)];
+        return Ok(vec![Assignment::new(path, readings(scalar(text), text), origin)]);
     };
     // It may be a text after all, such as the prompt `[the film]`.
     let as_text = Assignment::new(path.clone(), vec![json!(text)], origin.clone());
@@ -65,11 +67,22 @@ pub(super) fn read_flag(key: &str, value: Option<&str>) -> Vec<Assignment> {
         path.pop();
         path.push(LAST.to_owned());
     }
-    document.add(path, node, 1, text);
-    match document.assignments {
+    document.add(path, node, 1, text)?;
+    Ok(match document.assignments {
         parts if parts.is_empty() => parts,
         parts => vec![Assignment { parts, ..as_text }],
-    }
+    })
+}
+
+/// The path of a dotted `key` that stands within `section`.
+fn path_within(section: &[String], key: &str, origin: impl Fn() -> String) -> Result<Vec<String>> {
+    let parts = section.len() + key.split('.').count();
+    ensure_config!(
+        parts <= MAX_KEY_PARTS,
+        "{}: the key {key:.40} has {parts} parts, but at most {MAX_KEY_PARTS} are allowed",
+        origin()
+    );
+    Ok(section.iter().cloned().chain(key.split('.').map(String::from)).collect())
 }
 
 /// What plain text most likely means.
@@ -165,21 +178,27 @@ impl Document<'_> {
     }
 
     /// `type` goes first, since it resets the others.
-    fn add_entries(&mut self, path: &[String], mut entries: Vec<(Spanned<String>, Spanned<Node>)>) {
+    fn add_entries(
+        &mut self,
+        path: &[String],
+        mut entries: Vec<(Spanned<String>, Spanned<Node>)>,
+    ) -> Result<()> {
         entries.sort_by_key(|(key, _)| key.value != "type");
         for (key, node) in entries {
             // A place for anchors, as in Compose files.
             if path.is_empty() && key.value.starts_with("x-") {
                 continue;
             }
-            let path = path.iter().cloned().chain(key.value.split('.').map(String::from)).collect();
-            self.add_spanned(path, key.defined.line(), node);
+            let line = key.defined.line();
+            let path = path_within(path, &key.value, || (self.origin)(line))?;
+            self.add_spanned(path, line, node)?;
         }
+        Ok(())
     }
 
-    fn add_spanned(&mut self, path: Vec<String>, line: u64, node: Spanned<Node>) {
+    fn add_spanned(&mut self, path: Vec<String>, line: u64, node: Spanned<Node>) -> Result<()> {
         let text = self.text_of(&node);
-        self.add(path, node.value, line, &text);
+        self.add(path, node.value, line, &text)
     }
 
     fn text_of(&self, node: &Spanned<Node>) -> String {
@@ -198,29 +217,40 @@ impl Document<'_> {
     }
 
     /// Adds `node`, which was written as `text` on `line`.
-    fn add(&mut self, path: Vec<String>, node: Node, line: u64, text: &str) {
+    fn add(&mut self, path: Vec<String>, node: Node, line: u64, text: &str) -> Result<()> {
         let is_list_of_types =
             path.last().is_some_and(|key| key == "callbacks" || key == "loggers");
         let has_maps = node.has_maps();
+        let first_part = self.assignments.len();
         match node {
-            Node::Map(entries) => self.add_entries(&path, entries),
+            Node::Map(entries) => {
+                self.add_entries(&path, entries)?;
+                self.gather(path, first_part, line);
+            }
             Node::Scalar(value) => self.assign(path, readings(value, text), line),
             // Item by item, a name can stand for a type and an error has its own line.
             Node::List(items) if is_list_of_types || has_maps => {
-                let first_part = self.assignments.len();
                 self.assign(path.clone(), vec![json!([])], line);
                 for (index, item) in items.into_iter().enumerate() {
                     let item_path = [&path[..], &[index.to_string()]].concat();
-                    self.add_spanned(item_path, item.referenced.line(), item);
+                    self.add_spanned(item_path, item.referenced.line(), item)?;
                 }
-                let parts = self.assignments.split_off(first_part);
-                let list = Assignment::new(path, Vec::new(), (self.origin)(line));
-                self.assignments.push(Assignment { parts, ..list });
+                self.gather(path, first_part, line);
             }
             Node::List(ref items) => {
                 let texts = self.as_texts(items);
                 self.assign(path, vec![node.into_value(), texts], line);
             }
+        }
+        Ok(())
+    }
+
+    /// Makes the assignments from `first_part` on, if there are any, the parts of one to `path`.
+    fn gather(&mut self, path: Vec<String>, first_part: usize, line: u64) {
+        let parts = self.assignments.split_off(first_part);
+        if !parts.is_empty() {
+            let whole = Assignment::new(path, Vec::new(), (self.origin)(line));
+            self.assignments.push(Assignment { parts, ..whole });
         }
     }
 
