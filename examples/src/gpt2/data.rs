@@ -1,19 +1,23 @@
 //! A user's text file.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Collate, Padded, Sequence};
+use candle_lightning::data::{Collate, Padded, Seen, Sequence};
 use candle_lightning::prelude::*;
+use candle_lightning::weights::Export;
 use candle_lightning::{ensure_config, files};
-use candle_lightning_models::{folder, text};
+use candle_lightning_models::text::{self, Division, Inputs, ModelFiles, Roles, Sources};
+use serde_json::json;
 
 use super::Gpt2Hparams;
 use super::sample::Sampler;
 
 candle_lightning::data_config! {
-    /// The `data` section. Validation takes the end of the file; `test` and `predict` take all of it.
+    /// The `data` section. Validation takes the end of the file; `predict` takes all of it, and `test` all that
+    /// the model is not trained on.
     pub struct Corpus {
         /// UTF-8 text.
         pub file: Option<PathBuf> = None,
@@ -31,6 +35,10 @@ candle_lightning::data_config! {
         pub prompt: String = String::new(),
         #[serde(skip)]
         samples: Vec<Sequence> = Vec::new(),
+        #[serde(skip)]
+        roles: Roles = Roles::default(),
+        #[serde(skip)]
+        files: Option<Arc<ModelFiles>> = None,
     }
     defaults { batch_size: 4, workers: 1 }
 }
@@ -46,14 +54,14 @@ fn is_json(content: &str) -> bool {
     }
 }
 
+fn numbered_lines(content: &str) -> impl Iterator<Item = (&str, usize)> {
+    content.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty())
+}
+
 impl Corpus {
     /// Tokenizes the file for the model, and gives the model its prompt.
-    pub fn link(
-        hparams: &mut Gpt2Hparams,
-        data: &mut Self,
-        Invocation { command, weights, .. }: Invocation,
-    ) -> Result<()> {
-        folder::prefer_weights(&mut hparams.pretrained, weights);
+    pub fn link(hparams: &mut Gpt2Hparams, data: &mut Self, invocation: Invocation) -> Result<()> {
+        let command = invocation.command;
         let content = files::read_text(data.file()?)?;
         if content.trim().is_empty() {
             return Err(Error::Data(format!("{:?} is empty", data.file()?)));
@@ -65,6 +73,10 @@ impl Corpus {
                 data.file()?
             )));
         }
+        let mut sources = Sources::new(&hparams.pretrained);
+        let files =
+            Arc::new(ModelFiles::for_run(&mut sources, &mut hparams.files_hash, invocation)?);
+        hparams.pretrained = sources.model;
         if command == Command::Fit {
             hparams.architecture = None;
         }
@@ -82,13 +94,10 @@ impl Corpus {
             data.by_line || !data.truncate,
             "data.truncate is for data.by_line; blocks lose nothing"
         );
-        let sampler = Sampler {
-            tokenizer: text::tokenizer_of(&hparams.pretrained)?,
-            prompt: data.prompt.clone(),
-            end_of_text,
-        };
+        let sampler =
+            Sampler { tokenizer: files.tokenizer()?, prompt: data.prompt.clone(), end_of_text };
         let encode = |text: &str| {
-            Ok(sampler.tokenizer.encode_fast(text, true).map_err(Error::other)?.get_ids().to_vec())
+            Ok(text::encode_start(&sampler.tokenizer, text, true, size)?.get_ids().to_vec())
         };
         let texts = match data.by_line {
             true => {
@@ -99,6 +108,19 @@ impl Corpus {
                 command == Command::Predict,
             )?,
         };
+        // A line is known by its text, since its tokens may be cut.
+        let hashes = match data.by_line {
+            true => numbered_lines(&content).map(|(line, _)| Seen::hash_of(line)).collect(),
+            false => texts.iter().map(Seen::hash_of).collect(),
+        };
+        let inputs = Inputs::parts(&content, hashes);
+        let settings = json!({ "val_fraction": data.val_fraction, "block_size": size, "by_line": data.by_line });
+        let held_out = &data.held_out(&texts)?;
+        let division =
+            Division { file: data.file()?, inputs: &inputs, held_out, settings: &settings };
+        data.roles = division.roles(Some(&hparams.pretrained), invocation)?;
+        data.files = Some(files.clone());
+        hparams.files = Some(files);
         data.samples = texts.into_iter().map(|ids| Sequence::new(ids, end_of_text)).collect();
         hparams.sampler = Some(Arc::new(sampler));
         Ok(())
@@ -133,29 +155,34 @@ impl Corpus {
         let size = self.block_size;
         let sample = |(line, number): (&str, usize)| match encode(line)? {
             ids if ids.len() > size && !self.truncate => Err(Error::Data(format!(
-                "{:?}, line {number}: the text has {} tokens, but data.block_size is {size}; raise that, or set data.truncate",
+                "{:?}, line {number}: the text has at least {} tokens, but data.block_size is {size}; raise that, or set data.truncate",
                 self.file()?,
                 ids.len()
             ))),
             ids => Ok(ids.into_iter().chain(end).take(size + usize::from(end.is_some())).collect()),
         };
-        content.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()).map(sample).collect()
+        numbered_lines(content).map(sample).collect()
     }
 
-    /// A file of a single block is all for training.
-    fn split(&self) -> Result<(&[Sequence], &[Sequence])> {
-        let (fraction, len) = (self.val_fraction, self.samples.len());
+    /// The texts that are the last to appear, wherever they occur. A single one is all for training.
+    fn held_out(&self, texts: &[Vec<u32>]) -> Result<Vec<usize>> {
+        let fraction = self.val_fraction;
         ensure_config!(
             (0.0..1.).contains(&fraction),
             "data.val_fraction must be at least 0 and below 1, got {fraction}"
         );
-        Ok(self
-            .samples
-            .split_at(len - ((len as f64 * fraction).ceil() as usize).min(len.saturating_sub(1))))
+        let mut known = HashSet::new();
+        let different: Vec<_> = texts.iter().filter(|text| known.insert(*text)).collect();
+        let count = ((different.len() as f64 * fraction).ceil() as usize)
+            .min(different.len().saturating_sub(1));
+        let last: HashSet<_> = different.into_iter().rev().take(count).collect();
+        Ok((0..texts.len()).filter(|&index| last.contains(&texts[index])).collect())
     }
 
-    fn batches(&self, samples: &[Sequence]) -> DataLoader<Padded> {
-        self.loader(InMemory::hashed(samples.to_vec()))
+    fn batches(&self, indices: &[usize]) -> DataLoader<Padded> {
+        self.loader(InMemory::hashed(
+            indices.iter().map(|&index| self.samples[index].clone()).collect(),
+        ))
     }
 }
 
@@ -166,8 +193,17 @@ impl DataModule for Corpus {
         &["prompt", "raw_json"]
     }
 
+    fn save_beside_run(&self, dir: &Path) -> Result<()> {
+        self.files.iter().try_for_each(|files| files.save_beside_run(dir))?;
+        self.roles.seen.save_beside_run(dir)
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        self.roles.seen.on_export(export)
+    }
+
     fn train_dataloader(&self) -> Result<DataLoader<Padded>> {
-        Ok(self.batches(self.split()?.0).shuffle(self.shuffle).named(self.file()?.display()))
+        Ok(self.batches(&self.roles.train).shuffle(self.shuffle).named(self.file()?.display()))
     }
 
     fn largest_batch(&self) -> Result<Option<Padded>> {
@@ -180,7 +216,7 @@ impl DataModule for Corpus {
     }
 
     fn val_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {
-        Ok(Some(self.split()?.1)
+        Ok(Some(&self.roles.val)
             .filter(|val| !val.is_empty())
             .map(|val| self.batches(val))
             .into_iter()
@@ -188,7 +224,7 @@ impl DataModule for Corpus {
     }
 
     fn test_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {
-        Ok(vec![self.batches(&self.samples)])
+        Ok(vec![self.batches(&self.roles.test)])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<DataLoader<Padded>>> {

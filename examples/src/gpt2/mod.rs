@@ -5,6 +5,7 @@ mod sample;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use candle_lightning::console;
 use candle_lightning::data::Padded;
@@ -12,9 +13,10 @@ use candle_lightning::nn::{LoraConfig, lora};
 use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
+use candle_lightning_models::Tokens;
 use candle_lightning_models::decoder::Decoder;
 pub use candle_lightning_models::decoder::DecoderConfig as Gpt2Config;
-use candle_lightning_models::{Tokens, folder};
+use candle_lightning_models::text::{ModelFiles, Sources};
 pub use data::Corpus;
 use sample::Sampler;
 use serde::{Deserialize, Serialize};
@@ -31,6 +33,10 @@ pub struct Gpt2Hparams {
     pub lora: LoraConfig,
     /// Read from `pretrained`.
     pub architecture: Option<Gpt2Config>,
+    /// Of the tokenizer, so that a checkpoint is never used with another. It is filled in.
+    pub files_hash: Option<String>,
+    #[serde(skip)]
+    files: Option<Arc<ModelFiles>>,
     #[serde(skip)]
     sampler: Option<Arc<Sampler>>,
 }
@@ -42,6 +48,8 @@ impl Default for Gpt2Hparams {
             dropout: None,
             lora: LoraConfig::default(),
             architecture: None,
+            files_hash: None,
+            files: None,
             sampler: None,
         }
     }
@@ -57,6 +65,8 @@ impl Gpt2Hparams {
 pub struct Gpt2 {
     net: Decoder,
     hparams: Gpt2Hparams,
+    /// The updates that had been made when training began or was resumed.
+    first_step: AtomicUsize,
 }
 
 impl Gpt2 {
@@ -93,7 +103,7 @@ impl Gpt2 {
         else {
             return Ok(());
         };
-        let sample = sampler.write(&self.net)?;
+        let Some(sample) = sampler.write(&self.net, run)? else { return Ok(()) };
         console::info(format_args!("Sample: {sample}"));
         // Indented, so that TensorBoard does not read it as Markdown.
         run.log_text("sample", format!("    {}", sample.replace('\n', "\n    ")))
@@ -108,7 +118,7 @@ impl LightningModule for Gpt2 {
         let architecture = hparams.architecture()?.with_dropout(hparams.dropout);
         let targets = architecture.usual_lora_targets().iter().filter(|_| hparams.lora.rank > 0);
         let net = hparams.lora.on(targets.copied()).add_to(|| Decoder::new(&architecture, vb))?;
-        Ok(Self { net, hparams: hparams.clone() })
+        Ok(Self { net, hparams: hparams.clone(), first_step: AtomicUsize::new(0) })
     }
 
     fn pretrained(hparams: &Gpt2Hparams) -> Result<Option<Weights>> {
@@ -150,18 +160,39 @@ impl LightningModule for Gpt2 {
         .into()
     }
 
+    fn on_train_start(&self, run: &mut Run) -> Result<()> {
+        self.first_step.store(run.global_step(), Ordering::Relaxed);
+        Ok(())
+    }
+
     fn on_train_end(&self, run: &mut Run) -> Result<()> {
-        self.print_sample(run)
+        let first_step = self.first_step.load(Ordering::Relaxed);
+        let had_finished = first_step > 0 && first_step == run.global_step();
+        if had_finished { Ok(()) } else { self.print_sample(run) }
     }
 
     fn on_test_end(&self, run: &mut Run) -> Result<()> {
         self.print_sample(run)
     }
 
+    /// Its hooks change nothing that a step reads.
+    fn follow(&self, _: &Self) -> Result<()> {
+        Ok(())
+    }
+
     fn on_export(&self, export: &mut Export) -> Result<()> {
-        let source = &self.hparams.pretrained;
-        folder::add_config(export, source, self.net.config().class(), serde_json::Value::Null)?;
-        folder::add_tokenizer(export, source)
+        let Gpt2Hparams { pretrained, files_hash, files, .. } = &self.hparams;
+        let files = match files {
+            Some(files) => files,
+            None => &Arc::new(ModelFiles::for_export(
+                Sources::new(pretrained),
+                files_hash.as_deref(),
+                export,
+            )?),
+        };
+        let architecture = self.hparams.architecture()?;
+        architecture.check_described_by(files.model())?;
+        files.add_to(export, architecture.class(), serde_json::Value::Null)
     }
 }
 

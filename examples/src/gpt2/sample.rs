@@ -16,8 +16,8 @@ pub(super) struct Sampler {
 }
 
 impl Sampler {
-    /// The prompt and what follows it, drawn from the likeliest tokens with a fixed seed.
-    pub fn write(&self, model: &Decoder) -> Result<String> {
+    /// The prompt and what follows it, drawn from the likeliest tokens with a fixed seed. A signal calls it off.
+    pub fn write(&self, model: &Decoder, run: &Run) -> Result<Option<String>> {
         let encoded = self.tokenizer.encode_fast(self.prompt.as_str(), true);
         let mut ids = encoded.map_err(Error::other)?.get_ids().to_vec();
         if ids.is_empty() {
@@ -27,7 +27,11 @@ impl Sampler {
         let generation = generation.suppress_tokens([self.end_of_text]);
         let room = model.config().max_positions().saturating_sub(NEW_TOKENS).max(1);
         let context = &ids[ids.len().saturating_sub(room)..];
-        let written = model.generate(&[context], &generation)?.remove(0);
-        self.tokenizer.decode(&[ids, written].concat(), true).map_err(Error::other)
+        let Some(written) = model.generate_unless(&[context], &generation, || run.is_stopping())?
+        else {
+            return Ok(None);
+        };
+        ids.extend(&written[0]);
+        self.tokenizer.decode(&ids, true).map(Some).map_err(Error::other)
     }
 }

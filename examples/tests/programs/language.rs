@@ -6,7 +6,9 @@ use candle_lightning::candle::quantized::gguf_file;
 use candle_lightning::candle::{DType, Device, safetensors};
 use serde_json::json;
 
-use crate::finetuning::{assert_close, fixtures};
+use crate::finetuning::{GPT2, SMALL_GPT2, assert_close, fixtures, stocked};
+#[cfg(unix)]
+use crate::interruptions::{send, wait_until};
 use crate::support::*;
 
 pub const LANGUAGE: &str = env!("CARGO_BIN_EXE_language-model");
@@ -27,9 +29,14 @@ fn losses(folder: &Folder) -> Vec<f32> {
     folder.column("train_loss").iter().map(|(_, loss)| loss.parse().unwrap()).collect()
 }
 
-/// Of all the chats.
+/// Of chats like those that are trained on.
 fn test_loss(folder: &Folder, model: &str) -> f32 {
-    folder.run_program(LANGUAGE, &format!("test {model} {CHATS} --summary=summary.json"), 0, &[]);
+    let others = folder
+        .read("chats.jsonl")
+        .replace("\"user\", \"content\": \"", "\"user\", \"content\": \"the ");
+    fs::write(folder.path("others.jsonl"), others).unwrap();
+    let arguments = format!("test {model} --data.file=others.jsonl --summary=summary.json");
+    folder.run_program(LANGUAGE, &arguments, 0, &[]);
     folder.json("summary.json")["metrics"]["test_loss"].as_f64().unwrap() as f32
 }
 
@@ -160,10 +167,11 @@ fn an_adapter_loads_over_a_base_that_was_saved_without_its_prefix() {
     copy(&fixtures(), &folder.path(""));
     let tune = "--model.pretrained=gpt2 --model.lora.rank=2 --optimizer.lr=0.02 --export=peft --export_as=adapter";
     folder.run_program(LANGUAGE, &format!("{tune} --data.file=lines.txt"), 0, &[]);
+    fs::write(folder.path("new.txt"), "a fine book but a dull film").unwrap();
     let loss = |model: &str| {
         folder.run_program(
             LANGUAGE,
-            &format!("test {model} --data.file=lines.txt --summary=summary.json"),
+            &format!("test {model} --data.file=new.txt --summary=summary.json"),
             0,
             &[],
         );
@@ -206,11 +214,9 @@ fn files_that_would_mislead_are_named() {
     .unwrap();
     fs::write(folder.path("one.jsonl"), folder.read("chats.jsonl").lines().next().unwrap())
         .unwrap();
-    run(
-        "--data.file=one.jsonl --model.chat_template=endless --export=tuned",
-        0,
-        "will not learn to stop",
-    );
+    run("--data.file=one.jsonl --model.chat_template=endless", 2, "would not learn to stop");
+    run("--model.chat_template=llama/tokenizer_config.json", 2, "no use of `messages`");
+    run("--data.file=one.jsonl --export=tuned", 0, "1 update");
 
     fs::remove_file(folder.path("llama/chat_template.jinja")).unwrap();
     run("--data.file=endless --export=tuned", 2, "\"chat_template.jinja\" of another model");
@@ -239,7 +245,13 @@ fn a_model_from_a_config_alone_learns_to_answer() {
     .unwrap();
     let arguments = "--model.pretrained=llama --data.file=facts.jsonl --optimizer.lr=0.02 --data.shuffle=false \
         --data.val_fraction=0 --export=tuned";
-    folder.run_program(LANGUAGE, arguments, 0, &["random weights", "Sample: very good\n"]);
+    folder.run_program(LANGUAGE, arguments, 2, &["\"llama\"", "model.from_scratch"]);
+    folder.run_program(
+        LANGUAGE,
+        &format!("{arguments} --model.from_scratch"),
+        0,
+        &["Sample: very good\n"],
+    );
     folder.run_program(
         LANGUAGE,
         "predict --model.pretrained=tuned --data.prompt=book",
@@ -258,6 +270,7 @@ fn keys_that_cannot_work_are_refused_before_training() {
         ("--model.pretrained=adapter --model.lora.rank=4", 2, "rank 2"),
         ("--model.pretrained=qwen3 --model.tokenizer=llama", 2, "vocab_size is 24"),
         ("--model.pretrained=bert-masked", 2, "\"bert\""),
+        ("--data.max_length=90", 1, "data.overlong"),
         ("--data.max_length=257", 2, "256 positions"),
         ("--export=tuned --export_as=adapter", 2, "LoRA adapters"),
         ("--model.lora.rank=2 --export=llama", 2, "llama"),
@@ -272,4 +285,131 @@ fn keys_that_cannot_work_are_refused_before_training() {
         );
     }
     assert!(folder.checkpoints().is_empty());
+}
+
+/// Runs a command that must succeed, and returns one of its metrics.
+fn metric(folder: &Folder, program: &str, arguments: &str, name: &str) -> f32 {
+    folder.run_program(program, &format!("{arguments} --summary=summary.json"), 0, &[]);
+    folder.json("summary.json")["metrics"][name].as_f64().unwrap() as f32
+}
+
+#[test]
+fn a_test_on_the_training_file_scores_only_what_was_held_out() {
+    let blocks = "--data.file=lines.txt --data.block_size=16";
+    let cases = [
+        (LANGUAGE, "llama", CHATS.to_owned()),
+        (LANGUAGE, "llama", "--data.file=lines.txt --data.max_length=16".into()),
+        (GPT2, "gpt2", blocks.into()),
+        (GPT2, "gpt2", format!("{blocks} --data.by_line")),
+    ];
+    for (program, model, data) in cases {
+        let folder = with_models();
+        copy(&fixtures(), &folder.path(""));
+        // That of the other fixtures, which has the same name.
+        fs::remove_file(folder.path("gpt2/model.safetensors")).unwrap();
+        let fit = format!(
+            "--model.pretrained={model} {data} --data.val_fraction=0.25 --optimizer.lr=0.01 --export=tuned"
+        );
+        let held_out = metric(&folder, program, &fit, "val_loss");
+        for source in ["--resume=last", "--weights=tuned", "--model.pretrained=tuned"] {
+            assert_close(
+                &[metric(&folder, program, &format!("test {source} {data}"), "test_loss")],
+                &[held_out],
+            );
+        }
+        let wider = format!("validate --resume=last {data} --data.val_fraction=0.9");
+        assert_close(&[metric(&folder, program, &wider, "val_loss")], &[held_out]);
+
+        fs::copy(folder.checkpoints().pop().unwrap(), folder.path("kept.ckpt")).unwrap();
+        fs::remove_dir_all(folder.path("lightning_logs")).unwrap();
+        let alone = format!("test --resume=kept.ckpt {data}");
+        folder.run_program(program, &alone, 2, &["no record"]);
+        assert_close(
+            &[metric(&folder, program, &format!("{alone} --data.val_fraction=0.25"), "test_loss")],
+            &[held_out],
+        );
+    }
+}
+
+#[test]
+fn a_text_that_was_trained_on_is_refused_in_other_blocks_or_if_none_is_left() {
+    let folder = stocked();
+    folder.run_program(GPT2, &format!("{SMALL_GPT2} --data.val_fraction=0 --export=tuned"), 0, &[]);
+    for source in ["--resume=last", "--weights=tuned"] {
+        let test = format!("test {source} --data.file=lines.txt");
+        folder.run_program(GPT2, &format!("{test} --data.block_size=16"), 1, &["trained on all"]);
+        for other in ["--data.block_size=15", "--data.block_size=16 --data.by_line"] {
+            folder.run_program(GPT2, &format!("{test} {other}"), 2, &["cut into other samples"]);
+        }
+    }
+}
+
+#[test]
+fn equal_rows_fall_on_one_side_of_the_split() {
+    let folder = stocked();
+    let words = ["film", "book", "good", "bad", "dull", "fine", "very", "not"];
+    fs::write(folder.path("lines.txt"), words.map(|word| format!("a {word}\n")).concat().repeat(4))
+        .unwrap();
+    let rows = words.map(|word| format!("{}\n", json!({ "text": format!("a {word}") })));
+    fs::write(folder.path("rows.jsonl"), rows.concat().repeat(4)).unwrap();
+    // A tenth of eight different rows is one, with its three copies.
+    for (program, data) in [
+        (GPT2, "--data.file=lines.txt --data.by_line --data.block_size=8"),
+        (LANGUAGE, "--data.file=rows.jsonl"),
+    ] {
+        let arguments =
+            format!("--model.pretrained=gpt2 {data} --data.val_fraction=0.1 --trainer.max_steps=1");
+        folder.run_program(
+            program,
+            &arguments,
+            0,
+            &["Training on 28 samples", "validating on 4 samples"],
+        );
+    }
+}
+
+#[test]
+fn a_finished_run_that_is_resumed_writes_no_sample() {
+    for (folder, program, arguments) in [
+        (with_models(), LANGUAGE, format!("--model.pretrained=llama {CHATS}")),
+        (
+            with_models(),
+            LANGUAGE,
+            format!("--model.pretrained=llama {CHATS} --data.val_fraction=0"),
+        ),
+        (stocked(), GPT2, SMALL_GPT2.into()),
+    ] {
+        let samples = || {
+            let output =
+                folder.command(program, &format!("{arguments} --resume=last")).output().unwrap();
+            assert!(output.status.success());
+            String::from_utf8_lossy(&output.stderr).matches("Sample: ").count()
+        };
+        assert_eq!([samples(), samples()], [1, 0]);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_during_a_long_sample_saves_the_epoch() {
+    let folder = with_models();
+    // The model has no token to stop at, and room for a million.
+    let mut config = folder.json("llama/config.json");
+    config["max_position_embeddings"] = json!(1 << 20);
+    config["eos_token_id"] = json!(null);
+    fs::write(folder.path("llama/config.json"), config.to_string()).unwrap();
+    for name in ["llama/tokenizer_config.json", "llama/chat_template.jinja"] {
+        fs::remove_file(folder.path(name)).unwrap();
+    }
+    fs::write(folder.path("text.txt"), "a film was very good but the book is dull").unwrap();
+    let arguments = "--model.pretrained=llama --data.file=text.txt --data.max_length=4 --data.batch_size=8 \
+        --data.max_new_tokens=1000000 --trainer.log_every_n_steps=1";
+    let running = Running::start(&mut folder.command(LANGUAGE, arguments));
+    wait_until(|| folder.read("lightning_logs/version_0/metrics.csv").contains("train_loss"));
+    // Time to get through one batch of validation. An earlier signal must end the same way.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    send("TERM", running.id());
+    wait_until(|| !folder.checkpoints().is_empty());
+    running.expect(143, &["after saving"]);
+    assert_eq!(folder.newest().global_step(), 1);
 }

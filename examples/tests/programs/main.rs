@@ -15,6 +15,7 @@ mod instances;
 #[cfg(unix)]
 mod interruptions;
 mod language;
+mod own_files;
 mod provenance;
 mod sharing;
 mod support;

@@ -13,10 +13,15 @@ pub(crate) const MAX_SIZE: usize = 1 << 24;
 
 pub(crate) type Keys = Map<String, Value>;
 
+/// A model that can have a `config.json`.
+pub(crate) fn open(source: &Path) -> Result<Pretrained> {
+    ensure_config!(!source.is_file(), "{source:?} is a file; give the folder that has the {FILE}");
+    Pretrained::open(source)
+}
+
 /// Reads the `config.json` of `source` with `parse`.
 pub(crate) fn read<T>(source: &Path, parse: fn(Keys) -> Result<T>) -> Result<T> {
-    ensure_config!(!source.is_file(), "{source:?} is a file; give the folder that has the {FILE}");
-    let keys: Keys = Pretrained::open(source)?.json(FILE)?;
+    let keys: Keys = open(source)?.json(FILE)?;
     // timm's files have the second.
     let has_type = keys.contains_key("model_type") || keys.contains_key("architecture");
     ensure_config!(has_type, "the {FILE} of {source:?} has no model_type");

@@ -8,9 +8,11 @@ use serde_json::{Map, Value, json};
 
 use crate::config::{self, Keys};
 
-const TOKENIZER_FILES: [&str; 10] = [
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+
+pub(crate) const TOKENIZER_FILES: [&str; 10] = [
     "chat_template.jinja",
-    "generation_config.json",
+    GENERATION_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use candle_lightning::nn::autograd::Grad;
 use candle_lightning::prelude::*;
 use candle_lightning_models::text::{
-    ChatTemplate, Corpus, Formatter, Sample, TokenBatch, encode_long,
+    ChatTemplate, Corpus, Formatter, Overlong, Reading, Sample, TokenBatch, encode_long,
 };
 use serde_json::{Value, json};
 
@@ -107,7 +107,7 @@ fn a_bad_row_is_named_by_its_line() {
         (chat(&["user", "assistant"], json!(null)), "message 1 has no content"),
         (chat(&["user", "assistant"], json!(4)), "not text"),
         (chat(&["user", "assistant"], json!("film ".repeat(40))), "leaves none of it"),
-        (chat(&["developer", "assistant"], json!("a")), "which the chat template leaves out"),
+        (chat(&["developer", "assistant"], json!("a")), "chat_template.jinja\" leaves out"),
         (r#"{"question": "a"}"#.into(), "but has [\"question\"]"),
         (r#"{"completion": "a"}"#.into(), "no \"prompt\""),
         (r#"{"text": " "}"#.into(), "is empty"),
@@ -129,6 +129,88 @@ fn a_long_text_has_the_tokens_that_it_has_in_one_piece() -> Result<()> {
         blocks.iter().all(|block| block.ids.len() <= 100 && block.counted() == block.ids.len() - 1)
     );
     assert!(blocks.into_iter().flat_map(|block| block.ids).eq(whole.get_ids().iter().copied()));
+    Ok(())
+}
+
+#[test]
+fn a_long_row_starts_with_the_tokens_of_the_whole() -> Result<()> {
+    let formatter = formatter();
+    for text in ["the café  was 42\n\nvery 日本日本 good ".repeat(400), " ".repeat(9000) + "film"]
+    {
+        let whole = formatter.tokenizer().encode_fast(text.as_str(), false).unwrap();
+        for max_length in [2, 100, 1500] {
+            let expected = Sample::whole(whole.get_ids()[..max_length].into());
+            assert_eq!(read(&json!({ "text": text }).to_string(), max_length)?, [expected]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_answer_is_cut_or_dropped_only_if_that_is_asked_for() -> Result<()> {
+    let say = |role: &str, content: &str| json!({ "role": role, "content": content });
+    let short = [say("user", "a"), say("assistant", "good")];
+    let long = "film ".repeat(2000);
+    // The second loses only a question, and the third an answer that comes long after the cut.
+    let rows = [
+        json!({ "messages": short }),
+        json!({ "messages": [short[0], short[1], say("user", &long)] }),
+        json!({ "messages": [short[0], short[1], say("user", &long), short[1]] }),
+        json!({ "prompt": "a", "completion": long }),
+    ];
+    let root = temp_dir();
+    let path = root.path().join("data");
+    std::fs::write(&path, rows.map(|row| format!("{row}\n")).concat()).unwrap();
+    let samples = |overlong| {
+        let mut reading = Reading::new(40);
+        reading.overlong = overlong;
+        reading.read(&path, &formatter()).map(|(corpus, _)| corpus.len())
+    };
+    for overlong in [None, Some(Overlong::Error)] {
+        assert_fails(samples(overlong), &["line 3", "40 tokens", "data.overlong"]);
+    }
+    assert_eq!([samples(Some(Overlong::Truncate))?, samples(Some(Overlong::Drop))?], [4, 2]);
+    Ok(())
+}
+
+/// Looking for each answer on its own would render this chat 4,000 times, which takes many minutes.
+#[test]
+fn every_answer_of_a_long_chat_counts() -> Result<()> {
+    let call = json!([{ "function": { "name": "now" } }]);
+    let exchange = |number: usize| {
+        [
+            json!({ "role": "user", "content": format!("{number} ") }),
+            json!({ "role": "assistant", "content": "", "tool_calls": call }),
+            json!({ "role": "tool", "content": "4" }),
+            json!({ "role": "assistant", "content": format!(" {number}") }),
+            json!({ "role": "assistant", "content": "and" }),
+        ]
+    };
+    let messages: Vec<_> = (0..800).flat_map(exchange).collect();
+    let said = |number| format!("{{\"name\": \"now\"}}<|im_end|>{number}<|im_end|>and<|im_end|>");
+    let formatter = formatter();
+    assert!(
+        learnt(&formatter, &formatter.chat(&messages, &Value::Null)?)
+            == (0..800).map(said).collect::<String>()
+    );
+    Ok(())
+}
+
+#[test]
+fn answers_are_found_under_a_template_that_notices_any_change_of_a_question() -> Result<()> {
+    let root = temp_dir();
+    let path = root.path().join("template");
+    let template = "{% for m in messages %}{{ m.content }}{{ m.content | length if m.role == 'user' }}<|im_end|>{% endfor %}";
+    std::fs::write(&path, template).unwrap();
+    let formatter = Formatter::with_template(folder("llama"), Some(&path))?;
+    let chat = [("user", "a"), ("assistant", "a"), ("user", "and"), ("assistant", "film")];
+    let mut chat = chat.map(|(role, content)| json!({ "role": role, "content": content }));
+    assert_eq!(
+        learnt(&formatter, &formatter.chat(&chat, &Value::Null)?),
+        "a<|im_end|>film<|im_end|>"
+    );
+    chat[3]["tool_calls"] = json!([{ "function": { "name": "film" } }]);
+    assert_fails(formatter.chat(&chat, &Value::Null), &["message 4", "tool_calls", "leaves out"]);
     Ok(())
 }
 

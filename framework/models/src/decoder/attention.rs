@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_lightning::candle::{self, Shape};
 use candle_lightning::ensure_config;
-use candle_lightning::nn::{Block, device, ops};
+use candle_lightning::nn::{Block, device, memory, ops};
 use candle_lightning::prelude::*;
 
 use super::rope::Angles;
@@ -131,6 +131,12 @@ impl Layout {
             return Ok(None);
         }
         let shape = Shape::from((self.rows.len(), 1, self.new, keys));
+        let bytes = shape.elem_count().saturating_mul(size_of::<f32>());
+        ensure_config!(
+            memory::fits(bytes),
+            "{}; use shorter or fewer rows, and no packing",
+            memory::refusal(format_args!("the attention mask of {shape:?}"), bytes)
+        );
         let mut mask = Vec::with_capacity(shape.elem_count());
         for row in &self.rows {
             for query in &row[self.cached..] {

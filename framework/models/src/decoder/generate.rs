@@ -151,6 +151,18 @@ impl Decoder {
         prompts: &[impl AsRef<[u32]>],
         generation: &Generation,
     ) -> Result<Vec<Vec<u32>>> {
+        let written = self.generate_unless(prompts, generation, || false)?;
+        Ok(written.expect("nothing calls it off"))
+    }
+
+    /// [`Self::generate`] that asks `is_called_off` before each token, and then gives `None`. In a hook, pass
+    /// `|| run.is_stopping()`, so that a signal need not wait for a long text.
+    pub fn generate_unless(
+        &self,
+        prompts: &[impl AsRef<[u32]>],
+        generation: &Generation,
+        is_called_off: impl Fn() -> bool,
+    ) -> Result<Option<Vec<Vec<u32>>>> {
         generation.check()?;
         let prompts: Vec<_> = prompts.iter().map(AsRef::as_ref).collect();
         let stop_tokens = generation.stop_tokens.clone().unwrap_or(self.config().eos_tokens());
@@ -172,6 +184,9 @@ impl Decoder {
         let mut cache = Cache::default();
         let mut is_first = true;
         while !writers.iter().all(Writer::is_done) {
+            if is_called_off() {
+                return Ok(None);
+            }
             let latest = writers.iter().map(|writer| match writer.written.last() {
                 Some(last) if !writer.is_done() => std::slice::from_ref(last),
                 _ => &[],
@@ -187,7 +202,7 @@ impl Decoder {
             }
             is_first = false;
         }
-        Ok(writers.into_iter().map(|writer| writer.written).collect())
+        Ok(Some(writers.into_iter().map(|writer| writer.written).collect()))
     }
 
     fn next_logits(&self, tokens: &Tokens, cache: &mut Cache) -> Result<Vec<Vec<f32>>> {

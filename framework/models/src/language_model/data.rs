@@ -6,25 +6,30 @@ use std::sync::Arc;
 use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
+use candle_lightning::weights::Export;
 use serde_json::json;
 
 use super::LanguageHparams;
 use super::writer::{Writer, stop_tokens};
 use crate::decoder::{DecoderConfig, Generation};
-use crate::text::{Corpus, Formatter, Sample, TokenBatch};
+use crate::text::{
+    Corpus, Division, Formatter, ModelFiles, Overlong, Reading, Roles, Sample, TokenBatch,
+};
 
 const USUAL_MAX_LENGTH: usize = 1024;
 /// The tokens of a plain text that a sample starts from.
 const OPENING: usize = 16;
 
 candle_lightning::data_config! {
-    /// The `data` section. `test` takes all of the file, and `predict` answers `prompt`.
+    /// The `data` section. `test` takes all of the file that the model is not trained on, and `predict` answers `prompt`.
     #[derive(Debug)]
     pub struct LanguageData {
         /// Text, or JSON Lines or Parquet with `messages`, `prompt` and `completion`, or `text`.
         pub file: Option<PathBuf> = None,
         /// The most tokens in a row; by default 1,024, or the model's positions if they are fewer.
         pub max_length: Option<usize> = None,
+        /// `error`, `truncate` or `drop`, for a longer row; by default a `text` is cut and an answer is refused.
+        pub overlong: Option<Overlong> = None,
         /// Whether to put several samples in a row. They do not see each other.
         pub pack: bool = false,
         /// The share of the samples to validate on.
@@ -46,21 +51,28 @@ candle_lightning::data_config! {
 #[derive(Debug, Default)]
 struct Loaded {
     max_length: usize,
+    files: Option<Arc<ModelFiles>>,
     corpus: Option<Corpus>,
+    roles: Roles,
     prompt: Vec<u32>,
 }
 
-struct Split {
-    train: Corpus,
-    val: Option<Corpus>,
-}
-
-fn check_vocabulary(formatter: &Formatter, architecture: &DecoderConfig) -> Result<()> {
-    let tokens = formatter.tokenizer().get_vocab_size(true);
+fn check_vocabulary(
+    formatter: &Formatter,
+    hparams: &LanguageHparams,
+    architecture: &DecoderConfig,
+) -> Result<()> {
+    let tokens = formatter
+        .tokenizer()
+        .get_vocab(true)
+        .into_values()
+        .max()
+        .map_or(0, |last| last as usize + 1);
     let rows = architecture.vocab_size();
     ensure_config!(
         tokens <= rows,
-        "the tokenizer has {tokens} tokens, but the model's vocab_size is {rows}"
+        "the tokenizer of {:?} has {tokens} tokens, but the model's vocab_size is {rows}",
+        hparams.tokenizer_source()
     );
     Ok(())
 }
@@ -74,10 +86,10 @@ impl LanguageData {
     ) -> Result<()> {
         let is_predict = invocation.command == Command::Predict;
         data.check(is_predict)?;
-        hparams.resolve(invocation)?;
+        let files = Arc::new(hparams.resolve(invocation)?);
         let architecture = hparams.architecture()?;
-        let formatter = hparams.formatter()?;
-        check_vocabulary(&formatter, &architecture)?;
+        let formatter = files.formatter()?;
+        check_vocabulary(&formatter, hparams, &architecture)?;
 
         let positions = architecture.max_positions();
         let max_length = data.max_length.unwrap_or(USUAL_MAX_LENGTH.min(positions));
@@ -86,8 +98,12 @@ impl LanguageData {
             "data.max_length must be between 2 and the model's {positions} positions, got {max_length}"
         );
         data.loaded.max_length = max_length;
-        if !is_predict {
-            data.loaded.corpus = Some(Corpus::read(data.file()?, &formatter, max_length)?);
+        data.loaded.files = Some(files.clone());
+        let pretrained = (!hparams.from_scratch).then_some(hparams.pretrained.as_path());
+        if is_predict {
+            data.loaded.roles = Roles::without_data(pretrained, invocation)?;
+        } else {
+            data.read(&formatter, pretrained, invocation)?;
         }
         data.loaded.prompt = data.prompt_ids(&formatter)?;
         ensure_config!(
@@ -95,9 +111,10 @@ impl LanguageData {
             "data.prompt must have from 1 to {positions} tokens, got {}",
             data.loaded.prompt.len()
         );
-        let stop_tokens = stop_tokens(&hparams.pretrained, &architecture, &formatter)?;
+        let stop_tokens = stop_tokens(files.model(), &architecture, &formatter)?;
         let generation = Generation::new(data.max_new_tokens).temperature(data.temperature);
         hparams.writer = Some(Arc::new(Writer {
+            files,
             formatter,
             prompt: (data.max_new_tokens > 0).then(|| data.loaded.prompt.clone()),
             generation: generation.stop_tokens(stop_tokens),
@@ -130,6 +147,41 @@ impl LanguageData {
         Ok(())
     }
 
+    fn read(
+        &mut self,
+        formatter: &Formatter,
+        pretrained: Option<&Path>,
+        invocation: Invocation,
+    ) -> Result<()> {
+        let reading = Reading {
+            max_length: self.loaded.max_length,
+            overlong: self.overlong,
+            is_for_training: invocation.command == Command::Fit,
+        };
+        let (corpus, inputs) = reading.read(self.file()?, formatter)?;
+        let mut settings =
+            json!({ "val_fraction": self.val_fraction, "max_length": self.max_length });
+        if self.overlong == Some(Overlong::Drop) {
+            settings["overlong"] = json!(self.overlong);
+        }
+        let held_out = &self.held_out(&corpus)?;
+        let division =
+            Division { file: self.file()?, inputs: &inputs, held_out, settings: &settings };
+        self.loaded.roles = division.roles(pretrained, invocation)?;
+        self.loaded.corpus = Some(corpus);
+        Ok(())
+    }
+
+    /// Equal samples stay together, so a single one is all for training however often it occurs.
+    fn held_out(&self, corpus: &Corpus) -> Result<Vec<usize>> {
+        let hashes = corpus.hashes();
+        if self.val_fraction == 0. || hashes.iter().all(|&hash| hash == hashes[0]) {
+            return Ok(Vec::new());
+        }
+        let (_, val) = corpus.clone().split_by(hashes, self.val_fraction, 0)?;
+        Ok(val.indices().into())
+    }
+
     fn file(&self) -> Result<&Path> {
         let missing = || Error::Config("give --data.file: text, JSON Lines or Parquet".into());
         self.file.as_deref().ok_or_else(missing)
@@ -142,8 +194,8 @@ impl LanguageData {
             }
             Some(text) => formatter.prompt(text),
             None => {
-                let Split { train, val } = self.split()?;
-                let Sample { ids, counts } = val.unwrap_or(train).row(0)?.remove(0);
+                let first = self.loaded.roles.val.first().copied().unwrap_or(0);
+                let Sample { ids, counts } = self.corpus()?.row(first)?.remove(0);
                 let question = counts.iter().take_while(|&&counts| !counts).count();
                 let len = if question > 0 { question } else { OPENING.min(ids.len() / 2) };
                 Ok(ids[..len].to_vec())
@@ -157,22 +209,12 @@ impl LanguageData {
         self.loaded.corpus.as_ref().ok_or_else(unlinked)
     }
 
-    /// A single sample is all for training.
-    fn split(&self) -> Result<Split> {
-        let all = self.corpus()?;
-        if self.val_fraction == 0. || all.len() < 2 {
-            return Ok(Split { train: all.clone(), val: None });
-        }
-        let (train, val) = all.clone().split(self.val_fraction, 0)?;
-        Ok(Split { train: all.select(train.indices()), val: Some(all.select(val.indices())) })
-    }
-
     fn rows(&self, samples: &Corpus) -> Corpus {
         if self.pack { samples.packed(self.loaded.max_length) } else { samples.clone() }
     }
 
-    fn batches(&self, samples: &Corpus) -> DataLoader<TokenBatch> {
-        self.with_workers(self.rows(samples).loader(self.batch_size))
+    fn batches(&self, indices: &[usize]) -> Result<DataLoader<TokenBatch>> {
+        Ok(self.with_workers(self.rows(&self.corpus()?.select(indices)).loader(self.batch_size)))
     }
 }
 
@@ -180,11 +222,23 @@ impl DataModule for LanguageData {
     type Batch = TokenBatch;
 
     fn local_keys(&self) -> &'static [&'static str] {
-        &["prompt", "chat", "max_new_tokens", "temperature"]
+        &["overlong", "prompt", "chat", "max_new_tokens", "temperature"]
+    }
+
+    fn save_beside_run(&self, dir: &Path) -> Result<()> {
+        self.loaded.files.iter().try_for_each(|files| files.save_beside_run(dir))?;
+        self.loaded.roles.seen.save_beside_run(dir)
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        self.loaded.roles.seen.on_export(export)
     }
 
     fn train_dataloader(&self) -> Result<DataLoader<TokenBatch>> {
-        Ok(self.batches(&self.split()?.train).shuffle(self.shuffle).named(self.file()?.display()))
+        Ok(self
+            .batches(&self.loaded.roles.train)?
+            .shuffle(self.shuffle)
+            .named(self.file()?.display()))
     }
 
     fn largest_batch(&self) -> Result<Option<TokenBatch>> {
@@ -200,11 +254,12 @@ impl DataModule for LanguageData {
     }
 
     fn val_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
-        Ok(self.split()?.val.iter().map(|val| self.batches(val)).collect())
+        let val = &self.loaded.roles.val;
+        Ok(if val.is_empty() { Vec::new() } else { vec![self.batches(val)?] })
     }
 
     fn test_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
-        Ok(vec![self.batches(self.corpus()?)])
+        Ok(vec![self.batches(&self.loaded.roles.test)?])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {

@@ -6,29 +6,27 @@ use candle_lightning::weights::{Export, Pretrained};
 use serde_json::{Value, json};
 
 use super::LanguageHparams;
-use super::writer::{GENERATION_FILE, stop_tokens};
-use crate::folder;
+use super::writer::stop_tokens;
+use crate::folder::{self, GENERATION_FILE};
 use crate::gguf::Gguf;
-use crate::text::{ChatTemplate, Formatter};
+use crate::text::{Formatter, ModelFiles};
 
 pub(super) fn describe(
     export: &mut Export,
     hparams: &LanguageHparams,
+    files: &ModelFiles,
     formatter: &Formatter,
 ) -> Result<()> {
-    let source = &hparams.pretrained;
+    let source = files.model();
     let architecture = hparams.architecture()?;
     if export.format() == ExportAs::Gguf {
         let gguf = Gguf::new(&architecture, formatter)?;
         export.write_gguf_with(move |path, weights| gguf.write(path, weights));
         return Ok(());
     }
+    architecture.check_described_by(source)?;
     // `transformers` loads a model in the type that this names, and the export sets it to that of the weights.
-    folder::add_config(export, source, architecture.class(), json!({ "dtype": "float32" }))?;
-    folder::add_tokenizer(export, hparams.tokenizer_source())?;
-    if let Some(template) = formatter.template().filter(|_| hparams.chat_template.is_some()) {
-        export.add_file(ChatTemplate::FILE, template.text());
-    }
+    files.add_to(export, architecture.class(), json!({ "dtype": "float32" }))?;
     let mut generation = folder::json_if_any(&Pretrained::open(source)?, GENERATION_FILE)?;
     if !generation.is_object() {
         generation = json!({});
@@ -37,7 +35,7 @@ pub(super) fn describe(
     folder::add_json(export, GENERATION_FILE, &generation);
 
     // The export has its own tokenizer and template, and a merged one needs no adapters.
-    let mut exported = LanguageHparams::new(source);
+    let mut exported = LanguageHparams::new(&hparams.pretrained);
     exported.architecture = Some(architecture);
     if export.format() == ExportAs::Adapter {
         exported.lora = hparams.lora.clone();

@@ -7,13 +7,12 @@ use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::nn::frozen::Format;
 use candle_lightning::nn::lora::Adapters;
 use candle_lightning::weights::Pretrained;
-use candle_lightning::{Result, console, ensure_config};
+use candle_lightning::{Result, ensure_config};
 use serde::{Deserialize, Serialize};
 
 use super::writer::Writer;
 use crate::decoder::DecoderConfig;
-use crate::folder;
-use crate::text::Formatter;
+use crate::text::{Formatter, ModelFiles, Sources};
 
 /// The `model` section.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,7 +27,7 @@ pub struct LanguageHparams {
     pub base_format: Format,
     /// Replaces every dropout rate of the model.
     pub dropout: Option<f32>,
-    /// Whether to start from random weights, as a folder without any does.
+    /// Whether to start from random weights. Then `pretrained` needs none.
     pub from_scratch: bool,
     /// A hub id or a folder with another tokenizer than that of `pretrained`.
     pub tokenizer: Option<PathBuf>,
@@ -36,6 +35,8 @@ pub struct LanguageHparams {
     pub chat_template: Option<PathBuf>,
     /// Read from `pretrained`.
     pub architecture: Option<DecoderConfig>,
+    /// Of the tokenizer and the chat template, so that a checkpoint is never used with others. It is filled in.
+    pub files_hash: Option<String>,
     #[serde(skip)]
     pub(super) writer: Option<Arc<Writer>>,
 }
@@ -58,6 +59,7 @@ impl LanguageHparams {
             tokenizer: None,
             chat_template: None,
             architecture: None,
+            files_hash: None,
             writer: None,
         }
     }
@@ -69,6 +71,14 @@ impl LanguageHparams {
 
     pub(super) fn tokenizer_source(&self) -> &Path {
         self.tokenizer.as_ref().unwrap_or(&self.pretrained)
+    }
+
+    pub(super) fn sources(&self) -> Sources {
+        Sources {
+            model: self.pretrained.clone(),
+            tokenizer: self.tokenizer.clone(),
+            chat_template: self.chat_template.clone(),
+        }
     }
 
     pub(super) fn architecture(&self) -> Result<DecoderConfig> {
@@ -92,22 +102,29 @@ impl LanguageHparams {
         self.lora.rank > 0 || !matches!(self.base_format, Format::Auto | Format::F32)
     }
 
-    /// Fills in what the model's files say, and refuses keys that cannot go together.
-    pub(super) fn resolve(&mut self, invocation: Invocation) -> Result<()> {
-        folder::prefer_weights(&mut self.pretrained, invocation.weights);
+    /// Finds the model's files, and fills in what they say.
+    pub(super) fn resolve(&mut self, invocation: Invocation) -> Result<ModelFiles> {
+        let mut sources = self.sources();
+        let files = ModelFiles::for_run(&mut sources, &mut self.files_hash, invocation)?;
+        Sources {
+            model: self.pretrained,
+            tokenizer: self.tokenizer,
+            chat_template: self.chat_template,
+        } = sources;
+        // A checkpoint has all that was filled in, and may outlive the published model.
+        if !invocation.is_from_checkpoint {
+            self.follow_published(invocation)?;
+        }
+        Ok(files)
+    }
+
+    /// Takes the shape and the adapters of `pretrained`, and refuses keys that cannot go together.
+    fn follow_published(&mut self, invocation: Invocation) -> Result<()> {
         let is_fit = invocation.command == Command::Fit;
         if is_fit || self.architecture.is_none() {
             self.architecture = Some(DecoderConfig::read(&self.pretrained)?);
         }
         let source = Pretrained::open(&self.pretrained)?;
-        let is_open = !invocation.is_given("from_scratch") && !self.has_frozen_base();
-        if is_open && self.pretrained.is_dir() && !source.has_weights()? {
-            self.from_scratch = true;
-            console::warn_on_first_rank(format_args!(
-                "{:?} has neither safetensors nor pytorch_model.bin, so the model starts from random weights",
-                self.pretrained
-            ));
-        }
         if let Some(published) = source.adapters()? {
             self.continue_adapters(published, invocation)?;
             // Adapters that were trained on quantized weights have learnt to make up for them.

@@ -2,21 +2,21 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use candle_lightning::console;
 use candle_lightning::nn::{frozen, lora};
 use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
-use candle_lightning::weights::{Export, Weights};
+use candle_lightning::weights::{Export, Pretrained, Weights};
+use candle_lightning::{console, ensure_config};
 
 use super::{LanguageHparams, export};
 use crate::decoder::Decoder;
-use crate::text::TokenBatch;
+use crate::text::{ModelFiles, TokenBatch};
 
 /// Any [`Decoder`], trained in full or through adapters.
 pub struct LanguageModel {
     decoder: Decoder,
     hparams: LanguageHparams,
-    /// The update after which the latest sample was written.
+    /// The update after which the latest sample was written, or the run was resumed.
     sampled_at: AtomicUsize,
 }
 
@@ -39,16 +39,17 @@ impl LanguageModel {
         Ok(loss)
     }
 
+    /// A signal calls the sample off, so that the run is saved at once.
     fn log_sample(&self, run: &mut Run) -> Result<()> {
         let Some(writer) = &self.hparams.writer else { return Ok(()) };
         let Some(prompt) = &writer.prompt else { return Ok(()) };
         if run.is_sanity_checking() || !run.instances().is_first() {
             return Ok(());
         }
-        if self.sampled_at.swap(run.global_step(), Ordering::Relaxed) == run.global_step() {
+        self.sampled_at.store(run.global_step(), Ordering::Relaxed);
+        let Some(written) = writer.write(&self.decoder, prompt, || run.is_stopping())? else {
             return Ok(());
-        }
-        let written = writer.write(&self.decoder, prompt)?;
+        };
         console::info(format_args!("Sample: {}", writer.formatter.decode(&written)?));
         let whole = writer.formatter.decode(&[prompt.as_slice(), &written].concat())?;
         // Indented, so that TensorBoard does not read it as Markdown.
@@ -75,7 +76,15 @@ impl LightningModule for LanguageModel {
         if hparams.from_scratch {
             return Ok(None);
         }
-        Ok(Some(hparams.architecture()?.weights(&hparams.pretrained)))
+        let source = &hparams.pretrained;
+        ensure_config!(
+            hparams.has_frozen_base()
+                || !source.is_dir()
+                || Pretrained::open(source)?.has_weights()?,
+            "{source:?} has neither safetensors nor pytorch_model.bin; to start from random weights, give \
+             model.from_scratch"
+        );
+        Ok(Some(hparams.architecture()?.weights(source)))
     }
 
     fn training_step(&self, batch: &TokenBatch, step: &mut Step) -> Result<Tensor> {
@@ -97,7 +106,8 @@ impl LightningModule for LanguageModel {
                 "outside the command line, call `generate` on the model's `decoder()`".into(),
             )
         })?;
-        let written = writer.write(&self.decoder, &batch.inputs.ids.get(0)?.to_vec1()?)?;
+        let prompt = batch.inputs.ids.get(0)?.to_vec1()?;
+        let written = self.decoder.generate(&[prompt], &writer.generation)?.remove(0);
         if !step.is_compiling() {
             console::info(writer.formatter.decode(&written)?);
         }
@@ -120,19 +130,32 @@ impl LightningModule for LanguageModel {
         self.log_sample(run)
     }
 
+    fn on_train_start(&self, run: &mut Run) -> Result<()> {
+        if run.global_step() > 0 {
+            self.sampled_at.store(run.global_step(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
     fn on_train_end(&self, run: &mut Run) -> Result<()> {
+        if self.sampled_at.load(Ordering::Relaxed) == run.global_step() {
+            return Ok(());
+        }
         self.log_sample(run)
     }
 
-    /// Only the first replica writes samples.
+    /// Its hooks change nothing that a step reads.
     fn follow(&self, _: &Self) -> Result<()> {
         Ok(())
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
-        match &self.hparams.writer {
-            Some(writer) => export::describe(export, &self.hparams, &writer.formatter),
-            None => export::describe(export, &self.hparams, &self.hparams.formatter()?),
+        let hparams = &self.hparams;
+        if let Some(writer) = &hparams.writer {
+            return export::describe(export, hparams, &writer.files, &writer.formatter);
         }
+        let files =
+            ModelFiles::for_export(hparams.sources(), hparams.files_hash.as_deref(), export)?;
+        export::describe(export, hparams, &files, &files.formatter()?)
     }
 }

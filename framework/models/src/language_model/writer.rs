@@ -2,20 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use candle_lightning::Result;
 use candle_lightning::weights::Pretrained;
 
 use crate::config;
 use crate::decoder::{Decoder, DecoderConfig, Generation};
-use crate::folder::json_if_any;
-use crate::text::Formatter;
-
-pub(super) const GENERATION_FILE: &str = "generation_config.json";
+use crate::folder::{GENERATION_FILE, json_if_any};
+use crate::text::{Formatter, ModelFiles};
 
 /// A prompt, and how to continue it.
 #[derive(Debug)]
 pub(super) struct Writer {
+    pub files: Arc<ModelFiles>,
     pub formatter: Formatter,
     /// None means that nothing is to be written.
     pub prompt: Option<Vec<u32>>,
@@ -23,8 +23,14 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn write(&self, decoder: &Decoder, prompt: &[u32]) -> Result<Vec<u32>> {
-        Ok(decoder.generate(&[prompt], &self.generation)?.remove(0))
+    pub fn write(
+        &self,
+        decoder: &Decoder,
+        prompt: &[u32],
+        is_called_off: impl Fn() -> bool,
+    ) -> Result<Option<Vec<u32>>> {
+        let written = decoder.generate_unless(&[prompt], &self.generation, is_called_off)?;
+        Ok(written.map(|mut rows| rows.remove(0)))
     }
 }
 

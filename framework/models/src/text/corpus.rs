@@ -6,14 +6,12 @@ use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use candle_lightning::data::Records;
+use candle_lightning::data::Seen;
 use candle_lightning::nn::Rng;
 use candle_lightning::prelude::*;
-use candle_lightning::{console, ensure_config, files};
-use serde_json::Value;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::{Formatter, Sample, TokenBatch, encode_long};
+use super::{Formatter, Reading, Sample, TokenBatch};
 
 /// The bit of a stored id that says that it counts.
 const COUNTS: u32 = 1 << 31;
@@ -41,72 +39,10 @@ fn spill_error(error: io::Error) -> Error {
     ))
 }
 
-/// The tokens of a plain text, for blocks of `max_length`.
-fn text_tokens(path: &Path, formatter: &Formatter, max_length: usize) -> Result<Vec<u32>> {
-    ensure_config!(
-        !["csv", "tsv"]
-            .iter()
-            .any(|name| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(name))),
-        "{path:?} is a table; give text, JSON Lines or Parquet"
-    );
-    let text = files::read_text(path)?;
-    let mut ids = formatter.prompt("")?;
-    ids.extend(encode_long(formatter.tokenizer(), &text)?);
-    if ids.len() < 2 || text.trim().is_empty() {
-        return Err(Error::Data(format!("{path:?} has too little text to learn from")));
-    }
-    // A last block of one token has nothing to predict.
-    ids.truncate(ids.len() - usize::from(ids.len() % max_length == 1));
-    Ok(ids)
-}
-
 impl Corpus {
-    /// Reads [records](Formatter::record), each of which is cut to `max_length` tokens, or else a plain text,
-    /// in blocks of that many. A sample of which nothing that counts would be left is an error.
+    /// The samples of a file, as a [`Reading`] for training gives them by default.
     pub fn read(path: impl AsRef<Path>, formatter: &Formatter, max_length: usize) -> Result<Self> {
-        let path = path.as_ref();
-        ensure_config!(max_length >= 2, "max_length must be at least 2, got {max_length}");
-        if !Records::recognises(path)? {
-            let ids = text_tokens(path, formatter, max_length)?;
-            return Self::new(ids.chunks(max_length).map(|block| Ok(Sample::whole(block.into()))));
-        }
-        let mut cut_lines = Vec::new();
-        let mut has_chats = false;
-        let corpus = Self::new(Records::open(path)?.iter().map(|record| {
-            let record = record?;
-            has_chats |= record.get("messages|completion").is_some_and(Value::is_array);
-            let mut sample = formatter.record(&record)?;
-            if sample.counted() == 0 {
-                return Err(record.error("it has no token to predict"));
-            }
-            if sample.ids.len() > max_length {
-                cut_lines.push(record.line());
-            }
-            let context = sample.counts.iter().take_while(|&&counts| !counts).count();
-            sample.truncate(max_length);
-            if sample.counted() == 0 {
-                return Err(record.error(format!(
-                    "its answer starts after {context} tokens, so a max_length of {max_length} leaves none of it; \
-                     raise that, or remove the row"
-                )));
-            }
-            Ok(sample)
-        }))?;
-        if has_chats && formatter.end_of_turn().is_none() {
-            console::warn_on_first_rank(
-                "the chat template ends an answer with no special token of this tokenizer, so the model will not \
-                 learn to stop; use a template that puts {{ eos_token }} there",
-            );
-        }
-        if let Some(first) = cut_lines.first() {
-            console::warn_on_first_rank(format_args!(
-                "{} of the {} samples in {path:?} are cut to the max_length of {max_length} tokens; the first is \
-                 on line {first}",
-                cut_lines.len(),
-                corpus.len()
-            ));
-        }
-        Ok(corpus)
+        Ok(Reading::new(max_length).read(path.as_ref(), formatter)?.0)
     }
 
     /// With a row for each of the `samples`.
@@ -164,6 +100,13 @@ impl Corpus {
     /// The number of tokens in each row.
     pub fn lengths(&self) -> Vec<usize> {
         self.rows.iter().map(|row| row.iter().map(|place| place.tokens).sum()).collect()
+    }
+
+    /// A hash of the tokens of each row, by which equal rows can be [kept together](Dataset::split_by).
+    pub fn hashes(&self) -> Vec<u64> {
+        let hash =
+            |row: &Vec<Place>| Seen::hash_of(&Vec::from_iter(row.iter().map(|place| place.hash)));
+        self.rows.iter().map(hash).collect()
     }
 
     /// The samples of a row.

@@ -5,13 +5,14 @@ use std::path::Path;
 
 use candle_lightning::data::Record;
 use candle_lightning::weights::Pretrained;
-use candle_lightning::{Error, Result, files};
+use candle_lightning::{Error, Result};
 use serde_json::{Value, json};
-use tokenizers::{Encoding, Tokenizer};
+use tokenizers::{Offsets, Tokenizer};
 
 use super::messages::Chat;
+use super::template::Jinja;
 use super::tokenizer::special_tokens;
-use super::{ChatTemplate, Sample, tokenizer_of};
+use super::{ChatTemplate, Sample, encode_start, tokenizer_of};
 use crate::config;
 use crate::folder::json_if_any;
 
@@ -22,6 +23,30 @@ pub struct Formatter {
     template: Option<ChatTemplate>,
     start_of_text: Option<u32>,
     end_of_text: Option<u32>,
+}
+
+/// The start of a sample.
+pub(super) struct Kept {
+    pub sample: Sample,
+    /// Whether tokens that count come after it.
+    pub is_cut: bool,
+    pub kind: Kind,
+}
+
+/// What a row has.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Text,
+    Completion,
+    Chat,
+}
+
+impl Kept {
+    fn new(mut sample: Sample, max_length: usize, kind: Kind) -> Self {
+        let is_cut = sample.counts.iter().skip(max_length).any(|&counts| counts);
+        sample.truncate(max_length);
+        Self { sample, is_cut, kind }
+    }
 }
 
 impl Formatter {
@@ -39,16 +64,12 @@ impl Formatter {
         let start_of_text = id_of("bos_token");
         let named_end = id_of("eos_token");
         let listed_ends = config::token_ids(&json_if_any(&source, config::FILE)?["eos_token_id"]);
-        let text = match template {
-            None => ChatTemplate::text_of(&source)?,
-            Some(file) if file.is_file() => Some(files::read_text(file)?),
-            Some(model) => {
-                let text = ChatTemplate::text_of(&Pretrained::open(model)?)?;
-                Some(text.ok_or_else(|| Error::Config(format!("{model:?} has no chat template")))?)
-            }
+        let jinja = match template {
+            None => Jinja::of(&source)?,
+            Some(source) => Some(Jinja::at(source)?),
         };
         Ok(Self {
-            template: text.map(|text| ChatTemplate::new(text, tokens)).transpose()?,
+            template: jinja.map(|jinja| jinja.compile(tokens)).transpose()?,
             start_of_text,
             end_of_text: named_end.or(listed_ends.first().copied()),
             tokenizer,
@@ -91,48 +112,71 @@ impl Formatter {
 
     /// The two joined as they are. The `completion` counts, and the end-of-text token after it.
     pub fn completion(&self, prompt: &str, completion: &str) -> Result<Sample> {
+        Ok(self.completion_within(prompt, completion, usize::MAX)?.sample)
+    }
+
+    fn completion_within(&self, prompt: &str, completion: &str, max_length: usize) -> Result<Kept> {
         let text = [prompt, completion].concat();
-        let encoded = self.tokenizer.encode(text.as_str(), true).map_err(Error::other)?;
-        let first = tokens_in(&encoded, &(prompt.len()..text.len())).start;
+        let encoded = encode_start(&self.tokenizer, &text, true, max_length)?;
+        let first = tokens_in(encoded.get_offsets(), 0, &(prompt.len()..text.len())).start;
         let mut ids = encoded.get_ids().to_vec();
         if ids.last() != self.end_of_text.as_ref() {
             ids.extend(self.end_of_text);
         }
-        Ok(Sample { counts: (0..ids.len()).map(|index| index >= first).collect(), ids })
+        let is_cut = ids.len() > max_length;
+        let sample = Sample { counts: (0..ids.len()).map(|index| index >= first).collect(), ids };
+        Ok(Kept { is_cut, ..Kept::new(sample, max_length, Kind::Completion) })
     }
 
     /// Messages with a `role` and a `content`, through the template. The content of each of the assistant's
     /// turns counts, and the token that ends it. `tools` may be null.
     pub fn chat(&self, messages: &[Value], tools: &Value) -> Result<Sample> {
-        self.chat_from(0, messages, tools)
+        Ok(self.chat_within(0, messages, tools, usize::MAX)?.sample)
     }
 
     /// Only the answers from the message at `first` on count.
-    fn chat_from(&self, first: usize, messages: &[Value], tools: &Value) -> Result<Sample> {
+    fn chat_within(
+        &self,
+        first: usize,
+        messages: &[Value],
+        tools: &Value,
+        max_length: usize,
+    ) -> Result<Kept> {
         let chat = Chat::new(self.needed_template()?, messages, tools)?;
-        let answers = chat.answers(first)?;
-        if answers.is_empty() {
+        let mut answers = chat.answers(first)?;
+        answers.sort_by_key(|answer| answer.start);
+        let Some(end_of_answers) = answers.iter().map(|answer| answer.end).max() else {
             return Err(Error::Data("it has no message of the assistant to learn".into()));
-        }
-        let encoded = self.tokenizer.encode(chat.text.as_str(), false).map_err(Error::other)?;
-        let ids = encoded.get_ids();
+        };
+        let encoded = encode_start(&self.tokenizer, &chat.text, false, max_length)?;
+        let (ids, offsets) = (encoded.get_ids(), encoded.get_offsets());
         let mut counts = vec![false; ids.len()];
+        let mut latest_start = 0;
         for answer in answers {
-            let Range { start, end } = tokens_in(&encoded, &answer);
+            let Range { start, end } = tokens_in(offsets, latest_start, &answer);
+            latest_start = start;
             // Some templates put white space before the token that ends a turn.
             let is_blank = |index: &usize| {
-                let (from, to) = encoded.get_offsets()[*index];
+                let (from, to) = offsets[*index];
                 chat.text.get(from..to).is_some_and(|text| text.trim().is_empty())
             };
             let next = (end..ids.len()).find(|index| !is_blank(index));
             let end_of_turn = next.filter(|&index| self.is_marker(ids[index]));
             counts[start..end_of_turn.map_or(end, |index| index + 1)].fill(true);
         }
-        Ok(Sample { ids: ids.to_vec(), counts })
+        let mut kept = Kept::new(Sample { ids: ids.to_vec(), counts }, max_length, Kind::Chat);
+        // The last answers may not have been tokenized at all.
+        kept.is_cut |= offsets.get(max_length).is_some_and(|&(from, _)| from < end_of_answers);
+        Ok(kept)
     }
 
     /// A row with `messages`, with `prompt` and `completion`, or with `text`, looked for in that order.
     pub fn record(&self, record: &Record) -> Result<Sample> {
+        Ok(self.record_within(record, usize::MAX)?.sample)
+    }
+
+    /// No more is tokenized than it takes to keep `max_length` tokens.
+    pub(super) fn record_within(&self, record: &Record, max_length: usize) -> Result<Kept> {
         let filled = |name: &str| match record.field::<&str>(name)? {
             text if text.trim().is_empty() => Err(record.error(format!("its {name:?} is empty"))),
             text => Ok(text),
@@ -144,20 +188,22 @@ impl Formatter {
                 .map_err(|error| record.error(format!("its \"tools\" are not JSON: {error}")))?,
             tools => tools.cloned().unwrap_or_default(),
         };
-        let sample = if record.get("messages").is_some() {
-            self.chat(&messages("messages")?, &tools)
+        let kept = if record.get("messages").is_some() {
+            self.chat_within(0, &messages("messages")?, &tools, max_length)
         } else if record.get("completion").is_some_and(Value::is_array) {
             let prompt = messages("prompt")?;
-            self.chat_from(prompt.len(), &[prompt, messages("completion")?].concat(), &tools)
+            let first = prompt.len();
+            self.chat_within(first, &[prompt, messages("completion")?].concat(), &tools, max_length)
         } else if record.get("completion").is_some() {
-            self.completion(record.field("prompt")?, filled("completion")?)
+            self.completion_within(record.field("prompt")?, filled("completion")?, max_length)
         } else if record.get("text").is_some() {
-            self.text(filled("text")?)
+            let kept = self.completion_within("", filled("text")?, max_length);
+            kept.map(|kept| Kept { kind: Kind::Text, ..kept })
         } else {
             let expected = "it needs \"messages\", \"prompt\" and \"completion\", or \"text\"";
             return Err(record.error(format!("{expected}, but has {:?}", record.names())));
         };
-        sample.map_err(|error| record.error(error))
+        kept.map_err(|error| record.error(error))
     }
 
     /// The ids of a `text` for a model to continue.
@@ -187,15 +233,15 @@ impl Formatter {
     }
 
     /// Whether the token was added to the vocabulary to give a chat its structure.
-    fn is_marker(&self, id: u32) -> bool {
+    pub(super) fn is_marker(&self, id: u32) -> bool {
         self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
     }
 }
 
-/// The tokens that have any of these `bytes` of the text. An empty range is where they would be.
-fn tokens_in(encoded: &Encoding, bytes: &Range<usize>) -> Range<usize> {
-    let offsets = encoded.get_offsets();
-    let reaches = |&(from, to): &(usize, usize)| from >= bytes.start || to > bytes.start;
-    let start = offsets.iter().position(reaches).unwrap_or(offsets.len());
+/// The tokens, from the one at `first` on, that have any of these `bytes` of the text. An empty range is where
+/// they would be.
+fn tokens_in(offsets: &[Offsets], first: usize, bytes: &Range<usize>) -> Range<usize> {
+    let is_before = |&&(from, to): &&Offsets| from < bytes.start && to <= bytes.start;
+    let start = first + offsets[first..].iter().take_while(is_before).count();
     start..start + offsets[start..].iter().take_while(|&&(from, _)| from < bytes.end).count()
 }

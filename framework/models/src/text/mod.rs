@@ -11,13 +11,20 @@
 
 mod batch;
 mod corpus;
+mod files;
 mod formatter;
+mod held_out;
 mod messages;
+mod reading;
 mod template;
+mod to_json;
 mod tokenizer;
 
 pub use batch::{Sample, TokenBatch};
 pub use corpus::Corpus;
+pub use files::{ModelFiles, Sources};
 pub use formatter::Formatter;
+pub use held_out::{Division, Inputs, Roles};
+pub use reading::{Overlong, Reading};
 pub use template::ChatTemplate;
-pub use tokenizer::{encode_long, read_tokenizer, tokenizer_of};
+pub use tokenizer::{encode_long, encode_start, read_tokenizer, tokenizer_of};

@@ -1,16 +1,18 @@
 //! Loading a model's tokenizer, and giving it long texts.
 
 use std::collections::BTreeMap;
+use std::panic::{UnwindSafe, catch_unwind};
 use std::path::Path;
 
 use candle_lightning::weights::Pretrained;
-use candle_lightning::{Error, Result, ensure_config};
+use candle_lightning::{Error, Result, ensure_config, files};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::processors::bert::BertProcessing;
-use tokenizers::{AddedToken, Tokenizer};
+use tokenizers::{AddedToken, Encoding, Tokenizer};
 
 use crate::folder::json_if_any;
 
@@ -18,13 +20,35 @@ use crate::folder::json_if_any;
 const PIECE_BYTES: usize = 1 << 16;
 /// It also sees this much on either side of a piece, so that no token at the edges changes.
 const CONTEXT_BYTES: usize = 1 << 10;
+/// Most tokens are shorter.
+const USUAL_TOKEN_BYTES: usize = 8;
 
 /// Reads a `tokenizer.json`, and turns its padding and truncation off.
 pub fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
-    let mut tokenizer = Tokenizer::from_file(path)
-        .map_err(|error| Error::Data(format!("cannot read the tokenizer {path:?}: {error}")))?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(Error::other)?;
-    Ok(tokenizer)
+    let json = files::read_text(path)?;
+    checked(path, || {
+        // The library panics at some faults of syntax.
+        serde_json::from_str::<IgnoredAny>(&json)?;
+        let mut tokenizer: Tokenizer = json.parse()?;
+        tokenizer.with_padding(None).with_truncation(None)?;
+        Ok(tokenizer)
+    })
+}
+
+/// The tokenizer that `read` makes of the file at `path`. The library checks little of a file, and panics at a
+/// special token without an id only when it is used, so it is tried once.
+fn checked(
+    path: &Path,
+    read: impl FnOnce() -> tokenizers::Result<Tokenizer> + UnwindSafe,
+) -> Result<Tokenizer> {
+    let tried = catch_unwind(|| {
+        let tokenizer = read()?;
+        tokenizer.encode_fast("", true)?;
+        Ok(tokenizer)
+    });
+    tried
+        .unwrap_or_else(|_| tokenizers::Result::Err("its parts do not fit together".into()))
+        .map_err(|error| Error::Data(format!("cannot read the tokenizer {path:?}: {error}")))
 }
 
 /// That of a folder or a hub id, from its `tokenizer.json`. Many BERT models were published with only a
@@ -36,9 +60,7 @@ pub fn tokenizer_of(source: impl AsRef<Path>) -> Result<Tokenizer> {
     {
         let settings = json_if_any(&source, "tokenizer_config.json")?;
         check_is_plain_bert(&source, &settings, &vocabulary)?;
-        return word_pieces(&vocabulary, &settings).map_err(|error| {
-            Error::Data(format!("cannot read the tokenizer {vocabulary:?}: {error}"))
-        });
+        return checked(&vocabulary, || word_pieces(&vocabulary, &settings));
     }
     read_tokenizer(&source.file("tokenizer.json")?)
 }
@@ -110,6 +132,27 @@ pub(super) fn special_tokens(source: &Pretrained) -> Result<BTreeMap<String, Str
         }
     }
     Ok(tokens)
+}
+
+/// The tokens of a `text`, or of a start of it in which more than `count` are the same as in the whole. So the
+/// memory is in proportion to `count`, however long the text is.
+pub fn encode_start(
+    tokenizer: &Tokenizer,
+    text: &str,
+    add_special_tokens: bool,
+    count: usize,
+) -> Result<Encoding> {
+    let mut len = count.saturating_mul(USUAL_TOKEN_BYTES).saturating_add(CONTEXT_BYTES);
+    loop {
+        let start = &text[..text.ceil_char_boundary(len)];
+        let encoded = tokenizer.encode(start, add_special_tokens).map_err(Error::other)?;
+        // A token that closes the text has no place in it.
+        let is_settled = |&(_, end): &(usize, usize)| end > 0 && end + CONTEXT_BYTES <= len;
+        if start.len() == text.len() || encoded.get_offsets().get(count).is_some_and(is_settled) {
+            return Ok(encoded);
+        }
+        len *= 2;
+    }
 }
 
 /// The ids of a `text` of any length, in little memory. No special tokens are added.

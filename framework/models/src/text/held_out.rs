@@ -1,0 +1,169 @@
+//! Which samples of a file may score a model.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use candle_lightning::cli::{Command, Invocation};
+use candle_lightning::data::Seen;
+use candle_lightning::weights::Pretrained;
+use candle_lightning::{Result, ensure_config};
+use serde_json::Value;
+
+/// What a file's samples are known by, from one run to the next.
+#[derive(Clone, Debug)]
+pub struct Inputs {
+    hashes: Vec<u64>,
+    /// Of the plain text that they are parts of, if they are.
+    text_hash: Option<u64>,
+}
+
+impl Inputs {
+    /// Rows with these [hashes](Seen::hash_of).
+    pub fn rows(hashes: Vec<u64>) -> Self {
+        Self { hashes, text_hash: None }
+    }
+
+    /// Blocks or lines of a `text`, which another run may cut up in another way.
+    pub fn parts(text: &str, hashes: Vec<u64>) -> Self {
+        Self { hashes, text_hash: Some(Seen::hash_of(text)) }
+    }
+
+    /// One for each sample.
+    pub fn hashes(&self) -> &[u64] {
+        &self.hashes
+    }
+}
+
+/// How a run divides a file's samples.
+#[derive(Clone, Copy, Debug)]
+pub struct Division<'a> {
+    /// The file.
+    pub file: &'a Path,
+    /// Its samples.
+    pub inputs: &'a Inputs,
+    /// The indices of those that are not for training, in rising order.
+    pub held_out: &'a [usize],
+    /// The keys of the `data` section that decide this, with their values.
+    pub settings: &'a Value,
+}
+
+/// The indices of the samples to train on, and of those that the model has not been trained on.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Roles {
+    /// For training.
+    pub train: Vec<usize>,
+    /// For validation; maybe none.
+    pub val: Vec<usize>,
+    /// For `test`.
+    pub test: Vec<usize>,
+    /// What the model has been trained on, for the run's folder and the export.
+    pub seen: Seen,
+}
+
+impl Roles {
+    /// For a command that reads no file. Its export still says what the model has been trained on.
+    pub fn without_data(pretrained: Option<&Path>, invocation: Invocation) -> Result<Self> {
+        Ok(Self { seen: recall(pretrained, invocation)?, ..Self::default() })
+    }
+}
+
+impl Division<'_> {
+    /// For a [`Link`](candle_lightning::cli::Link) whose model starts from the weights of `pretrained`. Samples
+    /// that this run or an earlier one trains on never score the model, and it is an error if none is left.
+    pub fn roles(&self, pretrained: Option<&Path>, invocation: Invocation) -> Result<Roles> {
+        let hashes = &self.inputs.hashes;
+        let all = 0..hashes.len();
+        let train: Vec<_> =
+            all.clone().filter(|index| self.held_out.binary_search(index).is_err()).collect();
+        let mut seen = recall(pretrained, invocation)?;
+        let is_scored = match invocation.command {
+            Command::Test => true,
+            Command::Predict => false,
+            _ => !self.held_out.is_empty(),
+        };
+        if seen.is_empty()
+            && is_scored
+            && let Some(saved) = invocation.trained_on
+        {
+            self.assume_trained(saved, &train, &mut seen)?;
+        }
+        if is_scored {
+            self.check_same_parts(&seen)?;
+        }
+        if invocation.command == Command::Fit {
+            self.add_to(&mut seen, &train);
+        }
+        let mut roles = Roles { train, val: self.held_out.into(), test: all.collect(), seen };
+        if is_scored {
+            let scored =
+                if invocation.command == Command::Test { &mut roles.test } else { &mut roles.val };
+            *scored = roles.seen.unseen(hashes, std::mem::take(scored), self.file)?;
+        }
+        Ok(roles)
+    }
+
+    /// The hashes of a plain text, and of the way in which it is cut up.
+    fn text_hashes(&self) -> Option<[u64; 2]> {
+        self.inputs.text_hash.map(|text| [text, Seen::hash_of(&self.inputs.hashes)])
+    }
+
+    fn add_to(&self, seen: &mut Seen, train: &[usize]) {
+        seen.add(&self.inputs.hashes, train);
+        for hash in self.text_hashes().into_iter().flatten() {
+            seen.add(&[hash], &[0]);
+        }
+    }
+
+    /// Blocks of another size have other hashes, and so would all pass for new.
+    fn check_same_parts(&self, seen: &Seen) -> Result<()> {
+        ensure_config!(
+            self.text_hashes()
+                .is_none_or(|[text, parts]| !seen.contains(text) || seen.contains(parts)),
+            "the model is trained on {:?}, cut into other samples, so a score on it would mean nothing; give that \
+             run's `data` keys, or another file",
+            self.file
+        );
+        Ok(())
+    }
+
+    /// A checkpoint may have no record of its samples, but it has the `saved` section that chose them.
+    fn assume_trained(&self, saved: &Value, train: &[usize], seen: &mut Seen) -> Result<()> {
+        if !saved["file"].as_str().is_some_and(|trained| may_be_same(Path::new(trained), self.file))
+        {
+            return Ok(());
+        }
+        let mut settings = self.settings.as_object().into_iter().flatten();
+        let is_alike = settings.all(|(key, value)| saved[key] == *value);
+        // Equal samples have not always been kept on one side.
+        let hashes = &self.inputs.hashes;
+        let has_repeats = HashSet::<_>::from_iter(hashes).len() < hashes.len();
+        ensure_config!(
+            is_alike && !has_repeats,
+            "the checkpoint is trained on {:?}, and has no record of which samples; keep it in its run's folder, \
+             give that run's `data` keys, or give another file",
+            self.file
+        );
+        self.add_to(seen, train);
+        Ok(())
+    }
+}
+
+/// A checkpoint may have been made in another folder, and then only the name of its file tells.
+fn may_be_same(trained: &Path, file: &Path) -> bool {
+    match trained.canonicalize() {
+        Ok(trained) => file.canonicalize().is_ok_and(|file| file == trained),
+        Err(_) => trained.file_name() == file.file_name(),
+    }
+}
+
+/// What the model has been trained on so far.
+fn recall(pretrained: Option<&Path>, invocation: Invocation) -> Result<Seen> {
+    let has_checkpoint = invocation.trained_on.is_some();
+    let mut weights = invocation.weights.or(pretrained).filter(|_| !has_checkpoint);
+    // A run that is resumed may have outlived the weights that it started from.
+    weights.take_if(|weights| {
+        !Pretrained::open(weights).and_then(|source| source.has_weights()).unwrap_or(false)
+    });
+    Seen::recall(invocation.run_dir, weights)
+}
