@@ -42,6 +42,7 @@ pub mod console;
 pub mod data;
 mod distributed;
 mod error;
+mod exit;
 pub mod files;
 mod gradient_check;
 #[cfg(feature = "hub")]
@@ -67,6 +68,7 @@ pub use callbacks::Callback;
 pub use candle_core as candle;
 pub use candle_lightning_nn as nn;
 pub use error::{Error, Result, check_count};
+pub use exit::exit_code;
 pub use gradient_check::check_gradients;
 #[doc(hidden)]
 pub use inventory;

@@ -72,7 +72,7 @@ impl Ipu {
         Ok(())
     }
 
-    /// Says how many IPUs `auto_round_num_ipus` reserves without using them.
+    /// Says which settings do nothing, and how many IPUs `auto_round_num_ipus` reserves without using them.
     pub(super) fn warn_of_idle_settings(&self) {
         if !self.shard_optimizer_state && self.min_shard_elements != MIN_SHARD_ELEMENTS {
             console::warn_on_first_rank(
