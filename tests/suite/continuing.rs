@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use candle_lightning::callbacks::{EarlyStopping, ModelCheckpoint};
 use candle_lightning::cli::Cli;
-use candle_lightning::data::Stream;
+use candle_lightning::data::{NpyDataset, Stream};
 use candle_lightning::nn::Rng;
 use candle_lightning::optim::{Cosine, Linear, OneCycle};
 use candle_lightning::prelude::*;
@@ -354,5 +354,20 @@ fn there_is_no_best_without_a_monitor() -> Result<()> {
     weight(writing_to(root.path()), &numbers([1], 1))?;
     let best = writing_to(root.path()).max_epochs(2).resume(Resume::Best);
     assert_fails(weight(best, &numbers([1], 1)), &["resume=best", "no checkpoint.monitor"]);
+    Ok(())
+}
+
+#[test]
+fn one_value_anywhere_in_a_large_array_is_noticed() -> Result<()> {
+    let root = temp_dir();
+    let path = root.path().join("values.npy");
+    for (value, run) in [(1f32, 0), (2., 1), (1., 0)] {
+        let mut all = vec![1f32; 3_000_000];
+        all[1_234_567] = value;
+        Tensor::from_vec(all, (3_000_000, 1), CPU)?.write_npy(&path)?;
+        let data = DataLoader::new(NpyDataset::open(&path)?, 1);
+        let report = script().fit(last(root.path()).max_steps(1), &data)?.report;
+        assert_eq!(report.log_dir, Some(version(&root, run)));
+    }
     Ok(())
 }

@@ -185,3 +185,16 @@ fn a_model_is_not_scored_on_what_it_has_seen() -> Result<()> {
     assert_fails(seen.unseen(&[8, 7], 0..2, "test.csv".as_ref()), &["all 2 samples", "test.csv"]);
     Ok(())
 }
+
+#[test]
+fn a_plateau_follows_the_goal_of_its_metric() -> Result<()> {
+    let watching = |monitor| {
+        let plateau =
+            candle_lightning::optim::ReduceOnPlateau::new(monitor).patience(0).factor(0.5);
+        quiet().max_epochs(8).optimizers(OptimizerConfig::new(Sgd::new(1.)).scheduler(plateau))
+    };
+    // The first check without improvement follows the seventh update.
+    assert_eq!(fit(watching("val_acc"))?.model.weight(), -7.5);
+    assert_fails(fit(watching("hits")), &["hits", "mode"]);
+    Ok(())
+}

@@ -118,8 +118,12 @@ impl LightningModule for Stateful {
         Sgd::new(0.02).momentum(0.9).into()
     }
 
-    hooks!(
-        on_train_batch_start: BatchStart,
+    fn follow(&self, first: &Self) -> Result<()> {
+        *self.teacher_weight.lock().unwrap() = *first.teacher_weight.lock().unwrap();
+        Ok(())
+    }
+
+    hooks!( on_train_batch_start: BatchStart,
         on_before_optimizer_step: BeforeStep,
         on_after_optimizer_step: AfterStep,
         on_train_batch_end: BatchEnd,

@@ -282,6 +282,10 @@ impl LightningModule for Probe {
         Sgd::new(1.).into()
     }
 
+    fn follow(&self, _: &Self) -> Result<()> {
+        Ok(())
+    }
+
     forward_hooks!(&Self, script.hooks);
 }
 

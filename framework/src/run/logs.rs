@@ -22,7 +22,7 @@ pub(crate) type LogPositions = BTreeMap<String, Value>;
 
 pub(crate) struct Logs {
     board: Board,
-    goals: Goals,
+    pub(super) goals: Goals,
     /// What has happened since a value that is still on a device. It waits, so that the host need not.
     backlog: Vec<Event>,
     /// The metrics after the backlog, once someone has asked for them.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::Run;
 use crate::nn::Parameter;
 use crate::optim::{Optimizers, SavedSchedule, Schedule, ScheduledOptimizer, Timeline};
 use crate::progress::Progress;
@@ -118,7 +119,7 @@ impl Rates {
         self.optimizers
             .iter_mut()
             .flat_map(ScheduledOptimizer::schedules_mut)
-            .for_each(|_schedule| ());
+            .for_each(|schedule| schedule.forget_scores());
     }
 
     pub fn override_lr(&mut self, lr: Option<f64>) {
@@ -144,5 +145,18 @@ impl Rates {
 
     pub fn load_schedules(&mut self, optimizer_idx: usize, saved: &[SavedSchedule]) -> Result<()> {
         self.optimizers[optimizer_idx].load_schedules(saved)
+    }
+}
+
+impl Run {
+    /// Tells schedules the goals of the metrics that they watch, as far as those have been logged.
+    pub(crate) fn aim_schedules(&mut self) -> Result<()> {
+        for schedule in self.rates.optimizers.iter_mut().flat_map(ScheduledOptimizer::schedules_mut)
+        {
+            if let Some(goal) = schedule.watches().and_then(|name| self.logs.goals.of(name)) {
+                schedule.aim(goal)?;
+            }
+        }
+        Ok(())
     }
 }

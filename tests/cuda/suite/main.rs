@@ -20,6 +20,10 @@ mod portable;
 mod precision;
 mod projects;
 mod published;
+mod state;
+#[path = "../../suite/stateful.rs"]
+#[allow(dead_code, reason = "the other suite uses the rest")]
+mod stateful;
 #[path = "../../suite/support.rs"]
 #[allow(dead_code, reason = "the other suite uses the rest")]
 mod support;

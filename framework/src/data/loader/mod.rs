@@ -264,10 +264,12 @@ impl<B: Batch> DataLoader<B> {
     ) -> Self {
         let source = Source::Indexed { len: dataset.len(), fingerprint: dataset.fingerprint() };
         let dataset = Arc::new(dataset);
-        let hashed = dataset.clone();
+        let (in_parts, whole) = (dataset.clone(), dataset.clone());
         let get = move |ticket: Ticket, rng: &mut Rng| dataset.get(ticket.index, rng);
-        Self::assemble(source, batch_size, get, collate, bytes_of)
-            .with(|loader| loader.content_hashes = Arc::new(move || hashed.content_hashes()))
+        Self::assemble(source, batch_size, get, collate, bytes_of).with(|loader| {
+            loader.content_hashes = Arc::new(move || in_parts.content_hashes());
+            loader.whole_hash = Arc::new(move || whole.whole_hash());
+        })
     }
 
     /// Batches of `batch_size` samples from a stream.

@@ -202,6 +202,7 @@ impl Fit<'_> {
         self.session.fire(Hook::on_sanity_check_start)?;
         Evaluation::new(&mut self.session, self.learner.executor(), Stage::Validate)
             .run(&mut feeds, None)?;
+        self.session.run.aim_schedules()?;
         self.session.fire(Hook::on_sanity_check_end)?;
         self.session.run.activity = Activity::Training;
         Ok(())
@@ -295,6 +296,7 @@ impl Fit<'_> {
     /// Shows schedules the metrics that they watch, if this epoch has logged them.
     fn feed_schedules(&mut self) -> Result<()> {
         let run = &mut self.session.run;
+        run.aim_schedules()?;
         let epoch_start = run.progress.global_step - run.progress.epoch_steps;
         for name in run.rates.watched_metrics() {
             if let Some((value, step)) = run.monitored(&name)?
