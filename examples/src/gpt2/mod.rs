@@ -14,8 +14,7 @@ use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
 use candle_lightning_models::Tokens;
-use candle_lightning_models::decoder::Decoder;
-pub use candle_lightning_models::decoder::DecoderConfig as Gpt2Config;
+use candle_lightning_models::decoder::{Decoder, DecoderConfig};
 use candle_lightning_models::text::{ModelFiles, Sources};
 pub use data::Corpus;
 use sample::Sampler;
@@ -32,7 +31,7 @@ pub struct Gpt2Hparams {
     /// With a rank above 0, only adapters of attention are trained.
     pub lora: LoraConfig,
     /// Read from `pretrained`.
-    pub architecture: Option<Gpt2Config>,
+    pub architecture: Option<DecoderConfig>,
     /// Of the tokenizer, so that a checkpoint is never used with another. It is filled in.
     pub files_hash: Option<String>,
     #[serde(skip)]
@@ -56,8 +55,8 @@ impl Default for Gpt2Hparams {
 }
 
 impl Gpt2Hparams {
-    fn architecture(&self) -> Result<Gpt2Config> {
-        self.architecture.clone().map_or_else(|| Gpt2Config::read(&self.pretrained), Ok)
+    fn architecture(&self) -> Result<DecoderConfig> {
+        self.architecture.clone().map_or_else(|| DecoderConfig::read(&self.pretrained), Ok)
     }
 }
 

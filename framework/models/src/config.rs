@@ -4,6 +4,7 @@ use std::path::Path;
 
 use candle_lightning::weights::Pretrained;
 use candle_lightning::{Error, Result, check_count, ensure_config};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -26,6 +27,22 @@ pub(crate) fn read<T>(source: &Path, parse: fn(Keys) -> Result<T>) -> Result<T> 
     let has_type = keys.contains_key("model_type") || keys.contains_key("architecture");
     ensure_config!(has_type, "the {FILE} of {source:?} has no model_type");
     parse(keys).map_err(|error| Error::Config(format!("the {FILE} of {source:?}: {error}")))
+}
+
+/// Refuses a `config.json`, `found` at `source`, that differs from a model's `own`. They are compared as they
+/// are saved, since a checkpoint holds no more.
+pub(crate) fn check_same<T: Serialize>(own: &T, found: &T, source: &Path) -> Result<()> {
+    let own = serde_json::to_value(own).map_err(Error::other)?;
+    let found = serde_json::to_value(found).map_err(Error::other)?;
+    for (key, value) in own.as_object().into_iter().flatten() {
+        ensure_config!(
+            found[key] == *value,
+            "the model's {key} is {value}, but the {FILE} of {source:?}, which the export would get, has {}; put the \
+             original back",
+            found[key]
+        );
+    }
+    Ok(())
 }
 
 /// Implements `Deserialize` with the type's `from_keys`, so that every way to it makes the same checks.

@@ -34,18 +34,7 @@ impl DecoderConfig {
 
     /// Refuses to export a model of this shape with the `config.json` of `source`, if that describes another.
     pub fn check_described_by(&self, source: &Path) -> Result<()> {
-        // As they are saved, since a checkpoint holds no more.
-        let keys = |config: &Self| serde_json::to_value(config).map_err(Error::other);
-        let (own, found) = (keys(self)?, keys(&Self::read(source)?)?);
-        let mut entries = own.as_object().into_iter().flatten();
-        match entries.find(|&(key, value)| found[key] != *value) {
-            None => Ok(()),
-            Some((key, value)) => Err(Error::Config(format!(
-                "the model's {key} is {value}, but the config.json of {source:?}, which the export would get, has {}; \
-                 put the original back",
-                found[key]
-            ))),
-        }
+        config::check_same(self, &Self::read(source)?, source)
     }
 
     /// PEFT trains a copy of such a layer, and so unties it.

@@ -75,6 +75,11 @@ impl EncoderConfig {
         config::read(source.as_ref(), Self::from_keys)
     }
 
+    /// Refuses to export a model of this shape with the `config.json` of `source`, if that describes another.
+    pub fn check_described_by(&self, source: &Path) -> Result<()> {
+        config::check_same(self, &Self::read(source)?, source)
+    }
+
     fn from_keys(mut keys: Keys) -> Result<Self> {
         let kind = match keys.get("model_type").and_then(Value::as_str).unwrap_or("distilbert") {
             "bert" => Kind::Bert,

@@ -174,11 +174,11 @@ impl LanguageData {
 
     /// Equal samples stay together, so a single one is all for training however often it occurs.
     fn held_out(&self, corpus: &Corpus) -> Result<Vec<usize>> {
-        let hashes = corpus.hashes();
+        let hashes = corpus.sample_hashes()?.unwrap_or_default();
         if self.val_fraction == 0. || hashes.iter().all(|&hash| hash == hashes[0]) {
             return Ok(Vec::new());
         }
-        let (_, val) = corpus.clone().split_by(hashes, self.val_fraction, 0)?;
+        let (_, val) = corpus.clone().split(self.val_fraction, 0)?;
         Ok(val.indices().into())
     }
 

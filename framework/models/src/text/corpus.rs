@@ -102,13 +102,6 @@ impl Corpus {
         self.rows.iter().map(|row| row.iter().map(|place| place.tokens).sum()).collect()
     }
 
-    /// A hash of the tokens of each row, by which equal rows can be [kept together](Dataset::split_by).
-    pub fn hashes(&self) -> Vec<u64> {
-        let hash =
-            |row: &Vec<Place>| Seen::hash_of(&Vec::from_iter(row.iter().map(|place| place.hash)));
-        self.rows.iter().map(hash).collect()
-    }
-
     /// The samples of a row.
     pub fn row(&self, index: usize) -> Result<Vec<Sample>> {
         let beyond = || Error::Data(format!("there is no row {index} among {}", self.rows.len()));
@@ -141,6 +134,12 @@ impl Dataset for Corpus {
 
     fn get(&self, index: usize, _: &mut Rng) -> Result<Vec<Sample>> {
         self.row(index)
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        let hash =
+            |row: &Vec<Place>| Seen::hash_of(&Vec::from_iter(row.iter().map(|place| place.hash)));
+        Ok(Some(self.rows.iter().map(hash).collect()))
     }
 
     fn fingerprint(&self) -> u64 {
