@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use candle_lightning::TrainerBuilder;
-use candle_lightning::callbacks::Ema;
+use candle_lightning::callbacks::{Ema, Swa};
 use candle_lightning::checkpoint::Checkpoint;
 use candle_lightning::prelude::*;
 use candle_lightning::strategy::{
@@ -128,15 +128,16 @@ fn two_ranks_export_the_model_of_one_device() {
             has_batch_norm: true,
             carries_state: false,
         };
-        let builder = quiet().callback(Ema::new(0.8));
-        let alone = builder.clone().strategy(SingleDevice::new().gradient_accumulation(4));
-        // The second rank has no micro batch in the last update of an epoch.
-        let expected = exported(alone, traits, 9, temp_dir().path())?;
-        for strategy in
-            [DataParallel::new().replicas(2), DataParallel::new().gradient_accumulation(2)]
-        {
+        let averaging =
+            [quiet().callback(Ema::new(0.8)), quiet().callback(Swa::new(0.01).epoch_start(1.))];
+        let strategies =
+            [DataParallel::new().replicas(2), DataParallel::new().gradient_accumulation(2)];
+        for (builder, strategy) in averaging.into_iter().zip(strategies) {
+            let alone = builder.clone().strategy(SingleDevice::new().gradient_accumulation(4));
+            // The second rank has no micro batch in the last update of an epoch.
+            let expected = exported(alone, traits, 9, temp_dir().path())?;
             let folder = temp_dir();
-            let found = on_two_ranks(builder.clone(), strategy, |builder| {
+            let found = on_two_ranks(builder, strategy, |builder| {
                 Ok(exported(builder, traits, 9, folder.path()))
             });
             assert_same_model(&found.unwrap()?, &expected, traits);

@@ -165,6 +165,12 @@ impl Loader {
         Ok(())
     }
 
+    /// Undoes [`Self::share_among`].
+    pub fn of_all(&self, instances: &Instances) -> Self {
+        let shard = if instances.count() > 1 { (0, 1) } else { self.shard };
+        Self { shard, ..self.clone() }
+    }
+
     fn join_for_device(&self) -> &Arc<Join> {
         self.join_for_gpu.as_ref().filter(|_| self.is_for_gpu).unwrap_or(&self.join)
     }

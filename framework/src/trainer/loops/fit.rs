@@ -337,14 +337,15 @@ impl Fit<'_> {
         Ok(())
     }
 
-    /// Makes the model's running statistics the means over an epoch of batches.
+    /// Makes the model's running statistics the means over an epoch of batches, those of all processes.
     fn renew_batch_norms(&mut self) -> Result<()> {
         let Session { run, replicas, .. } = &self.session;
         if !run.store().buffers(0).iter().any(|(name, _)| name.ends_with("running_var")) {
             return Ok(());
         }
         let epoch = run.current_epoch() + 1;
-        let mut feed = Feed::start(self.train.feed.loader(), Position { epoch, batch: 0 }, 0)?;
+        let loader = self.train.feed.loader().of_all(run.instances());
+        let mut feed = Feed::start(&loader, Position { epoch, batch: 0 }, 0)?;
         for batch_idx in 0.. {
             let Some(batch) = feed.next_in(epoch)? else { break };
             let place =
