@@ -89,13 +89,21 @@ enum Unread {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
-    Mean { sum: Float, weight: f64 },
-    Perplexity { sum: Float, weight: f64 },
+    Mean {
+        sum: Float,
+        weight: f64,
+    },
+    Perplexity {
+        sum: Float,
+        weight: f64,
+    },
     Sum(Float),
     Min(Float),
     Max(Float),
     Counts(Score, ConfusionMatrix),
     Statistic(AnyStatistic),
+    /// Some of its samples are missing, so it has no value whatever is added.
+    Lost,
 }
 
 impl Unread {
@@ -204,6 +212,7 @@ impl Metric {
             Kind::Sum(value) | Kind::Min(value) | Kind::Max(value) => Some(value.0),
             Kind::Counts(score, matrix) => matrix.score(*score),
             Kind::Statistic(statistic) => statistic.0.value(),
+            Kind::Lost => None,
         }
     }
 
@@ -243,7 +252,7 @@ impl Kind {
 
     fn goal(&self) -> Option<Goal> {
         match self {
-            Self::Mean { .. } | Self::Sum(_) | Self::Min(_) | Self::Max(_) => None,
+            Self::Mean { .. } | Self::Sum(_) | Self::Min(_) | Self::Max(_) | Self::Lost => None,
             Self::Perplexity { .. } => Some(Goal::Min),
             Self::Counts(score, _) => (*score != Score::Matrix).then_some(Goal::Max),
             Self::Statistic(statistic) => statistic.0.goal(),
@@ -271,6 +280,7 @@ impl Kind {
                 matrix.merge(more)
             }
             (Kind::Statistic(statistic), Kind::Statistic(more)) => statistic.merge(more)?,
+            (Kind::Lost, _) => {}
             _ => return Err(different_kinds()),
         }
         Ok(())

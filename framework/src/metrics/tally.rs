@@ -2,7 +2,7 @@ use candle_core::{Device, Tensor};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Goal, Metric};
+use super::{Goal, Kind, Metric};
 use crate::tensors::Tensors;
 use crate::{Error, Result, console};
 
@@ -63,10 +63,20 @@ impl Tally {
         for (name, bytes) in saved {
             match SavedStatistic::read(&bytes.to_vec1::<u8>()?) {
                 Ok(statistic) => statistics.push((name, statistic)),
-                Err(error) => console::warn_on_first_rank(format_args!(
-                    "this epoch's {name:?} will leave out the updates before the checkpoint, since what that \
-                     holds of it cannot be read: {error}"
-                )),
+                Err(error) => {
+                    console::warn_on_first_rank(format_args!(
+                        "this epoch will have no {name:?}, since what the checkpoint holds of it cannot be read: {error}"
+                    ));
+                    let metric = Kind::Lost.into();
+                    let lost = Entry {
+                        metric,
+                        on_step: false,
+                        on_epoch: true,
+                        prog_bar: false,
+                        goal: None,
+                    };
+                    self.0.insert(name, lost);
+                }
             }
         }
         statistics.sort_by_key(|(_, statistic)| statistic.position);

@@ -1,7 +1,8 @@
 //! Metrics, against torchmetrics.
 
-use candle_lightning::metrics::{Average, Metric, Task};
+use candle_lightning::metrics::{Average, Metric, Statistic, Task};
 use candle_lightning::prelude::*;
+use candle_lightning::typetag;
 
 use super::portable::{self, Seen};
 use crate::support::*;
@@ -94,6 +95,41 @@ fn metrics_cover_all_replicas_and_survive_a_resume() {
     on_every_strategy(4, |layout| {
         portable::assert_metrics_are_those_of_all_samples(layout).unwrap();
     });
+}
+
+/// A count that no checkpoint can give back, as if its type had changed since.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+struct Unreadable {
+    #[serde(skip_serializing)]
+    count: f64,
+}
+
+#[typetag::serde(name = "unreadable")]
+impl Statistic for Unreadable {
+    fn merge(&mut self, other: &Self) -> Result<()> {
+        self.count += other.count;
+        Ok(())
+    }
+
+    fn value(&self) -> Option<f64> {
+        Some(self.count)
+    }
+}
+
+#[test]
+fn an_epoch_whose_start_is_lost_reports_no_partial_value() -> Result<()> {
+    let root = temp_dir();
+    let counting = script().train(|weight, batch, step| {
+        step.log("count", Unreadable { count: 1. })?.on_step(false).on_epoch(true);
+        mean_gradient(weight, batch)
+    });
+    let builder = writing_to(root.path()).max_epochs(2).resume("last");
+    counting.fit(builder.clone().callback(Spy::stopping_at(1)), &numbers(0..3, 1))?;
+    counting.fit(builder, &numbers(0..3, 1))?;
+    let mut counts = column(&version(&root, 0), "count");
+    counts.retain(|&(step, _)| step > 0);
+    assert_eq!(counts, [(5, 3.)]);
+    Ok(())
 }
 
 #[test]
