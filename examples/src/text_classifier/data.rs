@@ -1,23 +1,24 @@
 //! A user's table of texts and labels.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Collate, Padded, Seen, Sequence, Subset};
+use candle_lightning::data::{Collate, Padded, Seen, Sequence};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning_models::encoder::EncoderConfig;
-use candle_lightning_models::{folder, text};
-use tokenizers::{EncodeInput, TruncationParams};
+use candle_lightning_models::folder;
+use candle_lightning_models::text::{self, Division, Inputs, ModelFiles, Roles, Sources};
+use serde_json::json;
+use tokenizers::{EncodeInput, Tokenizer, TruncationParams};
 
 use super::sample::{Sample, Target};
 use super::{HEAD, Task, TextHparams};
 use crate::labels::{self, Labels};
-use crate::seen::{self, Source};
 use crate::table::{self, Entry};
 
-type Samples = Subset<InMemory<Sample>>;
 type Loader = DataLoader<(Padded, Tensor)>;
 
 candle_lightning::data_config! {
@@ -39,11 +40,10 @@ candle_lightning::data_config! {
         pub val_fraction: f64 = 0.1,
         #[serde(skip)]
         samples: Vec<Sample> = Vec::new(),
-        /// Of each row's texts.
         #[serde(skip)]
-        hashes: Vec<u64> = Vec::new(),
+        roles: Roles = Roles::default(),
         #[serde(skip)]
-        seen: Seen = Seen::default(),
+        files: Option<Arc<ModelFiles>> = None,
     }
     defaults { batch_size: 16, workers: 1 }
 }
@@ -72,10 +72,13 @@ fn check_order_of_labels(hparams: &TextHparams, invocation: Invocation) -> Resul
 impl TextData {
     /// Gives a new model its classes, and tokenizes the texts for it.
     pub fn link(hparams: &mut TextHparams, data: &mut Self, invocation: Invocation) -> Result<()> {
-        folder::prefer_weights(&mut hparams.pretrained, invocation.weights);
         let is_fit = invocation.command == Command::Fit;
         let has_labels = invocation.command != Command::Predict;
         let rows = data.rows(has_labels)?;
+        let mut sources = Sources::new(&hparams.pretrained);
+        let files =
+            Arc::new(ModelFiles::for_run(&mut sources, &mut hparams.files_hash, invocation)?);
+        hparams.pretrained = sources.model;
         if is_fit || hparams.classes.is_empty() {
             hparams.architecture = Some(EncoderConfig::read(&hparams.pretrained)?);
             let published = folder::published_labels(&hparams.pretrained, HEAD)?;
@@ -93,17 +96,14 @@ impl TextData {
         }
         hparams.task.check(&hparams.classes)?;
         check_order_of_labels(hparams, invocation)?;
-        data.samples = data.encode(&rows, hparams, has_labels)?;
-        if has_labels {
-            data.hashes = rows.iter().map(|row| data.hash_of(row)).collect::<Result<_>>()?;
-            let source =
-                Source { key: "file", path: data.file.as_deref(), val_fraction: data.val_fraction };
-            data.seen = seen::recall(invocation, Some(&hparams.pretrained), source)?;
-        }
-        if is_fit {
-            let (train, _) = data.split()?;
-            data.seen.add(&data.hashes, train.indices());
-        }
+        data.samples = data.encode(&rows, hparams, &files, has_labels)?;
+        data.roles = if has_labels {
+            data.roles(&rows, &hparams.pretrained, invocation)?
+        } else {
+            Roles::without_data(Some(&hparams.pretrained), invocation)?
+        };
+        data.files = Some(files.clone());
+        hparams.files = Some(files);
         Ok(())
     }
 
@@ -151,7 +151,13 @@ impl TextData {
         })
     }
 
-    fn encode(&self, rows: &[Entry], model: &TextHparams, has_labels: bool) -> Result<Vec<Sample>> {
+    fn encode(
+        &self,
+        rows: &[Entry],
+        model: &TextHparams,
+        files: &ModelFiles,
+        has_labels: bool,
+    ) -> Result<Vec<Sample>> {
         let config = model.architecture()?;
         let most = config.max_positions();
         let max_length = self.max_length.unwrap_or(most);
@@ -161,21 +167,23 @@ impl TextData {
             (least..=most).contains(&max_length),
             "data.max_length must be between {least} and {most}, got {max_length}"
         );
-        let mut tokenizer = text::tokenizer_of(&model.pretrained)?;
+        let whole = files.tokenizer()?;
+        let mut tokenizer = whole.clone();
         let truncation =
             self.truncate.then(|| TruncationParams { max_length, ..Default::default() });
         tokenizer.with_truncation(truncation).map_err(Error::other)?;
         let labels = Labels::new(&model.classes);
         let encode = |row: &Entry| {
-            let first = row.filled(&self.text_column, "text")?;
+            let start = |column, what| start_of(row.filled(column, what)?, &whole, max_length);
+            let first = start(&self.text_column, "text")?;
             let input: EncodeInput = match &self.pair_column {
-                Some(column) => (first, row.filled(column, "second text")?).into(),
+                Some(column) => (first, start(column, "second text")?).into(),
                 None => first.into(),
             };
             let encoded = tokenizer.encode_fast(input, true).map_err(|error| row.error(error))?;
             if encoded.len() > max_length {
                 return Err(row.error(format!(
-                    "the text has {} tokens, but the limit is {max_length}; set data.truncate to cut it",
+                    "the text has {} tokens or more, but the limit is {max_length}; set data.truncate to cut it",
                     encoded.len()
                 )));
             }
@@ -192,45 +200,59 @@ impl TextData {
         rows.iter().map(encode).collect()
     }
 
-    /// Of the texts as they are written, since their tokens depend on `max_length`.
-    fn hash_of(&self, row: &Entry) -> Result<u64> {
-        let second = self.pair_column.as_ref().map(|column| row.text(column)).transpose()?;
-        Ok(Seen::hash_of(&(row.text(&self.text_column)?, second)))
+    fn roles(&self, rows: &[Entry], pretrained: &Path, invocation: Invocation) -> Result<Roles> {
+        // A row is known by its texts as they are written, since their tokens depend on `max_length`.
+        let hash_of = |row: &Entry| {
+            let second = self.pair_column.as_ref().map(|column| row.text(column)).transpose()?;
+            Ok(Seen::hash_of(&(row.text(&self.text_column)?, second)))
+        };
+        let inputs = Inputs::rows(rows.iter().map(hash_of).collect::<Result<_>>()?);
+        // A file that cannot be split can still be tested on.
+        let is_one_text = self.samples.windows(2).all(|pair| pair[0].input() == pair[1].input());
+        let held_out =
+            if self.val_fraction == 0. || (invocation.command == Command::Test && is_one_text) {
+                Vec::new()
+            } else {
+                let keys = self.samples.iter().map(Sample::input);
+                let (_, val) =
+                    InMemory::from(vec![(); rows.len()]).split_by(keys, self.val_fraction, 0)?;
+                val.indices().to_vec()
+            };
+        let settings = json!({ "val_fraction": self.val_fraction });
+        let division = Division {
+            file: self.file()?,
+            inputs: &inputs,
+            held_out: &held_out,
+            settings: &settings,
+        };
+        division.roles(Some(pretrained), invocation)
     }
 
-    /// Those of these rows that the model has not been trained on.
-    fn unseen(&self, rows: impl IntoIterator<Item = usize>) -> Result<Loader> {
-        let unseen = self.seen.unseen(&self.hashes, rows, self.file()?)?;
-        Ok(self.batches(InMemory::hashed(self.samples.clone()).subset(unseen)?))
+    fn batches(&self, rows: &[usize]) -> Result<Loader> {
+        Ok(self.loader(InMemory::hashed(self.samples.clone()).subset(rows.iter().copied())?))
     }
+}
 
-    fn all(&self) -> Result<Samples> {
-        InMemory::hashed(self.samples.clone()).subset(0..self.samples.len())
-    }
-
-    fn split(&self) -> Result<(Samples, Option<Samples>)> {
-        let inputs = self.samples.iter().map(|sample| (sample.text.ids(), sample.second));
-        match self.val_fraction {
-            0. => Ok((self.all()?, None)),
-            fraction => InMemory::hashed(self.samples.clone())
-                .split_by(inputs, fraction, 0)
-                .map(|(train, val)| (train, Some(val))),
+/// Enough of `text` for more than `count` tokens. Tokenizing all of a huge one would take gigabytes.
+fn start_of(mut text: String, tokenizer: &Tokenizer, count: usize) -> Result<String> {
+    const SHORT_BYTES: usize = 1 << 16;
+    if text.len() > SHORT_BYTES {
+        let start = text::encode_start(tokenizer, &text, false, count)?;
+        if let Some(&(_, end)) = start.get_offsets().last().filter(|_| start.len() > count) {
+            text.truncate(text.ceil_char_boundary(end));
         }
     }
-
-    fn batches(&self, samples: Samples) -> Loader {
-        self.loader(samples)
-    }
+    Ok(text)
 }
 
 impl DataModule for TextData {
     type Batch = (Padded, Tensor);
 
     fn train_dataloader(&self) -> Result<Loader> {
-        let (train, _) = self.split()?;
+        let train = &self.roles.train;
         let lengths: Vec<_> =
-            train.indices().iter().map(|&index| self.samples[index].text.ids().len()).collect();
-        let loader = self.batches(train).named(self.file()?.display());
+            train.iter().map(|&index| self.samples[index].text.ids().len()).collect();
+        let loader = self.batches(train)?.named(self.file()?.display());
         Ok(if self.shuffle { loader.bucket_by_length(&lengths) } else { loader })
     }
 
@@ -244,23 +266,25 @@ impl DataModule for TextData {
     }
 
     fn val_dataloader(&self) -> Result<Vec<Loader>> {
-        self.split()?.1.iter().map(|val| self.unseen(val.indices().iter().copied())).collect()
+        let val = &self.roles.val;
+        Ok(if val.is_empty() { Vec::new() } else { vec![self.batches(val)?] })
     }
 
     fn test_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(vec![self.unseen(0..self.samples.len())?])
+        Ok(vec![self.batches(&self.roles.test)?])
     }
 
     fn predict_dataloader(&self) -> Result<Vec<Loader>> {
-        Ok(vec![self.batches(self.all()?)])
+        Ok(vec![self.batches(&Vec::from_iter(0..self.samples.len()))?])
     }
 
     fn save_beside_run(&self, dir: &Path) -> Result<()> {
-        self.seen.save_beside_run(dir)
+        self.files.iter().try_for_each(|files| files.save_beside_run(dir))?;
+        self.roles.seen.save_beside_run(dir)
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
-        self.seen.on_export(export)
+        self.roles.seen.on_export(export)
     }
 
     fn predict_column(&self) -> Result<Option<(String, Vec<String>)>> {

@@ -5,14 +5,15 @@ mod sample;
 mod task;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use candle_lightning::data::Padded;
 use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained, Weights};
-pub use candle_lightning_models::encoder::EncoderConfig as DistilBertConfig;
 use candle_lightning_models::encoder::{EncoderConfig, Head, SequenceClassifier};
 use candle_lightning_models::folder;
+use candle_lightning_models::text::{ModelFiles, Sources};
 pub use data::TextData;
 use serde::{Deserialize, Serialize};
 pub use task::Task;
@@ -34,6 +35,10 @@ pub struct TextHparams {
     pub classes: Vec<String>,
     /// Read from `pretrained`.
     pub architecture: Option<EncoderConfig>,
+    /// Of the tokenizer, so that a checkpoint is never used with another. It is filled in.
+    pub files_hash: Option<String>,
+    #[serde(skip)]
+    files: Option<Arc<ModelFiles>>,
 }
 
 impl Default for TextHparams {
@@ -44,6 +49,8 @@ impl Default for TextHparams {
             task: Task::default(),
             classes: Vec::new(),
             architecture: None,
+            files_hash: None,
+            files: None,
         }
     }
 }
@@ -118,15 +125,19 @@ impl LightningModule for TextClassifier {
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
-        let source = &self.hparams.pretrained;
-        let mut changes = folder::label_keys(&self.hparams.classes);
-        changes["problem_type"] = self.hparams.task.problem_type().into();
-        folder::add_config(
-            export,
-            source,
-            &self.hparams.architecture()?.class(Head::Sequence),
-            changes,
-        )?;
-        folder::add_tokenizer(export, source)
+        let TextHparams { pretrained, task, classes, files_hash, files, .. } = &self.hparams;
+        let files = match files {
+            Some(files) => files,
+            None => &Arc::new(ModelFiles::for_export(
+                Sources::new(pretrained),
+                files_hash.as_deref(),
+                export,
+            )?),
+        };
+        let mut changes = folder::label_keys(classes);
+        changes["problem_type"] = task.problem_type().into();
+        let architecture = self.hparams.architecture()?;
+        architecture.check_described_by(files.model())?;
+        files.add_to(export, &architecture.class(Head::Sequence), changes)
     }
 }

@@ -20,6 +20,13 @@ pub(super) enum Target {
     Values(Vec<f32>),
 }
 
+impl Sample {
+    /// What the model gets.
+    pub fn input(&self) -> (&[u32], Option<usize>) {
+        (self.text.ids(), self.second)
+    }
+}
+
 /// A single text with a class hashes as the tuple of the two, which is what checkpoints of format 1 recorded.
 impl Hash for Sample {
     fn hash<H: Hasher>(&self, state: &mut H) {

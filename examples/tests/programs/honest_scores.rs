@@ -2,11 +2,13 @@
 
 use std::fs;
 
+use candle_lightning::data::DataModule;
 use candle_lightning::nn::Rng;
+use candle_lightning_examples::clip::{ClipData, Pairs};
 use rand::Rng as _;
 use serde_json::json;
 
-use crate::finetuning::{IMAGES, SMALL_IMAGES, TEXTS, stocked};
+use crate::finetuning::{IMAGES, SMALL_IMAGES, SMALL_TEXTS, TEXTS, logits, stocked};
 use crate::support::*;
 
 const CLIP: &str = env!("CARGO_BIN_EXE_clip");
@@ -63,18 +65,28 @@ fn the_text_classifier_is_scored_only_on_texts_that_it_has_not_seen() {
     assert!(!String::from_utf8_lossy(&export).contains(&record["inputs"][0].to_string()));
 
     fs::remove_file(folder.path("lightning_logs/version_0/trained_on.json")).unwrap();
+    folder.run_program(TEXTS, "test --resume=last --data.file=./rows.csv", 2, &["no record"]);
+}
+
+#[test]
+fn the_text_classifier_keeps_its_tokenizer_and_reads_only_the_start_of_a_huge_text() {
+    let folder = stocked();
+    folder.run_program(TEXTS, &format!("{SMALL_TEXTS} --trainer.max_steps=2"), 0, &[]);
+    let predict = |repeats: usize| {
+        write_rows(&folder, "long.csv", &[format!("{},good\n", "a fine film ".repeat(repeats))]);
+        logits(&folder, TEXTS, "--resume=last --data.file=long.csv --data.truncate")
+    };
+    let (expected, tokenizer) = (predict(10), folder.read("distilbert/tokenizer.json"));
+    fs::write(folder.path("distilbert/tokenizer.json"), tokenizer.replace("fine", "great"))
+        .unwrap();
+    assert_eq!(predict(10_000), expected);
     folder.run_program(
         TEXTS,
-        "test --resume=last --data.file=./rows.csv",
-        2,
-        &["val_fraction of 0.3"],
-    );
-    folder.run_program(
-        TEXTS,
-        "validate --resume=last --data.file=rows.csv --data.val_fraction=0.3",
+        "validate --resume=last --data.file=reviews.csv --export=again",
         0,
         &[],
     );
+    assert_eq!(folder.read("again/tokenizer.json"), tokenizer);
 }
 
 #[test]
@@ -87,6 +99,10 @@ fn the_picture_programs_are_scored_only_on_pictures_that_they_have_not_seen() {
         let test = format!("test {model} --data.dir=pictures");
         folder.run_program(IMAGES, &test, 0, &["trained on 9", "other 3"]);
     }
+
+    fs::remove_file(folder.path("lightning_logs/version_0/trained_on.json")).unwrap();
+    let test = "test --resume=last --data.dir=./pictures";
+    folder.run_program(IMAGES, test, 2, &["val_fraction of 0.25"]);
 
     for part in ["parts/train", "parts/test"] {
         copy(&folder.path("pictures"), &folder.path(part));
@@ -119,6 +135,19 @@ fn clip_splits_by_picture() {
         "image,caption\n".to_owned() + &String::from_iter((0..60).map(row)),
     )
     .unwrap();
+
+    // Each batch for validation has two different pictures.
+    let settings =
+        json!({ "captions": folder.path("captions.csv"), "val_fraction": 0.2, "batch_size": 2 });
+    let data: ClipData = serde_json::from_value(settings).unwrap();
+    let mut val = data.val_dataloader().unwrap()[0].batches().unwrap();
+    let pictures = |pairs: Pairs| pairs.images.flatten_from(1).unwrap().to_vec2::<u8>().unwrap();
+    let batches: Vec<_> = val.epoch().map(|pairs| pictures(pairs.unwrap())).collect();
+    assert!(
+        batches.len() == 5
+            && batches.iter().all(|batch| *batch == batches[0] && batch[0] != batch[1])
+    );
+
     let small = "--model.image.width=8 --model.text.width=8 --data.batch_size=2 --data.captions=captions.csv";
     let fit = format!("{small} --data.val_fraction=0.2 --trainer.max_steps=1");
     folder.run_program(CLIP, &fit, 0, &[]);
