@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 
@@ -13,6 +12,7 @@ use crossbeam_utils::sync::WaitGroup;
 use parking_lot::Mutex;
 
 use super::STACK_BYTES;
+use super::panics::FirstPanic;
 
 /// As many threads as have ever been needed at once.
 #[derive(Debug, Default)]
@@ -45,25 +45,17 @@ impl DedicatedThreads {
         f: impl Fn(I) -> R + Sync,
     ) -> io::Result<Vec<R>> {
         let threads = self.take(items.len())?;
-        let mut outcomes: Vec<_> = items.iter().map(|_| None).collect();
+        let mut results: Vec<_> = items.iter().map(|_| None).collect();
+        let panic = FirstPanic::default();
         let mut tasks: Vec<Task> = Vec::new();
-        for (item, outcome) in items.into_iter().zip(&mut outcomes) {
-            let f = &f;
-            tasks.push(Box::new(move || {
-                *outcome = Some(catch_unwind(AssertUnwindSafe(|| f(item))));
-            }));
+        for (item, result) in items.into_iter().zip(&mut results) {
+            let (f, panic) = (&f, &panic);
+            tasks.push(Box::new(move || panic.catch(|| *result = Some(f(item)))));
         }
         run_to_end(&threads, tasks);
         self.parked.lock().extend(threads);
-
-        let mut results = Vec::with_capacity(outcomes.len());
-        for outcome in outcomes {
-            match outcome.expect("every task has run") {
-                Ok(result) => results.push(result),
-                Err(panic) => resume_unwind(panic),
-            }
-        }
-        Ok(results)
+        panic.resume();
+        Ok(results.into_iter().flatten().collect())
     }
 
     /// Takes `count` threads for one caller alone, and starts those that are lacking.
@@ -103,13 +95,24 @@ impl DedicatedThread {
 
 /// Runs each task on one of the `threads`, and returns when all have ended.
 fn run_to_end(threads: &[DedicatedThread], tasks: Vec<Task<'_>>) {
-    let running = WaitGroup::new();
+    let jobs = RunningJobs::default();
     for (thread, task) in threads.iter().zip(tasks) {
-        // SAFETY: only the lifetime changes. Nothing between here and `wait` can unwind, and `wait`
-        // returns only once every job has dropped its `running`, which it does after its task.
+        // SAFETY: only the lifetime changes. Dropping `jobs` waits until every job has dropped its
+        // `running`, which it does after its task.
         let task = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
         // This cannot fail, since a thread lives as long as its sender.
-        let _ = thread.jobs.send(Job { task, running: running.clone() });
+        let _ = thread.jobs.send(Job { task, running: jobs.running.clone() });
     }
-    running.wait();
+}
+
+/// Waits for some jobs when it is dropped, on a panic too.
+#[derive(Default)]
+struct RunningJobs {
+    running: WaitGroup,
+}
+
+impl Drop for RunningJobs {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.running).wait();
+    }
 }

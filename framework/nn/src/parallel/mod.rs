@@ -14,6 +14,7 @@
 
 mod dedicated;
 mod inherit;
+mod panics;
 mod pool;
 mod shares;
 

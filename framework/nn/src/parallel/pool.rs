@@ -5,8 +5,7 @@
 //! waits for a worker that has not joined it, so a busy machine only makes it serial.
 #![allow(unsafe_code)]
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -17,6 +16,7 @@ use crossbeam_utils::CachePadded;
 use parking_lot::{Condvar, Mutex};
 
 use super::dedicated::DedicatedThreads;
+use super::panics::FirstPanic;
 use super::{POOL, STACK_BYTES, Shares, with_threads};
 use crate::context::{BACKEND, Backend, scoped};
 
@@ -124,8 +124,7 @@ struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
     shares: Shares,
     backend: Backend,
-    /// The first panic of a task.
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    panic: FirstPanic,
 }
 
 impl Job<'_> {
@@ -135,10 +134,7 @@ impl Job<'_> {
                 (self.task)(index);
             }
         };
-        let in_context = || scoped(&BACKEND, self.backend, || with_threads(1, run_tasks));
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(in_context)) {
-            self.panic.lock().get_or_insert(panic);
-        }
+        self.panic.catch(|| scoped(&BACKEND, self.backend, || with_threads(1, run_tasks)));
     }
 }
 
@@ -149,22 +145,16 @@ impl Shared {
             task,
             shares: Shares::new(tasks, threads),
             backend: BACKEND.get(),
-            panic: Mutex::new(None),
+            panic: FirstPanic::default(),
         };
         // If no slot is free, this thread does the whole job.
-        let slot = self.slots.iter().find(|slot| slot.try_take());
-        if let Some(slot) = slot {
-            slot.job.store((&raw const job).cast_mut().cast(), Relaxed);
-            slot.state.store(OWNED | OPEN, Release);
+        let offer = self.slots.iter().find_map(|slot| slot.offer(&job));
+        if offer.is_some() {
             self.announce();
         }
         job.work(0);
-        if let Some(slot) = slot {
-            slot.close_and_release();
-        }
-        if let Some(panic) = job.panic.into_inner() {
-            resume_unwind(panic);
-        }
+        drop(offer);
+        job.panic.resume();
     }
 
     fn announce(&self) {
@@ -197,20 +187,12 @@ impl Shared {
 }
 
 impl Slot {
-    fn try_take(&self) -> bool {
-        self.state.compare_exchange(0, OWNED, Acquire, Relaxed).is_ok()
-    }
-
-    /// Admits no more helpers, waits for those inside to leave, and frees the slot.
-    fn close_and_release(&self) {
-        self.state.fetch_and(!OPEN, Relaxed);
-        let all_have_left = || self.state.load(Acquire) == OWNED;
-        if !poll(all_have_left) {
-            while !all_have_left() {
-                thread::sleep(Duration::from_micros(20));
-            }
-        }
-        self.state.store(0, Release);
+    /// Opens `job` to the workers, if the slot is free.
+    fn offer<'a>(&'a self, job: &'a Job) -> Option<Offer<'a>> {
+        self.state.compare_exchange(0, OWNED, Acquire, Relaxed).ok()?;
+        self.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
+        self.state.store(OWNED | OPEN, Release);
+        Some(Offer { slot: self, job: PhantomData })
     }
 
     /// Works on the slot's job, if one is open.
@@ -219,10 +201,42 @@ impl Slot {
         if self.state.fetch_update(Acquire, Relaxed, join).is_err() {
             return;
         }
-        // SAFETY: the job was stored before the slot opened, and `Shared::run` keeps it alive until
-        // the helper count is back to zero; `Job::work` never unwinds, here or there.
+        let _helper = Helper { slot: self };
+        // SAFETY: the job was stored before the slot opened. Its `Offer` borrows it, and cannot be
+        // dropped before the `Helper` is.
         unsafe { &*self.job.load(Relaxed).cast::<Job>() }.work(thread);
-        self.state.fetch_sub(HELPER, Release);
+    }
+}
+
+/// Keeps a job alive for as long as workers can reach it, on a panic too.
+struct Offer<'a> {
+    slot: &'a Slot,
+    job: PhantomData<&'a Job<'a>>,
+}
+
+impl Drop for Offer<'_> {
+    /// Admits no more helpers, waits for those inside to leave, and frees the slot.
+    fn drop(&mut self) {
+        let state = &self.slot.state;
+        state.fetch_and(!OPEN, Relaxed);
+        let all_have_left = || state.load(Acquire) == OWNED;
+        if !poll(all_have_left) {
+            while !all_have_left() {
+                thread::sleep(Duration::from_micros(20));
+            }
+        }
+        state.store(0, Release);
+    }
+}
+
+/// A worker that a slot counts as inside its job.
+struct Helper<'a> {
+    slot: &'a Slot,
+}
+
+impl Drop for Helper<'_> {
+    fn drop(&mut self) {
+        self.slot.state.fetch_sub(HELPER, Release);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::HashSet;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};
 use std::thread::{self, ThreadId};
@@ -99,5 +99,47 @@ fn a_task_finds_nothing_of_the_last_one_on_its_thread() {
         let other = context::no_grad(|| context::composed(|| parallel::with_threads(5, run)));
         assert_ne!(other, fresh);
         assert_eq!(run(), fresh);
+    });
+}
+
+/// A panic's payload that panics when it is dropped.
+struct Bomb;
+
+impl Drop for Bomb {
+    fn drop(&mut self) {
+        resume_unwind(Box::new(()));
+    }
+}
+
+#[test]
+fn panics_whose_payloads_panic_leave_the_threads_usable() {
+    type Run = fn(&(dyn Fn(usize) + Sync));
+    let on_workers: Run = |task| parallel::for_each_part(0..3, task);
+    let on_dedicated: Run = |task| drop(parallel::map_concurrently(vec![0, 1, 2], task));
+    ThreadPool::new(3).unwrap().enter(|| {
+        for run in [on_workers, on_dedicated] {
+            let barrier = Barrier::new(3);
+            let explode = |_| {
+                barrier.wait();
+                resume_unwind(Box::new(Bomb))
+            };
+            let first = catch_unwind(AssertUnwindSafe(|| run(&explode))).unwrap_err();
+            assert!(first.is::<Bomb>());
+            std::mem::forget(first);
+            // This needs all three threads.
+            run(&|_| {
+                barrier.wait();
+            });
+        }
+    });
+}
+
+#[test]
+fn nested_jobs_run_each_task_once() {
+    ThreadPool::new(3).unwrap().enter(|| {
+        let row = |row: usize| {
+            parallel::with_threads(2, || parallel::map_parts(0..4, |column| 4 * row + column))
+        };
+        assert_eq!(parallel::map_parts(0..4, row).concat(), Vec::from_iter(0..16));
     });
 }
