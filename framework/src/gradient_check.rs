@@ -134,9 +134,8 @@ fn compare<M: LightningModule>(
         check_repeats(value()?, value()?)?;
         let (gradients, diagnosis) = context::with_checks(checks, || -> Result<_> {
             let loss = loss()?;
-            if checks == Checks::Values {
-                autograd::audit(&loss)?;
-            }
+            autograd::check_forward()?;
+            autograd::audit(&loss)?;
             Ok((autograd::backward(&loss)?, autograd::diagnose(&loss)?))
         })?;
         let precision = match diagnosis.narrowest {

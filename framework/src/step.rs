@@ -104,12 +104,14 @@ impl Step {
     /// Logs a [picture or a grid of them](Media::image), if this is the job's first process.
     pub fn log_image(&mut self, name: &str, images: &Tensor) -> Result<()> {
         check_name(name)?;
+        nn::context::leave_for_checks(images);
         self.media.push((name.to_owned(), Media::image(images)?));
         Ok(())
     }
 
     /// Adds a tensor to the [outputs](crate::strategy::Outputs) of this call.
     pub fn output(&mut self, name: &str, tensor: &Tensor) {
+        nn::context::leave_for_checks(tensor);
         self.outputs.push((name.to_owned(), tensor.detach()));
     }
 
@@ -271,7 +273,7 @@ pub trait Loggable: sealed::IntoValue {}
 impl<T: sealed::IntoValue> Loggable for T {}
 
 mod sealed {
-    use super::{Metric, Number, Result, Statistic, Tensor};
+    use super::{Metric, Number, Result, Statistic, Tensor, nn};
 
     #[derive(Debug)]
     pub enum Value {
@@ -304,7 +306,10 @@ mod sealed {
         f32 => |number, _| Value::Number(Number::Known(number.into())),
         usize => |count, _| Value::Number(Number::Known(count as f64)),
         Metric => |metric, _| Value::Metric(metric),
-        Tensor => |tensor, name| Value::Number(Number::of(name, &tensor)?),
-        &Tensor => |tensor, name| Value::Number(Number::of(name, tensor)?)
+        Tensor => |tensor, name| (&tensor).into_value(name)?,
+        &Tensor => |tensor, name| {
+            nn::context::leave_for_checks(tensor);
+            Value::Number(Number::of(name, tensor)?)
+        }
     );
 }

@@ -219,27 +219,6 @@ fn stderr_of(test: &str, setting: &str) -> String {
 }
 
 #[test]
-fn a_penalty_on_tensor_methods_from_candles_pass_gets_a_warning() -> Result<()> {
-    if let Ok(setting) = std::env::var("SETTING") {
-        let script = script().train(move |weight, _, _| {
-            let x = candle::Var::ones((1, 1), DType::F32, CPU)?;
-            let score = x.matmul(&weight.reshape((1, 1))?)?;
-            let slope = match setting.as_str() {
-                "candle" => score.backward()?.remove(&x).unwrap(),
-                _ => nn::autograd::Grad::of(&score).create_graph(true).wrt([&x])?[0].clone(),
-            };
-            Ok((slope - 1.)?.sqr()?.sum_all()?)
-        });
-        return script.fit(quiet(), &numbers(0..2, 1)).map(drop);
-    }
-    let warnings = |setting| {
-        stderr_of("a_penalty_on_tensor_methods", setting).matches("create_graph(true)").count()
-    };
-    assert_eq!(["candle", "ours"].map(warnings), [1, 0]);
-    Ok(())
-}
-
-#[test]
 fn the_profiler_names_faster_calls() -> Result<()> {
     if std::env::var("SETTING").is_ok() {
         let script = script().train(|weight, _, _| {
@@ -254,37 +233,5 @@ fn the_profiler_names_faster_calls() -> Result<()> {
     assert!(row("Tensor::gelu_erf").ends_with("ops::gelu_erf"));
     assert!(row("attention from Tensor methods").ends_with("ops::Attention"));
     assert_eq!(row("softmax").split_whitespace().nth(1), Some("1"));
-    Ok(())
-}
-
-/// The warning goes to standard error, so the test runs itself to read that.
-#[test]
-fn a_batch_norm_that_never_trains_and_a_dead_matrix_get_warnings() -> Result<()> {
-    struct Normed(nn::BatchNorm, bool, Tensor);
-    impl LightningModule for Normed {
-        type Config = bool;
-        type Batch = Tensor;
-
-        fn new(&train: &bool, vb: VarBuilder) -> Result<Self> {
-            Ok(Self(nn::batch_norm(1, 1e-5, vb.pp("norm"))?, train, vb.get((1, 1), "table")?))
-        }
-
-        fn training_step(&self, x: &Tensor, _: &mut Step) -> Result<Tensor> {
-            Ok(self.0.forward_t(x, self.1)?.broadcast_add(&self.2.sqr()?)?.sqr()?.mean_all()?)
-        }
-
-        fn configure_optimizers(_: &bool) -> Optimizers {
-            Sgd::new(0.1).into()
-        }
-    }
-    if let Ok(train) = std::env::var("SETTING") {
-        let data = DataLoader::repeating(Tensor::new(&[[0f32], [5.]], CPU)?, 1);
-        return quiet().build()?.fit::<Normed>(&(train == "true"), &data).map(drop);
-    }
-    for train in [false, true] {
-        let warnings = stderr_of("a_batch_norm_that_never_trains", &train.to_string());
-        assert!(warnings.contains("so is their gradient: table."));
-        assert_eq!(warnings.contains("will never change: norm."), !train, "{warnings}");
-    }
     Ok(())
 }

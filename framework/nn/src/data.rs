@@ -32,7 +32,9 @@ impl<T: WithDType> Data<T> {
         let tensor = contiguous(&tensor.detach())?;
         Ok(Self {
             _claim: survey::claim_tensor(&tensor),
-            _fingerprint: Scope::read(|scope| scope.observer.as_ref()?.watch(&tensor)),
+            _fingerprint: Scope::read(|scope| {
+                scope.observer.as_ref().filter(|_| scope.is_grad_enabled)?.watch(&tensor)
+            }),
             tensor,
             element: PhantomData,
         })

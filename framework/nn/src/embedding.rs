@@ -22,6 +22,7 @@ use crate::kernels::unfilled;
 use crate::narrow;
 use crate::op::{self, Casting, Op};
 use crate::params::Request;
+use crate::ties::Use;
 
 /// Looks up a row for each id. Ids have any shape and any integer type.
 #[derive(Clone, Debug)]
@@ -36,6 +37,7 @@ pub struct Embedding {
 impl Embedding {
     /// A layer with a table of (ids, `hidden_size`).
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
+        Use::Layer.note(&embeddings);
         let widened_to = narrow::is_quantized(&embeddings).then_some(DType::F32);
         Self { embeddings, hidden_size, padding_idx: None, widened_to }
     }
@@ -47,6 +49,7 @@ impl Embedding {
 
     /// The table.
     pub fn embeddings(&self) -> &Tensor {
+        Use::Handle.note(&self.embeddings);
         &self.embeddings
     }
 

@@ -18,13 +18,13 @@
 // Imports between these modules point one way. From the bottom:
 //
 // 1. plain data: random, rounding, storage, stored
-// 2. what a thread knows: context, survey, precision
+// 2. what a thread knows: context, survey, precision, ties
 // 3. threads: parallel, process
 // 4. arithmetic on slices and on a GPU: kernels, cuda
-// 5. tensors and their history: data, narrow, frozen, graph, op, block
+// 5. tensors and their history: data, narrow, frozen, graph, traps, op, block
 // 6. parameters, and the layers, from axes and image up to conv, rnn and sequential
 // 7. the backward pass, whose rules use the layers: autograd, gradients
-// 8. the losses, of which one takes gradients itself
+// 8. the losses, of which one takes gradients itself, and optim
 
 pub mod activation;
 pub mod attention;
@@ -55,6 +55,7 @@ pub mod moe;
 mod narrow;
 mod op;
 pub mod ops;
+pub mod optim;
 pub mod parallel;
 mod params;
 pub mod pool;
@@ -70,6 +71,8 @@ mod stored;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod ties;
+mod traps;
 
 pub use activation::{Activation, PReLU, prelu};
 pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
@@ -77,8 +80,8 @@ pub use block::{Block, BlockT};
 pub use candle_core as candle;
 pub use candle_core::{Module, ModuleT};
 pub use candle_nn::{
-    AdamW, Func, FuncT, Init, Optimizer, ParamsAdamW, SGD, VarBuilder, VarMap, encoding, func,
-    func_t, kv_cache, optim, sampling, var_builder, var_map,
+    Func, FuncT, Init, VarBuilder, VarMap, encoding, func, func_t, kv_cache, sampling, var_builder,
+    var_map,
 };
 pub use conv::{
     Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d, ConvTranspose1dConfig,
@@ -99,6 +102,7 @@ pub use linear::{
 };
 pub use lora::{Lora, LoraConfig, lora};
 pub use ops::Dropout;
+pub use optim::{AdamW, Optimizer, ParamsAdamW, SGD};
 #[doc(hidden)]
 pub use params::BufferKind;
 pub use params::{ParamStore, Parameter, buffer, replica_buffer, snapshot};

@@ -20,9 +20,8 @@ use std::sync::Arc;
 use candle_core::{DType, Module, ModuleT, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
+pub use crate::linear::targets::{Adapters, LoraConfig};
 use crate::linear::{Adapter, LORA_DOWN as DOWN, LORA_SCALE as SCALE, LORA_UP as UP, Linear};
-#[doc(inline)]
-pub use crate::linear::{Adapters, LoraConfig};
 use crate::params::ParamStore;
 use crate::{context, narrow, ops, precision};
 
@@ -65,19 +64,14 @@ pub fn is_adapter(name: &str) -> bool {
 }
 
 /// The prefixes of the adapted layers whose weight is not theirs alone, as with a head that is tied to
-/// the embedding. Merging would change its other uses too. Call it right after building one replica.
+/// the embedding. Merging would change its other uses too.
 #[doc(hidden)]
 pub fn unmergeable_layers(store: &ParamStore) -> BTreeSet<String> {
-    // The store and the adapted layer.
-    const SOLE_USE: usize = 2;
-    let holders = store.holders();
-    let is_unmergeable = |layer: &&str| match holders.get(&format!("{layer}weight")) {
-        Some(&count) => count > SOLE_USE,
-        None => true,
-    };
-    let layers =
-        holders.keys().filter(|name| is_adapter(name)).filter_map(|name| name.strip_suffix(DOWN));
-    layers.filter(is_unmergeable).map(String::from).collect()
+    let names = store.named_tensors().into_iter().map(|(name, _)| name);
+    let layers = names
+        .filter(|name| is_adapter(name))
+        .filter_map(|name| name.strip_suffix(DOWN).map(String::from));
+    layers.filter(|layer| !store.has_sole_use(&format!("{layer}weight"))).collect()
 }
 
 /// Adds each adapter among `tensors` to its layer's weight, and removes it.

@@ -10,7 +10,7 @@ pub(crate) use crate::data::{widen, widened};
 use crate::graph::{self, CudaCall, Operands, operand};
 use crate::kernels::simd::Real;
 use crate::precision::{self, Precision};
-use crate::survey;
+use crate::{survey, traps};
 
 /// What mixed precision does to an op on CUDA.
 #[derive(PartialEq)]
@@ -56,9 +56,7 @@ pub(crate) fn run<'a, O: Op>(
     let inputs: Vec<_> = inputs.into_iter().collect();
     check_operands(name, &inputs)?;
     if cuda::serves(inputs[0]) {
-        let output = run_on_cuda(op, &Operands { name, tensors: &inputs })?;
-        survey::note_op(&inputs, &output);
-        return Ok(output);
+        return finish(&inputs, run_on_cuda(op, &Operands { name, tensors: &inputs })?);
     }
     let dtype = inputs[0].dtype();
     let compute = || {
@@ -71,8 +69,15 @@ pub(crate) fn run<'a, O: Op>(
     };
     // The profiler charges a composed op for the ops that it is made of.
     let output = if is_tuned(inputs[0].device()) { timed(name, compute)? } else { compute()? };
-    survey::note_op(&inputs, &output);
-    Ok(output)
+    finish(&inputs, output)
+}
+
+/// Shows an op that has run to all who watch the step, and returns its result.
+fn finish(inputs: &[&Tensor], output: Tensor) -> Result<Tensor> {
+    survey::note_op(inputs, &output);
+    context::note_variables(inputs);
+    traps::check_what_was_left()?;
+    graph::traced(output)
 }
 
 /// The type that layers on CUDA hand each other, if it has 16 bits.

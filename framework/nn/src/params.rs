@@ -9,19 +9,22 @@ use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, Var, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::context::{self, Frozen, Scope, scoped};
 use crate::device::moved;
 use crate::random::Rng;
 use crate::stored::Stored;
-use crate::{frozen, graph, init, memory, narrow, op};
+use crate::ties::{Use, Uses};
+use crate::{frozen, init, memory, narrow, op};
 
 /// The role of a requested tensor, which decides how it is stored.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Request {
     Other,
     Buffer(BufferKind),
+    /// A bias, or a factor of an adapter.
+    LinearPart,
     /// This and the next may be narrow if they are frozen.
     LinearWeight,
     EmbeddingTable,
@@ -99,17 +102,32 @@ struct Shared {
     values: Var,
     is_trainable: AtomicBool,
     train_bn: AtomicBool,
+    origin: Origin,
+    was_cut_off: AtomicBool,
+    has_tracked_statistics: AtomicBool,
     /// One for each replica that does not share `values`.
     further_copies: Mutex<Vec<Var>>,
 }
 
+/// How a model asked for a parameter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Origin {
+    LinearLayer,
+    /// By itself, as zeros and with nothing to load.
+    BareZeros,
+    Other,
+}
+
 impl Parameter {
-    fn new(name: &str, values: Var) -> Self {
+    fn new(name: &str, values: Var, origin: Origin) -> Self {
         Self(Arc::new(Shared {
             name: name.to_owned(),
             values,
             is_trainable: AtomicBool::new(true),
             train_bn: AtomicBool::new(true),
+            origin,
+            was_cut_off: AtomicBool::new(false),
+            has_tracked_statistics: AtomicBool::new(false),
             further_copies: Mutex::default(),
         }))
     }
@@ -151,6 +169,33 @@ impl Parameter {
     }
 }
 
+/// What the Trainer's guards go by.
+#[doc(hidden)]
+impl Parameter {
+    pub fn is_of_linear_layer(&self) -> bool {
+        self.0.origin == Origin::LinearLayer
+    }
+
+    /// Whether it started as the zeros that `vb.get` makes where there are no weights.
+    pub fn started_as_bare_zeros(&self) -> bool {
+        self.0.origin == Origin::BareZeros
+    }
+
+    /// Whether one of our layers has used it in a checked step, whose backward pass then did not reach it.
+    pub fn was_cut_off(&self) -> bool {
+        self.0.was_cut_off.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_cut_off(&self) {
+        self.0.was_cut_off.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it is the weight of a batch norm of ours that a training step has run in training mode.
+    pub fn has_tracked_statistics(&self) -> bool {
+        self.0.has_tracked_statistics.load(Ordering::Relaxed)
+    }
+}
+
 impl Frozen for FxHashMap<TensorId, Parameter> {
     fn is_frozen(&self, variable: TensorId) -> bool {
         self.get(&variable).is_some_and(|parameter| !parameter.is_trainable())
@@ -158,6 +203,12 @@ impl Frozen for FxHashMap<TensorId, Parameter> {
 
     fn keeps_statistics(&self, weight: TensorId) -> bool {
         self.get(&weight).is_some_and(|parameter| !parameter.train_bn())
+    }
+
+    fn note_tracking(&self, weight: TensorId) {
+        if let Some(parameter) = self.get(&weight) {
+            parameter.0.has_tracked_statistics.store(true, Ordering::Relaxed);
+        }
     }
 }
 
@@ -198,6 +249,8 @@ struct Entries {
     /// The named buffers of each replica.
     buffers: Vec<Vec<(String, Var)>>,
     buffer_kinds: HashMap<String, BufferKind>,
+    /// The weights that the model uses in more than one way.
+    tied: FxHashSet<TensorId>,
     /// The replica under construction.
     building: Option<usize>,
 }
@@ -211,8 +264,8 @@ impl Entries {
         replica
     }
 
-    fn add_parameter(&mut self, name: &str, values: &Var) {
-        let parameter = Parameter::new(name, values.clone());
+    fn add_parameter(&mut self, name: &str, values: &Var, origin: Origin) {
+        let parameter = Parameter::new(name, values.clone(), origin);
         self.pretrained.remove(name);
         self.positions.insert(name.to_owned(), self.parameters.len());
         Arc::make_mut(&mut self.by_id).insert(values.id(), parameter.clone());
@@ -284,11 +337,14 @@ impl ParamStore {
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
         let replica = self.entries.lock().start_replica();
-        let backend = ReplicaBackend { store: self.clone(), replica, copy };
+        let uses = Arc::<Uses>::default();
+        let backend = ReplicaBackend { store: self.clone(), replica, copy, uses: uses.clone() };
         let vb = VarBuilder::from_backend(Box::new(backend), self.dtype, device.clone());
         let rng = Rng::keyed(self.seed, "build", [0, 0]);
-        let model = context::with_rng(rng, || new(vb));
-        self.entries.lock().building = None;
+        let (model, tied) = uses.record(|| context::with_rng(rng, || new(vb)));
+        let mut entries = self.entries.lock();
+        entries.building = None;
+        entries.tied.extend(tied);
         model
     }
 
@@ -346,13 +402,18 @@ impl ParamStore {
         entries.constants.iter().map(|(name, copies)| (name.clone(), copies[0].clone())).collect()
     }
 
-    /// How many handles there are to each parameter and constant.
-    pub(crate) fn holders(&self) -> BTreeMap<String, usize> {
+    /// Whether there is a parameter or a constant of this `name` that is tied to nothing.
+    pub(crate) fn has_sole_use(&self, name: &str) -> bool {
         let entries = self.entries.lock();
-        let parameters = entries.parameters.iter().map(|one| (one.name(), &**one.tensor()));
-        let constants = entries.constants.iter().map(|(name, copies)| (&**name, &copies[0]));
-        let count = |(name, tensor): (&str, _)| (name.to_owned(), graph::holders(tensor));
-        parameters.chain(constants).map(count).collect()
+        let parameter = entries.positions.get(name).map(|&at| entries.parameters[at].tensor().id());
+        let constant = entries.constants.get(name).map(|copies| copies[0].id());
+        parameter.or(constant).is_some_and(|id| !entries.tied.contains(&id))
+    }
+
+    /// Whether the store was given values for the tensor of this `name`.
+    #[doc(hidden)]
+    pub fn is_loaded(&self, name: &str) -> bool {
+        self.entries.lock().offered.contains(name)
     }
 
     /// Runs a forward pass in which layers record nothing for this store's frozen parameters.
@@ -397,6 +458,7 @@ struct ReplicaBackend {
     replica: usize,
     /// Which of each parameter's copies the replica uses.
     copy: usize,
+    uses: Arc<Uses>,
 }
 
 impl ReplicaBackend {
@@ -416,10 +478,8 @@ impl ReplicaBackend {
         };
         Ok(Some(entries.copy_of(position, self.copy, device)?.into_inner()))
     }
-}
 
-impl SimpleBackend for ReplicaBackend {
-    fn get(
+    fn find_or_make(
         &self,
         shape: Shape,
         name: &str,
@@ -448,6 +508,11 @@ impl SimpleBackend for ReplicaBackend {
             Request::Buffer(kind) => Some(kind),
             _ => is_statistic.then_some(BufferKind::Shared),
         };
+        let origin = match (request, init) {
+            (Request::LinearWeight | Request::LinearPart, _) => Origin::LinearLayer,
+            (Request::Other, Init::Const(0.)) if pretrained.is_none() => Origin::BareZeros,
+            _ => Origin::Other,
+        };
         let is_published = pretrained.is_some_and(Stored::is_published);
         if let Some(format) = frozen::current().filter(|_| is_published && buffer_kind.is_none()) {
             let held = match request {
@@ -467,9 +532,24 @@ impl SimpleBackend for ReplicaBackend {
             entries.buffer_kinds.insert(name.to_owned(), kind);
             entries.buffers[self.replica].push((name.to_owned(), var.clone()));
         } else {
-            entries.add_parameter(name, &var);
+            entries.add_parameter(name, &var, origin);
         }
         Ok(var.into_inner())
+    }
+}
+
+impl SimpleBackend for ReplicaBackend {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let tensor = self.find_or_make(shape, name, init, dtype, device)?;
+        self.uses.add(Use::Handle, &tensor);
+        Ok(tensor)
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
@@ -487,6 +567,6 @@ impl SimpleBackend for ReplicaBackend {
 
     /// Only pretrained tensors count, so that every replica gets the same answer.
     fn contains_tensor(&self, name: &str) -> bool {
-        self.store.entries.lock().offered.contains(name)
+        self.store.is_loaded(name)
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use candle_core::{Tensor, TensorId};
 use rustc_hash::FxHashSet;
 
-use crate::storage::storage_address;
+use crate::storage::{storage_address, stored_bytes};
 
 /// A block and what follows it up to the next one. Sizes are in bytes.
 #[derive(Clone, Debug, Default)]
@@ -76,12 +76,6 @@ fn if_surveying<R>(f: impl FnOnce(&mut Survey) -> R) -> Option<R> {
     SURVEY.with_borrow_mut(|survey| survey.as_mut().map(f))
 }
 
-/// Broadcast axes take no memory.
-fn bytes(tensor: &Tensor) -> usize {
-    let stored = tensor.dims().iter().zip(tensor.stride()).filter(|(_, stride)| **stride > 0);
-    stored.map(|(len, _)| len).product::<usize>() * tensor.dtype().size_in_bytes()
-}
-
 impl Survey {
     fn visit(&mut self) -> &mut Visit {
         self.visits.last_mut().expect("a survey starts with a visit")
@@ -116,7 +110,7 @@ impl Survey {
                 self.note_variable(node);
             } else {
                 self.visit().cost += node.elem_count();
-                let claim = self.claim(Some(storage_address(node)), bytes(node));
+                let claim = self.claim(Some(storage_address(node)), stored_bytes(node));
                 self.nodes.push(CandleNode { _tensor: node.detach(), _claim: claim });
             }
         }
@@ -147,7 +141,7 @@ pub(crate) fn enter(block: &str, inputs: &[&Tensor]) {
         for input in inputs {
             survey.note_graph(input);
         }
-        let inputs = inputs.iter().map(|input| bytes(input)).sum();
+        let inputs = inputs.iter().map(|input| stored_bytes(input)).sum();
         survey.visits.push(Visit { block: block.to_owned(), inputs, ..Visit::default() });
         survey.is_inside = true;
     });
@@ -164,13 +158,13 @@ pub(crate) fn leave(outputs: &[Tensor]) {
 
 pub(crate) fn note_op(inputs: &[&Tensor], output: &Tensor) {
     if_surveying(|survey| {
-        let mut activation_bytes = bytes(output);
+        let mut activation_bytes = stored_bytes(output);
         for input in inputs {
             if input.is_variable() {
                 survey.seen.insert(input.id());
                 survey.note_variable(input);
             } else {
-                activation_bytes += bytes(input);
+                activation_bytes += stored_bytes(input);
             }
         }
         let visit = survey.visit();
@@ -188,7 +182,7 @@ pub(crate) fn note_kernel(cost: usize, scratch: usize) {
 }
 
 pub(crate) fn claim_tensor(tensor: &Tensor) -> Claim {
-    if_surveying(|survey| survey.claim(Some(storage_address(tensor)), bytes(tensor)))
+    if_surveying(|survey| survey.claim(Some(storage_address(tensor)), stored_bytes(tensor)))
 }
 
 pub(crate) fn claim_bytes(bytes: usize) -> Claim {

@@ -16,6 +16,7 @@ pub fn accuracy(scores: &Tensor, labels: &Tensor) -> Result<Metric> {
 /// The share of samples whose label has one of the `k` highest scores. Ties go to the lower class.
 pub fn top_k_accuracy(scores: &Tensor, labels: &Tensor, k: usize) -> Result<Metric> {
     check_count("k of top-k accuracy", k, usize::MAX)?;
+    nn::context::leave_for_checks(scores);
     if nn::device::has_kernels(scores) && scores.rank() == 2 {
         count_classes(scores, labels)?;
         let [hits, samples] = nn::device::top_k_hits(scores, labels, k, IGNORED_LABEL)?;

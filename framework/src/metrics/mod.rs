@@ -48,6 +48,7 @@ pub use task::Task;
 
 use crate::Result;
 use crate::json::Float;
+use crate::nn::context::leave_for_checks;
 use crate::nn::device::Reading;
 
 /// How the values logged under one name become one.
@@ -294,6 +295,7 @@ fn weighted(value: f64, weight: f64) -> Float {
 
 /// e to the mean loss per token, from a batch's `mean_loss` over its `tokens`.
 pub fn perplexity(mean_loss: &Tensor, tokens: usize) -> Result<Metric> {
+    leave_for_checks(mean_loss);
     let weight = tokens as f64;
     Ok(match Number::of("a loss", mean_loss)? {
         Number::Known(mean_loss) => Kind::perplexity(mean_loss, weight).into(),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::statistic::Statistic;
 use super::{Goal, Metric};
-use crate::{Error, Result};
+use crate::{Error, Result, nn};
 
 /// The mean absolute error over all elements.
 pub fn mae(predictions: &Tensor, targets: &Tensor) -> Result<Metric> {
@@ -42,6 +42,7 @@ struct Pair {
 }
 
 fn read_pairs(predictions: &Tensor, targets: &Tensor) -> Result<Vec<Pair>> {
+    nn::context::leave_for_checks(predictions);
     if predictions.dims() != targets.dims() {
         return Err(Error::other(format!(
             "predictions {:?} and targets {:?} must have one shape",

@@ -7,7 +7,7 @@ use super::multilabel::LabelCounts;
 use super::ranking::{Curve, Ranking};
 use super::scores::Score;
 use super::{Average, ConfusionMatrix, Kind, Metric};
-use crate::{Error, Result, ensure_config};
+use crate::{Error, Result, ensure_config, nn};
 
 /// A kind of classification, with torchmetrics' metrics and options.
 ///
@@ -190,6 +190,7 @@ impl Task {
 
     /// Returns the number of classes or labels.
     fn check(self, scores: &Tensor, labels: &Tensor) -> Result<usize> {
+        nn::context::leave_for_checks(scores);
         if let Some(threshold) = self.threshold {
             ensure_config!(
                 self.labelling != Labelling::Multiclass,

@@ -154,6 +154,7 @@ impl Summary {
             loss: self.loss.map(|Float(value)| WeightedLoss {
                 value: Number::Known(value),
                 weight: self.weight,
+                nan_origin: None,
             }),
             features: None,
             outputs: Vec::new(),

@@ -46,7 +46,7 @@ use dyn_clone::DynClone;
 pub(crate) use exchange::{share_outcomes, share_predictions};
 pub use executor::Executor;
 pub(crate) use global_loss::Pass;
-pub(crate) use guards::non_finite_error;
+pub(crate) use guards::{CheckPolicy, non_finite_error};
 pub(crate) use loss_scale::LossScaling;
 pub use memory::{DeviceMemory, MemoryPlan};
 pub(crate) use numerics::{Numerics, element_bytes};

@@ -41,6 +41,8 @@ pub struct Outcome {
 pub(crate) struct WeightedLoss {
     pub value: Number,
     pub weight: f64,
+    /// Which op has made the loss NaN, and what to do about it.
+    pub nan_origin: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,7 +99,8 @@ impl TotalWeight {
 /// The weighted mean of the losses, unless no micro batch counts.
 pub(super) fn mean_loss(outcomes: &[Outcome]) -> Result<Option<Metric>> {
     let mut mean = None::<Metric>;
-    for WeightedLoss { value, weight } in outcomes.iter().filter_map(|outcome| outcome.loss.clone())
+    for WeightedLoss { value, weight, .. } in
+        outcomes.iter().filter_map(|outcome| outcome.loss.clone())
     {
         let term = Metric::reduced(value, Reduce::Mean, weight);
         match &mut mean {

@@ -1,5 +1,5 @@
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use candle_core::backprop::GradStore;
@@ -14,9 +14,10 @@ use crate::metrics::Number;
 use crate::nn::block::{self, Entry, RecomputeAll, Scheduler, Visit};
 use crate::nn::context::{self, Checks, OpCosts, StatisticsLog, Tracking};
 use crate::nn::precision::{self, GradientSizes, Precision};
-use crate::nn::{Gradients, ParamStore, Rng, autograd, device};
+use crate::nn::{BufferKind, Gradients, ParamStore, Rng, autograd, device};
 use crate::step::{Place, Stage, Step, Steps};
-use crate::{Error, Result, console, ensure_config};
+use crate::tensors::SavedBuffers;
+use crate::{Error, Result, ensure_config};
 
 /// One micro batch for one replica: a step and, in training, its backward pass.
 pub struct Task {
@@ -72,7 +73,52 @@ impl Task {
 
     /// Runs on this thread, within its [budget](crate::nn::parallel::with_threads), and adds to
     /// `gradients`. A panic comes back as an error.
-    pub fn run(self, gradients: &Gradients) -> Result<Outcome> {
+    pub fn run(mut self, gradients: &Gradients) -> Result<Outcome> {
+        static RECOGNISED: Once = Once::new();
+        RECOGNISED.call_once(context::recognise_results_of::<Error>);
+        // The other replicas run the same code.
+        if self.checks == Checks::Values
+            && self.replica == 0
+            && let Some(outcome) = self.run_traced(gradients)?
+        {
+            return Ok(outcome);
+        }
+        self.run_plainly(gradients)
+    }
+
+    /// Runs with Candle recording the ops that need no gradient too, so that they are checked. Returns `None`
+    /// and leaves all as it was if those would keep too much memory alive.
+    fn run_traced(&mut self, gradients: &Gradients) -> Result<Option<Outcome>> {
+        let mut buffers = self.store.buffers(0);
+        if self.tracking == Some(Tracking::Deferred) {
+            let not_ours = self.store.buffers_of_kind(0, BufferKind::Statistic);
+            buffers.retain(|(name, _)| not_ours.iter().all(|(other, _)| name != other));
+        }
+        let buffers = SavedBuffers::of(buffers)?;
+        let inputs: Vec<_> = self.inputs_mut().into_iter().map(|x| x.clone()).collect();
+        // A scheduler has handed out its devices by then.
+        let can_start_over = self.scheduler.is_none();
+        let outcome = context::tracing(can_start_over, || {
+            for input in self.inputs_mut() {
+                *input = autograd::traced_input(input)?;
+            }
+            self.run_plainly(gradients)
+        });
+        for (input, original) in self.inputs_mut().into_iter().zip(inputs) {
+            *input = original;
+        }
+        if outcome.is_none() && buffers.find_changed(|_| true)?.is_some() {
+            buffers.restore()?;
+        }
+        outcome.transpose()
+    }
+
+    /// The tensors of the batch, unless other tasks have it too.
+    fn inputs_mut(&mut self) -> Vec<&mut Tensor> {
+        Arc::get_mut(&mut self.batch).map(|batch| batch.tensors_mut()).unwrap_or_default()
+    }
+
+    fn run_plainly(&self, gradients: &Gradients) -> Result<Outcome> {
         let scheduled = || match self.scheduler.clone() {
             Some(scheduler) => block::with_scheduler(scheduler, || self.step(gradients)),
             None => self.step(gradients),
@@ -105,9 +151,14 @@ impl Task {
             step.weight = weight;
             let loss = self.global_loss(features, &mut step)?;
             Number::of("the global loss", &loss)?;
-            self.audit(&loss)?;
+            autograd::check_forward()?;
+            autograd::audit(&loss)?;
             let gradients = (!step.is_skipped).then(|| autograd::backward(&loss)).transpose()?;
-            Ok(GlobalLoss { loss: loss.detach(), gradients, step })
+            let loss = match autograd::hidden_nan() {
+                Some(_) => (loss.detach() * f64::NAN)?,
+                None => loss.detach(),
+            };
+            Ok(GlobalLoss { loss, gradients, step })
         };
         context::with_checks(self.checks, || self.in_context(differentiate))
     }
@@ -241,6 +292,10 @@ impl Task {
         let mut step = self.new_step();
         let start = now();
         let output = self.forward(&mut step)?;
+        if let Some(predictions) = output.as_ref().filter(|_| !self.is_training()) {
+            context::leave_for_checks(predictions);
+        }
+        autograd::check_forward()?;
         let forward_end = now();
         let mut outputs = std::mem::take(&mut step.outputs);
         let mut loss = None;
@@ -284,16 +339,6 @@ impl Task {
         }
     }
 
-    fn audit(&self, loss: &Tensor) -> Result<()> {
-        if self.checks == Checks::Values
-            && let Some(warning) = autograd::audit(loss)?
-            && self.place.replica == 0
-        {
-            console::warn(warning);
-        }
-        Ok(())
-    }
-
     fn backward(
         &self,
         loss: Tensor,
@@ -306,13 +351,23 @@ impl Task {
         let loss = if device::has_kernels(&loss) { loss.to_dtype(DType::F32)? } else { loss };
         let value = Number::of("the loss", &loss)?;
         let weight = step.weight;
-        self.audit(&loss)?;
-        // A GPU finds out by itself, and then makes the gradient NaN.
+        autograd::audit(&loss)?;
+        // A GPU finds out by itself, and then makes the gradient NaN. Only a first step can afford to ask it.
+        let is_known = matches!(value, Number::Known(_)) || self.checks == Checks::Values;
+        let nan_origin =
+            if is_known && value.value().is_nan() { autograd::nan_origin(&loss)? } else { None };
         if !matches!(value, Number::Known(value) if !value.is_finite()) {
             self.module.before_backward(&loss, step)?;
+            // What that has logged would keep the graph from being freed.
+            autograd::check_forward()?;
             gradients.backward_and_free(loss, weight)?;
             self.module.after_backward(step)?;
         }
-        Ok(Some(WeightedLoss { value, weight }))
+        Ok(Some(match autograd::hidden_nan() {
+            Some(op) => {
+                WeightedLoss { value: Number::Known(f64::NAN), weight, nan_origin: Some(op) }
+            }
+            None => WeightedLoss { value, weight, nan_origin },
+        }))
     }
 }

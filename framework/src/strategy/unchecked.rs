@@ -6,7 +6,7 @@ use candle_core::Device;
 
 use super::Outcome;
 use super::call::TurnStart;
-use super::guards::{BatchLoss, describe_losses, non_finite_error};
+use super::guards::{BatchLoss, describe_losses, non_finite_error, with_remedy};
 use crate::nn::Parameter;
 use crate::nn::device::{self, Norm};
 use crate::{Error, Result};
@@ -59,7 +59,10 @@ impl UncheckedUpdates {
                 "a gradient (which strategy.device_iterations=1 would name) is not finite".into()
             });
             let outcome = "the weights were not changed from then on";
-            return Err(non_finite_error(&format!("{what} {place}"), outcome));
+            return Err(with_remedy(
+                non_finite_error(&format!("{what} {place}"), outcome),
+                &losses,
+            ));
         }
         faults.map_err(|fault| Error::Data(fault.to_string()))
     }

@@ -25,6 +25,8 @@ pub(crate) struct UpdateRules {
     pub allows_unused_parameters: bool,
     /// Whether the first updates are checked; a resumed run has passed those checks before.
     pub checks_first_update: bool,
+    /// The updates of the whole run, if that is known.
+    pub total_steps: Option<usize>,
     pub has_global_loss: bool,
     pub is_profiling: bool,
     pub seed: u64,
@@ -111,7 +113,8 @@ impl Updater {
                 store,
                 checks_due,
                 rules.allows_unused_parameters,
-            )?,
+                rules.total_steps,
+            ),
             unchecked: UncheckedUpdates::new(&parameters),
             stopwatch: Stopwatch::new(rules.is_profiling),
             parameters,

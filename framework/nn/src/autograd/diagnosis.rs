@@ -1,84 +1,14 @@
-//! Looking through a whole graph, for the Trainer's first update and for `check_gradients`.
+//! Looking through a whole graph, for `check_gradients` and for the trial of 16-bit activations.
 
-use std::sync::atomic::Ordering;
+use candle_core::op::{Op, ReduceOp};
+use candle_core::{D, DType, Result, Tensor};
 
-use candle_core::op::{BinaryOp, Op, ReduceOp, UnaryOp};
-use candle_core::{D, DType, Result, Tensor, bail};
-
-use super::costs::method_name;
-use super::replay::{is_custom, replay_on};
-use super::traps::{self, CHANGED_IN_PLACE};
 use super::{Grad, reach, requires_grad};
-use crate::context::{Moment, Scope};
-use crate::data;
-use crate::graph::{CANDLE_GRADIENT, Edge, Graph, op_of, operands_of};
+use crate::graph::{Edge, Graph, op_of, operands_of};
 use crate::random::Rng;
-
-const USE_GRAD: &str = "It has no history, so a penalty on it trains nothing; call \
-    nn::autograd::Grad::of(&output).create_graph(true).wrt([&input])";
-
-/// Refuses what went wrong in the forward pass of `loss`, which ran under `Checks::Values`. Returns
-/// a warning for what only may have.
-pub fn audit(loss: &Tensor) -> Result<Option<String>> {
-    let graph = Graph::explore(&[loss], |_| true);
-    traps::check_values(&graph)?;
-    let Some(observer) = Scope::read(|scope| scope.observer.clone()) else { return Ok(None) };
-    for operand in observer.operands.lock().iter().filter_map(|operand| operand.upgrade()) {
-        if operand.has_changed() {
-            bail!(
-                "a tensor of {:?} was changed in place after a layer used it; {CHANGED_IN_PLACE}. To go on \
-                 regardless, set trainer.check_forward=false",
-                operand.tensor.dims()
-            )
-        }
-    }
-
-    // A gradient that goes through the model again, as an adversarial example does, is meant as data.
-    let tail = Graph::explore(&[loss], |edge| !applies_weights(edge));
-    let is_marked =
-        |edge: &Edge| matches!(edge, Edge::Ours(own) if own.node.name == CANDLE_GRADIENT);
-    if tail.vertices.iter().any(|vertex| is_marked(&vertex.edge)) {
-        bail!(
-            "the loss uses a gradient from Tensor::backward. {USE_GRAD}, or `detach` it if it is meant as a constant"
-        )
-    }
-    let mut ops = tail.vertices.iter().filter_map(|vertex| vertex.candle_op());
-    let is_suspect = observer.saw_candle_backward.load(Ordering::Relaxed)
-        || ops.any(|(_, op)| is_candles_first_sum(op));
-    Ok(is_suspect.then(|| {
-        format!(
-            "the step seems to call Tensor::backward. Is that gradient part of the loss? {USE_GRAD}"
-        )
-    }))
-}
-
-/// Whether the op is a layer, or drops the gradient anyway.
-fn applies_weights(edge: &Edge) -> bool {
-    match edge {
-        Edge::Ours(origin) => {
-            origin.node.inputs.iter().flatten().any(|input| input.in_candle().is_variable())
-        }
-        Edge::Candle(tensor) => {
-            let is_layer = |op: &Op| {
-                matches!(op, Op::Matmul(..) | Op::Conv1D { .. } | Op::Conv2D { .. })
-                    || matches!(op, Op::Unary(_, UnaryOp::Sign))
-            };
-            !tensor.dtype().is_float() || op_of(tensor).is_some_and(is_layer)
-        }
-    }
-}
-
-/// Candle's pass multiplies a detached gradient by an operand, then makes zeros and adds the two.
-fn is_candles_first_sum(op: &Op) -> bool {
-    let Op::Binary(zeros, term, BinaryOp::Add) = op else { return false };
-    let Some(Op::Matmul(gradient, _) | Op::Binary(gradient, _, BinaryOp::Mul)) = op_of(term) else {
-        return false;
-    };
-    !gradient.track_op()
-        && !zeros.track_op()
-        && Moment::of(term) < Moment::of(zeros)
-        && zeros.ne(0.).and_then(|is_nonzero| traps::any(&is_nonzero)).is_ok_and(|any| !any)
-}
+use crate::traps::names::method_name;
+use crate::traps::replay::{is_custom, replay_on};
+use crate::{data, traps};
 
 /// What may explain why gradients disagree with finite differences.
 #[derive(Debug)]

@@ -6,11 +6,13 @@ use std::time::Instant;
 use candle_core::{DType, Result, Shape};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{costs, reach, rules, traps};
+use super::{costs, reach, rules};
 use crate::block::Boundary;
-use crate::context::{self, Checks, Moment, Observer, Scope};
+use crate::context::{self, Checks, Observer, Scope};
 use crate::graph::{Edge, Gradient, Graph, Inputs, Port, Seed, Sink, op_of};
-use crate::precision;
+use crate::traps::names::Label;
+use crate::traps::values::check_unchanged;
+use crate::{precision, traps};
 
 /// Gives the number of the target, if any, that a result of an op is.
 pub(crate) type FindTarget<'a> = &'a mut dyn FnMut(&Edge, usize) -> Option<usize>;
@@ -218,10 +220,16 @@ impl Engine<'_> {
         &mut self,
         vertex: usize,
         ports: &[Option<Port>],
-        label: Option<costs::Label>,
+        label: Option<Label>,
         arrivals: &mut Vec<Arrival>,
     ) -> Result<()> {
         let op = self.ops[vertex].take().expect("an op is visited once");
+        // Here the check shares with the rule the cost of fetching the operands from memory.
+        if let Edge::Candle(result) = &op
+            && !ports.is_empty()
+        {
+            traps::check_once(result, op_of(result).expect("it has inputs"), self.checks)?;
+        }
         let goes_on = self.wants_any(ports);
         let mut gradients = Vec::new();
         for slot in self.slots_of(vertex) {
@@ -237,7 +245,7 @@ impl Engine<'_> {
             return Ok(());
         }
         if let (Checks::Values, Edge::Candle(result)) = (self.checks, &op) {
-            traps::check_unchanged(result, op_of(result).expect("it has inputs"))?;
+            check_unchanged(result, op_of(result).expect("it has inputs"))?;
         }
         let started = label.map(|_| Instant::now());
         match &op {
@@ -300,11 +308,7 @@ impl Inputs for Wiring<'_, '_> {
         self.engine.slot_mut(port).sum.take()
     }
 
-    fn pull_back(&mut self, start: Moment, seeds: Vec<Seed>) -> Result<()> {
-        if self.engine.checks == Checks::Values {
-            let roots: Vec<_> = seeds.iter().map(|seed| &seed.tensor).collect();
-            traps::check_values(&Graph::explore(&roots, |edge| edge.moment() >= start))?;
-        }
+    fn pull_back(&mut self, seeds: Vec<Seed>) -> Result<()> {
         let mut positions = FxHashMap::default();
         let mut input_ops = FxHashSet::default();
         for (input, port) in self.ports.iter().enumerate() {

@@ -5,14 +5,11 @@ use candle_core::{Result, Tensor, Var, bail};
 
 use super::engine::Pass;
 use crate::context;
-use crate::graph::{self, Edge, Gradient, Graph, Seed, edge_of, takes_gradient};
+use crate::graph::{Edge, Gradient, Graph, Seed, edge_of, takes_gradient};
 
 /// The gradients of the sum of `loss` with respect to every variable that it depends on, in the
 /// store that candle-nn's optimizers take. They keep no graph alive.
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
-    if !graph::is_readable() {
-        return loss.backward();
-    }
     let mut variables = Vec::new();
     let mut find_variable = |edge: &Edge, _| {
         let tensor = edge.in_candle();
@@ -107,7 +104,7 @@ impl Grad {
                 )
             }
         }
-        let found = if graph::is_readable() { self.run(inputs)? } else { self.ask_candle(inputs)? };
+        let found = self.run(inputs)?;
         let or_zeros = |(position, gradient): (usize, Option<Tensor>)| match gradient {
             Some(gradient) => Ok(gradient),
             None if self.allow_unused => inputs[position].zeros_like(),
@@ -163,14 +160,6 @@ impl Grad {
             Ok(keys.iter().map(|key| gradients[targets[key]].clone()).collect())
         };
         if self.create_graph { context::enable_grad(differentiate) } else { differentiate() }
-    }
-
-    fn ask_candle(&self, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
-        if self.create_graph || !inputs.iter().all(|input| input.is_variable()) {
-            bail!("grad: Candle's own backward pass gives only first derivatives, of variables")
-        }
-        let store = (&self.output * self.seed()?)?.backward()?;
-        Ok(inputs.iter().map(|input| store.get(input).map(Tensor::detach)).collect())
     }
 }
 

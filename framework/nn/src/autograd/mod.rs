@@ -15,18 +15,19 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod audit;
 mod costs;
 mod diagnosis;
 mod engine;
 mod function;
 mod grad;
 mod reach;
-mod replay;
 mod rules;
-mod traps;
 
 #[doc(hidden)]
-pub use diagnosis::{Diagnosis, audit, diagnose, sums_in_half};
+pub use audit::{audit, check_forward, hidden_nan, nan_origin, traced_input};
+#[doc(hidden)]
+pub use diagnosis::{Diagnosis, diagnose, sums_in_half};
 pub(crate) use engine::{Arrival, Pass};
 pub use function::{Function, apply};
 pub use grad::{Grad, backward, free, grad, requires_grad};

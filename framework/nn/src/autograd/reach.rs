@@ -1,34 +1,36 @@
 //! How far a backward pass reaches, and what becomes of a graph that it may not take apart.
 
 use candle_core::{Result, Tensor, bail};
+use rustc_hash::FxHashMap;
 
-use super::{costs, traps};
-use crate::context::{self, Checks, DEEP_GRAPH, Mode, Scope};
-use crate::graph::{Edge, Graph, op_of};
+use crate::context::{DEEP_GRAPH, Mode, Scope};
+use crate::graph::{self, Edge, Graph, TRACED, leads_to_variable, op_of};
+use crate::traps::{self, names::method_name};
 
 /// More than dropping one op takes of the stack, in an unoptimised build too.
 const DROP_FRAME_BYTES: usize = 2048;
 
-/// The part of the graph that gradients can flow through, with its layouts checked.
+/// The part of the graph that gradients can flow through. What lies behind that is checked for traps.
 pub(super) fn explore(roots: &[&Tensor], stops_at: &dyn Fn(&Edge) -> bool) -> Result<Graph> {
+    graph::require_readable()?;
     let timeline = Scope::read(|scope| scope.timeline.clone());
     let mut unclear = None;
     let mut cut = Vec::new();
+    let mut known = FxHashMap::default();
     let graph = Graph::explore(roots, |edge| {
-        if stops_at(edge) || !edge.dtype().is_float() {
+        if stops_at(edge) {
             return false;
         }
         let Edge::Candle(tensor) = edge else { return true };
         let Some(op) = op_of(tensor) else { return false };
-        let mode = timeline.mode_at(edge.moment());
-        match mode {
-            Mode::Enabled => {}
-            Mode::Disabled => cut.push(tensor.clone()),
-            Mode::Unknown => {
-                unclear = Some(format!("{} of {:?}", costs::method_name(op), tensor.dims()))
+        match timeline.mode_at(edge.moment()) {
+            Mode::Enabled if tensor.dtype().is_float() => return true,
+            Mode::Unknown if tensor.dtype().is_float() && leads_to_variable(tensor, &mut known) => {
+                unclear = Some(format!("{} of {:?}", method_name(op), tensor.dims()));
             }
+            _ => cut.push(tensor.clone()),
         }
-        mode == Mode::Enabled
+        false
     });
     if !cut.is_empty() {
         // Our ops record nothing under `no_grad`, so one from that time shows another thread at work.
@@ -36,6 +38,7 @@ pub(super) fn explore(roots: &[&Tensor], stops_at: &dyn Fn(&Edge) -> bool) -> Re
         let behind = Graph::explore(&cut.iter().collect::<Vec<_>>(), is_cut);
         for vertex in graph.vertices.iter().chain(&behind.vertices) {
             if let Edge::Ours(origin) = &vertex.edge
+                && origin.node.name != TRACED
                 && is_cut(&vertex.edge)
             {
                 unclear = Some(format!("{} of {:?}", origin.node.name, vertex.edge.shape().dims()));
@@ -48,12 +51,7 @@ pub(super) fn explore(roots: &[&Tensor], stops_at: &dyn Fn(&Edge) -> bool) -> Re
              others were not. Run a step's tasks with parallel::map, and `detach` what it keeps for a later step"
         )
     }
-    if context::checks() != Checks::None {
-        let visited = graph.vertices.iter().filter(|vertex| !vertex.inputs.is_empty());
-        for (result, op) in visited.filter_map(|vertex| vertex.candle_op()) {
-            traps::check_layout(result, op)?;
-        }
-    }
+    traps::check_histories(&cut)?;
     Ok(graph)
 }
 

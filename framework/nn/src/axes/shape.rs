@@ -5,14 +5,14 @@ use candle_core::{Result, Tensor, bail};
 
 use crate::cuda::copy;
 use crate::data::with_strided;
-use crate::graph::{CudaCall, Operands, Recording, operand, record_rule};
+use crate::graph::{CudaCall, Operands, Recording, operand, record_rule, traced};
 use crate::kernels::simd::Real;
 use crate::kernels::strided;
 use crate::op::{self, Op};
 
 /// `x.reshape(shape)`.
 pub fn reshape(x: &Tensor, shape: impl ShapeWithOneHole) -> Result<Tensor> {
-    operand(x).reshape(shape)
+    traced(operand(x).reshape(shape)?)
 }
 
 /// `x.flatten_from(dim)`.

@@ -162,6 +162,11 @@ impl BatchNorm {
                  use a larger batch, or drop a short last one"
             )
         }
+        if let Some((weight, _)) = self.weight_and_bias().filter(|_| train) {
+            Scope::read(|scope| {
+                scope.frozen.iter().for_each(|model| model.note_tracking(weight.id()))
+            });
+        }
         let pool = pool.map(|pool| pool.plan(&dims)).transpose()?;
         let run = |layer: &Self| {
             let norm = op::Norm { layer, train, count, relu, pool };

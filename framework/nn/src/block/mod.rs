@@ -165,7 +165,7 @@ type Forward = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 
 fn run_scheduled(
     scheduler: &dyn Scheduler,
-    name: &str,
+    name: &Arc<str>,
     inputs: &[&Tensor],
     forward: Forward,
 ) -> Result<Vec<Tensor>> {
@@ -178,7 +178,8 @@ fn run_scheduled(
     let inputs: Vec<_> = inputs.iter().copied().cloned().collect();
     // Blocks inside this one are plain calls.
     let forward: Forward = Box::new(move |inputs| scoped(&SCHEDULER, None, || forward(inputs)));
-    let outputs = if recompute { recompute::run(&inputs, forward)? } else { forward(&inputs)? };
+    let outputs =
+        if recompute { recompute::run(name, &inputs, forward)? } else { forward(&inputs)? };
     survey::leave(&outputs);
     Ok(outputs)
 }

@@ -1,15 +1,21 @@
 //! Trading time for memory: a block as one node of the graph, whose backward rule runs it again.
 
-use candle_core::{Result, Tensor};
+use std::sync::Arc;
+
+use candle_core::{DType, Result, Tensor, bail};
 use rustc_hash::FxHashSet;
 
 use super::Forward;
-use crate::context::{self, Moment, Scope};
+use crate::context::{self, Checks, Moment, Scope};
 use crate::graph::{
-    self, Edge, Gradient, Graph, Inputs, Origin, Rule, Seed, attach_copies, needs_gradient,
+    Edge, Gradient, Graph, Inputs, Origin, Rule, Seed, attach_copies, needs_gradient,
 };
 use crate::precision::{self, Precision};
 use crate::random::Rng;
+use crate::traps::OPT_OUT;
+
+/// How many elements of each output the two runs of a block are compared at.
+const SAMPLE_LEN: usize = 128;
 
 /// Whether this is a block's second run, in which a layer must leave its buffers alone.
 pub fn is_recomputing() -> bool {
@@ -18,16 +24,19 @@ pub fn is_recomputing() -> bool {
 
 /// What it takes to run a block again.
 struct Replay {
+    name: Arc<str>,
     forward: Forward,
     inputs: Vec<Tensor>,
     rng: Rng,
     precision: Option<Precision>,
     /// The positions of the outputs that take gradients, which are the node's results.
     tracked: Vec<usize>,
+    /// Of those outputs, from the first run.
+    samples: Vec<Sample>,
 }
 
 /// Runs a block, and replaces its graph with one node that keeps only the inputs.
-pub(super) fn run(inputs: &[Tensor], forward: Forward) -> Result<Vec<Tensor>> {
+pub(super) fn run(name: &Arc<str>, inputs: &[Tensor], forward: Forward) -> Result<Vec<Tensor>> {
     let rng = context::current_rng();
     let precision = precision::current();
     let start = Moment::now();
@@ -37,11 +46,18 @@ pub(super) fn run(inputs: &[Tensor], forward: Forward) -> Result<Vec<Tensor>> {
     let tracked: Vec<_> = (0..outputs.len()).filter(|&at| takes_gradient(&outputs[at])).collect();
     let results: Vec<_> = tracked.iter().map(|&at| outputs[at].clone()).collect();
     let sources = sources(&results, start);
-    if sources.is_empty() || !graph::is_readable() {
+    if sources.is_empty() {
         return Ok(outputs);
     }
-    let replay =
-        Replay { forward, inputs: inputs.to_vec(), rng, precision, tracked: tracked.clone() };
+    let replay = Replay {
+        name: name.clone(),
+        forward,
+        inputs: inputs.to_vec(),
+        rng,
+        precision,
+        tracked: tracked.clone(),
+        samples: results.iter().map(Sample::of).collect::<Result<_>>()?,
+    };
     let copies = attach_copies("recomputed block", sources, &results, replay)?;
     for (position, copy) in tracked.into_iter().zip(copies) {
         outputs[position] = copy;
@@ -74,10 +90,19 @@ impl Rule for Replay {
         gradients: &mut [Option<Gradient>],
         inputs: &mut dyn Inputs,
     ) -> Result<()> {
-        let start = Moment::now();
         let forward = || precision::set(self.precision, || (self.forward)(&self.inputs));
         let seeded = || context::with_rng(self.rng.clone(), || context::enable_grad(forward));
         let outputs = Scope { is_recomputing: true, ..Scope::current() }.run(seeded)?;
+        for (&position, first) in self.tracked.iter().zip(&self.samples) {
+            if first.differs_from(&Sample::of(&outputs[position])?) {
+                bail!(
+                    "block {:?} gave other values when it was recomputed, so its gradient would be wrong. It draws \
+                     unseeded random numbers, or changes state that it reads; use nn::context::fork_rng() and \
+                     nn::Dropout, and leave state alone while nn::block::is_recomputing(). {OPT_OUT}",
+                    self.name
+                )
+            }
+        }
         let mut seeds = Vec::new();
         for (&position, gradient) in self.tracked.iter().zip(gradients) {
             if let Some(gradient) = gradient.take() {
@@ -85,6 +110,42 @@ impl Rule for Replay {
             }
         }
         drop(outputs);
-        inputs.pull_back(start, seeds)
+        inputs.pull_back(seeds)
+    }
+}
+
+/// Evenly spread elements of a tensor, or none if it is not to be checked.
+#[derive(Default)]
+struct Sample {
+    values: Vec<f32>,
+    /// What another order of the sums explains, as a share of the largest value.
+    tolerance: f32,
+}
+
+impl Sample {
+    fn of(x: &Tensor) -> Result<Self> {
+        let is_checked = match context::checks() {
+            Checks::None => false,
+            // Reading values on a GPU makes the host wait.
+            Checks::Layouts => x.device().is_cpu(),
+            Checks::Values => true,
+        };
+        if !is_checked || x.elem_count() == 0 {
+            return Ok(Self::default());
+        }
+        // An even distance would often meet the same few channels.
+        let distance = (x.elem_count() / SAMPLE_LEN) | 1;
+        let len = x.elem_count() / distance;
+        let rows =
+            x.detach().flatten_all()?.narrow(0, 0, len * distance)?.reshape((len, distance))?;
+        let values = rows.narrow(1, 0, 1)?.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?;
+        Ok(Self { values, tolerance: if x.device().is_cpu() { 1e-5 } else { 1e-2 } })
+    }
+
+    fn differs_from(&self, other: &Self) -> bool {
+        let finite = self.values.iter().filter(|value| value.is_finite());
+        let bound = self.tolerance * finite.fold(0., |largest, value| value.abs().max(largest));
+        self.values.len() != other.values.len()
+            || self.values.iter().zip(&other.values).any(|(a, b)| (a - b).abs() > bound)
     }
 }

@@ -11,22 +11,31 @@
 
 mod backend;
 mod observer;
+mod returned;
 mod scope;
 mod statistics;
 mod timeline;
+mod trace;
 
 use std::any::Any;
 use std::cell::Cell;
 use std::sync::Arc;
 use std::thread::LocalKey;
 
+use candle_core::{Tensor, TensorId};
+use rustc_hash::FxHashSet;
+
 pub(crate) use backend::{BACKEND, Backend, Isa, is_tuned, with_backend};
 pub use observer::{Checks, OpCost, OpCosts};
 pub(crate) use observer::{Fingerprint, Observer};
+#[doc(hidden)]
+pub use returned::recognise_results_of;
 pub(crate) use scope::{Frozen, Scope};
 #[doc(hidden)]
 pub use statistics::{BatchStatistic, StatisticsLog, Tracking, logging_statistics};
 pub(crate) use timeline::{Mode, Moment};
+#[doc(hidden)]
+pub use trace::tracing;
 
 use crate::random::Rng;
 
@@ -67,10 +76,24 @@ pub(crate) fn peek<T, R>(
 }
 
 /// Runs `f` without gradients: what it computes is a constant to [`autograd`](crate::autograd) and
-/// the Trainer. This crate's layers record nothing. `Tensor` methods still do, so `detach` a result
-/// that you keep for long, hand to a thread of your own, or use with Candle's `backward()`.
+/// the Trainer. This crate's layers record nothing.
+///
+/// `Tensor` methods still do, so the result is detached if it is a tensor, two or three, an `Option` or a
+/// `Vec` of them, or a recurrent state, in a `Result` or not. `detach` any other that you keep for long,
+/// hand to another thread, or use with Candle's `backward()`.
 pub fn no_grad<R>(f: impl FnOnce() -> R) -> R {
-    with_grad_mode(false, f)
+    let mut result = with_grad_mode(false, f);
+    returned::visit_tensors(&mut result, &mut detach_if_constant);
+    result
+}
+
+/// What was made outside `no_grad`, or inside an `enable_grad` within it, keeps its history.
+fn detach_if_constant(x: &mut Tensor) {
+    let was_made_without = |scope: &Scope| scope.timeline.mode_at(Moment::of(x)) == Mode::Disabled;
+    if x.track_op() && !x.is_variable() && Scope::read(was_made_without) {
+        leave_for_checks(x);
+        *x = x.detach();
+    }
 }
 
 /// Runs `f` with gradients, also inside [`no_grad`] or an evaluation step.
@@ -132,6 +155,42 @@ pub(crate) fn checks() -> Checks {
     Scope::read(|scope| match &scope.observer {
         Some(observer) => observer.checks,
         None => Checks::default(),
+    })
+}
+
+/// Has the ops behind `x` checked soon, where it is about to lose its history or to be read as numbers.
+#[doc(hidden)]
+pub fn leave_for_checks(x: &Tensor) {
+    if !x.track_op() || x.is_variable() {
+        return;
+    }
+    Scope::read(|scope| match &scope.observer {
+        Some(observer) if observer.checks != Checks::None && !scope.is_in_rule => {
+            observer.left.lock().push(x.clone());
+        }
+        _ => {}
+    });
+}
+
+/// Under [`Checks::Values`], notes the variables among the `inputs` of one of our ops. One that has run on
+/// nothing, such as an expert without tokens, has not used them.
+pub(crate) fn note_variables(inputs: &[&Tensor]) {
+    Scope::read(|scope| {
+        if let Some(observer) = &scope.observer
+            && observer.checks == Checks::Values
+            && inputs.iter().all(|x| x.elem_count() > 0)
+        {
+            let variables = inputs.iter().filter(|x| x.is_variable());
+            observer.variables.lock().extend(variables.map(|x| x.id()));
+        }
+    });
+}
+
+/// Takes what [`note_variables`] has noted.
+pub(crate) fn take_used_variables() -> FxHashSet<TensorId> {
+    Scope::read(|scope| match &scope.observer {
+        Some(observer) => std::mem::take(&mut *observer.variables.lock()),
+        None => FxHashSet::default(),
     })
 }
 

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Device, Storage, Tensor, TensorId};
 use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Moment;
 
 /// How far a step is searched for results that Candle got wrong.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -15,7 +17,7 @@ use parking_lot::Mutex;
 pub enum Checks {
     /// Not at all.
     None,
-    /// For operands whose layout Candle misreads, which costs next to nothing.
+    /// For operands whose layout Candle misreads and, on the CPU, for hidden NaNs. That costs next to nothing.
     #[default]
     Layouts,
     /// Also for wrong values and changes in place, which costs about a forward pass.
@@ -46,8 +48,16 @@ pub(crate) struct Observer {
     pub costs: Option<Mutex<OpCosts>>,
     /// What our ops have read, under [`Checks::Values`].
     pub operands: Mutex<Vec<Weak<Fingerprint>>>,
-    /// Whether `Tensor::backward` has passed through one of our ops.
-    pub saw_candle_backward: AtomicBool,
+    /// The variables among those, which the backward pass should reach.
+    pub variables: Mutex<FxHashSet<TensorId>>,
+    /// When `Tensor::backward` first passed through one of our ops.
+    pub candle_backward: OnceLock<Moment>,
+    /// Tensors whose histories no backward pass is going to see, and which are yet to be checked.
+    pub left: Mutex<Vec<Tensor>>,
+    /// The ops of those histories that have been checked, with the bytes that each keeps alive.
+    pub checked: Mutex<FxHashMap<Moment, usize>>,
+    /// Which op has hidden a NaN from the loss.
+    pub hidden_nan: OnceLock<String>,
 }
 
 /// A tensor, and a hash of the values that it once had.

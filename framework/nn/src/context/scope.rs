@@ -8,6 +8,7 @@ use candle_core::TensorId;
 use super::observer::Observer;
 use super::statistics::StatisticsLogger;
 use super::timeline::Timeline;
+use super::trace::Trace;
 
 /// Says what of a model is not being trained.
 pub(crate) trait Frozen: Send + Sync {
@@ -16,6 +17,9 @@ pub(crate) trait Frozen: Send + Sync {
 
     /// Whether the batch norm with this weight stays in evaluation mode.
     fn keeps_statistics(&self, weight: TensorId) -> bool;
+
+    /// The batch norm with this weight runs in training mode.
+    fn note_tracking(&self, weight: TensorId);
 }
 
 /// The settings that concern tensors and their graph. Those of kernels are the backend's.
@@ -36,6 +40,8 @@ pub(crate) struct Scope {
     pub is_side_task: bool,
     /// Set while a step is checked or profiled.
     pub observer: Option<Arc<Observer>>,
+    /// Set while constants get a history, for the checks.
+    pub trace: Option<Arc<Trace>>,
     /// Whether a backward rule is running, which is charged for any ops that it calls.
     pub is_in_rule: bool,
 }
@@ -51,6 +57,7 @@ statistics: None,
         is_recomputing: false,
         is_side_task: false,
         observer: None,
+        trace: None,
         is_in_rule: false,
     });
 }

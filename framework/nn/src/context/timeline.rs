@@ -113,6 +113,11 @@ impl Timeline {
         Self { parent, start, state: Mutex::new(state), all_left: Condvar::new() }
     }
 
+    /// When its step or thread began.
+    pub fn start(&self) -> Moment {
+        self.start
+    }
+
     /// The mode in which the tensor of this `moment` was made.
     pub fn mode_at(&self, moment: Moment) -> Mode {
         if moment < self.start {

@@ -3,7 +3,6 @@
 //! Kernels write them into a page, along with any fault that they find. The first that is asked for
 //! fetches the whole page, so the host waits once for all of them.
 
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -26,11 +25,6 @@ pub struct Reading {
     page: Arc<Page>,
     slot: usize,
 }
-
-// A page is fetched whole or not at all, so a panic leaves no reading half made. Its tensor alone
-// would take these traits from every metric.
-impl UnwindSafe for Reading {}
-impl RefUnwindSafe for Reading {}
 
 impl Reading {
     /// The value that a float tensor of one element has now.

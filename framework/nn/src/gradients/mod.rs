@@ -16,7 +16,7 @@ use self::sum::{Factors, Sum};
 use crate::autograd::{Arrival, Pass};
 use crate::context;
 use crate::data::{self, Data};
-use crate::graph::{self, Edge, Gradient, Seed, Sink};
+use crate::graph::{Edge, Gradient, Seed, Sink};
 use crate::kernels::{elementwise, strided};
 use crate::params::Parameter;
 use crate::precision::{self, Half, Rounding};
@@ -185,29 +185,21 @@ impl Gradients {
         sink: Option<&mut dyn Sink>,
         is_borrowed: bool,
     ) -> Result<Vec<Arrival>> {
-        if !graph::is_readable() {
-            return self.differentiate_with_candle(seed);
-        }
-        let mut find_parameter = |edge: &Edge, _| self.trained_position(edge.in_candle().id());
+        let mut unreached = context::take_used_variables();
+        let mut find_parameter = |edge: &Edge, _| {
+            let position = self.trained_position(edge.in_candle().id())?;
+            unreached.remove(&edge.in_candle().id());
+            Some(position)
+        };
         let pass = Pass {
             sink: sink.map(|sink| sink as _),
             boundaries: block::take_boundaries(),
             is_borrowed,
             ..Pass::to(&mut find_parameter)
         };
-        pass.run(vec![seed])
-    }
-
-    /// The fallback for a graph that our own backward pass cannot read.
-    fn differentiate_with_candle(&self, seed: Seed) -> Result<Vec<Arrival>> {
-        let store = (seed.tensor * seed.gradient.peek())?.backward()?;
-        let mut arrivals = Vec::new();
-        for &id in store.get_ids() {
-            if let Some(target) = self.trained_position(id)
-                && let Some(gradient) = store.get_id(id)
-            {
-                arrivals.push(Arrival { target, gradient: Gradient::shared(gradient.detach()) });
-            }
+        let arrivals = pass.run(vec![seed])?;
+        for position in unreached.into_iter().filter_map(|id| self.trained_position(id)) {
+            self.parameters[position].note_cut_off();
         }
         Ok(arrivals)
     }

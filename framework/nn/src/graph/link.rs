@@ -4,7 +4,6 @@
 //! and the node's results are its children. Our own backward pass only follows a result to its node.
 //! The rest is for `Tensor::backward`, which must keep giving right values on our layers.
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 
 use candle_core::backend::{BackendDevice, BackendStorage};
@@ -214,7 +213,7 @@ impl CustomOp3 for Link {
 impl Link {
     fn run_rule(&self, token: &Tensor) -> Result<()> {
         if let Some(observer) = Scope::read(|scope| scope.observer.clone()) {
-            observer.saw_candle_backward.store(true, Ordering::Relaxed);
+            observer.candle_backward.get_or_init(Moment::now);
         }
         let mut gradients = std::mem::take(&mut *self.node.in_transit.results.lock());
         if gradients.is_empty() {
@@ -245,7 +244,7 @@ impl Link {
     }
 }
 
-struct NoGradient;
+pub(super) struct NoGradient;
 
 impl Rule for NoGradient {
     fn backward(&self, _: &Origin, _: &mut [Option<Gradient>], _: &mut dyn Inputs) -> Result<()> {
@@ -315,7 +314,7 @@ impl Inputs for ForCandle<'_> {
         false
     }
 
-    fn pull_back(&mut self, _: Moment, _: Vec<Seed>) -> Result<()> {
+    fn pull_back(&mut self, _: Vec<Seed>) -> Result<()> {
         bail!("a recomputed block needs autograd::backward, not Tensor::backward")
     }
 }

@@ -159,9 +159,9 @@ pub(crate) trait Inputs: Sink {
         None
     }
 
-    /// For a rule that has computed its results again from its inputs, since `start`: sends their
+    /// For a rule that has computed its results again from its inputs: sends their
     /// gradients back through that graph.
-    fn pull_back(&mut self, start: Moment, seeds: Vec<Seed>) -> Result<()>;
+    fn pull_back(&mut self, seeds: Vec<Seed>) -> Result<()>;
 }
 
 /// A tensor at which a backward pass starts, and its gradient.

@@ -2,32 +2,21 @@
 //!
 //! `candle_core::op::Op` is public, but the accessor `Tensor::op` is not. `sorted_nodes` hands out
 //! references into that very field, so its offset can be measured. candle-core is pinned exactly,
-//! the offset is checked once against known graphs, and without it Candle's own pass is used.
+//! the offset is checked once against known graphs, and without it no gradient is taken.
 #![allow(unsafe_code)]
 
-use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use candle_core::op::{BinaryOp, Op, UnaryOp};
-use candle_core::{CustomOp1, Device, Tensor, Var};
+use candle_core::{CustomOp1, Device, Result, Tensor, Var, bail};
 
 use super::link::{Emit, OUTPUT};
 use super::node::Edge;
 use crate::context::Moment;
 
-const UNREADABLE: &str = "warning: this build of Candle has a graph that cannot be read, so its own backward \
-    pass is used. That is slower, ignores no_grad around Tensor methods, and gives wrong gradients for several \
-    of them, such as max_pool2d; use the candle-core release that candle-lightning asks for";
-
 /// Where the body of a tensor keeps its `Option<Op>`.
-static OP_OFFSET: LazyLock<Option<usize>> = LazyLock::new(|| {
-    let offset = find_offset();
-    if offset.is_none() {
-        eprintln!("{UNREADABLE}");
-    }
-    offset
-});
+static OP_OFFSET: LazyLock<Option<usize>> = LazyLock::new(find_offset);
 
 #[cfg(test)]
 thread_local! {
@@ -42,22 +31,21 @@ fn op_offset() -> Option<usize> {
     *OP_OFFSET
 }
 
-pub(crate) fn is_readable() -> bool {
-    op_offset().is_some()
+/// Candle's own backward pass is no way out, since it is wrong for several ops.
+pub(crate) fn require_readable() -> Result<()> {
+    if op_offset().is_none() {
+        bail!(
+            "this build of Candle has a graph that cannot be read, so no gradient can be taken; use the \
+             candle-core release that candle-lightning asks for, without a patch"
+        )
+    }
+    Ok(())
 }
 
 /// The op that made `tensor`, if Candle recorded one.
 pub(crate) fn op_of(tensor: &Tensor) -> Option<&Op> {
     // SAFETY: `find_offset` found the field there.
     unsafe { op_at(tensor, op_offset()?) }
-}
-
-/// How many clones of `tensor` there are, itself included. Views and results of it hold one.
-pub(crate) fn holders(tensor: &Tensor) -> usize {
-    // SAFETY: in the pinned version of Candle a tensor is an `Arc` of the body that it dereferences to.
-    // This second `Arc` is never dropped, so the count stays as it is.
-    let body = ManuallyDrop::new(unsafe { Arc::from_raw(ptr::from_ref(&**tensor)) });
-    Arc::strong_count(&body)
 }
 
 /// Where the gradient of `tensor` goes.

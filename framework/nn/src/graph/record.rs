@@ -8,7 +8,7 @@ use candle_core::{Device, Error, Result, Shape, Storage, Tensor, bail};
 
 use super::link::{self, InTransit};
 use super::node::{Description, Edge, Inputs, Node, Origin, Rule, Seed};
-use super::{Gradient, edge_of};
+use super::{Gradient, edge_of, leads_to_variable};
 use crate::context::{self, Mode, Moment, Scope};
 use crate::data::{Data, widen};
 use crate::kernels::elementwise;
@@ -37,14 +37,23 @@ pub(crate) fn takes_gradient(x: &Tensor) -> bool {
             scope.frozen.as_ref().is_none_or(|frozen| !frozen.is_frozen(x.id()))
         } else {
             scope.timeline.mode_at(Moment::of(x)) != Mode::Disabled
+                && scope
+                    .trace
+                    .as_ref()
+                    .is_none_or(|trace| leads_to_variable(x, &mut trace.leads_to_variable.lock()))
         }
     };
     x.track_op() && Scope::read(is_live)
 }
 
-/// Whether an op that runs now must record a way back to `input`.
+/// Whether an op that runs now must record a way back to `input`. If not, its history ends here, and is
+/// left for the checks.
 pub(crate) fn needs_gradient(input: &Tensor) -> bool {
-    context::is_grad_enabled() && takes_gradient(input)
+    let is_needed = context::is_grad_enabled() && takes_gradient(input);
+    if !is_needed {
+        context::leave_for_checks(input);
+    }
+    is_needed
 }
 
 /// `x` for Candle's ops: without its history, unless it needs a gradient.
@@ -381,9 +390,8 @@ impl SecondOrder<'_> {
     ) -> Result<()> {
         let revive = |(position, values)| self.input(position, values);
         let inputs = kept.iter().enumerate().map(revive).collect::<Result<Vec<_>>>()?;
-        let start = Moment::now();
         let tensor = composed(&inputs.iter().collect::<Vec<_>>())?;
         let seed = Seed { tensor, gradient: Gradient::shared(gradient.clone()) };
-        self.inputs.pull_back(start, vec![seed])
+        self.inputs.pull_back(vec![seed])
     }
 }

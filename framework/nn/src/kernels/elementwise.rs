@@ -116,6 +116,14 @@ pub(crate) fn sum_row<T: Real, S: Simd>(s: S, row: &[T]) -> T {
     T::from_f64(total)
 }
 
+pub(crate) fn has_nan<T: Real>(values: &[T]) -> bool {
+    // Without an early exit the loop is vectorised.
+    let scan = |part: &[T]| simd!(T, |_s| part.iter().fold(false, |any, x| any | x.is_nan()));
+    // A part must be long to be worth another thread, since it is only read.
+    let chunk = parallel::items_per_task(values.len().div_ceil(8), 1) * 8;
+    parallel::map_parts(values.chunks(chunk), scan).contains(&true)
+}
+
 /// Cuts a matrix into a run of rows for each task, and gives `f` each with its first row's number.
 pub(crate) fn for_row_runs<T: Send>(
     matrix: &mut [T],

@@ -11,7 +11,7 @@
 
 mod affine;
 mod narrow;
-mod targets;
+pub(crate) mod targets;
 
 use std::sync::Arc;
 
@@ -19,12 +19,12 @@ use affine::{Activated, Affine};
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use narrow::NarrowAffine;
-#[doc(hidden)]
-pub use targets::{Adapters, LoraConfig};
+use targets::LoraConfig;
 
 use crate::kernels::pointwise::Function;
 use crate::narrow::{is_quantized, shape_of};
 use crate::params::{Request, buffer};
+use crate::ties::Use;
 use crate::{context, frozen, init, op, ops};
 
 pub(crate) const LORA_DOWN: &str = "lora_A";
@@ -52,12 +52,13 @@ pub(crate) struct Adapter {
 impl Linear {
     /// A layer with a weight of (outputs, inputs) and a bias of (outputs).
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Use::Layer.note(&weight);
         Self { weight, bias, is_transposed: false, adapter: None }
     }
 
     /// A layer with a weight of (inputs, outputs), as GPT-2 stores them.
     pub fn transposed(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self { weight, bias, is_transposed: true, adapter: None }
+        Self { is_transposed: true, ..Self::new(weight, bias) }
     }
 
     /// The numbers of inputs and of outputs.
@@ -66,8 +67,10 @@ impl Linear {
         Ok(if self.is_transposed { (rows, cols) } else { (cols, rows) })
     }
 
-    /// The weight, as it is stored and without any adapter.
+    /// The weight, as it is stored and without any adapter. Asking for it while the model is built counts as
+    /// tying it to something else, so an adapter of this layer is then never merged.
     pub fn weight(&self) -> &Tensor {
+        Use::Handle.note(&self.weight);
         &self.weight
     }
 
@@ -158,7 +161,9 @@ impl Adapter {
         let factor = |inputs, outputs, name, init| {
             let is_transposed = base.is_transposed;
             let shape = if is_transposed { (inputs, outputs) } else { (outputs, inputs) };
-            let weight = frozen::except(|| vb.get_with_hints(shape, name, init));
+            let weight = frozen::except(|| {
+                Request::LinearPart.make(|| vb.get_with_hints(shape, name, init))
+            });
             weight.map(|weight| Linear { weight, bias: None, is_transposed, adapter: None })
         };
         let down = factor(inputs, rank, LORA_DOWN, init::fan_in_uniform(inputs))?;
@@ -212,8 +217,9 @@ pub fn linear_with(
     let weight_init = init.unwrap_or(init::fan_in_uniform(in_dim));
     let bias_init = if init.is_some() { init::ZERO } else { weight_init };
     let weight = Request::LinearWeight.make(|| vb.get_with_hints(shape, "weight", weight_init))?;
-    let bias = bias.then(|| vb.get_with_hints(out_dim, "bias", bias_init)).transpose()?;
-    let mut layer = Linear { weight, bias, is_transposed, adapter: None };
+    let get_bias = || Request::LinearPart.make(|| vb.get_with_hints(out_dim, "bias", bias_init));
+    let bias = bias.then(get_bias).transpose()?;
+    let mut layer = Linear { is_transposed, ..Linear::new(weight, bias) };
     if let Some(config) = targets::adapter_for(vb.prefix()) {
         layer.adapter = Some(Arc::new(Adapter::new(&layer, config, &vb)?));
     }

@@ -15,6 +15,7 @@ mod attention;
 mod dropout;
 pub(crate) mod gated;
 mod heads;
+mod infinite;
 mod matmul;
 pub(crate) mod pointwise;
 mod softmax;
@@ -26,6 +27,7 @@ pub use attention::{Attention, sdpa};
 pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
 pub use dropout::{Dropout, dropout};
 pub use heads::{merge_heads, split_heads};
+pub use infinite::{cumsum, log_sum_exp};
 pub use matmul::matmul;
 pub use pointwise::{
     abs, elu, gelu, gelu_erf, hard_sigmoid, leaky_relu, mish, relu, selu, sigmoid, silu, softplus,

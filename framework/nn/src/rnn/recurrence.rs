@@ -2,9 +2,9 @@
 
 use candle_core::{DType, Module, Result, Shape, Tensor};
 
-use crate::context::is_tuned;
+use crate::context::{self, is_tuned};
 use crate::data::Data;
-use crate::graph::{Operands, Recording, operand};
+use crate::graph::{Operands, Recording, operand, traced};
 use crate::kernels::recurrent::{Cell, Recurrence, State};
 use crate::kernels::simd::Real;
 use crate::linear::Linear;
@@ -33,7 +33,8 @@ pub(super) fn run(
     let tensors: Vec<_> = tensors.collect();
     let states = timed(name, || fused(sizes, &Operands { name, tensors: &tensors }))?;
     survey::note_op(&tensors, &states[0]);
-    Ok(states)
+    context::note_variables(&tensors);
+    states.into_iter().map(traced).collect()
 }
 
 /// The inputs are the projected sequence, the weight, each part of the initial state, and any bias.

@@ -153,7 +153,9 @@ fn a_thread_that_works_during_no_grad_is_noticed() -> Result<()> {
     let x = var(&[1.], &[1]);
     let on_another_thread =
         || std::thread::scope(|scope| scope.spawn(|| ops::tanh(&x)?.sqr()).join().unwrap());
-    let loss = (context::no_grad(on_another_thread)? + x.as_tensor())?;
+    let mut kept = None;
+    context::no_grad(|| kept = Some(on_another_thread()));
+    let loss = (kept.unwrap()? + x.as_tensor())?;
     assert_fails(autograd::backward(&loss), "parallel::map");
     Ok(())
 }
@@ -236,19 +238,17 @@ fn a_chain_of_a_million_ops_is_differentiated_and_freed_on_a_small_stack() {
 }
 
 #[test]
-fn candles_pass_stands_in_if_the_graph_cannot_be_read() -> Result<()> {
-    assert!(crate::graph::is_readable());
+fn no_gradient_is_taken_if_the_graph_cannot_be_read() -> Result<()> {
     let store = ParamStore::new(0);
     let layer = store.build(|vb| linear(2, 1, vb))?;
-    let mut gradients = Gradients::new(&store.parameters())?;
+    let gradients = Gradients::new(&store.parameters())?;
+    let y = layer.forward(&Tensor::new(&[[1f32, 2.]], CPU)?)?;
     context::scoped(&PRETEND_UNREADABLE, true, || {
-        let y = layer.forward(&Tensor::new(&[[1f32, 2.]], CPU)?)?;
-        gradients.backward_and_free(ops::add(&y, &(&y * 2.)?)?, 2.)
-    })?;
-    assert_eq!(
-        gradients.iter_mut().collect::<Vec<_>>(),
-        [Some(&mut [6f32, 12.][..]), Some(&mut [6.][..])]
-    );
+        assert_fails(gradients.backward(&y, 1.), "graph that cannot be read");
+        assert_fails(autograd::backward(&y), "graph that cannot be read");
+        assert_fails(grad(&y, [layer.weight()]), "graph that cannot be read");
+    });
+    assert!(!gradients.has(0));
     Ok(())
 }
 

@@ -110,3 +110,41 @@ fn a_convolution_absorbs_its_batch_norm() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn ties_are_recorded_and_a_clone_of_a_layer_is_none() -> Result<()> {
+    type Build = fn(&VarBuilder) -> Result<Vec<Linear>>;
+    fn adapted(vb: &VarBuilder) -> Result<Linear> {
+        LoraConfig::new(1).on(["fc"]).add_to(|| linear(3, 3, vb.pp("fc")))
+    }
+    fn by_hand(base: Linear, vb: &VarBuilder) -> Result<Vec<Linear>> {
+        lora(base.clone(), LoraConfig::new(1), vb.pp("fc")).map(|_| vec![base])
+    }
+    fn raw(vb: &VarBuilder) -> Result<Tensor> {
+        vb.get((3, 3), "fc.weight")
+    }
+    let cases: [(Build, bool); 8] = [
+        (|vb| Ok(vec![adapted(vb)?]), false),
+        (|vb| Ok(vec![adapted(vb)?; 3]), false),
+        (|vb| by_hand(linear(3, 3, vb.pp("fc"))?, vb), false),
+        (|vb| by_hand(Linear::new(raw(vb)?, None), vb), false),
+        (|vb| Ok(vec![adapted(vb)?, Linear::new(raw(vb)?, None)]), true),
+        (|vb| adapted(vb).map(|fc| vec![Linear::new(fc.weight().clone(), None), fc]), true),
+        (|vb| embedding(3, 3, vb.pp("fc")).and_then(|_| Ok(vec![adapted(vb)?])), true),
+        (
+            |vb| {
+                let weight = raw(vb)?;
+                Embedding::new(weight.clone(), 3);
+                by_hand(Linear::new(weight, None), vb)
+            },
+            true,
+        ),
+    ];
+    for (position, (build, is_tied)) in cases.into_iter().enumerate() {
+        let store = ParamStore::new(0);
+        let _replicas = [store.build(|vb| build(&vb))?, store.build(|vb| build(&vb))?];
+        let expected = Vec::from_iter(is_tied.then_some("fc."));
+        assert_eq!(Vec::from_iter(lora::unmergeable_layers(&store)), expected, "case {position}");
+    }
+    Ok(())
+}

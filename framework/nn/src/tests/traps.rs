@@ -301,3 +301,30 @@ fn a_long_chain_fits_the_stack_of_a_pool() -> Result<()> {
     assert_eq!(found, [50_001.]);
     Ok(())
 }
+
+#[test]
+fn an_optimizer_takes_its_step_by_our_backward_pass() -> Result<()> {
+    let x = var(&[1., 9., 2., 3.], &[1, 1, 2, 2]);
+    SGD::new(vec![x.clone()], 1.)?.backward_step(&x.max_pool2d(2)?)?;
+    assert_eq!(values(&x), [1., 8., 2., 3.]);
+    Ok(())
+}
+
+#[test]
+fn infinite_terms_make_no_nan() -> Result<()> {
+    let never = f32::NEG_INFINITY;
+    let slopes = |y: &Tensor, x: &Tensor| autograd::grad(y, [x]).map(|[slopes]| values(&slopes));
+    let x = var(&[0., 0., never], &[3]);
+    let products = ops::cumsum(&x, 0)?.exp()?;
+    assert_eq!([values(&products), slopes(&products, &x)?], [[1., 1., 0.], [2., 1., 0.]]);
+    let rows = Tensor::arange(1f32, 11., CPU)?.reshape((2, 5))?;
+    assert_eq!(value(ops::cumsum(&rows, 1)), [1., 3., 6., 10., 15., 6., 13., 21., 30., 40.]);
+    assert_eq!(value(ops::cumsum(&rows, 0)), [1., 2., 3., 4., 5., 7., 9., 11., 13., 15.]);
+
+    let x = var(&[never, never, 1000., never, 1., 1.], &[3, 2]);
+    let sums = ops::log_sum_exp(&x, 1)?;
+    assert_eq!(values(&sums)[..2], [f64::NEG_INFINITY, 1000.]);
+    assert_close("sum", &values(&sums)[2..], &[1. + 2f64.ln()], 1e-6);
+    assert_eq!(slopes(&sums, &x)?, [0., 0., 1., 0., 0.5, 0.5]);
+    Ok(())
+}

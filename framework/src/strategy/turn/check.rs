@@ -7,7 +7,7 @@ use crate::nn::precision::{GradientSizes, Half};
 use crate::optim::has_kernel;
 use crate::optim::reduce::rescale;
 use crate::strategy::Updater;
-use crate::strategy::guards::{self, Trained};
+use crate::strategy::guards::{self, BatchLoss, Trained, Update};
 use crate::strategy::outcome::mean_loss;
 use crate::{Error, Result};
 
@@ -55,8 +55,9 @@ impl Turn<'_> {
         }
         let culprit = &mut sets[self.first_non_finite_set().unwrap_or(0)];
         let parameters = &self.updater.parameters;
-        let what = guards::describe_non_finite(&self.state.outcomes, parameters, culprit);
-        self.host.refuse_non_finite(what)?;
+        let losses = BatchLoss::of(&self.state.outcomes);
+        let what = guards::describe_non_finite(&losses, parameters, culprit);
+        self.host.refuse_non_finite(what).map_err(|error| guards::with_remedy(error, &losses))?;
         Ok(false)
     }
 
@@ -118,12 +119,21 @@ impl Turn<'_> {
         let mut trained = Vec::new();
         for &position in &self.state.trained {
             let has_gradient = match &self.state.facts {
-                Some(facts) if self.state.is_per_replica => facts.has_gradient[position],
+                Some(facts) if self.state.is_per_replica => {
+                    facts.has_gradient.get(position) != Some(&false)
+                }
                 _ => sets[0].has(position),
             };
-            trained.push(Trained { parameter: &parameters[position], has_gradient });
+            trained.push(Trained { position, parameter: &parameters[position], has_gradient });
         }
-        first_update_checks.run(optimizer_idx, &trained, &sets[0])
+        let mut own = self.state.outcomes.iter().filter(|outcome| !outcome.is_remote);
+        first_update_checks.run(&Update {
+            optimizer_idx,
+            global_step: self.state.start.global_step,
+            has_stepped_here: own.any(|outcome| outcome.loss.is_some()),
+            trained: &trained,
+            gradients: &sets[0],
+        })
     }
 
     fn show_to_hooks(&mut self, sets: &mut [Gradients]) -> Result<()> {

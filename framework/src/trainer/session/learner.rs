@@ -45,6 +45,7 @@ impl Learner {
             clipping: limit.map(|limit| Clipping { algorithm, limit }),
             allows_unused_parameters: settings.allow_unused_parameters,
             checks_first_update: run.global_step() == 0,
+            total_steps: run.progress.total_steps,
             has_global_loss: replicas.model().has_global_loss(),
             is_profiling: settings.profiler,
             seed: replicas.seed(),

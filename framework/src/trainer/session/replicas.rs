@@ -10,10 +10,9 @@ use crate::data::{self, Batch};
 use crate::error::catch;
 use crate::model::Model;
 use crate::module::{AnyModule, LightningModule};
-use crate::nn::context::Checks;
 use crate::nn::{BufferKind, ParamStore, Rng};
 use crate::step::{Place, Stage};
-use crate::strategy::{OwnTensor, Pass, Seating, Task};
+use crate::strategy::{CheckPolicy, OwnTensor, Pass, Seating, Task};
 use crate::tensors::{SavedBuffers, set_all, values_of};
 use crate::trainer::config::{Layout, Settings};
 use crate::trainer::report::times_ops;
@@ -28,7 +27,7 @@ pub struct Replicas {
     own_tensors: Vec<Vec<OwnTensor>>,
     seed: u64,
     has_half_activations: Arc<AtomicBool>,
-    checks_forward: bool,
+    checks: CheckPolicy,
     is_profiled: bool,
 }
 
@@ -47,7 +46,7 @@ impl Replicas {
             own_tensors: vec![Vec::new()],
             seed,
             has_half_activations: Arc::default(),
-            checks_forward: settings.check_forward,
+            checks: CheckPolicy::new(settings.check_forward),
             is_profiled: settings.profiler,
         }
     }
@@ -167,7 +166,7 @@ impl Replicas {
             has_half_activations: self.has_half_activations.load(Ordering::Relaxed),
             scheduler: None,
             pass: Pass::Only,
-            checks: self.checks(if is_replicas_first { Checks::Values } else { Checks::Layouts }),
+            checks: self.checks.for_training(is_replicas_first),
             tracking: None,
             is_timed: self.is_profiled,
             times_ops: self.is_profiled && times_ops(place.global_step),
@@ -198,14 +197,10 @@ impl Replicas {
             has_half_activations: false,
             scheduler: None,
             pass: Pass::Only,
-            checks: self.checks(Checks::Layouts),
+            checks: self.checks.for_evaluation(stage, &place),
             tracking: None,
             is_timed: self.is_profiled,
             times_ops: false,
         }
-    }
-
-    fn checks(&self, wanted: Checks) -> Checks {
-        if self.checks_forward { wanted } else { Checks::None }
     }
 }

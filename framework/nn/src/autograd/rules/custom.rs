@@ -4,8 +4,8 @@ use candle_core::op::Op;
 use candle_core::{Result, Tensor, bail};
 
 use super::saved;
-use crate::autograd::costs::method_name;
 use crate::graph::{Gradient, Inputs, operands_of};
+use crate::traps::names::method_name;
 
 /// Candle's `CustomOp1`, `CustomOp2` and `CustomOp3`.
 pub(super) fn backward(

@@ -2,12 +2,12 @@
 
 use candle_core::{Module, Result, Tensor, bail};
 
-use crate::autograd::traps::differ;
-use crate::context::{self, Moment};
+use crate::context;
 use crate::graph::{Gradient, Inputs, Seed};
 use crate::image::Image;
 use crate::kernels::resample::AxisMap;
 use crate::pool::{AvgPool2d, Interpolation, MaxPool2d, Resample, Upsample2d};
+use crate::traps::values::differ;
 
 type Pair = (usize, usize);
 
@@ -20,9 +20,8 @@ pub(super) fn max_pool(
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
     let pool = || context::enable_grad(|| MaxPool2d::new(size).stride(stride).forward(x));
-    let start = Moment::now();
     let tensor = if inputs.creates_graph() { context::composed(pool) } else { pool() }?;
-    inputs.pull_back(start, vec![Seed { tensor, gradient }])
+    inputs.pull_back(vec![Seed { tensor, gradient }])
 }
 
 pub(super) fn average_pool(

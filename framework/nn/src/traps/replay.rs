@@ -7,13 +7,13 @@ use crate::graph::operands_of;
 use crate::storage::share_storage;
 
 /// `op` on the present values of its operands; `None` for one that only makes a view.
-pub(super) fn replay(result: &Tensor, op: &Op) -> Result<Option<Tensor>> {
+pub(crate) fn replay(result: &Tensor, op: &Op) -> Result<Option<Tensor>> {
     let operands: Vec<_> = operands_of(op).into_iter().map(Tensor::detach).collect();
     replay_on(result, op, &operands)
 }
 
 /// [`replay`] on other `operands`, of the same shapes.
-pub(super) fn replay_on(result: &Tensor, op: &Op, operands: &[Tensor]) -> Result<Option<Tensor>> {
+pub(crate) fn replay_on(result: &Tensor, op: &Op, operands: &[Tensor]) -> Result<Option<Tensor>> {
     let x = &operands[0];
     let second = || &operands[1];
     let third = || &operands[2];
@@ -75,7 +75,7 @@ pub(super) fn replay_on(result: &Tensor, op: &Op, operands: &[Tensor]) -> Result
     again.map(Some)
 }
 
-pub(super) fn is_custom(op: &Op) -> bool {
+pub(crate) fn is_custom(op: &Op) -> bool {
     matches!(op, Op::CustomOp1(..) | Op::CustomOp2(..) | Op::CustomOp3(..))
 }
 
