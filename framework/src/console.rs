@@ -2,7 +2,7 @@
 //!
 //! If the program has installed a logger of the [`log`] crate, they go to that under the target
 //! `candle_lightning`. Otherwise they go to standard error. Control characters are escaped, so that
-//! a name or a path cannot steer the terminal.
+//! a name or a path cannot steer the terminal, and secrets in URLs are redacted.
 //!
 //! ```
 //! candle_lightning::console::warn(format_args!("{} rows have no label", 3));
@@ -18,7 +18,7 @@ use indicatif::WeakProgressBar;
 use log::{Level, LevelFilter};
 use parking_lot::Mutex;
 
-use crate::error::Error;
+use crate::error::{Error, redact, shorten};
 
 const TARGET: &str = "candle_lightning";
 
@@ -88,7 +88,7 @@ fn report(level: Level, rank: Option<usize>, message: impl Display) {
     if !has_logger() {
         print(level, rank, message);
     } else if log::log_enabled!(target: TARGET, level) {
-        let text = escape_controls(&message.to_string(), &['\n']);
+        let text = presentable(level, message);
         above_bar(|| match rank {
             Some(rank) => log::log!(target: TARGET, level, "rank {rank}: {text}"),
             None => log::log!(target: TARGET, level, "{text}"),
@@ -103,7 +103,7 @@ fn has_logger() -> bool {
 }
 
 fn print(level: Level, rank: Option<usize>, message: impl Display) {
-    let text = escape_controls(&message.to_string(), &['\n']);
+    let text = presentable(level, message);
     let place = rank.map(|rank| format!(" on rank {rank}")).unwrap_or_default();
     let line = match level {
         Level::Error => format!("error{place}: {text}\n"),
@@ -114,6 +114,12 @@ fn print(level: Level, rank: Option<usize>, message: impl Display) {
         // A closed standard error is no reason to stop training.
         let _ = std::io::stderr().write_all(line.as_bytes());
     });
+}
+
+/// Information may be long by right, as a table or a generated text is.
+fn presentable(level: Level, message: impl Display) -> String {
+    let text = escape_controls(&redact(&message.to_string()), &['\n']);
+    if level == Level::Info { text } else { shorten(text) }
 }
 
 /// Hides the progress bar while `write` runs, and draws it again below what was written.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use candle_core::Device;
 use serde_json::Value;
 
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::{self, Checkpoint, Header};
 use crate::distributed::Instances;
 use crate::error::catch;
 use crate::json::{self, abridged};
@@ -20,8 +20,8 @@ use crate::optim::{check_patterns, matches_name};
 use crate::resources::Resources;
 use crate::tensors::{Tensors, hash_values, take_group, values_of};
 use crate::values::ExportAs;
-use crate::weights::{Contents, Export, Pretrained, Weights, frozen_weights};
-use crate::{Error, Result, console};
+use crate::weights::{Contents, Export, Places, Pretrained, Weights, classes_of, frozen_weights};
+use crate::{Error, Result, ensure_config};
 
 /// A built module and the store of its weights. It dereferences to the module.
 pub struct Model<M> {
@@ -109,7 +109,7 @@ impl<M: LightningModule> Model<M> {
     /// The model in a checkpoint, built from the hyperparameters saved with it.
     pub fn load_from_checkpoint(path: impl AsRef<Path>) -> Result<Self> {
         let checkpoint = Checkpoint::read(path)?;
-        let config = Self::saved_hparams(&checkpoint)?;
+        let config = Self::read_hparams(&checkpoint.path, &checkpoint.header.config["model"])?;
         Self::from_checkpoint(&config, checkpoint, ParamStore::new(0), &Instances::default())
     }
 
@@ -120,21 +120,34 @@ impl<M: LightningModule> Model<M> {
         source: impl AsRef<Path>,
     ) -> Result<(Self, LoadReport)> {
         let source = source.as_ref();
-        let contents = Pretrained::open(source)?.contents()?;
+        let offered = Pretrained::open(source)?;
+        let contents = Self::places_in(config)?.provide(|| offered.contents())?;
         let alone = Instances::default();
         let (model, report) =
             Self::with_weights(config, ParamStore::new(0), contents, source, &alone)?;
+        model.check_classes(source, &report.missing, || model.classes_in(&offered))?;
         let origin = Weights::new(source).unused(&report.unexpected);
         Ok((Self { origin: Some(origin), ..model }, report))
     }
 
-    pub(crate) fn saved_hparams(checkpoint: &Checkpoint) -> Result<M::Config> {
-        json::from_value(&checkpoint.header.config["model"]).map_err(|error| {
-            Error::checkpoint(
-                &checkpoint.path,
-                format!("its hyperparameters are another module's: {error}"),
-            )
+    /// The `hparams` of the checkpoint at `path`.
+    pub(crate) fn read_hparams(path: &Path, hparams: &Value) -> Result<M::Config> {
+        json::from_value(hparams).map_err(|error| {
+            Error::checkpoint(path, format!("its hyperparameters are another module's: {error}"))
         })
+    }
+
+    /// Where weights that have moved may be, going by the hyperparameters.
+    pub(crate) fn places_in(config: &M::Config) -> Result<Places> {
+        Ok(Places::named_in(&json::to_value(config)?))
+    }
+
+    /// The constants of a checkpoint, which may now be where the module has its published weights.
+    fn constants_in(config: &M::Config, saved: &mut Checkpoint) -> Result<Contents> {
+        // It is only one more place to look in, so it need not exist.
+        let own = saved.header.frozen.as_ref().and_then(|_| M::pretrained(config).ok()?);
+        let places = Self::places_in(config)?.and(own.as_ref().map(Weights::source));
+        places.provide(|| frozen_weights(saved))
     }
 
     pub(crate) fn from_checkpoint(
@@ -144,10 +157,11 @@ impl<M: LightningModule> Model<M> {
         instances: &Instances,
     ) -> Result<Self> {
         let trained = take_group(&mut saved.tensors, checkpoint::WEIGHTS);
-        let contents =
-            on_first(instances, || Ok(frozen_weights(&mut saved)?.with_trained(trained)))?;
+        let contents = on_first(instances, || {
+            Ok(Self::constants_in(config, &mut saved)?.with_trained(trained))
+        })?;
         let (model, report) = Self::with_weights(config, store, contents, &saved.path, instances)?;
-        report.require_exact(&saved.path).map(|()| model)
+        model.fitting(&saved.path, &saved.header, report)
     }
 
     /// A model with the constants of a checkpoint, and parameters that are yet to be restored from it.
@@ -157,10 +171,16 @@ impl<M: LightningModule> Model<M> {
         store: ParamStore,
         instances: &Instances,
     ) -> Result<Self> {
-        let contents = on_first(instances, || frozen_weights(saved))?;
+        let contents = on_first(instances, || Self::constants_in(config, saved))?;
         let (model, report) = Self::with_weights(config, store, contents, &saved.path, instances)?;
-        LoadReport { missing: Vec::new(), ..report }.require_exact(&saved.path)?;
-        Ok(model)
+        model.fitting(&saved.path, &saved.header, LoadReport { missing: Vec::new(), ..report })
+    }
+
+    /// The model, if it has the names and the classes of the checkpoint at `path`.
+    fn fitting(self, path: &Path, saved: &Header, report: LoadReport) -> Result<Self> {
+        report.require_exact(path)?;
+        self.check_classes(path, &[], || Ok(classes_of(saved)))?;
+        Ok(self)
     }
 
     pub(crate) fn from_weights(
@@ -170,15 +190,18 @@ impl<M: LightningModule> Model<M> {
         instances: &Instances,
     ) -> Result<Self> {
         let source = weights.source();
-        let contents = on_first(instances, || weights.contents())?;
-        let (mut model, mut report) =
-            Self::with_weights(config, store, contents, source, instances)?;
-        model.origin = Some(weights.clone());
-        let carried = instances.from_first(|| weights.carried_names())?;
-        report.unexpected.retain(|name| !carried.contains(name));
-        let trained_for = || Pretrained::open(source)?.class_names();
-        model.check_fit(weights, report, instances, trained_for)?;
-        Ok(model)
+        Self::places_in(config)?.provide(|| {
+            let contents = on_first(instances, || weights.contents())?;
+            let (mut model, mut report) =
+                Self::with_weights(config, store, contents, source, instances)?;
+            model.origin = Some(weights.clone());
+            let carried = instances.from_first(|| weights.carried_names())?;
+            report.unexpected.retain(|name| !carried.contains(name));
+            let trained_for =
+                || instances.from_first(|| model.classes_in(&Pretrained::open(source)?));
+            model.check_fit(weights, report, trained_for)?;
+            Ok(model)
+        })
     }
 
     /// `rules` say how the names of the `earlier` model become this one's.
@@ -194,7 +217,7 @@ impl<M: LightningModule> Model<M> {
             Self::with_weights(config, store, contents, rules.source(), instances)?;
         let trained_for =
             || Ok(Some(earlier.class_names.clone()).filter(|names| !names.is_empty()));
-        model.check_fit(rules, report, instances, trained_for)?;
+        model.check_fit(rules, report, trained_for)?;
         Ok(Self { origin: earlier.origin.clone(), ..model })
     }
 
@@ -220,7 +243,6 @@ impl<M: LightningModule> Model<M> {
         &self,
         weights: &Weights,
         mut report: LoadReport,
-        instances: &Instances,
         trained_for: impl FnOnce() -> Result<Option<Vec<String>>>,
     ) -> Result<()> {
         let source = weights.source();
@@ -228,17 +250,64 @@ impl<M: LightningModule> Model<M> {
         check_patterns(fresh, &self.store.parameters())?;
         report.missing.retain(|name| !matches_name(fresh, name) && !lora::is_adapter(name));
         report.require_exact(source)?;
+        self.check_classes(source, fresh, trained_for)
+    }
 
-        let keeps_head = fresh.is_empty() && !self.class_names().is_empty();
-        if keeps_head
-            && instances.is_first()
-            && trained_for()?.is_some_and(|names| names != self.class_names())
-        {
-            console::warn(format_args!(
-                "{source:?} was trained for other classes; to start its head anew, name that in fresh_layers"
-            ));
+    /// Refuses a head that `source` has `trained_for` other classes, or for another order of them.
+    ///
+    /// A module does not say which layer its head is. It is taken to be one with an output for each class.
+    fn check_classes(
+        &self,
+        source: &Path,
+        fresh: &[String],
+        trained_for: impl FnOnce() -> Result<Option<Vec<String>>>,
+    ) -> Result<()> {
+        let own = self.class_names();
+        if own.is_empty() {
+            return Ok(());
         }
+        let mut tensors = weights_of(&self.store);
+        tensors.extend(constants_of(&self.store));
+        let has_head = |is_fresh: bool, classes: usize| {
+            let mut layers =
+                tensors.iter().filter(|(name, _)| matches_name(fresh, name) == is_fresh);
+            layers.any(|(_, tensor)| tensor.dims().first() == Some(&classes))
+        };
+        if has_head(true, own.len()) {
+            return Ok(());
+        }
+        let Some(theirs) = trained_for()?.filter(|theirs| theirs != own) else { return Ok(()) };
+        let keeps_all = fresh.is_empty() && theirs.len() == own.len();
+        ensure_config!(
+            !keeps_all && !has_head(false, theirs.len()),
+            "{source:?} was trained for the classes [{}], and this model has [{}]; give it those, in that order, \
+             or train a new head by naming that in fresh_layers",
+            abridged(&theirs, ", "),
+            abridged(own, ", ")
+        );
         Ok(())
+    }
+
+    /// The classes that `source` was trained for, if that is known.
+    fn classes_in(&self, source: &Pretrained) -> Result<Option<Vec<String>>> {
+        if let Some(recorded) = source.class_names()? {
+            return Ok(Some(recorded));
+        }
+        // A checkpoint without that record has them in its hyperparameters, if this model does.
+        let own = self.class_names();
+        let list = Value::from(own);
+        let key = json::leaves(&self.hparams).into_iter().find(|(_, value)| **value == list);
+        if let Some((key, _)) = key
+            && let Some(mut saved) = source.hparams_of(M::name())?
+        {
+            return Ok(json::at_key(&mut saved, &key).and_then(|list| json::from_value(list).ok()));
+        }
+        // A module may well have its own words for published labels, but not theirs in another order.
+        let labels = source.published_labels()?;
+        let known: HashSet<_> = labels.iter().collect();
+        let has_moved =
+            own.iter().zip(&labels).any(|(ours, theirs)| ours != theirs && known.contains(ours));
+        Ok(has_moved.then_some(labels))
     }
 
     fn with_weights(
@@ -303,7 +372,12 @@ impl<M: LightningModule> Model<M> {
         let (copy, report) = self.resources.provide(build)?;
         report.require_exact(source)?;
         copy.follow(self)?;
-        Ok(Self { origin: self.origin.clone(), unmergeable: self.unmergeable.clone(), ..copy })
+        Ok(Self {
+            origin: self.origin.clone(),
+            unmergeable: self.unmergeable.clone(),
+            frozen: self.frozen.clone(),
+            ..copy
+        })
     }
 
     pub(crate) fn rebuilt_on(&self, device: &Device) -> Result<Self> {
@@ -328,10 +402,9 @@ impl<M: LightningModule> Model<M> {
 
     /// [`Self::export`] in any format.
     pub fn export_as(&self, path: impl AsRef<Path>, format: ExportAs) -> Result<()> {
-        let export = self.start_export(format)?;
         let trained = weights_of(&self.store);
-        export.check(path.as_ref(), &trained)?;
-        export.warn_of_unmerged_adapters();
+        let mut export = self.resources.provide(|| self.start_export(format))?;
+        self.resources.provide(|| export.prepare(path.as_ref(), &trained, &self.frozen))?;
         export.write(path.as_ref(), trained, constants_of(&self.store), |_| None)
     }
 
@@ -345,8 +418,6 @@ impl<M: LightningModule> Model<M> {
             self.unmergeable.clone(),
             format,
         )?;
-        export.frozen_source =
-            self.frozen.source.clone().filter(|_| !self.frozen.tensors.is_empty());
         self.on_export(&mut export)?;
         Ok(export)
     }
@@ -377,6 +448,6 @@ impl<M> Deref for Model<M> {
 
 impl<M: LightningModule> fmt::Debug for Model<M> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {}", M::name(), self.hparams)
+        write!(f, "{} {}", M::name(), json::redacted(&self.hparams))
     }
 }

@@ -142,7 +142,29 @@ fn an_adapter_on_a_tied_head_exports_the_model_that_was_trained() -> Result<()> 
         |model: &Tied| values(&model.logits(&Tensor::arange(0f32, 5., CPU).unwrap()).unwrap());
     assert_ne!(logits(&trained), logits(&*Model::new(&(), 0)?));
     assert_eq!(logits(&trained), logits(&*Model::load(&path)?));
+
+    let for_others = quiet().export(root.path().join("folder")).build()?;
+    assert_fails(
+        for_others.fit::<Tied>(&(), &WithConfig),
+        &["cannot be merged", "export_as=adapter"],
+    );
     Ok(())
+}
+
+/// Makes an export pass for a model of `transformers`.
+struct WithConfig;
+
+impl DataModule for WithConfig {
+    type Batch = Tensor;
+
+    fn train_dataloader(&self) -> Result<DataLoader<Tensor>> {
+        Ok(numbers(0..5, 5))
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        export.add_file("config.json", "{}");
+        Ok(())
+    }
 }
 
 #[test]

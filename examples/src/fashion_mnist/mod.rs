@@ -86,6 +86,8 @@ impl DataModule for FashionMnist {
             let no_cache = || Error::Config("this user has no cache folder; give data.dir".into());
             let dir = self.dir.clone().or_else(source::cache_dir).ok_or_else(no_cache)?;
             download::fetch_missing(&self.mirror, &download::FILES, &dir)?;
+        } else if self.mirror != download::ZALANDO {
+            console::warn_on_first_rank("data.mirror has no effect without data.download");
         }
         if self.source() == Source::Sample {
             console::info(

@@ -1,7 +1,8 @@
 /* Preloaded into a program, this counts the calls that change files and spoils one of them.
  *
  * FAULT_AT is that call's number, from 1. With FAULT_KIND=kill the process dies instead of making
- * it; otherwise it fails as on a full disk. */
+ * it, and with FAULT_KIND=fail it fails as on a full disk. Any other kind names a folder, which is
+ * moved to "aside" just before the call, and replaced by a file. */
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -25,11 +26,18 @@ static int is_spoilt(const char *call) {
         return 0;
     }
     fprintf(stderr, "injected a fault into %s\n", call);
-    if (strcmp(getenv("FAULT_KIND"), "kill") == 0) {
+    const char *kind = getenv("FAULT_KIND");
+    if (strcmp(kind, "kill") == 0) {
         raise(SIGKILL);
     }
-    errno = ENOSPC;
-    return 1;
+    if (strcmp(kind, "fail") == 0) {
+        errno = ENOSPC;
+        return 1;
+    }
+    if (REAL(rename)(kind, "aside") != 0 || mknod(kind, S_IFREG | 0644, 0) != 0) {
+        abort();
+    }
+    return 0;
 }
 
 #define INTERCEPT(name, parameters, arguments) \

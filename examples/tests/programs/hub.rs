@@ -1,6 +1,7 @@
 //! Fetching a model from a stand-in for the hub.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use crate::finetuning::{TEXTS, fixtures, stocked};
 use crate::support::*;
@@ -169,4 +170,117 @@ fn a_socks_proxy_is_not_passed_by() {
         ("no_proxy", "other.invalid"),
     ];
     fetch("tiny/bert", &variables, 1, &["cannot be reached"]);
+}
+
+#[test]
+fn the_token_follows_a_redirect_only_within_its_origin() {
+    let heard = Arc::new(Mutex::new(String::new()));
+    let other_port = serve({
+        let heard = heard.clone();
+        move |path, headers| {
+            heard.lock().unwrap().push_str(headers);
+            file(path, "")
+        }
+    });
+    let hub = serve(move |path, headers| {
+        let name = path.rsplit('/').next().unwrap();
+        let redirect =
+            |to: String| (format!("307 Temporary Redirect\r\nLocation: {to}"), Vec::new());
+        match path.starts_with("/moved/") {
+            _ if !headers.contains("Bearer secret") => ("401 Unauthorized".into(), Vec::new()),
+            false => redirect(format!("/moved/{name}")),
+            true => redirect(format!("{other_port}/{name}")),
+        }
+    });
+    fetch("tiny/bert", &[("HF_ENDPOINT", &hub), ("HF_TOKEN", "secret")], 0, &[]);
+    let heard = heard.lock().unwrap();
+    assert!(!heard.is_empty() && !heard.contains("secret"), "{heard}");
+}
+
+#[test]
+fn a_dropped_connection_is_tried_again_and_no_file_is_gone_without() {
+    const OPTIONAL: &str = "tokenizer_config.json";
+    let hang_up = || (String::new(), Vec::new());
+    let is_first = AtomicBool::new(true);
+    let flaky = serve(move |path, _| {
+        if path.ends_with(OPTIONAL) && is_first.swap(false, Ordering::SeqCst) {
+            hang_up()
+        } else {
+            file(path, "")
+        }
+    });
+    let broken =
+        serve(move |path, _| if path.ends_with(OPTIONAL) { hang_up() } else { file(path, "") });
+    let run = |folder: &Folder, variable: (&str, &str), status, parts: &[&str]| {
+        let arguments = "--model.pretrained=tiny/bert --data.file=reviews.csv --trainer.max_steps=0 --export=tuned";
+        Running::start(folder.command(TEXTS, arguments).envs([variable])).expect(status, parts);
+    };
+    let folder = stocked();
+    run(
+        &folder,
+        ("HF_ENDPOINT", &broken),
+        1,
+        &["trying again", &format!("cannot fetch {OPTIONAL}")],
+    );
+    run(&folder, ("HF_HUB_OFFLINE", "1"), 1, &[OPTIONAL, "give its folder"]);
+    run(&folder, ("HF_ENDPOINT", &flaky), 0, &["trying again"]);
+    assert_eq!(
+        folder.read(&format!("tuned/{OPTIONAL}")),
+        folder.read(&format!("distilbert/{OPTIONAL}"))
+    );
+    run(&folder, ("HF_HUB_OFFLINE", "1"), 0, &[]);
+}
+
+#[test]
+fn a_mirror_need_not_give_reasons_or_heed_ranges() {
+    let is_first = AtomicBool::new(true);
+    let mirror = serve(move |path, _| match file(path, "") {
+        (status, _) if status.starts_with("404") => ("404 Not Found".into(), Vec::new()),
+        (status, mut body) => {
+            let status = format!("{status}\r\nContent-Length: {}", body.len());
+            let is_transfer = path.contains(COMMIT) && path.ends_with("/config.json");
+            if is_transfer && is_first.swap(false, Ordering::SeqCst) {
+                body.truncate(100);
+            }
+            (status, body)
+        }
+    });
+    let folder = fetch("tiny/bert", &[("HF_ENDPOINT", &mirror)], 0, &[]);
+    let cached = format!("cache/huggingface/hub/models--tiny--bert/snapshots/{COMMIT}/config.json");
+    assert_eq!(folder.read(&cached), folder.read("distilbert/config.json"));
+    let arguments = "--model.pretrained=tiny/bert --data.file=reviews.csv --trainer.max_steps=0";
+    Running::start(folder.command(TEXTS, arguments).env("HF_HUB_OFFLINE", "1")).expect(0, &[]);
+}
+
+#[test]
+fn a_password_is_sent_to_its_server_and_shown_nowhere() {
+    let server = serve(|_, headers| {
+        // `me:hunter2` in Base64.
+        let is_known = headers.contains("Basic bWU6aHVudGVyMg==");
+        (if is_known { "418 I'm a teapot" } else { "401 Unauthorized" }.into(), Vec::new())
+    });
+    let url = server.replace("://", "://me:hunter2@");
+    let folder = stocked();
+    let run = |command: &mut std::process::Command, part: &str| {
+        let output = Running::start(command).output();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(said.contains(part) && !said.contains("hunter2"), "{said}");
+    };
+    let fashion =
+        |flags: &str| folder.command(FASHION_MNIST, &format!("--data.mirror={url} {flags}"));
+    run(&mut fashion("--data.download --data.dir=empty"), "418");
+    run(&mut fashion("--print-config"), "://***@127.0.0.1");
+    run(&mut fashion(&format!("--data.miror={url}")), "did you mean");
+    run(
+        &mut fashion(&format!("{SMALL} --trainer.max_steps=1 --trainer.loggers+=wandb")),
+        "1 update",
+    );
+    let again = "--config lightning_logs/version_0/config.yaml --data.sample=false --data.download";
+    run(&mut folder.command(FASHION_MNIST, again), "give the URL again");
+    let mut texts = folder.command(TEXTS, "--model.pretrained=tiny/bert --data.file=reviews.csv");
+    run(texts.env("HF_ENDPOINT", "http://me:hunter2@127.0.0.1:0"), "cannot be reached");
+    for name in folder.names() {
+        let bytes = std::fs::read(folder.path(&name)).unwrap_or_default();
+        assert!(!String::from_utf8_lossy(&bytes).contains("hunter2"), "{name}");
+    }
 }

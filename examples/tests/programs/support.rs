@@ -1,10 +1,11 @@
 //! Running a program in a folder of its own.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
 
 use candle_lightning::candle::{DType, Device, safetensors};
 use candle_lightning::checkpoint::Checkpoint;
@@ -15,6 +16,9 @@ pub const FASHION_MNIST: &str = env!("CARGO_BIN_EXE_fashion-mnist");
 /// A small model on a little of the built-in sample.
 pub const SMALL: &str =
     "--data.sample --model.channels=4 --trainer.limit_val_batches=2 --trainer.threads=2";
+
+/// A run that takes longer than this hangs.
+const DEADLINE: Duration = Duration::from_secs(300);
 
 pub struct Folder(tempfile::TempDir);
 
@@ -70,6 +74,8 @@ impl Folder {
         {
             command.env_remove(name);
         }
+        // A folder that is missing passes for a hub id. Nothing can listen on port 0.
+        command.env("HF_ENDPOINT", "http://127.0.0.1:0");
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -192,14 +198,40 @@ impl Running {
         self.0.as_ref().unwrap().id()
     }
 
-    pub fn status(mut self) -> Option<i32> {
-        self.0.take().unwrap().wait().unwrap().code()
+    pub fn status(self) -> Option<i32> {
+        self.output().status.code()
+    }
+
+    /// Waits for its end, but not for ever.
+    #[track_caller]
+    pub fn output(mut self) -> Output {
+        fn drain(pipe: Option<impl Read + Send + 'static>) -> std::thread::JoinHandle<Vec<u8>> {
+            std::thread::spawn(|| {
+                let mut bytes = Vec::new();
+                if let Some(mut pipe) = pipe {
+                    pipe.read_to_end(&mut bytes).unwrap();
+                }
+                bytes
+            })
+        }
+        let child = self.0.as_mut().unwrap();
+        drop(child.stdin.take());
+        let (stdout, stderr) = (drain(child.stdout.take()), drain(child.stderr.take()));
+        let start = Instant::now();
+        let status = loop {
+            if let Some(status) = child.try_wait().unwrap() {
+                break status;
+            }
+            assert!(start.elapsed() < DEADLINE, "the program has not ended after {DEADLINE:?}");
+            std::thread::sleep(Duration::from_millis(2));
+        };
+        Output { status, stdout: stdout.join().unwrap(), stderr: stderr.join().unwrap() }
     }
 
     /// Checks the exit status and that each of `parts` was printed. Returns standard output.
     #[track_caller]
-    pub fn expect(mut self, expected: i32, parts: &[&str]) -> String {
-        let Output { status, stdout, stderr } = self.0.take().unwrap().wait_with_output().unwrap();
+    pub fn expect(self, expected: i32, parts: &[&str]) -> String {
+        let Output { status, stdout, stderr } = self.output();
         let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         let is_printed = |part: &&str| stdout.contains(part) || stderr.contains(part);
         assert!(
@@ -245,7 +277,7 @@ pub fn picture_name(number: u8) -> String {
 }
 
 /// Starts a server on the loopback interface, and returns its address. From a request's path and
-/// headers, `answer` gives the status with any headers, and the body.
+/// headers, `answer` gives the status with any headers, and the body. An empty status hangs up.
 pub fn serve(answer: impl Fn(&str, &str) -> (String, Vec<u8>) + Send + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", listener.local_addr().unwrap());
@@ -258,6 +290,9 @@ pub fn serve(answer: impl Fn(&str, &str) -> (String, Vec<u8>) + Send + 'static) 
                 .collect();
             let (status, body) =
                 answer(request[0].split(' ').nth(1).unwrap(), &request[1..].join("\n"));
+            if status.is_empty() {
+                continue;
+            }
             // With `Connection: close`, a body needs no length.
             let length = if status.contains("Content-Length") || status.contains("Connection") {
                 String::new()

@@ -14,16 +14,17 @@ use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{FORMAT_VERSION, Header, Tensors, migrate};
-use crate::nn::Stored;
-use crate::{Error, Result, files};
+use crate::{Error, Result, files, json};
 
 const VERSION_KEY: &str = "format_version";
 const HEADER_KEY: &str = "candle_lightning";
-const CHECKSUM_KEY: &str = "checksum";
+pub(crate) const CHECKSUM_KEY: &str = "checksum";
 /// What stands in for the checksum while it is computed.
 const BLANK_CHECKSUM: &str = "0000000000000000";
 /// The limit of the safetensors format.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Few enough bytes to stay in the cache.
+const HASHED_AT_ONCE: usize = 1 << 18;
 
 /// The metadata of a safetensors file.
 pub(crate) type Texts = BTreeMap<String, String>;
@@ -129,7 +130,7 @@ fn open(path: &Path) -> Result<Opened> {
         )));
     }
     let entry = |key| layout.metadata().as_ref().and_then(|metadata| metadata.get(key));
-    let header = match (
+    let mut header = match (
         entry(VERSION_KEY).and_then(|version| version.parse::<u32>().ok()),
         entry(HEADER_KEY),
     ) {
@@ -150,6 +151,10 @@ fn open(path: &Path) -> Result<Opened> {
         }
         (_, None) => None,
     };
+    // It is compared with a section that is redacted, and older files have it as it was given.
+    if let Some(data) = header.as_mut().and_then(|header| header.config.get_mut("data")) {
+        *data = json::redacted(data);
+    }
     Ok(Opened { reader, json, layout, header })
 }
 
@@ -195,23 +200,51 @@ pub(crate) fn read(path: &Path) -> Result<(Option<Header>, Tensors)> {
     Ok((header, tensors))
 }
 
+/// A tensor that is still in its file.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    /// It stays open, so the tensors belong together even if the file is replaced meanwhile.
+    file: Arc<Mutex<File>>,
+    name: String,
+    info: TensorInfo,
+    start: u64,
+}
+
+impl Entry {
+    pub fn read(&self) -> candle_core::Result<Tensor> {
+        let mut file = self.file.lock();
+        file.seek(SeekFrom::Start(self.start))?;
+        let bytes = read_bytes(&mut *file, &self.info)?;
+        to_tensor(&self.name, &self.info, &bytes).map_err(candle_core::Error::Msg)
+    }
+
+    /// Gives `hash` the bytes of the tensor, without the copies that it takes to make one.
+    pub fn hash_into(&self, hash: &mut Xxh3) -> candle_core::Result<()> {
+        // The one type that Candle converts as it loads.
+        if self.info.dtype == safetensors::Dtype::U16 {
+            hash.update(&self.read()?.data());
+            return Ok(());
+        }
+        let mut file = self.file.lock();
+        file.seek(SeekFrom::Start(self.start))?;
+        let (start, end) = self.info.data_offsets;
+        let mut buffer = vec![0; (end - start).min(HASHED_AT_ONCE)];
+        for offset in (start..end).step_by(HASHED_AT_ONCE) {
+            let piece = &mut buffer[..(end - offset).min(HASHED_AT_ONCE)];
+            file.read_exact(piece)?;
+            hash.update(piece);
+        }
+        Ok(())
+    }
+}
+
 /// The tensors of a file that is no checkpoint, to be read later.
-pub(crate) fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
+pub(crate) fn list(path: &Path) -> Result<BTreeMap<String, Entry>> {
     let Opened { reader, json, layout, .. } = open(path)?;
-    let data_start = 8 + json.len();
-    // It stays open, so the tensors belong together even if the file is replaced meanwhile.
     let file = Arc::new(Mutex::new(reader.into_inner()));
     let entry = |(name, info): (String, &TensorInfo)| {
-        let file = file.clone();
-        let info = info.clone();
-        let own_name = name.clone();
-        let read = move || {
-            let mut file = file.lock();
-            file.seek(SeekFrom::Start((data_start + info.data_offsets.0) as u64))?;
-            let bytes = read_bytes(&mut *file, &info)?;
-            to_tensor(&own_name, &info, &bytes).map_err(candle_core::Error::Msg)
-        };
-        (name, Stored::new(read))
+        let start = (8 + json.len() + info.data_offsets.0) as u64;
+        (name.clone(), Entry { file: file.clone(), name, info: info.clone(), start })
     };
     Ok(layout.tensors().into_iter().map(entry).collect())
 }

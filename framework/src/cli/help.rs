@@ -37,6 +37,7 @@ const HELP: &[(&str, &str)] = &[
     ("strategy.outer_momentum", "The Nesterov momentum of that change."),
     ("strategy.strict", "Whole calls only, with one rate and fixed shapes, as in PopTorch."),
     ("checkpoint.monitor", "The metric that ranks checkpoints; without one the newest are kept."),
+    ("checkpoint.mode", "min or max; needed only for a plain number that is not named as a loss."),
     (
         "checkpoint.save_top_k",
         "How many to keep, or -1 for all; by default the best one or the newest two.",

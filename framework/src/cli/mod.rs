@@ -202,7 +202,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         let optimizers = defaults.optimizers_for::<M>(&hparams);
         let mut config =
             resolve_settings(&defaults, &optimizers, for_optimizers, &for_trainer, &all)?;
-        config.data = Some(json::to_value(&data)?);
+        config.data = Some(json::redacted(&json::to_value(&data)?));
         config.resources = defaults.resources;
         config.local_data_keys = data.local_keys();
         config.modernise_data = Some(json::modernise::<D>);

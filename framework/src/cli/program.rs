@@ -7,10 +7,12 @@ use serde_json::{Value, json};
 use super::{Command, DataConfig, Invocation, Link, help};
 use crate::checkpoint::file::read_header;
 use crate::checkpoint::{Checkpoint, Header};
-use crate::json::Keys;
+use crate::json::{Keys, abridged};
 use crate::run::find_folder;
-use crate::trainer::{Layout, Report, find_checkpoint, initial_model, origin_for_export};
-use crate::weights::Pretrained;
+use crate::trainer::{
+    Layout, Report, find_checkpoint, hparams_to_evaluate, initial_model, origin_for_export,
+};
+use crate::weights::{Places, Pretrained};
 use crate::{Error, LightningModule, Model, Result, Trainer, console, ensure_config, json};
 
 /// A command line that has been read and checked.
@@ -46,22 +48,25 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             return Ok(None);
         }
         self.protect_export()?;
-        Ok(Some(match self.command {
-            Command::Fit => {
-                self.link_sections(false, None)?;
-                self.trainer.fit::<M>(&self.hparams, &self.data)?.report
-            }
-            command => {
-                let resources = self.trainer.config.resources.clone();
-                let model = resources.provide(|| self.trained_model())?;
-                let Self { trainer, data, .. } = &*self;
-                match command {
-                    Command::Validate => trainer.validate(&model, data),
-                    Command::Test => trainer.test(&model, data),
-                    _ => trainer.predict_to_file(&model, data, &self.predictions),
-                }?
-            }
-        }))
+        // A link may replace these hyperparameters with others that depend on them.
+        let places =
+            Places::named_in(&self.given_hparams).and(self.trainer.config.weights.as_ref());
+        places.provide(|| self.run_command()).map(Some)
+    }
+
+    fn run_command(&mut self) -> Result<Report> {
+        if self.command == Command::Fit {
+            self.link_sections(false, None)?;
+            return Ok(self.trainer.fit::<M>(&self.hparams, &self.data)?.report);
+        }
+        let resources = self.trainer.config.resources.clone();
+        let model = resources.provide(|| self.trained_model())?;
+        let Self { trainer, data, .. } = &*self;
+        match self.command {
+            Command::Validate => trainer.validate(&model, data),
+            Command::Test => trainer.test(&model, data),
+            _ => trainer.predict_to_file(&model, data, &self.predictions),
+        }
     }
 
     fn link_sections(
@@ -107,27 +112,20 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
     fn trained_model(&mut self) -> Result<Model<M>> {
         let config = &self.trainer.config;
         let layout = Layout::resolve(config)?;
-        let given = json!({ "model": self.given_hparams });
-        let changes = |header: &Header| {
-            let saved = &header.config["model"];
-            match json::modernise::<M::Config>(saved) {
-                Some(saved) => {
-                    json::differences(&json!({ "model": saved }), &given, Keys::OfSecond)
-                }
-                None => json::differences(&json!({ "model": saved }), &given, Keys::Shared),
-            }
-        };
+        let hparams_for =
+            |header: &Header| hparams_to_evaluate::<M>(config, header, &self.given_hparams);
         let objection = |header: &Header| {
             let other_module =
                 json::differences(&header.recipe, &json!({ "module": M::name() }), Keys::OfSecond);
-            other_module.or_else(|| changes(header))
+            other_module.or_else(|| hparams_for(header).err())
         };
         if let Some(checkpoint) = find_checkpoint(config, &layout.instances, objection)? {
             console::info(format_args!("Using {:?}", checkpoint.path));
-            if let Some(changes) = changes(&checkpoint.header) {
-                return Err(Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path)));
-            }
-            self.hparams = Model::<M>::saved_hparams(&checkpoint)?;
+            let hparams = layout.instances.from_first(|| Ok(hparams_for(&checkpoint.header)))?;
+            let hparams = hparams.map_err(|changes| {
+                Error::Config(format!("cannot use {:?}: {changes}", checkpoint.path))
+            })?;
+            self.hparams = Model::<M>::read_hparams(&checkpoint.path, &hparams)?;
             self.link_sections(true, Some(&checkpoint))?;
             let origin = origin_for_export::<M>(&self.trainer.config, &self.hparams, &checkpoint);
             let model = Model::from_checkpoint(
@@ -155,15 +153,10 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             self.hparams = json::from_value(hparams)?;
         }
         self.link_sections(recorded.is_some(), None)?;
-        if self.trainer.config.weights.is_none()
-            && M::pretrained(&self.hparams)?
-                .is_none_or(|weights| !weights.fresh_layers().is_empty())
-        {
-            console::warn_on_first_rank(
-                "this model is untrained, in whole or in part; give --resume=last, --resume=CHECKPOINT or --weights=FILE",
-            );
-        }
-        initial_model(&self.trainer.config, &layout, &self.hparams, layout.draw_seed()?)
+        let model =
+            initial_model(&self.trainer.config, &layout, &self.hparams, layout.draw_seed()?)?;
+        require_trained(&model)?;
+        Ok(model)
     }
 
     /// Runs the command, and returns what it has to say on standard output.
@@ -184,12 +177,31 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             }
             Command::Fit => lines
                 .push(format!("{updates} in {}, {speed} samples/s", counted(report.calls, "call"))),
-            Command::Predict => lines.push(format!("Predictions: {}", self.predictions.display())),
+            Command::Predict if !self.trainer.config.trainer.is_trial() => {
+                lines.push(format!("Predictions: {}", self.predictions.display()));
+            }
             _ => {}
         }
         lines.extend(report.log_dir.map(|dir| format!("Logs: {}", dir.display())));
         Ok(console::escape_controls(lines.join("\n").trim_start(), &['\n']))
     }
+}
+
+/// Refuses a model whose answers would come from random weights.
+fn require_trained<M>(model: &Model<M>) -> Result<()> {
+    const REMEDY: &str = "give --resume=last, --resume=CHECKPOINT or --weights=EXPORT";
+    let Some(weights) = &model.origin else {
+        ensure_config!(model.store.parameters().is_empty(), "this model is untrained; {REMEDY}");
+        return Ok(());
+    };
+    ensure_config!(
+        weights.fresh_layers().is_empty(),
+        "[{}] of this model would be untrained, and not from {:?}; {REMEDY}, with the classes that it was \
+         trained for and without fresh_layers",
+        abridged(weights.fresh_layers(), ", "),
+        weights.source()
+    );
+    Ok(())
 }
 
 fn counted(count: usize, noun: &str) -> String {

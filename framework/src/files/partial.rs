@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::lock::Lock;
 
 const PREFIX: &str = ".partial-";
+const MOST_ATTEMPTS: usize = 100;
 
 /// Whatever is still at its path is removed when it is dropped.
 #[derive(Debug)]
@@ -26,18 +27,9 @@ impl Partial {
         Self::create(&unique_path(folder), |path| File::create_new(path))
     }
 
-    #[cfg(unix)]
     pub(super) fn folder_in(folder: &Path) -> io::Result<Self> {
-        Self::create(&unique_path(folder), |path| {
-            loop {
-                fs::create_dir(path)?;
-                match File::open(path) {
-                    // Another process has tidied it away.
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    opened => return opened,
-                }
-            }
-        })
+        let make = |path: &Path| fs::create_dir(path).and_then(|()| open_folder(path));
+        Self::create(&unique_path(folder), make)
     }
 
     /// Keeps other runs from taking `path` for as long as the result lives. It is `None` if the path
@@ -57,16 +49,25 @@ impl Partial {
         }
     }
 
+    /// It fails with `AlreadyExists` only if `path` itself does.
     fn create(path: &Path, make: impl Fn(&Path) -> io::Result<File>) -> io::Result<Self> {
-        fs::create_dir_all(folder_of(path))?;
-        loop {
+        create_folder(folder_of(path))?;
+        // Until it is locked, another process may tidy it away.
+        let attempt = || {
             let file = make(path)?;
             // Some network file systems have no locks. There no one tidies, so it needs none.
-            // Elsewhere, someone may have tidied it away just before it was locked.
-            if file.lock().is_err() || is_at(&file, path)? {
-                return Ok(Self { path: path.to_owned(), lock: Lock(file) });
+            if file.lock().is_ok() && !is_at(&file, path)? {
+                return Err(io::Error::from(io::ErrorKind::NotFound));
+            }
+            Ok(Self { path: path.to_owned(), lock: Lock(file) })
+        };
+        for _ in 1..MOST_ATTEMPTS {
+            match attempt() {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                done => return done,
             }
         }
+        attempt()
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -86,6 +87,30 @@ impl Drop for Partial {
 
 pub(super) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// `create_dir_all` takes a file in the folder's place for something that already exists.
+pub(super) fn create_folder(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path).map_err(|error| match error.kind() {
+        io::ErrorKind::AlreadyExists => {
+            io::Error::new(io::ErrorKind::NotADirectory, format!("{path:?} is not a folder"))
+        }
+        _ => error,
+    })
+}
+
+#[cfg(not(windows))]
+fn open_folder(path: &Path) -> io::Result<File> {
+    File::open(path)
+}
+
+#[cfg(windows)]
+fn open_folder(path: &Path) -> io::Result<File> {
+    use std::os::windows::fs::OpenOptionsExt;
+
+    /// Without it, only files can be opened.
+    const FILE_FLAG_BACKUP_SEMANTICS: u32 = 0x0200_0000;
+    File::options().read(true).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path)
 }
 
 fn unique_path(folder: &Path) -> PathBuf {
@@ -119,7 +144,7 @@ fn partial_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Removes what killed writers have left in `folder`.
-pub(super) fn remove_abandoned_files(folder: &Path) {
+pub(crate) fn remove_abandoned_files(folder: &Path) {
     for path in partial_files(folder) {
         if let Ok(file) = File::open(&path)
             && file.try_lock().is_ok()

@@ -50,6 +50,12 @@ pub(crate) fn real_path(path: &Path) -> Option<PathBuf> {
     })
 }
 
+/// Whether writing to `path` would take the place of anything that is stored there.
+pub(crate) fn would_replace(path: &Path) -> bool {
+    let stored = real_path(path).and_then(|path| path.metadata().ok());
+    stored.is_some_and(|found| found.is_file() && found.len() > 0)
+}
+
 fn partial_file_for(path: &Path) -> io::Result<Partial> {
     if path.is_dir() {
         return Err(io::ErrorKind::IsADirectory.into());

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, redact};
 
 /// What a `T` that was saved as `value` is now, with the defaults of the fields that it has gained.
 pub(crate) fn modernise<T: Serialize + DeserializeOwned>(value: &Value) -> Option<Value> {
@@ -34,6 +34,40 @@ pub(crate) fn leaves(value: &Value) -> Vec<(String, &Value)> {
             })
             .collect(),
         _ => vec![(String::new(), value)],
+    }
+}
+
+/// Every text in `value`, under its dotted key.
+pub(crate) fn texts(value: &Value) -> Vec<(String, &str)> {
+    let parts: Vec<_> = match value {
+        Value::String(text) => return vec![(String::new(), text)],
+        Value::Array(items) => {
+            items.iter().enumerate().map(|(i, item)| (i.to_string(), item)).collect()
+        }
+        Value::Object(map) => map.iter().map(|(key, value)| (key.clone(), value)).collect(),
+        _ => Vec::new(),
+    };
+    let within = |(key, part): (String, _)| {
+        texts(part).into_iter().map(move |(rest, text)| (join(&key, &rest), text))
+    };
+    parts.into_iter().flat_map(within).collect()
+}
+
+/// The value under a dotted key.
+pub(crate) fn at_key<'a>(value: &'a mut Value, key: &str) -> Option<&'a mut Value> {
+    let pointer: String = key.split_terminator('.').map(|part| format!("/{part}")).collect();
+    value.pointer_mut(&pointer)
+}
+
+/// `value` as it may be stored or shown: without the secrets of any URLs.
+pub(crate) fn redacted(value: &Value) -> Value {
+    match value {
+        Value::String(text) => redact(text).into(),
+        Value::Array(items) => items.iter().map(redacted).collect(),
+        Value::Object(map) => {
+            map.iter().map(|(key, value)| (key.clone(), redacted(value))).collect()
+        }
+        other => other.clone(),
     }
 }
 

@@ -20,21 +20,21 @@ use candle_core::Tensor;
 pub use config::TrainerBuilder;
 pub(crate) use config::{Layout, Settings};
 pub use loops::{BatchFit, BatchSearch, LrCurve, LrFind, Wrapped};
-pub(crate) use persist::{find_checkpoint, initial_model, origin_for_export};
+pub(crate) use persist::{find_checkpoint, hparams_to_evaluate, initial_model, origin_for_export};
 use report::predictions::{self, Sink, Table};
 pub use report::{Fitted, Report};
 
 use crate::data::DataModule;
 use crate::model::Model;
 use crate::module::LightningModule;
-pub use crate::run::Run;
 use crate::step::Stage;
 pub use crate::strategy::Accelerator;
 pub use crate::values::{
     Count, Every, ExportAs, ExportDtype, ExportFrom, Limit, NonFinite, Precision, Resume, Seed,
     Time,
 };
-use crate::{Result, ensure_config};
+use crate::weights::Places;
+use crate::{Result, console, ensure_config};
 
 /// Trains and evaluates modules. It holds only settings, so one can make any number of runs.
 #[derive(Clone, Debug)]
@@ -131,24 +131,30 @@ impl Trainer {
         })
     }
 
-    /// [`Self::predict`] into a `.csv` file, with a row for each sample, or a `.safetensors` file.
+    /// [`Self::predict`] into a `.csv` file, with a row for each sample, or a `.safetensors` file. It
+    /// replaces only earlier predictions.
     pub fn predict_to_file<M: LightningModule>(
         &self,
         model: &Model<M>,
         data: &impl DataModule<Batch = M::Batch>,
         path: impl AsRef<Path>,
     ) -> Result<Report> {
+        let path = path.as_ref();
+        let config = &TrainerBuilder { predictions: Some(path.into()), ..self.config.clone() };
         self.launch(|layout| {
-            let loaders = loops::evaluation_loaders(&self.config, layout, Stage::Predict, data)?;
+            let loaders = loops::evaluation_loaders(config, layout, Stage::Predict, data)?;
             let predict = |sink: Option<Sink>| {
-                loops::evaluate(&self.config, layout, Stage::Predict, model, data, &loaders, sink)
+                loops::evaluate(config, layout, Stage::Predict, model, data, &loaders, sink)
             };
             if !layout.instances.is_first() {
                 return predict(None);
             }
-            persist::check_paths(&self.config, model, data, Some(path.as_ref()))?;
+            if config.trainer.is_trial() {
+                console::info(format_args!("A trial leaves {path:?} as it is."));
+                return predict(Some(&mut |_, _| Ok(())));
+            }
             let table = Table::new(loaders.len(), data.predict_column()?, model.class_names());
-            predictions::write(path.as_ref(), table, |sink| predict(Some(sink)))
+            predictions::write(path, table, |sink| predict(Some(sink)))
         })
     }
 
@@ -192,7 +198,8 @@ impl Trainer {
     /// Runs `job` on the Trainer's threads, in step with any other processes.
     fn launch<T>(&self, job: impl FnOnce(&Layout) -> Result<T>) -> Result<T> {
         let layout = Layout::resolve(&self.config)?;
-        let job = || self.config.resources.provide(|| job(&layout));
+        let places = Places::default().and(self.config.weights.as_ref());
+        let job = || self.config.resources.provide(|| places.provide(|| job(&layout)));
         layout.instances.together(|| layout.enter(&layout.new_thread_pool()?, job))
     }
 }

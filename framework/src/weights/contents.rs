@@ -1,17 +1,21 @@
 //! The tensors that a source of weights offers, before they are read.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use candle_core::Tensor;
+use parking_lot::Mutex;
 use safetensors::View;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::Result;
+use super::pickle;
 use crate::checkpoint::FrozenReference;
+use crate::checkpoint::file::{self, Entry};
 use crate::distributed::Instances;
 use crate::nn::Stored;
 use crate::tensors::Tensors;
+use crate::{Error, Result};
 
 /// Tensors by name, which are read one by one, so that no model is in memory twice.
 #[derive(Clone, Debug, Default)]
@@ -19,21 +23,68 @@ pub(crate) struct Contents {
     pub tensors: BTreeMap<String, Offer>,
     /// Where the published ones can be found again. `None` for a checkpoint, which its run may remove.
     pub source: Option<PathBuf>,
+    /// The files of the source.
+    stamps: Vec<Stamp>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Offer {
     pub values: Stored,
-    pub name_in_source: String,
+    name_in_source: String,
+    entry: Option<Entry>,
+}
+
+/// A file as it was when it was opened.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Stamp {
+    path: PathBuf,
+    len: u64,
+    modified: SystemTime,
+}
+
+impl Stamp {
+    fn of(path: &Path) -> std::io::Result<Self> {
+        let found = path.metadata()?;
+        Ok(Self { path: path.canonicalize()?, len: found.len(), modified: found.modified()? })
+    }
 }
 
 impl Contents {
+    /// The tensors in the `shards` of `source`, which are no checkpoints.
+    pub fn of_files(source: PathBuf, shards: &[PathBuf]) -> Result<Self> {
+        let mut contents = Self { source: Some(source), ..Self::default() };
+        for path in shards {
+            contents.stamps.push(Stamp::of(path).map_err(Error::io("open", path))?);
+            if pickle::is_pickle(path)? {
+                contents.tensors.append(&mut Self::published(pickle::list(path)?).tensors);
+                continue;
+            }
+            for (name, entry) in file::list(path)? {
+                let in_file = entry.clone();
+                contents.insert(name, Stored::new(move || in_file.read()), Some(entry));
+            }
+        }
+        Ok(contents)
+    }
+
     pub fn published(tensors: impl IntoIterator<Item = (String, impl Into<Stored>)>) -> Self {
         let mut contents = Self::default();
         for (name, values) in tensors {
-            contents.insert(name, values.into());
+            contents.insert(name, values.into(), None);
         }
         contents
+    }
+
+    /// Other `tensors` of the same source.
+    pub fn with_only(&self, tensors: BTreeMap<String, Offer>) -> Self {
+        Self { tensors, source: self.source.clone(), stamps: self.stamps.clone() }
+    }
+
+    /// Those that are published, and those that were trained beside them.
+    pub fn split(&self) -> (Self, Self) {
+        let offers = self.tensors.clone().into_iter();
+        let (published, trained) = offers.partition(|(_, offer)| offer.values.is_published());
+        (self.with_only(published), Self { tensors: trained, ..Self::default() })
     }
 
     /// These, and `tensors` that were trained beside them. If there are no others, a model may freeze those.
@@ -42,13 +93,13 @@ impl Contents {
             return Self::published(tensors);
         }
         for (name, values) in tensors {
-            self.insert(name, Stored::from(values).trained());
+            self.insert(name, Stored::from(values).trained(), None);
         }
         self
     }
 
-    fn insert(&mut self, name: String, values: Stored) {
-        self.tensors.insert(name.clone(), Offer { values, name_in_source: name });
+    fn insert(&mut self, name: String, values: Stored, entry: Option<Entry>) {
+        self.tensors.insert(name.clone(), Offer { values, name_in_source: name, entry });
     }
 
     pub fn read(&self, name: &str) -> Result<Option<Tensor>> {
@@ -82,12 +133,36 @@ impl Contents {
         let Some(source) = self.source.clone().filter(|_| !self.tensors.is_empty()) else {
             return Ok(None);
         };
-        let mut hash = Xxh3::new();
-        let mut names = BTreeMap::new();
-        for (name, offer) in &self.tensors {
-            hash.update(&offer.values.read()?.data());
-            names.insert(name.clone(), offer.name_in_source.clone());
+        let names =
+            self.tensors.iter().map(|(name, offer)| (name.clone(), offer.name_in_source.clone()));
+        Ok(Some(FrozenReference { source, names: names.collect(), hash: self.hash()? }))
+    }
+
+    /// Of the tensors' bytes. A process reads the same tensors of unchanged files only once for it,
+    /// although a start asks several times: to know its run, and to find and refer to the frozen weights.
+    pub fn hash(&self) -> Result<String> {
+        type Selection = (Vec<Stamp>, Vec<String>);
+        static KNOWN: Mutex<BTreeMap<Selection, String>> = Mutex::new(BTreeMap::new());
+
+        let offers = self.tensors.values();
+        let is_in_files =
+            !self.stamps.is_empty() && offers.clone().all(|offer| offer.values.is_published());
+        let names = offers.clone().map(|offer| offer.name_in_source.clone());
+        let selection = (self.stamps.clone(), names.collect());
+        if is_in_files && let Some(hash) = KNOWN.lock().get(&selection) {
+            return Ok(hash.clone());
         }
-        Ok(Some(FrozenReference { source, names, hash: format!("{:016x}", hash.digest()) }))
+        let mut hash = Xxh3::new();
+        for offer in offers {
+            match &offer.entry {
+                Some(entry) => entry.hash_into(&mut hash)?,
+                None => hash.update(&offer.values.read()?.data()),
+            }
+        }
+        let hash = format!("{:016x}", hash.digest());
+        if is_in_files {
+            KNOWN.lock().insert(selection, hash.clone());
+        }
+        Ok(hash)
     }
 }

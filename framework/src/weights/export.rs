@@ -10,19 +10,18 @@ use candle_core::{DType, Device, Tensor};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::{Pretrained, Weights, peft};
-use crate::checkpoint::{self, Tensors};
+use super::layout::{
+    BASE_KEY, CARRIED_KEY, CLASS_NAMES_KEY, CONFIG_FILE, FILES_KEY, HPARAMS_KEY, MODULE_KEY,
+    WEIGHTS_FILE,
+};
+use super::replacing::Footprint;
+use super::{Contents, Pretrained, Weights, peft};
+use crate::checkpoint::{self, FrozenReference, Tensors};
+use crate::files::Bundle;
 use crate::nn::{frozen, lora};
 use crate::tensors::hash_tensor;
 use crate::values::ExportAs;
-use crate::{Error, Result, console, ensure_config, files};
-
-pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
-pub(super) const CONFIG_FILE: &str = "config.json";
-pub(super) const CARRIED_KEY: &str = "carried_over";
-pub(super) const CLASS_NAMES_KEY: &str = "class_names";
-pub(super) const MODULE_KEY: &str = "module";
-pub(super) const HPARAMS_KEY: &str = "hparams";
+use crate::{Error, Result, console, ensure_config, files, json};
 
 /// What goes with the exported weights, for a module's `on_export` to add to.
 ///
@@ -35,8 +34,10 @@ pub struct Export {
     has_published_config: bool,
     /// The weights that the model started from.
     origin: Option<Weights>,
-    /// Where its constants are from, which on the hub may be an older commit than `origin` now names.
-    pub(crate) frozen_source: Option<PathBuf>,
+    /// The layers of `origin` that the published configuration has and the model has not.
+    unused: Tensors,
+    /// What an adapter is trained on.
+    base: Option<Base>,
     /// Files that must not be left over from an older export.
     exclusive_files: BTreeSet<PathBuf>,
     /// The layers whose adapters cannot be merged.
@@ -45,6 +46,13 @@ pub struct Export {
     gguf_writer: Option<Writer>,
     /// What the module adds to an adapter's configuration.
     adapter_settings: Map<String, Value>,
+}
+
+#[derive(Debug)]
+struct Base {
+    reference: FrozenReference,
+    /// The hashes of its tensors that the model may have changed.
+    hashes: BTreeMap<String, u64>,
 }
 
 type WriteWeights = dyn Fn(&Path, Tensors) -> Result<()> + Send + Sync;
@@ -83,7 +91,7 @@ impl Export {
 
     /// Replaces the hyperparameters that are recorded, if the exported model needs others than the trained one.
     pub fn record_hparams(&mut self, hparams: &impl Serialize) -> Result<()> {
-        self.record(HPARAMS_KEY, &crate::json::to_value(hparams)?)
+        self.record(HPARAMS_KEY, &json::redacted(&json::to_value(hparams)?))
     }
 
     /// Adds `value` to the metadata, as JSON.
@@ -128,19 +136,21 @@ impl Export {
     ) -> Result<Self> {
         let mut export = Self { origin, unmerged, format, ..Self::default() };
         export.metadata.insert(MODULE_KEY.into(), module.into());
-        export.record(HPARAMS_KEY, hparams)?;
+        export.record_hparams(hparams)?;
         if !class_names.is_empty() {
             export.record(CLASS_NAMES_KEY, &class_names)?;
         }
         Ok(export)
     }
 
-    fn weights_path(&self, path: &Path) -> PathBuf {
-        match self.format {
-            ExportAs::Adapter => path.join(peft::WEIGHTS_FILE),
-            ExportAs::Merged if !self.files.is_empty() => path.join(WEIGHTS_FILE),
-            _ => path.to_owned(),
-        }
+    /// The folder at `path`, unless the export is one file.
+    fn bundle<'a>(&self, path: &'a Path) -> Option<Bundle<'a>> {
+        let keystone = match self.format {
+            ExportAs::Adapter => peft::WEIGHTS_FILE,
+            ExportAs::Merged if !self.files.is_empty() => WEIGHTS_FILE,
+            _ => return None,
+        };
+        Some(Bundle { folder: path, keystone })
     }
 
     /// The files beside the weights. With a `config.json`, an adapter would pass for a whole model.
@@ -152,20 +162,49 @@ impl Export {
         })
     }
 
-    /// All the files of an export to `path`.
-    pub(crate) fn paths(&self, path: &Path) -> Vec<PathBuf> {
-        let others = self.companions().map(|(name, _)| path.join(name));
-        others.chain([self.weights_path(path)]).collect()
+    fn footprint(&self, path: &Path) -> Footprint {
+        let is_adapter = self.format == ExportAs::Adapter;
+        let names = self.companions().map(|(name, _)| name.clone());
+        Footprint {
+            weights: self.bundle(path).map_or(path.into(), |bundle| path.join(bundle.keystone)),
+            is_gguf: self.format == ExportAs::Gguf,
+            companions: names.chain(is_adapter.then(|| peft::CONFIG_FILE.into())).collect(),
+            misleading: self.exclusive_files.clone(),
+        }
     }
 
-    /// Fails now, and not after training, if a model with these `trained` tensors cannot be written.
-    pub(crate) fn check(&self, path: &Path, trained: &Tensors) -> Result<()> {
+    /// All the files of an export to `path`, and any folder of its own.
+    pub(crate) fn paths(&self, path: &Path) -> Vec<PathBuf> {
+        let Footprint { weights, companions, .. } = self.footprint(path);
+        let folder = self.bundle(path).map(|_| path.into());
+        folder
+            .into_iter()
+            .chain(companions.iter().map(|name| path.join(name)))
+            .chain([weights])
+            .collect()
+    }
+
+    /// Fails now, and not after training, if a model with these `trained` tensors and `frozen` constants
+    /// cannot be written. It takes all that it needs from the published model, which may be gone by then.
+    pub(crate) fn prepare(
+        &mut self,
+        path: &Path,
+        trained: &Tensors,
+        frozen: &Contents,
+    ) -> Result<()> {
         match self.format {
-            ExportAs::Merged => ensure_config!(
-                !path.join(peft::CONFIG_FILE).exists(),
-                "{path:?} holds an adapter, which `transformers` would apply again; choose another export"
-            ),
+            ExportAs::Merged => {
+                ensure_config!(
+                    !path.join(peft::CONFIG_FILE).exists(),
+                    "{path:?} holds an adapter, which `transformers` would apply again; choose another export"
+                );
+                if let Some(origin) = self.origin.as_ref().filter(|_| self.has_published_config) {
+                    self.unused = origin.read_unused()?;
+                }
+                self.check_unmerged_adapters()?;
+            }
             ExportAs::Adapter => {
+                self.base = self.read_base(trained, frozen)?;
                 self.adapter(trained)?;
                 ensure_config!(
                     !path.join(CONFIG_FILE).exists(),
@@ -177,22 +216,49 @@ impl Export {
                 "this model cannot be exported as GGUF; use export_as=merged"
             ),
         }
-        for name in self.exclusive_files.iter().filter(|name| !self.files.contains_key(*name)) {
-            ensure_config!(
-                !path.join(name).exists(),
-                "{path:?} holds the {name:?} of another model; remove that, or choose another export"
-            );
-        }
-        files::check_writable(&self.weights_path(path))
+        self.check_place(path)?;
+        files::check_writable(&self.footprint(path).weights)
     }
 
-    pub(crate) fn warn_of_unmerged_adapters(&self) {
-        for layer in self.unmerged.iter().filter(|_| self.format == ExportAs::Merged) {
+    fn check_place(&self, path: &Path) -> Result<()> {
+        if let Some(bundle) = self.bundle(path) {
+            bundle.finish()?;
+        }
+        self.footprint(path).check()
+    }
+
+    fn read_base(&self, trained: &Tensors, frozen: &Contents) -> Result<Option<Base>> {
+        let Some(origin) = &self.origin else { return Ok(None) };
+        let (published, _) = origin.contents()?.split();
+        // On the hub, the constants may be from an older commit than `origin` now names.
+        let reference =
+            frozen.reference().transpose().or_else(|| published.reference().transpose());
+        let Some(mut reference) = reference.transpose()? else { return Ok(None) };
+        reference.source = reference.source.canonicalize().unwrap_or(reference.source);
+        let mut hashes = BTreeMap::new();
+        for (name, tensor) in trained {
+            if let Some(original) = published.read(name)? {
+                hashes.insert(name.clone(), hash_tensor(&original.to_dtype(tensor.dtype())?));
+            }
+        }
+        Ok(Some(Base { reference, hashes }))
+    }
+
+    /// With a `config.json`, `transformers` would load the weights and pass over such an adapter.
+    fn check_unmerged_adapters(&self) -> Result<()> {
+        for layer in &self.unmerged {
+            let cause = format!(
+                "the weight under {layer}lora_A is also used elsewhere, as a tied head's is"
+            );
+            ensure_config!(
+                !self.files.contains_key(Path::new(CONFIG_FILE)),
+                "{cause}, so that adapter cannot be merged; use export_as=adapter, or adapt other layers"
+            );
             console::warn(format_args!(
-                "the weight under {layer}lora_A is also used elsewhere, as a tied head's is, so the export keeps that \
-                 adapter unmerged; only this module can load it"
+                "{cause}, so the export keeps that adapter unmerged; only this module can load it"
             ));
         }
+        Ok(())
     }
 
     /// Writes a model's parameters and buffers, which are `trained`, and its `constants`.
@@ -203,13 +269,20 @@ impl Export {
         constants: Tensors,
         dtype_of: impl Fn(&str) -> Option<DType>,
     ) -> Result<()> {
+        // Something may have been put there during the run.
+        self.check_place(path)?;
         let convert = |name: &str, tensor: &Tensor| {
             let wide = constants.contains_key(name).then_some(DType::F32);
             let dtype = dtype_of(name).or(wide).unwrap_or(tensor.dtype());
             Ok(frozen::values_of(&tensor.to_device(&Device::Cpu)?, dtype)?)
         };
         if self.format == ExportAs::Adapter {
-            return self.write_adapter(path, convert_all(trained, convert)?);
+            let peft::Exported { config, tensors } = self.adapter(&trained)?;
+            return self.write_adapter(
+                path,
+                config,
+                convert_all(tensors, |name, tensor| convert(peft::name_in_model(name), tensor))?,
+            );
         }
         let mut weights = trained;
         weights.extend(constants.clone());
@@ -230,85 +303,68 @@ impl Export {
 
     /// The adapters, and the layers that differ from those of the published model.
     fn adapter(&self, trained: &Tensors) -> Result<peft::Exported> {
-        let no_base = || {
-            Error::Config(
+        let Some(Base { reference, hashes }) = &self.base else {
+            return Err(Error::Config(
                 "export_as=adapter needs a model that starts from published weights".into(),
-            )
+            ));
         };
-        let published = self.origin.as_ref().ok_or_else(no_base)?.contents()?;
-        let base =
-            self.frozen_source.as_deref().or(published.source.as_deref()).ok_or_else(no_base)?;
-        let base = std::fs::canonicalize(base).unwrap_or(base.to_owned());
-        let mut changed = Vec::new();
-        for (name, tensor) in trained.iter().filter(|(name, _)| !lora::is_adapter(name)) {
-            let is_published =
-                published.tensors.get(name).is_some_and(|offer| offer.values.is_published());
-            let original = published.read(name)?.filter(|_| is_published);
-            let original = original.map(|values| values.to_dtype(tensor.dtype())).transpose()?;
-            if original.is_none_or(|original| hash_tensor(&original) != hash_tensor(tensor)) {
-                changed.push(name.clone());
-            }
-        }
-        peft::export(trained, &changed, &base.to_string_lossy())
+        let is_changed = |(name, tensor): &(&String, &Tensor)| {
+            !lora::is_adapter(name) && hashes.get(*name) != Some(&hash_tensor(tensor))
+        };
+        let changed: Vec<_> =
+            trained.iter().filter(is_changed).map(|(name, _)| name.clone()).collect();
+        peft::export(trained, &changed, &reference.source.to_string_lossy())
     }
 
-    fn write_adapter(&self, path: &Path, trained: Tensors) -> Result<()> {
-        let peft::Exported { mut config, tensors } = self.adapter(&trained)?;
-        crate::json::merge(&mut config, &self.adapter_settings.clone().into());
-        files::write_folder(path, |folder| {
-            for (name, content) in self.companions() {
-                files::write_atomically(&folder.join(name), |file| file.write_all(content))?;
-            }
-            files::write_text(&folder.join(peft::CONFIG_FILE), &format!("{config:#}\n"))?;
-            let weights_path = folder.join(peft::WEIGHTS_FILE);
-            checkpoint::file::write_plain(&weights_path, self.metadata.clone(), &tensors)
-        })
+    fn write_adapter(&self, path: &Path, mut config: Value, tensors: Tensors) -> Result<()> {
+        json::merge(&mut config, &self.adapter_settings.clone().into());
+        let config = (peft::CONFIG_FILE, format!("{config:#}\n").into_bytes());
+        let base = json::to_value(&self.base.as_ref().map(|base| &base.reference))?;
+        self.write_files(path, &tensors, Some(config), Some((BASE_KEY, base)))
     }
 
     fn write_merged(&self, path: &Path, mut weights: Tensors) -> Result<()> {
         let largest = weights.values().max_by_key(|tensor| tensor.elem_count());
         let dtype = largest.map_or(DType::F32, |tensor| tensor.dtype());
-        let mut metadata = self.metadata.clone();
-        let carried = self.carry_over(&mut weights, dtype)?;
-        if !carried.is_empty() {
-            metadata.insert(CARRIED_KEY.into(), Value::from(carried).to_string());
-        }
-        if self.files.is_empty() {
-            return checkpoint::file::write_plain(path, metadata, &weights);
-        }
-        files::write_folder(path, |folder| {
-            for (name, content) in &self.files {
-                let retyped =
-                    (name == Path::new(CONFIG_FILE)).then(|| with_dtype(content, dtype)).flatten();
-                let content = retyped.as_ref().unwrap_or(content);
-                files::write_atomically(&folder.join(name), |file| file.write_all(content))?;
+        let mut carried = Vec::new();
+        for (name, tensor) in &self.unused {
+            if !weights.contains_key(name) {
+                let dtype = if tensor.dtype().is_float() { dtype } else { tensor.dtype() };
+                weights.insert(name.clone(), tensor.to_dtype(dtype)?);
+                carried.push(name.clone());
             }
-            checkpoint::file::write_plain(&folder.join(WEIGHTS_FILE), metadata, &weights)
-        })
+        }
+        let config =
+            self.files.get(Path::new(CONFIG_FILE)).and_then(|config| with_dtype(config, dtype));
+        let carried = (!carried.is_empty()).then(|| (CARRIED_KEY, carried.into()));
+        self.write_files(path, &weights, config.map(|config| (CONFIG_FILE, config)), carried)
     }
 
-    /// Adds the layers that the published configuration has and the model has not. Returns their names.
-    fn carry_over(&self, weights: &mut Tensors, dtype: DType) -> Result<Vec<String>> {
-        let Some(origin) = self.origin.as_ref().filter(|_| self.has_published_config) else {
-            return Ok(Vec::new());
-        };
-        // Hours of training are not given up for these.
-        let unused = origin.read_unused().unwrap_or_else(|error| {
-            console::warn(format_args!(
-                "the export lacks the layers that the model left unused: {error}"
-            ));
-            Tensors::new()
-        });
-        let mut names = Vec::new();
-        for (name, tensor) in unused {
-            if !weights.contains_key(&name) {
-                let tensor =
-                    if tensor.dtype().is_float() { tensor.to_dtype(dtype)? } else { tensor };
-                weights.insert(name.clone(), tensor);
-                names.push(name);
-            }
+    /// Writes safetensors and their companions, with the `config` and the `record` of their format.
+    fn write_files(
+        &self,
+        path: &Path,
+        weights: &Tensors,
+        config: Option<(&str, Vec<u8>)>,
+        record: Option<(&str, Value)>,
+    ) -> Result<()> {
+        let mut companions: BTreeMap<_, _> =
+            self.companions().map(|(name, content)| (name.as_path(), content)).collect();
+        companions.extend(config.iter().map(|(name, content)| (Path::new(name), content)));
+        let names = json::to_value(&Vec::from_iter(companions.keys()))?;
+        let mut metadata = self.metadata.clone();
+        for (key, value) in record.into_iter().chain([(FILES_KEY, names)]) {
+            metadata.insert(key.into(), value.to_string());
         }
-        Ok(names)
+        let Some(bundle) = self.bundle(path) else {
+            return checkpoint::file::write_plain(path, metadata, weights);
+        };
+        bundle.write(|folder| {
+            for (name, content) in companions {
+                files::write_atomically(&folder.join(name), |file| file.write_all(content))?;
+            }
+            checkpoint::file::write_plain(&folder.join(bundle.keystone), metadata, weights)
+        })
     }
 }
 

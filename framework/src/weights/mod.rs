@@ -11,17 +11,22 @@ mod contents;
 mod export;
 #[cfg(feature = "hub")]
 mod hub;
+mod layout;
 mod peft;
 mod pickle;
 mod pretrained;
+mod replacing;
+mod search;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 pub(crate) use contents::Contents;
 pub use export::Export;
 pub use pretrained::Pretrained;
-pub(crate) use pretrained::frozen_weights;
+pub(crate) use pretrained::{classes_of, frozen_weights};
+pub(crate) use search::Places;
+use serde::{Deserialize, Serialize};
 
 use crate::optim::matches_name;
 use crate::tensors::{Tensors, hash_tensor};
@@ -37,6 +42,16 @@ pub struct Weights {
     suffix_renames: Vec<(String, String)>,
     fresh: Vec<String>,
     unused: Vec<String>,
+}
+
+/// What some weights are, and where they were found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Provenance {
+    pub hash: String,
+    pub source: PathBuf,
+    pub is_local: bool,
+    /// Where the published ones are, which for an adapter or a checkpoint is another place.
+    pub base: Option<PathBuf>,
 }
 
 impl Weights {
@@ -105,6 +120,28 @@ impl Weights {
         self.select(Pretrained::open(&self.source)?.contents()?)
     }
 
+    pub(crate) fn provenance(&self) -> Result<Provenance> {
+        let model = Pretrained::open(&self.source)?;
+        let (hash, base) = match model.as_checkpoint()? {
+            Some((header, checksum)) => {
+                let find = |reference| pretrained::find_frozen(reference, &self.source);
+                (
+                    checksum,
+                    header.frozen.as_ref().map(find).transpose()?.and_then(|frozen| frozen.source),
+                )
+            }
+            None => {
+                let (published, trained) = self.select(model.contents()?)?.split();
+                let mut hash = published.hash()?;
+                if !trained.tensors.is_empty() {
+                    hash = format!("{hash}+{}", trained.hash()?);
+                }
+                (hash, published.source)
+            }
+        };
+        Ok(Provenance { hash, source: self.source.clone(), is_local: model.is_local(), base })
+    }
+
     /// [`Self::contents`] for tensors that are `offered` in place of the source's.
     pub(crate) fn select(&self, offered: Contents) -> Result<Contents> {
         let mut contents = self.rename_all(offered)?;
@@ -116,7 +153,7 @@ impl Weights {
 
     /// What an export of the model has only because the published one had it, under the model's names.
     pub(crate) fn carried_names(&self) -> Result<Vec<String>> {
-        let names = Pretrained::open(&self.source)?.recorded::<Vec<String>>(export::CARRIED_KEY)?;
+        let names = Pretrained::open(&self.source)?.recorded::<Vec<String>>(layout::CARRIED_KEY)?;
         Ok(names.into_iter().flatten().map(|name| self.renamed(name)).collect())
     }
 
@@ -129,7 +166,7 @@ impl Weights {
         let is_unused = |name: &String| matches_name(&self.unused, name) || carried.contains(name);
         let mut used = self.rename_all(Pretrained::open(&self.source)?.contents()?)?;
         let unused = used.tensors.extract_if(.., |name, _| is_unused(name)).collect();
-        let mut unused = Contents { tensors: unused, source: None }.read_all()?;
+        let mut unused = used.with_only(unused).read_all()?;
         let hashes = used.tensors.values().map(|offer| Ok(hash_tensor(&offer.values.read()?)));
         if unused.values().any(|tensor| tensor.rank() >= 2) {
             let hashes = hashes.collect::<Result<HashSet<_>>>()?;
@@ -149,9 +186,9 @@ impl Weights {
         self.suffix_renames.iter().find_map(rename_suffix).unwrap_or(name)
     }
 
-    fn rename_all(&self, Contents { tensors, source }: Contents) -> Result<Contents> {
-        let mut renamed = Contents { source, ..Contents::default() };
-        for (name, offer) in tensors {
+    fn rename_all(&self, offered: Contents) -> Result<Contents> {
+        let mut renamed = offered.with_only(BTreeMap::new());
+        for (name, offer) in offered.tensors {
             let name = self.renamed(name);
             let is_left_out = matches_name(&self.fresh, &name) || matches_name(&self.unused, &name);
             // An adapter's own copy of a layer takes the place of its base's.

@@ -176,3 +176,9 @@ pub(super) fn export(weights: &Tensors, changed: &[String], base: &str) -> Resul
     config["modules_to_save"] = json!(Some(whole_layers).filter(|layers| !layers.is_empty()));
     Ok(Exported { config, tensors })
 }
+
+/// What the model calls a tensor of an exported adapter.
+pub(super) fn name_in_model(name: &str) -> &str {
+    let name = name.strip_prefix(PREFIX).unwrap_or(name);
+    name.strip_suffix(".weight").filter(|factor| lora::is_adapter(factor)).unwrap_or(name)
+}

@@ -7,18 +7,22 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::contents::{Contents, Offer};
-use super::export::{CLASS_NAMES_KEY, CONFIG_FILE, HPARAMS_KEY, MODULE_KEY, WEIGHTS_FILE};
-use super::{peft, pickle};
+use super::contents::Contents;
+use super::layout::{
+    BASE_KEY, CLASS_NAMES_KEY, CONFIG_FILE, HPARAMS_KEY, INDEX_FILE, MODULE_KEY, WEIGHTS_FILE,
+    WEIGHTS_FILES,
+};
+use super::{peft, pickle, search};
 use crate::checkpoint::{self, Checkpoint, FrozenReference, Header, Tensors, file};
-use crate::nn::Stored;
+use crate::files::Bundle;
+use crate::json::abridged;
 use crate::nn::lora::Adapters;
 use crate::tensors::take_group;
 use crate::{Error, Result, ensure_config};
 
-const INDEX_FILE: &str = "model.safetensors.index.json";
-const PICKLE_FILE: &str = "pytorch_model.bin";
-const PICKLE_INDEX_FILE: &str = "pytorch_model.bin.index.json";
+/// The extensions of files of weights, in formats that are read or not.
+const WEIGHTS_EXTENSIONS: [&str; 10] =
+    ["safetensors", "bin", "pth", "pt", "ckpt", "gguf", "h5", "msgpack", "onnx", "npz"];
 
 /// A trained model: a file of safetensors or of PyTorch, a checkpoint, a folder in the layout of Hugging Face's hub,
 /// or an id such as `owner/name` or `owner/name@revision` on that hub, which takes the `hub` feature.
@@ -136,9 +140,27 @@ impl Pretrained {
         Ok(self.contents()?.tensors.into_keys().collect())
     }
 
-    /// Whether there are weights, and not only a configuration.
+    /// Whether there are weights, and not only a configuration. Weights under a name that is not read
+    /// are an error.
     pub fn has_weights(&self) -> Result<bool> {
-        Ok(!self.find_shards()?.is_empty())
+        if self.find_shards()?.is_empty() && self.other_weights().is_empty() {
+            return Ok(false);
+        }
+        self.shards().map(|_| true)
+    }
+
+    /// The files of a folder that seem to be weights, whatever they are called.
+    fn other_weights(&self) -> Vec<String> {
+        let paths =
+            std::fs::read_dir(&self.name).into_iter().flatten().flatten().map(|entry| entry.path());
+        let are_weights = |path: &PathBuf| {
+            let extension = path.extension().unwrap_or_default();
+            WEIGHTS_EXTENSIONS.iter().any(|known| extension == *known)
+        };
+        let names = paths
+            .filter(are_weights)
+            .filter_map(|path| Some(path.file_name()?.display().to_string()));
+        names.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// The settings of the adapters, if this is a PEFT adapter.
@@ -153,9 +175,28 @@ impl Pretrained {
         }
         let Some(path) = self.find_own(peft::CONFIG_FILE)? else { return Ok(None) };
         let config: peft::Config = read_json(&path)?;
-        let base = Self::open(config.base().map_err(|why| self.error(why))?)
-            .map_err(|error| self.error(format!("its base model is not there: {error}")))?;
+        let base = self.locate_base(config.base().map_err(|why| self.error(why))?)?;
+        let base = Self::open(base).map_err(|error| {
+            self.error(format!(
+                "the base model that its {} names is not there: {error}",
+                peft::CONFIG_FILE
+            ))
+        })?;
         Ok(Some(Adapter { config, base }))
+    }
+
+    /// Where the base is that an adapter's configuration has `named`. An export knows it by its hash,
+    /// unless someone has since named another.
+    fn locate_base(&self, named: PathBuf) -> Result<PathBuf> {
+        let Some(weights) = self.find_own(peft::WEIGHTS_FILE)? else { return Ok(named) };
+        let reference = recorded_in::<FrozenReference>(&weights, BASE_KEY)?;
+        let Some(reference) = reference.filter(|reference| reference.source == named) else {
+            return Ok(named);
+        };
+        let found =
+            search::find(&reference, &self.name, |place| Self::open(place)?.plain_contents())
+                .map_err(|problem| self.error(format!("its base model is {problem}")))?;
+        Ok(found.source.unwrap_or(named))
     }
 
     pub(crate) fn contents(&self) -> Result<Contents> {
@@ -167,28 +208,36 @@ impl Pretrained {
     }
 
     fn own_contents(&self) -> Result<Contents> {
-        let shards = self.shards()?;
-        let mut tensors = BTreeMap::<String, Stored>::new();
-        for path in &shards {
-            if pickle::is_pickle(path)? {
-                tensors.append(&mut pickle::list(path)?);
-            } else if file::read_metadata(path)?.0.is_none() {
-                tensors.append(&mut file::list(path)?);
-            } else {
-                let mut saved = Checkpoint::read(path)?;
-                let frozen = frozen_weights(&mut saved)?;
-                return Ok(frozen.with_trained(take_group(&mut saved.tensors, checkpoint::WEIGHTS)));
-            }
+        let path = &self.shards()?[0];
+        if read_metadata(path)?.0.is_none() {
+            return self.plain_contents();
         }
-        Ok(Contents { source: Some(self.lasting_name(&shards[0])), ..Contents::published(tensors) })
+        let mut saved = Checkpoint::read(path)?;
+        let frozen = frozen_weights(&mut saved)?;
+        Ok(frozen.with_trained(take_group(&mut saved.tensors, checkpoint::WEIGHTS)))
+    }
+
+    /// The tensors of its files, under the names that they have there.
+    fn plain_contents(&self) -> Result<Contents> {
+        let shards = self.shards()?;
+        Contents::of_files(self.lasting_name(&shards[0]), &shards)
+    }
+
+    /// The header and the checksum, if this is a checkpoint.
+    pub(super) fn as_checkpoint(&self) -> Result<Option<(Header, String)>> {
+        let (header, mut metadata) = read_metadata(&self.shards()?[0])?;
+        Ok(header.zip(metadata.remove(file::CHECKSUM_KEY)))
+    }
+
+    pub(super) fn is_local(&self) -> bool {
+        matches!(self.place, Place::File | Place::Folder)
     }
 
     /// A branch of the hub moves on, so this names the commit of which `shard` is a file.
     fn lasting_name(&self, shard: &Path) -> PathBuf {
-        let is_local = matches!(self.place, Place::File | Place::Folder);
         let commit = shard.parent().and_then(Path::file_name);
         match (as_hub_id(&self.name), commit) {
-            (Some((id, _)), Some(commit)) if !is_local => {
+            (Some((id, _)), Some(commit)) if !self.is_local() => {
                 format!("{id}@{}", commit.display()).into()
             }
             _ => self.name.clone(),
@@ -200,15 +249,28 @@ impl Pretrained {
         Error::checkpoint(&self.name, reason)
     }
 
-    /// The classes that an export has recorded.
+    /// The classes that an export or a checkpoint has recorded.
     pub fn class_names(&self) -> Result<Option<Vec<String>>> {
-        self.recorded(CLASS_NAMES_KEY)
+        match self.as_checkpoint()? {
+            Some((header, _)) => Ok(classes_of(&header)),
+            None => self.recorded(CLASS_NAMES_KEY),
+        }
+    }
+
+    /// What the configuration of a model of `transformers` calls its outputs.
+    pub(crate) fn published_labels(&self) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Head {
+            id2label: BTreeMap<usize, String>,
+        }
+        // The file may be another library's.
+        let head = self.find(CONFIG_FILE)?.and_then(|path| read_json::<Head>(&path).ok());
+        Ok(head.map(|head| head.id2label.into_values().collect()).unwrap_or_default())
     }
 
     /// What an export has [recorded](super::Export::record) under `key`, if that is a `T`.
     pub fn recorded<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let (_, metadata) = read_metadata(&self.shards()?[0])?;
-        Ok(metadata.get(key).and_then(|text| serde_json::from_str(text).ok()))
+        recorded_in(&self.shards()?[0], key)
     }
 
     /// The files that make up the model called `name`, if it is on this machine.
@@ -240,12 +302,19 @@ impl Pretrained {
     /// At least one.
     fn shards(&self) -> Result<Vec<PathBuf>> {
         let shards = self.find_shards()?;
-        if shards.is_empty() {
-            return Err(self.error(format!(
-                "it has neither {WEIGHTS_FILE} nor {INDEX_FILE} nor {PICKLE_FILE}; other formats are not read"
-            )));
+        if !shards.is_empty() {
+            return Ok(shards);
         }
-        Ok(shards)
+        let others = self.other_weights();
+        let remedy = if others.is_empty() {
+            "other formats are not read".into()
+        } else {
+            let others = abridged(&others, ", ");
+            format!(
+                "no other name is read. If this model's tensors are in {others}, rename that or give it as `weights`"
+            )
+        };
+        Err(self.error(format!("it has none of {}; {remedy}", WEIGHTS_FILES.join(", "))))
     }
 
     fn find_shards(&self) -> Result<Vec<PathBuf>> {
@@ -257,8 +326,14 @@ impl Pretrained {
                 false => Ok(vec![self.name.clone()]),
             };
         }
-        let models = [WEIGHTS_FILE, INDEX_FILE, PICKLE_FILE, PICKLE_INDEX_FILE];
-        for name in models.into_iter().chain([peft::WEIGHTS_FILE, peft::PICKLE_FILE]) {
+        for keystone in [WEIGHTS_FILE, peft::WEIGHTS_FILE] {
+            if let Some(rest) = (Bundle { folder: &self.name, keystone }).unfinished() {
+                return Err(self.error(format!(
+                    "an export into it was stopped; export again, or move the files of {rest:?} into it"
+                )));
+            }
+        }
+        for name in WEIGHTS_FILES.into_iter().chain([peft::WEIGHTS_FILE, peft::PICKLE_FILE]) {
             if let Some(path) = self.find_own(name)? {
                 return if is_index(&path) { self.shards_in(&path) } else { Ok(vec![path]) };
             }
@@ -284,29 +359,27 @@ pub(crate) fn frozen_weights(saved: &mut Checkpoint) -> Result<Contents> {
     let Some(reference) = &saved.header.frozen else {
         return Ok(Contents::published(take_group(&mut saved.tensors, checkpoint::FROZEN)));
     };
-    find_frozen(reference).map_err(|problem| {
-        let source = &reference.source;
-        let reason = format!(
-            "its frozen weights are those of {source:?}, which {problem}; put the original back there"
-        );
-        Error::checkpoint(&saved.path, reason)
+    find_frozen(reference, &saved.path)
+}
+
+pub(super) fn find_frozen(reference: &FrozenReference, checkpoint: &Path) -> Result<Contents> {
+    let open = |place: &Path| {
+        let model = Pretrained::open(place)?;
+        model.adapter()?.map_or(model, |adapter| adapter.base).plain_contents()
+    };
+    search::find(reference, checkpoint, open).map_err(|problem| {
+        Error::checkpoint(checkpoint, format!("its frozen weights are those of {problem}"))
     })
 }
 
-fn find_frozen(reference: &FrozenReference) -> Result<Contents, String> {
-    let gone = |error: Error| format!("is gone or unreadable ({error})");
-    let all = Pretrained::open(&reference.source).and_then(|source| source.own_contents());
-    let all = all.map_err(gone)?;
-    let mut frozen = Contents { source: Some(reference.source.clone()), ..Contents::default() };
-    for (name, in_source) in &reference.names {
-        let offer: &Offer =
-            all.tensors.get(in_source).ok_or(format!("has changed, and lacks {in_source}"))?;
-        frozen.tensors.insert(name.clone(), offer.clone());
-    }
-    match frozen.reference().map_err(gone)? {
-        Some(found) if found.hash == reference.hash => Ok(frozen),
-        _ => Err("has changed since the checkpoint was saved".into()),
-    }
+/// The classes of the module that saved a checkpoint, if it recorded any.
+pub(crate) fn classes_of(saved: &Header) -> Option<Vec<String>> {
+    Vec::deserialize(&saved.recipe["weights classes"]).ok().filter(|names| !names.is_empty())
+}
+
+fn recorded_in<T: DeserializeOwned>(path: &Path, key: &str) -> Result<Option<T>> {
+    let (_, metadata) = read_metadata(path)?;
+    Ok(metadata.get(key).and_then(|text| serde_json::from_str(text).ok()))
 }
 
 fn read_metadata(path: &Path) -> Result<(Option<Header>, file::Texts)> {

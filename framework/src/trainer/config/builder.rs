@@ -185,6 +185,9 @@ pub struct TrainerBuilder {
     /// The files that the command line has read its configuration from.
     #[serde(skip)]
     pub(crate) config_files: Vec<PathBuf>,
+    /// The file that this run predicts into.
+    #[serde(skip)]
+    pub(crate) predictions: Option<PathBuf>,
 }
 
 impl Default for TrainerBuilder {
@@ -210,6 +213,7 @@ impl Default for TrainerBuilder {
             local_data_keys: &[],
             modernise_data: None,
             config_files: Vec::new(),
+            predictions: None,
         }
     }
 }
@@ -317,6 +321,7 @@ impl TrainerBuilder {
     }
 
     /// All sections of a configuration. A single optimizer's keys stand at the top level.
+    /// It is for showing and storing, so secrets are redacted.
     pub(crate) fn whole(&self, hparams: &Value, optimizers: Option<&Optimizers>) -> Result<Value> {
         let mut sections = Map::new();
         sections.insert("model".into(), hparams.clone());
@@ -331,7 +336,7 @@ impl TrainerBuilder {
             None => {}
         }
         sections.extend(to_map(self)?);
-        Ok(sections.into())
+        Ok(json::redacted(&sections.into()))
     }
 
     /// The configuration that repeats a run from its start.

@@ -12,7 +12,6 @@ mod start_weights;
 
 pub(crate) use finding::find_checkpoint;
 pub(super) use outputs::PlannedOutputs;
-pub(crate) use outputs::{initial_model, origin_for_export};
-pub(super) use paths::check_paths;
 pub(super) use resume::{Continuity, Description};
 pub(super) use saving::Saver;
+pub(crate) use start_weights::{hparams_to_evaluate, initial_model, origin_for_export};

@@ -1,88 +1,29 @@
-//! The weights that a run starts from, and the files that it leaves at its end.
+//! The files that a run leaves at its end.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
 
-use super::paths::{check_paths, start_export};
 use candle_core::DType;
+use serde_json::{Map, Value};
 
+use super::paths::{check_paths, check_replaceable};
 use crate::checkpoint::{Checkpoint, WEIGHTS};
 use crate::data::DataModule;
 use crate::model::{Model, constants_of, weights_of};
 use crate::module::LightningModule;
 use crate::nn::ParamStore;
 use crate::nn::precision::Half;
+use crate::run::versions;
 use crate::tensors::{Tensors, take_group};
 use crate::trainer::config::{Layout, TrainerBuilder};
-use crate::trainer::report::Report;
+use crate::trainer::report::{Report, predictions};
 use crate::values::{ExportDtype, ExportFrom, Resume};
-use crate::weights::{Export, Weights};
+use crate::weights::Export;
 use crate::{Error, Result, console, ensure_config, files};
 
-/// The configured `weights` or else the module's own choice of them, with the configured rules.
-fn chosen_weights<M: LightningModule>(
-    config: &TrainerBuilder,
-    hparams: &M::Config,
-) -> Result<Option<Weights>> {
-    let chosen = match &config.weights {
-        Some(source) => Some(Weights::in_place_of(source, || M::pretrained(hparams))?),
-        None => M::pretrained(hparams)?,
-    };
-    Ok(chosen.map(|weights| with_rules(weights, config)))
-}
-
-fn with_rules(mut weights: Weights, config: &TrainerBuilder) -> Weights {
-    for (prefix, replacement) in &config.rename_weights {
-        weights = weights.rename(prefix, replacement);
-    }
-    weights.fresh(&config.fresh_layers).unused(&config.unused_weights)
-}
-
-/// What a model from a checkpoint once started from. Only an export needs it, and it may be gone.
-pub(crate) fn origin_for_export<M: LightningModule>(
-    config: &TrainerBuilder,
-    hparams: &M::Config,
-    saved: &Checkpoint,
-) -> Option<Weights> {
-    config.export.as_ref()?;
-    if let Some(earlier) = &config.handover {
-        return earlier.origin.clone();
-    }
-    if let Some(source) = saved.config()["weights"].as_str().filter(|_| config.weights.is_none()) {
-        return chosen_weights::<M>(&config.clone().weights(source), hparams).ok()?;
-    }
-    chosen_weights::<M>(config, hparams).ok()?
-}
-
-/// A new model, with the [chosen weights](chosen_weights) if there are any.
-pub(crate) fn initial_model<M: LightningModule>(
-    config: &TrainerBuilder,
-    layout: &Layout,
-    hparams: &M::Config,
-    seed: u64,
-) -> Result<Model<M>> {
-    let store = layout.new_store(seed);
-    if let Some(earlier) = &config.handover {
-        let rules = with_rules(Weights::new("the earlier model"), config);
-        return Model::from_handover(hparams, earlier, &rules, store, &layout.instances);
-    }
-    if let Some(weights) = chosen_weights::<M>(config, hparams)? {
-        return Model::from_weights(hparams, &weights, store, &layout.instances);
-    }
-    ensure_config!(config.rename_weights.is_empty(), "rename_weights is given, but no weights are");
-    for (key, patterns) in
-        [("fresh_layers", &config.fresh_layers), ("unused_weights", &config.unused_weights)]
-    {
-        if !patterns.is_empty() {
-            console::warn_on_first_rank(format_args!(
-                "{key} has no effect without weights to start from"
-            ));
-        }
-    }
-    Model::build(hparams, store)
-}
-
-/// The `export` and the `summary`, which are checked before the work so that none of it is lost.
+/// The `export` and the `summary`. All outputs are checked before the work, so that none of it is lost.
 #[derive(Default)]
 pub struct PlannedOutputs {
     export: Option<PlannedExport>,
@@ -108,12 +49,26 @@ impl PlannedOutputs {
         if !layout.instances.is_first() {
             return Ok(Self::default());
         }
-        check_paths(config, model, data, None)?;
-        if let Some(path) = &config.summary {
-            files::check_writable(path)?;
+        let mut export = None;
+        if let Some(path) = &config.export {
+            let mut content = model.start_export(config.export_as)?;
+            data.on_export(&mut content)?;
+            export = Some((path, content));
         }
+        let exported = export.as_ref().map(|(path, content)| content.paths(path));
+        check_paths(config, model, &exported.unwrap_or_default())?;
+        if let Some(path) = &config.summary {
+            check_replaceable("summary", path, is_summary)?;
+        }
+        if let Some(path) = &config.predictions {
+            check_replaceable("predictions", path, predictions::is_earlier)?;
+        }
+        if is_fitting && config.trainer.enable_checkpointing {
+            remove_abandoned_files(&config.trainer.root_dir);
+        }
+
         let mut outputs = Self { export: None, summary: config.summary.clone() };
-        let Some(path) = &config.export else { return Ok(outputs) };
+        let Some((path, mut content)) = export else { return Ok(outputs) };
         if config.trainer.is_trial() {
             console::info(format_args!("A trial leaves {path:?} as it is."));
             return Ok(outputs);
@@ -123,9 +78,7 @@ impl PlannedOutputs {
             is_fitting || !wants_best || config.resume == Some(Resume::Best),
             "outside `fit`, export_from=best needs resume=best; or give export=null and export_from=last"
         );
-        let content = start_export(config, model, data)?;
-        content.check(path, &weights_of(&model.store))?;
-        content.warn_of_unmerged_adapters();
+        content.prepare(path, &weights_of(&model.store), &model.frozen)?;
         outputs.export = Some(PlannedExport {
             path: path.clone(),
             content,
@@ -143,9 +96,25 @@ impl PlannedOutputs {
             export.write(store, report)?;
         }
         if let Some(path) = self.summary {
+            // Something may have been put there during the run.
+            check_replaceable("summary", &path, is_summary)?;
             files::write_text(&path, &format!("{:#}\n", report.summary()))?;
         }
         Ok(())
+    }
+}
+
+fn is_summary(path: &Path) -> bool {
+    let read = |file| serde_json::from_reader::<_, Map<String, Value>>(BufReader::new(file)).ok();
+    let keys = File::open(path).ok().and_then(read).unwrap_or_default();
+    keys.contains_key("global_step") && keys.contains_key("samples_per_s")
+}
+
+/// A run that was killed before it had a checkpoint is never resumed, so no one else tidies its folder.
+fn remove_abandoned_files(root: &Path) {
+    for run in versions(root) {
+        files::remove_abandoned_files(&run.dir);
+        files::remove_abandoned_files(&run.dir.join("checkpoints"));
     }
 }
 

@@ -210,7 +210,14 @@ impl Description {
             let all: Vec<_> = misfits.into_iter().chain([other_data]).flatten().collect();
             return Ok(Relation::Other(all.join("; ")));
         }
-        // CHANGED FILES
+        let doubt = self.model.doubt(saved).filter(|_| other_start.is_none());
+        if let Some(why) = doubt {
+            return Ok(if other_data.is_some() {
+                Relation::Blocked(why)
+            } else {
+                Relation::InDoubt(why)
+            });
+        }
         let change = if other_data.is_some() { Change::Much } else { self.content_change(saved)? };
         let was_cut_short =
             !saved.progress.is_at_planned_end() && !plan.has_ended_at(&saved.progress);

@@ -1,5 +1,7 @@
 //! Predictions in a file.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use candle_core::{DType, Tensor};
@@ -22,6 +24,20 @@ pub fn write<T>(path: &Path, table: Table, predict: impl FnOnce(Sink) -> Result<
             "predictions go to a .csv or .safetensors file, not to {path:?}"
         ))),
     }
+}
+
+/// Whether the file at `path` is one that [`write`] has made.
+pub fn is_earlier(path: &Path) -> bool {
+    /// A header may be longer, but has named a prediction by then.
+    const HEAD_BYTES: u64 = 1 << 12;
+    if let Ok(tensors) = checkpoint::file::list(path) {
+        return tensors.keys().all(|name| name.split('/').next() == Some("predictions"));
+    }
+    let Ok(file) = File::open(path) else { return false };
+    let mut reader = csv::Reader::from_reader(file.take(HEAD_BYTES));
+    let Ok(titles) = reader.byte_headers() else { return false };
+    let is_output = |title: &[u8]| title.starts_with(b"prediction") || title.starts_with(b"logit_");
+    titles.iter().take(2).any(|title| title == b"index") && titles.iter().any(is_output)
 }
 
 /// One tensor for each loader.

@@ -1,7 +1,9 @@
 //! Files from Hugging Face's hub.
 //!
-//! `hf-hub` lays out the cache. The transfer is ours, since that crate's blocking client trusts
-//! only its built-in certificates, which shuts out mirrors and company proxies, and never times out.
+//! `hf-hub` 0.5 lays out the cache, and the transfer is ours. That version's client trusts only its
+//! built-in certificates, which shuts out mirrors and company proxies, and never times out. The one of
+//! 1.0 neither continues a plain download that breaks off nor checks its size and hash, and does not
+//! heed `HF_HUB_OFFLINE`. It also cannot be built without tokio, reqwest and the Xet client.
 
 mod environment;
 mod transfer;
@@ -9,8 +11,9 @@ mod transfer;
 use std::path::PathBuf;
 
 use hf_hub::{CacheRepo, Repo, RepoType};
-use transfer::{Expected, ask, download, header};
+use transfer::{Expected, ask, download};
 
+use crate::http::header;
 use crate::{Error, Result, console, files};
 
 /// The hash becomes a folder's name.
@@ -48,22 +51,29 @@ impl Repository {
         let reference = std::fs::read_to_string(folder.join("refs").join(&self.revision));
         let pinned = as_commit(reference.as_ref().unwrap_or(&self.revision));
         let absence = |commit: &str| folder.join(".no_exist").join(commit).join(name);
+        // Mirrors give no reason for a 404. Python's tools would believe a record of that for good, so
+        // it is kept apart, and counts only when the hub cannot be asked.
+        let likely_absence = |commit: &str| folder.join(".not_found").join(commit).join(name);
         if let Some(commit) = &pinned {
             let path = cache.pointer_path(commit).join(name);
             if path.is_file() || absence(commit).exists() {
                 return Ok(path.is_file().then_some(path));
             }
         }
-        // As in `transformers`, a model that is in the cache makes do with the files that it has there.
-        let do_without = |why: String| {
-            if pinned.is_none() {
-                return Err(self.failure(name, why));
-            }
-            console::warn(format_args!("going without {name} of {}: {why}", self.id));
-            Ok(None)
+        // To go without a file that the model may have, such as its preprocessing, would change the results.
+        let cannot_ask = |why: String| match &pinned {
+            Some(commit) if likely_absence(commit).exists() => Ok(None),
+            Some(commit) => Err(self.failure(
+                name,
+                format!(
+                    "{why}. If the cache has all of the model, give its folder {:?}",
+                    cache.pointer_path(commit)
+                ),
+            )),
+            None => Err(self.failure(name, why)),
         };
         if environment::is_offline() {
-            return do_without(
+            return cannot_ask(
                 "it is not in the cache, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set".into(),
             );
         }
@@ -72,10 +82,10 @@ impl Repository {
         let url = |revision: &str| {
             format!("{endpoint}/{}/resolve/{}/{name}", self.id, revision.replace('/', "%2F"))
         };
-        let answer = match ask(&endpoint, &url(pinned.as_ref().unwrap_or(&self.revision))) {
+        let answer = match ask(&url(pinned.as_ref().unwrap_or(&self.revision))) {
             Ok(answer) => answer,
             Err(error) => {
-                return do_without(format!(
+                return cannot_ask(format!(
                     "{endpoint} cannot be reached ({error}); check the network, or give a folder instead"
                 ));
             }
@@ -94,8 +104,11 @@ impl Repository {
             (404, Some("EntryNotFound"), Some(commit)) => {
                 return files::write_text(&absence(&commit), "").map(|()| None);
             }
-            // Mirrors give no reason. Python's tools would believe a record for good, so none is made.
-            (404, None, Some(_)) => return Ok(None),
+            (404, None, Some(commit)) => {
+                // The cache may be another user's, and the answer stands without a record.
+                let _ = files::write_text(&likely_absence(&commit), "");
+                return Ok(None);
+            }
             (404, Some("RevisionNotFound"), _) => format!("it has no revision {:?}", self.revision),
             (401 | 403 | 404, ..) => format!(
                 "there is no such file or folder here, and there is no such model or no access to it (status {status}); \

@@ -7,45 +7,24 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
-use ureq::http::Response;
-use ureq::{Body, RequestBuilder};
+use ureq::http::Method;
 
 use super::environment::{patience, token};
-use crate::{Error, Result, files, http};
+use crate::http::{Answer, Request, header};
+use crate::{Error, Result, files};
 
 /// A transfer slower than this counts as stalled.
 const LEAST_BYTES_PER_SECOND: u64 = 50_000;
 /// How often a transfer that breaks off is continued.
 const MOST_BREAKS: usize = 5;
-const MOST_REDIRECTS: usize = 5;
 
-pub type Answer = Response<Body>;
-
-pub fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
-    answer.headers().get(name)?.to_str().ok()
+fn request(method: Method, url: &str) -> Request {
+    Request { token: token(), patience: patience(), ..Request::new(method, url) }
 }
 
-fn with_token<B>(request: RequestBuilder<B>) -> RequestBuilder<B> {
-    match token() {
-        Some(token) => request.header("authorization", format!("Bearer {token}")),
-        None => request,
-    }
-}
-
-/// The hub's own answer about a file: only the redirects of a renamed model are followed.
-pub fn ask(endpoint: &str, url: &str) -> Result<Answer, ureq::Error> {
-    let mut url = url.to_owned();
-    for _ in 0..MOST_REDIRECTS {
-        let answer = http::with_retries(|| {
-            with_token(http::agent(patience()).head(&url)).config().max_redirects(0).build().call()
-        })?;
-        let is_about_file = header(&answer, "x-repo-commit").is_some();
-        match header(&answer, "location").filter(|to| to.starts_with('/') && !is_about_file) {
-            Some(to) => url = format!("{endpoint}{to}"),
-            None => return Ok(answer),
-        }
-    }
-    Err(ureq::Error::TooManyRedirects)
+/// The hub's own answer about a file, which names the commit. A renamed model redirects to that.
+pub fn ask(url: &str) -> Result<Answer, ureq::Error> {
+    request(Method::HEAD, url).follow_until(|answer| header(answer, "x-repo-commit").is_some())
 }
 
 /// What the hub has said of a file.
@@ -108,31 +87,33 @@ impl Expected {
 /// `url` names a commit, so every request gets a part of the same file.
 pub fn download(url: &str, expected: &Expected, path: &Path) -> Result<()> {
     let most_bytes = expected.size.unwrap_or(1 << 30).min(1 << 40);
-    let time = patience() + Duration::from_secs(most_bytes / LEAST_BYTES_PER_SECOND);
-    let request = || {
-        with_token(http::agent(patience()).get(url)).config().timeout_recv_body(Some(time)).build()
-    };
-    let rest_from = |first: u64| {
-        let answer =
-            http::with_retries(|| request().header("range", format!("bytes={first}-")).call())
-                .ok()?;
-        let is_rest = header(&answer, "content-range")?.starts_with(&format!("bytes {first}-"));
-        is_rest.then(|| answer.into_body())
+    let transfer_time = patience() + Duration::from_secs(most_bytes / LEAST_BYTES_PER_SECOND);
+    let read_from = |first_byte: u64| {
+        let request = Request { first_byte, transfer_time, ..request(Method::GET, url) };
+        let answer = request.fetch().map_err(ureq::Error::into_io)?;
+        let is_rest = header(&answer, "content-range")
+            .is_some_and(|range| range.starts_with(&format!("bytes {first_byte}-")));
+        let mut body = answer.into_body().into_reader();
+        // A server need not heed the range.
+        if !is_rest {
+            io::copy(&mut body.by_ref().take(first_byte), &mut io::sink())?;
+        }
+        io::Result::Ok(body)
     };
     files::check_writable(path)?;
-    let answer = http::with_retries(|| request().call()).and_then(http::require_success);
-    let mut body = answer.map_err(Error::other)?.into_body();
+    let mut body = read_from(0).map_err(Error::other)?;
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")
         .map_err(Error::other)?;
     let bar = expected.size.map_or_else(ProgressBar::no_length, ProgressBar::new);
     let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
     files::write_atomically(path, |file| {
         for breaks in 1.. {
-            let copied = io::copy(&mut bar.wrap_read(body.into_reader()), file);
+            let copied = io::copy(&mut bar.wrap_read(body), file);
             let written = file.stream_position()?;
             // A body without a length ends without an error when its connection is lost.
             let Err(error) = copied.and_then(|_| expected.check_size(written)) else { break };
-            body = (breaks <= MOST_BREAKS).then(|| rest_from(written)).flatten().ok_or(error)?;
+            body =
+                (breaks <= MOST_BREAKS).then(|| read_from(written).ok()).flatten().ok_or(error)?;
             bar.set_position(written);
         }
         file.flush()?;

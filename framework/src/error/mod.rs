@@ -1,7 +1,18 @@
+//! What can go wrong, and how it is put.
+
+mod secrets;
+
 use std::fmt;
 use std::iter::successors;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
+
+#[cfg(feature = "hub")]
+pub(crate) use secrets::REDACTED;
+pub(crate) use secrets::redact;
+
+/// A longer message quotes a whole input, such as a row of data, which no one wants to see.
+const MAX_MESSAGE_BYTES: usize = 8000;
 
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -9,7 +20,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong. Each message names the value, and the remedy where there is one.
 ///
 /// A message includes its cause. So that a report of the whole chain says nothing twice,
-/// [`source`](std::error::Error::source) gives only what the message leaves out.
+/// [`source`](std::error::Error::source) gives only what the message leaves out. Secrets in URLs are
+/// redacted, and a very long message loses its middle.
 #[non_exhaustive]
 pub enum Error {
     /// A setting is invalid, or does not go with another.
@@ -67,27 +79,19 @@ pub enum Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Config(message) | Self::Data(message) | Self::Training(message) => {
-                f.write_str(message)
-            }
-            Self::Io { action, path, source } => write!(f, "cannot {action} {path:?}: {source}"),
-            Self::Checkpoint { path, reason } => write!(f, "cannot use {path:?}: {reason}"),
-            Self::Replica { replica, step, source } => {
-                write!(f, "replica {replica} failed in {step}: {source}")
-            }
-            Self::Sample { index, source } => write!(f, "cannot load sample {index}: {source}"),
-            Self::Panic(message) => write!(f, "panicked: {message}"),
-            Self::Interrupted { signal, checkpoint: Some(path) } => {
-                write!(f, "stopped by signal {signal} after saving {path:?}")
-            }
-            Self::Interrupted { signal, checkpoint: None } => {
-                write!(f, "stopped by signal {signal}")
-            }
-            Self::Candle(error) => error.fmt(f),
-            Self::Other(error) => error.fmt(f),
-        }
+        f.write_str(&shorten(redact(&self.whole_message())))
     }
+}
+
+/// `message` with its start, which says what failed, and its end, which has the remedy.
+pub(crate) fn shorten(message: String) -> String {
+    if message.len() <= MAX_MESSAGE_BYTES {
+        return message;
+    }
+    let kept = MAX_MESSAGE_BYTES / 8;
+    let start = &message[..message.floor_char_boundary(kept)];
+    let end = &message[message.ceil_char_boundary(message.len() - kept)..];
+    format!("{start} [{} bytes left out] {end}", message.len() - start.len() - end.len())
 }
 
 // Not derived: thiserror would return each field named `source`, which the message already shows.
@@ -101,7 +105,7 @@ impl std::error::Error for Error {
             _ => None,
         };
         // Some errors that we wrap, such as those of safetensors, show their own causes too.
-        let message = self.to_string();
+        let message = self.whole_message();
         successors(first_cause, |&cause| cause.source())
             .find(|cause| !message.contains(&cause.to_string()))
     }
@@ -121,6 +125,29 @@ impl fmt::Debug for Error {
 }
 
 impl Error {
+    fn whole_message(&self) -> String {
+        match self {
+            Self::Config(message) | Self::Data(message) | Self::Training(message) => {
+                message.clone()
+            }
+            Self::Io { action, path, source } => format!("cannot {action} {path:?}: {source}"),
+            Self::Checkpoint { path, reason } => format!("cannot use {path:?}: {reason}"),
+            Self::Replica { replica, step, source } => {
+                format!("replica {replica} failed in {step}: {}", source.whole_message())
+            }
+            Self::Sample { index, source } => {
+                format!("cannot load sample {index}: {}", source.whole_message())
+            }
+            Self::Panic(message) => format!("panicked: {message}"),
+            Self::Interrupted { signal, checkpoint: Some(path) } => {
+                format!("stopped by signal {signal} after saving {path:?}")
+            }
+            Self::Interrupted { signal, checkpoint: None } => format!("stopped by signal {signal}"),
+            Self::Candle(error) => error.to_string(),
+            Self::Other(error) => error.to_string(),
+        }
+    }
+
     /// Wraps a message or any other error.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Other(error.into())
