@@ -220,12 +220,12 @@ fn an_export_into_a_folder_that_cannot_be_swapped_never_loads_as_a_mixture() {
             run.folder.run_program(TEXTS, predict, 1, &["was stopped", ".incoming"]);
             refusals.set(refusals.get() + 1);
             // Other programs do not look for that folder. They find the old files, or no weights.
-            let has_weights =
+            let tensors =
                 Pretrained::open(run.folder.path("tuned/model.safetensors")).unwrap().names();
             let mut files = files_at(&run.folder.path("tuned"));
             files.retain(|name, _| !name.starts_with(".incoming"));
             let is_old = files == files_at(&scene.before.path("tuned"));
-            assert!(is_old || has_weights.is_err(), "{}", run.context);
+            assert!(is_old || tensors.is_err(), "{}", run.context);
         });
         assert!(refusals.get() > 4);
     }

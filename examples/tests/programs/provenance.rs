@@ -239,3 +239,18 @@ fn without_a_hash_a_moved_base_is_taken_on_the_users_word() {
     let checkpoint = folder.checkpoints().pop().unwrap();
     folder.tune(&format!("{} --resume={}", from("moved"), checkpoint.display()), 3, &["at step 2"]);
 }
+
+#[test]
+fn a_changed_template_neither_continues_a_run_nor_starts_it_over() {
+    let folder = with_models();
+    let template = folder.read("llama/chat_template.jinja");
+    fs::write(folder.path("own.jinja"), &template).unwrap();
+    let with =
+        |file: &str| format!("--model.pretrained=llama --model.chat_template={file} --resume=last");
+    folder.tune(&with("own.jinja"), 1, &[]);
+    folder.rename("own.jinja", "moved.jinja");
+    folder.tune(&with("moved.jinja"), 2, &["at step 1"]);
+    fs::write(folder.path("moved.jinja"), format!("the {template}")).unwrap();
+    let again = format!("{CHATS} {} --scheduler.type=constant", with("moved.jinja"));
+    folder.refuses(LANGUAGE, &again, 2, &["tokenizer or chat template has changed"]);
+}

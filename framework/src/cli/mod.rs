@@ -29,7 +29,7 @@ use tree::{Assignment, resolve};
 use crate::callbacks::ModelCheckpoint;
 use crate::data::DataModule;
 use crate::optim::{OptimizerConfig, Optimizers};
-use crate::{LightningModule, Result, TrainerBuilder, console, json};
+use crate::{LightningModule, Result, TrainerBuilder, console, exit_code, json};
 pub use program::Program;
 
 /// A data module whose fields are the `data` section.
@@ -150,21 +150,13 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
     /// Runs what the process's arguments ask for, and prints the result.
     pub fn main(self) -> ExitCode {
         let presets: Vec<_> = self.presets.iter().map(|(name, _)| *name).collect();
-        match self
-            .parse(std::env::args_os().skip(1))
-            .and_then(|mut program| program.output(&presets))
-        {
-            Ok(text) => {
-                // A reader that has gone away, as `head` does, is no failure.
-                let _ = console::is_speaker()
-                    .then(|| writeln!(std::io::stdout(), "{}", text.trim_end()));
-                ExitCode::SUCCESS
-            }
-            Err(error) => {
-                console::error(&error);
-                ExitCode::from(error.exit_code())
-            }
-        }
+        let program = self.parse(std::env::args_os().skip(1));
+        let output = program.and_then(|mut program| program.output(&presets));
+        exit_code(output.map(|text| {
+            // A reader that has gone away, as `head` does, is no failure.
+            let _ =
+                console::is_speaker().then(|| writeln!(std::io::stdout(), "{}", text.trim_end()));
+        }))
     }
 
     /// Reads `arguments`, without the program's name.

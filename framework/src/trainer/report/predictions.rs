@@ -26,7 +26,7 @@ pub fn write<T>(path: &Path, table: Table, predict: impl FnOnce(Sink) -> Result<
     }
 }
 
-/// Whether the file at `path` is one that [`write`] has made.
+/// Whether the file at `path` is one that [`write()`] has made.
 pub fn is_earlier(path: &Path) -> bool {
     /// A header may be longer, but has named a prediction by then.
     const HEAD_BYTES: u64 = 1 << 12;
