@@ -245,6 +245,9 @@ fn a_model_from_a_config_alone_learns_to_answer() {
     .unwrap();
     let arguments = "--model.pretrained=llama --data.file=facts.jsonl --optimizer.lr=0.02 --data.shuffle=false \
         --data.val_fraction=0 --export=tuned";
+    // The fixture's other file may be the weights under another name.
+    folder.run_program(LANGUAGE, arguments, 1, &["expected.safetensors"]);
+    fs::remove_file(folder.path("llama/expected.safetensors")).unwrap();
     folder.run_program(LANGUAGE, arguments, 2, &["\"llama\"", "model.from_scratch"]);
     folder.run_program(
         LANGUAGE,
