@@ -43,7 +43,7 @@ CASES = [
     Case(
         "language-model",
         "--model.pretrained=models/llama --model.lora.rank=2 --model.base_format=q8 --data.file=models/chats.jsonl "
-        "--data.pack --data.max_length=96 --data.max_new_tokens=2 --export=tuned --export_as=gguf",
+        "--data.pack --data.max_length=104 --data.max_new_tokens=2 --export=tuned --export_as=gguf",
     ),
 ]
 

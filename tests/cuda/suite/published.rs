@@ -31,9 +31,9 @@ fn adapted(format: Format) -> LanguageHparams {
 }
 
 fn tune(format: Format, builder: TrainerBuilder) -> Result<Trained> {
-    let chats = Corpus::read(folder("chats.jsonl"), &Formatter::of(folder("llama"))?, 80)?;
+    let chats = Corpus::read(folder("chats.jsonl"), &Formatter::of(folder("llama"))?, 104)?;
     let trainer = with_sgd(builder).build()?;
-    let fitted = trainer.fit::<LanguageModel>(&adapted(format), &chats.packed(80).loader(1))?;
+    let fitted = trainer.fit::<LanguageModel>(&adapted(format), &chats.packed(104).loader(1))?;
     Ok(Trained { store: fitted.model.store().clone(), report: fitted.report })
 }
 
