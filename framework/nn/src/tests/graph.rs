@@ -148,3 +148,18 @@ fn ties_are_recorded_and_a_clone_of_a_layer_is_none() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn no_grad_detaches_the_usual_results_and_returns_any_other() -> Result<()> {
+    let x = var(&[1.], &[1]);
+    let square = || x.sqr().unwrap();
+    let (first, second) = context::no_grad(|| (square(), square()));
+    let listed = context::no_grad(|| x.sqr().map(|y| vec![y]))?;
+    let state = context::no_grad(|| rnn::GRUState { h: square() });
+    assert!([&first, &second, &listed[0], &state.h].iter().all(|y| !y.track_op()));
+
+    let earlier = square();
+    assert!(context::no_grad(|| earlier.clone()).track_op());
+    assert_eq!(context::no_grad(|| earlier.dims()), [1]);
+    Ok(())
+}
