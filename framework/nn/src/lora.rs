@@ -38,7 +38,7 @@ pub struct Lora {
 /// Adapts `base`. `vb` must be the one that `base` was made from, so that [`merge`] finds its weight.
 pub fn lora(base: Linear, config: LoraConfig, vb: VarBuilder) -> Result<Lora> {
     let adapter = config.is_on()?.then(|| Adapter::new(&base, config, &vb)).transpose()?;
-    Ok(Lora { base, adapter: adapter.map(Arc::new) })
+    Ok(Lora { base: base.apart_from_clones(), adapter: adapter.map(Arc::new) })
 }
 
 impl Lora {
@@ -64,7 +64,7 @@ pub fn is_adapter(name: &str) -> bool {
 }
 
 /// The prefixes of the adapted layers whose weight is not theirs alone, as with a head that is tied to
-/// the embedding. Merging would change its other uses too.
+/// the embedding. Merging would change its other uses too. Running the model may show further ones.
 #[doc(hidden)]
 pub fn unmergeable_layers(store: &ParamStore) -> BTreeSet<String> {
     let names = store.named_tensors().into_iter().map(|(name, _)| name);

@@ -9,13 +9,13 @@ use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, Var, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use crate::context::{self, Frozen, Scope, scoped};
 use crate::device::moved;
 use crate::random::Rng;
 use crate::stored::Stored;
-use crate::ties::{Use, Uses};
+use crate::ties::{Ties, Use, Uses};
 use crate::{frozen, init, memory, narrow, op};
 
 /// The role of a requested tensor, which decides how it is stored.
@@ -249,8 +249,7 @@ struct Entries {
     /// The named buffers of each replica.
     buffers: Vec<Vec<(String, Var)>>,
     buffer_kinds: HashMap<String, BufferKind>,
-    /// The weights that the model uses in more than one way.
-    tied: FxHashSet<TensorId>,
+    ties: Ties,
     /// The replica under construction.
     building: Option<usize>,
 }
@@ -341,10 +340,10 @@ impl ParamStore {
         let backend = ReplicaBackend { store: self.clone(), replica, copy, uses: uses.clone() };
         let vb = VarBuilder::from_backend(Box::new(backend), self.dtype, device.clone());
         let rng = Rng::keyed(self.seed, "build", [0, 0]);
-        let (model, tied) = uses.record(|| context::with_rng(rng, || new(vb)));
+        let (model, ties) = uses.record(|| context::with_rng(rng, || new(vb)));
         let mut entries = self.entries.lock();
         entries.building = None;
-        entries.tied.extend(tied);
+        entries.ties.extend(ties);
         model
     }
 
@@ -407,7 +406,7 @@ impl ParamStore {
         let entries = self.entries.lock();
         let parameter = entries.positions.get(name).map(|&at| entries.parameters[at].tensor().id());
         let constant = entries.constants.get(name).map(|copies| copies[0].id());
-        parameter.or(constant).is_some_and(|id| !entries.tied.contains(&id))
+        parameter.or(constant).is_some_and(|id| !entries.ties.contains(id))
     }
 
     /// Whether the store was given values for the tensor of this `name`.

@@ -1,9 +1,11 @@
-//! Noting which weights a model uses in more than one way, while it is built.
+//! Noting which weights a model uses in more than one way.
 //!
-//! A clone of a layer is the same use of its weight again, and goes unnoted.
+//! Most of that shows while it is built. A clone of a layer is the same use again, unless only one of the
+//! two is given an adapter and the other is then applied.
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{Tensor, TensorId};
 use parking_lot::Mutex;
@@ -20,11 +22,23 @@ pub(crate) enum Use {
     Layer,
 }
 
+/// Whether a layer or one of its clones has been applied.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Applied(Arc<AtomicBool>);
+
+/// The weights that are tied.
+#[derive(Debug, Default)]
+pub(crate) struct Ties {
+    certain: FxHashSet<TensorId>,
+    /// Adapted weights, each with the clones of its layer that have no adapter.
+    possible: Vec<(TensorId, Applied)>,
+}
+
 /// The uses in one build of a model.
 #[derive(Default)]
 pub(crate) struct Uses {
     seen: Mutex<FxHashSet<(TensorId, Use)>>,
-    tied: Mutex<Vec<TensorId>>,
+    ties: Mutex<Ties>,
 }
 
 thread_local! {
@@ -44,13 +58,42 @@ impl Use {
 impl Uses {
     pub fn add(&self, kind: Use, weight: &Tensor) {
         if !self.seen.lock().insert((weight.id(), kind)) {
-            self.tied.lock().push(weight.id());
+            self.ties.lock().certain.insert(weight.id());
         }
     }
 
-    /// Runs `build`, and returns the weights that are tied by its end.
-    pub fn record<M>(self: &Arc<Self>, build: impl FnOnce() -> M) -> (M, Vec<TensorId>) {
+    /// Runs `build`, and returns the ties that it has made.
+    pub fn record<M>(self: &Arc<Self>, build: impl FnOnce() -> M) -> (M, Ties) {
         let model = scoped(&USES, Some(self.clone()), build);
-        (model, std::mem::take(&mut self.tied.lock()))
+        (model, std::mem::take(&mut self.ties.lock()))
+    }
+}
+
+impl Applied {
+    pub fn note(&self) {
+        // Replicas read it at every call, and a store would take its cache line from them.
+        if !self.0.load(Ordering::Relaxed) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// From now on, applying one of these layers ties `weight`.
+    pub fn would_tie(self, weight: &Tensor) {
+        if let Some(uses) = peek(&USES, |uses| uses.clone()) {
+            uses.ties.lock().possible.push((weight.id(), self));
+        }
+    }
+}
+
+impl Ties {
+    pub fn extend(&mut self, other: Self) {
+        self.certain.extend(other.certain);
+        self.possible.extend(other.possible);
+    }
+
+    pub fn contains(&self, weight: TensorId) -> bool {
+        let is_tie =
+            |(id, applied): &(_, Applied)| *id == weight && applied.0.load(Ordering::Relaxed);
+        self.certain.contains(&weight) || self.possible.iter().any(is_tie)
     }
 }

@@ -24,7 +24,7 @@ use targets::LoraConfig;
 use crate::kernels::pointwise::Function;
 use crate::narrow::{is_quantized, shape_of};
 use crate::params::{Request, buffer};
-use crate::ties::Use;
+use crate::ties::{Applied, Use};
 use crate::{context, frozen, init, op, ops};
 
 pub(crate) const LORA_DOWN: &str = "lora_A";
@@ -38,6 +38,7 @@ pub struct Linear {
     bias: Option<Tensor>,
     is_transposed: bool,
     adapter: Option<Arc<Adapter>>,
+    applied: Applied,
 }
 
 /// A low-rank correction: `scale · up(down(dropout(x)))`.
@@ -53,7 +54,7 @@ impl Linear {
     /// A layer with a weight of (outputs, inputs) and a bias of (outputs).
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         Use::Layer.note(&weight);
-        Self { weight, bias, is_transposed: false, adapter: None }
+        Self { weight, bias, is_transposed: false, adapter: None, applied: Applied::default() }
     }
 
     /// A layer with a weight of (inputs, outputs), as GPT-2 stores them.
@@ -79,6 +80,12 @@ impl Linear {
         self.bias.as_ref()
     }
 
+    /// This layer as the base of an adapter, which its clones do not have.
+    pub(crate) fn apart_from_clones(mut self) -> Self {
+        std::mem::take(&mut self.applied).would_tie(&self.weight);
+        self
+    }
+
     /// All that its result depends on besides the input.
     pub(crate) fn tensors(&self) -> Vec<&Tensor> {
         let factors = self.adapter.iter().flat_map(|one| [&one.down.weight, &one.up.weight]);
@@ -102,6 +109,7 @@ impl Linear {
     }
 
     fn plan(&self, x: &Tensor) -> Result<Affine> {
+        self.applied.note();
         let (Some((&inputs, leading)), Ok((weight_inputs, outputs))) =
             (x.dims().split_last(), self.features())
         else {
@@ -164,7 +172,7 @@ impl Adapter {
             let weight = frozen::except(|| {
                 Request::LinearPart.make(|| vb.get_with_hints(shape, name, init))
             });
-            weight.map(|weight| Linear { weight, bias: None, is_transposed, adapter: None })
+            weight.map(|weight| Linear { is_transposed, ..Linear::new(weight, None) })
         };
         let down = factor(inputs, rank, LORA_DOWN, init::fan_in_uniform(inputs))?;
         let up = factor(rank, outputs, LORA_UP, init::ZERO)?;

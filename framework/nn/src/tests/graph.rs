@@ -150,6 +150,20 @@ fn ties_are_recorded_and_a_clone_of_a_layer_is_none() -> Result<()> {
 }
 
 #[test]
+fn a_clone_without_the_adapter_is_a_tie_once_it_is_applied() -> Result<()> {
+    let store = ParamStore::new(0);
+    let (plain, adapted) = store.build(|vb| {
+        let plain = linear(3, 3, vb.pp("fc"))?;
+        lora(plain.clone(), LoraConfig::new(1), vb.pp("fc")).map(|adapted| (plain, adapted))
+    })?;
+    ones(&[3]).apply_t(&adapted, true)?;
+    assert!(lora::unmergeable_layers(&store).is_empty());
+    ones(&[3]).apply(&plain)?;
+    assert_eq!(Vec::from_iter(lora::unmergeable_layers(&store)), ["fc."]);
+    Ok(())
+}
+
+#[test]
 fn no_grad_detaches_the_usual_results_and_returns_any_other() -> Result<()> {
     let x = var(&[1.], &[1]);
     let square = || x.sqr().unwrap();
