@@ -24,7 +24,6 @@ pub(crate) struct Progress {
     pub rates_blend: Option<Blend>,
     pub skipped_updates: usize,
     /// The current automatic loss scale, by optimizer index.
-    #[serde(default)]
     pub loss_scales: BTreeMap<usize, f64>,
     /// Whether steps have been seen to depend on the one before, so that replicas run them one after another.
     #[serde(default)]

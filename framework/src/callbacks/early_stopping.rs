@@ -40,8 +40,7 @@ struct Checks {
     bad_checks: usize,
     /// The value and the bad checks at which the stop was asked for.
     stopped_at: Option<(Float, usize)>,
-    /// What these are values of. Checkpoints of format 1 do not say.
-    #[serde(default)]
+    /// What these are values of. `None` until the metric has been logged.
     criterion: Option<(String, Goal)>,
 }
 

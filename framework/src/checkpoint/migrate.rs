@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::{FORMAT_VERSION, Header};
 use crate::json::{self, Misfit};
+use crate::tensors::unique_names;
 
 /// Reads the JSON of a header that was written in the format with this `version`.
 pub(super) fn read_header(text: &str, version: u32) -> serde_json::Result<Header> {
@@ -17,13 +18,61 @@ pub(super) fn read_header(text: &str, version: u32) -> serde_json::Result<Header
     })
 }
 
-/// Format 1 knew only synchronous training. It also wrote a few structs as arrays, which need no
-/// change: serde reads those in the order of the fields.
+/// Format 1 knew only synchronous training, and hashed no content. It also wrote a few structs as arrays, which need
+/// no change: serde reads those in the order of the fields.
+///
+/// It wrote a setting that is not finite as null, which only that setting's type can tell from an absent one. So
+/// [`json::differences`] takes null for any such number.
 fn upgrade_from_1(header: &mut Value) {
-    if let Some(Value::Object(strategy)) = header.pointer_mut("/recipe/strategy") {
-        strategy.insert("algorithm".into(), Value::Null);
+    put(header.pointer_mut("/recipe/strategy"), "algorithm", Value::Null);
+    put(header.get_mut("identity"), "content", json!([]));
+    put(header.get_mut("training"), "replica_counts", json!({}));
+    record_criteria(header);
+    let callbacks = header.pointer_mut("/training/callbacks").and_then(Value::as_object_mut);
+    for (_, files) in
+        callbacks.into_iter().flatten().filter(|(name, _)| name.starts_with("model_checkpoint"))
+    {
+        put(Some(files), "displaced", json!([]));
+        for kept in files.get_mut("kept").and_then(Value::as_array_mut).into_iter().flatten() {
+            put(Some(kept), "name", json!(""));
+        }
     }
-    if let Some(Value::Object(training)) = header.get_mut("training") {
-        training.insert("replica_counts".into(), json!({}));
+}
+
+/// The state of early stopping and of the plateau did not say what it is of, but their settings do.
+fn record_criteria(header: &mut Value) {
+    let list =
+        |pointer| header.pointer(pointer).and_then(Value::as_array).cloned().unwrap_or_default();
+    let (callbacks, optimizers) = (list("/config/trainer/callbacks"), list("/recipe/optimizers"));
+    let mut monitors = Vec::new();
+    let names = unique_names(
+        callbacks.iter().map(|callback| callback["type"].as_str().unwrap_or_default()),
+    );
+    for (name, callback) in names.iter().zip(&callbacks) {
+        monitors.push((format!("/training/callbacks/{name}"), callback));
+    }
+    for (index, optimizer) in optimizers.iter().enumerate() {
+        for (place, key) in ["scheduler", "weight_decay_scheduler"].into_iter().enumerate() {
+            monitors.push((
+                format!("/training/optimizers/{index}/schedules/{place}/1"),
+                &optimizer[key],
+            ));
+        }
+    }
+    for (state, settings) in monitors {
+        if settings["type"] == "early_stopping" || settings["type"] == "plateau" {
+            put(
+                header.pointer_mut(&state),
+                "criterion",
+                json!([settings["monitor"], settings["mode"]]),
+            );
+        }
+    }
+}
+
+/// Adds an entry, if the `map` is one.
+fn put(map: Option<&mut Value>, key: &str, value: Value) {
+    if let Some(Value::Object(entries)) = map {
+        entries.entry(key).or_insert(value);
     }
 }

@@ -41,8 +41,7 @@ struct History {
     cooling: usize,
     /// How often the rate has been reduced.
     reductions: i32,
-    /// What `best` is a value of. Checkpoints of format 1 do not say.
-    #[serde(default)]
+    /// What `best` is a value of. `None` until the metric has been logged.
     criterion: Option<(String, Goal)>,
 }
 
