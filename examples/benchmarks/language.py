@@ -51,10 +51,10 @@ def load(source: object) -> Any:
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
 
-def write_chats(path: Path) -> Path:
+def write_chats(path: Path, first_topic: int = 0) -> Path:
     """Questions about Python's manual, in one or two turns, and some with a system message."""
     with path.open("w") as file:
-        for number, topic in enumerate(sorted(topics)[:12]):
+        for number, topic in enumerate(sorted(topics)[first_topic : first_topic + 12]):
             paragraphs = [" ".join(part.split())[:200] for part in topics[topic].split("\n\n") if len(part) > 80]
             messages = [{"role": "system", "content": "Quote the manual."}] * (number % 3 == 0)
             for question, answer in zip([f"What about “{topic}”?", "And?"][: 1 + number % 2], paragraphs, strict=False):
@@ -168,7 +168,8 @@ def main() -> None:
         text.write_text(" ".join(topics["specialnames"].split())[:60_000])
         if "checks" in args.only:
             chats = write_chats(folder / "chats.jsonl")
-            check_exports(program, folder, chats, check_training(program, folder, chats))
+            unseen = write_chats(folder / "unseen.jsonl", first_topic=12)
+            check_exports(program, folder, unseen, check_training(program, folder, chats))
         if "speed" in args.only:
             compare_speed(program, folder, text, args.rounds)
         if "formats" in args.only:
