@@ -415,7 +415,7 @@ impl<M: LightningModule> Model<M> {
             &self.hparams,
             self.class_names(),
             self.origin.clone(),
-            self.unmergeable.clone(),
+            &self.unmergeable | &lora::unmergeable_layers(&self.store),
             format,
         )?;
         self.on_export(&mut export)?;

@@ -311,3 +311,42 @@ fn a_resume_notices_another_variant_or_entry() -> Result<()> {
     assert_fails(resuming.fit::<Chosen>(&unbounded, &data), &["model.most"]);
     Ok(())
 }
+
+/// Applies one layer with its adapter, and again without.
+struct Twice {
+    plain: Linear,
+    adapted: Lora,
+}
+
+impl Twice {
+    fn output(&self) -> Result<Tensor> {
+        Ok(Tensor::new(&[[1f32, 2.]], CPU)?.apply_t(&self.adapted, false)?.apply(&self.plain)?)
+    }
+}
+
+impl LightningModule for Twice {
+    type Config = ();
+    type Batch = Tensor;
+
+    fn new(_: &(), vb: VarBuilder) -> Result<Self> {
+        let plain = nn::linear(2, 2, vb.clone())?;
+        Ok(Self { adapted: nn::lora(plain.clone(), LoraConfig::new(1), vb)?, plain })
+    }
+
+    fn training_step(&self, _: &Tensor, _: &mut Step) -> Result<Tensor> {
+        Ok(self.output()?.mean_all()?)
+    }
+
+    fn configure_optimizers(_: &()) -> Optimizers {
+        Sgd::new(0.1).into()
+    }
+}
+
+#[test]
+fn a_tie_that_shows_only_in_a_step_keeps_its_adapter_apart() -> Result<()> {
+    let root = temp_dir();
+    let path = root.path().join("tuned");
+    let trained = quiet().export(&path).build()?.fit::<Twice>(&(), &numbers(0..3, 1))?.model;
+    assert_eq!(values(&Model::<Twice>::load(&path)?.output()?), values(&trained.output()?));
+    Ok(())
+}

@@ -201,7 +201,6 @@ impl Export {
                 if let Some(origin) = self.origin.as_ref().filter(|_| self.has_published_config) {
                     self.unused = origin.read_unused()?;
                 }
-                self.check_unmerged_adapters()?;
             }
             ExportAs::Adapter => {
                 self.base = self.read_base(trained, frozen)?;
@@ -212,10 +211,11 @@ impl Export {
                 );
             }
             ExportAs::Gguf => ensure_config!(
-                self.gguf_writer.is_some() && self.unmerged.is_empty(),
+                self.gguf_writer.is_some(),
                 "this model cannot be exported as GGUF; use export_as=merged"
             ),
         }
+        self.check_unmerged(&self.unmerged)?;
         self.check_place(path)?;
         files::check_writable(&self.footprint(path).weights)
     }
@@ -244,14 +244,22 @@ impl Export {
         Ok(Some(Base { reference, hashes }))
     }
 
-    /// With a `config.json`, `transformers` would load the weights and pass over such an adapter.
-    fn check_unmerged_adapters(&self) -> Result<()> {
-        for layer in &self.unmerged {
+    /// Takes note of adapters that have turned out to be on tied weights, as some do only once the model runs.
+    pub(crate) fn keep_unmerged(&mut self, mut layers: BTreeSet<String>) -> Result<()> {
+        layers.retain(|layer| !self.unmerged.contains(layer));
+        self.check_unmerged(&layers)?;
+        self.unmerged.extend(layers);
+        Ok(())
+    }
+
+    /// llama.cpp, and with a `config.json` `transformers`, would load the weights and pass over such an adapter.
+    fn check_unmerged(&self, layers: &BTreeSet<String>) -> Result<()> {
+        for layer in layers.iter().filter(|_| self.format != ExportAs::Adapter) {
             let cause = format!(
                 "the weight under {layer}lora_A is also used elsewhere, as a tied head's is"
             );
             ensure_config!(
-                !self.files.contains_key(Path::new(CONFIG_FILE)),
+                self.format == ExportAs::Merged && !self.files.contains_key(Path::new(CONFIG_FILE)),
                 "{cause}, so that adapter cannot be merged; use export_as=adapter, or adapt other layers"
             );
             console::warn(format_args!(

@@ -13,8 +13,8 @@ use crate::checkpoint::{Checkpoint, WEIGHTS};
 use crate::data::DataModule;
 use crate::model::{Model, constants_of, weights_of};
 use crate::module::LightningModule;
-use crate::nn::ParamStore;
 use crate::nn::precision::Half;
+use crate::nn::{ParamStore, lora};
 use crate::run::versions;
 use crate::tensors::{Tensors, take_group};
 use crate::trainer::config::{Layout, TrainerBuilder};
@@ -119,7 +119,8 @@ fn remove_abandoned_files(root: &Path) {
 }
 
 impl PlannedExport {
-    fn write(self, store: &ParamStore, report: &Report) -> Result<()> {
+    fn write(mut self, store: &ParamStore, report: &Report) -> Result<()> {
+        self.content.keep_unmerged(lora::unmergeable_layers(store))?;
         let weights =
             if self.takes_best_checkpoint { best_weights(report)? } else { weights_of(store) };
         // Buffers stay in f32 whatever the precision.
