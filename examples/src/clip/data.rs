@@ -58,7 +58,8 @@ impl Batch for Pairs {
 pub enum Generated {
     /// It is batched and handed over as real data is.
     Host,
-    /// One batch stays where the model is.
+    /// One batch stays where the model is. PopTorch's programs call that `ipu`.
+    #[serde(alias = "ipu")]
     Device,
 }
 

@@ -18,6 +18,7 @@ mod language;
 mod own_files;
 mod provenance;
 mod sharing;
+mod stored_runs;
 mod support;
 mod tasks;
 #[cfg(unix)]

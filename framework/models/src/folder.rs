@@ -42,12 +42,6 @@ pub fn add_json(export: &mut Export, name: &str, content: &Value) {
     export.add_file(name, format!("{content:#}\n"));
 }
 
-/// Adds the files of the tokenizer of `source`, with any chat template and generation settings.
-pub fn add_tokenizer(export: &mut Export, source: &Path) -> Result<()> {
-    export.refuse_leftovers(&TOKENIZER_FILES);
-    export.copy_files(&Pretrained::open(source)?, &TOKENIZER_FILES)
-}
-
 /// The keys of a `config.json` that name a head's outputs.
 pub fn label_keys(labels: &[String]) -> Value {
     let numbered = || labels.iter().enumerate();

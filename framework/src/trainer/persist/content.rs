@@ -10,7 +10,7 @@ use crate::data::loader::{Loader, Probe};
 use crate::{Result, json};
 
 /// How far the training data is from that of a saved run.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Eq, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Change {
     None,
     /// One of the many files that the dataset hashes, as when a damaged one has been replaced.

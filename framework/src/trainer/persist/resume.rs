@@ -197,69 +197,77 @@ impl Description {
     fn relation(&self, saved: &Header, plan: &Plan) -> Result<Relation> {
         let other_start = self.model.other_start(saved);
         let other_section = self.section.changes_since(saved);
-        let in_identity = |keys| {
-            json::differences(
-                &only(&saved.identity, keys),
-                &only(&self.identity, keys),
-                Keys::Shared,
-            )
+        let is_same_command = other_start.is_none() && other_section.is_none();
+        // A file without a record of its data is of a release that may have read the same files otherwise.
+        let may_read_otherwise = saved.data.is_null() && self.section.is_given() && is_same_command;
+        let cannot_go_on = |why: String, may_be_meant| match may_be_meant {
+            true => Relation::Blocked(format!(
+                "{why}, perhaps because this release reads or splits its data differently. To go on from its weights in a \
+             new run, give it as `weights`"
+            )),
+            false => Relation::Other(why),
         };
-        let misfits = [self.model.misfit(saved), in_identity(&["optimizer", "trainer"])];
-        let other_data = in_identity(&["data"]);
+
+        let other_data = changes_in(&saved.identity, &self.identity, &["data"]);
+        let other_rules = changes_in(&saved.identity, &self.identity, &["optimizer", "trainer"]);
+        let may_be_meant =
+            may_read_otherwise && other_rules.is_none() && self.model.fits_but_for_new_keys(saved);
+        let misfits = [self.model.misfit(saved), other_rules];
         if misfits.iter().any(Option::is_some) {
             let all: Vec<_> = misfits.into_iter().chain([other_data]).flatten().collect();
-            return Ok(Relation::Other(all.join("; ")));
+            return Ok(cannot_go_on(all.join("; "), may_be_meant));
         }
-        let doubt = self.model.doubt(saved).filter(|_| other_start.is_none());
-        if let Some(why) = doubt {
+        if let Some(why) = self.model.doubt(saved).filter(|_| other_start.is_none()) {
             return Ok(if other_data.is_some() {
                 Relation::Blocked(why)
             } else {
                 Relation::InDoubt(why)
             });
         }
-        let change = if other_data.is_some() { Change::Much } else { self.content_change(saved)? };
+        if let Some(why) = other_data {
+            return Ok(cannot_go_on(why, may_read_otherwise));
+        }
+
         let was_cut_short =
             !saved.progress.is_at_planned_end() && !plan.has_ended_at(&saved.progress);
-        // The same command has started the saved run, in a release that did not record its batches.
-        let may_read_otherwise = saved.data.is_null()
-            && self.section.is_given()
-            && other_section.is_none()
-            && other_start.is_none();
-        match change {
-            Change::None => {}
-            Change::OneFile if was_cut_short => {}
-            Change::Slight if was_cut_short && other_section.is_none() && other_start.is_none() => {
+        match (self.content_change(saved)?, &other_section) {
+            (Change::None, _) => {}
+            (Change::OneFile, _) if was_cut_short => {}
+            (Change::Slight, _) if was_cut_short && is_same_command => {
                 return Ok(Relation::InDoubt(
                     "a small part of the training data has changed".into(),
                 ));
             }
             // The user has asked for that, as by a key for augmentation.
-            Change::Batches if other_section.is_some() => {
-                return Ok(Relation::Unrelated(other_section.unwrap_or_default()));
-            }
-            _ => {
-                let why = other_data.unwrap_or_else(|| CHANGED_CONTENT.into());
-                return Ok(match may_read_otherwise {
-                    true => Relation::Blocked(format!(
-                        "{why}, or this release reads or splits it differently. To go on from its weights in a new \
-                         run, give it as `weights`"
-                    )),
-                    false => Relation::Other(why),
-                });
-            }
+            (Change::Batches, Some(why)) => return Ok(Relation::Unrelated(why.clone())),
+            _ => return Ok(cannot_go_on(CHANGED_CONTENT.into(), may_read_otherwise)),
         }
-        if let Some(why) = other_start {
-            return Ok(Relation::Unrelated(why));
-        }
-        let keys = &["optimizers", BATCHES_PER_UPDATE, "trainer", "strategy"];
-        let other_recipe =
-            json::differences(&only(&saved.recipe, keys), &only(&self.recipe, keys), Keys::Shared);
-        Ok(match (other_section, other_recipe) {
-            (Some(why), _) if !self.data.can_tell(saved)? => Relation::Unrelated(why),
-            (Some(why), _) | (None, Some(why)) => Relation::Branch(why),
-            (None, None) => Relation::Same,
+
+        Ok(match (other_start, other_section) {
+            (Some(why), _) => Relation::Unrelated(why),
+            (_, Some(why)) if !self.data.can_tell(saved)? => Relation::Unrelated(why),
+            (_, why) => {
+                why.or_else(|| self.other_recipe(saved)).map_or(Relation::Same, Relation::Branch)
+            }
         })
+    }
+
+    fn other_recipe(&self, saved: &Header) -> Option<String> {
+        // Stored runs spell out a plateau's `mode` as min where they were given none.
+        let comparable = |recipe: &Value| {
+            let mut recipe = recipe.clone();
+            let optimizers = recipe["optimizers"].as_array_mut().into_iter().flatten();
+            for schedule in
+                optimizers.filter_map(Value::as_object_mut).flat_map(|keys| keys.values_mut())
+            {
+                if schedule["type"] == "plateau" && schedule["mode"] == "min" {
+                    schedule["mode"] = Value::Null;
+                }
+            }
+            recipe
+        };
+        let keys = ["optimizers", BATCHES_PER_UPDATE, "trainer", "strategy"];
+        changes_in(&comparable(&saved.recipe), &comparable(&self.recipe), &keys)
     }
 
     fn content_change(&self, saved: &Header) -> Result<Change> {
@@ -269,6 +277,9 @@ impl Description {
     }
 }
 
-fn only(section: &Value, keys: &[&str]) -> Value {
-    keys.iter().filter_map(|&key| Some((key, section.get(key)?.clone()))).collect()
+/// How two parts of a header differ under these `keys`.
+fn changes_in(saved: &Value, current: &Value, keys: &[&str]) -> Option<String> {
+    let only =
+        |part: &Value| keys.iter().filter_map(|&key| Some((key, part.get(key)?.clone()))).collect();
+    json::differences(&only(saved), &only(current), Keys::Shared)
 }

@@ -233,6 +233,20 @@ impl ModelDescription {
         self.misfit_but_for(saved, &|then, now| moves.may_lead(then, now))
     }
 
+    /// Whether the `saved` run differs only in sections of the hyperparameters that have since gained keys.
+    pub fn fits_but_for_new_keys(&self, saved: &Header) -> bool {
+        let mut then = relocated(&saved.identity["model"], &self.hparams, &is_same_file);
+        for (key, section) in then.as_object_mut().into_iter().flatten() {
+            if let (Some(old_keys), Some(keys)) =
+                (section.as_object(), self.hparams[key].as_object())
+                && keys.keys().any(|key| !old_keys.contains_key(key))
+            {
+                *section = self.hparams[key].clone();
+            }
+        }
+        section_changes("model", &then, &self.hparams, self.modernise).is_none()
+    }
+
     fn misfit_but_for(&self, saved: &Header, is_same: IsSame) -> Option<String> {
         let then = relocated(&saved.identity["model"], &self.hparams, is_same);
         section_changes("model", &then, &self.hparams, self.modernise)

@@ -1,0 +1,40 @@
+//! Run folders of `text-classifier` whose checkpoints, of format 2, have no record of their batches.
+
+use std::fs;
+
+use crate::finetuning::{TEXTS, fixtures, stocked};
+use crate::support::*;
+
+/// The command that has made them, with two updates.
+const COMMAND: &str = "--model.pretrained=distilbert --data.batch_size=2 --scheduler.type=plateau --trainer.loggers=[] \
+    --trainer.max_steps=3 --resume=last";
+
+fn with_run(name: &str) -> Folder {
+    let folder = stocked();
+    copy(&fixtures().join("../runs").join(name), &folder.path("lightning_logs/version_0"));
+    folder
+}
+
+#[test]
+fn a_stored_run_continues_in_its_folder_if_its_data_reads_the_same() {
+    let folder = with_run("reviews");
+    let parts = ["at step 2", "3 updates", "Logs: ./lightning_logs/version_0"];
+    folder.run_program(TEXTS, &format!("{COMMAND} --data.file=reviews.csv"), 0, &parts);
+}
+
+#[test]
+fn a_stored_run_whose_data_is_now_split_otherwise_is_refused_with_a_way_to_go_on() {
+    let folder = with_run("twice");
+    let reviews = folder.read("reviews.csv");
+    fs::write(folder.path("twice.csv"), [&reviews, reviews.split_once('\n').unwrap().1].concat())
+        .unwrap();
+    let command = format!("{COMMAND} --data.file=twice.csv");
+    folder.run_program(
+        TEXTS,
+        &command,
+        2,
+        &["splits its data differently", "give it as `weights`"],
+    );
+    let weights = folder.checkpoints()[0].display().to_string();
+    folder.run_program(TEXTS, &format!("{command} --weights={weights}"), 0, &["3 updates"]);
+}
