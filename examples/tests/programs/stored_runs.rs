@@ -36,5 +36,8 @@ fn a_stored_run_whose_data_is_now_split_otherwise_is_refused_with_a_way_to_go_on
         &["splits its data differently", "give it as `weights`"],
     );
     let weights = folder.checkpoints()[0].display().to_string();
-    folder.run_program(TEXTS, &format!("{command} --weights={weights}"), 0, &["3 updates"]);
+    let command = format!("{command} --weights={weights} --scheduler.type=constant");
+    // It has been trained on copies of the rows that are now held out.
+    folder.run_program(TEXTS, &command, 2, &["data.val_fraction=0"]);
+    folder.run_program(TEXTS, &format!("{command} --data.val_fraction=0"), 0, &["3 updates"]);
 }

@@ -141,7 +141,7 @@ impl Division<'_> {
         ensure_config!(
             is_alike && !has_repeats,
             "the checkpoint is trained on {:?}, and has no record of which samples; keep it in its run's folder, \
-             give that run's `data` keys, or give another file",
+             give that run's `data` keys or another file, or train on without a score with data.val_fraction=0",
             self.file
         );
         self.add_to(seen, train);
