@@ -28,6 +28,9 @@ pub(crate) struct Progress {
     /// Whether steps have been seen to depend on the one before, so that replicas run them one after another.
     #[serde(default)]
     pub are_steps_chained: bool,
+    /// Whether a hook had asked for the run to end here, as early stopping does.
+    #[serde(default)]
+    pub has_stopped_early: bool,
     pub is_validation_due: bool,
     pub validated_at: Validations,
     /// The global step at which training last ended.

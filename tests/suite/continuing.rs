@@ -371,3 +371,86 @@ fn one_value_anywhere_in_a_large_array_is_noticed() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_schedule_goes_by_the_updates_that_are_left() -> Result<()> {
+    let linear =
+        |warmup| OptimizerConfig::new(Sgd::new(1.)).scheduler(Linear::new().warmup_steps(warmup));
+    // The first run ends within the warm-up, whose rates add up to 1.5. Then they fall from 1 in quarters.
+    let root = temp_dir();
+    let fit = |steps| {
+        weight(last(root.path()).max_steps(steps).optimizers(linear(4)), &numbers([1; 8], 1))
+    };
+    fit(2)?;
+    assert_eq!(fit(8)?, -1.5 - 2.5);
+
+    // Four updates at rates that add up to 2.5, and two larger ones as the last of six.
+    let root = temp_dir();
+    let builder = || last(root.path()).optimizers(linear(0));
+    weight(builder(), &numbers([1; 4], 1))?;
+    let longer = builder().max_epochs(3).strategy(SingleDevice::new().gradient_accumulation(4));
+    assert_close("weight", &[weight(longer, &numbers([1; 4], 1))?], &[-2.5 - (2. + 1.) / 6.], 1e-6);
+    Ok(())
+}
+
+#[test]
+fn each_rate_of_a_sweep_that_stops_early_gets_its_own_model() -> Result<()> {
+    let root = temp_dir();
+    for rate in [1., 2., 3., 1.] {
+        let builder =
+            last(root.path()).max_epochs(9).callback(EarlyStopping::new("val_loss").patience(2));
+        let data = (numbers([1], 1), numbers([0], 1));
+        assert_eq!(weight(builder.optimizers(Sgd::new(rate)), &data)?, -3. * rate);
+    }
+    assert!(!version(&root, 3).exists());
+    Ok(())
+}
+
+#[test]
+fn a_stream_that_has_grown_is_other_data() -> Result<()> {
+    let root = temp_dir();
+    for len in [5, 9] {
+        let stream = Stream::new(move || Ok(std::iter::repeat_n(1f32, len).map(Ok)));
+        assert_eq!(weight(last(root.path()), &DataLoader::from_stream(stream, 1))?, -(len as f64));
+    }
+    Ok(())
+}
+
+/// It has a resource and a hook, neither of which has to do with its data.
+struct Bystander(Tensor);
+
+impl LightningModule for Bystander {
+    type Config = ();
+    type Batch = Tensor;
+
+    fn new(_: &(), vb: VarBuilder) -> Result<Self> {
+        resource::<String>()?;
+        Ok(Self(vb.get((), "weight")?))
+    }
+
+    fn on_train_epoch_end(&self, run: &mut Run) -> Result<()> {
+        run.log("epochs", 1.)
+    }
+
+    fn training_step(&self, batch: &Tensor, _: &mut Step) -> Result<Tensor> {
+        mean_gradient(&self.0, batch)
+    }
+
+    fn configure_optimizers(_: &()) -> Optimizers {
+        Sgd::new(1.).into()
+    }
+}
+
+#[test]
+fn a_resource_does_not_hide_other_data() -> Result<()> {
+    let root = temp_dir();
+    for (number, epochs, expected) in [(1, 1, -1.), (1, 2, -2.), (5, 2, -10.)] {
+        let trainer =
+            last(root.path()).max_epochs(epochs).resource(Arc::new(String::new())).build()?;
+        assert_eq!(
+            values(&trainer.fit::<Bystander>(&(), &numbers([number], 1))?.model.0),
+            [expected]
+        );
+    }
+    Ok(())
+}

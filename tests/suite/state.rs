@@ -210,8 +210,8 @@ fn each_replica_carries_what_is_declared_its_own_and_resumes_with_it() -> Result
 enum Norm {
     Ours,
     Candles,
-    /// Ours, whose running statistics also make the step's target.
-    ReadInTraining,
+    /// Ours, whose running statistics also make the step's target from this update on.
+    ReadFrom(usize),
 }
 
 struct Normalised {
@@ -231,10 +231,12 @@ impl LightningModule for Normalised {
         Ok(Self { layer, norm })
     }
 
-    fn training_step(&self, batch: &Tensor, _: &mut Step) -> Result<Tensor> {
+    fn training_step(&self, batch: &Tensor, step: &mut Step) -> Result<Tensor> {
         let x = batch.unsqueeze(1)?;
         let target = match self.norm {
-            Norm::ReadInTraining => self.layer.forward_t(&x, false)?.detach(),
+            Norm::ReadFrom(first) if step.global_step() >= first => {
+                self.layer.forward_t(&x, false)?.detach()
+            }
             _ => x.clone(),
         };
         Ok(nn::loss::mse(&self.layer.forward_t(&x, true)?, &target)?)
@@ -253,7 +255,7 @@ fn running_statistics_take_every_micro_batch_in_order() -> Result<()> {
     for n in (1..=7).map(f64::from) {
         (mean, variance) = (0.9 * mean + 0.1 * n, 0.9 * variance + 0.1 * 2. * n * n);
     }
-    for norm in [Norm::Ours, Norm::Candles, Norm::ReadInTraining] {
+    for norm in [Norm::Ours, Norm::Candles, Norm::ReadFrom(0), Norm::ReadFrom(2)] {
         let mut weights = Vec::new();
         for layout in synchronous_layouts().into_iter().chain([local_sgd()]) {
             let model = layout.build()?.fit::<Normalised>(&norm, &data)?.model;

@@ -40,7 +40,7 @@ fn a_run_is_told_that_its_schedule_is_stretched() {
     folder.run(
         &format!("{arguments} --trainer.max_epochs=2"),
         0,
-        &["stretched from 4 to 8 updates"],
+        &["stretched from 1 to 2 updates"],
     );
 }
 

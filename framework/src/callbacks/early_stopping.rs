@@ -130,6 +130,10 @@ impl EarlyStopping {
 
 #[typetag::serde(name = "early_stopping")]
 impl Callback for EarlyStopping {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
     fn is_monitor(&self) -> bool {
         true
     }

@@ -103,6 +103,10 @@ impl Timer {
 
 #[typetag::serde(name = "timer")]
 impl Callback for Timer {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
     fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
         self.stop_if_late(run);
         Ok(())

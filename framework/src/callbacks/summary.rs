@@ -75,6 +75,10 @@ impl ModelSummary {
 
 #[typetag::serde(name = "model_summary")]
 impl Callback for ModelSummary {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
     fn on_fit_start(&mut self, run: &mut Run) -> Result<()> {
         console::info(self.table(run.store()));
         Ok(())

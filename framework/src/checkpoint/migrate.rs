@@ -28,15 +28,6 @@ fn upgrade_from_1(header: &mut Value) {
     put(header.get_mut("identity"), "content", json!([]));
     put(header.get_mut("training"), "replica_counts", json!({}));
     record_criteria(header);
-    let callbacks = header.pointer_mut("/training/callbacks").and_then(Value::as_object_mut);
-    for (_, files) in
-        callbacks.into_iter().flatten().filter(|(name, _)| name.starts_with("model_checkpoint"))
-    {
-        put(Some(files), "displaced", json!([]));
-        for kept in files.get_mut("kept").and_then(Value::as_array_mut).into_iter().flatten() {
-            put(Some(kept), "name", json!(""));
-        }
-    }
 }
 
 /// The state of early stopping and of the plateau did not say what it is of, but their settings do.

@@ -88,12 +88,12 @@ impl Rates {
             })
         };
         let new_total = total_steps.unwrap_or(first_total);
+        let steps = [first_total / 2, first_total, first_total.midpoint(end), end - 1];
         let mut is_stretched = false;
         for optimizer in &self.optimizers {
             let [rate, decay] = optimizer.schedules();
-            for (schedule, step) in [rate, decay]
-                .into_iter()
-                .flat_map(|one| [(one, first_total / 2), (one, first_total)])
+            for (schedule, step) in
+                [rate, decay].into_iter().flat_map(|one| steps.map(|step| (one, step)))
             {
                 is_stretched |=
                     factor(schedule, step, first_total)? != factor(schedule, step, new_total)?;

@@ -15,6 +15,9 @@ use crate::optim::follow_or_plan;
 use crate::tensors::{SavedBuffers, set_all, values_of};
 use crate::{Error, Result};
 
+/// Batch norms hardly ever chain steps, which is not worth keeping a long accumulation's batches in memory for.
+const MAX_KEPT_FOR_NORMS: usize = 64;
+
 /// Runs tasks, and can start over.
 pub(crate) trait Runner {
     fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>>;
@@ -36,8 +39,8 @@ pub(crate) enum Chaining {
 /// The buffers of the modules on which steps run at the same time.
 pub(crate) struct SharedBuffers {
     store: ParamStore,
-    /// The replicas whose buffers the steps may change. The first `modules` have a module of their own.
-    replicas: usize,
+    /// The buffers of all replicas that steps may change, besides the statistics that wait for their turn.
+    changeable: Vec<(String, Var)>,
     modules: usize,
     /// The names of the buffers that chain the steps which change them.
     watched: HashSet<String>,
@@ -71,9 +74,22 @@ impl SharedBuffers {
         for module in 0..modules {
             positions.extend(store.buffers(module).iter().map(|(_, buffer)| buffer.id()).zip(0..));
         }
+        let kinds = [BufferKind::Shared, BufferKind::PerReplica];
+        let changeable = (0..replicas)
+            .flat_map(|replica| kinds.map(|kind| store.buffers_of_kind(replica, kind)))
+            .flatten()
+            .collect();
         let watched = watched.iter().flat_map(|&kind| store.buffers_of_kind(0, kind));
         let watched = watched.map(|(name, _)| name).collect();
-        Self { store: store.clone(), replicas, modules, watched, can_chain: true, positions, first }
+        Self {
+            store: store.clone(),
+            changeable,
+            modules,
+            watched,
+            can_chain: true,
+            positions,
+            first,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -91,9 +107,10 @@ impl SharedBuffers {
             return self.run_one_by_one(chaining, tasks, runner);
         }
         let before = self.copy()?;
-        let may_repeat = self.can_chain && !self.watched.is_empty();
+        let mut may_repeat = self.can_chain && !self.is_empty();
         let mut repeats = Vec::new();
         let outcomes = runner.run(&mut tasks.map(|task| {
+            may_repeat &= !self.watched.is_empty() || repeats.len() < MAX_KEPT_FOR_NORMS;
             repeats.extend(may_repeat.then(|| task.again(task.pass.clone())));
             Task { tracking: Some(Tracking::Deferred), ..task }
         }))?;
@@ -127,7 +144,7 @@ impl SharedBuffers {
     }
 
     fn copy(&self) -> Result<SavedBuffers> {
-        SavedBuffers::copy(&self.store, 0..if self.watched.is_empty() { 0 } else { self.replicas })
+        SavedBuffers::of(self.changeable.clone())
     }
 
     /// What chains the steps that had these `outcomes`, as the reason to refuse them.

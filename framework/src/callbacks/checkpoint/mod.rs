@@ -146,6 +146,7 @@ struct Files {
     goal: Goal,
     last: Option<PathBuf>,
     /// What the latest ranking has pushed out. If the run was killed, these may still be there.
+    #[serde(default)]
     displaced: Vec<PathBuf>,
     validated: Option<Validated>,
 }

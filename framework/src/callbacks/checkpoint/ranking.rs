@@ -19,6 +19,7 @@ pub(super) struct Kept {
     pub step: usize,
     pub score: Option<Float>,
     /// What the template gave, to which the path may add a version.
+    #[serde(default)]
     pub name: String,
 }
 

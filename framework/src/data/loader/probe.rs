@@ -34,6 +34,8 @@ const DIGESTS: usize = 16;
 pub(crate) struct Probe {
     batch_size: usize,
     batches: usize,
+    /// Whether those are all that there are.
+    is_whole: bool,
     /// The numbers of those that gave an error. They are left out, so that they can be repaired.
     unreadable: Vec<usize>,
     digests: Vec<Digest>,
@@ -57,11 +59,22 @@ impl Probe {
             _ => WHOLE_SAMPLES,
         };
         let batch_size = loader.batch_size.clamp(1, MAX_BATCH_SIZE);
-        let mut probe =
-            Self { batch_size, batches: 0, unreadable: Vec::new(), digests: Vec::new() };
+        let mut probe = Self {
+            batch_size,
+            batches: 0,
+            is_whole: false,
+            unreadable: Vec::new(),
+            digests: Vec::new(),
+        };
         let started = Instant::now();
         let mut values = 0;
-        for batch in loader.spread_batches(batch_size).take(samples.div_ceil(batch_size)) {
+        let mut batches = loader.spread_batches(batch_size);
+        while probe.batches * batch_size < samples {
+            let Some(batch) = batches.next() else {
+                // A stream may have ended at a record that is yet to be repaired.
+                probe.is_whole = probe.unreadable.is_empty();
+                break;
+            };
             match batch().and_then(|mut batch| probe.add(probe.batches, &mut *batch)) {
                 Ok(count) => values += count,
                 Err(_) => probe.unreadable.push(probe.batches),
@@ -80,12 +93,14 @@ impl Probe {
     /// How many of its digests the `loader` no longer gives.
     pub fn changes_in(&self, loader: &Loader) -> Result<usize> {
         let mut now = Self { digests: Vec::new(), ..self.clone() };
-        for (number, batch) in
-            loader.spread_batches(self.batch_size.max(1)).take(self.batches).enumerate()
-        {
+        let mut batches = loader.spread_batches(self.batch_size.max(1));
+        for (number, batch) in batches.by_ref().take(self.batches).enumerate() {
             if !self.unreadable.contains(&number) {
                 now.add(number, &mut *batch()?)?;
             }
+        }
+        if self.is_whole && batches.next().is_some() {
+            return Ok(DIGESTS);
         }
         let kept =
             self.digests.iter().zip(&now.digests).filter(|(then, now)| then.is_close_to(now));

@@ -21,6 +21,7 @@ pub struct Plan {
     pub steps_per_epoch: Option<usize>,
     pub total_steps: Option<usize>,
     max_steps: Option<usize>,
+    batches_per_update: usize,
     min_epochs: usize,
     min_steps: usize,
     validation: Option<Rhythm>,
@@ -64,6 +65,7 @@ impl Plan {
         Ok(Self {
             max_epochs,
             max_steps: max_steps.get(),
+            batches_per_update: batching.batches_per_update(),
             max_time: settings.max_time.map(|time| time.0),
             steps_per_epoch,
             total_steps: by_epochs.into_iter().chain(max_steps.get()).min(),
@@ -91,10 +93,28 @@ impl Plan {
         is_stopped || self.has_reached_limit(&run.progress)
     }
 
+    /// The step at which a run with this `progress` ends. Its earlier epochs may have had other lengths.
+    pub fn last_step_from(&self, progress: &Progress) -> Option<usize> {
+        let by_epochs = self.max_epochs.zip(self.steps_per_epoch).map(|(epochs, steps)| {
+            let done_in_epoch = match progress.phase {
+                Phase::NotStarted => 0,
+                Phase::Training => progress.batches / self.batches_per_update,
+                Phase::Exhausted | Phase::Ended => steps,
+            };
+            let left = epochs
+                .saturating_sub(progress.epoch)
+                .saturating_mul(steps)
+                .saturating_sub(done_in_epoch);
+            progress.global_step.saturating_add(left)
+        });
+        by_epochs.into_iter().chain(self.max_steps).min()
+    }
+
     /// Whether a run that was saved with this `progress` would make no further update.
     pub fn has_ended_at(&self, progress: &Progress) -> bool {
         let is_last_epoch = self.max_epochs == Some(progress.epoch + 1);
-        (is_last_epoch && progress.phase == Phase::Exhausted)
+        progress.has_stopped_early
+            || (is_last_epoch && progress.phase == Phase::Exhausted)
             || self.has_reached_limit(progress)
             || self.max_time.is_some_and(|limit| progress.elapsed_seconds >= limit.as_secs_f64())
     }

@@ -122,31 +122,14 @@ impl<'a> Evaluation<'a> {
 
     /// Runs the stage on every feed, and gives any predictions to the `sink`. A signal breaks it
     /// off, which leaves the feeds in mid-epoch and nothing logged; then it returns false.
-    pub fn run(mut self, feeds: &mut [Feed], mut sink: Option<Sink>) -> Result<bool> {
+    pub fn run(mut self, feeds: &mut [Feed], sink: Option<Sink>) -> Result<bool> {
         self.session.fire(self.hooks.start)?;
         self.session.fire(self.hooks.epoch_start)?;
         let own_buffers = self.session.adopt_first_buffers()?;
-        let has_several = feeds.len() > 1;
-        let mut passes = Vec::new();
-        for (dataloader_idx, feed) in feeds.iter_mut().enumerate() {
-            let suffix = if has_several {
-                format!("/dataloader_idx_{dataloader_idx}")
-            } else {
-                String::new()
-            };
-            let epoch = feed.position().epoch;
-            let mut pass =
-                LoaderPass { dataloader_idx, feed, epoch, suffix, tally: Tally::default() };
-            let is_complete = self.run_loader(&mut pass, &mut sink)?;
-            self.session.layout().check_faults()?;
-            self.session.run.logs.catch_up()?;
-            if !is_complete {
-                own_buffers.restore()?;
-                return Ok(false);
-            }
-            passes.push(pass);
-        }
+        let passes = self.run_loaders(feeds, sink);
+        // The run may be saved after an error too.
         own_buffers.restore()?;
+        let Some(passes) = passes? else { return Ok(false) };
 
         let run = &mut self.session.run;
         if run.is_sanity_checking() {
@@ -163,6 +146,34 @@ impl<'a> Evaluation<'a> {
         self.session.fire(self.hooks.epoch_end)?;
         self.session.fire_and_log(self.hooks.end)?;
         Ok(true)
+    }
+
+    /// Returns `None` if a signal has broken them off.
+    fn run_loaders<'f>(
+        &mut self,
+        feeds: &'f mut [Feed],
+        mut sink: Option<Sink>,
+    ) -> Result<Option<Vec<LoaderPass<'f>>>> {
+        let has_several = feeds.len() > 1;
+        let mut passes = Vec::new();
+        for (dataloader_idx, feed) in feeds.iter_mut().enumerate() {
+            let suffix = if has_several {
+                format!("/dataloader_idx_{dataloader_idx}")
+            } else {
+                String::new()
+            };
+            let epoch = feed.position().epoch;
+            let mut pass =
+                LoaderPass { dataloader_idx, feed, epoch, suffix, tally: Tally::default() };
+            let is_complete = self.run_loader(&mut pass, &mut sink)?;
+            self.session.layout().check_faults()?;
+            self.session.run.logs.catch_up()?;
+            if !is_complete {
+                return Ok(None);
+            }
+            passes.push(pass);
+        }
+        Ok(Some(passes))
     }
 
     /// Returns false if a signal has broken it off.

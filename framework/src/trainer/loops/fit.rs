@@ -211,6 +211,9 @@ impl Fit<'_> {
     fn start_epoch(&mut self) -> Result<()> {
         self.session.run.progress.start_epoch();
         self.session.fire_and_log(Hook::on_train_epoch_start)?;
+        if self.session.run.global_step() == 0 {
+            self.saver.look_at_data(&self.session);
+        }
         self.heed_requests()
     }
 

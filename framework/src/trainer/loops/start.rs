@@ -97,7 +97,8 @@ pub fn fit<M: LightningModule>(
     let resolved = config.resolved(&model.hparams, Some(&optimizers), seed)?;
     description.recipe["weights classes"] = json!(model.class_names());
     if session.callbacks.saves() {
-        description.look_at_data();
+        // A resource may be a replay buffer that is still empty, so then the data waits for the first hooks.
+        description.data.probe_early(config.resources.is_empty());
     }
     let mut saver = Saver::new(description, resolved, frozen_reference(settings, &model)?);
     let has_files =
@@ -181,7 +182,8 @@ fn planned_run(
     progress.total_steps = progress.total_steps.or(plan.total_steps);
     progress.is_validation_due &= plan.has_validation();
     let rates = Rates::new(optimizers, &store.parameters(), outline.global_batch_size)?;
-    rates.extend(&mut progress, plan.steps_per_epoch, plan.total_steps)?;
+    let last_step = plan.last_step_from(&progress);
+    rates.extend(&mut progress, plan.steps_per_epoch, last_step)?;
     let mut run = Run::training(store, &layout.instances, outline, rates, progress);
     run.schedule_rates()?;
 

@@ -46,7 +46,7 @@ struct Content {
 }
 
 /// The data of the run that is starting.
-pub(super) struct RunData {
+pub struct RunData {
     training: DataSet,
     /// The dataset's own [hashes](crate::data::Dataset::content_hashes).
     pub hashes: Vec<String>,
@@ -79,14 +79,23 @@ impl RunData {
         }
     }
 
-    /// Reads some samples now, before the first hook. A stream waits for the first save, by when it may have ended.
-    pub fn probe_early(&mut self) {
+    /// Takes over the saved probes that the data has met or else, if it `may_read`, reads some samples now. A stream
+    /// waits for the first save, by when it may have ended.
+    pub fn probe_early(&mut self, may_read: bool) {
         for set in std::iter::once(&mut self.training).chain(&mut self.validation) {
-            set.early_probe = set.loader.samples().and_then(|_| Probe::of(&set.loader));
+            let met = set
+                .compared
+                .get_mut()
+                .iter()
+                .find(|(_, changes)| *changes == 0)
+                .map(|(probe, _)| probe.clone());
+            set.early_probe = met.or_else(|| {
+                (may_read && set.loader.samples().is_some()).then(|| Probe::of(&set.loader))?
+            });
         }
     }
 
-    /// What checkpoints hold. If the module `may_make_data`, only an early probe can be met again by a resumed run.
+    /// What checkpoints hold. If the module `may_make_data`, a resumed run would not find its stream as it is now.
     pub fn record(&self, may_make_data: bool) -> Result<Value> {
         if let Some(record) = self.record.get() {
             return Ok(record.clone());
@@ -104,7 +113,7 @@ impl RunData {
     }
 
     /// `saved_hashes` are the dataset's own, as the `saved` run had them.
-    pub fn change_since(&self, saved: &Header, saved_hashes: &[Value]) -> Result<Change> {
+    pub(super) fn change_since(&self, saved: &Header, saved_hashes: &[Value]) -> Result<Change> {
         let changed_hashes =
             saved_hashes.iter().zip(&self.hashes).filter(|(then, now)| then != now).count();
         let by_hashes = match changed_hashes {
@@ -188,10 +197,9 @@ impl DataSet {
 
     /// A probe counts only if the data gives the same again: a hook may fill it, or it may draw unseeded numbers.
     fn content(&self, may_make_data: bool) -> Content {
-        let probe = self
-            .early_probe
-            .clone()
-            .or_else(|| (!may_make_data).then(|| Probe::of(&self.loader))?);
+        let may_read_late = self.loader.samples().is_none() && !may_make_data;
+        let probe =
+            self.early_probe.clone().or_else(|| may_read_late.then(|| Probe::of(&self.loader))?);
         let probe =
             probe.filter(|probe| probe.changes_in(&self.loader).is_ok_and(|changes| changes == 0));
         Content { whole_hash: self.whole_hash().clone(), probe }

@@ -28,7 +28,7 @@ pub struct Description {
     pub identity: Value,
     /// With any of this changed, the run goes on from a checkpoint as a new one.
     pub recipe: Value,
-    pub(super) data: RunData,
+    pub data: RunData,
     pub(super) has_resources: bool,
     section: DataSection,
     model: ModelDescription,
@@ -110,13 +110,6 @@ impl Description {
     /// The `data` section without the keys that may differ between machines.
     pub fn portable_data(&self) -> Value {
         self.section.portable()
-    }
-
-    /// Looks at the data before any hook has run. A resource may be a replay buffer that is still empty.
-    pub fn look_at_data(&mut self) {
-        if !self.has_resources {
-            self.data.probe_early();
-        }
     }
 
     /// The checkpoint that `resume` names, if this run can carry on from it.

@@ -11,7 +11,7 @@ use crate::callbacks::best_checkpoint;
 use crate::checkpoint::{self, Checkpoint, FROZEN, FrozenReference, Header, WEIGHTS};
 use crate::model::constants_of;
 use crate::progress::Progress;
-use crate::run::{LogPositions, RunFolder, Save};
+use crate::run::{LogPositions, RunFolder, Save, Stop};
 use crate::tensors::put_group;
 use crate::trainer::config::TrainerBuilder;
 use crate::trainer::session::{Learner, Session};
@@ -31,6 +31,16 @@ pub struct Saver {
 impl Saver {
     pub fn new(description: Description, config: Value, frozen: Option<FrozenReference>) -> Self {
         Self { description, config, sequence: 0, newest: None, frozen }
+    }
+
+    /// Looks at the data of a run that has resources, once its first hooks have shown that they leave it alone.
+    pub fn look_at_data(&mut self, session: &Session) {
+        if self.description.has_resources
+            && session.callbacks.saves()
+            && !session.callbacks.may_fill_data()
+        {
+            self.description.data.probe_early(true);
+        }
     }
 
     /// The newest checkpoint that can be resumed.
@@ -114,8 +124,7 @@ impl Saver {
     fn write(&mut self, session: &mut Session, snapshot: Snapshot, save: &Save) -> Result<()> {
         let Snapshot { training, mut tensors } = snapshot;
         let has_state = tensors.keys().any(|name| name.starts_with(MODULE));
-        let may_fill_resource =
-            self.description.has_resources && session.callbacks.has_training_hooks();
+        let may_fill_resource = self.description.has_resources && session.callbacks.may_fill_data();
         let data = self.description.data.record(has_state || may_fill_resource)?;
         if save.is_weights_only {
             tensors.retain(|name, _| name.starts_with(WEIGHTS));
@@ -135,6 +144,7 @@ impl Saver {
             config: self.config.clone(),
             progress: Progress {
                 elapsed_seconds: run.elapsed().as_secs_f64(),
+                has_stopped_early: run.requests.stop() == Stop::AfterMinimums,
                 ..run.progress.clone()
             },
             metrics: run.metrics().clone(),

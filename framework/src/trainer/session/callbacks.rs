@@ -20,7 +20,7 @@ pub struct Callbacks {
     idle_hooks: [bool; Hook::COUNT],
     /// A hook of the module that its copies on other devices could not follow.
     unfollowed_hook: Option<Hook>,
-    has_training_hooks: bool,
+    has_start_hooks: bool,
 }
 
 impl Callbacks {
@@ -49,7 +49,7 @@ impl Callbacks {
             has_failed: false,
             idle_hooks: [false; Hook::COUNT],
             unfollowed_hook: None,
-            has_training_hooks: false,
+            has_start_hooks: false,
         })
     }
 
@@ -90,7 +90,8 @@ impl Callbacks {
             && replicas.spreading_own_buffers(|| replicas.model().hook(hook, run))?
         {
             has_weights = true;
-            self.has_training_hooks |= !hook.is_of_evaluation();
+            self.has_start_hooks |=
+                matches!(hook, Hook::setup | Hook::on_fit_start | Hook::on_train_start);
             if !replicas.follow_model()? {
                 self.unfollowed_hook.get_or_insert(hook);
             }
@@ -113,9 +114,9 @@ impl Callbacks {
         Ok(has_weights)
     }
 
-    /// Whether the module implements any of the hooks so far, besides those of an evaluation.
-    pub fn has_training_hooks(&self) -> bool {
-        self.has_training_hooks
+    /// Whether a hook before the first batch may be what fills the data.
+    pub fn may_fill_data(&self) -> bool {
+        self.has_start_hooks || self.may_use_weights(Hook::on_train_epoch_start)
     }
 
     /// Whether this hook may read or change the weights. Until it has run once, any may.
