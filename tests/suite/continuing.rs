@@ -354,6 +354,10 @@ fn there_is_no_best_without_a_monitor() -> Result<()> {
     weight(writing_to(root.path()), &numbers([1], 1))?;
     let best = writing_to(root.path()).max_epochs(2).resume(Resume::Best);
     assert_fails(weight(best, &numbers([1], 1)), &["resume=best", "no checkpoint.monitor"]);
+    assert_fails(
+        weight(quiet().resume(Resume::Best), &numbers([1], 1)),
+        &["resume=best needs a checkpoint.monitor"],
+    );
     Ok(())
 }
 

@@ -41,3 +41,19 @@ fn a_stored_run_whose_data_is_now_split_otherwise_is_refused_with_a_way_to_go_on
     folder.run_program(TEXTS, &command, 2, &["data.val_fraction=0"]);
     folder.run_program(TEXTS, &format!("{command} --data.val_fraction=0"), 0, &["3 updates"]);
 }
+
+/// That run has also had `--checkpoint.monitor=val_acc`, when lower was better by default.
+#[test]
+fn a_stored_run_that_has_kept_its_worst_checkpoint_does_not_pass_it_off_as_its_best() {
+    let folder = with_run("worst");
+    let arguments = "--model.pretrained=distilbert --data.file=reviews.csv --data.batch_size=2";
+    folder.run_program(
+        TEXTS,
+        &format!("validate {arguments} --resume=best"),
+        2,
+        &["lowest val_acc"],
+    );
+    let ranking = "--checkpoint.monitor=val_acc --export_from=best --export=best";
+    let command = format!("{COMMAND} {arguments} {ranking} --trainer.max_steps=2");
+    folder.run_program(TEXTS, &command, 0, &["step=2", "the highest val_acc"]);
+}

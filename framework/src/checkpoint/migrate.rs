@@ -1,9 +1,9 @@
-//! Reading the headers of earlier formats.
+//! Reading the headers that earlier releases have written.
 
 use serde::de::Error as _;
 use serde_json::{Value, json};
 
-use super::{FORMAT_VERSION, Header};
+use super::{FORMAT_VERSION, Header, savers_in};
 use crate::json::{self, Misfit};
 use crate::tensors::unique_names;
 
@@ -12,6 +12,9 @@ pub(super) fn read_header(text: &str, version: u32) -> serde_json::Result<Header
     let mut header: Value = serde_json::from_str(text)?;
     if version != FORMAT_VERSION {
         upgrade_from_1(&mut header);
+    }
+    if header.get("data").is_none() {
+        record_goals(&mut header);
     }
     json::deserialize(&header).map_err(|Misfit { path, message }| {
         serde_json::Error::custom(format_args!("{message} at {path}"))
@@ -58,6 +61,14 @@ fn record_criteria(header: &mut Value) {
                 json!([settings["monitor"], settings["mode"]]),
             );
         }
+    }
+}
+
+/// Before checkpoints recorded their data, the `mode` of a ranking was its goal, and its state did not say it.
+fn record_goals(header: &mut Value) {
+    let modes: Vec<_> = savers_in(&header["config"]).map(|saver| saver["mode"].clone()).collect();
+    for (name, mode) in unique_names(modes.iter().map(|_| "model_checkpoint")).iter().zip(modes) {
+        put(header.pointer_mut(&format!("/training/callbacks/{name}")), "goal", mode);
     }
 }
 

@@ -111,6 +111,14 @@ pub(crate) struct SavedOptimizer {
     pub schedules: Vec<SavedSchedule>,
 }
 
+/// The settings of each `ModelCheckpoint` in a run's `config`, in the order in which they are called.
+pub(crate) fn savers_in(config: &Value) -> impl Iterator<Item = &Value> {
+    let callbacks = config["trainer"]["callbacks"].as_array().into_iter().flatten();
+    callbacks
+        .filter(|callback| callback["type"] == "model_checkpoint")
+        .chain(config.get("checkpoint"))
+}
+
 impl RunId {
     /// Whether the file at `path` is one of this run's checkpoints.
     pub fn has_written(&self, path: &Path) -> bool {

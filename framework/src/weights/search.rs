@@ -59,7 +59,7 @@ pub(super) fn find(
         }
     }
     Err(format!(
-        "{:?}, which {problem}; put the original back there, or name its new place in the model's configuration",
+        "{:?}, which {problem}; put the original back there, or name its new place where the model's configuration named it, as in `--weights=ADAPTER --model.pretrained=BASE`",
         reference.source
     ))
 }

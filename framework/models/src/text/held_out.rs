@@ -139,9 +139,15 @@ impl Division<'_> {
         let hashes = &self.inputs.hashes;
         let has_repeats = HashSet::<_>::from_iter(hashes).len() < hashes.len();
         ensure_config!(
-            is_alike && !has_repeats,
+            !has_repeats,
+            "the checkpoint is trained on {:?}, which has equal samples, and has no record of which; give another file, \
+     or train on without a score with data.val_fraction=0",
+            self.file
+        );
+        ensure_config!(
+            is_alike,
             "the checkpoint is trained on {:?}, and has no record of which samples; keep it in its run's folder, \
-             give that run's `data` keys or another file, or train on without a score with data.val_fraction=0",
+             give that run's `data` keys, or give another file",
             self.file
         );
         self.add_to(seen, train);

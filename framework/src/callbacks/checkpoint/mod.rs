@@ -188,14 +188,17 @@ impl ModelCheckpoint {
         Ok(json::to_value(&own)? == json::to_value(&Self::new())?)
     }
 
-    /// Ranks by the monitor's goal, as soon as that is known.
-    fn learn_goal(&mut self, run: &Run) -> Result<()> {
-        let Some(monitor) = &self.monitor else { return Ok(()) };
-        if let Some(goal) = run.goal(monitor, self.mode)? {
-            self.files.goal = goal;
-            self.files.kept.reorder(goal);
+    /// Ranks by the monitor's goal, as soon as that is known. Returns whether that has ended a ranking by the
+    /// opposite one, which has kept the worst files.
+    fn learn_goal(&mut self, run: &Run) -> Result<bool> {
+        let Some(monitor) = &self.monitor else { return Ok(false) };
+        let Some(goal) = run.goal(monitor, self.mode)? else { return Ok(false) };
+        let Files { goal: earlier, kept, .. } = &mut self.files;
+        let has_turned = std::mem::replace(earlier, goal) != goal && kept.best().is_some();
+        if has_turned {
+            kept.retain(|_| false);
         }
-        Ok(())
+        Ok(has_turned)
     }
 
     fn capacity(&self) -> usize {
@@ -390,7 +393,7 @@ impl ModelCheckpoint {
     /// two of them, its folder may have moved, and its monitor may have changed.
     fn reconcile(&mut self, run: &mut Run, folder: &Path) -> Result<()> {
         let step = run.global_step();
-        self.learn_goal(run)?;
+        let has_turned = self.learn_goal(run)?;
         self.forget_what_stays_anyway(step);
         let Files { kept, last, displaced, .. } = &mut self.files;
         for path in kept.paths_mut().chain(last.iter_mut()).chain(displaced.iter_mut()) {
@@ -407,7 +410,7 @@ impl ModelCheckpoint {
             !last.starts_with(folder) || (last.exists() && !run.owns_checkpoint(last))
         });
 
-        if had_score && kept.at_step(step).is_none() && self.monitor.is_some() {
+        if (had_score || has_turned) && kept.at_step(step).is_none() && self.monitor.is_some() {
             self.save_ranked(run, Occasion::Rhythm)?;
         }
         self.remove_displaced(run);

@@ -80,13 +80,4 @@ impl Ranking {
     pub fn truncate(&mut self, count: usize) -> Vec<PathBuf> {
         self.0.drain(count.min(self.0.len())..).map(|kept| kept.path).collect()
     }
-
-    /// Orders them again, for a `goal` that may have changed.
-    pub fn reorder(&mut self, goal: Goal) {
-        let mut all = std::mem::take(&mut self.0);
-        all.sort_by_key(|kept| kept.step);
-        for kept in all {
-            self.insert(kept, goal);
-        }
-    }
 }

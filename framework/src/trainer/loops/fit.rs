@@ -158,9 +158,12 @@ impl Fit<'_> {
     fn start(&mut self, resumed: Option<(Checkpoint, Continuity)>) -> Result<()> {
         self.session.fire(Hook::setup)?;
         self.session.fire(Hook::on_fit_start)?;
-        match resumed {
-            Some(saved) => self.saver.restore(&mut self.session, &mut self.learner, saved)?,
-            None => self.check_sanity()?,
+        // Monitors learn their goals there. A file without a record of its data is of a release that did not ask for those.
+        if resumed.as_ref().is_none_or(|(saved, _)| saved.header.data.is_null()) {
+            self.check_sanity()?;
+        }
+        if let Some(saved) = resumed {
+            self.saver.restore(&mut self.session, &mut self.learner, saved)?;
         }
         let Session { run, replicas, bar, .. } = &mut self.session;
         if run.global_step() == 0 {

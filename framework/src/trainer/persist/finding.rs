@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::search::{self, Suitability};
-use crate::checkpoint::{Checkpoint, Header};
+use crate::checkpoint::{Checkpoint, Header, savers_in};
 use crate::distributed::Instances;
+use crate::metrics::Goal;
 use crate::run::versions;
 use crate::tensors::Tensors;
 use crate::trainer::config::TrainerBuilder;
 use crate::values::Resume;
-use crate::{Error, Result};
+use crate::{Error, Result, ensure_config};
 
 /// Everywhere that runs under this root keep checkpoints.
 pub(super) fn checkpoint_folders(config: &TrainerBuilder) -> Vec<PathBuf> {
@@ -60,12 +61,17 @@ fn send_from_first(found: Option<Checkpoint>, instances: &Instances) -> Result<O
 }
 
 fn best_of_run(newest: &Checkpoint) -> Result<Checkpoint> {
-    let config = &newest.header.config;
-    let callbacks = config["trainer"]["callbacks"].as_array().into_iter().flatten();
-    let savers = callbacks
-        .filter(|callback| callback["type"] == "model_checkpoint")
-        .chain([&config["checkpoint"]]);
-    let monitors: Vec<_> = savers.filter_map(|saver| saver["monitor"].as_str()).collect();
+    let savers = || savers_in(&newest.header.config);
+    let monitors: Vec<_> = savers().filter_map(|saver| saver["monitor"].as_str()).collect();
+    // Before checkpoints recorded their data, `min` was the mode of whoever gave none.
+    let unasked = savers().filter(|saver| newest.header.data.is_null() && saver["mode"] == "min");
+    for monitor in unasked.filter_map(|saver| saver["monitor"].as_str()) {
+        ensure_config!(
+            Goal::of_monitor(monitor, None, None).is_ok(),
+            "the run of {:?} has kept its lowest {monitor}, which may be its worst; give resume=last or a checkpoint's path",
+            newest.path
+        );
+    }
     let has_score = monitors.iter().any(|monitor| newest.header.metrics.get(monitor).is_some());
     let Some(best) = newest.header.best.as_deref().filter(|_| has_score).map(Path::new) else {
         let why = if monitors.is_empty() {

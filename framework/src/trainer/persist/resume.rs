@@ -16,7 +16,7 @@ use crate::module::LightningModule;
 use crate::optim::Optimizers;
 use crate::trainer::config::{Layout, Plan, TrainerBuilder};
 use crate::values::{Resume, Seed};
-use crate::{Error, Result, console, json};
+use crate::{Error, Result, console, ensure_config, json};
 
 const BATCHES_PER_UPDATE: &str = "micro batches per update";
 const CONTENT: &str = "content";
@@ -140,7 +140,14 @@ impl Description {
                 Relation::Blocked(why) => Suitability::Refused(why),
             })
         };
-        let Some(checkpoint) = find_for(config, instances, suitability)? else { return Ok(None) };
+        let Some(checkpoint) = find_for(config, instances, suitability)? else {
+            ensure_config!(
+                config.resume != Some(Resume::Best)
+                    || config.checkpoints().any(|saver| saver.monitor.is_some()),
+                "resume=best needs a checkpoint.monitor to say which is best"
+            );
+            return Ok(None);
+        };
         let continuity = instances.from_first(|| self.continuity(&checkpoint, plan))?;
         Ok(Some((checkpoint, continuity)))
     }
@@ -188,6 +195,11 @@ impl Description {
     }
 
     fn relation(&self, saved: &Header, plan: &Plan) -> Result<Relation> {
+        if let Some(why) = changes_in(&saved.recipe, &self.recipe, &["module"])
+            .filter(|_| self.model.misfit(saved).is_some())
+        {
+            return Ok(Relation::Other(why));
+        }
         let other_start = self.model.other_start(saved);
         let other_section = self.section.changes_since(saved);
         let is_same_command = other_start.is_none() && other_section.is_none();
