@@ -21,6 +21,8 @@ use crate::{Error, Result};
 const WHOLE_SAMPLES: usize = 8192;
 /// Of a larger one, this many are read.
 const SPREAD_SAMPLES: usize = 1024;
+/// Of one that hashes its own content, this many show what it makes of that.
+const HASHED_SAMPLES: usize = 64;
 /// The reading ends sooner if the samples are large or slow.
 const MAX_VALUES: usize = 1 << 20;
 const MAX_TIME: Duration = Duration::from_millis(500);
@@ -53,8 +55,9 @@ struct Digest {
 
 impl Probe {
     /// `None` if the loader has no batch that shows anything of its content.
-    pub fn of(loader: &Loader) -> Option<Self> {
+    pub fn of(loader: &Loader, is_hashed: bool) -> Option<Self> {
         let samples = match loader.samples() {
+            _ if is_hashed => HASHED_SAMPLES,
             Some(samples) if samples > WHOLE_SAMPLES => SPREAD_SAMPLES,
             _ => WHOLE_SAMPLES,
         };
@@ -136,14 +139,21 @@ impl Probe {
 
 impl Digest {
     fn add_floats(&mut self, tensor: &Tensor) -> Result<()> {
-        let term = |(position, value): (usize, &f32)| {
-            let value = if value.is_nan() { f32::MAX } else { *value };
-            // The bits of a positive float grow as its logarithm does.
-            let size = (1. + value.abs()).to_bits() - 1f32.to_bits();
-            let weight = ((position as u32).wrapping_mul(0x9e37_79b9) as i32 >> 28) | 1;
-            i64::from(size as i32) * i64::from(if value < 0. { -weight } else { weight })
+        let sum = |values: &[f32]| {
+            let mut sum = 0;
+            // A build for size does not inline iterators, which makes them five times as slow here.
+            let mut index = 0;
+            while index < values.len() {
+                let value = if values[index].is_nan() { f32::MAX } else { values[index] };
+                // The bits of a positive float grow as its logarithm does.
+                let size = (1. + value.abs()).to_bits() - 1f32.to_bits();
+                let weight =
+                    (((self.floats + index) as u32).wrapping_mul(0x9e37_79b9) as i32 >> 28) | 1;
+                sum += i64::from(size) * i64::from(if value < 0. { -weight } else { weight });
+                index += 1;
+            }
+            sum
         };
-        let sum = |values: &[f32]| (self.floats..).zip(values).map(term).sum::<i64>();
         self.sum = self.sum.wrapping_add(with_slice(&tensor.to_dtype(DType::F32)?, sum)?);
         self.floats += tensor.elem_count();
         Ok(())

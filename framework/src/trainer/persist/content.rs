@@ -48,8 +48,7 @@ struct Content {
 /// The data of the run that is starting.
 pub struct RunData {
     training: DataSet,
-    /// The dataset's own [hashes](crate::data::Dataset::content_hashes).
-    pub hashes: Vec<String>,
+
     file_hash: Option<String>,
     validation: Vec<DataSet>,
     record: OnceCell<Value>,
@@ -57,6 +56,8 @@ pub struct RunData {
 
 struct DataSet {
     loader: Loader,
+    /// The dataset's own [hashes](crate::data::Dataset::content_hashes).
+    hashes: OnceCell<Vec<String>>,
     whole_hash: OnceCell<Option<String>>,
     /// Taken before any hook could change the data, as it will be when the run is resumed.
     early_probe: Option<Probe>,
@@ -69,14 +70,22 @@ fn hex(hash: u64) -> String {
 }
 
 impl RunData {
-    pub fn new(train: &Loader, val: &[Loader], hashes: Vec<u64>, file_hash: Option<u64>) -> Self {
+    pub fn new(train: &Loader, val: &[Loader]) -> Self {
         Self {
             training: DataSet::new(train),
-            hashes: hashes.into_iter().map(hex).collect(),
-            file_hash: file_hash.map(hex),
+            file_hash: None,
             validation: val.iter().map(DataSet::new).collect(),
             record: OnceCell::new(),
         }
+    }
+
+    /// Those that the training set has of its own content.
+    pub fn hashes(&self) -> &[String] {
+        self.training.hashes()
+    }
+
+    pub fn set_file_hash(&mut self, hash: Option<u64>) {
+        self.file_hash = hash.map(hex);
     }
 
     /// Takes over the saved probes that the data has met or else, if it `may_read`, reads some samples now. A stream
@@ -89,9 +98,8 @@ impl RunData {
                 .iter()
                 .find(|(_, changes)| *changes == 0)
                 .map(|(probe, _)| probe.clone());
-            set.early_probe = met.or_else(|| {
-                (may_read && set.loader.samples().is_some()).then(|| Probe::of(&set.loader))?
-            });
+            set.early_probe = met
+                .or_else(|| (may_read && set.loader.samples().is_some()).then(|| set.probe())?);
         }
     }
 
@@ -115,10 +123,10 @@ impl RunData {
     /// `saved_hashes` are the dataset's own, as the `saved` run had them.
     pub(super) fn change_since(&self, saved: &Header, saved_hashes: &[Value]) -> Result<Change> {
         let changed_hashes =
-            saved_hashes.iter().zip(&self.hashes).filter(|(then, now)| then != now).count();
+            saved_hashes.iter().zip(self.hashes()).filter(|(then, now)| then != now).count();
         let by_hashes = match changed_hashes {
             0 => Change::None,
-            1 if self.hashes.len() > 2 => Change::OneFile,
+            1 if self.hashes().len() > 2 => Change::OneFile,
             _ => return Ok(Change::Much),
         };
         let Some(Record { training, file, .. }) = Record::of(saved)? else { return Ok(by_hashes) };
@@ -174,10 +182,19 @@ impl DataSet {
     fn new(loader: &Loader) -> Self {
         Self {
             loader: loader.clone(),
+            hashes: OnceCell::new(),
             whole_hash: OnceCell::new(),
             early_probe: None,
             compared: RefCell::default(),
         }
+    }
+
+    fn hashes(&self) -> &[String] {
+        self.hashes.get_or_init(|| self.loader.content_hashes().into_iter().map(hex).collect())
+    }
+
+    fn probe(&self) -> Option<Probe> {
+        Probe::of(&self.loader, !self.hashes().is_empty())
     }
 
     fn whole_hash(&self) -> &Option<String> {
@@ -191,15 +208,14 @@ impl DataSet {
             "samples": loader.samples(),
             "scored samples": by_limit.min(loader.samples().unwrap_or(u32::MAX as usize)),
             "fingerprint": loader.identity()["fingerprint"],
-            "hashes": loader.content_hashes().into_iter().map(hex).collect::<Vec<_>>(),
+            "hashes": self.hashes(),
         })
     }
 
     /// A probe counts only if the data gives the same again: a hook may fill it, or it may draw unseeded numbers.
     fn content(&self, may_make_data: bool) -> Content {
         let may_read_late = self.loader.samples().is_none() && !may_make_data;
-        let probe =
-            self.early_probe.clone().or_else(|| may_read_late.then(|| Probe::of(&self.loader))?);
+        let probe = self.early_probe.clone().or_else(|| may_read_late.then(|| self.probe())?);
         let probe =
             probe.filter(|probe| probe.changes_in(&self.loader).is_ok_and(|changes| changes == 0));
         Content { whole_hash: self.whole_hash().clone(), probe }

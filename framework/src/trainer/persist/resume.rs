@@ -70,12 +70,12 @@ impl Description {
         train: &Loader,
         val: &[Loader],
     ) -> Result<Self> {
-        let hashes = train.content_hashes();
-        let section = DataSection::new(config, !hashes.is_empty());
-        let data = RunData::new(train, val, hashes, section.wide_file_hash());
+        let mut data = RunData::new(train, val);
+        let section = DataSection::new(config, !data.hashes().is_empty());
+        data.set_file_hash(section.wide_file_hash());
 
         let kinds: Vec<_> = optimizers.0.iter().map(|one| one.optimizer.typetag_name()).collect();
-        let mut identity = json!({ "data": train.identity(), "optimizer": { "type": kinds }, CONTENT: data.hashes });
+        let mut identity = json!({ "data": train.identity(), "optimizer": { "type": kinds }, CONTENT: data.hashes() });
         identity["data"]["seed"] = json!(train.seed);
         if let Seed::Fixed(seed) = config.chosen_seed() {
             identity["trainer"] = json!({ "seed": seed });
