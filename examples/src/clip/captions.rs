@@ -98,7 +98,7 @@ impl Dataset for Captioned {
         Ok((Image::open(image).map_err(|error| row.error(error))?, ids.clone()))
     }
 
-    /// It is not the fingerprint, which checkpoints of the first release have as 0.
+    /// It is not the fingerprint, which stored checkpoints have as 0.
     fn content_hashes(&self) -> Vec<u64> {
         vec![self.hash]
     }
