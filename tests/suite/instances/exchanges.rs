@@ -191,7 +191,9 @@ fn local_sgd_sends_only_logs_and_votes_between_merges() {
     on_two_ranks("exchanges::local_sgd_sends_only_logs_and_votes_between_merges", |_| {
         use Event::*;
         let updates = events_by_update(LocalSgd::new().sync_every(3))?;
-        for within_round in [0, 1, 3, 4] {
+        // The hooks after the first update get the merged weights, and show that there are none that need them.
+        assert_eq!(updates[0], [BackwardEnds, Gather, LargeSum, SmallSum]);
+        for within_round in [1, 3, 4] {
             assert_eq!(updates[within_round], [BackwardEnds, Gather, SmallSum]);
         }
         assert_eq!(updates[2], [BackwardEnds, Gather, LargeSum, SmallSum]);

@@ -125,10 +125,7 @@ impl Bytes {
 
 /// A file says how long its parts are, so a lack of memory for one is an error and not an abort.
 pub(super) fn zeros(len: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len)?;
-    bytes.resize(len, 0);
-    Ok(bytes)
+    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| io::ErrorKind::OutOfMemory.into())
 }
 
 struct Cursor {
