@@ -44,8 +44,8 @@ pub(crate) struct SharedBuffers {
     modules: usize,
     /// The names of the buffers that chain the steps which change them.
     watched: HashSet<String>,
-    /// Whether all steps that share the buffers run on one module, and so could run one after another.
-    can_chain: bool,
+    /// Whether steps in other processes share the buffers too.
+    spans_processes: bool,
     /// Where each module's buffers stand among those of the first.
     positions: HashMap<TensorId, usize>,
     first: Vec<(String, Var)>,
@@ -60,7 +60,7 @@ impl SharedBuffers {
         spans_processes: bool,
     ) -> Self {
         let shared = Self::new(store, replicas, modules, &[BufferKind::Shared]);
-        Self { can_chain: modules == 1 && !spans_processes, ..shared }
+        Self { spans_processes, ..shared }
     }
 
     /// All replicas evaluate with the buffers of the first.
@@ -86,7 +86,7 @@ impl SharedBuffers {
             changeable,
             modules,
             watched,
-            can_chain: true,
+            spans_processes: false,
             positions,
             first,
         }
@@ -96,6 +96,15 @@ impl SharedBuffers {
         self.first.is_empty()
     }
 
+    pub fn spans_processes(&self) -> bool {
+        self.spans_processes
+    }
+
+    /// Whether all steps that share the buffers run on one module, and so could run one after another.
+    fn can_chain(&self) -> bool {
+        self.modules == 1 && !self.spans_processes
+    }
+
     /// The outcomes hold any statistics that are yet to be [taken in](Self::take_in).
     pub fn run(
         &self,
@@ -103,11 +112,11 @@ impl SharedBuffers {
         tasks: &mut dyn Iterator<Item = Task>,
         runner: &mut dyn Runner,
     ) -> Result<Vec<Outcome>> {
-        if self.can_chain && !self.is_empty() && *chaining != Chaining::NotSoFar {
+        if self.can_chain() && !self.is_empty() && *chaining != Chaining::NotSoFar {
             return self.run_one_by_one(chaining, tasks, runner);
         }
         let before = self.copy()?;
-        let mut may_repeat = self.can_chain && !self.is_empty();
+        let mut may_repeat = self.can_chain() && !self.is_empty();
         let mut repeats = Vec::new();
         let outcomes = runner.run(&mut tasks.map(|task| {
             may_repeat &= !self.watched.is_empty() || repeats.len() < MAX_KEPT_FOR_NORMS;

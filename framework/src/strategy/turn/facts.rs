@@ -11,14 +11,11 @@ use crate::{Error, Result};
 impl Turn<'_> {
     /// Has batch norms take in the statistics of this process's micro batches, or else keeps those for the exchange.
     pub(super) fn collect_statistics(&mut self) -> Result<()> {
-        let Updater { shared_buffers: Some(buffers), instances, rules, .. } = &*self.updater else {
-            return Ok(());
-        };
-        let spans_processes = instances.count() > 1 && !rules.options.independent_replicas;
+        let Some(buffers) = &self.updater.shared_buffers else { return Ok(()) };
         let mut own = Vec::new();
         for outcome in &mut self.state.outcomes {
             for statistic in std::mem::take(&mut outcome.statistics.deferred) {
-                match buffers.position_of(&statistic).filter(|_| spans_processes) {
+                match buffers.position_of(&statistic).filter(|_| buffers.spans_processes()) {
                     Some(position) => self.state.statistics.push(SentStatistic {
                         batch_idx: outcome.batch_idx,
                         position,
