@@ -15,7 +15,7 @@ use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
 use candle_lightning_models::Tokens;
 use candle_lightning_models::decoder::{Decoder, DecoderConfig};
-use candle_lightning_models::text::{ModelFiles, Sources};
+use candle_lightning_models::text::ModelFiles;
 pub use data::Corpus;
 use sample::Sampler;
 use serde::{Deserialize, Serialize};
@@ -181,14 +181,12 @@ impl LightningModule for Gpt2 {
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
         let Gpt2Hparams { pretrained, files_hash, files, .. } = &self.hparams;
-        let files = match files {
-            Some(files) => files,
-            None => &Arc::new(ModelFiles::for_export(
-                Sources::new(pretrained),
-                files_hash.as_deref(),
-                export,
-            )?),
-        };
+        let files = ModelFiles::held_or_for_export(
+            files.as_ref(),
+            pretrained,
+            files_hash.as_deref(),
+            export,
+        )?;
         let architecture = self.hparams.architecture()?;
         architecture.check_described_by(files.model())?;
         files.add_to(export, architecture.class(), serde_json::Value::Null)

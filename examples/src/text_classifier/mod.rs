@@ -13,7 +13,7 @@ use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained, Weights};
 use candle_lightning_models::encoder::{EncoderConfig, Head, SequenceClassifier};
 use candle_lightning_models::folder;
-use candle_lightning_models::text::{ModelFiles, Sources};
+use candle_lightning_models::text::ModelFiles;
 pub use data::TextData;
 use serde::{Deserialize, Serialize};
 pub use task::Task;
@@ -126,14 +126,12 @@ impl LightningModule for TextClassifier {
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
         let TextHparams { pretrained, task, classes, files_hash, files, .. } = &self.hparams;
-        let files = match files {
-            Some(files) => files,
-            None => &Arc::new(ModelFiles::for_export(
-                Sources::new(pretrained),
-                files_hash.as_deref(),
-                export,
-            )?),
-        };
+        let files = ModelFiles::held_or_for_export(
+            files.as_ref(),
+            pretrained,
+            files_hash.as_deref(),
+            export,
+        )?;
         let mut changes = folder::label_keys(classes);
         changes["problem_type"] = task.problem_type().into();
         let architecture = self.hparams.architecture()?;

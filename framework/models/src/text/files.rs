@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::weights::{Export, Pretrained};
@@ -190,6 +191,19 @@ impl ModelFiles {
         let files = Self::read(sources)?;
         files.check(files_hash)?;
         Ok(files)
+    }
+
+    /// The files that a module already `held`, or else those of [`Self::for_export`].
+    pub fn held_or_for_export(
+        held: Option<&Arc<Self>>,
+        model: &Path,
+        files_hash: Option<&str>,
+        export: &Export,
+    ) -> Result<Arc<Self>> {
+        match held {
+            Some(files) => Ok(Arc::clone(files)),
+            None => Self::for_export(Sources::new(model), files_hash, export).map(Arc::new),
+        }
     }
 
     fn hash(&self) -> String {
