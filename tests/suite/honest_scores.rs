@@ -3,7 +3,9 @@
 use std::fs;
 
 use candle_lightning::callbacks::{EarlyStopping, ModelCheckpoint};
-use candle_lightning::data::{CsvDataset, ImageFolder, Records, Seen, Subset};
+use candle_lightning::data::{
+    Cifar10, CsvDataset, IdxDataset, ImageFolder, NpyDataset, Records, Seen, Subset, TensorDataset,
+};
 use candle_lightning::metrics::{Average, Goal, Metric, Task};
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::ExportFrom;
@@ -158,6 +160,58 @@ fn copies_fall_on_one_side_of_a_split() -> Result<()> {
     assert_keeps_copies_together(plain().split_by((0..40).map(|index| index % 10), 0.2, 0)?);
     assert_fails(plain().split_by([0; 40], 0.2, 0), &["all equal"]);
     assert_fails(plain().split_by(0..39, 0.2, 0), &["40 samples", "39"]);
+    Ok(())
+}
+
+/// Splits each kind of array and of data in memory, with these `inputs` and labels that alternate in tens.
+fn held_out_by_each_source(inputs: &[u8]) -> Result<Vec<Vec<usize>>> {
+    fn held_out(all: impl Dataset) -> Result<Vec<usize>> {
+        Ok(all.split(0.2, 0)?.1.indices().to_vec())
+    }
+    let (dir, len) = (temp_dir(), inputs.len());
+    let labels: Vec<_> = (0..len).map(|index| (index / 10 % 2) as u8).collect();
+    let pairs = || inputs.iter().copied().zip(labels.iter().copied());
+    let rows = Tensor::new(vec![inputs, inputs], CPU)?.t()?;
+    let targets = Tensor::new(&labels[..], CPU)?;
+    let npy = |name, tensor: &Tensor| {
+        tensor.write_npy(dir.path().join(name))?;
+        NpyDataset::open(dir.path().join(name))
+    };
+    let count = (len as u32).to_be_bytes();
+    let idx_images = [&[0, 0, 8, 3][..], &count, &[0, 0, 0, 1, 0, 0, 0, 1], inputs].concat();
+    let idx_labels = [&[0, 0, 8, 1][..], &count, &labels].concat();
+    let records = pairs().flat_map(|(input, label)| [vec![label], vec![input; 3072]].concat());
+    fs::write(dir.path().join("test_batch.bin"), Vec::from_iter(records)).unwrap();
+    Ok(vec![
+        held_out(TensorDataset::new(rows.clone(), targets.clone())?)?,
+        held_out(InMemory::from_iter(pairs().map(|(x, y)| ([f32::from(x); 3], u32::from(y)))))?,
+        held_out(InMemory::from_iter(pairs().map(|(x, y)| (x.to_string(), [f32::from(y)]))))?,
+        held_out(InMemory::from_iter((0..len).map(|index| rows.get(index).unwrap())))?,
+        held_out(InMemory::hashed(Vec::from_iter(inputs.iter().copied().map(Some))))?,
+        held_out(npy("x.npy", &rows)?.zip(npy("y.npy", &targets)?)?)?,
+        held_out(IdxDataset::from_bytes("digits", &idx_images, &idx_labels)?)?,
+        held_out(Cifar10::test(dir.path())?)?,
+    ])
+}
+
+#[test]
+fn equal_inputs_of_arrays_fall_on_one_side_whatever_their_labels() -> Result<()> {
+    for held_out in held_out_by_each_source(&Vec::from_iter((0..40).map(|index| index % 10)))? {
+        let &[first, second, ..] = &held_out[..] else { panic!("{held_out:?}") };
+        assert_eq!(held_out, [0, 10, 20, 30].map(|tens| [first + tens, second + tens]).concat());
+    }
+    Ok(())
+}
+
+#[test]
+fn arrays_without_copies_or_of_discrete_features_are_split_by_position() -> Result<()> {
+    for (len, different) in [(200, 200), (200, 8), (10, 1)] {
+        let (_, by_position) = InMemory::from(vec![(); len]).split(0.2, 0)?;
+        let inputs = Vec::from_iter((0..len).map(|index| (index % different) as u8));
+        for held_out in held_out_by_each_source(&inputs)? {
+            assert_eq!(held_out, by_position.indices());
+        }
+    }
     Ok(())
 }
 

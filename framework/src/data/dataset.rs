@@ -4,6 +4,8 @@ use std::sync::Arc;
 use candle_core::Tensor;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+pub(super) use super::inputs::hash_of;
+use super::inputs::{self, unless_discrete};
 use super::split::Groups;
 use crate::nn::Rng;
 use crate::tensors::hash_tensor;
@@ -49,7 +51,7 @@ pub trait Dataset: Send + Sync + 'static {
         None
     }
 
-    /// A hash of each sample, if that can be had without loading it, so that [`Self::split`] knows copies.
+    /// A hash of each sample, or better of its input, if that is quick to get, so that [`Self::split`] knows copies.
     fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
         Ok(None)
     }
@@ -163,18 +165,19 @@ pub(super) fn check_index(index: usize, len: usize) -> Result<()> {
 pub struct InMemory<T> {
     samples: Vec<T>,
     fingerprint: u64,
+    hash_of_sample: Option<fn(&T) -> u64>,
 }
 
 impl<T: Hash> InMemory<T> {
     /// With a [fingerprint](Dataset::fingerprint) of the samples, so that a run cannot resume on others.
     pub fn hashed(samples: Vec<T>) -> Self {
-        Self { fingerprint: hash_of(&samples), samples }
+        Self { fingerprint: hash_of(&samples), samples, hash_of_sample: Some(hash_of) }
     }
 }
 
 impl<T> From<Vec<T>> for InMemory<T> {
     fn from(samples: Vec<T>) -> Self {
-        Self { samples, fingerprint: 0 }
+        Self { samples, fingerprint: 0, hash_of_sample: None }
     }
 }
 
@@ -197,6 +200,12 @@ impl<T: Clone + Send + Sync + 'static> Dataset for InMemory<T> {
 
     fn fingerprint(&self) -> u64 {
         self.fingerprint
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        let of_whole_samples = || Some(self.samples.iter().map(self.hash_of_sample?).collect());
+        let hashes = inputs::of_usual_samples(&self.samples).or_else(of_whole_samples);
+        Ok(hashes.and_then(unless_discrete))
     }
 }
 
@@ -261,6 +270,10 @@ impl Dataset for TensorDataset {
         let bytes = tensors.map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes());
         let is_small = bytes.iter().sum::<usize>() as u64 <= MAX_HASHED_BYTES;
         is_small.then(|| hash_numbers(tensors.map(hash_tensor)))
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        inputs::of_rows(&self.0).map(unless_discrete)
     }
 }
 
@@ -430,21 +443,17 @@ impl<A: Dataset, B: Dataset> Dataset for Zip<A, B> {
     }
 
     fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
-        let both = self.0.sample_hashes()?.zip(self.1.sample_hashes()?);
+        let Some(first) = self.0.sample_hashes()? else { return Ok(None) };
+        // Labels are discrete and so have no hashes. Anything else may be a second input.
+        let Some(second) = self.1.sample_hashes()? else { return Ok(Some(first)) };
         let of_pair = |(first, second)| hash_numbers([first, second]);
-        Ok(both.map(|(first, second)| first.into_iter().zip(second).map(of_pair).collect()))
+        Ok(Some(first.into_iter().zip(second).map(of_pair).collect()))
     }
 }
 
 /// A change in one part is worth noticing even if the other part cannot tell.
 pub(super) fn hash_known(parts: [Option<u64>; 2]) -> Option<u64> {
     parts.iter().any(Option::is_some).then(|| hash_numbers(parts.into_iter().flatten()))
-}
-
-pub(super) fn hash_of(value: &(impl Hash + ?Sized)) -> u64 {
-    let mut hash = Xxh3::new();
-    value.hash(&mut hash);
-    hash.digest()
 }
 
 pub(super) fn hash_numbers(numbers: impl IntoIterator<Item = u64>) -> u64 {

@@ -19,6 +19,7 @@ mod collate;
 mod config;
 mod dataset;
 mod image;
+mod inputs;
 pub(crate) mod loader;
 mod module;
 mod permutation;

@@ -8,10 +8,11 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::scratch::Scratch;
 use crate::data::dataset::MAX_HASHED_BYTES;
+use crate::data::inputs::BLOCK_BYTES;
 use crate::{Error, Result};
 
 /// What has to be unpacked stays in memory up to this size, and goes to a temporary file beyond.
@@ -120,6 +121,25 @@ impl Bytes {
             hash.update(&self.read_at_most(offset, BUFFER_BYTES).ok()?);
         }
         Some(hash.digest())
+    }
+
+    /// A hash of each record of `size` bytes from `start` on, without its first `skipped` ones, unless that is too much.
+    pub fn record_hashes(
+        &self,
+        start: u64,
+        size: usize,
+        skipped: usize,
+    ) -> Result<Option<Vec<u64>>> {
+        if self.len - start > MAX_HASHED_BYTES {
+            return Ok(None);
+        }
+        let block_bytes = BLOCK_BYTES.next_multiple_of(size);
+        let mut hashes = Vec::new();
+        for offset in (start..self.len).step_by(block_bytes) {
+            let block = self.read_at_most(offset, block_bytes)?;
+            hashes.extend(block.chunks_exact(size).map(|record| xxh3_64(&record[skipped..])));
+        }
+        Ok(Some(hashes))
     }
 }
 

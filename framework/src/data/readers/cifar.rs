@@ -2,6 +2,7 @@ use std::path::Path;
 
 use super::bytes::Bytes;
 use crate::data::dataset::{check_index, hash_numbers};
+use crate::data::inputs::unless_discrete;
 use crate::data::{Dataset, Image};
 use crate::nn::Rng;
 use crate::{Error, Result};
@@ -80,5 +81,11 @@ impl Dataset for Cifar10 {
     fn whole_hash(&self) -> Option<u64> {
         let hashes: Option<Vec<_>> = self.files.iter().map(|file| file.whole_hash(0)).collect();
         hashes.map(hash_numbers)
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        let of_pixels = self.files.iter().map(|file| file.record_hashes(0, RECORD, 1));
+        let by_file = of_pixels.collect::<Result<Option<Vec<_>>>>()?;
+        Ok(by_file.and_then(|by_file| unless_discrete(by_file.concat())))
     }
 }

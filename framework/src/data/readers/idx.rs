@@ -7,6 +7,7 @@ use flate2::bufread::MultiGzDecoder;
 use super::bytes::Bytes;
 use crate::data::dataset::{check_index, hash_known, hash_numbers};
 use crate::data::image::pixel_count;
+use crate::data::inputs::unless_discrete;
 use crate::data::{Dataset, Image};
 use crate::nn::Rng;
 use crate::{Error, Result};
@@ -112,6 +113,11 @@ impl Dataset for IdxDataset {
 
     fn whole_hash(&self) -> Option<u64> {
         hash_known([&self.images, &self.labels].map(|array| array.bytes.whole_hash(array.start)))
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        let (Array { bytes, start, .. }, (height, width)) = (&self.images, self.image_size());
+        Ok(bytes.record_hashes(*start, height * width, 0)?.and_then(unless_discrete))
     }
 }
 

@@ -12,6 +12,7 @@ use super::bytes::{Bytes, zeros};
 use super::precision::{self, Spoiled};
 use crate::data::Dataset;
 use crate::data::dataset::{check_index, hash_numbers};
+use crate::data::inputs::unless_discrete;
 use crate::error::catch;
 use crate::json::abridged;
 use crate::nn::Rng;
@@ -301,5 +302,10 @@ impl Dataset for NpyDataset {
 
     fn whole_hash(&self) -> Option<u64> {
         self.bytes.whole_hash(self.start)
+    }
+
+    fn sample_hashes(&self) -> Result<Option<Vec<u64>>> {
+        let row_bytes = self.dims[1..].iter().product::<usize>() * self.element.bytes;
+        Ok(self.bytes.record_hashes(self.start, row_bytes, 0)?.and_then(unless_discrete))
     }
 }
