@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use candle_lightning::callbacks::{EarlyStopping, ModelCheckpoint};
 use candle_lightning::cli::Cli;
-use candle_lightning::data::{NpyDataset, Stream};
+use candle_lightning::data::{Batch, NpyDataset, Stream};
 use candle_lightning::nn::Rng;
 use candle_lightning::optim::{Cosine, Linear, OneCycle};
 use candle_lightning::prelude::*;
@@ -166,7 +166,7 @@ impl LightningModule for OnPolicy {
 }
 
 #[test]
-fn data_that_the_module_makes_is_not_read_before_its_hook() -> Result<()> {
+fn data_that_the_module_makes_may_panic_before_its_hook() -> Result<()> {
     let root = temp_dir();
     for (epochs, expected) in [(1, -1.), (3, -111.)] {
         let rollout = Arc::new(Mutex::new(Vec::<f32>::new()));
@@ -456,5 +456,151 @@ fn a_resource_does_not_hide_other_data() -> Result<()> {
             [expected]
         );
     }
+    Ok(())
+}
+
+/// It shows nothing of what it holds.
+struct Opaque(Vec<f32>);
+
+impl Batch for Opaque {
+    fn size(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// Each step's gradient is the mean of the batch times the number of the step, times `SCALE`.
+struct Counting<const SCALE: u32> {
+    weight: Tensor,
+    steps: AtomicU32,
+}
+
+impl<const SCALE: u32> LightningModule for Counting<SCALE> {
+    type Config = ();
+    type Batch = (Tensor, Opaque);
+
+    fn name() -> &'static str {
+        "Counting"
+    }
+
+    fn new(_: &(), vb: VarBuilder) -> Result<Self> {
+        Ok(Self { weight: vb.get((), "weight")?, steps: AtomicU32::new(0) })
+    }
+
+    fn training_step(&self, (_, hidden): &Self::Batch, step: &mut Step) -> Result<Tensor> {
+        self.steps.fetch_add(1, SeqCst);
+        let scale = f64::from(SCALE) * (step.global_step() + 1) as f64;
+        Ok((mean_gradient(&self.weight, &Tensor::new(&hidden.0[..], CPU)?)? * scale)?)
+    }
+
+    fn configure_optimizers(_: &()) -> Optimizers {
+        Sgd::new(1.).into()
+    }
+}
+
+/// The weight, and how many steps the run's own module has taken.
+fn fit_opaque<const SCALE: u32>(builder: TrainerBuilder, samples: [f32; 2]) -> Result<(f64, u32)> {
+    let hide = |samples| Ok((Tensor::new(&[0f32], CPU)?, Opaque(samples)));
+    let data = DataLoader::with_collate(InMemory::from(samples.to_vec()), 1, hide);
+    let model = builder.build()?.fit::<Counting<SCALE>>(&(), &data)?.model;
+    Ok((values(&model.weight)[0], model.steps.load(SeqCst)))
+}
+
+#[test]
+fn a_batch_that_lists_no_tensors_is_known_by_its_loss() -> Result<()> {
+    let root = temp_dir();
+    let fit = |epochs, samples| fit_opaque::<1>(last(root.path()).max_epochs(epochs), samples);
+    assert_eq!(fit(1, [1., 1.])?, (-3., 2));
+    assert_eq!(fit(1, [1., 1.25])?, (-3.5, 2));
+    assert_eq!(fit(1, [1., 1.])?, (-3., 0));
+    assert_eq!(fit(2, [1., 1.])?, (-10., 2));
+    assert_eq!(fit(3, [1., 1.])?, (-21., 2));
+    assert!(!version(&root, 2).exists());
+    Ok(())
+}
+
+#[test]
+fn other_losses_under_a_run_that_could_go_on_are_for_the_user_to_judge() -> Result<()> {
+    let root = temp_dir();
+    let builder = || last(root.path()).checkpoint(ModelCheckpoint::new().save_last(true));
+    fit_opaque::<1>(builder(), [1., 1.])?;
+    let longer = || builder().max_epochs(2);
+    assert_fails(fit_opaque::<1>(longer(), [2., 2.]), &["training data", "give its path"]);
+    assert_fails(fit_opaque::<2>(longer(), [1., 1.]), &["module's code", "give its path"]);
+    let saved = version(&root, 0).join("checkpoints/last.ckpt");
+    assert_eq!(fit_opaque::<2>(longer().resume(saved), [1., 1.])?, (-3. - 14., 2));
+    Ok(())
+}
+
+#[test]
+fn a_resource_and_a_start_hook_do_not_hide_other_data() -> Result<()> {
+    let root = temp_dir();
+    for (number, epochs, expected) in [(1, 1, -1.), (5, 1, -5.), (1, 2, -2.), (5, 3, -15.)] {
+        let rollout = Arc::new(Mutex::new(Vec::<f32>::new()));
+        let trainer = last(root.path()).max_epochs(epochs).resource(rollout).build()?;
+        let fitted = trainer.fit::<OnPolicy>(&(), &numbers([number], 1))?;
+        assert_eq!(values(&fitted.model.weight), [expected]);
+    }
+    assert!(!version(&root, 2).exists());
+    Ok(())
+}
+
+#[test]
+fn what_a_buffer_holds_before_its_hook_is_no_other_data() -> Result<()> {
+    // The second is what the hook makes too, as when an earlier run has left it there.
+    for first in [7f32, 1.] {
+        let root = temp_dir();
+        for (start, epochs, expected) in
+            [(vec![first], 1, -1.), (vec![], 2, -11.), (vec![10.], 3, -111.)]
+        {
+            let rollout = Arc::new(Mutex::new(start));
+            let trainer = last(root.path()).max_epochs(epochs).resource(rollout.clone()).build()?;
+            let data = computed(1, move |_| Ok(rollout.lock().unwrap()[0]));
+            assert_eq!(values(&trainer.fit::<OnPolicy>(&(), &data)?.model.weight), [expected]);
+        }
+        assert!(!version(&root, 1).exists());
+    }
+    Ok(())
+}
+
+/// It has buffers and draws random numbers.
+struct Noisy(nn::Linear, nn::BatchNorm);
+
+impl LightningModule for Noisy {
+    type Config = ();
+    type Batch = Opaque;
+
+    fn new(_: &(), vb: VarBuilder) -> Result<Self> {
+        Ok(Self(nn::linear(1, 4, vb.pp("linear"))?, nn::batch_norm(4, 1e-5, vb.pp("norm"))?))
+    }
+
+    fn training_step(&self, batch: &Opaque, step: &mut Step) -> Result<Tensor> {
+        let x = Tensor::new(&batch.0[..], CPU)?.unsqueeze(1)?;
+        let y = self.1.forward_t(&self.0.forward(&x)?, true)?;
+        Ok((step.rng().randn(y.shape(), CPU)? - y)?.sqr()?.mean_all()?)
+    }
+
+    fn configure_optimizers(_: &()) -> Optimizers {
+        Sgd::new(0.1).into()
+    }
+}
+
+#[test]
+fn the_losses_that_tell_the_data_leave_no_trace_in_the_run() -> Result<()> {
+    let fit = |builder: TrainerBuilder, seventh: f32| -> Result<Vec<_>> {
+        let samples = (0..64).map(|index| if index == 7 { seventh } else { (index as f32).sin() });
+        let data =
+            DataLoader::with_collate(InMemory::from_iter(samples), 16, |all| Ok(Opaque(all)));
+        let tensors = builder.build()?.fit::<Noisy>(&(), &data)?.model.store().named_tensors();
+        Ok(tensors.iter().map(|(_, tensor)| values(tensor)).collect())
+    };
+    let root = temp_dir();
+    fit(last(root.path()).max_steps(3), 0.)?;
+    for seventh in [0., 1.] {
+        assert_eq!(
+            fit(last(root.path()).max_steps(4), seventh)?,
+            fit(quiet().max_steps(4), seventh)?
+        );
+    }
+    assert!(version(&root, 1).exists() && !version(&root, 2).exists());
     Ok(())
 }

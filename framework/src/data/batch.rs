@@ -1,5 +1,5 @@
 use std::any::{Any, type_name};
-use std::hash::{Hash, Hasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -25,6 +25,12 @@ pub trait Batch: Any + Send + Sync {
     #[doc(hidden)]
     fn hash_plain_values(&self, _hasher: &mut dyn Hasher) -> usize {
         0
+    }
+
+    /// Whether it has a part that shows neither tensors nor plain values.
+    #[doc(hidden)]
+    fn hides_content(&mut self) -> bool {
+        self.tensors_mut().is_empty() && self.hash_plain_values(&mut DefaultHasher::new()) == 0
     }
 
     /// Takes the batch to a GPU: by default, the tensors that it lists. A batch that lists none is
@@ -182,6 +188,10 @@ macro_rules! impl_for_tuple {
 
             fn hash_plain_values(&self, hasher: &mut dyn Hasher) -> usize {
                 0 $(+ self.$index.hash_plain_values(hasher))+
+            }
+
+            fn hides_content(&mut self) -> bool {
+                $(self.$index.hides_content())||+
             }
 
             fn move_to(&mut self, device: &Device) -> Result<()> {

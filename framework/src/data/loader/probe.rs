@@ -1,6 +1,7 @@
 //! Knowing any data by its content, from a bounded spread of the batches that it really gives.
 
 use std::hash::Hash;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Device, Tensor};
@@ -41,6 +42,9 @@ pub(crate) struct Probe {
     /// The numbers of those that gave an error. They are left out, so that they can be repaired.
     unreadable: Vec<usize>,
     digests: Vec<Digest>,
+    /// Whether the batches are a model's losses, in which rounding errors have added up.
+    #[serde(default)]
+    pub is_of_losses: bool,
 }
 
 /// Floats are summed and not hashed, since another processor may round a dataset's arithmetic differently.
@@ -61,6 +65,15 @@ impl Probe {
             Some(samples) if samples > WHOLE_SAMPLES => SPREAD_SAMPLES,
             _ => WHOLE_SAMPLES,
         };
+        Self::of_samples(loader, samples)
+    }
+
+    /// [`Self::of`] a loader whose batches are a model's losses.
+    pub fn of_losses(loader: &Loader) -> Option<Self> {
+        Self::of_samples(loader, SPREAD_SAMPLES).map(|probe| Self { is_of_losses: true, ..probe })
+    }
+
+    fn of_samples(loader: &Loader, samples: usize) -> Option<Self> {
         let batch_size = loader.batch_size.clamp(1, MAX_BATCH_SIZE);
         let mut probe = Self {
             batch_size,
@@ -68,6 +81,7 @@ impl Probe {
             is_whole: false,
             unreadable: Vec::new(),
             digests: Vec::new(),
+            is_of_losses: false,
         };
         let started = Instant::now();
         let mut values = 0;
@@ -105,8 +119,9 @@ impl Probe {
         if self.is_whole && batches.next().is_some() {
             return Ok(DIGESTS);
         }
-        let kept =
-            self.digests.iter().zip(&now.digests).filter(|(then, now)| then.is_close_to(now));
+        let slack = if self.is_of_losses { 256 } else { 64 };
+        let pairs = self.digests.iter().zip(&now.digests);
+        let kept = pairs.filter(|(then, now)| then.is_close_to(now, slack));
         Ok(self.digests.len().max(now.digests.len()) - kept.count())
     }
 
@@ -159,15 +174,31 @@ impl Digest {
         Ok(())
     }
 
-    /// Allows each float to be off in its last few places.
-    fn is_close_to(&self, other: &Self) -> bool {
-        let tolerance = 64 * self.floats.isqrt() as u64;
+    /// Allows each float to be off in its last few places, as many as `slack` says.
+    fn is_close_to(&self, other: &Self, slack: u64) -> bool {
+        let tolerance = slack * self.floats.isqrt() as u64;
         (self.hash, self.floats) == (other.hash, other.floats)
             && self.sum.abs_diff(other.sum) <= tolerance
     }
 }
 
 impl Loader {
+    /// Whether its batches have a part that a [`Probe`] cannot see.
+    pub fn hides_content(&self) -> bool {
+        let first = self.spread_batches(1).take(MAX_UNREADABLE).find_map(|batch| batch().ok());
+        first.is_some_and(|mut batch| batch.hides_content())
+    }
+
+    /// With what `f` makes of each batch in its place.
+    pub fn map_batches(
+        &self,
+        f: impl Fn(&dyn Batch) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        let join = self.join.clone();
+        let join = move |pieces| -> Result<Box<dyn Batch>> { Ok(Box::new(f(&*join(pieces)?)?)) };
+        Self { join: Arc::new(join), join_for_gpu: None, ..self.clone() }
+    }
+
     /// Batches to load on this thread: a stream's first ones, or else some from all over the dataset. They depend on
     /// neither the order, the seed, the limits nor the rank.
     fn spread_batches(

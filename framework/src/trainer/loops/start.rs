@@ -97,8 +97,8 @@ pub fn fit<M: LightningModule>(
     let resolved = config.resolved(&model.hparams, Some(&optimizers), seed)?;
     description.recipe["weights classes"] = json!(model.class_names());
     if session.callbacks.saves() {
-        // A resource may be a replay buffer that is still empty, so then the data waits for the first hooks.
-        description.data.probe_early(config.resources.is_empty());
+        let saved = resumed.as_ref().map(|(saved, _)| &saved.header);
+        description.data.probe_early(&model.store, saved)?;
     }
     let mut saver = Saver::new(description, resolved, frozen_reference(settings, &model)?);
     let has_files =

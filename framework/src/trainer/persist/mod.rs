@@ -8,7 +8,9 @@ mod resume;
 mod saving;
 mod sections;
 mod snapshot;
+mod stand_in;
 mod start_weights;
+mod tentative;
 
 pub(crate) use finding::find_checkpoint;
 pub(super) use outputs::PlannedOutputs;

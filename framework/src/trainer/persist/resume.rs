@@ -1,11 +1,15 @@
 //! What makes a run the run that it is, and how it relates to a saved one.
 
+use std::cell::RefCell;
+use std::collections::hash_map::{Entry, HashMap};
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::content::{Change, RunData};
+use super::content::{Change, Record, RunData};
 use super::finding::find_for;
 use super::sections::{DataSection, FILE_HASH};
+use super::stand_in::StandIn;
 use super::start_weights::ModelDescription;
 use crate::checkpoint::search::Suitability;
 use crate::checkpoint::{Checkpoint, Header};
@@ -14,6 +18,7 @@ use crate::distributed::Instances;
 use crate::json::Keys;
 use crate::module::LightningModule;
 use crate::optim::Optimizers;
+use crate::resources::Resources;
 use crate::trainer::config::{Layout, Plan, TrainerBuilder};
 use crate::values::{Resume, Seed};
 use crate::{Error, Result, console, ensure_config, json};
@@ -35,6 +40,7 @@ pub struct Description {
 }
 
 /// How a run relates to a saved one.
+#[derive(Clone)]
 enum Relation {
     Same,
     /// It can go on from there, with these other settings.
@@ -70,7 +76,9 @@ impl Description {
         train: &Loader,
         val: &[Loader],
     ) -> Result<Self> {
-        let mut data = RunData::new(train, val);
+        let has_resources = !Resources::current().is_empty();
+        let stand_in = StandIn::new::<M>(hparams, optimizers.0.len())?;
+        let mut data = RunData::new(train, val, stand_in, has_resources);
         let section = DataSection::new(config, !data.hashes().is_empty());
         data.set_file_hash(section.wide_file_hash());
 
@@ -97,14 +105,7 @@ impl Description {
         });
         let model = ModelDescription::new::<M>(config, layout, hparams)?;
         model.record(&mut identity, &mut recipe);
-        Ok(Self {
-            identity,
-            recipe,
-            data,
-            has_resources: !config.resources.is_empty(),
-            section,
-            model,
-        })
+        Ok(Self { identity, recipe, data, has_resources, section, model })
     }
 
     /// The `data` section without the keys that may differ between machines.
@@ -120,11 +121,20 @@ impl Description {
         instances: &Instances,
     ) -> Result<Option<(Checkpoint, Continuity)>> {
         let is_last = config.resume == Some(Resume::Last);
+        // The search has as a rule judged the checkpoint that it finds.
+        let judged = RefCell::new(HashMap::new());
+        let relation = |saved: &Header| -> Result<Relation> {
+            Ok(match judged.borrow_mut().entry((saved.run.id.clone(), saved.sequence)) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(self.relation(saved, plan)?),
+            }
+            .clone())
+        };
         let suitability = |saved: &Header| {
             if saved.training.is_none() {
                 return Ok(Suitability::NotThisFile("it holds only weights".into()));
             }
-            Ok(match self.relation(saved, plan)? {
+            Ok(match relation(saved)? {
                 Relation::Same => Suitability::Best,
                 // Its model would come back as it is, in the name of settings that it has never had.
                 Relation::Branch(why) if is_last && plan.has_ended_at(&saved.progress) => {
@@ -148,7 +158,8 @@ impl Description {
             );
             return Ok(None);
         };
-        let continuity = instances.from_first(|| self.continuity(&checkpoint, plan))?;
+        let continuity =
+            instances.from_first(|| self.continuity(&checkpoint, relation(&checkpoint.header)?))?;
         Ok(Some((checkpoint, continuity)))
     }
 
@@ -166,18 +177,18 @@ impl Description {
     fn continuity(
         &self,
         Checkpoint { path, header: saved, .. }: &Checkpoint,
-        plan: &Plan,
+        relation: Relation,
     ) -> Result<Continuity> {
         let refuse = |why: &str| Err(Error::Config(format!("cannot resume from {path:?}: {why}")));
         if saved.training.is_none() {
             return refuse("it holds only weights; pass it as `weights`");
         }
-        let changes = match self.relation(saved, plan)? {
+        let changes = match relation {
             Relation::Same => None,
             Relation::Branch(why) | Relation::Unrelated(why) | Relation::InDoubt(why) => Some(why),
             Relation::Blocked(why) | Relation::Other(why) => return refuse(&why),
         };
-        if self.content_change(saved)? == Change::OneFile {
+        if self.data.change_of_hashes(hashes_in(saved)) == Change::OneFile {
             console::info(
                 "One file of the training data has changed since the run stopped, as after a repair.",
             );
@@ -235,8 +246,15 @@ impl Description {
 
         let was_cut_short =
             !saved.progress.is_at_planned_end() && !plan.has_ended_at(&saved.progress);
-        match (self.content_change(saved)?, &other_section) {
+        let record = Record::of(saved)?;
+        match (self.content_change(saved, record.as_ref())?, &other_section) {
             (Change::None, _) => {}
+            (Change::Losses, _) => {
+                let why = "the training data or the module's code has changed, going by the losses of some batches";
+                let may_be_meant = is_same_command && !plan.has_ended_at(&saved.progress);
+                let relation = if may_be_meant { Relation::InDoubt } else { Relation::Unrelated };
+                return Ok(relation(why.into()));
+            }
             (Change::OneFile, _) if was_cut_short => {}
             (Change::Slight, _) if was_cut_short && is_same_command => {
                 return Ok(Relation::InDoubt(
@@ -250,7 +268,9 @@ impl Description {
 
         Ok(match (other_start, other_section) {
             (Some(why), _) => Relation::Unrelated(why),
-            (_, Some(why)) if !self.data.can_tell(saved)? => Relation::Unrelated(why),
+            (_, Some(why)) if !record.is_some_and(|record| record.can_tell()) => {
+                Relation::Unrelated(why)
+            }
             (_, why) => {
                 why.or_else(|| self.other_recipe(saved)).map_or(Relation::Same, Relation::Branch)
             }
@@ -275,11 +295,15 @@ impl Description {
         changes_in(&comparable(&saved.recipe), &comparable(&self.recipe), &keys)
     }
 
-    fn content_change(&self, saved: &Header) -> Result<Change> {
-        let hashes = saved.identity[CONTENT].as_array().map_or(&[][..], Vec::as_slice);
-        let change = self.data.change_since(saved, hashes)?;
+    fn content_change(&self, saved: &Header, record: Option<&Record>) -> Result<Change> {
+        let change = self.data.change_since(record, hashes_in(saved))?;
         Ok(if self.section.has_other_file(saved) { change.max(Change::Slight) } else { change })
     }
+}
+
+/// The training set's own hashes, as the `saved` run had them.
+fn hashes_in(saved: &Header) -> &[Value] {
+    saved.identity[CONTENT].as_array().map_or(&[], Vec::as_slice)
 }
 
 /// How two parts of a header differ under these `keys`.

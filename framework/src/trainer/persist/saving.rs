@@ -33,13 +33,13 @@ impl Saver {
         Self { description, config, sequence: 0, newest: None, frozen }
     }
 
-    /// Looks at the data of a run that has resources, once its first hooks have shown that they leave it alone.
+    /// Looks again at the data of a run that has resources, once its first hooks have shown that they leave it alone.
     pub fn look_at_data(&mut self, session: &Session) {
         if self.description.has_resources
             && session.callbacks.saves()
             && !session.callbacks.may_fill_data()
         {
-            self.description.data.probe_early(true);
+            self.description.data.probe_rest();
         }
     }
 
