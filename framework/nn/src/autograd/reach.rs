@@ -48,7 +48,8 @@ pub(super) fn explore(roots: &[&Tensor], stops_at: &dyn Fn(&Edge) -> bool) -> Re
     if let Some(unclear) = unclear {
         bail!(
             "the loss uses the result of {unclear}, which was made while some threads were inside no_grad and \
-             others were not. Run a step's tasks with parallel::map, and `detach` what it keeps for a later step"
+             others were not, or too many calls of no_grad ago to tell. Run a step's tasks with parallel::map, and \
+             `detach` what is kept for later, or compute it anew"
         )
     }
     traps::check_histories(&cut)?;

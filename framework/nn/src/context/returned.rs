@@ -1,8 +1,9 @@
 //! Finding the tensors in what [`no_grad`](super::no_grad) returns.
 //!
-//! A thread of the user's has a timeline that no step knows, and the numbers of its tensors look like those
-//! of any other thread's. So such a result is a constant only if it is detached. `no_grad` takes a closure
-//! of any type, which leaves recognising the usual types as the only way to find it.
+//! A thread of the user's has a timeline that no step knows. Publishing it would not help: a step that computes
+//! meanwhile has tensors among the same numbers, and nothing in a tensor tells which thread made it. So such a
+//! result is a constant only if it is detached. `no_grad` takes a closure of any type, which leaves recognising
+//! the usual types as the only way to find it.
 #![allow(unsafe_code)]
 
 use std::any::TypeId;

@@ -12,8 +12,8 @@ use std::time::Duration;
 use candle_core::{Device, Tensor};
 use parking_lot::{Condvar, Mutex};
 
-/// A thread's own timeline lasts as long as the thread, so it drops the least recently used spans,
-/// but keeps at least this many. The timeline of a step ends with the step, and keeps them all.
+/// A thread's own timeline lasts as long as the thread, so it merges the least recently used spans,
+/// but keeps at least this many apart. The timeline of a step ends with the step, and keeps them all.
 const REMEMBERED_SPANS: usize = 1 << 16;
 
 /// How long a thread waits for the others to leave their mode. They may be waiting for a lock that
@@ -60,7 +60,7 @@ impl Hasher for IdReader {
 pub(crate) enum Mode {
     Enabled,
     Disabled,
-    /// Threads in both modes were running.
+    /// Threads in both modes were running, or it is too long ago.
     Unknown,
 }
 
@@ -85,7 +85,9 @@ struct State {
     threads: usize,
     /// The past times in another mode than `Enabled`, by their starts. They do not overlap.
     spans: BTreeMap<Moment, Span>,
-    drops_old_spans: bool,
+    merges_old_spans: bool,
+    /// How often a span has been added or looked up.
+    uses: u64,
     children_running: usize,
     children_started: usize,
 }
@@ -94,7 +96,8 @@ struct State {
 struct Span {
     end: Moment,
     mode: Mode,
-    last_used: Moment,
+    /// The number of the latest use of this span, or of the time between it and the next.
+    last_used: u64,
 }
 
 impl Timeline {
@@ -102,7 +105,8 @@ impl Timeline {
     pub fn new(parent: Option<Arc<Self>>, is_enabled: bool) -> Self {
         let start = Moment::now();
         let state = State {
-            drops_old_spans: parent.is_none(),
+            merges_old_spans: parent.is_none(),
+            uses: 0,
             mode: mode_for(is_enabled),
             since: start,
             threads: 1,
@@ -127,13 +131,11 @@ impl Timeline {
         if moment >= state.since {
             return state.mode;
         }
-        match state.spans.range_mut(..=moment).next_back() {
-            Some((_, span)) if moment < span.end => {
-                span.last_used = Moment::now();
-                span.mode
-            }
-            _ => Mode::Enabled,
-        }
+        let State { spans, uses, .. } = &mut *state;
+        let Some((_, span)) = spans.range_mut(..=moment).next_back() else { return Mode::Enabled };
+        *uses += 1;
+        span.last_used = *uses;
+        if moment < span.end { span.mode } else { Mode::Enabled }
     }
 
     /// Counts the calling thread in, once no other is running in the opposite mode.
@@ -217,7 +219,7 @@ impl State {
         }
         let now = Moment::now();
         if self.mode != Mode::Enabled {
-            self.remember(self.since, Span { end: now, mode: self.mode, last_used: now });
+            self.remember(self.since, Span { end: now, mode: self.mode, last_used: 0 });
         }
         self.mode = mode;
         self.since = now;
@@ -233,11 +235,28 @@ impl State {
             span.mode = Mode::Unknown;
             self.spans.remove(&other_start);
         }
-        self.spans.insert(start, span);
-        if self.drops_old_spans && self.spans.len() > 2 * REMEMBERED_SPANS {
-            let mut times: Vec<_> = self.spans.values().map(|span| span.last_used).collect();
-            let (_, &mut median, _) = times.select_nth_unstable(REMEMBERED_SPANS);
-            self.spans.retain(|_, span| span.last_used >= median);
+        self.uses += 1;
+        self.spans.insert(start, Span { last_used: self.uses, ..span });
+        if self.merges_old_spans && self.spans.len() > 3 * REMEMBERED_SPANS {
+            self.merge_old_spans();
         }
+    }
+
+    /// Makes each run of old spans one of unknown mode. To drop them would give their tensors gradients.
+    fn merge_old_spans(&mut self) {
+        let mut uses: Vec<_> = self.spans.values().map(|span| span.last_used).collect();
+        let (_, &mut oldest_kept, _) =
+            uses.select_nth_unstable_by(REMEMBERED_SPANS, |a, b| b.cmp(a));
+        let is_old = |span: &Span| span.last_used < oldest_kept;
+        let mut merged: Vec<(Moment, Span)> = Vec::new();
+        for (start, span) in std::mem::take(&mut self.spans) {
+            match merged.last_mut() {
+                Some((_, previous)) if is_old(previous) && is_old(&span) => {
+                    *previous = Span { mode: Mode::Unknown, ..span };
+                }
+                _ => merged.push((start, span)),
+            }
+        }
+        self.spans = merged.into_iter().collect();
     }
 }

@@ -284,3 +284,21 @@ fn flash_attention_has_candles_values_and_a_gradient() -> Result<()> {
     assert_fails(moe::moe_gemm(&x, &x, &None, &ids, &ids, 1, true), "moe_gemm has no gradient");
     Ok(())
 }
+
+#[test]
+fn a_result_of_no_grad_from_long_ago_is_constant_or_refused() -> Result<()> {
+    let x = var(&[3.], &[1]);
+    let constant = || context::no_grad(|| [x.sqr().unwrap()]);
+    let [forgotten] = constant();
+    constant();
+    let [used] = constant();
+    let live = x.sqr()?;
+    constant();
+    let slope = |y: &Tensor| grad(&(y + x.as_tensor())?, [&x]).map(|[slope]| values(&slope)[0]);
+    for _ in 0..4 {
+        (0..50_000).for_each(|_| context::no_grad(|| ()));
+        assert_eq!([slope(&used)?, slope(&live)?], [1., 7.]);
+    }
+    assert_fails(slope(&forgotten), "too many calls of no_grad ago");
+    Ok(())
+}
