@@ -18,6 +18,7 @@ use crate::{Error, Result, json};
 ///
 /// The replicas on a device share one module and run their steps at the same time. Hooks that take a [`Run`]
 /// are called between steps, once in each process, and every later step sees what they have changed.
+/// With several replicas a second module is built, for [throwaway steps](Step::is_compiling).
 pub trait LightningModule: Send + Sync + Sized + 'static {
     /// The hyperparameters: they are logged, checkpointed, and set from the command line.
     type Config: Serialize + DeserializeOwned;
@@ -109,8 +110,8 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
     }
 
     /// A process with several GPUs has a module on each, and hooks run on the `first`. This is then called on the
-    /// others, to copy the fields that a hook may have changed; parameters and buffers need no copying. Without it, a
-    /// module that has hooks is refused there.
+    /// others, to copy the fields that a hook may have changed; parameters and buffers need no copying. Without it, two
+    /// throwaway steps follow each hook, and a module whose hook turns out to have changed the step is refused.
     fn follow(&self, _first: &Self) -> Result<()> {
         HAS_DEFAULT_FOLLOW.set(true);
         Ok(())

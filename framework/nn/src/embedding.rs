@@ -22,7 +22,7 @@ use crate::kernels::unfilled;
 use crate::narrow;
 use crate::op::{self, Casting, Op};
 use crate::params::Request;
-use crate::ties::Use;
+use crate::ties;
 
 /// Looks up a row for each id. Ids have any shape and any integer type.
 #[derive(Clone, Debug)]
@@ -37,7 +37,6 @@ pub struct Embedding {
 impl Embedding {
     /// A layer with a table of (ids, `hidden_size`).
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
-        Use::Layer.note(&embeddings);
         let widened_to = narrow::is_quantized(&embeddings).then_some(DType::F32);
         Self { embeddings, hidden_size, padding_idx: None, widened_to }
     }
@@ -49,7 +48,7 @@ impl Embedding {
 
     /// The table.
     pub fn embeddings(&self) -> &Tensor {
-        Use::Handle.note(&self.embeddings);
+        ties::note_handle(&self.embeddings);
         &self.embeddings
     }
 

@@ -42,8 +42,9 @@ pub fn lora(base: Linear, config: LoraConfig, vb: VarBuilder) -> Result<Lora> {
 }
 
 impl Lora {
-    /// The layer without its correction.
+    /// The layer without its correction. Asking for it in a training step, outside `no_grad`, counts as a tie.
     pub fn base(&self) -> &Linear {
+        self.base.note_exposure();
         &self.base
     }
 }

@@ -15,7 +15,7 @@ use crate::context::{self, Frozen, Scope, scoped};
 use crate::device::moved;
 use crate::random::Rng;
 use crate::stored::Stored;
-use crate::ties::{Ties, Use, Uses};
+use crate::ties::{Ties, Uses};
 use crate::{frozen, init, memory, narrow, op};
 
 /// The role of a requested tensor, which decides how it is stored.
@@ -336,15 +336,31 @@ impl ParamStore {
         new: impl FnOnce(VarBuilder<'static>) -> std::result::Result<M, E>,
     ) -> std::result::Result<M, E> {
         let replica = self.entries.lock().start_replica();
-        let uses = Arc::<Uses>::default();
-        let backend = ReplicaBackend { store: self.clone(), replica, copy, uses: uses.clone() };
-        let vb = VarBuilder::from_backend(Box::new(backend), self.dtype, device.clone());
-        let rng = Rng::keyed(self.seed, "build", [0, 0]);
-        let (model, ties) = uses.record(|| context::with_rng(rng, || new(vb)));
+        let (model, ties) = self.construct(replica, copy, device, new);
         let mut entries = self.entries.lock();
         entries.building = None;
         entries.ties.extend(ties);
         model
+    }
+
+    /// Builds the model once more, on the first replica's parameters and buffers.
+    #[doc(hidden)]
+    pub fn build_twin<M>(&self, new: impl FnOnce(VarBuilder<'static>) -> M) -> M {
+        self.construct(0, 0, &self.device, new).0
+    }
+
+    fn construct<M>(
+        &self,
+        replica: usize,
+        copy: usize,
+        device: &Device,
+        new: impl FnOnce(VarBuilder<'static>) -> M,
+    ) -> (M, Ties) {
+        let uses = Arc::<Uses>::default();
+        let backend = ReplicaBackend { store: self.clone(), replica, copy, uses: uses.clone() };
+        let vb = VarBuilder::from_backend(Box::new(backend), self.dtype, device.clone());
+        let rng = Rng::keyed(self.seed, "build", [0, 0]);
+        uses.record(|| context::with_rng(rng, || new(vb)))
     }
 
     /// Makes this `copy` of each parameter on `device`, unless it is there.
@@ -547,7 +563,7 @@ impl SimpleBackend for ReplicaBackend {
         device: &Device,
     ) -> Result<Tensor> {
         let tensor = self.find_or_make(shape, name, init, dtype, device)?;
-        self.uses.add(Use::Handle, &tensor);
+        self.uses.add_handle(&tensor);
         Ok(tensor)
     }
 

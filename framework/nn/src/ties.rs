@@ -1,7 +1,8 @@
 //! Noting which weights a model uses in more than one way.
 //!
 //! Most of that shows while it is built. A clone of a layer is the same use again, unless only one of the
-//! two is given an adapter and the other is then applied.
+//! two is given an adapter and the other is then applied. What the model does with a bare tensor cannot be seen,
+//! so an adapted weight counts as tied once the model has had it in hand.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -13,31 +14,22 @@ use rustc_hash::FxHashSet;
 
 use crate::context::{peek, scoped};
 
-/// What happens once to a weight that belongs to one layer.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Use {
-    /// It is handed out, by a `VarBuilder` or by the layer that has it.
-    Handle,
-    /// A layer is made of it.
-    Layer,
-}
-
-/// Whether a layer or one of its clones has been applied.
+/// Whether a layer or one of its clones has used its weight in some way.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Applied(Arc<AtomicBool>);
+pub(crate) struct UseFlag(Arc<AtomicBool>);
 
 /// The weights that are tied.
 #[derive(Debug, Default)]
 pub(crate) struct Ties {
     certain: FxHashSet<TensorId>,
-    /// Adapted weights, each with the clones of its layer that have no adapter.
-    possible: Vec<(TensorId, Applied)>,
+    /// Adapted weights, each with a use that would pass over its adapter.
+    possible: Vec<(TensorId, UseFlag)>,
 }
 
 /// The uses in one build of a model.
 #[derive(Default)]
 pub(crate) struct Uses {
-    seen: Mutex<FxHashSet<(TensorId, Use)>>,
+    handed_out: Mutex<FxHashSet<TensorId>>,
     ties: Mutex<Ties>,
 }
 
@@ -46,18 +38,17 @@ thread_local! {
     static USES: Cell<Option<Arc<Uses>>> = const { Cell::new(None) };
 }
 
-impl Use {
-    /// Does nothing unless a model is being built on this thread.
-    pub fn note(self, weight: &Tensor) {
-        if let Some(uses) = peek(&USES, |uses| uses.clone()) {
-            uses.add(self, weight);
-        }
+/// A layer hands out its `weight`. This does nothing unless a model is being built on this thread.
+pub(crate) fn note_handle(weight: &Tensor) {
+    if let Some(uses) = peek(&USES, |uses| uses.clone()) {
+        uses.add_handle(weight);
     }
 }
 
 impl Uses {
-    pub fn add(&self, kind: Use, weight: &Tensor) {
-        if !self.seen.lock().insert((weight.id(), kind)) {
+    /// A weight that belongs to one layer is handed out once, to that layer.
+    pub fn add_handle(&self, weight: &Tensor) {
+        if !self.handed_out.lock().insert(weight.id()) {
             self.ties.lock().certain.insert(weight.id());
         }
     }
@@ -69,7 +60,7 @@ impl Uses {
     }
 }
 
-impl Applied {
+impl UseFlag {
     pub fn note(&self) {
         // Replicas read it at every call, and a store would take its cache line from them.
         if !self.0.load(Ordering::Relaxed) {
@@ -77,7 +68,7 @@ impl Applied {
         }
     }
 
-    /// From now on, applying one of these layers ties `weight`.
+    /// This use, whether past or to come, ties `weight`.
     pub fn would_tie(self, weight: &Tensor) {
         if let Some(uses) = peek(&USES, |uses| uses.clone()) {
             uses.ties.lock().possible.push((weight.id(), self));
@@ -92,8 +83,7 @@ impl Ties {
     }
 
     pub fn contains(&self, weight: TensorId) -> bool {
-        let is_tie =
-            |(id, applied): &(_, Applied)| *id == weight && applied.0.load(Ordering::Relaxed);
+        let is_tie = |(id, flag): &(_, UseFlag)| *id == weight && flag.0.load(Ordering::Relaxed);
         self.certain.contains(&weight) || self.possible.iter().any(is_tie)
     }
 }

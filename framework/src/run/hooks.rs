@@ -89,6 +89,10 @@ macro_rules! define_enum {
         impl Hook {
             pub const COUNT: usize = [$(Self::$hook),*].len();
 
+            pub fn is_of_every_update(self) -> bool {
+                (Self::on_train_batch_start as usize..=Self::on_train_batch_end as usize).contains(&(self as usize))
+            }
+
             /// Whether it belongs to validation, testing or prediction.
             pub fn is_of_evaluation(self) -> bool {
                 let name = match self {

@@ -64,7 +64,7 @@ pub use single_device::SingleDevice;
 pub(crate) use stopwatch::Timed;
 pub use task::Task;
 pub use turn::Turn;
-pub(crate) use turn::is_of_one_batch;
+pub(crate) use turn::{is_of_one_batch, word_of_failure};
 pub(crate) use updater::{UpdateRules, Updater};
 
 pub use crate::distributed::{Collective, Instances, PendingSum};

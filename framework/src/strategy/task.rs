@@ -36,6 +36,8 @@ pub struct Task {
     pub(crate) checks: Checks,
     /// How batch norms move the statistics that replicas share; `None` if there is one replica.
     pub(crate) tracking: Option<Tracking>,
+    /// Whether steps hand each other state in the module's fields, and so run one after another.
+    pub(crate) runs_alone: bool,
     /// Whether the step and its backward pass are timed.
     pub(crate) is_timed: bool,
     /// Whether each op is timed too.
@@ -188,6 +190,42 @@ impl Task {
     pub(crate) fn run_forward(self) -> Result<()> {
         let forward = || self.forward(&mut self.new_step());
         self.in_precision(forward).0.map(drop)
+    }
+
+    /// The bits of some sums of the loss and the gradients that this step has on `module`. It leaves the buffers
+    /// as they were.
+    pub(crate) fn fingerprint(&self, module: Arc<dyn Steps>) -> Result<Vec<u32>> {
+        let place = Place { is_compiling: true, ..self.place };
+        let trial = Self { module, place, ..self.again(Pass::Only) };
+        let buffers = SavedBuffers::copy(&self.store, 0..1)?;
+        let run = |f: &dyn Fn() -> Result<Vec<u32>>| {
+            let (sums, _) = context::with_checks(Checks::None, || trial.in_precision(f));
+            buffers.restore().and(sums)
+        };
+        // The strategy may recompute blocks because the step does not fit otherwise, but not every block allows it.
+        run(&|| block::with_scheduler(Arc::new(RecomputeAll), || trial.sums()))
+            .or_else(|_| run(&|| trial.sums()))
+    }
+
+    fn sums(&self) -> Result<Vec<u32>> {
+        let mut step = self.new_step();
+        let Some(loss) = self.forward(&mut step)?.filter(|_| !step.is_skipped) else {
+            return Ok(Vec::new());
+        };
+        self.module.before_backward(&loss, &mut step)?;
+        let gradients = autograd::backward(&loss)?;
+        self.module.after_backward(&mut step)?;
+        let parameters = self.store.parameters();
+        let gradients = parameters.iter().filter_map(|parameter| gradients.get(parameter.tensor()));
+        let mut sums = vec![step.weight as f32];
+        for values in gradients.chain([&loss]) {
+            let values = values.detach().to_dtype(DType::F32)?;
+            sums.extend([
+                values.sum_all()?.to_scalar::<f32>()?,
+                values.sqr()?.sum_all()?.to_scalar()?,
+            ]);
+        }
+        Ok(sums.into_iter().map(f32::to_bits).collect())
     }
 
     /// Runs the step alone with 16 bits between its layers, and says why that will not do, if it will not.

@@ -1,5 +1,7 @@
 //! A module's fields and buffers have one meaning on one GPU and on several.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use candle_lightning::callbacks::Ema;
 use candle_lightning::prelude::*;
 use candle_lightning_strategies::DataParallel;
@@ -37,26 +39,32 @@ fn replicas_on_gpus_export_the_model_of_the_cpu() -> Result<()> {
     Ok(())
 }
 
-/// It has a hook, and does not say what that changes.
-struct Hooked(Tensor);
+/// It has no `follow`. Its hook logs, and doubles the gradient from the configured update on.
+struct Hooked {
+    weight: Tensor,
+    doubles_from: usize,
+    is_doubled: AtomicBool,
+}
 
 impl LightningModule for Hooked {
-    type Config = ();
+    type Config = usize;
     type Batch = Tensor;
 
-    fn new(_: &(), vb: VarBuilder) -> Result<Self> {
-        Ok(Self(vb.get((), "weight")?))
+    fn new(&doubles_from: &usize, vb: VarBuilder) -> Result<Self> {
+        Ok(Self { weight: vb.get((), "weight")?, doubles_from, is_doubled: false.into() })
     }
 
     fn training_step(&self, batch: &Tensor, _: &mut Step) -> Result<Tensor> {
-        mean_gradient(&self.0, batch)
+        let factor = if self.is_doubled.load(SeqCst) { 2. } else { 1. };
+        mean_gradient(&self.weight, &(batch * factor)?)
     }
 
-    fn on_train_epoch_start(&self, _: &mut Run) -> Result<()> {
-        Ok(())
+    fn on_train_batch_start(&self, run: &mut Run) -> Result<()> {
+        self.is_doubled.store(run.global_step() >= self.doubles_from, SeqCst);
+        run.log("update", run.global_step() as f64)
     }
 
-    fn configure_optimizers(_: &()) -> Optimizers {
+    fn configure_optimizers(_: &usize) -> Optimizers {
         Sgd::new(1.).into()
     }
 }
@@ -65,10 +73,13 @@ impl LightningModule for Hooked {
 fn what_cannot_reach_all_gpus_is_refused() -> Result<()> {
     let _gpu = gpu();
     let on = |devices| on_cuda(quiet()).strategy(DataParallel::new().replicas(2)).devices(devices);
-    let fit_hooked = |devices| on(devices).build()?.fit::<Hooked>(&(), &numbers([1, 3], 1));
-    assert_eq!(values(&fit_hooked(1)?.model.0), [-2.]);
+    let fit_hooked = |devices, doubles_from| {
+        on(devices).build()?.fit::<Hooked>(&doubles_from, &numbers([1, 3, 1, 3], 1))
+    };
+    assert_eq!(values(&fit_hooked(1, 1)?.model.weight), [-6.]);
     if several_devices() > 1 {
-        assert_fails(fit_hooked(2), &["on_train_epoch_start", "LightningModule::follow"]);
+        assert_eq!(values(&fit_hooked(2, 2)?.model.weight), [-4.]);
+        assert_fails(fit_hooked(2, 1), &["on_train_batch_start", "LightningModule::follow"]);
         let carrying = Traits { carries_state: true, ..TRAITS };
         assert_fails(exported(on(2), carrying, 5, temp_dir().path()), &["the buffer carried"]);
     }

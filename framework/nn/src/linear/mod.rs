@@ -24,7 +24,7 @@ use targets::LoraConfig;
 use crate::kernels::pointwise::Function;
 use crate::narrow::{is_quantized, shape_of};
 use crate::params::{Request, buffer};
-use crate::ties::{Applied, Use};
+use crate::ties::{self, UseFlag};
 use crate::{context, frozen, init, op, ops};
 
 pub(crate) const LORA_DOWN: &str = "lora_A";
@@ -38,7 +38,9 @@ pub struct Linear {
     bias: Option<Tensor>,
     is_transposed: bool,
     adapter: Option<Arc<Adapter>>,
-    applied: Applied,
+    applied: UseFlag,
+    /// Whether the model has had the weight in hand, and so may use it elsewhere.
+    exposed: UseFlag,
 }
 
 /// A low-rank correction: `scale · up(down(dropout(x)))`.
@@ -51,10 +53,18 @@ pub(crate) struct Adapter {
 }
 
 impl Linear {
-    /// A layer with a weight of (outputs, inputs) and a bias of (outputs).
+    /// A layer with a weight of (outputs, inputs) and a bias of (outputs). The caller may have kept a clone of
+    /// the weight, so an adapter of this layer is never merged.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Use::Layer.note(&weight);
-        Self { weight, bias, is_transposed: false, adapter: None, applied: Applied::default() }
+        let layer = Self::owning(weight, bias);
+        layer.exposed.note();
+        layer
+    }
+
+    /// A layer of a weight that nothing else has.
+    fn owning(weight: Tensor, bias: Option<Tensor>) -> Self {
+        let (applied, exposed) = Default::default();
+        Self { weight, bias, is_transposed: false, adapter: None, applied, exposed }
     }
 
     /// A layer with a weight of (inputs, outputs), as GPT-2 stores them.
@@ -68,11 +78,19 @@ impl Linear {
         Ok(if self.is_transposed { (rows, cols) } else { (cols, rows) })
     }
 
-    /// The weight, as it is stored and without any adapter. Asking for it while the model is built counts as
-    /// tying it to something else, so an adapter of this layer is then never merged.
+    /// The weight, as it is stored and without any adapter. Asking for it while the model is built or in a training
+    /// step counts as tying it to something else, so an adapter of this layer is then never merged.
     pub fn weight(&self) -> &Tensor {
-        Use::Handle.note(&self.weight);
+        ties::note_handle(&self.weight);
+        self.note_exposure();
         &self.weight
+    }
+
+    /// Hooks may look at a weight, and `no_grad` at a teacher, without making it part of the trained model.
+    pub(crate) fn note_exposure(&self) {
+        if context::is_training_step() {
+            self.exposed.note();
+        }
     }
 
     /// The bias, if there is one.
@@ -165,6 +183,7 @@ impl Adapter {
                 vb.prefix()
             )
         }
+        base.exposed.clone().would_tie(&base.weight);
         // The factors are stored the way round that the weight is.
         let factor = |inputs, outputs, name, init| {
             let is_transposed = base.is_transposed;
@@ -227,7 +246,7 @@ pub fn linear_with(
     let weight = Request::LinearWeight.make(|| vb.get_with_hints(shape, "weight", weight_init))?;
     let get_bias = || Request::LinearPart.make(|| vb.get_with_hints(out_dim, "bias", bias_init));
     let bias = bias.then(get_bias).transpose()?;
-    let mut layer = Linear { is_transposed, ..Linear::new(weight, bias) };
+    let mut layer = Linear { is_transposed, ..Linear::owning(weight, bias) };
     if let Some(config) = targets::adapter_for(vb.prefix()) {
         layer.adapter = Some(Arc::new(Adapter::new(&layer, config, &vb)?));
     }

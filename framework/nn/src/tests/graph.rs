@@ -127,7 +127,7 @@ fn ties_are_recorded_and_a_clone_of_a_layer_is_none() -> Result<()> {
         (|vb| Ok(vec![adapted(vb)?]), false),
         (|vb| Ok(vec![adapted(vb)?; 3]), false),
         (|vb| by_hand(linear(3, 3, vb.pp("fc"))?, vb), false),
-        (|vb| by_hand(Linear::new(raw(vb)?, None), vb), false),
+        (|vb| by_hand(Linear::new(raw(vb)?, None), vb), true),
         (|vb| Ok(vec![adapted(vb)?, Linear::new(raw(vb)?, None)]), true),
         (|vb| adapted(vb).map(|fc| vec![Linear::new(fc.weight().clone(), None), fc]), true),
         (|vb| embedding(3, 3, vb.pp("fc")).and_then(|_| Ok(vec![adapted(vb)?])), true),
@@ -159,6 +159,19 @@ fn a_clone_without_the_adapter_is_a_tie_once_it_is_applied() -> Result<()> {
     ones(&[3]).apply_t(&adapted, true)?;
     assert!(lora::unmergeable_layers(&store).is_empty());
     ones(&[3]).apply(&plain)?;
+    assert_eq!(Vec::from_iter(lora::unmergeable_layers(&store)), ["fc."]);
+    Ok(())
+}
+
+#[test]
+fn a_weight_that_a_training_step_takes_in_hand_is_a_tie() -> Result<()> {
+    let store = ParamStore::new(0);
+    let layer =
+        store.build(|vb| LoraConfig::new(1).on(["fc"]).add_to(|| linear(3, 3, vb.pp("fc"))))?;
+    layer.weight().sqr()?;
+    context::step(true, || ones(&[3]).apply(&layer))?;
+    assert!(lora::unmergeable_layers(&store).is_empty());
+    context::step(true, || ones(&[1, 3]).matmul(layer.weight()))?;
     assert_eq!(Vec::from_iter(lora::unmergeable_layers(&store)), ["fc."]);
     Ok(())
 }

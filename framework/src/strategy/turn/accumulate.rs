@@ -1,7 +1,6 @@
 //! Running a turn's micro batches.
 
-use super::Turn;
-use super::two_passes;
+use super::{Turn, is_of_one_batch, two_passes};
 use crate::nn::{Accumulation, Gradients};
 use crate::strategy::call::Host;
 use crate::strategy::outcome::TotalWeight;
@@ -33,7 +32,7 @@ impl Turn<'_> {
     }
 
     /// The parameters of other optimizers are frozen meanwhile, so that they get no gradient.
-    pub(super) fn run_tasks(&mut self, executor: &mut dyn Workers) -> Result<()> {
+    pub(super) fn run_tasks(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<()> {
         let mut resting = Vec::new();
         for (position, parameter) in self.updater.parameters.iter().enumerate() {
             if parameter.is_trainable() && self.state.trained.binary_search(&position).is_err() {
@@ -90,35 +89,14 @@ impl Turn<'_> {
     }
 }
 
-/// Whether bad data or a failed step is to blame, which leave a run as it was after its last update.
-pub(crate) fn is_of_one_batch(error: &Error) -> bool {
-    matches!(error, Error::Sample { .. } | Error::Data(_) | Error::Replica { .. })
-}
-
-/// An [`Executor`] as a trait object, even if it is one already.
-pub(super) trait Workers {
-    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>>;
-    fn gradients(&mut self) -> &mut [Gradients];
-}
-
-impl<E: Executor + ?Sized> Workers for &mut E {
-    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
-        E::run(self, tasks)
-    }
-
-    fn gradients(&mut self) -> &mut [Gradients] {
-        E::gradients(self)
-    }
-}
-
 /// An executor whose tasks find their replica's tensors in the module.
-struct Seated<'a> {
-    executor: &'a mut dyn Workers,
+struct Seated<'a, E: ?Sized> {
+    executor: &'a mut E,
     seating: &'a Seating,
     rule: Accumulation,
 }
 
-impl Runner for Seated<'_> {
+impl<E: Executor + ?Sized> Runner for Seated<'_, E> {
     fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
         self.seating.run(tasks, &mut |tasks| self.executor.run(tasks))
     }

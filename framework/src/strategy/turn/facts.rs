@@ -3,6 +3,7 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::Turn;
+use crate::distributed::Instances;
 use crate::nn::context::BatchStatistic;
 use crate::strategy::Updater;
 use crate::strategy::exchange::{self, Facts, SentStatistic};
@@ -31,7 +32,6 @@ impl Turn<'_> {
 
     /// Adds to `own` what every exchange carries.
     pub(super) fn own_facts(&mut self, own: Facts) -> Facts {
-        let rank = self.updater.instances.rank();
         Facts {
             has_more_data: self.host.has_more_data(),
             statistics: std::mem::take(&mut self.state.statistics),
@@ -39,7 +39,7 @@ impl Turn<'_> {
                 .state
                 .failure
                 .as_ref()
-                .map(|error| format!("rank {rank} has failed: {error}")),
+                .map(|error| word_of_failure(&self.updater.instances, error)),
             ..own
         }
     }
@@ -77,4 +77,14 @@ impl Turn<'_> {
         self.state.facts = Some(facts);
         Ok(())
     }
+}
+
+/// Whether bad data or a failed step is to blame, which leave a run as it was after its last update.
+pub(crate) fn is_of_one_batch(error: &Error) -> bool {
+    matches!(error, Error::Sample { .. } | Error::Data(_) | Error::Replica { .. })
+}
+
+/// What the other processes are told of such an `error` of this one.
+pub(crate) fn word_of_failure(instances: &Instances, error: &Error) -> String {
+    format!("rank {} has failed: {error}", instances.rank())
 }

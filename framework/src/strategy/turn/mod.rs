@@ -9,7 +9,7 @@ mod facts;
 mod reduce;
 mod two_passes;
 
-pub(crate) use accumulate::is_of_one_batch;
+pub(crate) use facts::{is_of_one_batch, word_of_failure};
 
 use super::call::{Host, TurnResult, TurnStart};
 use super::exchange::{Facts, SentStatistic};
@@ -126,9 +126,9 @@ impl<'a> Turn<'a> {
     }
 
     /// Empties the executor's gradients, and has it [run](Executor::run) this process's micro batches.
-    pub fn accumulate(&mut self, mut executor: &mut (impl Executor + ?Sized)) -> Result<()> {
+    pub fn accumulate(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<()> {
         self.prepare(executor.gradients())?;
-        self.run_tasks(&mut executor)
+        self.run_tasks(executor)
     }
 
     /// Leaves the mean gradient over all replicas and processes in the executor's first set, checks
@@ -142,7 +142,7 @@ impl<'a> Turn<'a> {
     /// since the first gradients leave while the backward pass computes the rest.
     pub fn accumulate_and_reduce(
         &mut self,
-        mut executor: &mut (impl Executor + ?Sized),
+        executor: &mut (impl Executor + ?Sized),
     ) -> Result<bool> {
         self.prepare(executor.gradients())?;
         // Several sets must be summed here first, when the backward passes are over. And nothing may be
@@ -153,7 +153,7 @@ impl<'a> Turn<'a> {
         {
             self.updater.gradient_sums[self.state.start.optimizer_idx].send_early(only);
         }
-        self.run_tasks(&mut executor)?;
+        self.run_tasks(executor)?;
         self.reduce_together(executor.gradients())
     }
 

@@ -205,7 +205,14 @@ impl Host for CallHost<'_> {
             replica,
             ..Place::default()
         };
-        Ok(Some(self.session.replicas.training_task(place, batch_idx - progress.batches, batch)))
+        let mut task =
+            self.session.replicas.training_task(place, batch_idx - progress.batches, batch);
+        let unfollowed = match task.replica() {
+            0 => self.session.callbacks.take_unfollowed_hook(place.optimizer_idx),
+            _ => None,
+        };
+        self.session.replicas.heed_fields(&mut task, unfollowed)?;
+        Ok(Some(task))
     }
 
     fn has_more_data(&self) -> bool {
@@ -341,7 +348,6 @@ impl CallHost<'_> {
         let is_logged = (step + 1).is_multiple_of(self.caller.log_every_n_steps);
         self.session.run.update = Update { is_logged, is_skipped: true, ..Update::default() };
         self.session.fire(Hook::on_train_batch_start)?;
-        self.session.callbacks.check_followed()?;
 
         let is_undoable = self.caller.on_non_finite == NonFinite::Skip || self.session.may_save();
         self.update.is_under_way = true;

@@ -1,14 +1,15 @@
 //! A run's callbacks, and the order in which hooks are called.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::replicas::Replicas;
+use crate::Result;
 use crate::callbacks::{self, Callback, ModelCheckpoint, ModelSummary, is_checkpoint, of_type};
 use crate::error::catch;
 use crate::run::{Hook, Run};
 use crate::tensors::unique_names;
 use crate::trainer::config::TrainerBuilder;
-use crate::{Error, Result};
 
 pub struct Callbacks {
     /// The ordinary ones, then the monitors. Checkpoints go last, to hold what the others have decided.
@@ -18,8 +19,10 @@ pub struct Callbacks {
     has_failed: bool,
     /// By hook, whether it has turned out to have no implementation which deals with the weights.
     idle_hooks: [bool; Hook::COUNT],
-    /// A hook of the module that its copies on other devices could not follow.
+    /// The latest hook of the module that its copies on other devices could not follow.
     unfollowed_hook: Option<Hook>,
+    /// The optimizers that have asked about it.
+    told_of_hook: BTreeSet<usize>,
     has_start_hooks: bool,
 }
 
@@ -49,6 +52,7 @@ impl Callbacks {
             has_failed: false,
             idle_hooks: [false; Hook::COUNT],
             unfollowed_hook: None,
+            told_of_hook: BTreeSet::new(),
             has_start_hooks: false,
         })
     }
@@ -93,7 +97,8 @@ impl Callbacks {
             self.has_start_hooks |=
                 matches!(hook, Hook::setup | Hook::on_fit_start | Hook::on_train_start);
             if !replicas.follow_model()? {
-                self.unfollowed_hook.get_or_insert(hook);
+                self.unfollowed_hook = Some(hook);
+                self.told_of_hook.clear();
             }
         }
         has_weights |= self.call_some(first_monitor..self.all.len(), hook, run)?;
@@ -124,14 +129,9 @@ impl Callbacks {
         !self.idle_hooks[hook as usize]
     }
 
-    /// Nothing shows whether a hook has changed the module's fields, so no update follows one that has not reached all GPUs.
-    pub fn check_followed(&self) -> Result<()> {
-        let Some(hook) = self.unfollowed_hook else { return Ok(()) };
-        Err(Error::Config(format!(
-            "each GPU of this process has a copy of the module, and {hook:?} has run only on the first. Copy the fields \
-         that hooks change in LightningModule::follow, which may be empty if they change only parameters, buffers \
-         and resources; or start one process for each GPU"
-        )))
+    /// A hook that has not reached all GPUs, if one has run since this optimizer last asked.
+    pub fn take_unfollowed_hook(&mut self, optimizer_idx: usize) -> Option<Hook> {
+        self.unfollowed_hook.filter(|_| self.told_of_hook.insert(optimizer_idx))
     }
 
     /// Whether hooks may have changed the weights since it was last asked.

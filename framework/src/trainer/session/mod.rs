@@ -6,6 +6,7 @@ mod learner;
 mod predictors;
 mod replicas;
 pub(super) mod signals;
+mod twin;
 
 use callbacks::Callbacks;
 pub(super) use compile::{Target, compile};
@@ -21,7 +22,7 @@ use crate::callbacks::best_checkpoint;
 use crate::loggers::{Logger, RunInfo};
 use crate::nn::context;
 use crate::run::{Hook, LogPositions, Run, RunFolder};
-use crate::strategy::is_of_one_batch;
+use crate::strategy::{is_of_one_batch, word_of_failure};
 use crate::tensors::{SavedBuffers, set_all, values_of};
 use crate::{Error, Result, console};
 
@@ -96,7 +97,7 @@ impl Session {
         if instances.count() == 1 || is_fatal || instances.any([failure.is_some()])? == [false] {
             return result;
         }
-        let own = failure.map(|error| format!("rank {} has failed: {error}", instances.rank()));
+        let own = failure.map(|error| word_of_failure(instances, error));
         let first = instances.gather(own)?.into_iter().flatten().next();
         self.has_common_failure = true;
         result.and(Err(Error::Data(first.unwrap_or_default())))

@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::Var;
 
+use super::twin::Twin;
 use crate::Result;
 use crate::data::{self, Batch};
 use crate::error::catch;
 use crate::model::Model;
 use crate::module::{AnyModule, LightningModule};
 use crate::nn::{BufferKind, ParamStore, Rng};
+use crate::run::Hook;
 use crate::step::{Place, Stage};
 use crate::strategy::{CheckPolicy, OwnTensor, Pass, Seating, Task};
 use crate::tensors::{SavedBuffers, set_all, values_of};
@@ -23,6 +25,8 @@ pub struct Replicas {
     store: ParamStore,
     /// One for each device. The first is the model's, which is evaluated and has its hooks called.
     modules: Vec<Arc<dyn AnyModule>>,
+    /// There is one if several replicas train.
+    twin: Option<Arc<Twin>>,
     /// By replica.
     own_tensors: Vec<Vec<OwnTensor>>,
     seed: u64,
@@ -43,6 +47,7 @@ impl Replicas {
             layout: layout.clone(),
             store: model.store.clone(),
             modules: vec![model.module.clone()],
+            twin: None,
             own_tensors: vec![Vec::new()],
             seed,
             has_half_activations: Arc::default(),
@@ -81,6 +86,9 @@ impl Replicas {
             }
             own_tensors.push(own);
         }
+        if own_tensors.len() > 1 {
+            self.twin = Some(Arc::new(Twin::new::<M>(hparams, store)?));
+        }
         Ok(self)
     }
 
@@ -96,8 +104,10 @@ impl Replicas {
         &*self.modules[0]
     }
 
-    pub fn modules(&self) -> &[Arc<dyn AnyModule>] {
-        &self.modules
+    /// All that are to hold what a checkpoint has saved of the model. A twin is one where it stands for other GPUs'.
+    pub fn modules(&self) -> Vec<&Arc<dyn AnyModule>> {
+        let twin = self.twin.iter().filter(|_| self.modules.len() > 1);
+        self.modules.iter().chain(twin.map(|twin| &twin.module)).collect()
     }
 
     pub fn seating(&self) -> Seating {
@@ -168,9 +178,19 @@ impl Replicas {
             pass: Pass::Only,
             checks: self.checks.for_training(is_replicas_first),
             tracking: None,
+            runs_alone: false,
             is_timed: self.is_profiled,
             times_ops: self.is_profiled && times_ops(place.global_step),
         }
+    }
+
+    /// Sees to it that the module's fields mean to this `task` what they would on one replica. `unfollowed` is a hook
+    /// that has not reached the other GPUs, and is given only with a task of the first.
+    pub fn heed_fields(&self, task: &mut Task, unfollowed: Option<Hook>) -> Result<()> {
+        let Some(twin) = &self.twin else { return Ok(()) };
+        task.runs_alone = self.modules.len() == 1 && twin.steps_change_fields(task);
+        unfollowed
+            .map_or(Ok(()), |hook| twin.require_same_step(task, self.modules[0].clone(), hook))
     }
 
     /// A training step on the model's own weights, for what it does besides training.
@@ -199,6 +219,7 @@ impl Replicas {
             pass: Pass::Only,
             checks: self.checks.for_evaluation(stage, &place),
             tracking: None,
+            runs_alone: false,
             is_timed: self.is_profiled,
             times_ops: false,
         }
