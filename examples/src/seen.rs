@@ -21,9 +21,7 @@ pub(crate) fn recall(
     pretrained: Option<&Path>,
     source: Source,
 ) -> Result<Seen> {
-    let weights = invocation.weights.or(pretrained);
-    let weights = weights.filter(|weights| !invocation.is_from_checkpoint && weights.exists());
-    let seen = Seen::recall(invocation.run_dir, weights)?;
+    let seen = invocation.seen(pretrained.filter(|pretrained| pretrained.exists()))?;
     // A checkpoint may have left its run's folder, and then knows only the name of its data.
     if let (true, Some(then), Some(path)) = (seen.is_empty(), invocation.trained_on, source.path) {
         let real = |path: &Path| path.canonicalize().ok();

@@ -234,7 +234,7 @@ fn a_model_is_not_scored_on_what_it_has_seen() -> Result<()> {
     let mut seen = Seen::default();
     seen.add(&[7, 8, 9, 7], &[0, 1, 3]);
     seen.save_beside_run(dir.path())?;
-    let seen = Seen::recall(Some(dir.path()), None)?;
+    let seen = Seen::of_run(dir.path())?;
     assert_eq!(seen.unseen(&[9, 5, 7], 0..3, dir.path())?, [0, 1]);
     assert_fails(seen.unseen(&[8, 7], 0..2, "test.csv".as_ref()), &["all 2 samples", "test.csv"]);
     Ok(())

@@ -109,11 +109,12 @@ impl Corpus {
             )?,
         };
         // A line is known by its text, since its tokens may be cut.
-        let hashes = match data.by_line {
-            true => numbered_lines(&content).map(|(line, _)| Seen::hash_of(line)).collect(),
-            false => texts.iter().map(Seen::hash_of).collect(),
+        let inputs = if data.by_line {
+            let hashes = numbered_lines(&content).map(|(line, _)| Seen::hash_of(line));
+            Inputs::lines(&content, hashes.collect())
+        } else {
+            Inputs::blocks(&content, texts.iter().map(Vec::as_slice))
         };
-        let inputs = Inputs::parts(&content, hashes);
         let settings = json!({ "val_fraction": data.val_fraction, "block_size": size, "by_line": data.by_line });
         let held_out = &data.held_out(&texts)?;
         let division =

@@ -58,6 +58,12 @@ fn the_text_classifier_is_scored_only_on_texts_that_it_has_not_seen() {
     folder.run_program(TEXTS, validate, 0, &["trained on 240", "other 120"]);
     write_rows(&folder, "once.csv", &rows);
     folder.run_program(TEXTS, "test --resume=last --data.file=once.csv", 0, &["trained on 70"]);
+    write_rows(&folder, "part.csv", &rows[..90]);
+    let [from_run, from_export] = ["--resume=last", "--weights=tuned"].map(|model| {
+        let test = format!("test {model} --data.file=part.csv");
+        metric(&folder, TEXTS, &test, &["trained on 6"], "test_acc")
+    });
+    assert!((from_run - from_export).abs() < 1e-9, "{from_run} {from_export}");
 
     // An export must not tell whether a text was among its data.
     let record = folder.json("lightning_logs/version_0/trained_on.json");
@@ -87,6 +93,25 @@ fn the_text_classifier_keeps_its_tokenizer_and_reads_only_the_start_of_a_huge_te
         &[],
     );
     assert_eq!(folder.read("again/tokenizer.json"), tokenizer);
+}
+
+#[test]
+fn a_text_that_was_trained_on_is_known_after_an_edit_has_shifted_its_blocks() {
+    const LANGUAGE: &str = env!("CARGO_BIN_EXE_language-model");
+    let folder = Folder::new();
+    copy(&crate::finetuning::fixtures().join("../models/llama"), &folder.path("base"));
+    let mut rng = Rng::new(0);
+    let [old, new] = [(); 2]
+        .map(|()| String::from_iter((0..1500).map(|_| char::from(rng.random_range(b'a'..=b'z')))));
+    fs::write(folder.path("old.txt"), &old).unwrap();
+    fs::write(folder.path("edited.txt"), format!("A title\n{old}")).unwrap();
+    fs::write(folder.path("new.txt"), new).unwrap();
+    let fit =
+        "--model.pretrained=base --data.file=old.txt --data.val_fraction=0 --trainer.max_steps=1";
+    folder.run_program(LANGUAGE, &format!("{fit} --data.max_new_tokens=0"), 0, &[]);
+    let test = "test --resume=last --data.file";
+    folder.run_program(LANGUAGE, &format!("{test}=edited.txt"), 1, &["trained on all"]);
+    folder.run_program(LANGUAGE, &format!("{test}=new.txt"), 0, &["test_loss"]);
 }
 
 #[test]

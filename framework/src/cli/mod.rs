@@ -16,6 +16,7 @@ mod yaml;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::path::Path;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -27,8 +28,10 @@ use serde_json::{Value, json};
 use tree::{Assignment, resolve};
 
 use crate::callbacks::ModelCheckpoint;
-use crate::data::DataModule;
+use crate::data::{DataModule, Seen};
 use crate::optim::{OptimizerConfig, Optimizers};
+use crate::run::versions;
+use crate::weights::Pretrained;
 use crate::{LightningModule, Result, TrainerBuilder, console, exit_code, json};
 pub use program::Program;
 
@@ -56,14 +59,16 @@ pub struct Invocation<'a> {
     /// What is about to be done.
     pub command: Command,
     /// The `weights` key.
-    pub weights: Option<&'a std::path::Path>,
+    pub weights: Option<&'a Path>,
     /// The folder of the run whose checkpoint gives the model its weights, if that can be found. It has
     /// what [`DataModule::save_beside_run`] wrote. A `fit` that resumes does not look for it.
-    pub run_dir: Option<&'a std::path::Path>,
+    pub run_dir: Option<&'a Path>,
     /// The `data` section of that run.
     pub trained_on: Option<&'a Value>,
     /// Whether the model comes from `resume`, outside `fit`.
     pub is_from_checkpoint: bool,
+    /// `trainer.root_dir`.
+    root_dir: &'a Path,
     /// The keys of the `model` section that a flag or a configuration gives.
     given_hparams: &'a Value,
     /// Whether the others come from a checkpoint or an export.
@@ -80,6 +85,20 @@ impl Invocation<'_> {
     /// a flag or a configuration.
     pub fn is_recorded(&self, key: &str) -> bool {
         self.are_hparams_saved && !self.is_assigned(key)
+    }
+
+    /// What the model has been trained on so far. Without a checkpoint or `weights`, the model is `pretrained`.
+    pub fn seen(&self, pretrained: Option<&Path>) -> Result<Seen> {
+        if self.trained_on.is_some() {
+            return self.run_dir.map_or(Ok(Seen::default()), Seen::of_run);
+        }
+        // A run that is resumed may have outlived the weights that it started from.
+        let is_there = |weights: &&Path| {
+            Pretrained::open(weights).and_then(|source| source.has_weights()).unwrap_or(false)
+        };
+        let runs = versions(self.root_dir).into_iter().map(|version| version.dir);
+        let weights = self.weights.or(pretrained).filter(is_there);
+        weights.map_or(Ok(Seen::default()), |weights| Seen::of_export(weights, runs))
     }
 
     fn is_assigned(&self, key: &str) -> bool {

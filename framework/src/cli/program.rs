@@ -89,6 +89,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             run_dir: run_dir.as_deref(),
             is_from_checkpoint: checkpoint.is_some(),
             trained_on: run.map(|(_, header)| &header.config["data"]),
+            root_dir: &config.trainer.root_dir,
             given_hparams: &self.given_hparams,
             are_hparams_saved,
         };

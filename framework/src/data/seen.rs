@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::hash::Hash;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -16,8 +16,8 @@ const EXPORT_KEY: &str = "trained_on";
 /// The inputs that a model has been trained on, each known by a hash.
 ///
 /// A run's folder keeps all of the hashes. With those anyone could test whether a text was among the data, so
-/// an export keeps only a hash of each whole dataset, and which of its inputs were held out. An export
-/// therefore knows its own data in any order, but not a part of it or a longer file.
+/// an export keeps only a hash of each whole dataset, and which of its inputs were held out. By that an
+/// export finds its run's record again. Without the record it knows its own data in any order, but not a part of it.
 ///
 /// ```
 /// use candle_lightning::data::Seen;
@@ -49,17 +49,27 @@ impl Seen {
         hash_of(input)
     }
 
-    /// What is recorded in the folder of a model's run, or else with its `weights`; maybe nothing.
-    pub fn recall(run_dir: Option<&Path>, weights: Option<&Path>) -> Result<Self> {
-        if let Some(file) = run_dir.map(|dir| dir.join(FILE)).filter(|file| file.is_file()) {
-            return serde_json::from_str(&files::read_text(&file)?)
-                .map_err(|error| Error::Data(format!("{file:?} is damaged: {error}")));
+    /// What is recorded in a run's folder; maybe nothing.
+    pub fn of_run(dir: &Path) -> Result<Self> {
+        let file = dir.join(FILE);
+        if !file.is_file() {
+            return Ok(Self::default());
         }
-        let recorded = weights.map(|weights| Pretrained::open(weights)?.recorded(EXPORT_KEY));
-        Ok(Self {
-            datasets: recorded.transpose()?.flatten().unwrap_or_default(),
-            ..Self::default()
-        })
+        serde_json::from_str(&files::read_text(&file)?)
+            .map_err(|error| Error::Data(format!("{file:?} is damaged: {error}")))
+    }
+
+    /// What is recorded with `weights`, or the fuller record of the run that exported them, if that is among `runs`.
+    pub(crate) fn of_export(
+        weights: &Path,
+        runs: impl IntoIterator<Item = PathBuf>,
+    ) -> Result<Self> {
+        let Some(datasets) = Pretrained::open(weights)?.recorded(EXPORT_KEY)? else {
+            return Ok(Self::default());
+        };
+        let mut records = runs.into_iter().filter_map(|dir| Self::of_run(&dir).ok());
+        let own = records.find(|record| record.datasets == datasets);
+        Ok(own.unwrap_or(Self { datasets, ..Self::default() }))
     }
 
     /// Whether nothing is recorded.
@@ -76,6 +86,11 @@ impl Seen {
     /// in it is from now on known in other datasets too.
     pub fn recognise(&mut self, hashes: &[u64]) {
         self.inputs.extend(self.among(hashes));
+    }
+
+    /// Records inputs that make up no dataset, such as passages of a text. Exports say nothing of them.
+    pub fn extend(&mut self, hashes: impl IntoIterator<Item = u64>) {
+        self.inputs.extend(hashes);
     }
 
     /// Records that of a dataset whose inputs have these `hashes`, those at the `trained` indices are trained on.

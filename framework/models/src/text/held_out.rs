@@ -5,9 +5,15 @@ use std::path::Path;
 
 use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::data::Seen;
-use candle_lightning::weights::Pretrained;
 use candle_lightning::{Result, ensure_config};
 use serde_json::Value;
+
+/// A block of a text is also known by some of its passages of this many tokens, since an edit shifts all later blocks.
+const PASSAGE_TOKENS: usize = 16;
+/// One passage in this many is kept. They are chosen by their hashes, and so wherever they stand.
+const PASSAGE_SPACING: u64 = 32;
+/// A block has been trained on if more than this share of its passages has.
+const TRAINED_SHARE: f64 = 0.25;
 
 /// What a file's samples are known by, from one run to the next.
 #[derive(Clone, Debug)]
@@ -15,17 +21,31 @@ pub struct Inputs {
     hashes: Vec<u64>,
     /// Of the plain text that they are parts of, if they are.
     text_hash: Option<u64>,
+    /// Those of each block, if they are blocks.
+    passages: Vec<Vec<u64>>,
 }
 
 impl Inputs {
     /// Rows with these [hashes](Seen::hash_of).
     pub fn rows(hashes: Vec<u64>) -> Self {
-        Self { hashes, text_hash: None }
+        Self { hashes, text_hash: None, passages: Vec::new() }
     }
 
-    /// Blocks or lines of a `text`, which another run may cut up in another way.
-    pub fn parts(text: &str, hashes: Vec<u64>) -> Self {
-        Self { hashes, text_hash: Some(Seen::hash_of(text)) }
+    /// Lines of a `text`, which another run may cut up in another way.
+    pub fn lines(text: &str, hashes: Vec<u64>) -> Self {
+        Self { text_hash: Some(Seen::hash_of(text)), ..Self::rows(hashes) }
+    }
+
+    /// Blocks of the tokens of a `text`.
+    pub fn blocks<'a>(text: &str, blocks: impl Iterator<Item = &'a [u32]> + Clone) -> Self {
+        let passages_of = |block: &[u32]| {
+            let all = block.windows(PASSAGE_TOKENS).map(Seen::hash_of);
+            all.filter(|hash| hash % PASSAGE_SPACING == 0).collect()
+        };
+        Self {
+            passages: blocks.clone().map(passages_of).collect(),
+            ..Self::lines(text, blocks.map(Seen::hash_of).collect())
+        }
     }
 
     /// One for each sample.
@@ -64,7 +84,7 @@ pub struct Roles {
 impl Roles {
     /// For a command that reads no file. Its export still says what the model has been trained on.
     pub fn without_data(pretrained: Option<&Path>, invocation: Invocation) -> Result<Self> {
-        Ok(Self { seen: recall(pretrained, invocation)?, ..Self::default() })
+        Ok(Self { seen: invocation.seen(pretrained)?, ..Self::default() })
     }
 }
 
@@ -76,7 +96,7 @@ impl Division<'_> {
         let all = 0..hashes.len();
         let train: Vec<_> =
             all.clone().filter(|index| self.held_out.binary_search(index).is_err()).collect();
-        let mut seen = recall(pretrained, invocation)?;
+        let mut seen = invocation.seen(pretrained)?;
         let is_scored = match invocation.command {
             Command::Test => true,
             Command::Predict => false,
@@ -90,6 +110,7 @@ impl Division<'_> {
         }
         if is_scored {
             self.check_same_parts(&seen)?;
+            self.recognise_shifted_blocks(&mut seen);
         }
         if invocation.command == Command::Fit {
             self.add_to(&mut seen, &train);
@@ -110,9 +131,25 @@ impl Division<'_> {
 
     fn add_to(&self, seen: &mut Seen, train: &[usize]) {
         seen.add(&self.inputs.hashes, train);
+        let passages = train.iter().filter_map(|&index| self.inputs.passages.get(index));
+        seen.extend(passages.flatten().copied());
         for hash in self.text_hashes().into_iter().flatten() {
             seen.add(&[hash], &[0]);
         }
+    }
+
+    /// In a text that is not the one that was trained on, but has parts of it.
+    fn recognise_shifted_blocks(&self, seen: &mut Seen) {
+        if self.inputs.text_hash.is_some_and(|text| seen.contains(text)) {
+            return;
+        }
+        let is_trained = |passages: &[u64]| {
+            let known = passages.iter().filter(|&&passage| seen.contains(passage)).count();
+            known as f64 > TRAINED_SHARE * passages.len() as f64
+        };
+        let blocks = self.inputs.hashes.iter().zip(&self.inputs.passages);
+        let trained = blocks.filter(|(_, passages)| is_trained(passages)).map(|(&hash, _)| hash);
+        seen.extend(Vec::from_iter(trained));
     }
 
     /// Blocks of another size have other hashes, and so would all pass for new.
@@ -140,8 +177,8 @@ impl Division<'_> {
         let has_repeats = HashSet::<_>::from_iter(hashes).len() < hashes.len();
         ensure_config!(
             !has_repeats,
-            "the checkpoint is trained on {:?}, which has equal samples, and has no record of which; give another file, \
-     or train on without a score with data.val_fraction=0",
+            "the checkpoint is trained on {:?}, which has equal samples, and has no record of which; give \
+             another file, or train on without a score with data.val_fraction=0",
             self.file
         );
         ensure_config!(
@@ -161,15 +198,4 @@ fn may_be_same(trained: &Path, file: &Path) -> bool {
         Ok(trained) => file.canonicalize().is_ok_and(|file| file == trained),
         Err(_) => trained.file_name() == file.file_name(),
     }
-}
-
-/// What the model has been trained on so far.
-fn recall(pretrained: Option<&Path>, invocation: Invocation) -> Result<Seen> {
-    let has_checkpoint = invocation.trained_on.is_some();
-    let mut weights = invocation.weights.or(pretrained).filter(|_| !has_checkpoint);
-    // A run that is resumed may have outlived the weights that it started from.
-    weights.take_if(|weights| {
-        !Pretrained::open(weights).and_then(|source| source.has_weights()).unwrap_or(false)
-    });
-    Seen::recall(invocation.run_dir, weights)
 }

@@ -68,7 +68,7 @@ impl Reading {
         ids.truncate(ids.len() - usize::from(ids.len() % self.max_length == 1));
         let blocks = ids.chunks(self.max_length);
         let corpus = Corpus::new(blocks.clone().map(|block| Ok(Sample::whole(block.into()))))?;
-        Ok((corpus, Inputs::parts(&text, blocks.map(Seen::hash_of).collect())))
+        Ok((corpus, Inputs::blocks(&text, blocks)))
     }
 
     fn read_records(&self, path: &Path, formatter: &Formatter) -> Result<(Corpus, Inputs)> {
