@@ -61,6 +61,7 @@ pub(crate) struct Place {
     pub optimizer_idx: usize,
     pub dataloader_idx: usize,
     pub replica: usize,
+    pub seed: u64,
     pub is_compiling: bool,
 }
 
@@ -163,6 +164,11 @@ impl Step {
         nn::context::fork_rng()
     }
 
+    /// The run's seed, for draws that are not to depend on the micro batch, such as those for each sample.
+    pub fn seed(&self) -> u64 {
+        self.place.seed
+    }
+
     /// The epoch, from 0.
     pub fn current_epoch(&self) -> usize {
         self.place.epoch
@@ -193,7 +199,7 @@ impl Step {
         self.place.replica
     }
 
-    /// Whether a strategy is only measuring the step. What it logs and does to buffers is undone.
+    /// Whether the step is only being measured or tried. What it logs and does to buffers is undone.
     pub fn is_compiling(&self) -> bool {
         self.place.is_compiling
     }

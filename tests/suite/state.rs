@@ -111,50 +111,6 @@ fn what_any_hook_sets_reaches_every_replica() -> Result<()> {
     Ok(())
 }
 
-/// Its gradient is a field, to which each step adds 1. The constructor adds 1 to the weight.
-struct Counting {
-    weight: Tensor,
-    steps: AtomicU32,
-}
-
-impl LightningModule for Counting {
-    type Config = ();
-    type Batch = Tensor;
-
-    fn new(_: &(), vb: VarBuilder) -> Result<Self> {
-        let weight = vb.get((), "weight")?;
-        Var::from_tensor(&weight)?.set(&(weight.detach() + 1.)?)?;
-        Ok(Self { weight, steps: 0.into() })
-    }
-
-    fn training_step(&self, batch: &Tensor, _: &mut Step) -> Result<Tensor> {
-        let earlier = f64::from(self.steps.fetch_add(1, SeqCst));
-        // The loss starts at 0 whatever the field is, so only the gradient shows it.
-        mean_gradient(&(&self.weight - 1.)?, &(batch * earlier)?)
-    }
-
-    fn configure_optimizers(_: &()) -> Optimizers {
-        Sgd::new(1.).into()
-    }
-}
-
-#[test]
-fn a_field_that_steps_change_goes_from_each_micro_batch_to_the_next() -> Result<()> {
-    let replicated = || DataParallel::new().replicas(2).gradient_accumulation(2);
-    let strategies: [Box<dyn Strategy>; 3] = [
-        SingleDevice::new().gradient_accumulation(4).into(),
-        replicated().into(),
-        replicated().share_parameters(false).into(),
-    ];
-    for strategy in strategies {
-        let fitted =
-            quiet().strategy(strategy).build()?.fit::<Counting>(&(), &numbers(1..=8, 1))?;
-        // The gradients are (0·1 + 1·2 + 2·3 + 3·4) / 4 and (4·5 + 5·6 + 6·7 + 7·8) / 4.
-        assert_eq!(values(&fitted.model.weight), [1. - 5. - 37.]);
-    }
-    Ok(())
-}
-
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Use {
     /// The loss is (w - 1 - buffer)² / 2, and a hook moves the buffer half of the way to w.

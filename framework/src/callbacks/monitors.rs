@@ -63,14 +63,17 @@ impl Callback for GradientNorms {
         if !run.is_logging_step() {
             return Ok(());
         }
-        let squares: Vec<_> = run
-            .gradients()
-            .map(|(name, gradient)| (name.to_owned(), sum_of_squares(gradient)))
-            .collect();
         let total = match run.optimizer_idx() {
             0 => "grad_norm".to_owned(),
             later => format!("grad_norm-{later}"),
         };
+        if let Some(norm) = run.known_gradient_norm().filter(|_| !self.per_parameter) {
+            return run.log(&total, norm);
+        }
+        let squares: Vec<_> = run
+            .gradients()
+            .map(|(name, gradient)| (name.to_owned(), sum_of_squares(gradient)))
+            .collect();
         run.log(&total, squares.iter().map(|(_, square)| square).sum::<f64>().sqrt())?;
         let mut each = squares.iter().filter(|_| self.per_parameter);
         each.try_for_each(|(name, square)| run.log(&format!("grad_norm/{name}"), square.sqrt()))

@@ -34,9 +34,13 @@ pub(crate) enum GradientNorm {
 impl GradientNorm {
     /// It waits for the device if it has to.
     pub fn value(&self) -> f64 {
+        self.number().value()
+    }
+
+    pub fn number(&self) -> Number {
         match self {
-            Self::Known(norm) => *norm,
-            Self::OnCuda(norm) => Number::Unread(norm.reading.clone()).value(),
+            Self::Known(norm) => Number::Known(*norm),
+            Self::OnCuda(norm) => Number::Unread(norm.reading.clone()),
         }
     }
 

@@ -28,7 +28,7 @@ pub(crate) use requests::{Save, Stop};
 use crate::checkpoint::RunId;
 use crate::distributed::Instances;
 use crate::loggers::Media;
-use crate::metrics::{Metric, Metrics};
+use crate::metrics::{Metric, Metrics, Number};
 use crate::nn::device::Arithmetic;
 use crate::nn::{Gradients, ParamStore, Parameter, Rng};
 use crate::progress::{Blend, Phase, Progress};
@@ -73,6 +73,8 @@ pub(crate) struct Update {
 /// The gradients, while `on_before_optimizer_step` has them.
 pub(crate) struct LentGradients {
     pub gradients: Gradients,
+    /// As they were lent.
+    norm: Number,
     /// Whether a hook has asked for them, and so may have changed them.
     pub were_borrowed: bool,
 }
@@ -274,6 +276,11 @@ impl Run {
         self.folder.as_ref().map(RunFolder::dir)
     }
 
+    /// The run's seed.
+    pub fn seed(&self) -> u64 {
+        self.draws.seed
+    }
+
     /// The model's parameters and buffers.
     pub fn store(&self) -> &ParamStore {
         &self.store
@@ -288,6 +295,12 @@ impl Run {
         });
         let by_parameter = self.parameters.iter().zip(sums.into_iter().flatten());
         by_parameter.filter_map(|(parameter, sum)| Some((parameter.name(), sum?)))
+    }
+
+    /// In `on_before_optimizer_step`, the norm that the reduction has found, unless a hook may have changed the
+    /// gradients since. It takes no pass over them, and no copy from a GPU.
+    pub(crate) fn known_gradient_norm(&self) -> Option<f64> {
+        self.lent.as_ref().filter(|lent| !lent.were_borrowed).map(|lent| lent.norm.value())
     }
 
     /// The rates of the last update: each optimizer's under its type, then those of its groups.
@@ -422,8 +435,8 @@ impl Run {
     }
 
     /// Lets [`Self::gradients`] reach `gradients`, until they are taken back.
-    pub(crate) fn lend_gradients(&mut self, gradients: Gradients) {
-        self.lent = Some(LentGradients { gradients, were_borrowed: false });
+    pub(crate) fn lend_gradients(&mut self, gradients: Gradients, norm: Number) {
+        self.lent = Some(LentGradients { gradients, norm, were_borrowed: false });
     }
 
     pub(crate) fn take_back_gradients(&mut self) -> LentGradients {

@@ -3,7 +3,7 @@
 use super::stopwatch::Timed;
 use super::turn::{Turn, TurnState};
 use super::{Chaining, Outcome, Task, Updater};
-use crate::metrics::Metric;
+use crate::metrics::{Metric, Number};
 use crate::nn::Gradients;
 use crate::optim::ScheduledOptimizer;
 use crate::{Error, Result};
@@ -51,7 +51,7 @@ pub(crate) trait Host {
     fn refuse_non_finite(&mut self, what: String) -> Result<()>;
 
     /// Lets hooks see a reduced gradient. Returns whether they may have changed it.
-    fn show_gradients(&mut self, gradients: &mut Gradients) -> Result<bool>;
+    fn show_gradients(&mut self, gradients: &mut Gradients, norm: Number) -> Result<bool>;
 
     /// Notes that all processes know of the error that ends this turn, and none has changed its weights.
     fn note_common_failure(&mut self);

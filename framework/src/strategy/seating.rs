@@ -32,29 +32,21 @@ pub(crate) struct Seating {
 }
 
 impl Seating {
-    /// Has `run` run the `tasks`, each while its module holds the tensors of its replica. Either all of them run
-    /// alone, or none does.
+    /// Has `run` run the `tasks`, each while its module holds the tensors of its replica.
     pub fn run(
         &self,
         tasks: &mut dyn Iterator<Item = Task>,
         run: RunTasks,
     ) -> Result<Vec<Outcome>> {
-        let mut tasks = tasks.peekable();
-        let mut outcomes = Vec::new();
-        while let Some(task) = tasks.next_if(|task| task.runs_alone) {
-            outcomes.extend(self.seated(task.replica(), || run(&mut std::iter::once(task)))?);
-        }
-        if !outcomes.is_empty() {
-            return Ok(outcomes);
-        }
         if self.own_tensors.iter().all(Vec::is_empty) {
-            return run(&mut tasks);
+            return run(tasks);
         }
         // A sitting has one replica of each module.
         let mut sittings = BTreeMap::<usize, Vec<Task>>::new();
         for task in tasks {
             sittings.entry(task.replica() / self.modules).or_default().push(task);
         }
+        let mut outcomes = Vec::new();
         for (sitting, tasks) in sittings {
             outcomes.extend(self.seated(sitting * self.modules, || run(&mut tasks.into_iter()))?);
         }

@@ -36,8 +36,6 @@ pub struct Task {
     pub(crate) checks: Checks,
     /// How batch norms move the statistics that replicas share; `None` if there is one replica.
     pub(crate) tracking: Option<Tracking>,
-    /// Whether steps hand each other state in the module's fields, and so run one after another.
-    pub(crate) runs_alone: bool,
     /// Whether the step and its backward pass are timed.
     pub(crate) is_timed: bool,
     /// Whether each op is timed too.

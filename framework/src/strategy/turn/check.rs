@@ -138,7 +138,7 @@ impl Turn<'_> {
 
     fn show_to_hooks(&mut self, sets: &mut [Gradients]) -> Result<()> {
         for mean in &mut self.state.means {
-            if self.host.show_gradients(&mut sets[mean.set])? {
+            if self.host.show_gradients(&mut sets[mean.set], mean.norm.number())? {
                 mean.norm = rescale(&mut sets[mean.set], 1., self.updater.unchecked.latest_norm())?;
             }
         }

@@ -7,7 +7,7 @@ use candle_core::DType;
 
 use crate::data::{Batch, shapes};
 use crate::loggers::Media;
-use crate::metrics::{Metric, Tally};
+use crate::metrics::{Metric, Number, Tally};
 use crate::nn::Gradients;
 use crate::optim::ScheduledOptimizer;
 use crate::progress::Phase;
@@ -205,13 +205,12 @@ impl Host for CallHost<'_> {
             replica,
             ..Place::default()
         };
-        let mut task =
-            self.session.replicas.training_task(place, batch_idx - progress.batches, batch);
-        let unfollowed = match task.replica() {
-            0 => self.session.callbacks.take_unfollowed_hook(place.optimizer_idx),
-            _ => None,
-        };
-        self.session.replicas.heed_fields(&mut task, unfollowed)?;
+        let task = self.session.replicas.training_task(place, batch_idx - progress.batches, batch);
+        if task.replica() == 0
+            && let Some(hook) = self.session.callbacks.take_unfollowed_hook(place.optimizer_idx)
+        {
+            self.session.replicas.require_same_step(&task, hook)?;
+        }
         Ok(Some(task))
     }
 
@@ -267,8 +266,8 @@ impl Host for CallHost<'_> {
         self.count_skipped(Some(what))
     }
 
-    fn show_gradients(&mut self, gradients: &mut Gradients) -> Result<bool> {
-        self.session.run.lend_gradients(std::mem::take(gradients));
+    fn show_gradients(&mut self, gradients: &mut Gradients, norm: Number) -> Result<bool> {
+        self.session.run.lend_gradients(std::mem::take(gradients), norm);
         let result = self.session.fire(Hook::on_before_optimizer_step);
         let lent = self.session.run.take_back_gradients();
         *gradients = lent.gradients;

@@ -25,7 +25,7 @@ pub struct Replicas {
     store: ParamStore,
     /// One for each device. The first is the model's, which is evaluated and has its hooks called.
     modules: Vec<Arc<dyn AnyModule>>,
-    /// There is one if several replicas train.
+    /// There is one if several GPUs train.
     twin: Option<Arc<Twin>>,
     /// By replica.
     own_tensors: Vec<Vec<OwnTensor>>,
@@ -86,7 +86,7 @@ impl Replicas {
             }
             own_tensors.push(own);
         }
-        if own_tensors.len() > 1 {
+        if modules.len() > 1 {
             self.twin = Some(Arc::new(Twin::new::<M>(hparams, store)?));
         }
         Ok(self)
@@ -104,10 +104,9 @@ impl Replicas {
         &*self.modules[0]
     }
 
-    /// All that are to hold what a checkpoint has saved of the model. A twin is one where it stands for other GPUs'.
+    /// All that are to hold what a checkpoint has saved of the model.
     pub fn modules(&self) -> Vec<&Arc<dyn AnyModule>> {
-        let twin = self.twin.iter().filter(|_| self.modules.len() > 1);
-        self.modules.iter().chain(twin.map(|twin| &twin.module)).collect()
+        self.modules.iter().chain(self.twin.iter().map(|twin| &twin.module)).collect()
     }
 
     pub fn seating(&self) -> Seating {
@@ -169,7 +168,7 @@ impl Replicas {
             store: self.store.clone(),
             batch,
             stage: Stage::Train,
-            place,
+            place: Place { seed: self.seed, ..place },
             replica,
             rng: Rng::keyed(self.seed, "train", key),
             precision: self.layout.numerics.precision(|| Rng::keyed(self.seed, "round", key)),
@@ -178,19 +177,15 @@ impl Replicas {
             pass: Pass::Only,
             checks: self.checks.for_training(is_replicas_first),
             tracking: None,
-            runs_alone: false,
             is_timed: self.is_profiled,
             times_ops: self.is_profiled && times_ops(place.global_step),
         }
     }
 
-    /// Sees to it that the module's fields mean to this `task` what they would on one replica. `unfollowed` is a hook
-    /// that has not reached the other GPUs, and is given only with a task of the first.
-    pub fn heed_fields(&self, task: &mut Task, unfollowed: Option<Hook>) -> Result<()> {
+    /// Refuses a `task` of the first GPU that the others would compute differently, since `hook` has not reached them.
+    pub fn require_same_step(&self, task: &Task, hook: Hook) -> Result<()> {
         let Some(twin) = &self.twin else { return Ok(()) };
-        task.runs_alone = self.modules.len() == 1 && twin.steps_change_fields(task);
-        unfollowed
-            .map_or(Ok(()), |hook| twin.require_same_step(task, self.modules[0].clone(), hook))
+        twin.require_same_step(task, self.modules[0].clone(), hook)
     }
 
     /// A training step on the model's own weights, for what it does besides training.
@@ -209,7 +204,7 @@ impl Replicas {
             store: self.store.clone(),
             batch,
             stage,
-            place,
+            place: Place { seed, ..place },
             replica: place.replica % self.layout.inference_batching.replicas(),
             rng: Rng::keyed(seed, "evaluate", key),
             precision: self.layout.numerics.precision(|| Rng::keyed(seed, "round", key)),
@@ -219,7 +214,6 @@ impl Replicas {
             pass: Pass::Only,
             checks: self.checks.for_evaluation(stage, &place),
             tracking: None,
-            runs_alone: false,
             is_timed: self.is_profiled,
             times_ops: false,
         }

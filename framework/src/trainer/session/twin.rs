@@ -1,13 +1,9 @@
-//! Finding out what a module's fields do to its steps.
+//! Finding out whether a hook has changed fields that a module's steps read.
 //!
 //! Fields can be neither read nor copied. But a second module on the same parameters and buffers, which no hook has
 //! run on, differs from the model in nothing else. So throwaway steps on it show whether they matter.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use parking_lot::Mutex;
 
 use crate::error::catch;
 use crate::module::{AnyModule, LightningModule};
@@ -19,9 +15,6 @@ use crate::{Result, console, ensure_config};
 
 pub struct Twin {
     pub module: Arc<dyn AnyModule>,
-    /// The optimizers whose step has been tried for whether it changes fields.
-    tried: Mutex<BTreeSet<usize>>,
-    steps_change_fields: AtomicBool,
 }
 
 impl Twin {
@@ -30,24 +23,7 @@ impl Twin {
         let weights = SavedBuffers::of(store.named_tensors())?;
         let module = store.build_twin(|vb| catch(|| M::new(hparams, vb)));
         weights.restore()?;
-        Ok(Self {
-            module: Arc::new(module?),
-            tried: Mutex::default(),
-            steps_change_fields: false.into(),
-        })
-    }
-
-    /// Whether a step leaves something in the fields that changes the next. Each optimizer's first task decides.
-    pub fn steps_change_fields(&self, task: &Task) -> bool {
-        let fingerprint = || task.fingerprint(self.module.clone());
-        // A step that fails here needs what a hook provides, or is about to fail on the model too.
-        if self.tried.lock().insert(task.place.optimizer_idx)
-            && let Ok(first) = fingerprint()
-            && fingerprint().is_ok_and(|second| second != first)
-        {
-            self.steps_change_fields.store(true, Ordering::Relaxed);
-        }
-        self.steps_change_fields.load(Ordering::Relaxed)
+        Ok(Self { module: Arc::new(module?) })
     }
 
     /// The twin stands for the modules on other GPUs, which `hook` has not reached either. This refuses a
