@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use candle_lightning::Trainer;
+use candle_lightning::callbacks::GradientNorms;
 use candle_lightning::cli::Cli;
 use candle_lightning_models::language_model::{LanguageData, LanguageModel};
 // Its types load from a configuration only if the crate is linked.
@@ -10,5 +11,6 @@ use candle_lightning_strategies as _;
 
 fn main() -> ExitCode {
     let defaults = Trainer::builder().max_epochs(1).log_every_n_steps(10).gradient_clip_val(1.);
+    let defaults = defaults.callback(GradientNorms::new());
     Cli::<LanguageModel, LanguageData>::new(defaults).link(LanguageData::link).main()
 }

@@ -55,7 +55,7 @@ fn the_text_classifier_is_scored_only_on_texts_that_it_has_not_seen() {
         assert!((test_acc - val_acc).abs() < 1e-9, "{model}: {test_acc}");
     }
     let validate = "validate --resume=last --data.file=rows.csv --data.val_fraction=0.9";
-    folder.run_program(TEXTS, validate, 0, &["trained on 240", "other 120"]);
+    folder.run_program(TEXTS, validate, 0, &["trained on 280", "other 120"]);
     write_rows(&folder, "once.csv", &rows);
     folder.run_program(TEXTS, "test --resume=last --data.file=once.csv", 0, &["trained on 70"]);
     write_rows(&folder, "part.csv", &rows[..90]);

@@ -31,6 +31,7 @@ use crate::callbacks::ModelCheckpoint;
 use crate::data::{DataModule, Seen};
 use crate::optim::{OptimizerConfig, Optimizers};
 use crate::run::versions;
+use crate::trainer::configs_to_resume;
 use crate::weights::Pretrained;
 use crate::{LightningModule, Result, TrainerBuilder, console, exit_code, json};
 pub use program::Program;
@@ -67,8 +68,7 @@ pub struct Invocation<'a> {
     pub trained_on: Option<&'a Value>,
     /// Whether the model comes from `resume`, outside `fit`.
     pub is_from_checkpoint: bool,
-    /// `trainer.root_dir`.
-    root_dir: &'a Path,
+    config: &'a TrainerBuilder,
     /// The keys of the `model` section that a flag or a configuration gives.
     given_hparams: &'a Value,
     /// Whether the others come from a checkpoint or an export.
@@ -87,6 +87,23 @@ impl Invocation<'_> {
         self.are_hparams_saved && !self.is_assigned(key)
     }
 
+    /// `trainer.root_dir`.
+    pub fn root_dir(&self) -> &Path {
+        &self.config.trainer.root_dir
+    }
+
+    /// The `data` section of the run that gives the model its weights. For a `fit` that resumes, it is those of all
+    /// runs that it may continue, from the newest: which one it does depends on the data that the link reads.
+    pub fn data_of_earlier_runs(&self) -> Result<Vec<Value>> {
+        if self.command != Command::Fit {
+            return Ok(Vec::from_iter(self.trained_on.cloned()));
+        }
+        Ok(configs_to_resume(self.config)?
+            .into_iter()
+            .map(|mut config| config["data"].take())
+            .collect())
+    }
+
     /// What the model has been trained on so far. Without a checkpoint or `weights`, the model is `pretrained`.
     pub fn seen(&self, pretrained: Option<&Path>) -> Result<Seen> {
         if self.trained_on.is_some() {
@@ -96,7 +113,7 @@ impl Invocation<'_> {
         let is_there = |weights: &&Path| {
             Pretrained::open(weights).and_then(|source| source.has_weights()).unwrap_or(false)
         };
-        let runs = versions(self.root_dir).into_iter().map(|version| version.dir);
+        let runs = versions(self.root_dir()).into_iter().map(|version| version.dir);
         let weights = self.weights.or(pretrained).filter(is_there);
         weights.map_or(Ok(Seen::default()), |weights| Seen::of_export(weights, runs))
     }

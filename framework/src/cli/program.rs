@@ -1,5 +1,6 @@
 //! A command line that has been read, and running it.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
@@ -89,7 +90,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             run_dir: run_dir.as_deref(),
             is_from_checkpoint: checkpoint.is_some(),
             trained_on: run.map(|(_, header)| &header.config["data"]),
-            root_dir: &config.trainer.root_dir,
+            config,
             given_hparams: &self.given_hparams,
             are_hparams_saved,
         };
@@ -184,7 +185,14 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             _ => {}
         }
         lines.extend(report.log_dir.map(|dir| format!("Logs: {}", dir.display())));
-        Ok(console::escape_controls(lines.join("\n").trim_start(), &['\n']))
+        let status = lines.join("\n");
+        let Some(text) = report.completion else {
+            return Ok(console::escape_controls(status.trim_start(), &['\n']));
+        };
+        // Standard output has the answer alone, and a file or a pipe gets it unchanged.
+        console::info(status.trim_start());
+        let is_seen = std::io::stdout().is_terminal();
+        Ok(if is_seen { console::escape_controls(&text, &['\n', '\t']) } else { text })
     }
 }
 

@@ -35,10 +35,10 @@ pub use collate::{Collate, Padded, Sequence};
 pub use dataset::{Concat, Dataset, InMemory, Mapped, Subset, TensorDataset, Zip};
 pub use image::{Image, Mask, Normalize, Transform};
 pub use loader::{Batches, DataLoader, LoaderState, Mode};
-pub use module::DataModule;
+pub use module::{Completion, DataModule};
 pub use readers::{
-    Cifar10, CsvDataset, IdxDataset, ImageFolder, NpyDataset, Record, Records, Row, Splits,
-    SyntheticImages,
+    Cifar10, CsvDataset, FileSet, IdxDataset, ImageFolder, NpyDataset, Record, Records, Row,
+    Splits, SyntheticImages,
 };
 pub use seen::Seen;
 pub use series::{PaddedSeries, Series};

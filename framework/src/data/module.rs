@@ -1,3 +1,5 @@
+use candle_core::Tensor;
+
 use super::{Batch, DataLoader};
 use crate::Result;
 use crate::weights::Export;
@@ -70,6 +72,21 @@ pub trait DataModule {
     fn predict_column(&self) -> Result<Option<(String, Vec<String>)>> {
         Ok(None)
     }
+
+    /// For a model that writes: the text of each sample in a batch of `predictions`. A table of predictions
+    /// then has these in place of the numbers, and the command line prints a single one.
+    fn completions(&self, _predictions: &Tensor) -> Result<Option<Vec<Completion>>> {
+        Ok(None)
+    }
+}
+
+/// A text that a model has written.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Completion {
+    /// Without its prompt.
+    pub text: String,
+    /// Whether the model has ended it, and not a limit on its length.
+    pub has_stopped: bool,
 }
 
 /// `fit` trains on it without validating; `validate`, `test` and `predict` run on it.

@@ -131,8 +131,8 @@ impl Seen {
         Ok(unseen)
     }
 
-    /// Those of a dataset's inputs that have been trained on.
-    fn among(&self, hashes: &[u64]) -> BTreeSet<u64> {
+    /// Those that have been trained on, of a dataset's inputs with these `hashes`.
+    pub fn among(&self, hashes: &[u64]) -> BTreeSet<u64> {
         let all = BTreeSet::from_iter(hashes.iter().copied());
         let hash = hash_numbers(all.iter().copied());
         let division = self.datasets.iter().find(|division| division.hash == hash);

@@ -26,3 +26,10 @@ pub(crate) use write::{real_path, would_replace};
 
 #[cfg(feature = "hub")]
 pub use crate::http::download;
+
+/// The size of the running executable and the time when it was built, if they are known. A cache has this in its key,
+/// since nothing else tells whether the code that filled it has changed.
+pub fn program_version() -> Option<String> {
+    let metadata = std::env::current_exe().and_then(std::fs::metadata).ok()?;
+    Some(format!("{} {:?}", metadata.len(), metadata.modified().ok()?))
+}

@@ -20,8 +20,11 @@ use candle_core::Tensor;
 pub use config::TrainerBuilder;
 pub(crate) use config::{Layout, Settings};
 pub use loops::{BatchFit, BatchSearch, LrCurve, LrFind, Wrapped};
-pub(crate) use persist::{find_checkpoint, hparams_to_evaluate, initial_model, origin_for_export};
-use report::predictions::{self, Sink, Table};
+pub(crate) use persist::{
+    configs_to_resume, find_checkpoint, hparams_to_evaluate, initial_model, origin_for_export,
+};
+use report::Table;
+use report::predictions::{self, Sink};
 pub use report::{Fitted, Report};
 
 use crate::data::DataModule;
@@ -131,8 +134,8 @@ impl Trainer {
         })
     }
 
-    /// [`Self::predict`] into a `.csv` file, with a row for each sample, or a `.safetensors` file. It
-    /// replaces only earlier predictions.
+    /// [`Self::predict`] into a `.csv` or `.jsonl` file, with a row for each sample, or a `.safetensors` file.
+    /// It replaces only earlier predictions.
     pub fn predict_to_file<M: LightningModule>(
         &self,
         model: &Model<M>,
@@ -153,8 +156,15 @@ impl Trainer {
                 console::info(format_args!("A trial leaves {path:?} as it is."));
                 return predict(Some(&mut |_, _| Ok(())));
             }
-            let table = Table::new(loaders.len(), data.predict_column()?, model.class_names());
-            predictions::write(path, table, |sink| predict(Some(sink)))
+            let completions = |batch: &Tensor| data.completions(batch);
+            let mut table = Table::new(
+                loaders.len(),
+                data.predict_column()?,
+                model.class_names(),
+                &completions,
+            );
+            let report = predictions::write(path, &mut table, |sink| predict(Some(sink)))?;
+            Ok(Report { completion: table.into_only_text(), ..report })
         })
     }
 

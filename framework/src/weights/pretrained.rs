@@ -95,7 +95,7 @@ impl Pretrained {
         Ok(Self { name: name.to_owned(), place })
     }
 
-    /// The path of one of the model's files, such as `tokenizer.json`, if it has that one.
+    /// The path of one of the model's files, such as `tokenizer.json` or `1_Pooling/config.json`, if it has that one.
     pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
         if let Some(path) = self.find_own(name)? {
             return Ok(Some(path));
@@ -107,8 +107,9 @@ impl Pretrained {
     }
 
     fn find_own(&self, name: &str) -> Result<Option<PathBuf>> {
+        let is_name = |part: &str| Path::new(part).file_name().is_some_and(|whole| whole == part);
         ensure_config!(
-            Path::new(name).file_name().is_some_and(|whole| whole == name),
+            name.split('/').all(is_name),
             "{name:?} is not the name of a file in {:?}",
             self.name
         );

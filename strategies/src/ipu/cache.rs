@@ -30,7 +30,7 @@ pub(super) fn read_or_compile(
 ) -> Result<Compiled> {
     let Some(dir) = &settings.cache_dir else { return compile() };
     let key = cache_key(settings, setup)?;
-    let program = program_fingerprint();
+    let program = files::program_version().unwrap_or_default();
     let path = dir.join(format!("{}.plan", hash(&key)));
 
     if let Some(mut cached) = read(&path) {
@@ -51,13 +51,6 @@ fn cache_key(settings: &Ipu, setup: &Setup) -> Result<String> {
     // Neither of these changes the plan.
     let relevant = Ipu { cache_dir: None, seed: None, ..settings.clone() };
     Ok(format!("{} {relevant:?}", setup.describe()?))
-}
-
-/// The size of the running executable and the time when it was built, as far as they are known.
-fn program_fingerprint() -> String {
-    let metadata = std::env::current_exe().and_then(std::fs::metadata).ok();
-    let size_and_time = metadata.map(|metadata| (metadata.len(), metadata.modified().ok()));
-    format!("{size_and_time:?}")
 }
 
 /// `None` if the file is missing or damaged.

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::networks::*;
 use crate::support::*;
 
-fn formatter() -> Formatter {
+pub fn formatter() -> Formatter {
     Formatter::of(folder("llama")).unwrap()
 }
 
@@ -20,14 +20,14 @@ fn samples_of(corpus: &Corpus) -> Vec<Sample> {
     (0..corpus.len()).flat_map(|row| corpus.row(row).unwrap()).collect()
 }
 
-fn read(content: &str, max_length: usize) -> Result<Vec<Sample>> {
+pub fn read(content: &str, max_length: usize) -> Result<Vec<Sample>> {
     let root = temp_dir();
     std::fs::write(root.path().join("data"), content).unwrap();
     Ok(samples_of(&Corpus::read(root.path().join("data"), &formatter(), max_length)?))
 }
 
 /// The text of the tokens that count.
-fn learnt(formatter: &Formatter, sample: &Sample) -> String {
+pub fn learnt(formatter: &Formatter, sample: &Sample) -> String {
     let ids = sample.ids.iter().zip(&sample.counts).filter(|(_, counts)| **counts);
     formatter.tokenizer().decode(&ids.map(|(&id, _)| id).collect::<Vec<_>>(), false).unwrap()
 }
@@ -73,10 +73,13 @@ fn an_answer_is_found_under_templates_of_other_kinds() -> Result<()> {
     let chat = ["user", "assistant"].map(|role| json!({ "role": role, "content": "fine" }));
     let cases = [
         (
-            "{% for m in messages %}[{{ m.role }}] {{ m.content }} {{ eos_token }}{% endfor %}",
+            "{% for m in messages %}[{{ m.role }}] {{ m.content }} {{ eos_token }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}",
             " fine <|endoftext|>",
         ),
-        ("{% for m in messages %}{{ m.role }}:\n{{ m.content | upper }}\n\n{% endfor %}", "FINE"),
+        (
+            "{% for m in messages %}{{ m.role }}:\n{{ m.content | upper }}\n\n{% endfor %}",
+            "assistant:\nFINE",
+        ),
     ];
     let root = temp_dir();
     for (template, answer) in cases {
@@ -110,7 +113,6 @@ fn a_bad_row_is_named_by_its_line() {
         (chat(&["developer", "assistant"], json!("a")), "chat_template.jinja\" leaves out"),
         (r#"{"question": "a"}"#.into(), "but has [\"question\"]"),
         (r#"{"completion": "a"}"#.into(), "no \"prompt\""),
-        (r#"{"text": " "}"#.into(), "is empty"),
         (r#"{"text": "a"#.into(), "not one whole JSON object"),
     ];
     for (row, part) in cases {
@@ -164,7 +166,7 @@ fn an_answer_is_cut_or_dropped_only_if_that_is_asked_for() -> Result<()> {
     let samples = |overlong| {
         let mut reading = Reading::new(40);
         reading.overlong = overlong;
-        reading.read(&path, &formatter()).map(|(corpus, _)| corpus.len())
+        reading.read(&(&path).into(), &formatter()).map(|(corpus, _)| corpus.len())
     };
     for overlong in [None, Some(Overlong::Error)] {
         assert_fails(samples(overlong), &["line 3", "40 tokens", "data.overlong"]);

@@ -17,6 +17,7 @@ pub struct Generation {
     top_k: usize,
     top_p: f32,
     seed: u64,
+    first_prompt: u64,
     stop_tokens: Option<Vec<u32>>,
     suppressed_tokens: Vec<u32>,
 }
@@ -45,6 +46,7 @@ impl Generation {
             top_k: usize::MAX,
             top_p: 1.,
             seed: 0,
+            first_prompt: 0,
             stop_tokens: None,
             suppressed_tokens: Vec::new(),
         }
@@ -70,6 +72,11 @@ impl Generation {
         Self { seed, ..self }
     }
 
+    /// Numbers the prompts of the batch from this, so that their draws do not depend on how a file is batched.
+    pub fn first_prompt(self, first_prompt: u64) -> Self {
+        Self { first_prompt, ..self }
+    }
+
     /// Stops after one of these; by default the model's [`eos_tokens`](super::DecoderConfig::eos_tokens).
     pub fn stop_tokens(self, ids: impl IntoIterator<Item = u32>) -> Self {
         Self { stop_tokens: Some(ids.into_iter().collect()), ..self }
@@ -80,7 +87,7 @@ impl Generation {
         Self { suppressed_tokens: ids.into_iter().collect(), ..self }
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let &Self { temperature, top_k, top_p, .. } = self;
         ensure_config!(
             temperature.is_finite() && temperature >= 0. && top_k > 0 && 0. < top_p && top_p <= 1.,
@@ -168,7 +175,7 @@ impl Decoder {
         let stop_tokens = generation.stop_tokens.clone().unwrap_or(self.config().eos_tokens());
         let positions = self.config().max_positions();
         let mut writers = Vec::new();
-        for (number, prompt) in (0..).zip(&prompts) {
+        for (number, prompt) in (generation.first_prompt..).zip(&prompts) {
             ensure_config!(
                 (1..=positions).contains(&prompt.len()),
                 "prompt {number} has {} tokens, but the model takes from 1 to {positions}",

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 pub use attention::Cache;
 use attention::{Layout, Pass};
+use candle_lightning::metrics::Metric;
 use candle_lightning::nn::{Linear, LinearConfig};
 use candle_lightning::prelude::*;
 pub use config::DecoderConfig;
@@ -88,6 +89,24 @@ impl Decoder {
     /// Unlike the `labels` of `transformers`, they are shifted already. It never holds all the logits.
     pub fn loss(&self, tokens: &Tokens, next: &Tensor, train: bool) -> Result<Tensor> {
         Ok(nn::loss::linear_cross_entropy(&self.hidden(tokens, train)?, &self.head, next)?)
+    }
+
+    /// [`Self::loss`], and the share of the tokens that count which the model finds likeliest. That comes in parts,
+    /// which are merged if they are logged under one name.
+    pub fn loss_and_accuracy(
+        &self,
+        tokens: &Tokens,
+        next: &Tensor,
+        train: bool,
+    ) -> Result<(Tensor, Vec<Metric>)> {
+        let mut parts = Vec::new();
+        let note = |logits: &Tensor, labels: &Tensor| {
+            parts.push(metrics::accuracy(logits, labels));
+            Ok(())
+        };
+        let hidden = self.hidden(tokens, train)?;
+        let loss = nn::loss::linear_cross_entropy_with(&hidden, &self.head, next, note)?;
+        Ok((loss, parts.into_iter().collect::<Result<_>>()?))
     }
 
     fn run(&self, tokens: &Tokens, train: bool, mut cache: Option<&mut Cache>) -> Result<Tensor> {

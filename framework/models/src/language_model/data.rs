@@ -1,270 +1,355 @@
 //! The `data` section.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::ensure_config;
+use candle_lightning::data::{Completion, FileSet, Seen};
 use candle_lightning::prelude::*;
 use candle_lightning::weights::Export;
-use serde_json::json;
+use candle_lightning::{console, ensure_config};
+use serde_json::{Value, json};
 
 use super::LanguageHparams;
+use super::samples::{Samples, Split};
+use super::showing::what_counts;
 use super::writer::{Writer, stop_tokens};
-use crate::decoder::{DecoderConfig, Generation};
+use crate::decoder::Generation;
 use crate::text::{
-    Corpus, Division, Formatter, ModelFiles, Overlong, Reading, Roles, Sample, TokenBatch,
+    Asking, Cache, Columns, Corpus, Formatter, ModelFiles, Overlong, Question, Reading, Sample,
+    TokenBatch, USUAL_DATE,
 };
 
 const USUAL_MAX_LENGTH: usize = 1024;
-/// The tokens of a plain text that a sample starts from.
-const OPENING: usize = 16;
+const USUAL_VAL_FRACTION: f64 = 0.05;
+/// Within `trainer.root_dir`.
+const CACHE_FOLDER: &str = "lightning_logs/corpora";
 
 candle_lightning::data_config! {
-    /// The `data` section. `test` takes all of the file that the model is not trained on, and `predict` answers `prompt`.
+    /// The `data` section. `validate` and `test` take all of the file that the model is not trained on, and `predict`
+    /// answers `prompt` or else the file's rows.
     #[derive(Debug)]
     pub struct LanguageData {
-        /// Text, or JSON Lines or Parquet with `messages`, `prompt` and `completion`, or `text`.
-        pub file: Option<PathBuf> = None,
+        /// Text, or JSON Lines, Parquet or CSV with chats or texts: a file, a folder, a pattern or a list.
+        pub file: Option<FileSet> = None,
+        /// Validation data, all of which counts. Nothing of `file` is then held out.
+        pub val_file: Option<FileSet> = None,
+        /// The columns to make a chat or a text of, if the rows have no usual layout.
+        pub columns: Columns = Columns::default(),
         /// The most tokens in a row; by default 1,024, or the model's positions if they are fewer.
         pub max_length: Option<usize> = None,
         /// `error`, `truncate` or `drop`, for a longer row; by default a `text` is cut and an answer is refused.
         pub overlong: Option<Overlong> = None,
+        /// Whether to accept chats of which the template leaves something out.
+        pub allow_dropped_text: bool = false,
         /// Whether to put several samples in a row. They do not see each other.
         pub pack: bool = false,
-        /// The share of the samples to validate on.
-        pub val_fraction: f64 = 0.05,
+        /// The share of the samples that `fit` validates on.
+        pub val_fraction: f64 = USUAL_VAL_FRACTION,
+        /// The system message of every chat that has none.
+        pub system: Option<String> = None,
+        /// The template's `enable_thinking`, for rows that do not set it; by default the template's own choice.
+        pub thinking: Option<bool> = None,
+        /// What a template takes for today, as `2024-07-26`; by default the day on which the run began.
+        pub date: Option<String> = None,
         /// What samples answer or continue; by default the start of a row that is not trained on.
         pub prompt: Option<String> = None,
-        /// Whether `prompt` is a user's message; by default it is if the model has a chat template.
+        /// Whether a prompt is a user's message; by default it is if the model has a chat template.
         pub chat: Option<bool> = None,
-        /// The most tokens in a sample; 0 writes none.
+        /// The most tokens in a sample or an answer; 0 writes no samples.
         pub max_new_tokens: usize = 64,
-        /// Of samples; 0 takes the likeliest token each time.
+        /// Of samples and answers; 0 takes the likeliest token each time.
         pub temperature: f32 = 0.,
+        /// Draws only among the fewest of the likeliest tokens that together have this probability.
+        pub top_p: f32 = 1.,
+        /// Draws only among this many of the likeliest tokens.
+        pub top_k: Option<usize> = None,
         #[serde(skip)]
-        loaded: Loaded = Loaded::default(),
+        loaded: Option<Loaded> = None,
     }
     defaults { batch_size: 2, workers: 1 }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Loaded {
     max_length: usize,
-    files: Option<Arc<ModelFiles>>,
-    corpus: Option<Corpus>,
-    roles: Roles,
-    prompt: Vec<u32>,
-}
-
-fn check_vocabulary(
-    formatter: &Formatter,
-    hparams: &LanguageHparams,
-    architecture: &DecoderConfig,
-) -> Result<()> {
-    let tokens = formatter
-        .tokenizer()
-        .get_vocab(true)
-        .into_values()
-        .max()
-        .map_or(0, |last| last as usize + 1);
-    let rows = architecture.vocab_size();
-    ensure_config!(
-        tokens <= rows,
-        "the tokenizer of {:?} has {tokens} tokens, but the model's vocab_size is {rows}",
-        hparams.tokenizer_source()
-    );
-    Ok(())
+    writer: Arc<Writer>,
+    seen: Seen,
+    /// Outside `predict`.
+    samples: Option<Samples>,
+    /// For `predict`.
+    questions: Vec<Question>,
 }
 
 impl LanguageData {
-    /// Tokenizes the file for the model, and gives the model its prompt.
+    /// Tokenizes the files for the model, and tells the model how to write.
     pub fn link(
         hparams: &mut LanguageHparams,
         data: &mut Self,
         invocation: Invocation,
     ) -> Result<()> {
         let is_predict = invocation.command == Command::Predict;
-        data.check(is_predict)?;
+        data.check(invocation.command)?;
         let files = Arc::new(hparams.resolve(invocation)?);
+        let formatter = data.formatter(&files, invocation)?;
+        hparams.fit_to(&formatter, invocation)?;
         let architecture = hparams.architecture()?;
-        let formatter = files.formatter()?;
-        check_vocabulary(&formatter, hparams, &architecture)?;
-
         let positions = architecture.max_positions();
         let max_length = data.max_length.unwrap_or(USUAL_MAX_LENGTH.min(positions));
         ensure_config!(
             (2..=positions).contains(&max_length),
             "data.max_length must be between 2 and the model's {positions} positions, got {max_length}"
         );
-        data.loaded.max_length = max_length;
-        data.loaded.files = Some(files.clone());
+
         let pretrained = (!hparams.from_scratch).then_some(hparams.pretrained.as_path());
-        if is_predict {
-            data.loaded.roles = Roles::without_data(pretrained, invocation)?;
+        let asking = Asking { formatter: &formatter, is_chat: data.chat, positions };
+        let questions = match (&data.prompt, &data.file) {
+            (Some(prompt), _) => vec![asking.prompt(prompt)?],
+            (None, Some(files)) if is_predict => asking.files(files, &data.columns)?,
+            _ => Vec::new(),
+        };
+        let (samples, seen) = if is_predict {
+            (None, invocation.seen(pretrained)?)
         } else {
-            data.read(&formatter, pretrained, invocation)?;
+            let cache = data.cache(&files, invocation);
+            let reading = data.reading(max_length, invocation.command);
+            let read = |files: &FileSet| cache.read(&reading, files, &formatter);
+            let (samples, seen) = data.split().samples(read, pretrained, invocation)?;
+            (Some(samples), seen)
+        };
+        let training = samples.as_ref().filter(|_| invocation.command == Command::Fit);
+        if let Some(samples) = training {
+            console::info(what_counts(&samples.train, &formatter)?);
         }
-        data.loaded.prompt = data.prompt_ids(&formatter)?;
-        ensure_config!(
-            (1..=positions).contains(&data.loaded.prompt.len()),
-            "data.prompt must have from 1 to {positions} tokens, got {}",
-            data.loaded.prompt.len()
-        );
+
+        let sample_prompt = match (questions.first(), &samples) {
+            _ if data.max_new_tokens == 0 => None,
+            (Some(question), _) => Some(question.ids.clone()),
+            (None, samples) => samples.as_ref().map(Samples::opening).transpose()?,
+        };
         let stop_tokens = stop_tokens(files.model(), &architecture, &formatter)?;
-        let generation = Generation::new(data.max_new_tokens).temperature(data.temperature);
-        hparams.writer = Some(Arc::new(Writer {
+        let writer = Arc::new(Writer {
+            generation: data.generation().stop_tokens(stop_tokens.clone()),
+            batch_size: data.batch_size,
+            width: (questions.len() > 1).then_some(data.max_new_tokens.min(positions)),
             files,
             formatter,
-            prompt: (data.max_new_tokens > 0).then(|| data.loaded.prompt.clone()),
-            generation: generation.stop_tokens(stop_tokens),
-        }));
+            sample_prompt,
+            stop_tokens,
+        });
+        hparams.writer = Some(writer.clone());
+        data.loaded = Some(Loaded { max_length, writer, seen, samples, questions });
         Ok(())
     }
 
     /// What can be refused before anything is fetched.
-    fn check(&self, is_predict: bool) -> Result<()> {
-        let &Self { val_fraction, temperature, .. } = self;
+    fn check(&self, command: Command) -> Result<()> {
+        let &Self { val_fraction, temperature, top_p, .. } = self;
         ensure_config!(
             (0.0..1.).contains(&val_fraction),
             "data.val_fraction must be at least 0 and below 1, got {val_fraction}"
+        );
+        ensure_config!(
+            self.val_file.is_none() || [0., USUAL_VAL_FRACTION].contains(&val_fraction),
+            "with data.val_file nothing of data.file is held out, so leave out data.val_fraction"
         );
         ensure_config!(
             temperature.is_finite() && temperature >= 0.,
             "data.temperature must be at least 0, got {temperature}"
         );
         ensure_config!(
-            self.prompt.is_some() || self.chat.is_none(),
-            "data.chat is for data.prompt"
+            temperature > 0. || (top_p == 1. && self.top_k.is_none()),
+            "data.top_p and data.top_k need a data.temperature above 0"
         );
-        if !is_predict {
-            return self.file().map(drop);
-        }
+        self.generation().check()?;
+        let has_prompts =
+            self.prompt.is_some() || (command == Command::Predict && self.file.is_some());
         ensure_config!(
-            self.prompt.is_some() && self.max_new_tokens > 0,
-            "`predict` answers --data.prompt, with a data.max_new_tokens above 0"
+            has_prompts || self.chat.is_none(),
+            "data.chat is for data.prompt and for `predict`"
+        );
+        ensure_config!(
+            command != Command::Predict || (has_prompts && self.max_new_tokens > 0),
+            "`predict` answers --data.prompt or the rows of --data.file, with a data.max_new_tokens above 0"
+        );
+        ensure_config!(
+            command == Command::Predict
+                || self.file.is_some()
+                || (command == Command::Validate && self.val_file.is_some()),
+            "give --data.file: text, JSON Lines, Parquet or CSV"
         );
         Ok(())
     }
 
-    fn read(
-        &mut self,
-        formatter: &Formatter,
-        pretrained: Option<&Path>,
-        invocation: Invocation,
-    ) -> Result<()> {
-        let reading = Reading {
-            max_length: self.loaded.max_length,
+    fn generation(&self) -> Generation {
+        let generation = Generation::new(self.max_new_tokens).temperature(self.temperature);
+        generation.top_p(self.top_p).top_k(self.top_k.unwrap_or(usize::MAX))
+    }
+
+    fn formatter(&mut self, files: &ModelFiles, invocation: Invocation) -> Result<Formatter> {
+        let mut formatter = files.formatter()?.allow_dropped_text(self.allow_dropped_text);
+        let is_for_chats = self.system.is_some() || self.thinking.is_some();
+        ensure_config!(
+            !is_for_chats || (formatter.template().is_some() && self.chat != Some(false)),
+            "data.system and data.thinking are for chats, and so need a chat template and no data.chat=false"
+        );
+        if let Some(text) = &self.system {
+            formatter = formatter.with_system(text);
+        }
+        if let Some(is_thinking) = self.thinking {
+            let template = formatter.template().map_or("", |template| template.text());
+            // DeepSeek's and Granite's templates have the shorter name.
+            let name =
+                ["enable_thinking", "thinking"].into_iter().find(|name| template.contains(name));
+            let unread =
+                || Error::Config("the chat template has no switch for data.thinking".into());
+            formatter = formatter.with_variable(name.ok_or_else(unread)?, is_thinking);
+        }
+        if self.date.is_none() && formatter.template().is_some_and(|template| template.is_dated()) {
+            self.date = Some(self.first_day(invocation)?);
+        }
+        match &self.date {
+            Some(day) => formatter.with_date(day),
+            None => Ok(formatter),
+        }
+    }
+
+    /// The day of the run that this one may continue or evaluate, so that its tokens stay the same; or else today.
+    fn first_day(&self, invocation: Invocation) -> Result<String> {
+        let runs = invocation.data_of_earlier_runs()?;
+        let is_on_same_file = |data: &&Value| data["file"] == json!(self.file);
+        let run = runs.iter().find(is_on_same_file).or(runs.first());
+        Ok(match run.map(|data| &data["date"]) {
+            Some(Value::String(day)) => day.clone(),
+            Some(_) => USUAL_DATE.to_string(),
+            None => chrono::Local::now().date_naive().to_string(),
+        })
+    }
+
+    fn reading(&self, max_length: usize, command: Command) -> Reading {
+        Reading {
+            max_length,
             overlong: self.overlong,
-            is_for_training: invocation.command == Command::Fit,
-        };
-        let (corpus, inputs) = reading.read(self.file()?, formatter)?;
+            columns: self.columns.clone(),
+            is_for_training: command == Command::Fit,
+        }
+    }
+
+    fn cache(&self, files: &ModelFiles, invocation: Invocation) -> Cache {
+        let settings = (&self.system, self.thinking, &self.date, self.allow_dropped_text);
+        Cache {
+            dir: invocation.root_dir().join(CACHE_FOLDER),
+            formatter_hash: Seen::hash_of(&(files.whole_hash(), settings)),
+        }
+    }
+
+    fn split(&self) -> Split<'_> {
         let mut settings =
             json!({ "val_fraction": self.val_fraction, "max_length": self.max_length });
         if self.overlong == Some(Overlong::Drop) {
             settings["overlong"] = json!(self.overlong);
         }
-        let held_out = &self.held_out(&corpus)?;
-        let division =
-            Division { file: self.file()?, inputs: &inputs, held_out, settings: &settings };
-        self.loaded.roles = division.roles(pretrained, invocation)?;
-        self.loaded.corpus = Some(corpus);
-        Ok(())
-    }
-
-    /// Equal samples stay together, so a single one is all for training however often it occurs.
-    fn held_out(&self, corpus: &Corpus) -> Result<Vec<usize>> {
-        let hashes = corpus.sample_hashes()?.unwrap_or_default();
-        if self.val_fraction == 0. || hashes.iter().all(|&hash| hash == hashes[0]) {
-            return Ok(Vec::new());
-        }
-        let (_, val) = corpus.clone().split(self.val_fraction, 0)?;
-        Ok(val.indices().into())
-    }
-
-    fn file(&self) -> Result<&Path> {
-        let missing = || Error::Config("give --data.file: text, JSON Lines or Parquet".into());
-        self.file.as_deref().ok_or_else(missing)
-    }
-
-    fn prompt_ids(&self, formatter: &Formatter) -> Result<Vec<u32>> {
-        match &self.prompt {
-            Some(text) if self.chat.unwrap_or(formatter.template().is_some()) => {
-                formatter.chat_prompt(&[json!({ "role": "user", "content": text })])
-            }
-            Some(text) => formatter.prompt(text),
-            None => {
-                let first = self.loaded.roles.val.first().copied().unwrap_or(0);
-                let Sample { ids, counts } = self.corpus()?.row(first)?.remove(0);
-                let question = counts.iter().take_while(|&&counts| !counts).count();
-                let len = if question > 0 { question } else { OPENING.min(ids.len() / 2) };
-                Ok(ids[..len].to_vec())
-            }
+        Split {
+            file: self.file.as_ref(),
+            val_file: self.val_file.as_ref(),
+            val_fraction: self.val_fraction,
+            settings,
         }
     }
 
-    fn corpus(&self) -> Result<&Corpus> {
+    fn loaded(&self) -> Result<&Loaded> {
         let unlinked =
             || Error::Config("LanguageData needs its `link`; or use a `Corpus` directly".into());
-        self.loaded.corpus.as_ref().ok_or_else(unlinked)
+        self.loaded.as_ref().ok_or_else(unlinked)
     }
 
-    fn rows(&self, samples: &Corpus) -> Corpus {
-        if self.pack { samples.packed(self.loaded.max_length) } else { samples.clone() }
+    fn samples(&self) -> Result<&Samples> {
+        let unread =
+            || Error::Config("this data was linked for `predict`, and has no samples".into());
+        self.loaded()?.samples.as_ref().ok_or_else(unread)
     }
 
-    fn batches(&self, indices: &[usize]) -> Result<DataLoader<TokenBatch>> {
-        Ok(self.with_workers(self.rows(&self.corpus()?.select(indices)).loader(self.batch_size)))
+    fn rows(&self, samples: &Corpus) -> Result<Corpus> {
+        Ok(if self.pack { samples.packed(self.loaded()?.max_length) } else { samples.clone() })
+    }
+
+    fn batches(&self, samples: &Corpus) -> Result<DataLoader<TokenBatch>> {
+        Ok(self.with_workers(self.rows(samples)?.loader(self.batch_size)))
     }
 }
 
 impl DataModule for LanguageData {
     type Batch = TokenBatch;
 
+    /// What these change in the samples, the run knows by their content.
     fn local_keys(&self) -> &'static [&'static str] {
-        &["overlong", "prompt", "chat", "max_new_tokens", "temperature"]
+        &[
+            "val_file",
+            "overlong",
+            "allow_dropped_text",
+            "date",
+            "prompt",
+            "chat",
+            "max_new_tokens",
+            "temperature",
+            "top_p",
+            "top_k",
+        ]
     }
 
     fn save_beside_run(&self, dir: &Path) -> Result<()> {
-        self.loaded.files.iter().try_for_each(|files| files.save_beside_run(dir))?;
-        self.loaded.roles.seen.save_beside_run(dir)
+        let Loaded { writer, seen, .. } = self.loaded()?;
+        writer.files.save_beside_run(dir)?;
+        seen.save_beside_run(dir)
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
-        self.loaded.roles.seen.on_export(export)
+        self.loaded()?.seen.on_export(export)
     }
 
     fn train_dataloader(&self) -> Result<DataLoader<TokenBatch>> {
-        Ok(self
-            .batches(&self.loaded.roles.train)?
-            .shuffle(self.shuffle)
-            .named(self.file()?.display()))
+        let name = self.file.as_ref().map(FileSet::to_string).unwrap_or_default();
+        Ok(self.batches(&self.samples()?.train)?.shuffle(self.shuffle).named(name))
     }
 
     fn largest_batch(&self) -> Result<Option<TokenBatch>> {
-        let Some(corpus) = &self.loaded.corpus else { return Ok(None) };
-        let rows = self.rows(corpus);
-        let lengths = rows.lengths();
-        let Some(longest) = (0..rows.len()).max_by_key(|&row| lengths[row]) else {
-            return Ok(None);
-        };
-        let row: Vec<_> =
-            rows.row(longest)?.into_iter().map(|sample| Sample::whole(sample.ids)).collect();
-        TokenBatch::new(vec![row; self.batch_size.min(rows.len())]).map(Some)
+        let Ok(Samples { train, scored }) = self.samples() else { return Ok(None) };
+        let mut largest: Option<TokenBatch> = None;
+        for samples in [train, scored] {
+            let rows = self.rows(samples)?;
+            let lengths = rows.lengths();
+            let Some(longest) = (0..rows.len()).max_by_key(|&row| lengths[row]) else { continue };
+            let row = Vec::from_iter(
+                rows.row(longest)?.into_iter().map(|sample| Sample::whole(sample.ids)),
+            );
+            let batch = TokenBatch::new(vec![row; self.batch_size.min(rows.len())])?;
+            largest = largest.into_iter().chain([batch]).max_by_key(|batch| batch.tokens);
+        }
+        Ok(largest)
     }
 
     fn val_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
-        let val = &self.loaded.roles.val;
-        Ok(if val.is_empty() { Vec::new() } else { vec![self.batches(val)?] })
+        let scored = &self.samples()?.scored;
+        Ok(if scored.is_empty() { Vec::new() } else { vec![self.batches(scored)?] })
     }
 
     fn test_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
-        Ok(vec![self.batches(&self.loaded.roles.test)?])
+        self.val_dataloader()
     }
 
     fn predict_dataloader(&self) -> Result<Vec<DataLoader<TokenBatch>>> {
-        // A batch's inputs are all of a sample but its last token.
-        let prompt = Sample::whole([self.loaded.prompt.as_slice(), &[0]].concat());
-        Ok(vec![DataLoader::new(InMemory::from_iter([prompt]), 1)])
+        let prompts =
+            InMemory::from_iter(self.loaded()?.questions.iter().map(|one| one.ids.clone()));
+        let loader = DataLoader::with_collate(prompts, self.batch_size, TokenBatch::of_prompts);
+        Ok(vec![self.with_workers(loader)])
+    }
+
+    fn predict_column(&self) -> Result<Option<(String, Vec<String>)>> {
+        let texts = self.loaded()?.questions.iter().map(|question| question.text.clone());
+        Ok(Some(("prompt".into(), texts.collect())))
+    }
+
+    fn completions(&self, predictions: &Tensor) -> Result<Option<Vec<Completion>>> {
+        self.loaded()?.writer.completions(predictions).map(Some)
     }
 }

@@ -118,6 +118,19 @@ impl LanguageHparams {
         Ok(files)
     }
 
+    /// Refuses a tokenizer that has more tokens than the model.
+    pub(super) fn fit_to(&mut self, formatter: &Formatter, _: Invocation) -> Result<()> {
+        let last = formatter.tokenizer().get_vocab(true).into_values().max();
+        let tokens = last.map_or(0, |last| last as usize + 1);
+        let rows = self.architecture()?.vocab_size();
+        ensure_config!(
+            tokens <= rows,
+            "the tokenizer of {:?} has {tokens} tokens, but the model's vocab_size is {rows}",
+            self.tokenizer_source()
+        );
+        Ok(())
+    }
+
     /// Takes the shape and the adapters of `pretrained`, and refuses keys that cannot go together.
     fn follow_published(&mut self, invocation: Invocation) -> Result<()> {
         let is_fit = invocation.command == Command::Fit;

@@ -15,6 +15,9 @@ mod data;
 mod export;
 mod hparams;
 mod module;
+mod network;
+mod samples;
+mod showing;
 mod writer;
 
 pub use data::LanguageData;

@@ -2,13 +2,12 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use candle_lightning::nn::{frozen, lora};
-use candle_lightning::optim::Linear;
+use candle_lightning::console;
 use candle_lightning::prelude::*;
-use candle_lightning::weights::{Export, Pretrained, Weights};
-use candle_lightning::{console, ensure_config};
+use candle_lightning::weights::{Export, Weights};
 
-use super::{LanguageHparams, export};
+use super::showing::abridged;
+use super::{LanguageHparams, export, network};
 use crate::decoder::Decoder;
 use crate::text::{ModelFiles, TokenBatch};
 
@@ -29,10 +28,14 @@ impl LanguageModel {
     /// The step is weighted by the tokens that count, so the loss is their mean however they are batched.
     fn loss(&self, stage: &str, batch: &TokenBatch, step: &mut Step) -> Result<Tensor> {
         let is_training = stage == "train";
-        let loss = self.decoder.loss(&batch.inputs, &batch.next, is_training)?;
+        let (loss, accuracies) =
+            self.decoder.loss_and_accuracy(&batch.inputs, &batch.next, is_training)?;
         step.set_weight(batch.counted as f64)?;
         step.set_tokens(batch.tokens);
         step.log(&format!("{stage}_loss"), &loss)?.prog_bar(true);
+        for accuracy in accuracies {
+            step.log(&format!("{stage}_token_accuracy"), accuracy)?;
+        }
         if !is_training {
             step.log(&format!("{stage}_perplexity"), metrics::perplexity(&loss, batch.counted)?)?;
         }
@@ -42,16 +45,18 @@ impl LanguageModel {
     /// A signal calls the sample off, so that the run is saved at once.
     fn log_sample(&self, run: &mut Run) -> Result<()> {
         let Some(writer) = &self.hparams.writer else { return Ok(()) };
-        let Some(prompt) = &writer.prompt else { return Ok(()) };
+        let Some(prompt) = &writer.sample_prompt else { return Ok(()) };
         if run.is_sanity_checking() || !run.instances().is_first() {
             return Ok(());
         }
         self.sampled_at.store(run.global_step(), Ordering::Relaxed);
-        let Some(written) = writer.write(&self.decoder, prompt, || run.is_stopping())? else {
-            return Ok(());
-        };
-        console::info(format_args!("Sample: {}", writer.formatter.decode(&written)?));
-        let whole = writer.formatter.decode(&[prompt.as_slice(), &written].concat())?;
+        let generation = writer.generation.clone().seed(run.seed());
+        let written = self.decoder.generate_unless(&[prompt], &generation, || run.is_stopping())?;
+        let Some(written) = written else { return Ok(()) };
+        let (question, answer) =
+            (writer.formatter.decode_all(prompt)?, writer.completion(&written[0])?.text);
+        console::info(format_args!("Prompt: {}\nSample: {answer}", abridged(question.trim_end())));
+        let whole = question + &answer;
         // Indented, so that TensorBoard does not read it as Markdown.
         run.log_text("sample", format!("    {}", whole.replace('\n', "\n    ")))
     }
@@ -62,29 +67,12 @@ impl LightningModule for LanguageModel {
     type Batch = TokenBatch;
 
     fn new(hparams: &LanguageHparams, vb: VarBuilder) -> Result<Self> {
-        let architecture = hparams.architecture()?.with_dropout(hparams.dropout);
-        let build = || hparams.adapters(&architecture).add_to(|| Decoder::new(&architecture, vb));
-        let decoder = if hparams.has_frozen_base() {
-            frozen::hold(hparams.base_format, build)
-        } else {
-            build()
-        }?;
+        let decoder = network::build(hparams, vb)?;
         Ok(Self { decoder, hparams: hparams.clone(), sampled_at: AtomicUsize::new(usize::MAX) })
     }
 
     fn pretrained(hparams: &LanguageHparams) -> Result<Option<Weights>> {
-        if hparams.from_scratch {
-            return Ok(None);
-        }
-        let source = &hparams.pretrained;
-        ensure_config!(
-            hparams.has_frozen_base()
-                || !source.is_dir()
-                || Pretrained::open(source)?.has_weights()?,
-            "{source:?} has neither safetensors nor pytorch_model.bin; to start from random weights, give \
-             model.from_scratch"
-        );
-        Ok(Some(hparams.architecture()?.weights(source)))
+        network::published_weights(hparams)
     }
 
     fn training_step(&self, batch: &TokenBatch, step: &mut Step) -> Result<Tensor> {
@@ -99,31 +87,18 @@ impl LightningModule for LanguageModel {
         self.loss("test", batch, step).map(drop)
     }
 
-    /// Prints the answer to `data.prompt`, and returns its tokens.
+    /// The tokens that the model writes after each prompt.
     fn predict_step(&self, batch: &TokenBatch, step: &mut Step) -> Result<Tensor> {
         let writer = self.hparams.writer.as_ref().ok_or_else(|| {
             Error::Config(
                 "outside the command line, call `generate` on the model's `decoder()`".into(),
             )
         })?;
-        let prompt = batch.inputs.ids.get(0)?.to_vec1()?;
-        let written = self.decoder.generate(&[prompt], &writer.generation)?.remove(0);
-        if !step.is_compiling() {
-            console::info(writer.formatter.decode(&written)?);
-        }
-        Ok(Tensor::new(vec![written], &Device::Cpu)?)
+        writer.answer(&self.decoder, batch, step)
     }
 
     fn configure_optimizers(hparams: &LanguageHparams) -> Optimizers {
-        let adamw =
-            |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
-        if hparams.lora.rank > 0 {
-            // Weights that come from a checkpoint are parameters, and not constants as published ones are.
-            let frozen = adamw(2e-4).group(ParamGroup::named(["*"]).frozen(true));
-            return frozen.group(ParamGroup::named([lora::PARAMETERS]).frozen(false)).into();
-        }
-        let lr = if hparams.from_scratch { 1e-3 } else { 2e-5 };
-        adamw(lr).group(ParamGroup::max_rank(1).weight_decay(0.)).into()
+        network::optimizers(hparams)
     }
 
     fn on_validation_epoch_end(&self, run: &mut Run) -> Result<()> {

@@ -83,6 +83,24 @@ impl TokenBatch {
             tokens: lengths.iter().sum(),
         })
     }
+
+    /// A batch whose inputs are these `prompts`, one in a row.
+    pub fn of_prompts(prompts: Vec<Vec<u32>>) -> Result<Self> {
+        // The inputs are all of a sample but its last token.
+        let row = |prompt: Vec<u32>| vec![Sample::whole([prompt, vec![0]].concat())];
+        Self::new(prompts.into_iter().map(row).collect())
+    }
+
+    /// The inputs of each row, without padding.
+    pub fn prompts(&self) -> Result<Vec<Vec<u32>>> {
+        let mut rows = self.inputs.ids.to_vec2::<u32>()?;
+        if let Some(segments) = &self.inputs.segments {
+            for (row, segments) in rows.iter_mut().zip(segments.to_vec2::<u32>()?) {
+                row.truncate(segments.iter().filter(|&&segment| segment > 0).count());
+            }
+        }
+        Ok(rows)
+    }
 }
 
 impl Collate for Sample {

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
+use candle_lightning::data::Seen;
 use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning::{Error, Result, ensure_config, files};
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::template::{ChatTemplate, Jinja};
+use super::template::source as templates;
 use super::{Formatter, tokenizer_of};
 use crate::config;
 use crate::folder::{self, GENERATION_FILE, TOKENIZER_FILES};
@@ -24,12 +25,16 @@ const OWN_FOLDER: &str = "model_files";
 /// Those that decide a text's tokens. The others say the same in older formats.
 const HASHED_FILES: [&str; 6] = [
     "added_tokens.json",
-    ChatTemplate::FILE,
+    templates::FILE,
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "vocab.txt",
 ];
+
+/// The names under which published models have further templates.
+const OTHER_TEMPLATE_FILES: [&str; 2] =
+    [templates::TOOL_USE_FILE, "additional_chat_templates/rag.jinja"];
 
 /// Where a model's files are: its hyperparameters `pretrained`, `tokenizer` and `chat_template`.
 #[derive(Clone, Debug)]
@@ -105,6 +110,10 @@ impl ModelFiles {
             let source = if name == GENERATION_FILE { &model } else { &tokenizer };
             paths.insert(name, source.find(name)?);
         }
+        for name in OTHER_TEMPLATE_FILES {
+            let is_used = sources.chat_template.is_none() && paths[templates::FILE].is_some();
+            paths.insert(name, if is_used { tokenizer.find(name)? } else { None });
+        }
         let mut contents = BTreeMap::new();
         for (name, path) in paths {
             if let Some(path) = path {
@@ -112,7 +121,9 @@ impl ModelFiles {
             }
         }
         if let Some(source) = &sources.chat_template {
-            contents.insert(ChatTemplate::FILE, Jinja::at(source)?.text.into());
+            let templates::Sources { default, tool_use } = templates::Sources::at(source)?;
+            contents.insert(templates::FILE, default.text.into());
+            contents.extend(tool_use.map(|jinja| (templates::TOOL_USE_FILE, jinja.text.into())));
         }
         Ok(Self { sources, contents })
     }
@@ -213,7 +224,13 @@ impl ModelFiles {
             hash.update(&(content.len() as u64).to_le_bytes());
             hash.update(content);
         }
+        hash.update(self.contents.get(templates::TOOL_USE_FILE).map_or(&[], Vec::as_slice));
         format!("{:016x}", hash.digest())
+    }
+
+    /// Of every file.
+    pub(crate) fn whole_hash(&self) -> u64 {
+        Seen::hash_of(&self.contents)
     }
 
     fn check(&self, expected: Option<&str>) -> Result<()> {
@@ -262,6 +279,7 @@ impl ModelFiles {
     /// Makes `export` a folder that `transformers` loads as `class`, with these `changes` to its `config.json`.
     pub fn add_to(&self, export: &mut Export, class: &str, changes: Value) -> Result<()> {
         export.refuse_leftovers(&TOKENIZER_FILES);
+        export.refuse_leftovers(&OTHER_TEMPLATE_FILES);
         for (name, content) in &self.contents {
             export.add_file(name, content.clone());
         }

@@ -1,20 +1,23 @@
 //! From texts, prompts and chats to samples.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
 use candle_lightning::data::Record;
 use candle_lightning::weights::Pretrained;
 use candle_lightning::{Error, Result};
-use serde_json::{Value, json};
-use tokenizers::{Offsets, Tokenizer};
+use chrono::NaiveDate;
+use serde_json::{Map, Value, json};
+use tokenizers::{Encoding, Offsets, Tokenizer};
 
-use super::messages::Chat;
-use super::template::Jinja;
+use super::chat::{Chat, Transcriber, Transcript};
+use super::rows::{Columns, Row};
+use super::template::source::Sources;
 use super::tokenizer::special_tokens;
 use super::{ChatTemplate, Sample, encode_start, tokenizer_of};
 use crate::config;
-use crate::folder::json_if_any;
+use crate::folder::{GENERATION_FILE, json_if_any};
 
 /// A model's tokenizer and chat template.
 #[derive(Clone, Debug)]
@@ -23,6 +26,12 @@ pub struct Formatter {
     template: Option<ChatTemplate>,
     start_of_text: Option<u32>,
     end_of_text: Option<u32>,
+    /// Those at which the published model stops writing.
+    stop_tokens: BTreeSet<u32>,
+    /// For chats that have none of their own.
+    system: String,
+    variables: Map<String, Value>,
+    allows_dropped_text: bool,
 }
 
 /// The start of a sample.
@@ -30,23 +39,6 @@ pub(super) struct Kept {
     pub sample: Sample,
     /// Whether tokens that count come after it.
     pub is_cut: bool,
-    pub kind: Kind,
-}
-
-/// What a row has.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
-    Text,
-    Completion,
-    Chat,
-}
-
-impl Kept {
-    fn new(mut sample: Sample, max_length: usize, kind: Kind) -> Self {
-        let is_cut = sample.counts.iter().skip(max_length).any(|&counts| counts);
-        sample.truncate(max_length);
-        Self { sample, is_cut, kind }
-    }
 }
 
 impl Formatter {
@@ -61,19 +53,54 @@ impl Formatter {
         let source = Pretrained::open(source)?;
         let tokens = special_tokens(&source)?;
         let id_of = |role: &str| tokenizer.token_to_id(tokens.get(role)?);
-        let start_of_text = id_of("bos_token");
-        let named_end = id_of("eos_token");
-        let listed_ends = config::token_ids(&json_if_any(&source, config::FILE)?["eos_token_id"]);
-        let jinja = match template {
-            None => Jinja::of(&source)?,
-            Some(source) => Some(Jinja::at(source)?),
+        let (start_of_text, named_end) = (id_of("bos_token"), id_of("eos_token"));
+        let ends_in =
+            |file| Ok::<_, Error>(config::token_ids(&json_if_any(&source, file)?["eos_token_id"]));
+        let listed_ends = ends_in(config::FILE)?;
+        let templates = match template {
+            None => Sources::of(&source)?,
+            Some(source) => Some(Sources::at(source)?),
         };
         Ok(Self {
-            template: jinja.map(|jinja| jinja.compile(tokens)).transpose()?,
+            template: templates
+                .map(|sources| ChatTemplate::compile(sources, tokens))
+                .transpose()?,
             start_of_text,
             end_of_text: named_end.or(listed_ends.first().copied()),
+            stop_tokens: [ends_in(GENERATION_FILE)?, listed_ends].concat().into_iter().collect(),
             tokenizer,
+            system: String::new(),
+            variables: Map::new(),
+            allows_dropped_text: false,
         })
+    }
+
+    /// Gives this system message to every chat that has none.
+    #[must_use]
+    pub fn with_system(self, text: impl Into<String>) -> Self {
+        Self { system: text.into(), ..self }
+    }
+
+    /// Sets a variable of the template, such as `enable_thinking`, for every chat that does not set it.
+    #[must_use]
+    pub fn with_variable(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.variables.insert(name.into(), value.into());
+        self
+    }
+
+    /// Tells the template that it is this day, given as `2024-07-26`.
+    pub fn with_date(mut self, day: &str) -> Result<Self> {
+        let date: NaiveDate = day.parse().map_err(|error| {
+            Error::Config(format!("the date {day:.40?} is not a day such as 2024-07-26: {error}"))
+        })?;
+        self.template.iter_mut().for_each(|template| template.date = date);
+        Ok(self)
+    }
+
+    /// Whether to accept a chat of which the template leaves out a message, the tools, or a part of the last answer.
+    #[must_use]
+    pub fn allow_dropped_text(self, allows_dropped_text: bool) -> Self {
+        Self { allows_dropped_text, ..self }
     }
 
     /// Without padding or truncation.
@@ -98,11 +125,18 @@ impl Formatter {
 
     /// The token with which the template ends an answer.
     pub fn end_of_turn(&self) -> Option<u32> {
-        let question = json!({ "role": "user", "content": "Hello" });
-        let answer = json!({ "role": "assistant", "content": "Hello" });
-        let Sample { ids, counts } = self.chat(&[question, answer], &Value::Null).ok()?;
-        let last = ids[counts.iter().rposition(|&counts| counts)?];
-        self.is_marker(last).then_some(last)
+        let chat = ["user", "assistant"].map(|role| json!({ "role": role, "content": "Hello" }));
+        let transcriber = Transcriber { allows_dropped_text: true, ..self.transcriber().ok()? };
+        let transcript = transcriber.transcribe(&Chat::new(chat), false).ok()?;
+        let Sample { ids, counts } = self.tokenize(&transcript, usize::MAX).ok()?.sample;
+        let counted = ids.into_iter().zip(counts).filter_map(|(id, counts)| counts.then_some(id));
+        // A template's marks may go on past the end, to a line break or to the end of the text.
+        let closing =
+            Vec::from_iter(counted.rev().take_while(|&id| self.is_marker(id) || self.is_blank(id)));
+        let mut markers =
+            closing.into_iter().filter(|&id| self.is_marker(id) && !self.is_blank(id));
+        let last = markers.next()?;
+        Some(markers.next().filter(|_| Some(last) == self.end_of_text).unwrap_or(last))
     }
 
     /// A text of which every token counts, ended by the end-of-text token.
@@ -115,109 +149,145 @@ impl Formatter {
         Ok(self.completion_within(prompt, completion, usize::MAX)?.sample)
     }
 
-    fn completion_within(&self, prompt: &str, completion: &str, max_length: usize) -> Result<Kept> {
-        let text = [prompt, completion].concat();
-        let encoded = encode_start(&self.tokenizer, &text, true, max_length)?;
-        let first = tokens_in(encoded.get_offsets(), 0, &(prompt.len()..text.len())).start;
-        let mut ids = encoded.get_ids().to_vec();
-        if ids.last() != self.end_of_text.as_ref() {
-            ids.extend(self.end_of_text);
-        }
-        let is_cut = ids.len() > max_length;
-        let sample = Sample { counts: (0..ids.len()).map(|index| index >= first).collect(), ids };
-        Ok(Kept { is_cut, ..Kept::new(sample, max_length, Kind::Completion) })
-    }
-
-    /// Messages with a `role` and a `content`, through the template. The content of each of the assistant's
-    /// turns counts, and the token that ends it. `tools` may be null.
+    /// Messages with a `role` and a `content`, through the template. `tools` may be null.
     pub fn chat(&self, messages: &[Value], tools: &Value) -> Result<Sample> {
-        Ok(self.chat_within(0, messages, tools, usize::MAX)?.sample)
+        self.chat_sample(&Chat { tools: tools.clone(), ..Chat::new(messages) })
     }
 
-    /// Only the answers from the message at `first` on count.
-    fn chat_within(
-        &self,
-        first: usize,
-        messages: &[Value],
-        tools: &Value,
-        max_length: usize,
-    ) -> Result<Kept> {
-        let chat = Chat::new(self.needed_template()?, messages, tools)?;
-        let mut answers = chat.answers(first)?;
-        answers.sort_by_key(|answer| answer.start);
-        let Some(end_of_answers) = answers.iter().map(|answer| answer.end).max() else {
-            return Err(Error::Data("it has no message of the assistant to learn".into()));
-        };
-        let encoded = encode_start(&self.tokenizer, &chat.text, false, max_length)?;
-        let (ids, offsets) = (encoded.get_ids(), encoded.get_offsets());
-        let mut counts = vec![false; ids.len()];
-        let mut latest_start = 0;
-        for answer in answers {
-            let Range { start, end } = tokens_in(offsets, latest_start, &answer);
-            latest_start = start;
-            // Some templates put white space before the token that ends a turn.
-            let is_blank = |index: &usize| {
-                let (from, to) = offsets[*index];
-                chat.text.get(from..to).is_some_and(|text| text.trim().is_empty())
-            };
-            let next = (end..ids.len()).find(|index| !is_blank(index));
-            let end_of_turn = next.filter(|&index| self.is_marker(ids[index]));
-            counts[start..end_of_turn.map_or(end, |index| index + 1)].fill(true);
-        }
-        let mut kept = Kept::new(Sample { ids: ids.to_vec(), counts }, max_length, Kind::Chat);
-        // The last answers may not have been tokenized at all.
-        kept.is_cut |= offsets.get(max_length).is_some_and(|&(from, _)| from < end_of_answers);
-        Ok(kept)
+    /// What counts is what the template's `{% generation %}` marks say. Without those it is each of the assistant's
+    /// turns, from the end of its generation prompt to the token that ends it.
+    pub fn chat_sample(&self, chat: &Chat) -> Result<Sample> {
+        Ok(self.chat_within(chat.clone(), usize::MAX)?.sample)
     }
 
-    /// A row with `messages`, with `prompt` and `completion`, or with `text`, looked for in that order.
+    /// A row in one of the usual layouts, such as `messages`, `prompt` and `completion`, or `text`.
     pub fn record(&self, record: &Record) -> Result<Sample> {
-        Ok(self.record_within(record, usize::MAX)?.sample)
+        let row = Columns::default().row_to_learn(record)?;
+        let row = row.ok_or_else(|| record.error("what it has to learn is empty"))?;
+        Ok(self.row_within(row, usize::MAX).map_err(|error| record.error(error))?.sample)
     }
 
     /// No more is tokenized than it takes to keep `max_length` tokens.
-    pub(super) fn record_within(&self, record: &Record, max_length: usize) -> Result<Kept> {
-        let filled = |name: &str| match record.field::<&str>(name)? {
-            text if text.trim().is_empty() => Err(record.error(format!("its {name:?} is empty"))),
-            text => Ok(text),
+    pub(super) fn row_within(&self, row: Row, max_length: usize) -> Result<Kept> {
+        match row {
+            Row::Text(text) => self.completion_within("", &text, max_length),
+            Row::Completion { prompt, completion } => {
+                self.completion_within(&prompt, &completion, max_length)
+            }
+            Row::Chat(chat) => self.chat_within(chat, max_length),
+            Row::Prompt(_) => Err(Error::Data("it has a \"prompt\", but no \"completion\"".into())),
+        }
+    }
+
+    fn completion_within(&self, prompt: &str, completion: &str, max_length: usize) -> Result<Kept> {
+        let text = [prompt, completion].concat();
+        let encoded = encode_start(&self.tokenizer, &text, true, max_length.saturating_add(1))?;
+        let first = tokens_in(encoded.get_offsets(), 0, &(prompt.len()..text.len())).start;
+        let tokens = encoded.get_ids().iter().enumerate().skip(self.repeated_start(&encoded));
+        let (mut counts, mut ids): (Vec<_>, Vec<_>) =
+            tokens.map(|(index, &id)| (index >= first, id)).unzip();
+        // The text and the tokenizer may each have ended it.
+        if let Some(end) = self.end_of_text {
+            let len = ids.iter().rposition(|&id| id != end).map_or(0, |last| last + 1);
+            let ends =
+                if text.ends_with(&self.token_text(end).repeat(2)) { ids.len() - len } else { 1 };
+            ids.resize(len + ends, end);
+            counts.resize(len + ends, true);
+        }
+        let is_cut = ids.len() > max_length;
+        let mut sample = Sample { ids, counts };
+        sample.truncate(max_length);
+        Ok(Kept { sample, is_cut })
+    }
+
+    /// 1 if the tokenizer has put a start token before a text that has its own, and otherwise 0.
+    fn repeated_start(&self, encoded: &Encoding) -> usize {
+        let is_repeated = matches!(encoded.get_ids(), [first, second, ..] if first == second);
+        usize::from(is_repeated && encoded.get_special_tokens_mask().starts_with(&[1, 0]))
+    }
+
+    fn chat_within(&self, chat: Chat, max_length: usize) -> Result<Kept> {
+        let transcript = self.transcribe(chat, false)?;
+        if transcript.counted.is_empty() {
+            return Err(Error::Data("it has no message of the assistant to learn".into()));
+        }
+        self.tokenize(&transcript, max_length)
+    }
+
+    fn transcriber(&self) -> Result<Transcriber<'_>> {
+        let remedy = "start from an instruction-tuned model, or give model.chat_template";
+        let template = self
+            .template()
+            .ok_or_else(|| Error::Config(format!("the model has no chat template; {remedy}")))?;
+        Ok(Transcriber {
+            template,
+            tokenizer: &self.tokenizer,
+            allows_dropped_text: self.allows_dropped_text,
+        })
+    }
+
+    fn transcribe(&self, mut chat: Chat, add_generation_prompt: bool) -> Result<Transcript> {
+        chat.add_system(&self.system);
+        for (name, value) in &self.variables {
+            chat.variables.entry(name).or_insert_with(|| value.clone());
+        }
+        self.transcriber()?.transcribe(&chat, add_generation_prompt)
+    }
+
+    fn tokenize(&self, transcript: &Transcript, max_length: usize) -> Result<Kept> {
+        let encoded = encode_start(&self.tokenizer, &transcript.text, false, max_length)?;
+        let (ids, offsets) = (encoded.get_ids(), encoded.get_offsets());
+        let mut counts = vec![false; ids.len()];
+        let mut latest_start = 0;
+        for bytes in &transcript.counted {
+            let mut tokens = tokens_in(offsets, latest_start, bytes);
+            latest_start = tokens.start;
+            if !transcript.is_marked {
+                tokens.end = self.end_of_turn_in(ids, &tokens);
+            }
+            counts[tokens].fill(true);
+        }
+        // The last answers may not have been tokenized at all.
+        let end_of_answers = transcript.counted.iter().map(|bytes| bytes.end).max().unwrap_or(0);
+        let is_cut = counts.iter().skip(max_length).any(|&counts| counts)
+            || offsets.get(max_length).is_some_and(|&(from, _)| from < end_of_answers);
+        let mut sample = Sample { ids: ids.into(), counts };
+        sample.truncate(max_length);
+        Ok(Kept { sample, is_cut })
+    }
+
+    /// Some templates end a turn only by what they write next, such as the token of the next speaker.
+    fn end_of_turn_in(&self, ids: &[u32], turn: &Range<usize>) -> usize {
+        let Some(next) = (turn.end..ids.len()).find(|&index| !self.is_blank(ids[index])) else {
+            return turn.end;
         };
-        let messages = |name: &str| record.field::<Vec<Value>>(name);
-        // Parquet cannot hold objects of different shapes, so datasets store these as text.
-        let tools = match record.get("tools") {
-            Some(Value::String(json)) => serde_json::from_str(json)
-                .map_err(|error| record.error(format!("its \"tools\" are not JSON: {error}")))?,
-            tools => tools.cloned().unwrap_or_default(),
+        let is_stop = |id: u32| self.stop_tokens.contains(&id) || Some(id) == self.end_of_text;
+        let is_end = match ids[turn.clone()].last() {
+            Some(&last) if self.is_marker(last) => {
+                next == turn.end && !is_stop(last) && is_stop(ids[next])
+            }
+            _ => self.is_marker(ids[next]),
         };
-        let kept = if record.get("messages").is_some() {
-            self.chat_within(0, &messages("messages")?, &tools, max_length)
-        } else if record.get("completion").is_some_and(Value::is_array) {
-            let prompt = messages("prompt")?;
-            let first = prompt.len();
-            self.chat_within(first, &[prompt, messages("completion")?].concat(), &tools, max_length)
-        } else if record.get("completion").is_some() {
-            self.completion_within(record.field("prompt")?, filled("completion")?, max_length)
-        } else if record.get("text").is_some() {
-            let kept = self.completion_within("", filled("text")?, max_length);
-            kept.map(|kept| Kept { kind: Kind::Text, ..kept })
-        } else {
-            let expected = "it needs \"messages\", \"prompt\" and \"completion\", or \"text\"";
-            return Err(record.error(format!("{expected}, but has {:?}", record.names())));
-        };
-        kept.map_err(|error| record.error(error))
+        if is_end { next + 1 } else { turn.end }
     }
 
     /// The ids of a `text` for a model to continue.
     pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
         let encoded = self.tokenizer.encode_fast(text, true).map_err(Error::other)?;
-        let ids = encoded.get_ids();
+        let ids = &encoded.get_ids()[self.repeated_start(&encoded)..];
         // Some tokenizers close every text.
         let is_closed = ids.len() > 1 && ids.last() == self.end_of_text.as_ref();
         Ok(ids[..ids.len() - usize::from(is_closed)].to_vec())
     }
 
-    /// The ids of a chat for the assistant to answer.
+    /// The ids of these `messages` for the assistant to answer.
     pub fn chat_prompt(&self, messages: &[Value]) -> Result<Vec<u32>> {
-        let text = self.needed_template()?.render(messages, &Value::Null, true)?;
+        self.question(Chat::new(messages))
+    }
+
+    /// The ids of a `chat` for the assistant to answer.
+    pub fn question(&self, chat: Chat) -> Result<Vec<u32>> {
+        let text = self.transcribe(Chat { prompt_len: chat.messages.len(), ..chat }, true)?.text;
         Ok(self.tokenizer.encode_fast(text, false).map_err(Error::other)?.get_ids().to_vec())
     }
 
@@ -226,14 +296,21 @@ impl Formatter {
         self.tokenizer.decode(ids, true).map_err(Error::other)
     }
 
-    fn needed_template(&self) -> Result<&ChatTemplate> {
-        let remedy = "start from an instruction-tuned model, or give model.chat_template";
-        self.template()
-            .ok_or_else(|| Error::Config(format!("the model has no chat template; {remedy}")))
+    /// The text of `ids`, with any special tokens.
+    pub fn decode_all(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids, false).map_err(Error::other)
+    }
+
+    fn token_text(&self, id: u32) -> String {
+        self.decode_all(&[id]).unwrap_or_default()
+    }
+
+    fn is_blank(&self, id: u32) -> bool {
+        self.token_text(id).trim().is_empty()
     }
 
     /// Whether the token was added to the vocabulary to give a chat its structure.
-    pub(super) fn is_marker(&self, id: u32) -> bool {
+    pub(crate) fn is_marker(&self, id: u32) -> bool {
         self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
     }
 }

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::data::Seen;
-use candle_lightning::{Result, ensure_config};
+use candle_lightning::weights::Pretrained;
+use candle_lightning::{Result, console, ensure_config};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// A block of a text is also known by some of its passages of this many tokens, since an edit shifts all later blocks.
@@ -16,7 +18,7 @@ const PASSAGE_SPACING: u64 = 32;
 const TRAINED_SHARE: f64 = 0.25;
 
 /// What a file's samples are known by, from one run to the next.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inputs {
     hashes: Vec<u64>,
     /// Of the plain text that they are parts of, if they are.
@@ -98,7 +100,7 @@ impl Division<'_> {
             all.clone().filter(|index| self.held_out.binary_search(index).is_err()).collect();
         let mut seen = invocation.seen(pretrained)?;
         let is_scored = match invocation.command {
-            Command::Test => true,
+            Command::Test | Command::Validate => true,
             Command::Predict => false,
             _ => !self.held_out.is_empty(),
         };
@@ -116,6 +118,16 @@ impl Division<'_> {
             self.add_to(&mut seen, &train);
         }
         let mut roles = Roles { train, val: self.held_out.into(), test: all.collect(), seen };
+        if invocation.command == Command::Validate {
+            if roles.seen.is_empty() && is_tuned_on_unknown_data(pretrained, invocation)? {
+                console::info(format_args!(
+                    "The export does not say what it is trained on, so only the held-out share of {:?} is scored.",
+                    self.file
+                ));
+            } else {
+                roles.val = roles.test.clone();
+            }
+        }
         if is_scored {
             let scored =
                 if invocation.command == Command::Test { &mut roles.test } else { &mut roles.val };
@@ -190,6 +202,15 @@ impl Division<'_> {
         self.add_to(seen, train);
         Ok(())
     }
+}
+
+/// Whether the model is one of our exports, and not a checkpoint or a published model.
+fn is_tuned_on_unknown_data(pretrained: Option<&Path>, invocation: Invocation) -> Result<bool> {
+    let Some(weights) = invocation.weights.or(pretrained).filter(|path| path.exists()) else {
+        return Ok(false);
+    };
+    let is_export = || Pretrained::open(weights)?.recorded::<Value>("hparams");
+    Ok(invocation.trained_on.is_none() && is_export()?.is_some())
 }
 
 /// A checkpoint may have been made in another folder, and then only the name of its file tells.

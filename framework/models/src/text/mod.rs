@@ -10,21 +10,28 @@
 //! ```
 
 mod batch;
+mod cache;
+mod chat;
 mod corpus;
 mod files;
 mod formatter;
 mod held_out;
-mod messages;
+mod questions;
 mod reading;
+mod rows;
 mod template;
-mod to_json;
 mod tokenizer;
 
 pub use batch::{Sample, TokenBatch};
+pub(crate) use cache::Cache;
+pub use chat::Chat;
 pub use corpus::Corpus;
 pub use files::{ModelFiles, Sources};
 pub use formatter::Formatter;
 pub use held_out::{Division, Inputs, Roles};
+pub(crate) use questions::{Asking, Question};
 pub use reading::{Overlong, Reading};
+pub use rows::Columns;
 pub use template::ChatTemplate;
+pub(crate) use template::USUAL_DATE;
 pub use tokenizer::{encode_long, encode_start, read_tokenizer, tokenizer_of};

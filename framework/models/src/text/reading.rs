@@ -1,13 +1,21 @@
-//! From a file to a corpus.
+//! From files to a corpus.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use candle_lightning::data::{Dataset, Record, Records, Seen};
-use candle_lightning::{Error, Result, console, ensure_config, files};
+use candle_lightning::console::{self, Progress};
+use candle_lightning::data::{Dataset, FileSet, Record, Records, Seen};
+use candle_lightning::{Error, Result, ensure_config, files};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::formatter::{Kept, Kind};
+use super::corpus::CorpusWriter;
+use super::formatter::Kept;
+use super::rows::{Columns, Row};
 use super::{Corpus, Formatter, Inputs, Sample, encode_long};
+
+/// The threads take this many rows at a time between them.
+const ROWS_AT_A_TIME: usize = 512;
 
 /// What becomes of a row that has tokens to learn beyond the most that a sample may have.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,125 +30,233 @@ pub enum Overlong {
     Drop,
 }
 
-/// How to make samples of a file: of its [records](Formatter::record), or else of blocks of a plain text.
-#[derive(Clone, Copy, Debug)]
+/// How to make samples of files: of their [records](Formatter::record), or else of blocks of their plain text.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Reading {
     /// The most tokens in a sample.
     pub max_length: usize,
     /// By default a `text` is cut, but an answer is not: the model would learn none of its end.
     pub overlong: Option<Overlong>,
+    /// For rows in no layout that is known.
+    pub columns: Columns,
     /// Whether to refuse chats from which a model cannot learn to stop.
+    #[serde(skip)]
     pub is_for_training: bool,
+}
+
+/// What comes of reading files, apart from the samples.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Findings {
+    pub inputs: Inputs,
+    /// Of the rows that were cut or left out.
+    warnings: Vec<String>,
+    /// Whether there are chats, and no answer in them ends with a special token.
+    are_answers_endless: bool,
+}
+
+/// What becomes of a row.
+enum Outcome {
+    Sample { kept: Kept, input: u64, is_chat: bool },
+    TooLong,
+    Empty,
+}
+
+/// Rows that have met one fate.
+#[derive(Default)]
+struct Tally {
+    count: usize,
+    /// The file and the line of the first.
+    first: Option<String>,
+}
+
+impl Tally {
+    fn add(&mut self, records: &Records, index: usize) -> Result<()> {
+        self.count += 1;
+        if self.first.is_none() {
+            self.first = Some(records.record(index)?.place());
+        }
+        Ok(())
+    }
+
+    fn warning(&self, rows: usize, fate: &str) -> Option<String> {
+        Some(format!(
+            "{} of the {rows} rows are {fate}; the first is {}",
+            self.count,
+            self.first.as_ref()?
+        ))
+    }
+}
+
+/// Whether the `paths` hold records, and not plain text.
+pub(super) fn are_records(paths: &[PathBuf]) -> Result<bool> {
+    let kinds = paths.iter().map(Records::recognises).collect::<Result<Vec<_>>>()?;
+    match kinds.iter().position(|&kind| kind != kinds[0]) {
+        None => Ok(kinds[0]),
+        Some(other) => Err(Error::Data(format!(
+            "one of {:?} and {:?} has records, and the other plain text; give files of one kind",
+            paths[0], paths[other]
+        ))),
+    }
+}
+
+impl Corpus {
+    /// The samples of a file, a folder or a pattern, as a [`Reading`] for training gives them by default.
+    pub fn read(path: impl AsRef<Path>, formatter: &Formatter, max_length: usize) -> Result<Self> {
+        Ok(Reading::new(max_length).read(&path.into(), formatter)?.0)
+    }
 }
 
 impl Reading {
     /// For training on samples of at most `max_length` tokens.
     pub fn new(max_length: usize) -> Self {
-        Self { max_length, overlong: None, is_for_training: true }
+        Self { max_length, overlong: None, columns: Columns::default(), is_for_training: true }
     }
 
-    /// The samples of the file at `path`, and what they are known by.
-    pub fn read(&self, path: &Path, formatter: &Formatter) -> Result<(Corpus, Inputs)> {
+    /// The samples of the `files`, and what they are known by.
+    pub fn read(&self, files: &FileSet, formatter: &Formatter) -> Result<(Corpus, Inputs)> {
+        let (corpus, findings) = self.tokenize(files, formatter)?;
+        Ok((corpus, self.accept(findings, formatter)?))
+    }
+
+    pub(super) fn tokenize(
+        &self,
+        files: &FileSet,
+        formatter: &Formatter,
+    ) -> Result<(Corpus, Findings)> {
         let max_length = self.max_length;
         ensure_config!(max_length >= 2, "max_length must be at least 2, got {max_length}");
-        if Records::recognises(path)? {
-            self.read_records(path, formatter)
-        } else {
-            self.read_text(path, formatter)
+        self.columns.check()?;
+        let paths = files.paths()?;
+        if are_records(&paths)? {
+            return self.read_records(&Records::open_all(files)?, files.name(), formatter);
         }
+        ensure_config!(
+            self.columns == Columns::default(),
+            "{:?} is plain text, and so has none of data.columns",
+            files.name()
+        );
+        self.read_texts(&paths, formatter)
     }
 
-    fn read_text(&self, path: &Path, formatter: &Formatter) -> Result<(Corpus, Inputs)> {
-        ensure_config!(
-            !["csv", "tsv"]
-                .iter()
-                .any(|name| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(name))),
-            "{path:?} is a table; give text, JSON Lines or Parquet"
-        );
-        let text = files::read_text(path)?;
-        let mut ids = formatter.prompt("")?;
-        ids.extend(encode_long(formatter.tokenizer(), &text)?);
-        if ids.len() < 2 || text.trim().is_empty() {
-            return Err(Error::Data(format!("{path:?} has too little text to learn from")));
+    /// Says what was found, or refuses it.
+    pub(super) fn accept(&self, findings: Findings, formatter: &Formatter) -> Result<Inputs> {
+        if let Some(template) = formatter.template().filter(|_| self.is_for_training) {
+            ensure_config!(
+                !findings.are_answers_endless || formatter.end_of_turn().is_some(),
+                "{} ends an answer with no special token of this tokenizer, so the model would not learn to stop; \
+                 use a template that puts {{{{ eos_token }}}} there",
+                template.name(&Value::Null)
+            );
+        }
+        findings.warnings.iter().for_each(console::warn_on_first_rank);
+        Ok(findings.inputs)
+    }
+
+    /// The texts follow each other, with the end-of-text token between them.
+    fn read_texts(&self, paths: &[PathBuf], formatter: &Formatter) -> Result<(Corpus, Findings)> {
+        let (mut whole, mut ids) = (String::new(), Vec::new());
+        for path in paths {
+            let text = files::read_text(path)?;
+            ids.extend(formatter.end_of_text().filter(|_| !ids.is_empty()));
+            let (start, tokens) =
+                (formatter.prompt("")?, encode_long(formatter.tokenizer(), &text)?);
+            ids.extend(start.iter().filter(|_| !tokens.starts_with(&start)).chain(&tokens));
+            whole.push_str(&text);
+        }
+        if ids.len() < 2 || whole.trim().is_empty() {
+            return Err(Error::Data(format!("{:?} has too little text to learn from", paths[0])));
         }
         // A last block of one token has nothing to predict.
         ids.truncate(ids.len() - usize::from(ids.len() % self.max_length == 1));
         let blocks = ids.chunks(self.max_length);
         let corpus = Corpus::new(blocks.clone().map(|block| Ok(Sample::whole(block.into()))))?;
-        Ok((corpus, Inputs::blocks(&text, blocks)))
+        let inputs = Inputs::blocks(&whole, blocks);
+        Ok((corpus, Findings { inputs, warnings: Vec::new(), are_answers_endless: false }))
     }
 
-    fn read_records(&self, path: &Path, formatter: &Formatter) -> Result<(Corpus, Inputs)> {
-        let records = Records::open(path)?;
-        let mut hashes = Vec::new();
-        let mut cut_lines = Vec::new();
-        let mut has_chats = false;
-        let mut has_ended_answer = false;
-        let mut sample_of = |record: Record| {
-            let kept = formatter.record_within(&record, self.max_length)?;
-            cut_lines.extend(kept.is_cut.then_some(record.line()));
-            if kept.is_cut && self.overlong == Some(Overlong::Drop) {
-                return Ok(None);
+    fn read_records(
+        &self,
+        records: &Records,
+        name: &Path,
+        formatter: &Formatter,
+    ) -> Result<(Corpus, Findings)> {
+        let rows = records.len();
+        let mut progress = Progress::new(format_args!("Tokenizing {name:?}"), rows as u64);
+        let mut corpus = CorpusWriter::new()?;
+        let mut inputs = Vec::new();
+        let (mut overlong, mut empty) = (Tally::default(), Tally::default());
+        let (mut has_chats, mut has_ended_answer) = (false, false);
+        for first in (0..rows).step_by(ROWS_AT_A_TIME) {
+            let indices = first..rows.min(first + ROWS_AT_A_TIME);
+            let outcome_of = |index| self.outcome(&records.record(index)?, formatter);
+            let outcomes: Vec<_> = indices.clone().into_par_iter().map(outcome_of).collect();
+            progress.advance(outcomes.len() as u64);
+            for (index, outcome) in indices.zip(outcomes) {
+                match outcome? {
+                    Outcome::Empty => empty.add(records, index)?,
+                    Outcome::TooLong => overlong.add(records, index)?,
+                    Outcome::Sample { kept: Kept { sample, is_cut }, input, is_chat } => {
+                        if is_cut {
+                            overlong.add(records, index)?;
+                        }
+                        let mut tokens = sample.ids.iter().zip(&sample.counts);
+                        has_chats |= is_chat;
+                        has_ended_answer = has_ended_answer
+                            || is_chat
+                                && tokens.any(|(&id, &counts)| counts && formatter.is_marker(id));
+                        corpus.push(&sample)?;
+                        inputs.push(input);
+                    }
+                }
             }
-            self.check(&kept).map_err(|problem| record.error(problem))?;
-            if kept.kind == Kind::Chat && !has_ended_answer {
-                let mut tokens = kept.sample.ids.iter().zip(&kept.sample.counts);
-                has_ended_answer = tokens.any(|(&id, &counts)| counts && formatter.is_marker(id));
-                has_chats = true;
-            }
-            let fields = ["messages", "prompt", "completion", "text"].map(|name| record.get(name));
-            // Not of the tokens, which change with the length and the template.
-            hashes.push(Seen::hash_of(&fields));
-            Ok(Some(kept.sample))
+        }
+        let limit = format!("the max_length of {} tokens", self.max_length);
+        if inputs.is_empty() {
+            let why = if overlong.count > 0 {
+                format!("is longer than {limit}; raise that")
+            } else {
+                "is empty".into()
+            };
+            return Err(Error::Data(format!("every row of {name:?} {why}")));
+        }
+        let fate = if self.overlong == Some(Overlong::Drop) { "left out" } else { "cut" };
+        let warnings = [
+            overlong.warning(rows, &format!("{fate} for {limit}")),
+            empty.warning(rows, "left out, since what they have to learn is empty"),
+        ];
+        let findings = Findings {
+            inputs: Inputs::rows(inputs),
+            warnings: warnings.into_iter().flatten().collect(),
+            are_answers_endless: has_chats && !has_ended_answer,
         };
-        let samples = records.iter().map(|record| sample_of(record?));
-        let corpus = Corpus::new(samples.filter_map(Result::transpose))?;
-        if let Some(template) = formatter.template().filter(|_| has_chats && self.is_for_training) {
-            ensure_config!(
-                has_ended_answer || formatter.end_of_turn().is_some(),
-                "{} ends an answer with no special token of this tokenizer, so the model would not learn to stop; \
-                 use a template that puts {{{{ eos_token }}}} there",
-                template.name()
-            );
-        }
-        if hashes.is_empty() {
-            return Err(Error::Data(format!(
-                "every row of {path:?} is longer than the max_length of {} tokens; raise that",
-                self.max_length
-            )));
-        }
-        self.report(path, &cut_lines, records.len());
-        Ok((corpus, Inputs::rows(hashes)))
+        Ok((corpus.finish()?, findings))
     }
 
-    /// What is wrong with learning only this much of a row.
-    fn check(&self, kept: &Kept) -> Result<(), String> {
+    fn outcome(&self, record: &Record, formatter: &Formatter) -> Result<Outcome> {
+        let Some(row) = self.columns.row_to_learn(record)? else { return Ok(Outcome::Empty) };
+        let input = Seen::hash_of(&self.columns.identity(record, &row));
+        let (is_text, is_chat) = (matches!(row, Row::Text(_)), matches!(row, Row::Chat(_)));
+        let kept =
+            formatter.row_within(row, self.max_length).map_err(|error| record.error(error))?;
+        let usual = if is_text { Overlong::Truncate } else { Overlong::Error };
         let max_length = self.max_length;
-        let may_cut = self
-            .overlong
-            .map_or(kept.kind == Kind::Text, |overlong| overlong == Overlong::Truncate);
-        match (kept.is_cut, kept.sample.counted()) {
-            (false, 0) => Err("it has no token to predict".into()),
-            (true, 0) => Err(format!(
+        let problem = match (
+            kept.is_cut.then_some(self.overlong.unwrap_or(usual)),
+            kept.sample.counted(),
+        ) {
+            (Some(Overlong::Drop), _) => return Ok(Outcome::TooLong),
+            (None, 0) => "it has no token to predict".into(),
+            (Some(_), 0) => format!(
                 "its answer starts so late that a max_length of {max_length} leaves none of it; raise that, or set \
                  data.overlong=drop"
-            )),
-            (true, _) if !may_cut => Err(format!(
+            ),
+            (Some(Overlong::Error), _) => format!(
                 "it is longer than the max_length of {max_length} tokens, so its end would not be learnt; raise that, \
                  or set data.overlong to truncate or drop"
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    fn report(&self, path: &Path, cut_lines: &[u64], rows: usize) {
-        let Some(first) = cut_lines.first() else { return };
-        let fate = if self.overlong == Some(Overlong::Drop) { "left out" } else { "cut" };
-        console::warn_on_first_rank(format_args!(
-            "{} of the {rows} rows of {path:?} are {fate} for the max_length of {} tokens; the first is on line {first}",
-            cut_lines.len(),
-            self.max_length
-        ));
+            ),
+            _ => return Ok(Outcome::Sample { kept, input, is_chat }),
+        };
+        Err(record.error(problem))
     }
 }

@@ -22,9 +22,19 @@ const MIN_ROWS: usize = 256;
 /// Positions with a label of -100 or `u32::MAX` cost nothing, and the logits of the others exist only
 /// a part at a time. Labels are read on the host, so keep them there if the model is on a GPU.
 pub fn linear_cross_entropy(hidden: &Tensor, head: &Linear, labels: &Tensor) -> Result<Tensor> {
+    linear_cross_entropy_with(hidden, head, labels, |_, _| Ok(()))
+}
+
+/// [`linear_cross_entropy`] that shows each part of the logits, with its labels, to `inspect`: for an accuracy, say.
+pub fn linear_cross_entropy_with(
+    hidden: &Tensor,
+    head: &Linear,
+    labels: &Tensor,
+    mut inspect: impl FnMut(&Tensor, &Tensor) -> Result<()>,
+) -> Result<Tensor> {
     let logits = if hidden.device().is_cpu() { CPU_LOGITS } else { GPU_LOGITS };
     let (_, classes) = head.features()?;
-    linear_cross_entropy_by((logits / classes.max(1)).max(MIN_ROWS), hidden, head, labels)
+    in_parts((logits / classes.max(1)).max(MIN_ROWS), hidden, head, labels, &mut inspect)
 }
 
 /// [`linear_cross_entropy`] with the logits of at most `max_rows` positions at a time. If that is not
@@ -35,6 +45,20 @@ pub fn linear_cross_entropy_by(
     head: &Linear,
     labels: &Tensor,
 ) -> Result<Tensor> {
+    in_parts(max_rows, hidden, head, labels, &mut |_, _| Ok(()))
+}
+
+fn in_parts(
+    max_rows: usize,
+    hidden: &Tensor,
+    head: &Linear,
+    labels: &Tensor,
+    inspect: &mut dyn FnMut(&Tensor, &Tensor) -> Result<()>,
+) -> Result<Tensor> {
+    let mut logits_of = |rows: &Tensor, labels: &Tensor| {
+        let logits = head.forward(rows)?;
+        inspect(&logits.detach(), labels).map(|()| logits)
+    };
     if hidden.dims().split_last().is_none_or(|(_, leading)| leading != labels.dims()) {
         bail!(
             "linear_cross_entropy: input {:?} does not have a vector for each of the labels {:?}",
@@ -45,7 +69,7 @@ pub fn linear_cross_entropy_by(
     let (rows, labels) = counted_rows(hidden, labels)?;
     let count = labels.elem_count();
     if count <= max_rows {
-        return cross_entropy(&head.forward(&rows)?, &labels);
+        return cross_entropy(&logits_of(&rows, &labels)?, &labels);
     }
     let parameters: Vec<_> = head.tensors().into_iter().filter(|one| needs_gradient(one)).collect();
     let mut total = Total::default();
@@ -57,7 +81,8 @@ pub fn linear_cross_entropy_by(
             part = requires_grad(&part)?;
         }
         let sum = CrossEntropy::new().reduction(Reduction::Sum);
-        let loss = sum.forward(&head.forward(&part)?, &labels.narrow(0, first, len)?)?;
+        let labels = labels.narrow(0, first, len)?;
+        let loss = sum.forward(&logits_of(&part, &labels)?, &labels)?;
         total.add(&loss, &part, &parameters)?;
     }
     total.into_mean(count, &rows, &parameters)

@@ -15,7 +15,7 @@ mod head;
 
 use candle_core::{Result, Tensor, bail};
 pub use classification::{CrossEntropy, Reduction, cross_entropy, nll};
-pub use head::{linear_cross_entropy, linear_cross_entropy_by};
+pub use head::{linear_cross_entropy, linear_cross_entropy_by, linear_cross_entropy_with};
 
 use crate::graph::operand;
 use crate::kernels::pointwise::Function;

@@ -3,6 +3,7 @@
 mod bytes;
 mod cifar;
 mod csv;
+mod file_set;
 mod folder;
 mod idx;
 mod npy;
@@ -13,6 +14,7 @@ mod synthetic;
 
 pub use cifar::Cifar10;
 pub use csv::{CsvDataset, Row};
+pub use file_set::FileSet;
 pub use folder::{ImageFolder, Splits};
 pub use idx::IdxDataset;
 pub use npy::NpyDataset;

@@ -1,7 +1,11 @@
 //! Finding the checkpoint that `resume` names.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
+use crate::checkpoint::file::read_header;
 use crate::checkpoint::search::{self, Suitability};
 use crate::checkpoint::{Checkpoint, Header, savers_in};
 use crate::distributed::Instances;
@@ -46,6 +50,19 @@ pub(super) fn find_for(
         Resume::Best => newest()?.map(|newest| best_of_run(&newest)).transpose()?,
     };
     if instances.count() == 1 { Ok(found) } else { send_from_first(found, instances) }
+}
+
+/// The configurations of the runs among which `resume` chooses, from the newest.
+pub(crate) fn configs_to_resume(config: &TrainerBuilder) -> Result<Vec<Value>> {
+    let paths = match &config.resume {
+        None => BTreeSet::new(),
+        Some(Resume::Path(path)) => [path.clone()].into(),
+        Some(_) => search::paths(&checkpoint_folders(config))?,
+    };
+    // What is wrong with a file is said when the checkpoint is chosen.
+    let headers = paths.iter().filter_map(|path| read_header(path).ok().flatten());
+    let by_version = BTreeMap::from_iter(headers.map(|header| (header.run.version, header.config)));
+    Ok(by_version.into_values().rev().collect())
 }
 
 fn send_from_first(found: Option<Checkpoint>, instances: &Instances) -> Result<Option<Checkpoint>> {

@@ -12,7 +12,7 @@ mod stand_in;
 mod start_weights;
 mod tentative;
 
-pub(crate) use finding::find_checkpoint;
+pub(crate) use finding::{configs_to_resume, find_checkpoint};
 pub(super) use outputs::PlannedOutputs;
 pub(super) use resume::{Continuity, Description};
 pub(super) use saving::Saver;

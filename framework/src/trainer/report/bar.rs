@@ -135,8 +135,11 @@ impl Bar {
         if run.global_step() == self.first_step {
             return None;
         }
-        let samples = (run.samples() - self.first_samples) as f64;
-        Some(format!("{} samples/s", console::rate(samples / run.training_time().as_secs_f64())))
+        let rate = |count: usize| console::rate(count as f64 / run.training_time().as_secs_f64());
+        Some(match run.tokens {
+            0 => format!("{} samples/s", rate(run.samples() - self.first_samples)),
+            tokens => format!("{} tokens/s", rate(tokens)),
+        })
     }
 
     fn time_left(&self, run: &Run) -> Option<Duration> {

@@ -1,11 +1,13 @@
 //! Predictions in a file.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
+use serde_json::{Map, Value};
 
+use super::table::{Cell, Table, is_own_header};
 use crate::checkpoint;
 use crate::tensors::Tensors;
 use crate::{Error, Result, files};
@@ -14,30 +16,40 @@ use crate::{Error, Result, files};
 pub type Sink<'a> = &'a mut dyn FnMut(usize, Tensor) -> Result<()>;
 
 /// Has `predict` fill the file at `path`, whose extension decides the format.
-pub fn write<T>(path: &Path, table: Table, predict: impl FnOnce(Sink) -> Result<T>) -> Result<T> {
+pub fn write<T>(
+    path: &Path,
+    table: &mut Table,
+    predict: impl FnOnce(Sink) -> Result<T>,
+) -> Result<T> {
     files::check_writable(path)?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     match extension.to_str() {
-        Some("csv") => write_csv(path, table, predict),
-        Some("safetensors") => write_safetensors(path, table.counts.len(), predict),
+        Some("csv") => write_rows(path, table, write_csv_row, predict),
+        Some("jsonl") => write_rows(path, table, write_json_line, predict),
+        Some("safetensors") => write_safetensors(path, table.loaders(), predict),
         _ => Err(Error::Config(format!(
-            "predictions go to a .csv or .safetensors file, not to {path:?}"
+            "predictions go to a .csv, .jsonl or .safetensors file, not to {path:?}"
         ))),
     }
 }
 
 /// Whether the file at `path` is one that [`write()`] has made.
 pub fn is_earlier(path: &Path) -> bool {
-    /// A header may be longer, but has named a prediction by then.
-    const HEAD_BYTES: u64 = 1 << 12;
+    /// Of the first line, which in JSON Lines has a whole prompt.
+    const HEAD_BYTES: u64 = 64 << 20;
     if let Ok(tensors) = checkpoint::file::list(path) {
         return tensors.keys().all(|name| name.split('/').next() == Some("predictions"));
     }
-    let Ok(file) = File::open(path) else { return false };
-    let mut reader = csv::Reader::from_reader(file.take(HEAD_BYTES));
-    let Ok(titles) = reader.byte_headers() else { return false };
-    let is_output = |title: &[u8]| title.starts_with(b"prediction") || title.starts_with(b"logit_");
-    titles.iter().take(2).any(|title| title == b"index") && titles.iter().any(is_output)
+    let head = || File::open(path).ok().map(|file| io::BufReader::new(file.take(HEAD_BYTES)));
+    let of_json = || {
+        let mut lines = serde_json::Deserializer::from_reader(head()?).into_iter::<Map<_, _>>();
+        Some(Vec::from_iter(lines.next()?.ok()?.into_iter().map(|(title, _)| title)))
+    };
+    let of_csv = || {
+        let titles = csv::Reader::from_reader(head()?).headers().ok()?.clone();
+        Some(titles.iter().map(String::from).collect())
+    };
+    of_json().or_else(of_csv).is_some_and(|titles| is_own_header(&titles))
 }
 
 /// One tensor for each loader.
@@ -67,135 +79,64 @@ fn with_samples(batch: Tensor) -> Result<Tensor> {
     Ok(if batch.rank() == 0 { batch.unsqueeze(0)? } else { batch })
 }
 
-/// The rows of a CSV file of predictions.
-pub struct Table<'a> {
-    /// The samples so far, by loader.
-    counts: Vec<usize>,
-    described_by: Option<Column>,
-    class_names: &'a [String],
-    /// The values of a sample, once the header is written.
-    width: Option<usize>,
+/// Writes a row with these titles. It is told whether that is the first.
+type RowWriter = fn(&mut dyn Write, &[String], Vec<Cell>, bool) -> io::Result<()>;
+
+fn write_csv_row(
+    file: &mut dyn Write,
+    titles: &[String],
+    row: Vec<Cell>,
+    is_first: bool,
+) -> io::Result<()> {
+    let mut lines = csv::WriterBuilder::new().buffer_capacity(256).from_writer(Vec::new());
+    if is_first {
+        lines.write_record(titles.iter().map(|title| files::as_cell(title)))?;
+    }
+    lines.write_record(row.into_iter().map(|cell| match cell {
+        Cell::Text(text) => files::as_cell(&text),
+        Cell::Number(digits) => digits,
+    }))?;
+    file.write_all(&lines.into_inner().map_err(|error| error.into_error())?)
 }
 
-/// A column of texts that say which sample a row is for.
-struct Column {
-    title: String,
-    texts: std::vec::IntoIter<String>,
-}
-
-impl<'a> Table<'a> {
-    pub fn new(
-        loaders: usize,
-        column: Option<(String, Vec<String>)>,
-        class_names: &'a [String],
-    ) -> Self {
-        Self {
-            counts: vec![0; loaders],
-            described_by: column.map(|(title, texts)| Column { title, texts: texts.into_iter() }),
-            class_names,
-            width: None,
-        }
-    }
-
-    fn header(&self, width: usize, is_logits: bool) -> Vec<String> {
-        let mut titles =
-            Vec::from_iter((self.counts.len() > 1).then(|| "dataloader_idx".to_owned()));
-        titles.push("index".into());
-        titles.extend(self.described_by.iter().map(|column| files::as_cell(&column.title)));
-        if is_logits {
-            titles.extend(["label".into(), "probability".into()]);
-            titles.extend(self.class_names.iter().map(|class| format!("logit_{class}")));
-        } else {
-            titles.extend(
-                (0..width).map(|i| {
-                    if width > 1 { format!("prediction_{i}") } else { "prediction".into() }
-                }),
-            );
-        }
-        titles
-    }
-
-    /// The likeliest class of each sample, and its probability.
-    fn verdicts(&self, logits: &Tensor) -> Result<Vec<[String; 2]>> {
-        let verdict = |row: Vec<f64>| {
-            let best = (0..row.len()).rev().max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap_or(0);
-            let total: f64 = row.iter().map(|logit| (logit - row[best]).exp()).sum();
-            [files::as_cell(&self.class_names[best]), format!("{:.6}", 1. / total)]
-        };
-        Ok(logits
-            .to_device(&candle_core::Device::Cpu)?
-            .to_dtype(DType::F64)?
-            .to_vec2()?
-            .into_iter()
-            .map(verdict)
-            .collect())
-    }
-
-    fn rows(&mut self, loader: usize, batch: &Tensor) -> Result<Vec<Vec<String>>> {
-        let is_logits = batch.dtype().is_float()
-            && !self.class_names.is_empty()
-            && batch.dims()[1..] == [self.class_names.len()];
-        let verdicts = if is_logits { self.verdicts(batch)? } else { Vec::new() };
-        let mut verdicts = verdicts.into_iter();
-        let mut rows = Vec::new();
-        for values in cells(batch)? {
-            match self.width.replace(values.len()) {
-                None => rows.push(self.header(values.len(), is_logits)),
-                Some(width) if width == values.len() => {}
-                Some(_) => {
-                    return Err(Error::other(
-                        "predictions of different sizes do not fit in one table",
-                    ));
-                }
-            }
-            let mut row = Vec::from_iter((self.counts.len() > 1).then(|| loader.to_string()));
-            row.push(self.counts[loader].to_string());
-            if let Some(column) = &mut self.described_by {
-                let text = column.texts.next().ok_or_else(|| {
-                    Error::other("predict_column has fewer texts than there are samples")
-                })?;
-                row.push(files::as_cell(&text));
-            }
-            row.extend(verdicts.next().into_iter().flatten().chain(values));
-            rows.push(row);
-            self.counts[loader] += 1;
-        }
-        Ok(rows)
-    }
+fn write_json_line(
+    file: &mut dyn Write,
+    titles: &[String],
+    row: Vec<Cell>,
+    _: bool,
+) -> io::Result<()> {
+    let values = row.into_iter().map(|cell| match cell {
+        Cell::Text(text) => text.into(),
+        // JSON has no NaN and no infinity.
+        Cell::Number(digits) => digits.parse().unwrap_or(Value::Null),
+    });
+    writeln!(file, "{}", Value::Object(titles.iter().cloned().zip(values).collect()))
 }
 
 /// A row for each sample, written as it comes, so that the predictions need not fit in memory.
-fn write_csv<T>(
+fn write_rows<T>(
     path: &Path,
-    mut table: Table,
+    table: &mut Table,
+    write_row: RowWriter,
     predict: impl FnOnce(Sink) -> Result<T>,
 ) -> Result<T> {
     let mut result = None;
     let written = files::write_atomically(path, |file| {
-        let mut writer = csv::Writer::from_writer(file);
+        let mut file = BufWriter::new(file);
+        let mut is_first = true;
         let outcome = result.insert(predict(&mut |loader, batch| {
             let rows = table.rows(loader, &with_samples(batch)?)?;
-            rows.iter()
-                .try_for_each(|row| writer.write_record(row))
-                .map_err(|error| Error::io("write", path)(error.into()))
+            rows.into_iter()
+                .try_for_each(|row| {
+                    write_row(&mut file, table.titles(), row, std::mem::take(&mut is_first))
+                })
+                .map_err(Error::io("write", path))
         }));
-        if outcome.is_ok() { writer.flush() } else { Err(std::io::ErrorKind::Other.into()) }
+        if outcome.is_ok() { file.flush() } else { Err(io::ErrorKind::Other.into()) }
     });
     match result {
         Some(Ok(value)) => written.map(|()| value),
         Some(Err(error)) => Err(error),
         None => Err(written.expect_err("a file that was written had its predictions")),
     }
-}
-
-fn cells(batch: &Tensor) -> Result<Vec<Vec<String>>> {
-    fn texts<T: std::fmt::Debug>(rows: Vec<Vec<T>>) -> Vec<Vec<String>> {
-        rows.iter().map(|row| row.iter().map(|value| format!("{value:?}")).collect()).collect()
-    }
-    let rows = batch.reshape((batch.dim(0)?, batch.dims()[1..].iter().product::<usize>()))?;
-    Ok(match rows.dtype() {
-        DType::F64 => texts(rows.to_vec2::<f64>()?),
-        dtype if dtype.is_int() => texts(rows.to_dtype(DType::I64)?.to_vec2::<i64>()?),
-        _ => texts(rows.to_dtype(DType::F32)?.to_vec2::<f32>()?),
-    })
 }

@@ -49,6 +49,8 @@ pub struct Report {
     pub(crate) best_model_merit: Option<String>,
     /// The newest checkpoint that can be resumed.
     pub last_model_path: Option<PathBuf>,
+    /// What `predict` has written, if that is a single text.
+    pub(crate) completion: Option<String>,
 }
 
 impl Report {
@@ -68,6 +70,7 @@ impl Report {
             best_model_merit: best.as_ref().and_then(|best| best.merit.clone()),
             best_model_path: best.map(|best| best.path),
             last_model_path: None,
+            completion: None,
         }
     }
 

@@ -110,6 +110,11 @@ impl Records {
         Ok(is_named || is_packed || json_opening(&head).is_some())
     }
 
+    /// The records of all these `files`, one after the other.
+    pub fn open_all(files: &super::FileSet) -> Result<Self> {
+        Self::open(files.name())
+    }
+
     /// Checks every record, and keeps 32 bytes for each.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
@@ -189,7 +194,8 @@ impl Records {
         (0..self.len()).map(|index| self.record(index))
     }
 
-    fn record(&self, index: usize) -> Result<Record> {
+    /// The record at `index`.
+    pub fn record(&self, index: usize) -> Result<Record> {
         check_index(index, self.len())?;
         let Place { offset, len, line, .. } = self.places[index];
         Record::parse(&self.origin, line, without_marks(&self.lines.read(offset, len)?))

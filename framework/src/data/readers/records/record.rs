@@ -52,7 +52,11 @@ fn as_number(cell: &Value) -> Option<f64> {
 
 impl Origin {
     pub fn error(&self, line: u64, problem: impl Display) -> Error {
-        Error::Data(format!("{:?}, {} {line}: {problem}", self.path, self.unit))
+        Error::Data(format!("{}: {problem}", self.place(line)))
+    }
+
+    fn place(&self, line: u64) -> String {
+        format!("{:?}, {} {line}", self.path, self.unit)
     }
 }
 
@@ -84,6 +88,16 @@ impl Record {
     /// Its line in the file from 1, or its number in a Parquet file or an array.
     pub fn line(&self) -> u64 {
         self.line
+    }
+
+    /// Its file and its line, as messages give them.
+    pub fn place(&self) -> String {
+        self.origin.place(self.line)
+    }
+
+    /// Whether it has a field called `name`, even if that is null.
+    pub fn has_field(&self, name: &str) -> bool {
+        self.fields.contains_key(name)
     }
 
     /// An error that names this record's file and line.

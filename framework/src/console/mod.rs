@@ -9,6 +9,8 @@
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 
+mod progress;
+
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::Write;
@@ -17,6 +19,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use indicatif::WeakProgressBar;
 use log::{Level, LevelFilter};
 use parking_lot::Mutex;
+pub use progress::Progress;
 
 use crate::error::{Error, redact, shorten};
 

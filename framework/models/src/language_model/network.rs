@@ -1,0 +1,41 @@
+//! The decoder that the `model` section describes, its first weights, and its optimizer.
+
+use candle_lightning::ensure_config;
+use candle_lightning::nn::{frozen, lora};
+use candle_lightning::optim::Linear;
+use candle_lightning::prelude::*;
+use candle_lightning::weights::{Pretrained, Weights};
+
+use super::LanguageHparams;
+use crate::decoder::Decoder;
+
+pub(super) fn build(hparams: &LanguageHparams, vb: VarBuilder) -> Result<Decoder> {
+    let architecture = hparams.architecture()?.with_dropout(hparams.dropout);
+    let build = || hparams.adapters(&architecture).add_to(|| Decoder::new(&architecture, vb));
+    if hparams.has_frozen_base() { frozen::hold(hparams.base_format, build) } else { build() }
+}
+
+pub(super) fn published_weights(hparams: &LanguageHparams) -> Result<Option<Weights>> {
+    if hparams.from_scratch {
+        return Ok(None);
+    }
+    let source = &hparams.pretrained;
+    ensure_config!(
+        hparams.has_frozen_base() || !source.is_dir() || Pretrained::open(source)?.has_weights()?,
+        "{source:?} has neither safetensors nor pytorch_model.bin; to start from random weights, give \
+         model.from_scratch"
+    );
+    Ok(Some(hparams.architecture()?.weights(source)))
+}
+
+pub(super) fn optimizers(hparams: &LanguageHparams) -> Optimizers {
+    let adamw =
+        |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
+    if hparams.lora.rank > 0 {
+        // Weights that come from a checkpoint are parameters, and not constants as published ones are.
+        let frozen = adamw(2e-4).group(ParamGroup::named(["*"]).frozen(true));
+        return frozen.group(ParamGroup::named([lora::PARAMETERS]).frozen(false)).into();
+    }
+    let lr = if hparams.from_scratch { 1e-3 } else { 2e-5 };
+    adamw(lr).group(ParamGroup::max_rank(1).weight_decay(0.)).into()
+}

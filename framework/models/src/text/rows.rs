@@ -1,0 +1,229 @@
+//! What the rows of a file hold, in the layouts that datasets have.
+
+use candle_lightning::data::Record;
+use candle_lightning::{Result, ensure_config};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::Chat;
+
+/// The fields that a row is known by, unless [`Columns`] name others.
+const FIELDS: [&str; 4] = ["messages", "prompt", "completion", "text"];
+
+const LAYOUTS: &str = "it needs \"messages\", \"conversations\", \"prompt\" and \"completion\", \"text\", \
+    \"instruction\" and \"output\", or the columns that data.columns names";
+
+/// The columns to make a chat or a text of, for rows in no layout that is known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Columns {
+    /// The system message, where it is not empty.
+    pub system: Option<String>,
+    /// The question.
+    pub user: Option<String>,
+    /// The answer.
+    pub assistant: Option<String>,
+    /// A text of which all counts.
+    pub text: Option<String>,
+}
+
+/// What a row holds.
+#[derive(Clone, Debug)]
+pub(super) enum Row {
+    Text(String),
+    Completion {
+        prompt: String,
+        completion: String,
+    },
+    /// A question without an answer.
+    Prompt(String),
+    Chat(Chat),
+}
+
+fn message(role: &str, content: impl Into<Value>) -> Value {
+    json!({ "role": role, "content": content.into() })
+}
+
+/// A cell as text; empty if it is missing. A table holds an answer such as 4 as a number.
+fn text_in(record: &Record, column: &str) -> Result<String> {
+    match record.get(column) {
+        Some(plain @ (Value::Number(_) | Value::Bool(_))) => Ok(plain.to_string()),
+        _ => Ok(record.field::<Option<String>>(column)?.unwrap_or_default()),
+    }
+}
+
+/// A list or an object, which a table may hold as JSON text.
+fn json_in(record: &Record, column: &str) -> Result<Value> {
+    match record.get(column) {
+        Some(Value::String(text)) if text.trim().is_empty() => Ok(Value::Null),
+        Some(Value::String(text)) => serde_json::from_str(text).map_err(|error| {
+            record.error(format!("its {column:?} is text, and not JSON: {error}"))
+        }),
+        other => Ok(other.cloned().unwrap_or_default()),
+    }
+}
+
+impl Columns {
+    /// Refuses names that make neither a chat nor a text.
+    pub(super) fn check(&self) -> Result<()> {
+        let has_chat = self.system.is_some() || self.user.is_some() || self.assistant.is_some();
+        ensure_config!(
+            !has_chat || (self.user.is_some() && self.text.is_none()),
+            "data.columns takes either text, or user with assistant and system"
+        );
+        Ok(())
+    }
+
+    /// Layouts are looked for in the order of the manual.
+    pub(super) fn row(&self, record: &Record) -> Result<Row> {
+        let has = |column: &str| record.get(column).is_some();
+        let is_list = |column: &str| record.get(column).is_some_and(Value::is_array);
+        if let Some(column) = &self.text {
+            return text_in(record, column).map(Row::Text);
+        }
+        let mut chat = if let Some(user) = &self.user {
+            let answer = self.assistant.as_ref().map(|column| text_in(record, column));
+            exchange(text_in(record, user)?, answer.transpose()?)
+        } else if let Some(column) =
+            ["messages", "conversations"].into_iter().find(|name| has(name))
+        {
+            Chat::new(messages_in(record, column)?)
+        } else if is_list("prompt") || is_list("completion") {
+            prompt_and_completion(record)?
+        } else if has("completion") || (has("prompt") && record.has_field("completion")) {
+            let prompt = record.field("prompt")?;
+            return Ok(Row::Completion { prompt, completion: text_in(record, "completion")? });
+        } else if has("instruction") && (record.has_field("output") || !has("text")) {
+            alpaca(record)?
+        } else if has("text") {
+            return text_in(record, "text").map(Row::Text);
+        } else if has("prompt") {
+            return text_in(record, "prompt").map(Row::Prompt);
+        } else if record.has_field("text") {
+            return Ok(Row::Text(String::new()));
+        } else {
+            return Err(record.error(format!("{}, but has {:?}", LAYOUTS, record.names())));
+        };
+        let system = match &self.system {
+            Some(column) => text_in(record, column)?,
+            None => record.get("system").and_then(Value::as_str).unwrap_or_default().into(),
+        };
+        chat.add_system(&system);
+        chat.tools = json_in(record, "tools")?;
+        chat.variables = match json_in(record, "chat_template_kwargs")? {
+            Value::Null => Map::new(),
+            Value::Object(variables) => variables,
+            _ => return Err(record.error("its \"chat_template_kwargs\" is not an object")),
+        };
+        chat.variables.retain(|_, value| !value.is_null());
+        Ok(Row::Chat(chat))
+    }
+
+    /// `None` if the row has a text or answers, but they are empty or not to be learnt.
+    pub(super) fn row_to_learn(&self, record: &Record) -> Result<Option<Row>> {
+        let is_false = |label: &Value| {
+            *label == false || label.as_str().is_some_and(|text| text.eq_ignore_ascii_case("false"))
+        };
+        let row = self.row(record)?;
+        // Preference data marks a bad answer so. Beside a text, a label is a class.
+        if record.get("label").is_some_and(is_false) && !matches!(row, Row::Text(_)) {
+            return Err(record.error(
+                "its \"label\" is false, which marks an answer not to learn; remove such rows, or that column",
+            ));
+        }
+        let is_empty = match &row {
+            Row::Text(text) | Row::Completion { completion: text, .. } => text.trim().is_empty(),
+            Row::Prompt(_) => false,
+            Row::Chat(chat) => chat.has_answer() && chat.counted().next().is_none(),
+        };
+        Ok((!is_empty).then_some(row))
+    }
+
+    /// What a row is known by from one run to the next. Its tokens would not do: they change with the template.
+    pub(super) fn identity(&self, record: &Record, row: &Row) -> [Option<Value>; 4] {
+        let fields = FIELDS.map(|name| record.get(name).cloned());
+        let is_usual = *self == Self::default() && fields[..3].iter().any(Option::is_some);
+        match row {
+            Row::Chat(chat) if !is_usual => [Some(chat.messages.clone().into()), None, None, None],
+            Row::Text(text) if !is_usual => [None, None, None, Some(text.as_str().into())],
+            _ => fields,
+        }
+    }
+}
+
+fn exchange(question: String, answer: Option<String>) -> Chat {
+    // An empty cell is an answer that is missing, and not one to learn.
+    let answer = answer.map(|text| match text.trim() {
+        "" => json!({ "role": "assistant", "content": "", "weight": 0 }),
+        _ => message("assistant", text),
+    });
+    Chat::new(Vec::from_iter([message("user", question)].into_iter().chain(answer)))
+}
+
+fn prompt_and_completion(record: &Record) -> Result<Chat> {
+    let side = |column: &str, role: &str| match record.get(column) {
+        None => Ok(Vec::new()),
+        Some(Value::String(text)) => Ok(vec![message(role, text.as_str())]),
+        Some(_) => messages_in(record, column),
+    };
+    let prompt = side("prompt", "user")?;
+    let prompt_len = prompt.len();
+    Ok(Chat { prompt_len, ..Chat::new([prompt, side("completion", "assistant")?].concat()) })
+}
+
+/// With the `history` that LLaMA-Factory adds to it.
+fn alpaca(record: &Record) -> Result<Chat> {
+    let optional = |column| record.has_field(column).then(|| text_in(record, column)).transpose();
+    let mut question = text_in(record, "instruction")?;
+    if let Some(input) = optional("input")?.filter(|input| !input.trim().is_empty()) {
+        question = format!("{question}\n\n{input}");
+    }
+    let mut chat = exchange(question, optional("output")?);
+    let history: Option<Vec<(String, String)>> =
+        serde_json::from_value(json_in(record, "history")?)
+            .map_err(|_| record.error("its \"history\" is not a list of questions with answers"))?;
+    let earlier = history.into_iter().flatten();
+    let earlier =
+        earlier.flat_map(|(asked, said)| [message("user", asked), message("assistant", said)]);
+    chat.messages.splice(0..0, earlier);
+    Ok(chat)
+}
+
+fn messages_in(record: &Record, column: &str) -> Result<Vec<Value>> {
+    match json_in(record, column)? {
+        Value::Array(messages) => Ok(messages.into_iter().map(from_sharegpt).collect()),
+        _ => Err(record.error(format!("its {column:?} is not a list of messages"))),
+    }
+}
+
+/// A message with `from` and `value` gets a `role` and a `content`. Any other stays as it is.
+fn from_sharegpt(mut turn: Value) -> Value {
+    let Some(fields) = turn.as_object_mut().filter(|fields| !fields.contains_key("role")) else {
+        return turn;
+    };
+    let Some(speaker) = fields.shift_remove("from") else { return turn };
+    let mut said = ("content", fields.shift_remove("value").unwrap_or_default());
+    let role = match speaker.as_str() {
+        Some("human") => "user".into(),
+        Some("gpt" | "chatgpt" | "model") => "assistant".into(),
+        Some("observation" | "function_response") => "tool".into(),
+        Some("function_call") => {
+            said = ("tool_calls", sharegpt_calls(said.1));
+            "assistant".into()
+        }
+        _ => speaker,
+    };
+    let known = [("role".to_owned(), role), (said.0.to_owned(), said.1)];
+    Value::Object(known.into_iter().chain(std::mem::take(fields)).collect())
+}
+
+/// The `value` is the JSON text of a call, or of several. Anything else is left for the checks of a message.
+fn sharegpt_calls(value: Value) -> Value {
+    let call = |function| json!({ "type": "function", "function": function });
+    match value.as_str().map(serde_json::from_str) {
+        Some(Ok(Value::Array(functions))) => functions.into_iter().map(call).collect(),
+        Some(Ok(function)) => json!([call(function)]),
+        _ => value,
+    }
+}
