@@ -1,5 +1,6 @@
 //! The example programs, run as users run them.
 
+mod chats;
 mod command_line;
 #[cfg(target_os = "linux")]
 mod damage;

@@ -190,8 +190,8 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         let output = program.and_then(|mut program| program.output(&presets));
         exit_code(output.map(|text| {
             // A reader that has gone away, as `head` does, is no failure.
-            let _ =
-                console::is_speaker().then(|| writeln!(std::io::stdout(), "{}", text.trim_end()));
+            let line = text.strip_suffix('\n').unwrap_or(&text);
+            let _ = console::is_speaker().then(|| writeln!(std::io::stdout(), "{line}"));
         }))
     }
 

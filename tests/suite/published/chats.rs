@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::networks::*;
 use crate::support::*;
 
-pub fn formatter() -> Formatter {
+fn formatter() -> Formatter {
     Formatter::of(folder("llama")).unwrap()
 }
 
@@ -20,7 +20,7 @@ fn samples_of(corpus: &Corpus) -> Vec<Sample> {
     (0..corpus.len()).flat_map(|row| corpus.row(row).unwrap()).collect()
 }
 
-pub fn read(content: &str, max_length: usize) -> Result<Vec<Sample>> {
+fn read(content: &str, max_length: usize) -> Result<Vec<Sample>> {
     let root = temp_dir();
     std::fs::write(root.path().join("data"), content).unwrap();
     Ok(samples_of(&Corpus::read(root.path().join("data"), &formatter(), max_length)?))

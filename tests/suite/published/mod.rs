@@ -6,3 +6,4 @@ mod frozen;
 mod generation;
 mod networks;
 mod records;
+mod templates;

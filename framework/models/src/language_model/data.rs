@@ -205,7 +205,12 @@ impl LanguageData {
                 || Error::Config("the chat template has no switch for data.thinking".into());
             formatter = formatter.with_variable(name.ok_or_else(unread)?, is_thinking);
         }
-        if self.date.is_none() && formatter.template().is_some_and(|template| template.is_dated()) {
+        let is_dated = formatter.template().is_some_and(|template| template.is_dated());
+        ensure_config!(
+            is_dated || self.date.is_none(),
+            "data.date is for a chat template that asks for the date"
+        );
+        if is_dated && self.date.is_none() {
             self.date = Some(self.first_day(invocation)?);
         }
         match &self.date {

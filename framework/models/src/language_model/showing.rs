@@ -2,7 +2,7 @@
 
 use candle_lightning::Result;
 
-use crate::text::{Corpus, Formatter, Sample};
+use crate::text::{Corpus, Formatter};
 
 /// Of a longer text, this many characters are shown at either end.
 const EDGE_CHARS: usize = 200;
@@ -18,13 +18,10 @@ pub(super) fn abridged(text: &str) -> String {
 
 /// The first sample with the tokens that count marked, and the share of all tokens that do.
 pub(super) fn what_counts(corpus: &Corpus, formatter: &Formatter) -> Result<String> {
-    let Sample { ids, counts } = corpus.row(0)?.remove(0);
     let mut stretches = Vec::new();
-    let mut first = 0;
-    for stretch in counts.chunk_by(|a, b| a == b) {
-        let text = abridged(&formatter.decode_all(&ids[first..first + stretch.len()])?);
-        stretches.push(if stretch[0] { format!("⟦{text}⟧") } else { text });
-        first += stretch.len();
+    for (ids, counts) in corpus.row(0)?[0].stretches() {
+        let text = abridged(&formatter.decode_all(ids)?);
+        stretches.push(if counts { format!("⟦{text}⟧") } else { text });
     }
     if stretches.len() > 2 * EDGE_STRETCHES {
         stretches.splice(EDGE_STRETCHES..stretches.len() - EDGE_STRETCHES, [" […] ".into()]);

@@ -27,6 +27,14 @@ impl Sample {
         self.counts.iter().skip(1).filter(|&&counts| counts).count()
     }
 
+    /// The runs of tokens that count or do not, each with which it is.
+    pub fn stretches(&self) -> impl Iterator<Item = (&[u32], bool)> {
+        let mut rest = self.ids.as_slice();
+        self.counts
+            .chunk_by(|a, b| a == b)
+            .map_while(move |run| Some((rest.split_off(..run.len())?, run[0])))
+    }
+
     pub(super) fn truncate(&mut self, len: usize) {
         self.ids.truncate(len);
         self.counts.truncate(len);

@@ -128,15 +128,28 @@ impl Formatter {
         let chat = ["user", "assistant"].map(|role| json!({ "role": role, "content": "Hello" }));
         let transcriber = Transcriber { allows_dropped_text: true, ..self.transcriber().ok()? };
         let transcript = transcriber.transcribe(&Chat::new(chat), false).ok()?;
-        let Sample { ids, counts } = self.tokenize(&transcript, usize::MAX).ok()?.sample;
-        let counted = ids.into_iter().zip(counts).filter_map(|(id, counts)| counts.then_some(id));
-        // A template's marks may go on past the end, to a line break or to the end of the text.
-        let closing =
-            Vec::from_iter(counted.rev().take_while(|&id| self.is_marker(id) || self.is_blank(id)));
-        let mut markers =
-            closing.into_iter().filter(|&id| self.is_marker(id) && !self.is_blank(id));
-        let last = markers.next()?;
-        Some(markers.next().filter(|_| Some(last) == self.end_of_text).unwrap_or(last))
+        let sample = self.tokenize(&transcript, usize::MAX).ok()?.sample;
+        let closing = self.closing_tokens(&sample).pop()?;
+        // Some templates end the text too after the last answer, but not after the others.
+        closing
+            .iter()
+            .copied()
+            .find(|&id| Some(id) != self.end_of_text)
+            .or(closing.first().copied())
+    }
+
+    /// Whether the `sample` teaches to write a token at which the published model stops.
+    pub(super) fn has_stop(&self, sample: &Sample) -> bool {
+        self.closing_tokens(sample).concat().into_iter().any(|id| self.is_stop(id))
+    }
+
+    /// The special tokens at the end of each stretch that counts, from the last.
+    fn closing_tokens(&self, sample: &Sample) -> Vec<Vec<u32>> {
+        let closing = |(ids, _): (&[u32], bool)| {
+            let written = ids.iter().rev().copied().filter(|&id| !self.is_blank(id));
+            written.take_while(|&id| self.is_marker(id)).collect()
+        };
+        sample.stretches().filter(|&(_, counts)| counts).map(closing).collect()
     }
 
     /// A text of which every token counts, ended by the end-of-text token.
@@ -183,27 +196,16 @@ impl Formatter {
         let text = [prompt, completion].concat();
         let encoded = encode_start(&self.tokenizer, &text, true, max_length.saturating_add(1))?;
         let first = tokens_in(encoded.get_offsets(), 0, &(prompt.len()..text.len())).start;
-        let tokens = encoded.get_ids().iter().enumerate().skip(self.repeated_start(&encoded));
-        let (mut counts, mut ids): (Vec<_>, Vec<_>) =
-            tokens.map(|(index, &id)| (index >= first, id)).unzip();
-        // The text and the tokenizer may each have ended it.
-        if let Some(end) = self.end_of_text {
-            let len = ids.iter().rposition(|&id| id != end).map_or(0, |last| last + 1);
-            let ends =
-                if text.ends_with(&self.token_text(end).repeat(2)) { ids.len() - len } else { 1 };
-            ids.resize(len + ends, end);
-            counts.resize(len + ends, true);
+        let tokens = without_repeats(&encoded);
+        let mut ids = encoded.get_ids()[tokens.clone()].to_vec();
+        if ids.last() != self.end_of_text.as_ref() {
+            ids.extend(self.end_of_text);
         }
+        let counts = (tokens.start..).take(ids.len()).map(|index| index >= first).collect();
         let is_cut = ids.len() > max_length;
         let mut sample = Sample { ids, counts };
         sample.truncate(max_length);
         Ok(Kept { sample, is_cut })
-    }
-
-    /// 1 if the tokenizer has put a start token before a text that has its own, and otherwise 0.
-    fn repeated_start(&self, encoded: &Encoding) -> usize {
-        let is_repeated = matches!(encoded.get_ids(), [first, second, ..] if first == second);
-        usize::from(is_repeated && encoded.get_special_tokens_mask().starts_with(&[1, 0]))
     }
 
     fn chat_within(&self, chat: Chat, max_length: usize) -> Result<Kept> {
@@ -261,10 +263,9 @@ impl Formatter {
         let Some(next) = (turn.end..ids.len()).find(|&index| !self.is_blank(ids[index])) else {
             return turn.end;
         };
-        let is_stop = |id: u32| self.stop_tokens.contains(&id) || Some(id) == self.end_of_text;
         let is_end = match ids[turn.clone()].last() {
             Some(&last) if self.is_marker(last) => {
-                next == turn.end && !is_stop(last) && is_stop(ids[next])
+                next == turn.end && !self.is_stop(last) && self.is_stop(ids[next])
             }
             _ => self.is_marker(ids[next]),
         };
@@ -274,7 +275,7 @@ impl Formatter {
     /// The ids of a `text` for a model to continue.
     pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
         let encoded = self.tokenizer.encode_fast(text, true).map_err(Error::other)?;
-        let ids = &encoded.get_ids()[self.repeated_start(&encoded)..];
+        let ids = &encoded.get_ids()[without_repeats(&encoded)];
         // Some tokenizers close every text.
         let is_closed = ids.len() > 1 && ids.last() == self.end_of_text.as_ref();
         Ok(ids[..ids.len() - usize::from(is_closed)].to_vec())
@@ -301,18 +302,26 @@ impl Formatter {
         self.tokenizer.decode(ids, false).map_err(Error::other)
     }
 
-    fn token_text(&self, id: u32) -> String {
-        self.decode_all(&[id]).unwrap_or_default()
+    fn is_blank(&self, id: u32) -> bool {
+        self.decode_all(&[id]).is_ok_and(|text| text.trim().is_empty())
     }
 
-    fn is_blank(&self, id: u32) -> bool {
-        self.token_text(id).trim().is_empty()
+    fn is_stop(&self, id: u32) -> bool {
+        self.stop_tokens.contains(&id) || Some(id) == self.end_of_text
     }
 
     /// Whether the token was added to the vocabulary to give a chat its structure.
     pub(crate) fn is_marker(&self, id: u32) -> bool {
         self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
     }
+}
+
+/// All tokens but those that the tokenizer has added at an end of a text which has the same one there.
+fn without_repeats(encoded: &Encoding) -> Range<usize> {
+    let (ids, is_added) = (encoded.get_ids(), encoded.get_special_tokens_mask());
+    let is_start_repeated = is_added.starts_with(&[1, 0]) && ids[0] == ids[1];
+    let is_end_repeated = is_added.ends_with(&[0, 1]) && ids[ids.len() - 1] == ids[ids.len() - 2];
+    usize::from(is_start_repeated)..ids.len() - usize::from(is_end_repeated)
 }
 
 /// The tokens, from the one at `first` on, that have any of these `bytes` of the text. An empty range is where

@@ -51,7 +51,7 @@ pub(super) struct Findings {
     pub inputs: Inputs,
     /// Of the rows that were cut or left out.
     warnings: Vec<String>,
-    /// Whether there are chats, and no answer in them ends with a special token.
+    /// Whether there are chats, and no answer in them ends with a token at which the published model stops.
     are_answers_endless: bool,
 }
 
@@ -186,7 +186,7 @@ impl Reading {
         let mut corpus = CorpusWriter::new()?;
         let mut inputs = Vec::new();
         let (mut overlong, mut empty) = (Tally::default(), Tally::default());
-        let (mut has_chats, mut has_ended_answer) = (false, false);
+        let (mut has_chats, mut has_stop) = (false, false);
         for first in (0..rows).step_by(ROWS_AT_A_TIME) {
             let indices = first..rows.min(first + ROWS_AT_A_TIME);
             let outcome_of = |index| self.outcome(&records.record(index)?, formatter);
@@ -200,11 +200,8 @@ impl Reading {
                         if is_cut {
                             overlong.add(records, index)?;
                         }
-                        let mut tokens = sample.ids.iter().zip(&sample.counts);
                         has_chats |= is_chat;
-                        has_ended_answer = has_ended_answer
-                            || is_chat
-                                && tokens.any(|(&id, &counts)| counts && formatter.is_marker(id));
+                        has_stop = has_stop || (is_chat && formatter.has_stop(&sample));
                         corpus.push(&sample)?;
                         inputs.push(input);
                     }
@@ -228,7 +225,7 @@ impl Reading {
         let findings = Findings {
             inputs: Inputs::rows(inputs),
             warnings: warnings.into_iter().flatten().collect(),
-            are_answers_endless: has_chats && !has_ended_answer,
+            are_answers_endless: has_chats && !has_stop,
         };
         Ok((corpus.finish()?, findings))
     }

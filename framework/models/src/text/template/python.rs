@@ -4,11 +4,11 @@ use std::fmt::Write;
 
 use chrono::NaiveDate;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::ValueKind;
-use minijinja::{Environment, Error, Value, escape_formatter, tests};
+use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
+use minijinja::{Environment, Error, State, Value, escape_formatter, tests};
 
 use super::to_json::to_json;
-use super::values::{Float, refusal};
+use super::values::{Float, named, refusal};
 
 pub(super) fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
@@ -21,6 +21,12 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
         environment.add_filter(name, escape);
     }
     environment.add_filter("center", center);
+    environment.add_filter("truncate", truncate);
+    environment.add_filter("wordcount", |text: &str| {
+        text.split(|mark: char| !mark.is_alphanumeric() && mark != '_')
+            .filter(|word| !word.is_empty())
+            .count()
+    });
     environment.add_test("iterable", |value: &Value| !value.is_none() && tests::is_iterable(value));
     // Jinja asks only whether it has a length and items.
     environment.add_test("sequence", |value: &Value| {
@@ -61,4 +67,14 @@ fn center(value: &Value, width: Option<u16>) -> String {
     // Python puts an odd space on the left only if the width is odd too.
     let left = padding / 2 + (padding & width & 1);
     [" ".repeat(left), text, " ".repeat(padding - left)].concat()
+}
+
+/// minijinja's own takes its options only by name.
+fn truncate(
+    state: &mut State,
+    value: &Value,
+    options: Rest<ValueOrKwargs>,
+) -> Result<Value, Error> {
+    let options = named(options, &["length", "killwords", "end", "leeway"])?;
+    minijinja_contrib::filters::truncate(state, value, options)
 }

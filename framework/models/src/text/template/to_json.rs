@@ -2,10 +2,10 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
+use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, State, Value};
 
-use super::values::{Float, refusal};
+use super::values::{Float, named, refusal};
 
 /// As deep as a record can be.
 const MAX_DEPTH: usize = 128;
@@ -28,13 +28,8 @@ pub(super) fn to_json(
     value: &Value,
     options: Rest<ValueOrKwargs>,
 ) -> Result<String, Error> {
-    let mut positional = options.into_values();
-    let named = positional.pop_if(|last| last.is_kwargs()).unwrap_or_default();
-    let named = Kwargs::try_from(named)?;
-    let mut positional = positional.into_iter();
-    let mut option = |name| -> Result<Value, Error> {
-        Ok(positional.next().or(named.get::<Option<Value>>(name)?).unwrap_or(().into()))
-    };
+    let options = named(options, &["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let option = |name| options.get::<Option<Value>>(name).map(|value| value.unwrap_or(().into()));
     let is_ascii = option("ensure_ascii")?.is_true();
     let indent = match option("indent")? {
         none if none.is_none() => None,
@@ -46,7 +41,7 @@ pub(super) fn to_json(
         pair => [pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()],
     };
     let sorts_keys = option("sort_keys")?.is_true();
-    named.assert_all_used()?;
+    options.assert_all_used()?;
     let text = String::new();
     let mut writer = Writer { state, text, is_ascii, sorts_keys, indent, after_item, after_key };
     writer.value(value, 0)?;

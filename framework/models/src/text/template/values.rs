@@ -1,14 +1,25 @@
-//! A chat's values, as a template gets them.
+//! The values that pass between a template and our code.
 
 use std::fmt;
 use std::sync::Arc;
 
-use minijinja::value::{Object, ObjectRepr, Serde};
+use minijinja::value::{Kwargs, Object, ObjectRepr, Rest, Serde, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, Value, tests};
 use serde_json::Value as Json;
 
 pub(super) fn refusal(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, why.into())
+}
+
+/// A filter's `options`, with the positional ones under these `names`, as Python binds them.
+pub(super) fn named(options: Rest<ValueOrKwargs>, names: &[&str]) -> Result<Kwargs, Error> {
+    let mut positional = options.into_values();
+    let given = Kwargs::try_from(positional.pop_if(|last| last.is_kwargs()).unwrap_or_default())?;
+    if positional.len() > names.len() {
+        return Err(ErrorKind::TooManyArguments.into());
+    }
+    let by_name = given.args().map(|name| Ok((name, given.peek(name)?)));
+    names.iter().copied().zip(positional).map(Ok).chain(by_name).collect()
 }
 
 pub(super) fn to_jinja(json: &Json) -> Value {
