@@ -75,7 +75,9 @@ def make_tokenizer(templates: list[str], folder: Path) -> Any:
     backend.decoder = decoders.ByteLevel()
     markers = sorted({"<s>", "</s>"} | {marker for text in templates for marker in MARKERS.findall(text)})
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=1500, special_tokens=markers, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=1500, special_tokens=markers, initial_alphabet=alphabet, show_progress=False
+    )
     backend.train_from_iterator(templates, trainer)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     tokenizer.save_pretrained(folder)

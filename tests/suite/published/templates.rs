@@ -59,7 +59,7 @@ fn counted(formatter: &Formatter, messages: &[Value]) -> String {
 
 #[test]
 fn a_template_renders_as_in_transformers() -> Result<()> {
-    let fixture = std::fs::read(folder("../templates.json")).unwrap();
+    let fixture = std::fs::read(folder("../rendering.json")).unwrap();
     let fixture: Value = serde_json::from_slice(&fixture).unwrap();
     let messages = fixture["messages"].as_array().unwrap();
     for (template, text) in fixture["texts"].as_object().unwrap() {
