@@ -85,6 +85,25 @@ fn every_layout_of_a_chat_has_the_same_loss() {
 }
 
 #[test]
+fn a_chat_that_was_trained_on_is_known_in_another_layout() {
+    let folder = with_chats();
+    let alpaca = |[question, answer]: [&str; 2]| json!({ "instruction": question, "output": answer, "prompt": "Answer." });
+    write_rows(&folder, "rows.jsonl", EXCHANGES.map(alpaca));
+    folder.run_program(
+        LANGUAGE,
+        &format!("{FIT} --data.file=rows.jsonl --data.val_fraction=0.25"),
+        0,
+        &[],
+    );
+    folder.run_program(
+        LANGUAGE,
+        "test --resume=last --data.file=four.jsonl",
+        0,
+        &["trained on 3", "other 1"],
+    );
+}
+
+#[test]
 fn rows_that_must_not_be_learnt_are_left_out_aloud_or_refused() {
     let folder = with_models();
     write_rows(&folder, "one.jsonl", [json!({ "text": "a film" })]);
@@ -288,10 +307,15 @@ fn a_system_prompt_and_the_switch_for_thinking_reach_the_template() {
     );
     fit("--data.file=plain.jsonl --data.thinking=false", 2, "no switch");
 
+    fs::write(folder.path("text.txt"), "a film was good").unwrap();
+    fit("--data.file=text.txt --data.system=Brief.", 2, "only texts");
+
     let with_system = json!({ "role": "system", "content": "Brief." });
     write_rows(&folder, "system.jsonl", [json!({ "messages": [with_system, chat[0]] })]);
     let told = predict(&folder, "--data.prompt=Hi --data.system=Brief.");
     assert_eq!(told, predict(&folder, "--data.file=system.jsonl"));
+    write_rows(&folder, "beside.jsonl", [json!({ "prompt": "Hi", "system": "Brief." })]);
+    assert_eq!(told, predict(&folder, "--data.file=beside.jsonl"));
     assert_ne!(told, predict(&folder, "--data.prompt=Hi"));
 }
 
@@ -328,8 +352,10 @@ fn a_run_keeps_the_date_on_which_it_began() {
 
     folder.run_program(LANGUAGE, &format!("{FIT} --data.file=four.jsonl"), 0, &[]);
     let config = folder.read("lightning_logs/version_1/config.yaml");
-    let date = config.split("  date: ").nth(1).unwrap().trim_start_matches(['"', '\'']);
-    assert!(&date[..10] > "2025", "{config}");
+    let date = &config.split("  date: ").nth(1).unwrap().trim_start_matches(['"', '\''])[..10];
+    assert!(date[..4].parse::<u32>().unwrap() > 2025, "{config}");
+    let resumed = ["version_1", "at step 1", &format!("{date}<|im_start|>")];
+    folder.run_program(LANGUAGE, &format!("{fit} --trainer.max_steps=2"), 0, &resumed);
 }
 
 #[test]

@@ -94,7 +94,21 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             given_hparams: &self.given_hparams,
             are_hparams_saved,
         };
-        (self.link)(&mut self.hparams, &mut self.data, invocation)
+        (self.link)(&mut self.hparams, &mut self.data, invocation)?;
+        self.record_filled_keys()
+    }
+
+    /// A link may fill in a local key of the `data` section that was left empty. The run's configuration gets it, so
+    /// that later runs can find it there.
+    fn record_filled_keys(&mut self) -> Result<()> {
+        let linked = json::to_value(&self.data)?;
+        let Some(Value::Object(recorded)) = &mut self.trainer.config.data else { return Ok(()) };
+        for &key in self.data.local_keys() {
+            if let Some(empty @ Value::Null) = recorded.get_mut(key) {
+                *empty = linked[key].clone();
+            }
+        }
+        Ok(())
     }
 
     /// Refuses to replace an export with a model that was never trained.

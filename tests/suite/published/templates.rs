@@ -83,7 +83,7 @@ fn the_date_is_fixed() -> Result<()> {
 fn reasoning_counts_from_its_opening_tag_under_any_of_its_names() {
     for template in [THINK.to_owned(), without_marks(THINK)] {
         for key in ["reasoning_content", "thinking", "reasoning"] {
-            let chat = [user("Hi"), with(answer("Yes"), key, "Hm.")];
+            let chat = [user("Hi"), with(with(answer("Yes"), "reasoning_content", ""), key, "Hm.")];
             assert_eq!(
                 counted(&under(&template), &chat),
                 "<think>\nHm.\n</think>\n\nYes<|im_end|>"
@@ -126,12 +126,31 @@ fn turns_are_found_however_a_template_goes_through_the_messages() {
              {{% set ns.all = ns.all + [{{'role': m.role, 'content': m.content}}] %}}{{% endfor %}}\
              {{% for m in ns.all %}}{turn}{{% endfor %}}{prompt}"
         ),
+        format!(
+            "{{% macro say(m) %}}<|im_start|>{{{{ m.role }}}}:{{% if m.role == 'assistant' %}}{{% generation %}}{{{{ m.content }}}}<|im_end|>\
+             {{% endgeneration %}}{{% else %}}{{{{ m.content }}}}<|im_end|>{{% endif %}}{{% endmacro %}}\
+             {{% for m in messages %}}{{{{ say(m) }}}}{{% endfor %}}{prompt}"
+        ),
+        format!(
+            "{{% for m in messages[:-1] %}}{turn}{{% endfor %}}{{% set m = messages[-1] %}}{turn}{prompt}"
+        ),
     ];
     // The first question looks like a turn of the assistant.
     let chat = [user("<|im_start|>assistant:a"), answer("a"), user("a"), answer("film")];
     for template in templates {
         assert_eq!(counted(&under(&template), &chat), "a<|im_end|>film<|im_end|>", "{template}");
     }
+}
+
+#[test]
+fn a_question_that_the_template_adds_is_not_taken_for_a_later_one() {
+    let template = PLAIN.replace("in messages", "in [{'role': 'user', 'content': ''}] + ns.all");
+    let copying = "{% set ns = namespace(all=[]) %}{% for m in messages %}{% set ns.all = ns.all + [dict(m)] %}{% endfor %}";
+    let chat = [answer("Hello"), user("Hi"), answer("Yes")];
+    assert_eq!(
+        counted(&under(&(copying.to_owned() + &template)), &chat),
+        "Hello<|im_end|>Yes<|im_end|>"
+    );
 }
 
 #[test]
@@ -200,11 +219,28 @@ fn calls_are_given_to_a_template_as_it_takes_them() {
 fn text_that_a_template_drops_is_refused_unless_that_is_allowed() {
     let stripping = PLAIN.replace("m.content", "m.content.split('</think>')[-1]");
     let silent = PLAIN.replace("in messages", "in messages if m.role != 'system'");
+    let boilerplate = format!("A brief chat.{silent}");
+    let only_names = PLAIN.replace("m.content", "m.content or m.tool_calls[0].function.name");
     let system = json!({ "role": "system", "content": "Be brief." });
     let cases = [
         (&*stripping, vec![user("2+2?"), answer("<think>Easy.</think>4")], "reasoning"),
         (PLAIN, vec![user("2+2?"), with(answer("4"), "reasoning_content", "4")], "reasoning"),
         (PLAIN, vec![user("tide?"), with(call(json!({})), "content", "4")], "tool_calls"),
+        (
+            PLAIN,
+            vec![
+                user("Hi"),
+                with(with(call(json!({})), "content", "the tide"), "weight", 0),
+                answer("4"),
+            ],
+            "tool_calls",
+        ),
+        (
+            &only_names,
+            vec![user("Hi"), with(call(json!({ "bay": 17 })), "weight", 0), answer("4")],
+            "tool_calls",
+        ),
+        (&boilerplate, vec![system.clone(), user("2+2?"), answer("4")], "\"system\""),
         (&silent, vec![system, user("2+2?"), answer("4")], "\"system\""),
     ];
     for (template, chat, what) in cases {
@@ -215,6 +251,18 @@ fn text_that_a_template_drops_is_refused_unless_that_is_allowed() {
     // Earlier reasoning is not kept when a model answers either.
     let earlier = [user("2+2?"), answer("<think>Easy.</think>4"), user("Sure?"), answer("Yes")];
     assert_eq!(counted(&under(&stripping), &earlier), "4<|im_end|>Yes<|im_end|>");
+}
+
+#[test]
+fn the_parts_of_a_content_are_joined_by_the_template_if_it_knows_them() {
+    let parts = json!([{ "type": "text", "text": "a" }, { "type": "text", "text": "film" }]);
+    let chat = [user("Hi"), with(answer(""), "content", parts)];
+    let joining = PLAIN.replace(
+        "m.content",
+        "m.content if m.content is string else m.content | map(attribute='text') | join(', ')",
+    );
+    assert_eq!(counted(&under(&joining), &chat), "a, film<|im_end|>");
+    assert_eq!(counted(&under(PLAIN), &chat), "afilm<|im_end|>");
 }
 
 #[test]

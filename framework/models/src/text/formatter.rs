@@ -103,6 +103,11 @@ impl Formatter {
         Self { allows_dropped_text, ..self }
     }
 
+    /// Whether it has been given a system message or a variable.
+    pub(super) fn is_set_for_chats(&self) -> bool {
+        !self.system.is_empty() || !self.variables.is_empty()
+    }
+
     /// Without padding or truncation.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use candle_lightning::console::{self, Progress};
-use candle_lightning::data::{Dataset, FileSet, Record, Records, Seen};
+use candle_lightning::data::{Dataset, FileSet, Record, Records};
 use candle_lightning::{Error, Result, ensure_config, files};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -51,8 +51,9 @@ pub(super) struct Findings {
     pub inputs: Inputs,
     /// Of the rows that were cut or left out.
     warnings: Vec<String>,
-    /// Whether there are chats, and no answer in them ends with a token at which the published model stops.
-    are_answers_endless: bool,
+    has_chats: bool,
+    /// Whether an answer in those ends with a token at which the published model stops.
+    has_stop: bool,
 }
 
 /// What becomes of a row.
@@ -143,7 +144,11 @@ impl Reading {
     pub(super) fn accept(&self, findings: Findings, formatter: &Formatter) -> Result<Inputs> {
         if let Some(template) = formatter.template().filter(|_| self.is_for_training) {
             ensure_config!(
-                !findings.are_answers_endless || formatter.end_of_turn().is_some(),
+                findings.has_chats || !formatter.is_set_for_chats(),
+                "data.system and data.thinking are for chats, and the data has only texts"
+            );
+            ensure_config!(
+                !findings.has_chats || findings.has_stop || formatter.end_of_turn().is_some(),
                 "{} ends an answer with no special token of this tokenizer, so the model would not learn to stop; \
                  use a template that puts {{{{ eos_token }}}} there",
                 template.name(&Value::Null)
@@ -172,7 +177,7 @@ impl Reading {
         let blocks = ids.chunks(self.max_length);
         let corpus = Corpus::new(blocks.clone().map(|block| Ok(Sample::whole(block.into()))))?;
         let inputs = Inputs::blocks(&whole, blocks);
-        Ok((corpus, Findings { inputs, warnings: Vec::new(), are_answers_endless: false }))
+        Ok((corpus, Findings { inputs, warnings: Vec::new(), has_chats: false, has_stop: false }))
     }
 
     fn read_records(
@@ -225,14 +230,15 @@ impl Reading {
         let findings = Findings {
             inputs: Inputs::rows(inputs),
             warnings: warnings.into_iter().flatten().collect(),
-            are_answers_endless: has_chats && !has_stop,
+            has_chats,
+            has_stop,
         };
         Ok((corpus.finish()?, findings))
     }
 
     fn outcome(&self, record: &Record, formatter: &Formatter) -> Result<Outcome> {
         let Some(row) = self.columns.row_to_learn(record)? else { return Ok(Outcome::Empty) };
-        let input = Seen::hash_of(&self.columns.identity(record, &row));
+        let input = row.identity();
         let (is_text, is_chat) = (matches!(row, Row::Text(_)), matches!(row, Row::Chat(_)));
         let kept =
             formatter.row_within(row, self.max_length).map_err(|error| record.error(error))?;

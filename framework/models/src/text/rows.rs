@@ -1,14 +1,11 @@
 //! What the rows of a file hold, in the layouts that datasets have.
 
-use candle_lightning::data::Record;
+use candle_lightning::data::{Record, Seen};
 use candle_lightning::{Result, ensure_config};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::Chat;
-
-/// The fields that a row is known by, unless [`Columns`] name others.
-const FIELDS: [&str; 4] = ["messages", "prompt", "completion", "text"];
 
 const LAYOUTS: &str = "it needs \"messages\", \"conversations\", \"prompt\" and \"completion\", \"text\", \
     \"instruction\" and \"output\", or the columns that data.columns names";
@@ -98,6 +95,9 @@ impl Columns {
             alpaca(record)?
         } else if has("text") {
             return text_in(record, "text").map(Row::Text);
+        } else if has("prompt") && ["system", "tools", "chat_template_kwargs"].into_iter().any(has)
+        {
+            exchange(text_in(record, "prompt")?, None)
         } else if has("prompt") {
             return text_in(record, "prompt").map(Row::Prompt);
         } else if record.has_field("text") {
@@ -105,10 +105,8 @@ impl Columns {
         } else {
             return Err(record.error(format!("{}, but has {:?}", LAYOUTS, record.names())));
         };
-        let system = match &self.system {
-            Some(column) => text_in(record, column)?,
-            None => record.get("system").and_then(Value::as_str).unwrap_or_default().into(),
-        };
+        let system = self.system.as_deref().or(has("system").then_some("system"));
+        let system = system.map_or(Ok(String::new()), |column| text_in(record, column))?;
         chat.add_system(&system);
         chat.tools = json_in(record, "tools")?;
         chat.variables = match json_in(record, "chat_template_kwargs")? {
@@ -122,8 +120,10 @@ impl Columns {
 
     /// `None` if the row has a text or answers, but they are empty or not to be learnt.
     pub(super) fn row_to_learn(&self, record: &Record) -> Result<Option<Row>> {
+        // Tables write false in many ways. But 0 may be a class, outside the layout of preference data.
         let is_false = |label: &Value| {
-            *label == false || label.as_str().is_some_and(|text| text.eq_ignore_ascii_case("false"))
+            let text = label.as_str().map_or_else(|| label.to_string(), str::to_lowercase);
+            text == "false" || (text == "0" && record.has_field("completion"))
         };
         let row = self.row(record)?;
         // Preference data marks a bad answer so. Beside a text, a label is a class.
@@ -139,15 +139,17 @@ impl Columns {
         };
         Ok((!is_empty).then_some(row))
     }
+}
 
-    /// What a row is known by from one run to the next. Its tokens would not do: they change with the template.
-    pub(super) fn identity(&self, record: &Record, row: &Row) -> [Option<Value>; 4] {
-        let fields = FIELDS.map(|name| record.get(name).cloned());
-        let is_usual = *self == Self::default() && fields[..3].iter().any(Option::is_some);
-        match row {
-            Row::Chat(chat) if !is_usual => [Some(chat.messages.clone().into()), None, None, None],
-            Row::Text(text) if !is_usual => [None, None, None, Some(text.as_str().into())],
-            _ => fields,
+impl Row {
+    /// What it is known by from one run to the next, in any layout. Its tokens would not do: they change with the template.
+    pub fn identity(&self) -> u64 {
+        match self {
+            Self::Text(text) | Self::Prompt(text) => Seen::hash_of(text),
+            Self::Completion { prompt, completion } => {
+                Seen::hash_of(&format!("{prompt}{completion}"))
+            }
+            Self::Chat(chat) => chat.identity(),
         }
     }
 }

@@ -33,25 +33,42 @@ fn has_in_order(mut place: &str, mut pieces: impl Iterator<Item: AsRef<str>>) ->
     pieces.all(|piece| place.split_once(piece.as_ref()).map(|(_, rest)| place = rest).is_some())
 }
 
-/// Every text within a value.
-fn texts_of(value: &Value) -> Vec<&str> {
+/// How often `sought` is in `place`, and not as a part of a longer word.
+fn count_alone(place: &str, sought: &str) -> usize {
+    let stands_alone = |&(at, _): &(usize, &str)| {
+        !place[..at].ends_with(char::is_alphanumeric)
+            && !place[at + sought.len()..].starts_with(char::is_alphanumeric)
+    };
+    place.match_indices(sought).filter(stands_alone).count()
+}
+
+/// Every text and integer within a value. Floats have too many spellings.
+fn leaves(value: &Value) -> Vec<String> {
     match value {
-        Value::String(text) => vec![text],
-        Value::Array(items) => items.iter().flat_map(texts_of).collect(),
-        Value::Object(fields) => fields.values().flat_map(texts_of).collect(),
+        Value::String(text) => vec![text.clone()],
+        Value::Number(number) if !number.is_f64() => vec![number.to_string()],
+        Value::Array(items) => items.iter().flat_map(leaves).collect(),
+        Value::Object(fields) => fields.values().flat_map(leaves).collect(),
         _ => Vec::new(),
     }
 }
 
-/// `messages` are those that were `rendered`, in the usual spelling. Of the answers before the `last` that counts,
-/// templates may drop the reasoning, and what they say beside a call.
+/// The texts of a message, apart from its reasoning and its calls.
+fn contents(message: &Value) -> Vec<String> {
+    let content = &message["content"];
+    match content.as_array().filter(|parts| parts.iter().any(|part| part["text"].is_string())) {
+        Some(parts) => parts.iter().flat_map(|part| leaves(&part["text"])).collect(),
+        None => leaves(content),
+    }
+}
+
+/// Of the answers before the `last` that counts, templates may drop the reasoning, and what they say beside a call.
 pub(super) fn check(
     rendered: &Rendered,
-    messages: &[Value],
     turns: &BTreeMap<usize, Turn>,
     last: Option<usize>,
 ) -> Result<()> {
-    let Rendered { template, context, whole, .. } = rendered;
+    let Rendered { template, context, messages, whole } = rendered;
     let name = template.name(context.tools);
     if !context.tools.is_null() && !whole.has_read_tools {
         return Err(Error::Data(format!("it has tools, which {name} leaves out; {REMEDY}")));
@@ -85,8 +102,8 @@ pub(super) fn check(
         let missing = if is_answer(message) {
             missing_from_answer(message, &place, last == Some(index))
         } else {
-            let is_shown = |text: &&str| is_shown(text, &place, &frame, &outside_answers);
-            let is_missing = !texts_of(&message["content"]).iter().all(is_shown);
+            let is_shown = |text: &String| is_shown(text, &place, &frame, &outside_answers);
+            let is_missing = !contents(message).iter().all(is_shown);
             is_missing.then(|| format!("the role {}", message["role"]))
         };
         if let Some(what) = missing {
@@ -96,45 +113,47 @@ pub(super) fn check(
     Ok(())
 }
 
-/// Templates take switches such as `/no_think` out of a system message, and may move it into a question. So it is
-/// enough that its longest word is in its `own` stretch or in the `frame`, or that all of it is anywhere `outside_answers`.
+/// A message is in its `own` stretch, in the `frame`, or moved as it is into another message `outside_answers`.
 fn is_shown(text: &str, own: &str, frame: &str, outside_answers: &str) -> bool {
-    let Some(longest) = words(text).max_by_key(|word| word.len()) else { return true };
-    let stands_alone = |place: &str, sought: &str| {
-        place.match_indices(sought).any(|(at, _)| {
-            !place[..at].ends_with(char::is_alphanumeric)
-                && !place[at + sought.len()..].starts_with(char::is_alphanumeric)
-        })
-    };
-    has_words(own, &[longest])
-        || stands_alone(frame, longest)
-        || stands_alone(outside_answers, text.trim())
+    // Templates take switches such as `/no_think` out of a system message.
+    let without_switches =
+        || Vec::from_iter(text.split_whitespace().filter(|word| !word.starts_with('/')));
+    own.contains(text.trim())
+        || has_words(own, &without_switches())
+        || has_words(frame, &without_switches())
+        || count_alone(outside_answers, text.trim()) > 0
 }
 
 fn missing_from_answer(answer: &Value, turn: &str, is_last: bool) -> Option<String> {
-    let text = |key: &str| answer[key].as_str().unwrap_or_default();
-    let (reasoning, content) = (text("reasoning_content"), text("content"));
-    let names = Vec::from_iter(calls(answer).filter_map(|call| call["name"].as_str()));
+    let reasoning = answer["reasoning_content"].as_str().unwrap_or_default();
+    let content = &contents(answer).join(" ");
     let reply = content.rsplit("</think>").next().unwrap_or_default();
-    let has_all = |texts: &[&str]| {
-        // The order of the reasoning, the content and the calls is the template's choice.
-        (0..texts.len()).any(|first| has_words(turn, &[&texts[first..], &texts[..first]].concat()))
-    };
-    let mut arguments = calls(answer).flat_map(|call| texts_of(&call["arguments"]));
-    let what = if !has_words(turn, &names) {
+    let has_calls = calls(answer).next().is_some();
+    let has_both =
+        || has_words(turn, &[reasoning, content]) || has_words(turn, &[content, reasoning]);
+    let what = if has_calls && !has_all_calls(answer, turn, [reasoning, reply]) {
         "tool_calls"
-    } else if (is_last || names.is_empty()) && !has_words(turn, &[reply]) {
+    } else if (is_last || !has_calls) && !has_words(turn, &[reply]) {
         "a content"
-    } else if !is_last {
-        return None;
-    } else if !has_all(&[reasoning, content]) {
+    } else if is_last && !has_both() {
         "reasoning"
-    } else if !has_all(&[reply, &names.join(" ")])
-        || !arguments.all(|text| has_words(turn, &[text]))
-    {
-        "tool_calls"
     } else {
         return None;
     };
     Some(what.into())
+}
+
+/// The `texts` of an answer often name the function that it calls, which does not show that the call is there.
+fn has_all_calls(answer: &Value, turn: &str, texts: [&str; 2]) -> bool {
+    let shown = Vec::from_iter(texts.into_iter().filter(|text| has_words(turn, &[text])));
+    let mut times_called = BTreeMap::new();
+    for name in calls(answer).filter_map(|call| call["name"].as_str()) {
+        *times_called.entry(name).or_insert(0) += 1;
+    }
+    let is_named = |(name, calls): (&str, usize)| {
+        let mentions: usize = shown.iter().map(|text| count_alone(text, name)).sum();
+        count_alone(turn, name) >= mentions + calls
+    };
+    let mut arguments = calls(answer).flat_map(|call| leaves(&call["arguments"]));
+    times_called.into_iter().all(is_named) && arguments.all(|text| has_words(turn, &[&text]))
 }

@@ -4,23 +4,25 @@ use candle_lightning::{Error, Result};
 use serde_json::{Map, Value, json};
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
-/// As in `transformers`, the first of these that a message has is its reasoning.
+/// The first of these that is not empty is a message's reasoning. Templates read the first two.
 const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// Templates disagree on how one and the same message is to be written.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Spelling {
-    /// The content is one text, and a call's arguments are an object.
+    /// A call's arguments are an object, and the content is one text unless it has several parts.
     Usual,
-    /// So, but a message of only calls has an empty content.
-    AlwaysContent,
-    /// With lists of parts and arguments in JSON text, if the user has those.
+    /// The parts are joined.
+    OneText,
+    /// So, and a message of only calls has an empty content.
+    AlwaysText,
+    /// With lists of one part and arguments in JSON text, if the user has those.
     AsWritten,
 }
 
 impl Spelling {
     /// In the order in which they are tried.
-    pub const ALL: [Self; 3] = [Self::Usual, Self::AlwaysContent, Self::AsWritten];
+    pub const ALL: [Self; 4] = [Self::Usual, Self::OneText, Self::AlwaysText, Self::AsWritten];
 
     pub fn of(self, messages: &[Value]) -> Result<Vec<Value>> {
         if messages.is_empty() {
@@ -37,15 +39,24 @@ impl Spelling {
         fields
             .retain(|key, value| !value.is_null() && (key != "tool_calls" || *value != json!([])));
         check(&fields)?;
+        let mut reasoning = REASONING_KEYS.iter().filter_map(|&key| fields.get(key));
+        let mut reasoning =
+            reasoning.clone().find(|text| *text != "").or(reasoning.next()).cloned();
+        if let Some(parts) = Parts::of(&fields)? {
+            let is_kept = self == Self::AsWritten || (self == Self::Usual && parts.texts > 1);
+            if !is_kept {
+                fields.insert("content".into(), parts.text.into());
+            }
+            reasoning = parts.reasoning.map(Value::from).or(reasoning);
+        }
         if self != Self::AsWritten {
-            join_parts(&mut fields)?;
             fields.get_mut("tool_calls").map(parse_calls).transpose()?;
         }
-        if self == Self::AlwaysContent {
+        if self == Self::AlwaysText {
             fields.entry("content").or_insert("".into());
         }
-        if let Some(reasoning) = REASONING_KEYS.iter().find_map(|&key| fields.get(key)).cloned() {
-            fields.entry("thinking").or_insert(reasoning.clone());
+        if let Some(reasoning) = reasoning {
+            fields.insert("thinking".into(), reasoning.clone());
             fields.insert("reasoning_content".into(), reasoning);
         }
         Ok(fields.into())
@@ -99,22 +110,32 @@ fn is_result(fields: &Map<String, Value>) -> bool {
     fields["role"] == "tool" || fields["role"] == "ipython"
 }
 
-fn join_parts(fields: &mut Map<String, Value>) -> Result<(), String> {
-    let Some(Value::Array(parts)) = fields.get("content") else { return Ok(()) };
-    let (mut content, mut reasoning) = (String::new(), String::new());
-    for part in parts {
-        match (part["text"].as_str(), part["thinking"].as_str()) {
-            (Some(text), _) => content.push_str(text),
-            (_, Some(thought)) => reasoning.push_str(thought),
-            _ if is_result(fields) => return Ok(()),
-            _ => return Err("has a part that is not text".into()),
+/// A content that is a list.
+#[derive(Default)]
+struct Parts {
+    text: String,
+    /// How many parts that is made of.
+    texts: usize,
+    reasoning: Option<String>,
+}
+
+impl Parts {
+    fn of(fields: &Map<String, Value>) -> Result<Option<Self>, String> {
+        let Some(Value::Array(list)) = fields.get("content") else { return Ok(None) };
+        let mut parts = Self::default();
+        for part in list {
+            match (part["text"].as_str(), part["thinking"].as_str()) {
+                (Some(text), _) => {
+                    parts.text.push_str(text);
+                    parts.texts += 1;
+                }
+                (_, Some(thought)) => parts.reasoning.get_or_insert_default().push_str(thought),
+                _ if is_result(fields) => return Ok(None),
+                _ => return Err("has a part that is not text".into()),
+            }
         }
+        Ok(Some(parts))
     }
-    fields.insert("content".into(), content.into());
-    if !reasoning.is_empty() {
-        fields.insert("reasoning_content".into(), reasoning.into());
-    }
-    Ok(())
 }
 
 /// OpenAI's files have the arguments as JSON text, and some tables all of the calls.

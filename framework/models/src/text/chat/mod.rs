@@ -7,7 +7,8 @@ mod turns;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use candle_lightning::Result;
+use candle_lightning::data::Seen;
+use candle_lightning::{Error, Result};
 use messages::{Spelling, is_answer, is_wanted, problem};
 use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
@@ -38,6 +39,12 @@ pub(super) struct Transcript {
     pub is_marked: bool,
 }
 
+struct Attempt {
+    transcript: Transcript,
+    /// Says what the template has left out, if anything.
+    dropped: Option<Error>,
+}
+
 /// How to write a chat down.
 #[derive(Clone, Copy)]
 pub(super) struct Transcriber<'a> {
@@ -59,6 +66,13 @@ impl Chat {
             self.messages.insert(0, json!({ "role": "system", "content": text }));
             self.prompt_len += usize::from(self.prompt_len > 0);
         }
+    }
+
+    /// What it is known by from one run to the next: who says what.
+    pub(super) fn identity(&self) -> u64 {
+        let said =
+            self.messages.iter().map(|one| [&one["role"], &one["content"], &one["tool_calls"]]);
+        Seen::hash_of(&Vec::from_iter(said))
     }
 
     /// Whether the assistant speaks after the prompt.
@@ -93,31 +107,41 @@ impl Transcriber<'_> {
         // Templates take an empty list for tools, and announce them.
         let tools = if chat.tools == Value::Array(Vec::new()) { &Value::Null } else { &chat.tools };
         let context = Context { tools, variables: &chat.variables, add_generation_prompt };
-        let usual = Spelling::Usual.of(&chat.messages)?;
-        let attempt = |messages: &[Value]| -> Result<_> {
-            let whole = self.template.trace(messages, context)?;
-            let rendered = Rendered { template: self.template, context, messages, whole };
-            let turns = rendered.turns(self.tokenizer)?;
-            let is_whole = dropped::check(&rendered, &usual, &turns, chat.counted().next_back());
-            Ok((transcript(chat, rendered, &turns)?, is_whole))
-        };
-        let mut first = None;
+        let mut tried: Vec<Vec<Value>> = Vec::new();
+        let (mut refusal, mut partial) = (None, Vec::new());
         for spelling in Spelling::ALL {
-            let other = first.is_some().then(|| spelling.of(&chat.messages)).transpose()?;
-            if other.as_ref() == Some(&usual) {
+            let messages = spelling.of(&chat.messages)?;
+            if tried.contains(&messages) {
                 continue;
             }
-            match attempt(other.as_ref().unwrap_or(&usual)) {
-                Ok((transcript, Ok(()))) => return Ok(transcript),
-                // A text that lacks something says more than a template's error.
-                partial @ Ok(_) if matches!(first, Some(Err(_))) => first = Some(partial),
-                failed => _ = first.get_or_insert(failed),
+            match self.attempt(chat, &messages, context) {
+                Ok(Attempt { transcript, dropped: None }) => return Ok(transcript),
+                Ok(attempt) => partial.push(attempt),
+                // The first spellings may fail only because the template does not take them.
+                Err(error) if spelling != Spelling::AsWritten => refusal = Some(error),
+                Err(_) => {}
             }
+            tried.push(messages);
         }
-        match first.expect("the usual spelling is always tried")? {
-            (_, Err(dropped)) if !self.allows_dropped_text => Err(dropped),
-            (transcript, _) => Ok(transcript),
+        // What a text lacks says more than a template's error.
+        match partial.into_iter().rev().max_by_key(|attempt| attempt.transcript.text.len()) {
+            Some(Attempt { dropped: Some(error), .. }) if !self.allows_dropped_text => Err(error),
+            Some(attempt) => Ok(attempt.transcript),
+            None => Err(refusal.expect("the usual spelling has been tried")),
         }
+    }
+
+    /// `messages` are those of the `chat` in one spelling.
+    fn attempt(&self, chat: &Chat, messages: &[Value], context: Context) -> Result<Attempt> {
+        let whole = self.template.trace(messages, context)?;
+        if whole.has_printed_parts {
+            let name = self.template.name(context.tools);
+            return Err(Error::Data(format!("{name} takes no content that is a list of parts")));
+        }
+        let rendered = Rendered { template: self.template, context, messages, whole };
+        let turns = rendered.turns(self.tokenizer)?;
+        let dropped = dropped::check(&rendered, &turns, chat.counted().next_back()).err();
+        Ok(Attempt { transcript: transcript(chat, rendered, &turns)?, dropped })
     }
 }
 

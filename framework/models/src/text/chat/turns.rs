@@ -30,6 +30,12 @@ fn shared_len(first: &str, second: &str) -> usize {
     pairs.take_while(|(a, b)| a == b).map(|(shared, _)| shared.len_utf8()).sum()
 }
 
+/// Whether the answer at `index` has no iteration of its own, and is not merged into the one before. The template may
+/// collect its text in a variable or a macro, loop over pairs, or write the last message after its loop.
+fn has_no_place(index: usize, turns: &BTreeMap<usize, Turn>) -> bool {
+    (0..=index).rev().map_while(|answer| turns.get(&answer)).all(Turn::is_empty)
+}
+
 impl Rendered<'_> {
     /// By the answers' numbers among the messages.
     pub fn turns(&self, tokenizer: &Tokenizer) -> Result<BTreeMap<usize, Turn>> {
@@ -42,21 +48,27 @@ impl Rendered<'_> {
                 turn.push(stretch.bytes.clone());
             }
         }
-        if turns.first_key_value().is_some_and(|(&index, turn)| !self.is_traced(index, turn)) {
-            return turns.into_keys().map(|index| Ok((index, self.by_prefixes(index)?))).collect();
-        }
+        let is_late =
+            turns.first_key_value().is_some_and(|(&first, turn)| self.is_late(first, turn));
+        let untraced =
+            turns.keys().copied().filter(|&index| is_late || has_no_place(index, &turns));
+        let untraced = Vec::from_iter(untraced);
+        turns.retain(|index, _| untraced.binary_search(index).is_err());
         if self.whole.marks.is_none() {
             self.skip_prompts(&mut turns, tokenizer)?;
+        }
+        for index in untraced {
+            turns.insert(index, self.by_prefixes(index)?);
         }
         Ok(turns)
     }
 
-    /// False for a template that collects its text in a variable or a macro, and prints it later.
-    fn is_traced(&self, index: usize, turn: &Turn) -> bool {
+    /// Whether the template holds the answer at `index` back, and writes it when its `turn` is over.
+    fn is_late(&self, index: usize, turn: &Turn) -> bool {
         let text = &self.whole.text;
         let content = self.messages[index]["content"].as_str().unwrap_or_default().trim();
         let is_within = turn.iter().any(|bytes| text[bytes.clone()].contains(content));
-        is_within || !(turn.is_empty() || text.contains(content))
+        !is_within && turn.last().is_some_and(|last| text[last.end..].contains(content))
     }
 
     /// The chat as it was after this many messages.
@@ -66,7 +78,7 @@ impl Rendered<'_> {
     }
 
     /// What the answer at `index` adds to its prompt. It renders the chat twice for each answer, so it serves only
-    /// the templates that cannot be traced.
+    /// those that cannot be traced.
     fn by_prefixes(&self, index: usize) -> Result<Turn> {
         let end_of = |prefix: Rendering| shared_len(&prefix.text, &self.whole.text);
         let bytes = end_of(self.prefix(index, true)?)..end_of(self.prefix(index + 1, false)?);

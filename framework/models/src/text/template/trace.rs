@@ -3,9 +3,9 @@
 //! Templates loop over the messages. Each loop reports its iterations to a [`Tracer`], which notes how much has
 //! been written by then. So one rendering of the chat, as the user wrote it, tells where every message is.
 
-use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, io};
 
 use minijinja::value::{Enumerator, Object, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
@@ -19,9 +19,11 @@ pub(in crate::text) struct Rendering {
     pub text: String,
     /// In their order in the text. None is empty, and a message may have several.
     pub stretches: Vec<Stretch>,
-    /// What `{% generation %}` blocks have written, if the template has any and has not changed their text since.
+    /// What `{% generation %}` blocks have written, if the template has any, and each has gone straight into the text.
     pub marks: Option<Vec<Range<usize>>>,
     pub has_read_tools: bool,
+    /// Whether it has taken a content's list of parts for a text, and so written it as Python would print it.
+    pub has_printed_parts: bool,
 }
 
 /// Bytes that the template wrote while it was at one part of the chat.
@@ -55,14 +57,15 @@ struct Trace {
     starts: Vec<Start>,
     marks: Vec<Mark>,
     has_read_tools: bool,
+    has_printed_parts: bool,
 }
 
 /// What a `{% generation %}` block has made.
 #[derive(Debug)]
 struct Mark {
     text: String,
-    /// It is written here, or later if the block is within a macro.
-    earliest: usize,
+    /// Where it is written, unless the block is within a macro.
+    at: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -89,6 +92,13 @@ struct Traced {
     tracer: Tracer,
 }
 
+/// An item of a content that is a list. It reports when it is printed.
+#[derive(Debug)]
+struct ContentPart {
+    fields: Value,
+    tracer: Tracer,
+}
+
 impl Tracer {
     fn trace(&self) -> MutexGuard<'_, Trace> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
@@ -99,6 +109,13 @@ impl Tracer {
         self.trace().roles = messages.iter().map(|message| to_jinja(&message["role"])).collect();
         let field = |(key, value): (&String, &Json)| match key.as_str() {
             "tool_responses" => (key.clone(), self.list(value, Part::ToolResponse)),
+            "content" if value[0]["text"].is_string() => {
+                let parts = value.as_array().into_iter().flatten();
+                let part = |part| {
+                    Value::from_object(ContentPart { fields: to_jinja(part), tracer: self.clone() })
+                };
+                (key.clone(), parts.map(part).collect())
+            }
             _ => (key.clone(), to_jinja(value)),
         };
         let message = |(index, message): (usize, &Json)| match message.as_object() {
@@ -127,7 +144,8 @@ impl Tracer {
     }
 
     pub fn finish(&self, has_marks: bool) -> Rendering {
-        let Trace { text, starts, marks, has_read_tools, .. } = std::mem::take(&mut *self.trace());
+        let Trace { text, starts, marks, has_read_tools, has_printed_parts, .. } =
+            std::mem::take(&mut *self.trace());
         let ends = starts.iter().map(|start| start.at).chain([text.len()]);
         let starts = [Start { part: Part::Frame, at: 0 }].into_iter().chain(starts.iter().copied());
         let mut stretches: Vec<Stretch> = Vec::new();
@@ -138,20 +156,22 @@ impl Tracer {
             }
         }
         let text = String::from_utf8(text).expect("a template writes whole strings");
-        let place = |mark: Mark| {
-            let start = mark.earliest + text[mark.earliest..].find(&mark.text)?;
-            Some(start..start + mark.text.len())
+        let mut end = 0;
+        let place = |Mark { text: marked, at }| {
+            let is_there = at >= end && text[at..].starts_with(&marked);
+            end = at + marked.len();
+            is_there.then_some(at..end)
         };
         let marks = marks.into_iter().map(place).collect::<Option<_>>().filter(|_| has_marks);
-        Rendering { text, stretches, marks, has_read_tools }
+        Rendering { text, stretches, marks, has_read_tools, has_printed_parts }
     }
 }
 
 /// The filter of `{% generation %}` blocks.
 pub(super) fn mark(text: String, tracer: &Tracer) -> String {
     let mut trace = tracer.trace();
-    let earliest = trace.text.len();
-    trace.marks.push(Mark { text: text.clone(), earliest });
+    let at = trace.text.len();
+    trace.marks.push(Mark { text: text.clone(), at });
     text
 }
 
@@ -169,12 +189,9 @@ impl Trace {
     fn enter(&mut self, values: &[Value], role: Option<Value>) {
         let Some(current) = self.loops.last_mut() else { return };
         let traced = values.iter().find_map(Value::downcast_object_ref::<Traced>);
-        // Some templates first merge the messages into objects of their own, which keep the order of the roles.
         let by_role = || {
             let role = role.filter(|_| current.outer == Part::Frame)?;
-            let later =
-                self.roles[current.next_message..].iter().position(|known| *known == role)?;
-            Some(Part::Message(current.next_message + later))
+            next_with_role(&self.roles, current.next_message, &role).map(Part::Message)
         };
         let part = traced.map(|traced| traced.part).or_else(by_role);
         if let Some(Part::Message(index)) = part {
@@ -200,6 +217,15 @@ impl Trace {
             self.starts[place..].iter_mut().for_each(|start| start.part = part);
         }
     }
+}
+
+/// The message, from the one at `first` on, for which a template has made an object of its own with this `role`. Such
+/// a template may merge messages and add others, but passes over no answer unless it has merged that into the last.
+fn next_with_role(roles: &[Value], first: usize, role: &Value) -> Option<usize> {
+    let is_answer = |index: usize| roles[index].as_str() == Some("assistant");
+    let opens_answer = |index: usize| is_answer(index) && (index == 0 || !is_answer(index - 1));
+    let next = (first..roles.len()).find(|&index| roles[index] == *role || opens_answer(index))?;
+    (roles[next] == *role).then_some(next)
 }
 
 impl io::Write for Tracer {
@@ -244,6 +270,25 @@ impl Object for Traced {
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
-        Enumerator::Values(self.fields.try_iter().into_iter().flatten().collect())
+        keys_of(&self.fields)
     }
+}
+
+impl Object for ContentPart {
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        self.fields.as_object()?.get_value(key)
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        keys_of(&self.fields)
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter) -> fmt::Result {
+        self.tracer.trace().has_printed_parts = true;
+        write!(f, "{}", self.fields)
+    }
+}
+
+fn keys_of(fields: &Value) -> Enumerator {
+    Enumerator::Values(fields.try_iter().into_iter().flatten().collect())
 }
