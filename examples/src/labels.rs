@@ -47,6 +47,16 @@ impl<'a> Labels<'a> {
         }
     }
 
+    /// A model whose classes are 0, 1 and so on has them in the order in which a file has `listed` their names.
+    pub fn or_numbered(mut self, listed: &'a [String]) -> Self {
+        let numbers = (0..listed.len()).map(|number| number.to_string());
+        let has_names = listed.iter().all(|name| self.find(name).is_ok());
+        if !has_names && numbers.eq(self.classes.iter().cloned()) {
+            self.by_name = (0..).zip(listed).map(|(label, name)| (name.trim(), label)).collect();
+        }
+        self
+    }
+
     /// The number of the class called `name`, or else what is wrong.
     pub fn find(&self, name: &str) -> Result<u32, String> {
         let found = self.by_name.get(name).or_else(|| self.by_value.get(&value_of(name)));

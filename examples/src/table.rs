@@ -1,9 +1,8 @@
 //! The rows of a table, whether it is CSV, JSON Lines or Parquet.
 
 use std::fmt::Display;
-use std::path::Path;
 
-use candle_lightning::data::{CsvDataset, Record, Records, Row};
+use candle_lightning::data::{CsvDataset, FileSet, Record, Records, Row};
 use candle_lightning::prelude::*;
 use serde_json::Value;
 
@@ -15,12 +14,32 @@ pub(crate) enum Entry {
     Record(Record),
 }
 
-/// The rows of a file that must have these `columns`.
-pub(crate) fn read(path: &Path, columns: &[&str]) -> Result<Vec<Entry>> {
-    if Records::recognises(path)? {
-        return Records::open(path)?.iter().map(|record| record.map(Entry::Record)).collect();
+/// The rows of `files` that must have these `columns`.
+pub(crate) fn read(files: &FileSet, columns: &[&str]) -> Result<Vec<Entry>> {
+    // Knowing the columns, this finds the header of a table under any title, and in a file of any name.
+    if let [path] = &files.paths()?[..]
+        && (Records::is_csv(path)? || !Records::recognises(path)?)
+    {
+        return CsvDataset::open(path, columns)?.rows().map(|row| row.map(Entry::Row)).collect();
     }
-    CsvDataset::open(path, columns)?.rows().map(|row| row.map(Entry::Row)).collect()
+    Records::open_all(files)?.iter().map(|record| record.map(Entry::Record)).collect()
+}
+
+/// The classes that the files of these `rows` list for a `column`, in their own order; none unless all files do.
+pub(crate) fn listed_classes(rows: &[Entry], column: &str) -> Vec<String> {
+    let mut classes = Vec::new();
+    let mut latest: &[String] = &[];
+    for row in rows {
+        let Entry::Record(record) = row else { return Vec::new() };
+        let Some(listed) = record.classes(column) else { return Vec::new() };
+        if !std::ptr::eq(listed, latest) && listed != latest {
+            let new: Vec<_> =
+                listed.iter().filter(|name| !classes.contains(*name)).cloned().collect();
+            classes.extend(new);
+        }
+        latest = listed;
+    }
+    classes
 }
 
 fn as_text(value: &Value) -> Option<String> {
@@ -50,7 +69,9 @@ impl Entry {
         match self {
             Self::Row(row) => row.text(column).map(String::from),
             // A missing field would read as a null `Value`, and only as a `String` is it an error.
-            Self::Record(record) if record.get(column).is_none() => record.field(column),
+            Self::Record(record) if record.get(column).is_none_or(Value::is_object) => {
+                record.field(column)
+            }
             Self::Record(record) => as_text(&record.field(column)?).ok_or_else(|| {
                 let remedy = "for several labels, set model.task=multi_label";
                 record.error(format!("its {column:?} is not one text or number; {remedy}"))

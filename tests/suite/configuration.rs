@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use candle_lightning::cli::{Cli, Command};
+use candle_lightning::data::FileSet;
 use candle_lightning::loggers::{LogRow, LogWriter, Logger, RunInfo};
 use candle_lightning::nn::Gradients;
 use candle_lightning::optim::{Optimizer, Shard, UpdateStep};
@@ -369,6 +370,67 @@ trainer:
             "[(\"w\", -0.25)]\n[(\"w\", -0.5)]\n"
         );
     }
+    Ok(())
+}
+
+/// Its dataset has no hash of its own.
+#[derive(Default, Serialize, Deserialize)]
+struct Shards {
+    file: Option<FileSet>,
+    notes: Option<String>,
+}
+
+impl DataModule for Shards {
+    type Batch = Tensor;
+
+    fn train_dataloader(&self) -> Result<DataLoader<Tensor>> {
+        Ok(numbers([1, 2], 1))
+    }
+}
+
+#[test]
+fn flags_for_a_set_of_files_add_up_and_replace_a_configurations() -> Result<()> {
+    let data = |flags: &str| {
+        let cli = Cli::<Probe, Shards>::new(Trainer::builder()).preset("p", "data: {file: [p, q]}");
+        Ok::<_, Error>(cli.parse(flags.split(' '))?.config()?["data"].take())
+    };
+    let cases = [
+        ("--data.file=2024", json!("2024")),
+        ("--data.file=a --data.file 1 --data.file=[b,c]", json!(["a", "1", "b", "c"])),
+        ("--config p", json!(["p", "q"])),
+        ("--config p --data.file=a", json!("a")),
+        ("--config p --data.file+=a", json!(["p", "q", "a"])),
+        ("--data.file=a --config p --data.file=b --data.file=c", json!(["b", "c"])),
+        ("--data.file=a --data.file=null --data.file=b", json!("b")),
+    ];
+    for (flags, expected) in cases {
+        assert_eq!(data(flags)?["file"], expected, "{flags}");
+    }
+    assert_eq!(data("--data.notes=a --data.notes=b")?["notes"], "b");
+    assert_fails(data("--data.file=[]"), &["data.file"]);
+    Ok(())
+}
+
+#[test]
+fn a_resume_knows_a_set_of_files_by_their_content() -> Result<()> {
+    let root = temp_dir();
+    for (folder, last) in [("first", "2"), ("copy", "2"), ("other", "3")] {
+        let folder = root.path().join(folder);
+        std::fs::create_dir(&folder).unwrap();
+        std::fs::write(folder.join("a.txt"), "1").unwrap();
+        std::fs::write(folder.join("b.txt"), last).unwrap();
+    }
+    let run_folder = |files: &str, epochs: usize| {
+        let flags = [
+            format!("--data.file={}", root.path().join(files).display()),
+            format!("--trainer.max_epochs={epochs}"),
+        ];
+        let cli = Cli::<Probe, Shards>::new(writing_to(root.path()).resume("last"));
+        Ok::<_, Error>(cli.parse(flags)?.run()?.unwrap().log_dir.unwrap())
+    };
+    assert_eq!(run_folder("first", 1)?, version(&root, 0));
+    assert_eq!(run_folder("copy/*.txt", 2)?, version(&root, 0));
+    assert_eq!(run_folder("other", 3)?, version(&root, 1));
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use candle_lightning::data::{CsvDataset, Image, ImageFolder, Row};
+use candle_lightning::data::{CsvDataset, FileSet, Image, ImageFolder, Row, Seen};
 use candle_lightning::prelude::*;
 
 use super::tokens::Tokens;
@@ -12,8 +12,8 @@ const IMAGE: &str = "image|path|image_path|file|filename|file_name|filepath|imag
 const CAPTION: &str = "caption|text|title|description|comment";
 
 pub(super) struct Captions {
-    rows: Vec<Row>,
-    dir: PathBuf,
+    /// Each with the path of its picture.
+    rows: Vec<(Row, PathBuf)>,
     hash: u64,
 }
 
@@ -31,26 +31,32 @@ struct Sample {
 }
 
 impl Captions {
-    /// The paths in it are relative to `dir`, or else to the table.
-    pub fn open(table: &Path, dir: Option<&Path>) -> Result<Self> {
-        let dataset = CsvDataset::open(table, &[IMAGE, CAPTION])?;
-        Ok(Self {
-            rows: dataset.rows().collect::<Result<_>>()?,
-            dir: dir.or(table.parent()).unwrap_or(Path::new("")).to_owned(),
-            hash: dataset.fingerprint(),
-        })
+    /// The paths in a table are relative to `dir`, or else to the table.
+    pub fn open(tables: &FileSet, dir: Option<&Path>) -> Result<Self> {
+        let mut rows = Vec::new();
+        let mut hashes = Vec::new();
+        for table in tables.paths()? {
+            let dataset = CsvDataset::open(&table, &[IMAGE, CAPTION])?;
+            let dir = dir.or(table.parent()).unwrap_or(Path::new(""));
+            for row in dataset.rows() {
+                let row = row?;
+                let image = dir.join(row.text("image")?);
+                rows.push((row, image));
+            }
+            hashes.push(dataset.fingerprint());
+        }
+        Ok(Self { rows, hash: if let [only] = hashes[..] { only } else { Seen::hash_of(&hashes) } })
     }
 
     pub fn texts(&self) -> Result<Vec<String>> {
-        self.rows.iter().map(|row| row.text("caption").map(String::from)).collect()
+        self.rows.iter().map(|(row, _)| row.text("caption").map(String::from)).collect()
     }
 
     /// Checks now what can be checked without decoding the pictures.
     pub fn dataset(&self, tokens: &Tokens) -> Result<Captioned> {
         let mut samples = Vec::new();
         let mut hashes = HashMap::new();
-        for row in &self.rows {
-            let image = self.dir.join(row.text("image")?);
+        for (row, image) in self.rows.iter().cloned() {
             if !image.is_file() {
                 return Err(row.error(format!("there is no image {image:?}")));
             }
@@ -59,7 +65,7 @@ impl Captions {
                 let hash = ImageFolder::hash_of_file(&image).map_err(|error| row.error(error))?;
                 hashes.insert(image.clone(), hash);
             }
-            samples.push(Sample { row: row.clone(), image_hash: hashes[&image], image, ids });
+            samples.push(Sample { row, image_hash: hashes[&image], image, ids });
         }
         Ok(Captioned { samples, hash: self.hash })
     }

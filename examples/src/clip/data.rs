@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Batch, Collate, Image, Seen, Sequence, SyntheticImages};
+use candle_lightning::data::{Batch, Collate, FileSet, Image, Seen, Sequence, SyntheticImages};
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning::{ensure_config, files};
@@ -66,8 +66,8 @@ pub enum Generated {
 candle_lightning::data_config! {
     /// The `data` section of `clip`: a user's captions, generated data, or else Fashion-MNIST.
     pub struct ClipData {
-        /// A CSV file with the columns `image` and `caption`.
-        pub captions: Option<PathBuf> = None,
+        /// A CSV file with the columns `image` and `caption`, or a folder, a pattern or a list of them.
+        pub captions: Option<FileSet> = None,
         /// The folder of its pictures, by default its own; without it, the folder of Fashion-MNIST.
         pub dir: Option<PathBuf> = None,
         /// The share of its rows to validate on. All of a picture's fall on one side.
@@ -113,7 +113,7 @@ impl ClipData {
         data.is_fitting = invocation.command == Command::Fit;
         let source = Source {
             key: "captions",
-            path: data.captions.as_deref(),
+            path: data.captions.as_ref().map(FileSet::name),
             val_fraction: data.val_fraction,
         };
         data.seen_earlier = seen::recall(invocation, None, source)?;
@@ -205,7 +205,7 @@ impl ClipData {
         }
         let opened = match (&self.captions, self.generated) {
             (None, None) => self.open_clothes()?,
-            (Some(table), None) => self.open_captions(table)?,
+            (Some(tables), None) => self.open_captions(tables)?,
             (None, Some(generated)) => Opened {
                 tokens: self.tokens(&[])?,
                 seen: self.seen_earlier.clone(),
@@ -222,8 +222,8 @@ impl ClipData {
         Ok(self.opened.get_or_init(|| opened))
     }
 
-    fn open_captions(&self, table: &Path) -> Result<Opened> {
-        let captions = Captions::open(table, self.dir.as_deref())?;
+    fn open_captions(&self, tables: &FileSet) -> Result<Opened> {
+        let captions = Captions::open(tables, self.dir.as_deref())?;
         let tokens = self.tokens(&captions.texts()?)?;
         let all = Arc::new(captions.dataset(&tokens)?);
         let pictures = all.pictures();
@@ -232,18 +232,19 @@ impl ClipData {
             if self.is_fitting {
                 seen.add(&pictures, &Vec::from_iter(0..all.len()));
             }
-            let train = self.batches(all, true).named(table.display());
+            let train = self.batches(all, true).named(tables);
             return Ok(Opened { tokens, seen, train, val: None });
         }
         let (train, val) = all.clone().split_by(&pictures, self.val_fraction, 0)?;
         if self.is_fitting {
             seen.add(&pictures, train.indices());
         }
-        let val = all.spread_out(seen.unseen(&pictures, val.indices().iter().copied(), table)?);
+        let val =
+            all.spread_out(seen.unseen(&pictures, val.indices().iter().copied(), tables.name())?);
         Ok(Opened {
             tokens,
             seen,
-            train: self.batches(train, true).named(table.display()),
+            train: self.batches(train, true).named(tables),
             val: Some(self.batches(all.subset(val)?, false)),
         })
     }

@@ -1,10 +1,10 @@
 //! A user's table of texts and labels.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::{Collate, Padded, Seen, Sequence};
+use candle_lightning::data::{Collate, FileSet, Padded, Seen, Sequence};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained};
@@ -24,8 +24,8 @@ type Loader = DataLoader<(Padded, Tensor)>;
 candle_lightning::data_config! {
     /// The `data` section. `predict` takes all of `file`, and `test` all that the model has not been trained on.
     pub struct TextData {
-        /// CSV or TSV with a header, JSON Lines, or Parquet. `predict` needs no labels.
-        pub file: Option<PathBuf> = None,
+        /// CSV or TSV with a header, JSON Lines, or Parquet; also a folder, a pattern or a list. `predict` needs no labels.
+        pub file: Option<FileSet> = None,
         /// The name of the column of texts, or several to choose from.
         pub text_column: String = "text|sentence|review|content|message|comment".into(),
         /// The same for the second text of a pair, if the texts are pairs.
@@ -88,7 +88,8 @@ impl TextData {
             }
             if hparams.classes.is_empty() {
                 let found = if is_fit { data.classes_in(&rows, hparams.task)? } else { Vec::new() };
-                let known = Labels::new(&published);
+                let listed = table::listed_classes(&rows, &data.label_column);
+                let known = Labels::new(&published).or_numbered(&listed);
                 let are_known =
                     task == Task::Regression || found.iter().all(|class| known.find(class).is_ok());
                 hparams.classes = if are_known && hparams.task == task { published } else { found };
@@ -107,8 +108,8 @@ impl TextData {
         Ok(())
     }
 
-    fn file(&self) -> Result<&Path> {
-        self.file.as_deref().ok_or_else(|| {
+    fn file(&self) -> Result<&FileSet> {
+        self.file.as_ref().ok_or_else(|| {
             Error::Config("give --data.file: a CSV file with the columns text and label".into())
         })
     }
@@ -121,6 +122,10 @@ impl TextData {
     }
 
     fn classes_in(&self, rows: &[Entry], task: Task) -> Result<Vec<String>> {
+        let listed = table::listed_classes(rows, &self.label_column);
+        if !listed.is_empty() && task != Task::Regression {
+            return Ok(listed);
+        }
         let mut labelled = Vec::new();
         for row in rows {
             let names = match task {
@@ -172,7 +177,8 @@ impl TextData {
         let truncation =
             self.truncate.then(|| TruncationParams { max_length, ..Default::default() });
         tokenizer.with_truncation(truncation).map_err(Error::other)?;
-        let labels = Labels::new(&model.classes);
+        let listed = table::listed_classes(rows, &self.label_column);
+        let labels = Labels::new(&model.classes).or_numbered(&listed);
         let encode = |row: &Entry| {
             let start = |column, what| start_of(row.filled(column, what)?, &whole, max_length);
             let first = start(&self.text_column, "text")?;
@@ -220,7 +226,7 @@ impl TextData {
             };
         let settings = json!({ "val_fraction": self.val_fraction });
         let division = Division {
-            file: self.file()?,
+            file: self.file()?.name(),
             inputs: &inputs,
             held_out: &held_out,
             settings: &settings,
@@ -252,7 +258,7 @@ impl DataModule for TextData {
         let train = &self.roles.train;
         let lengths: Vec<_> =
             train.iter().map(|&index| self.samples[index].text.ids().len()).collect();
-        let loader = self.batches(train)?.named(self.file()?.display());
+        let loader = self.batches(train)?.named(self.file()?);
         Ok(if self.shuffle { loader.bucket_by_length(&lengths) } else { loader })
     }
 

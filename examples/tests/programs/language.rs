@@ -200,9 +200,11 @@ fn an_adapter_that_is_exported_later_names_the_weights_that_it_was_trained_on() 
 fn files_that_would_mislead_are_named() {
     let folder = with_models();
     let run = |arguments: &str, status, part| {
+        let file =
+            if arguments.contains("--data.file") { "--data.max_new_tokens=3" } else { CHATS };
         folder.run_program(
             LANGUAGE,
-            &format!("--model.pretrained=llama {CHATS} {arguments}"),
+            &format!("--model.pretrained=llama {file} {arguments}"),
             status,
             &[part],
         );

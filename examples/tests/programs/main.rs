@@ -18,6 +18,7 @@ mod interruptions;
 mod language;
 mod own_files;
 mod provenance;
+mod saved_data;
 mod sharing;
 mod stored_runs;
 mod support;

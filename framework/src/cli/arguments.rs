@@ -4,7 +4,7 @@
 //! and which keys exist depends on the `type`s given before it.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::tree::{Assignment, at_home};
 use super::{suggest, yaml};
@@ -104,7 +104,10 @@ fn parse_command(word: &str) -> Result<Command> {
     if let Some((_, command)) = COMMANDS.iter().find(|(name, _)| *name == word) {
         return Ok(*command);
     }
-    let hint = if word.contains(['=', '.']) {
+    let hint = if word.contains(['.', '/']) && Path::new(word).is_file() {
+        "a file needs a key before it, and a pattern needs quotes: --data.file='train-*.parquet'"
+            .into()
+    } else if word.contains(['=', '.']) {
         format!("settings start with two dashes: --{}", word.trim_start_matches('-'))
     } else if let Some(name) = suggest::nearest(word, COMMANDS.iter().map(|(name, _)| *name)) {
         format!("did you mean {name}?")

@@ -11,7 +11,8 @@ use crate::trainer::Settings;
 const USAGE: &str = "\
 [fit|validate|test|predict] [--config FILE]... [--KEY=VALUE]... [--print-config]
 
-Later values win, and `--KEY VALUE` works too. A file is YAML or JSON with the same keys.
+Later values win, but flags for a set of files add up. `--KEY VALUE` works too.
+A file is YAML or JSON with the same keys.
 Giving a section another `type` resets its other keys; `--SECTION.type=NAME --help` lists them.
 `--trainer.callbacks+=early_stopping` adds to a list, and `--trainer.callbacks.0.patience=5` reaches into it.
 Exit status: 0 done, 1 failed, 2 bad configuration, 130 or 143 stopped by a signal after saving.";
@@ -56,7 +57,7 @@ const HELP: &[(&str, &str)] = &[
     ("export_as", "`merged`, or `adapter` for PEFT, or `gguf` for llama.cpp."),
     ("export_dtype", "f32, bf16 or f16; by default as the weights are trained."),
     ("summary", "At the end, write the step, the speed and the metrics to this JSON file."),
-    ("predictions", "The .csv or .safetensors file that `predict` writes."),
+    ("predictions", "The .csv, .jsonl or .safetensors file that `predict` writes."),
 ];
 
 /// Lists every key of `config` with its value.

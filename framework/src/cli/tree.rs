@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::problem::{Kind, Problem, deserialize};
 use super::suggest;
+use crate::data::FileSet;
 use crate::{Error, Result, json};
 
 /// As a part of a path, a new item of a list.
@@ -96,6 +97,7 @@ pub(super) fn resolve<T: Serialize + DeserializeOwned>(
         depth: usize::from(key.is_some()),
         all,
         flags: Vec::new(),
+        last_set_by_flags: Vec::new(),
         unchecked: Vec::new(),
     };
     for assignment in assignments {
@@ -120,6 +122,8 @@ struct Tree<'a> {
     all: &'a Value,
     /// Flags that have been applied.
     flags: Vec<Assignment>,
+    /// The paths whose values come from flags, and not from a file or the defaults.
+    last_set_by_flags: Vec<Vec<String>>,
     /// The assignments since which a required key has been missing. serde stops at that key, so it
     /// may not have seen their values.
     unchecked: Vec<Assignment>,
@@ -193,7 +197,31 @@ impl Tree<'_> {
         at_home(text).to_str().filter(|_| wants_path).map(Value::from)
     }
 
+    /// If `assignment` is to a [`FileSet`], one that gives all of its files: a flag adds to those of earlier flags,
+    /// and `+=` to any.
+    fn with_earlier_files(&self, assignment: &Assignment) -> Option<Assignment> {
+        let appends = assignment.path.last()? == APPEND;
+        let whole_path = &assignment.path[..assignment.path.len() - usize::from(appends)];
+        let path = whole_path.get(self.depth..)?;
+        let is_set = FileSet::is_type_at(|list| {
+            let mut trial = self.value.clone();
+            *slot(&mut trial, path).ok()? = list;
+            find(&(self.round_trip)(&trial).ok()?, path).cloned()
+        });
+        let is_repeated = assignment.is_flag() && self.last_set_by_flags.contains(&assignment.path);
+        let earlier =
+            find(&self.value, path).filter(|files| (appends || is_repeated) && !files.is_null());
+        let all_files = |reading: &Value| match earlier {
+            Some(earlier) if !reading.is_null() => json!([earlier, all_at_home(reading)]),
+            _ => all_at_home(reading),
+        };
+        let readings = is_set.then(|| assignment.readings.iter().map(all_files).collect())?;
+        Some(Assignment::new(whole_path.to_vec(), readings, assignment.origin.clone()))
+    }
+
     fn apply_one(&mut self, assignment: &Assignment) -> Result<()> {
+        let to_files = self.with_earlier_files(assignment);
+        let assignment = to_files.as_ref().unwrap_or(assignment);
         let path = self.path_of(assignment);
         let at_home = self.expand_home(path, &assignment.readings[0]);
         let as_given = at_home.iter().chain(&assignment.readings).map(|reading| (path, reading));
@@ -214,8 +242,10 @@ impl Tree<'_> {
                     continue;
                 }
             }
+            self.last_set_by_flags.retain(|path| *path != assignment.path);
             if assignment.is_flag() {
                 self.flags.push(assignment.clone());
+                self.last_set_by_flags.push(assignment.path.clone());
             }
             return Ok(());
         }
@@ -350,6 +380,14 @@ pub(super) fn at_home(path: &str) -> PathBuf {
     match (path.strip_prefix("~/"), std::env::home_dir()) {
         (Some(rest), Some(home)) => home.join(rest),
         _ => path.into(),
+    }
+}
+
+fn all_at_home(paths: &Value) -> Value {
+    match paths {
+        Value::String(path) => at_home(path).to_string_lossy().into(),
+        Value::Array(paths) => paths.iter().map(all_at_home).collect(),
+        other => other.clone(),
     }
 }
 

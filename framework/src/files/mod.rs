@@ -20,7 +20,7 @@ pub(crate) use folder::Bundle;
 pub(crate) use lock::Lock;
 pub(crate) use partial::{Partial, remove_abandoned_files, remove_all_partial_files};
 pub use text::read_text;
-pub(crate) use text::{as_cell, decode, name_format};
+pub(crate) use text::{as_cell, decode, refuse_binary};
 pub use write::{check_writable, write_atomically, write_text};
 pub(crate) use write::{real_path, would_replace};
 

@@ -30,6 +30,8 @@ pub(super) struct Bytes {
 enum Store {
     Memory(Vec<u8>),
     File(File),
+    /// It is opened for each read.
+    Closed(PathBuf),
 }
 
 impl Bytes {
@@ -51,6 +53,12 @@ impl Bytes {
         Self { path: path.to_owned(), len: bytes.len() as u64, store: Store::Memory(bytes) }
     }
 
+    /// The file at this one's path, without keeping it open.
+    pub fn closed(&self) -> Result<Self> {
+        let absolute = std::path::absolute(&self.path).map_err(Error::io("open", &self.path))?;
+        Ok(Self { path: self.path.clone(), len: self.len, store: Store::Closed(absolute) })
+    }
+
     /// Keeps the first `at_most` bytes of `reader`, which unpacks the file at `path`.
     pub fn unpack(path: &Path, reader: impl Read, at_most: u64) -> Result<Self> {
         let mut reader = reader.take(at_most);
@@ -67,15 +75,17 @@ impl Bytes {
     }
 
     pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        let from_file = |file: &File| {
+            let mut bytes = zeros(len)?;
+            read_exact_at(file, &mut bytes, offset).map(|()| bytes)
+        };
         let read = || match &self.store {
             _ if offset.saturating_add(len as u64) > self.len => {
                 Err(io::ErrorKind::UnexpectedEof.into())
             }
             Store::Memory(all) => Ok(all[offset as usize..][..len].to_vec()),
-            Store::File(file) => {
-                let mut bytes = zeros(len)?;
-                read_exact_at(file, &mut bytes, offset).map(|()| bytes)
-            }
+            Store::File(file) => from_file(file),
+            Store::Closed(path) => from_file(&File::open(path)?),
         };
         read().map_err(Error::io("read", &self.path))
     }
@@ -95,6 +105,7 @@ impl Bytes {
     pub fn to_file(&self) -> Result<File> {
         let file = match &self.store {
             Store::File(file) => file.try_clone(),
+            Store::Closed(path) => File::open(path),
             Store::Memory(bytes) => Scratch::copy_of(&bytes[..]).map(|(file, _)| file),
         };
         file.map_err(Error::io("read", &self.path))

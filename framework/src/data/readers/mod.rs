@@ -6,6 +6,7 @@ mod csv;
 mod file_set;
 mod folder;
 mod idx;
+mod listing;
 mod npy;
 mod precision;
 mod records;

@@ -17,7 +17,6 @@ impl Scratch {
         Ok((scratch.0, len))
     }
 
-    #[cfg(feature = "parquet")]
     pub fn into_file(self) -> File {
         self.0
     }

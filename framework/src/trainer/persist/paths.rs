@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::callbacks::Callback;
 use crate::checkpoint::file::read_header;
+use crate::data::FileSet;
 use crate::model::Model;
 use crate::module::LightningModule;
 use crate::trainer::config::TrainerBuilder;
@@ -33,7 +34,7 @@ impl Uses {
         self.0.extend(real.map(|path| Use { key: key.into(), path }));
     }
 
-    /// Adds each text in a section of the configuration that names a file or a folder. `read` reads the
+    /// Adds each text in a section of the configuration that names a file, a folder or a set of files. `read` reads the
     /// section as its type.
     fn add_named(&mut self, name: &str, section: &Value, read: fn(&Value) -> Option<Value>) {
         // A choice such as `arch: mlp` is no path, even if an export has that name too.
@@ -49,6 +50,11 @@ impl Uses {
             let is_shared = key == "dir" && name == "data" || key.ends_with("dirpath");
             if !is_shared && Path::new(text).exists() && !is_choice(&key) {
                 self.add(&json::join(name, &key), [text]);
+            }
+        }
+        for (key, _) in json::leaves(section) {
+            if let Some(set) = FileSet::at_key(section, &key, read) {
+                self.add(&json::join(name, &key), set.paths().unwrap_or_default());
             }
         }
     }

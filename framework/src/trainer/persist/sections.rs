@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use crate::checkpoint::Header;
-use crate::data::Mode;
+use crate::data::{FileSet, Mode};
 use crate::json::{self, Keys};
 use crate::trainer::config::TrainerBuilder;
 
@@ -46,27 +47,32 @@ pub(super) struct DataSection {
     modernise: fn(&Value) -> Option<Value>,
     /// Whether the dataset hashes its own content, so that it does not matter which file holds it.
     is_hashed: bool,
+    /// What `data.file` names, if the dataset has no hash.
+    files: Vec<PathBuf>,
     file_hash: Option<String>,
 }
 
 impl DataSection {
     pub fn new(config: &TrainerBuilder, is_hashed: bool) -> Self {
         let keys = config.data.clone().unwrap_or_default();
-        let file_hash =
-            keys["file"].as_str().filter(|_| !is_hashed).and_then(|path| hash_file(path, 1));
-        let file_hash = file_hash.map(|hash| format!("{hash:016x}"));
         let modernise = config.modernise_data.unwrap_or(|_| None);
-        Self { keys, local_keys: config.local_data_keys, modernise, is_hashed, file_hash }
+        let files = match FileSet::at_key(&keys, "file", modernise) {
+            _ if is_hashed => Vec::new(),
+            Some(set) => set.paths().unwrap_or_default(),
+            None => Vec::from_iter(keys["file"].as_str().map(PathBuf::from)),
+        };
+        let file_hash = hash_files(&files, 1).map(|hash| format!("{hash:016x}"));
+        Self { keys, local_keys: config.local_data_keys, modernise, is_hashed, files, file_hash }
     }
 
-    /// A hash of the start of what `data.file` names, if that is a file and the dataset has no hash of its own.
+    /// A hash of the start of each file that `data.file` names, if the dataset has no hash of its own.
     pub fn file_hash(&self) -> Option<&str> {
         self.file_hash.as_deref()
     }
 
-    /// The same for all of the file or, if it is large, for pieces from all over it.
+    /// The same for all of the files or, if they are large, for pieces from all over them.
     pub fn wide_file_hash(&self) -> Option<u64> {
-        self.file_hash.as_ref().and_then(|_| hash_file(self.keys["file"].as_str()?, MAX_PIECES))
+        hash_files(&self.files, MAX_PIECES)
     }
 
     pub fn has_other_file(&self, saved: &Header) -> bool {
@@ -119,8 +125,15 @@ impl DataSection {
     }
 }
 
+/// The files share the `pieces`, but each gets at least one. `None` if there are no files.
+fn hash_files(paths: &[PathBuf], pieces: u64) -> Option<u64> {
+    let hashes = paths.iter().map(|path| hash_file(path, pieces.div_ceil(paths.len() as u64)));
+    let hashes: Vec<_> = hashes.collect::<Option<_>>()?;
+    hashes.into_iter().reduce(|earlier, next| xxh3_64_with_seed(&next.to_le_bytes(), earlier))
+}
+
 /// Hashes up to this many `pieces`, which are evenly spread from the file's start on.
-fn hash_file(path: &str, pieces: u64) -> Option<u64> {
+fn hash_file(path: &Path, pieces: u64) -> Option<u64> {
     // To read from a pipe would take away its data.
     let len = std::fs::metadata(path).ok().filter(|found| found.is_file())?.len();
     let stride = len.div_ceil(pieces).max(PIECE_BYTES);

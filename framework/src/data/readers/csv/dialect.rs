@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use encoding_rs::UTF_8;
 
 use super::Row;
-use super::marks::Marks;
+use super::marks::{Marks, Notation};
 use super::records::{BadRecord, Position, Record, Records};
 use super::text::Text;
 use crate::data::readers::precision::{SAMPLE_LEN, Spoiled};
@@ -16,14 +16,17 @@ use crate::{Error, Result, console, ensure_config};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const HEADER_SEARCH_LINES: u64 = 100;
+const NOT_UTF_8: &str = "this is not UTF-8; save the file as \"CSV UTF-8\"";
 
 #[derive(Debug)]
-pub(super) struct Dialect {
+pub(in crate::data::readers) struct Dialect {
     pub text: Text,
     pub delimiter: u8,
     /// As [`column_key`] writes them.
     pub columns: Vec<String>,
-    header_line: u64,
+    pub header_line: u64,
+    /// Whether a cell may start with a space, as the completion of a prompt does.
+    keeps_spaces: bool,
     /// As the file has them.
     header_cells: Vec<Vec<u8>>,
     /// By column.
@@ -40,7 +43,7 @@ pub(super) enum Entry {
 }
 
 /// A column's name without its case, and with spaces and hyphens as underscores.
-pub(super) fn column_key(name: &str) -> String {
+pub(in crate::data::readers) fn column_key(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
 }
 
@@ -71,7 +74,109 @@ fn is_in_table(width: usize, rows_above: usize) -> bool {
     if width > 1 { rows_above > 0 } else { rows_above > MOST_TITLE_ROWS }
 }
 
+/// The header of a table with several columns and this `delimiter`: the first row that is as wide as most are.
+fn wide_header(text: &Text, delimiter: u8) -> Option<Record> {
+    let mut rows: Vec<_> = first_rows(text, delimiter).collect();
+    let count = |width| rows.iter().filter(|row| row.cells.len() == width).count();
+    let width =
+        rows.iter().map(|row| row.cells.len()).min_by_key(|&width| Reverse(count(width)))?;
+    rows.retain(|row| row.cells.len() == width && columns_of(row, &[]).len() > 1);
+    rows.into_iter().next()
+}
+
+fn first_rows(text: &Text, delimiter: u8) -> impl Iterator<Item = Record> {
+    // With the wrong delimiter, quotes seem to be out of place.
+    let records = Records::new(text.reader(), delimiter, Position::TOP).keeping_spaces(true);
+    let first =
+        records.map_while(Result::ok).take_while(|row| row.start.line <= HEADER_SEARCH_LINES);
+    first.filter(|row| !are_blank(&row.cells))
+}
+
 impl Dialect {
+    fn new(text: &Text, delimiter: u8, header: Record, columns: Vec<String>) -> Self {
+        Self {
+            text: text.clone(),
+            delimiter,
+            spoiled: vec![OnceLock::new(); columns.len()],
+            columns,
+            header_line: header.start.line,
+            keeps_spaces: false,
+            header_cells: header.cells,
+        }
+    }
+
+    /// [`Self::detect`] for a table whose columns are not known; `None` if it is blank. A single column
+    /// has the `usual_delimiter`.
+    pub fn guess(text: &Text, usual_delimiter: u8) -> Result<Option<Arc<Self>>> {
+        let headers = DELIMITERS.map(|delimiter| Some((delimiter, wide_header(text, delimiter)?)));
+        let wide = headers.into_iter().flatten().min_by_key(|(delimiter, header)| {
+            (header.start.line, *delimiter != usual_delimiter, Reverse(header.cells.len()))
+        });
+        let first = first_rows(text, usual_delimiter).next();
+        // Texts under a column's name may all have a semicolon in them. A title has more than one word.
+        let is_name_above = |first: &Record, (delimiter, header): &(u8, Record)| {
+            *delimiter != usual_delimiter
+                && first.start.line + 1 == header.start.line
+                && !first.cells[0].iter().any(|byte| *byte == b' ' || DELIMITERS.contains(byte))
+        };
+        let (delimiter, header) = match (first, wide) {
+            (Some(first), Some(wide)) if is_name_above(&first, &wide) => (usual_delimiter, first),
+            (_, Some(wide)) => wide,
+            (Some(first), None) => (usual_delimiter, first),
+            (None, None) => {
+                let mut records = Records::new(text.reader(), usual_delimiter, Position::TOP);
+                let filled =
+                    records.find(|row| !row.as_ref().is_ok_and(|row| are_blank(&row.cells)));
+                return filled.map_or(Ok(None), |_| {
+                    Err(Error::Data(format!("{:?} has no header row", text.path())))
+                });
+            }
+        };
+        // Who types `a, b` in the header does so in the rows too.
+        let keeps_spaces = !header.cells.iter().any(|cell| cell.starts_with(b" "));
+        let columns = columns_of(&header, &[]);
+        let dialect = Self { keeps_spaces, ..Self::new(text, delimiter, header, columns) };
+        dialect.warn_of_title_rows(text);
+        Ok(Some(Arc::new(dialect)))
+    }
+
+    /// Those of the columns, as the header writes them.
+    pub fn names(&self) -> Result<Vec<String>> {
+        let name = |cell: &Vec<u8>| match str::from_utf8(cell) {
+            Ok(name) => Ok(name.trim_start_matches('\u{feff}').trim().to_owned()),
+            Err(_) => Err(self.error(self.header_line, NOT_UTF_8)),
+        };
+        self.header_cells[..self.columns.len()].iter().map(name).collect()
+    }
+
+    /// Gives every row to `take`, and returns how all of them write numbers.
+    pub fn for_each_row(
+        self: &Arc<Self>,
+        mut take: impl FnMut(Row) -> Result<()>,
+    ) -> Result<Notation> {
+        let mut marks = Marks::default();
+        let mut repeated_headers = Vec::new();
+        for entry in self.entries(&self.text) {
+            match entry? {
+                Entry::Row(row) => {
+                    // No number has been given out yet, so no point has been trusted.
+                    marks.has_decimal_comma = row.marks.has_decimal_comma;
+                    take(row)?;
+                }
+                Entry::RepeatedHeader { line } => repeated_headers.push(line),
+            }
+        }
+        if !repeated_headers.is_empty() {
+            console::warn_once(format!(
+                "passed over {} of the rows in {:?} for repeating its header, on line {}",
+                repeated_headers.len(),
+                self.text.path(),
+                abridged(&repeated_headers, ", ")
+            ));
+        }
+        Ok(Notation { delimiter: self.delimiter, marks })
+    }
+
     /// Tries each of the first lines as the header, with each delimiter.
     pub fn detect(text: &Text, wanted: &[&str]) -> Result<Arc<Self>> {
         let path = text.path();
@@ -95,14 +200,7 @@ impl Dialect {
                 let rows_above = above.map_or(0, |table| table.rows);
                 table = Some(Table { width: columns.len(), rows: rows_above + 1 });
                 if wanted.len() > 1 || !is_in_table(columns.len(), rows_above) {
-                    candidates.push(Self {
-                        text: text.clone(),
-                        delimiter,
-                        spoiled: vec![OnceLock::new(); columns.len()],
-                        columns,
-                        header_line: record.start.line,
-                        header_cells: record.cells,
-                    });
+                    candidates.push(Self::new(text, delimiter, record, columns));
                 }
             }
         }
@@ -165,9 +263,13 @@ impl Dialect {
     }
 
     /// What follows the header, without blank rows.
-    pub fn entries(self: &Arc<Self>, text: &Text) -> impl Iterator<Item = Result<Entry>> + use<> {
+    pub(super) fn entries(
+        self: &Arc<Self>,
+        text: &Text,
+    ) -> impl Iterator<Item = Result<Entry>> + use<> {
         let dialect = self.clone();
-        let records = Records::new(text.reader(), self.delimiter, Position::TOP);
+        let records = Records::new(text.reader(), self.delimiter, Position::TOP)
+            .keeping_spaces(self.keeps_spaces);
         let mut marks = Marks::default();
         records.filter_map(move |record| match record {
             Ok(record) if record.start.line <= dialect.header_line => None,
@@ -196,7 +298,12 @@ impl Dialect {
     }
 
     /// The first row in `bytes`, which lie at `start` in the file.
-    pub fn parse(self: &Arc<Self>, bytes: &[u8], start: Position, marks: Marks) -> Result<Row> {
+    pub(super) fn parse(
+        self: &Arc<Self>,
+        bytes: &[u8],
+        start: Position,
+        marks: Marks,
+    ) -> Result<Row> {
         match Records::new(bytes, self.delimiter, start).next() {
             Some(Ok(record)) => self.row(record, marks),
             Some(Err(BadRecord { line, problem })) => Err(self.error(line, problem)),
@@ -217,7 +324,7 @@ impl Dialect {
         }
         cells.truncate(columns);
         let Ok(cells) = cells.into_iter().map(String::from_utf8).collect() else {
-            return Err(self.error(start.line, "this is not UTF-8; save the file as \"CSV UTF-8\""));
+            return Err(self.error(start.line, NOT_UTF_8));
         };
         Ok(Row { dialect: self.clone(), start, cells, marks })
     }

@@ -1,5 +1,45 @@
 //! What the commas and points in a table's numbers mean.
 
+/// What spreadsheets, pandas, R, databases and the UCI repository write for a missing value, in any case.
+const MISSING: [&str; 10] = ["", "NA", "N/A", "#N/A", "<NA>", "NaN", "null", "None", "?", "\\N"];
+
+/// How a table writes numbers. Its errors say what is wrong with a cell.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::data::readers) struct Notation {
+    pub(super) delimiter: u8,
+    pub(super) marks: Marks,
+}
+
+impl Notation {
+    pub fn optional_number(self, text: &str) -> Result<Option<f64>, &'static str> {
+        let is_missing = MISSING.iter().any(|spelling| text.eq_ignore_ascii_case(spelling));
+        if is_missing { Ok(None) } else { self.number(text).map(Some) }
+    }
+
+    pub fn number(self, text: &str) -> Result<f64, &'static str> {
+        if let Ok(flag) = text.to_ascii_lowercase().parse::<bool>() {
+            return Ok(f64::from(flag));
+        }
+        let has_semicolons = self.delimiter == b';';
+        let by_point =
+            (has_semicolons || self.marks.has_decimal_comma) && could_be_grouped(text, '.');
+        let by_comma = !has_semicolons && could_be_grouped(text, ',');
+        if by_point || by_comma {
+            return Err(
+                "could have decimals or a thousands separator; save plain numbers, with commas between cells",
+            );
+        }
+        if !has_semicolons && self.marks.has_trusted_point && has_decimal_comma(text) {
+            return Err(
+                "has a decimal comma, so the point in a number such as 1.234 above it may have been a thousands \
+                 separator; save plain numbers",
+            );
+        }
+        let number = text.replace(',', ".").replace('\u{2212}', "-").parse::<f64>().ok();
+        number.filter(|number| number.is_finite()).ok_or("is not a plain number, such as -1234.5")
+    }
+}
+
 /// What has been seen of them in one pass over a file. So a row is read alike in every epoch.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Marks {
@@ -20,7 +60,7 @@ impl Marks {
 }
 
 /// Such as `85,5`. With three digits after it, a comma may be grouping instead.
-pub(super) fn has_decimal_comma(cell: &str) -> bool {
+fn has_decimal_comma(cell: &str) -> bool {
     let number = cell.strip_prefix('-').unwrap_or(cell).as_bytes();
     let whole = number.iter().take_while(|byte| byte.is_ascii_digit() || **byte == b'.').count();
     match &number[whole..] {
@@ -32,7 +72,7 @@ pub(super) fn has_decimal_comma(cell: &str) -> bool {
 }
 
 /// Whether the `mark` in a cell such as `1.234` could as well separate thousands.
-pub(super) fn could_be_grouped(cell: &str, mark: char) -> bool {
+fn could_be_grouped(cell: &str, mark: char) -> bool {
     cell.trim_start_matches(['-', '+']).split_once(mark).is_some_and(|(before, after)| {
         after.len() == 3
             && (1..=3).contains(&before.len())

@@ -9,16 +9,17 @@ mod text;
 use std::path::Path;
 use std::sync::Arc;
 
-use dialect::{Dialect, Entry};
+use dialect::Entry;
+pub(super) use dialect::{Dialect, column_key};
 use marks::Marks;
+pub(super) use marks::Notation;
 use records::Position;
 pub use row::Row;
-use text::Text;
+pub(super) use text::Text;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use crate::data::dataset::{check_index, hash_numbers};
 use crate::data::{Dataset, Stream};
-use crate::json::abridged;
 use crate::nn::Rng;
 use crate::{Error, Result, console};
 
@@ -54,37 +55,19 @@ impl CsvDataset {
         let dialect = Dialect::detect(&text, columns)?;
         let mut rows = Vec::new();
         let mut row_hashes = Vec::new();
-        let mut marks = Marks::default();
         let mut hash = Xxh3::new();
-        let mut repeated_headers = Vec::new();
-        for entry in dialect.entries(&text) {
-            let row = match entry? {
-                Entry::Row(row) => row,
-                Entry::RepeatedHeader { line } => {
-                    repeated_headers.push(line);
-                    continue;
-                }
-            };
+        let Notation { marks, .. } = dialect.for_each_row(|row| {
             rows.push(row.start);
-            // No row has been given out yet, so no point has been trusted.
-            marks.has_decimal_comma = row.marks.has_decimal_comma;
             let mut row_hash = 0;
             for cell in &row.cells {
                 hash.update(cell.as_bytes());
                 row_hash = xxh3_64_with_seed(cell.trim().as_bytes(), row_hash);
             }
             row_hashes.push(row_hash);
-        }
+            Ok(())
+        })?;
         if rows.is_empty() {
             return Err(Error::Data(format!("{:?} has a header but no rows", text.path())));
-        }
-        if !repeated_headers.is_empty() {
-            console::warn_once(format!(
-                "passed over {} of the rows in {:?} for repeating its header, on line {}",
-                repeated_headers.len(),
-                text.path(),
-                abridged(&repeated_headers, ", ")
-            ));
         }
         Ok(Self { dialect, rows, row_hashes, marks, fingerprint: hash.digest() })
     }

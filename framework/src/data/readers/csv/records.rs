@@ -20,7 +20,7 @@ thread_local! {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Position {
+pub(in crate::data::readers) struct Position {
     pub offset: u64,
     /// From 1.
     pub line: u64,
@@ -45,6 +45,8 @@ pub(super) struct BadRecord {
 pub(super) struct Records<R> {
     input: R,
     delimiter: u8,
+    /// Whether the spaces at the start of a cell without quotes belong to it.
+    keeps_spaces: bool,
     /// Where the next line starts.
     position: Position,
     /// The lines of the current record so far, each ending in `\n`.
@@ -56,7 +58,18 @@ pub(super) struct Records<R> {
 impl<R: BufRead> Records<R> {
     /// Reads `input`, whose first byte lies at `position` in its file.
     pub fn new(input: R, delimiter: u8, position: Position) -> Self {
-        Self { input, delimiter, position, lines: Vec::new(), output: Vec::new() }
+        Self {
+            input,
+            delimiter,
+            keeps_spaces: false,
+            position,
+            lines: Vec::new(),
+            output: Vec::new(),
+        }
+    }
+
+    pub fn keeping_spaces(self, keeps_spaces: bool) -> Self {
+        Self { keeps_spaces, ..self }
     }
 
     /// Adds a line to `lines`, whatever its line end. Returns false if there is none left.
@@ -96,7 +109,8 @@ impl<R: BufRead> Records<R> {
         let mut cells = Vec::new();
         let mut end = 0;
         loop {
-            let start = end + self.lines[end..].iter().take_while(|&&byte| byte == b' ').count();
+            let first = end + self.lines[end..].iter().take_while(|&&byte| byte == b' ').count();
+            let start = if self.keeps_spaces && self.lines[first] != b'"' { end } else { first };
             end = start;
             let mut cell_len = 0;
             let is_last = loop {

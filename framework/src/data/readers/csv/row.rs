@@ -1,20 +1,17 @@
 use std::sync::Arc;
 
 use super::dialect::{Dialect, column_key};
-use super::marks::{Marks, could_be_grouped, has_decimal_comma};
+use super::marks::{Marks, Notation};
 use super::records::Position;
 use crate::Result;
 use crate::data::readers::precision;
-
-/// What spreadsheets, pandas, R, databases and the UCI repository write for a missing value, in any case.
-const MISSING: [&str; 10] = ["", "NA", "N/A", "#N/A", "<NA>", "NaN", "null", "None", "?", "\\N"];
 
 /// One row of a [`CsvDataset`](super::CsvDataset). Its errors name the file, line and column.
 #[derive(Clone, Debug)]
 pub struct Row {
     pub(super) dialect: Arc<Dialect>,
-    pub(super) start: Position,
-    pub(super) cells: Vec<String>,
+    pub(in crate::data::readers) start: Position,
+    pub(in crate::data::readers) cells: Vec<String>,
     pub(super) marks: Marks,
 }
 
@@ -42,9 +39,7 @@ impl Row {
 
     /// [`Self::number`], or `None` for a cell that is empty or says `NA`, `N/A`, `NaN`, `null`, `?` or the like.
     pub fn optional_number(&self, column: &str) -> Result<Option<f64>> {
-        let text = self.text(column)?;
-        let is_missing = MISSING.iter().any(|spelling| text.eq_ignore_ascii_case(spelling));
-        if is_missing { Ok(None) } else { self.number(column).map(Some) }
+        self.parse(column, Notation::optional_number)
     }
 
     /// The numbers in these `columns`, as a sample's features. A column that f32 would spoil, such as
@@ -72,29 +67,16 @@ impl Row {
     /// A decimal comma is understood. What could as well be a thousands separator is refused:
     /// `1.234` in a file with semicolons or decimal commas, and `1,234` in one without semicolons.
     pub fn number(&self, column: &str) -> Result<f64> {
+        self.parse(column, Notation::number)
+    }
+
+    fn parse<T>(
+        &self,
+        column: &str,
+        read: fn(Notation, &str) -> Result<T, &'static str>,
+    ) -> Result<T> {
         let text = self.text(column)?;
-        if let Ok(flag) = text.to_ascii_lowercase().parse::<bool>() {
-            return Ok(f64::from(flag));
-        }
-        let refuse = |why: &str| self.error(format!("{text:.60?} in column {column:?} {why}"));
-        let has_semicolons = self.dialect.delimiter == b';';
-        let by_point =
-            (has_semicolons || self.marks.has_decimal_comma) && could_be_grouped(text, '.');
-        let by_comma = !has_semicolons && could_be_grouped(text, ',');
-        if by_point || by_comma {
-            return Err(refuse(
-                "could have decimals or a thousands separator; save plain numbers, with commas between cells",
-            ));
-        }
-        if !has_semicolons && self.marks.has_trusted_point && has_decimal_comma(text) {
-            return Err(refuse(
-                "has a decimal comma, so the point in a number such as 1.234 above it may have been a thousands \
-                 separator; save plain numbers",
-            ));
-        }
-        let number = text.replace(',', ".").replace('\u{2212}', "-").parse::<f64>().ok();
-        number
-            .filter(|number| number.is_finite())
-            .ok_or_else(|| refuse("is not a plain number, such as -1234.5"))
+        read(Notation { delimiter: self.dialect.delimiter, marks: self.marks }, text)
+            .map_err(|why| self.error(format!("{text:.60?} in column {column:?} {why}")))
     }
 }

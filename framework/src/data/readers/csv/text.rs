@@ -15,7 +15,7 @@ const HEAD_BYTES: usize = 8 << 10;
 /// UTF-8 stays on disk, and each row is checked as it is read. Offsets count from after any byte
 /// order mark.
 #[derive(Clone, Debug)]
-pub(super) struct Text {
+pub(in crate::data::readers) struct Text {
     /// What the file itself is in.
     pub encoding: &'static Encoding,
     bytes: Arc<Bytes>,
@@ -24,25 +24,28 @@ pub(super) struct Text {
 
 impl Text {
     pub fn open(path: &Path) -> Result<Self> {
-        let bytes = Bytes::open(path)?;
+        Self::new(Arc::new(Bytes::open(path)?))
+    }
+
+    pub fn new(bytes: Arc<Bytes>) -> Result<Self> {
+        let path = &bytes.path;
         let head = bytes.read_at_most(0, HEAD_BYTES)?;
         let (encoding, mark_len) = Encoding::for_bom(&head).unwrap_or((UTF_8, 0));
         if encoding != UTF_8 {
-            let decoded = Bytes::in_memory(path, files::read_text(path)?.into_bytes());
+            let text = files::decode(path, &bytes.read(0, bytes.len as usize)?)?;
+            let decoded = Bytes::in_memory(path, text.into_bytes());
             return Ok(Self { encoding, bytes: Arc::new(decoded), mark_len: 0 });
         }
         let refuse =
             |format| Error::Data(format!("{path:?} is {format}; save it as \"CSV UTF-8\""));
-        if let Some(format) = files::name_format(&head) {
-            return Err(refuse(format));
-        }
+        files::refuse_binary(path, &head, "a CSV file")?;
         if head[mark_len..].trim_ascii_start().starts_with(b"{\"") {
             return Err(refuse("JSON or JSON Lines"));
         }
         if head.contains(&0) {
             return Err(refuse("binary, or UTF-16 text without a byte order mark"));
         }
-        Ok(Self { encoding, bytes: Arc::new(bytes), mark_len: mark_len as u64 })
+        Ok(Self { encoding, bytes, mark_len: mark_len as u64 })
     }
 
     pub fn path(&self) -> &Path {

@@ -1,36 +1,52 @@
-//! A JSON array as JSON Lines. Its items are parsed one at a time, since a parsed one takes many times its text.
+//! A JSON array, one item at a time.
+//!
+//! serde_json can stream an array, but stops at Python's `NaN`. So the items are cut apart here, and parsed as
+//! lines are.
 
-use std::fmt;
-use std::path::Path;
+use std::sync::Arc;
 
-use serde::de::{Deserializer as _, SeqAccess, Visitor};
-use serde_json::{Deserializer, Value};
-
+use super::index::{Index, MAX_RECORD_BYTES};
+use super::json::{self, Strings};
 use crate::data::readers::bytes::Bytes;
 use crate::{Error, Result};
 
-struct Lines;
+const BLOCK_BYTES: usize = 64 << 10;
 
-impl<'de> Visitor<'de> for Lines {
-    type Value = String;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an array")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<String, A::Error> {
-        let mut lines = String::new();
-        while let Some(item) = items.next_element::<Value>()? {
-            lines += &format!("{item}\n");
+/// Several arrays may follow each other, as `datasets` writes one for each batch.
+pub(super) fn read(bytes: &Arc<Bytes>, index: &mut Index) -> Result<()> {
+    let path = &bytes.path;
+    let broken = |why: String| Error::Data(format!("{path:?} is not a whole JSON array: {why}"));
+    index.begin(path, "item");
+    let mut strings = Strings::default();
+    let (mut depth, mut number) = (0_usize, 1);
+    let mut item = Vec::new();
+    for offset in (0..bytes.len).step_by(BLOCK_BYTES) {
+        for byte in bytes.read_at_most(offset, BLOCK_BYTES)? {
+            match (depth, strings.is_outside(byte).then_some(byte)) {
+                (0, Some(b'[')) => depth = 1,
+                (0, _) if byte.is_ascii_whitespace() || "\u{feff}".as_bytes().contains(&byte) => {}
+                (0, _) => return Err(broken(format!("text follows item {}", number - 1))),
+                (1, Some(b',' | b']')) => {
+                    if !item.trim_ascii().is_empty() {
+                        let fields = json::parse(item.trim_ascii())
+                            .map_err(|problem| index.source().error(number, problem))?;
+                        index.push_fields(number, fields)?;
+                        number += 1;
+                    }
+                    item.clear();
+                    depth = usize::from(byte == b',');
+                }
+                (_, mark) => {
+                    depth += usize::from(matches!(mark, Some(b'[' | b'{')));
+                    depth -= usize::from(depth > 1 && matches!(mark, Some(b']' | b'}')));
+                    item.push(byte);
+                }
+            }
         }
-        Ok(lines)
+        if item.len() > MAX_RECORD_BYTES {
+            return Err(index.source().error(number, "it is longer than 64 MiB"));
+        }
+        index.meter.reach(offset, bytes.len);
     }
-}
-
-pub(super) fn to_json_lines(path: &Path, text: &str) -> Result<Bytes> {
-    let mut reader = Deserializer::from_str(text);
-    let lines = reader.deserialize_seq(Lines).and_then(|lines| reader.end().map(|()| lines));
-    let lines = lines
-        .map_err(|error| Error::Data(format!("{path:?} is not a whole JSON array: {error}")))?;
-    Ok(Bytes::in_memory(path, lines.into_bytes()))
+    if depth > 0 { Err(broken(format!("it has no end from item {number} on"))) } else { Ok(()) }
 }

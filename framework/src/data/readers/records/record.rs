@@ -1,133 +1,127 @@
-use std::fmt::Display;
-use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::fmt::{self, Display};
+use std::sync::Arc;
 
-use indexmap::IndexMap;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::data::readers::precision::{self, SAMPLE_LEN, Spoiled};
+use super::json::Fields;
+use super::source::{BASE64, Code, Meaning, Source};
+use super::store::{Store, as_number};
+use crate::data::readers::precision;
 use crate::json::abridged;
 use crate::{Error, Result};
 
-#[derive(Debug)]
-pub(super) struct Origin {
-    pub path: PathBuf,
-    /// What its records are counted in: lines, rows or items.
-    pub unit: &'static str,
-    /// The fields that any record has.
-    pub columns: IndexMap<String, Column>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Column {
-    /// Of the first list in it. A missing list becomes that many features.
-    list_len: Option<usize>,
-    /// The first of its large numbers.
-    large: Vec<f64>,
-    spoiled: OnceLock<Option<Spoiled>>,
-}
-
-impl Column {
-    fn note(&mut self, value: &Value) {
-        self.list_len = self.list_len.or(value.as_array().map(Vec::len));
-        let cells = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        let large =
-            cells.iter().filter_map(as_number).filter(|&number| precision::is_large(number));
-        self.large.extend(large.take(SAMPLE_LEN - self.large.len()));
-    }
-
-    fn spoiled(&self) -> Option<Spoiled> {
-        *self.spoiled.get_or_init(|| Spoiled::among(self.large.iter().copied()))
-    }
-}
-
-fn as_number(cell: &Value) -> Option<f64> {
-    match cell {
-        Value::Bool(flag) => Some(f64::from(*flag)),
-        Value::String(text) => text.parse().ok().filter(|number: &f64| number.is_finite()),
-        other => other.as_f64(),
-    }
-}
-
-impl Origin {
-    pub fn error(&self, line: u64, problem: impl Display) -> Error {
-        Error::Data(format!("{}: {problem}", self.place(line)))
-    }
-
-    fn place(&self, line: u64) -> String {
-        format!("{:?}, {} {line}", self.path, self.unit)
-    }
-}
-
-/// One of the [`Records`](super::Records) of a file. Its errors name the file and the line.
-#[derive(Clone, Debug)]
+/// One of the [`Records`](super::Records). Its errors name its file and its line.
+///
+/// A `ClassLabel` is its name as a value or a text, and its number where a number is asked for.
+#[derive(Clone)]
 pub struct Record {
-    origin: Arc<Origin>,
-    line: u64,
-    fields: Map<String, Value>,
+    store: Arc<Store>,
+    index: usize,
+    fields: Fields,
+    /// The columns that have [`Code`]s, with their numbers.
+    coded: Fields,
 }
 
 impl Record {
-    pub(super) fn parse(origin: &Arc<Origin>, line: u64, json: &[u8]) -> Result<Self> {
-        let json = str::from_utf8(json)
-            .map_err(|_| origin.error(line, "the file is not UTF-8 text; save it as UTF-8"))?;
-        let fields = serde_json::from_str(json).map_err(|error| {
-            let why = error.to_string().replace(" at line 1 column", " at column");
-            origin.error(line, format!("it is not one whole JSON object: {why:.200}"))
-        })?;
-        Ok(Self { origin: origin.clone(), line, fields })
-    }
-
-    pub(super) fn note_columns(self, columns: &mut IndexMap<String, Column>) {
-        for (name, value) in self.fields {
-            columns.entry(name).or_default().note(&value);
+    pub(super) fn load(store: &Arc<Store>, index: usize) -> Result<Self> {
+        let mut fields = store.fields(index)?;
+        let mut coded = Fields::new();
+        for Code { path, meaning } in &store.source_of(index).codes {
+            if let Some(cell) = fields.get_mut(&path[0]) {
+                coded.entry(&path[0]).or_insert_with(|| cell.clone());
+                meaning.decode(&path[1..], cell);
+            }
         }
+        Ok(Self { store: store.clone(), index, fields, coded })
     }
 
-    /// Its line in the file from 1, or its number in a Parquet file or an array.
+    fn source(&self) -> &Source {
+        self.store.source_of(self.index)
+    }
+
+    /// Its line in its file from 1, or its number in a Parquet file or an array.
     pub fn line(&self) -> u64 {
-        self.line
+        self.store.places[self.index].line
     }
 
     /// Its file and its line, as messages give them.
     pub fn place(&self) -> String {
-        self.origin.place(self.line)
+        self.source().place(self.line())
     }
 
     /// Whether it has a field called `name`, even if that is null.
     pub fn has_field(&self, name: &str) -> bool {
-        self.fields.contains_key(name)
+        self.source().spellings(name).any(|name| self.fields.contains_key(name))
     }
 
     /// An error that names this record's file and line.
     pub fn error(&self, problem: impl Display) -> Error {
-        self.origin.error(self.line, problem)
+        self.source().error(self.line(), problem)
     }
 
     /// The field called `name`, unless it is absent or null. One asked for as `"text|caption"` may have
     /// either name.
     pub fn get(&self, name: &str) -> Option<&Value> {
-        name.split('|').filter_map(|name| self.fields.get(name)).find(|value| !value.is_null())
+        self.find(name).map(|(_, value)| value)
+    }
+
+    /// [`Self::get`] with the name that the field has here.
+    fn find(&self, name: &str) -> Option<(&String, &Value)> {
+        let mut found =
+            self.source().spellings(name).filter_map(|name| self.fields.get_key_value(name));
+        found.find(|(_, value)| !value.is_null())
+    }
+
+    /// [`Self::get`] with numbers for classes and times.
+    fn numbered(&self, name: &str) -> Option<&Value> {
+        self.find(name).map(|(name, value)| self.coded.get(name).unwrap_or(value))
+    }
+
+    /// The names of the classes, in the order of their numbers, if the field called `name` is a `ClassLabel` or
+    /// a list of them.
+    pub fn classes(&self, name: &str) -> Option<&[String]> {
+        let column = match self.find(name) {
+            Some((column, _)) => column,
+            None => name.split('|').find(|name| self.fields.contains_key(*name))?,
+        };
+        self.source().codes.iter().find_map(|code| match &code.meaning {
+            Meaning::Classes(names) if code.path == [column] => Some(&names[..]),
+            _ => None,
+        })
     }
 
     /// The names of the fields that are not null.
     pub fn names(&self) -> Vec<&str> {
-        self.fields.keys().map(String::as_str).filter(|name| self.get(name).is_some()).collect()
+        let filled = self.fields.iter().filter(|(_, value)| !value.is_null());
+        filled.map(|(name, _)| name.as_str()).collect()
     }
 
     /// [`Self::get`] as any type that serde can read. Unless that is an `Option`, the field must be there.
-    /// A name that no record has is always an error.
+    /// A name that no record has is always an error. Text that does not fit is read as JSON, which is how a
+    /// table holds numbers and lists.
     pub fn field<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<T> {
+        let coded = || T::deserialize(name.split('|').find_map(|name| self.coded.get(name))?).ok();
         let Some(value) = self.get(name) else {
             // Only an `Option` can be read from null.
             return match T::deserialize(&Value::Null) {
                 Ok(none) => self.column(name).map(|_| none),
-                Err(_) => Err(self.error(format!("it has no {name:?}, only {:?}", self.names()))),
+                Err(_) => coded().ok_or_else(|| {
+                    self.error(format!("it has no {name:?}, only {:?}", self.names()))
+                }),
             };
         };
-        T::deserialize(value).map_err(|error| {
-            self.error(format!("its {name:?} does not fit: {:.200}", error.to_string()))
+        let from_text = || match value.as_str()? {
+            "" => T::deserialize(&Value::Null).ok(),
+            text => serde_json::from_str(text).ok(),
+        };
+        T::deserialize(value).or_else(|error| {
+            coded().or_else(from_text).ok_or_else(|| match value.get(BASE64) {
+                Some(_) => self.error(format!("its {name:?} has bytes that are not UTF-8 text")),
+                None => {
+                    self.error(format!("its {name:?} does not fit: {:.200}", error.to_string()))
+                }
+            })
         })
     }
 
@@ -136,11 +130,11 @@ impl Record {
         self.optional_number(name)?.ok_or_else(|| self.missing(name))
     }
 
-    /// [`Self::number`], or `None` if this record lacks it. Parquet's NaN counts as lacking. A name that no
-    /// record has is an error.
+    /// [`Self::number`], or `None` if this record lacks it. NaN and a `ClassLabel` of -1 count as lacking. A
+    /// name that no record has is an error.
     pub fn optional_number(&self, name: &str) -> Result<Option<f64>> {
         self.column(name)?;
-        self.read_number(name, self.get(name).unwrap_or(&Value::Null))
+        self.read_number(name, self.numbered(name).unwrap_or(&Value::Null))
     }
 
     /// The numbers in these `columns`, as a sample's features. A list gives all of its items. A column
@@ -159,13 +153,13 @@ impl Record {
         for name in columns.iter().map(AsRef::as_ref) {
             let column = self.column(name)?;
             let to_f32 = |number| {
-                precision::to_f32(number, || column.spoiled())
+                precision::to_f32(number, || self.store.survey(column).spoiled)
                     .map_err(|spoiled| self.error(precision::in_column(name, spoiled)))
             };
-            let cells = match self.get(name) {
+            let cells = match self.numbered(name) {
                 Some(Value::Array(items)) => items.iter().collect(),
                 Some(cell) => vec![cell],
-                None => vec![&Value::Null; column.list_len.unwrap_or(1)],
+                None => vec![&Value::Null; self.store.survey(column).list_len.unwrap_or(1)],
             };
             for cell in cells {
                 let number = self.read_number(name, cell)?.map(to_f32).transpose()?;
@@ -175,25 +169,31 @@ impl Record {
         Ok(features)
     }
 
-    /// Without this check a mistyped name would only look like missing values.
-    fn column(&self, name: &str) -> Result<&Column> {
-        let Origin { path, columns, .. } = &*self.origin;
-        name.split('|').find_map(|name| columns.get(name)).ok_or_else(|| {
-            let names = abridged(&columns.keys().collect::<Vec<_>>(), ", ");
-            Error::Data(format!("no record of {path:?} has {name:?}; the fields are {names}"))
+    /// The position of a column. Without this check a mistyped name would only look like missing values.
+    fn column(&self, name: &str) -> Result<usize> {
+        let Store { name: files, columns, .. } = &*self.store;
+        self.source().spellings(name).find_map(|name| columns.get_index_of(name)).ok_or_else(|| {
+            let names = abridged(&Vec::from_iter(columns), ", ");
+            Error::Data(format!("no record of {files:?} has {name:?}; the fields are {names}"))
         })
     }
 
     fn read_number(&self, name: &str, cell: &Value) -> Result<Option<f64>> {
-        if cell.is_null() {
-            return Ok(None);
-        }
-        let refusal =
-            || self.error(format!("{:.60} in {name:?} is not a number", cell.to_string()));
-        as_number(cell).map(Some).ok_or_else(refusal)
+        as_number(self.source(), cell)
+            .map_err(|why| self.error(format!("{:.60} in {name:?} {why}", cell.to_string())))
     }
 
     fn missing(&self, name: &str) -> Error {
         self.error(format!("its {name:?} is missing; optional_number and features_or allow that"))
+    }
+}
+
+/// Without the index of all other records.
+impl fmt::Debug for Record {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Record")
+            .field("place", &self.place())
+            .field("fields", &self.fields)
+            .finish()
     }
 }
