@@ -407,7 +407,7 @@ fn flags_for_a_set_of_files_add_up_and_replace_a_configurations() -> Result<()> 
         assert_eq!(data(flags)?["file"], expected, "{flags}");
     }
     assert_eq!(data("--data.notes=a --data.notes=b")?["notes"], "b");
-    assert_fails(data("--data.file=[]"), &["data.file"]);
+    assert_fails(data("--data.file"), &["data.file", "a pattern or a list"]);
     Ok(())
 }
 

@@ -146,3 +146,18 @@ fn a_classifier_resumes_on_the_shards_of_its_table() {
     assert!(!folder.path("lightning_logs/version_1").exists());
     assert_eq!(folder.checkpoints().len(), 2);
 }
+
+#[test]
+fn clip_finds_the_pictures_of_each_table_beside_it() {
+    let folder = Folder::with_pictures();
+    for number in 0..2 {
+        let picture = folder.path(&picture_name(number));
+        let table = format!("image,caption\n{},a cat\n", picture.file_name().unwrap().display());
+        fs::write(picture.with_file_name(format!("captions-{number}.csv")), table).unwrap();
+    }
+    let arguments = "--model.image.width=8 --model.text.width=8 --data.batch_size=2 --data.val_fraction=0 \
+        --data.captions=pictures/*/*.csv --strategy.replicas=1 --trainer.max_steps=1";
+    folder.run_program(env!("CARGO_BIN_EXE_clip"), arguments, 0, &[]);
+    let trained_on = folder.json("lightning_logs/version_0/trained_on.json");
+    assert_eq!(trained_on["inputs"].as_array().unwrap().len(), 2);
+}

@@ -30,6 +30,9 @@ fn name_format(head: &[u8]) -> Option<(&'static str, &'static str)> {
             "unpack an archive with `unzip`, and save a workbook as \"CSV UTF-8\"",
         ),
         _ if has(0, b"\xd0\xcf\x11\xe0") => ("an old Excel workbook or Word document", EXPORT),
+        _ if has(0, b"version https://git-lfs") => {
+            ("a pointer of Git LFS", "fetch what it stands for with `git lfs pull`")
+        }
         _ if has(0, b"%PDF-") => ("a PDF document", EXPORT),
         _ if has(0, b"SQLite format 3\0") => ("an SQLite database", EXPORT),
         _ if has(0, b"\x1f\x8b") => ("compressed with gzip", "unpack it with `gzip -d`"),

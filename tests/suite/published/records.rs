@@ -215,6 +215,12 @@ fn formats_that_are_not_read_are_named_with_their_remedy() {
         assert_fails(files::read_text(&path), &parts);
     }
     assert_fails(Records::recognises(table("unread/saved")), &["save_to_disk", "to_parquet"]);
+
+    let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n";
+    let root = folder_of([("a.parquet", pointer), ("a.txt", pointer), ("failed.parquet", "")]);
+    assert_fails(Records::open(root.path().join("a.parquet")), &["git lfs pull"]);
+    assert_fails(files::read_text(&root.path().join("a.txt")), &["git lfs pull"]);
+    assert_fails(Records::open(root.path().join("failed.parquet")), &["Parquet file", "failed"]);
 }
 
 #[test]

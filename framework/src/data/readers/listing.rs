@@ -79,10 +79,11 @@ fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = WalkDir::new(folder).min_depth(1).follow_links(true).sort_by_file_name();
     let mut files = Vec::new();
     for entry in entries.into_iter().filter_entry(|entry| !is_by_product(entry.file_name())) {
-        let entry =
-            entry.map_err(|error| Error::Data(format!("cannot list {folder:?}: {error}")))?;
-        if entry.file_type().is_file() {
-            files.push(entry.into_path());
+        match entry {
+            Ok(entry) => files.extend(entry.file_type().is_file().then(|| entry.into_path())),
+            // An editor's lock is a hidden link to nothing.
+            Err(error) if error.path().and_then(Path::file_name).is_some_and(is_by_product) => {}
+            Err(error) => return Err(Error::Data(format!("cannot list {folder:?}: {error}"))),
         }
     }
     Ok(files)

@@ -12,6 +12,7 @@ use crate::data::readers::listing::format_of;
 use crate::{Result, files};
 
 const HEAD_BYTES: usize = 8 << 10;
+const PARQUET: &[u8] = b"PAR1";
 /// Of a set with more files, the others are opened for each read. Some systems allow a process only 256.
 const MAX_OPEN_FILES: usize = 32;
 
@@ -36,10 +37,11 @@ impl Format {
         let mut marks = text.chars().filter(|mark| !mark.is_whitespace() && *mark != '\u{feff}');
         match (marks.next(), marks.next(), &*format_of(path)) {
             _ if head.starts_with(b"\x1f\x8b") => Some(Self::Gzip),
-            _ if head.starts_with(b"PAR1") => Some(Self::Parquet),
+            _ if head.starts_with(PARQUET) => Some(Self::Parquet),
             (Some('['), Some('{'), _) | (Some('['), _, "json") => Some(Self::Array),
             (Some('{'), Some('"' | '}'), _) => Some(Self::Lines),
-            (.., "json" | "jsonl" | "ndjson" | "parquet") => Some(Self::Lines),
+            (.., "json" | "jsonl" | "ndjson") => Some(Self::Lines),
+            (.., "parquet") => Some(Self::Parquet),
             (.., "csv") => Some(Self::Table { usual_delimiter: b',' }),
             (.., "tsv") => Some(Self::Table { usual_delimiter: b'\t' }),
             _ => None,
@@ -60,6 +62,9 @@ pub(super) fn read(path: &Path, index: &mut Index) -> Result<()> {
     } else {
         index.meter.start_pass(file.len);
     }
+    if !head.starts_with(PARQUET) {
+        files::refuse_binary(path, &head, "JSON Lines, Parquet or CSV")?;
+    }
     let format = Format::of(path, &head);
     if format == Some(Format::Parquet) {
         #[cfg(feature = "parquet")]
@@ -69,7 +74,6 @@ pub(super) fn read(path: &Path, index: &mut Index) -> Result<()> {
             "{path:?} is a Parquet file; build candle-lightning with its `parquet` feature"
         )));
     }
-    files::refuse_binary(path, &head, "JSON Lines, Parquet or CSV")?;
     if Encoding::for_bom(&head).is_some_and(|(encoding, _)| encoding != UTF_8) {
         let text = files::decode(path, &bytes.read(0, bytes.len as usize)?)?;
         bytes = Arc::new(Bytes::in_memory(path, text.into_bytes()));

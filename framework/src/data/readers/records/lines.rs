@@ -66,10 +66,17 @@ pub(super) fn rows_of_columns(bytes: &Bytes, head: &[u8]) -> Result<Option<Vec<F
     let marks = texts.next().unwrap_or_default().iter().filter(|byte| !byte.is_ascii_whitespace());
     let is_number = |key: &[u8]| !key.is_empty() && key.iter().all(u8::is_ascii_digit);
     let starts_so = marks.eq(b":{") && texts.next().is_some_and(is_number);
-    if !starts_so || bytes.len >= MAX_RECORD_BYTES as u64 {
+    if !starts_so {
         return Ok(None);
     }
-    let Ok(columns) = json::parse(without_marks(&bytes.read(0, bytes.len as usize)?)) else {
+    let text = bytes.read_at_most(0, MAX_RECORD_BYTES)?;
+    if text.len() == MAX_RECORD_BYTES && !text.contains(&b'\n') {
+        return Err(Error::Data(format!(
+            "{:?} is a table by columns of more than 64 MiB; save it with to_json(orient=\"records\", lines=True)",
+            bytes.path
+        )));
+    }
+    let Ok(columns) = json::parse(without_marks(&text)) else {
         return Ok(None);
     };
     let mut numbers = None;

@@ -40,7 +40,7 @@ pub(super) struct Code {
 }
 
 #[derive(Debug)]
-#[cfg_attr(not(feature = "parquet"), expect(dead_code))]
+#[cfg_attr(not(feature = "parquet"), allow(dead_code))]
 pub(super) enum Meaning {
     /// The names of a `ClassLabel`.
     Classes(Vec<String>),
