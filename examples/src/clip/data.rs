@@ -113,7 +113,7 @@ impl ClipData {
         data.is_fitting = invocation.command == Command::Fit;
         let source = Source {
             key: "captions",
-            path: data.captions.as_ref().map(FileSet::name),
+            place: data.captions.as_ref().map(seen::Place::Files),
             val_fraction: data.val_fraction,
         };
         data.seen_earlier = seen::recall(invocation, None, source)?;

@@ -117,8 +117,12 @@ impl Corpus {
         };
         let settings = json!({ "val_fraction": data.val_fraction, "block_size": size, "by_line": data.by_line });
         let held_out = &data.held_out(&texts)?;
-        let division =
-            Division { file: data.file()?, inputs: &inputs, held_out, settings: &settings };
+        let division = Division {
+            files: &data.file()?.into(),
+            inputs: &inputs,
+            held_out,
+            settings: &settings,
+        };
         data.roles = division.roles(Some(&hparams.pretrained), invocation)?;
         data.files = Some(files.clone());
         hparams.files = Some(files);

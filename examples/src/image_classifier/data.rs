@@ -127,7 +127,11 @@ impl ImageData {
         let has_other_folder =
             self.splits()?.is_some_and(|splits| splits.test.or(splits.val).is_some());
         let path = self.dir.as_deref().filter(|_| !has_other_folder);
-        let source = Source { key: "dir", path, val_fraction: self.val_fraction };
+        let source = Source {
+            key: "dir",
+            place: path.map(seen::Place::Folder),
+            val_fraction: self.val_fraction,
+        };
         self.seen = seen::recall(invocation, self.model.pretrained.as_deref(), source)?;
         if invocation.command == Command::Fit {
             let hashes = file_hashes(&self.train_folder()?)?;

@@ -68,7 +68,11 @@ impl MaeData {
         let named = data.folder.as_ref().filter(|_| hparams.task == Task::Finetune);
         data.classes = named.map(|folder| folder.classes().to_vec());
         let path = data.dir.as_deref().filter(|_| data.folder.is_some());
-        let source = Source { key: "dir", path, val_fraction: data.val_fraction };
+        let source = Source {
+            key: "dir",
+            place: path.map(seen::Place::Folder),
+            val_fraction: data.val_fraction,
+        };
         data.seen = seen::recall(invocation, None, source)?;
         if invocation.command != Command::Fit {
             let recorded = recorded_classes(invocation)?;

@@ -226,7 +226,7 @@ impl TextData {
             };
         let settings = json!({ "val_fraction": self.val_fraction });
         let division = Division {
-            file: self.file()?.name(),
+            files: self.file()?,
             inputs: &inputs,
             held_out: &held_out,
             settings: &settings,

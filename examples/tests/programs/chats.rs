@@ -104,6 +104,19 @@ fn a_chat_that_was_trained_on_is_known_in_another_layout() {
 }
 
 #[test]
+fn a_checkpoint_without_its_record_is_not_scored_on_a_shard_of_its_data() {
+    let folder = with_chats();
+    folder.run_program(
+        LANGUAGE,
+        &format!("{FIT} --data.file=four.jsonl --data.file=chats.jsonl"),
+        0,
+        &[],
+    );
+    fs::remove_file(folder.path("lightning_logs/version_0/trained_on.json")).unwrap();
+    folder.run_program(LANGUAGE, "test --resume=last --data.file=four.jsonl", 2, &["no record"]);
+}
+
+#[test]
 fn rows_that_must_not_be_learnt_are_left_out_aloud_or_refused() {
     let folder = with_models();
     write_rows(&folder, "one.jsonl", [json!({ "text": "a film" })]);

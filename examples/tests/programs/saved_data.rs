@@ -47,6 +47,7 @@ fn what_datasets_pandas_and_polars_save_has_the_loss_of_the_json_lines() {
 fn what_cannot_be_learnt_is_named() {
     let folder = with_tables(with_models());
     let cases = [
+        ("chats-reprs.csv", "json.dumps"),
         ("unread/saved", "save_to_disk"),
         ("unread/saved/data-00000-of-00001.arrow", "to_parquet"),
         ("unread/rows.jsonl.xz", "xz -d"),

@@ -63,7 +63,7 @@ impl Split<'_> {
     ) -> Result<(Samples, Seen)> {
         let held_out = &self.held_out(&corpus)?;
         let division =
-            Division { file: file.name(), inputs: &inputs, held_out, settings: &self.settings };
+            Division { files: file, inputs: &inputs, held_out, settings: &self.settings };
         let roles = division.roles(pretrained, invocation)?;
         let scored = if invocation.command == Command::Test { &roles.test } else { &roles.val };
         Ok((

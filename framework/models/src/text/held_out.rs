@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use candle_lightning::cli::{Command, Invocation};
-use candle_lightning::data::Seen;
+use candle_lightning::data::{FileSet, Seen};
 use candle_lightning::weights::Pretrained;
 use candle_lightning::{Result, console, ensure_config};
 use serde::{Deserialize, Serialize};
@@ -59,8 +59,8 @@ impl Inputs {
 /// How a run divides a file's samples.
 #[derive(Clone, Copy, Debug)]
 pub struct Division<'a> {
-    /// The file.
-    pub file: &'a Path,
+    /// The file, or several.
+    pub files: &'a FileSet,
     /// Its samples.
     pub inputs: &'a Inputs,
     /// The indices of those that are not for training, in rising order.
@@ -122,7 +122,7 @@ impl Division<'_> {
             if roles.seen.is_empty() && is_tuned_on_unknown_data(pretrained, invocation)? {
                 console::info(format_args!(
                     "The export does not say what it is trained on, so only the held-out share of {:?} is scored.",
-                    self.file
+                    self.files.name()
                 ));
             } else {
                 roles.val = roles.test.clone();
@@ -131,7 +131,7 @@ impl Division<'_> {
         if is_scored {
             let scored =
                 if invocation.command == Command::Test { &mut roles.test } else { &mut roles.val };
-            *scored = roles.seen.unseen(hashes, std::mem::take(scored), self.file)?;
+            *scored = roles.seen.unseen(hashes, std::mem::take(scored), self.files.name())?;
         }
         Ok(roles)
     }
@@ -171,19 +171,25 @@ impl Division<'_> {
                 .is_none_or(|[text, parts]| !seen.contains(text) || seen.contains(parts)),
             "the model is trained on {:?}, cut into other samples, so a score on it would mean nothing; give that \
              run's `data` keys, or another file",
-            self.file
+            self.files.name()
         );
         Ok(())
     }
 
     /// A checkpoint may have no record of its samples, but it has the `saved` section that chose them.
     fn assume_trained(&self, saved: &Value, train: &[usize], seen: &mut Seen) -> Result<()> {
-        if !saved["file"].as_str().is_some_and(|trained| may_be_same(Path::new(trained), self.file))
-        {
+        let trained = FileSet::deserialize(&saved["file"]).ok();
+        let Some(trained) = trained.filter(|trained| trained.may_overlap(self.files)) else {
             return Ok(());
-        }
+        };
         let mut settings = self.settings.as_object().into_iter().flatten();
-        let is_alike = settings.all(|(key, value)| saved[key] == *value);
+        // A set of several may have been another when it was split.
+        let is_alike = settings.all(|(key, value)| saved[key] == *value)
+            && saved["val_file"].is_null()
+            && saved["file"].is_string()
+            && (trained.name().is_file()
+                || trained.name().file_name() == self.files.name().file_name())
+            && self.files.paths()? == [self.files.name()];
         // Equal samples have not always been kept on one side.
         let hashes = &self.inputs.hashes;
         let has_repeats = HashSet::<_>::from_iter(hashes).len() < hashes.len();
@@ -191,13 +197,13 @@ impl Division<'_> {
             !has_repeats,
             "the checkpoint is trained on {:?}, which has equal samples, and has no record of which; give \
              another file, or train on without a score with data.val_fraction=0",
-            self.file
+            self.files.name()
         );
         ensure_config!(
             is_alike,
             "the checkpoint is trained on {:?}, and has no record of which samples; keep it in its run's folder, \
              give that run's `data` keys, or give another file",
-            self.file
+            self.files.name()
         );
         self.add_to(seen, train);
         Ok(())
@@ -211,12 +217,4 @@ fn is_tuned_on_unknown_data(pretrained: Option<&Path>, invocation: Invocation) -
     };
     let is_export = || Pretrained::open(weights)?.recorded::<Value>("hparams");
     Ok(invocation.trained_on.is_none() && is_export()?.is_some())
-}
-
-/// A checkpoint may have been made in another folder, and then only the name of its file tells.
-fn may_be_same(trained: &Path, file: &Path) -> bool {
-    match trained.canonicalize() {
-        Ok(trained) => file.canonicalize().is_ok_and(|file| file == trained),
-        Err(_) => trained.file_name() == file.file_name(),
-    }
 }

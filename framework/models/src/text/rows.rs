@@ -54,6 +54,10 @@ fn text_in(record: &Record, column: &str) -> Result<String> {
 fn json_in(record: &Record, column: &str) -> Result<Value> {
     match record.get(column) {
         Some(Value::String(text)) if text.trim().is_empty() => Ok(Value::Null),
+        Some(Value::String(text)) if text.trim_start_matches('[').starts_with("{'") => Err(record.error(format!(
+            "its {column:?} is Python, as `to_csv` writes it, and not JSON; save the rows with `to_json` or \
+             `to_parquet`, or apply `json.dumps` to that column first"
+        ))),
         Some(Value::String(text)) => serde_json::from_str(text).map_err(|error| {
             record.error(format!("its {column:?} is text, and not JSON: {error}"))
         }),

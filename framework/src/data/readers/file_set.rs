@@ -44,13 +44,17 @@ impl FileSet {
         &self.0[0]
     }
 
-    /// Whether both have a file in common, under any path. Files that cannot be found are in neither.
-    pub fn overlaps(&self, other: &Self) -> bool {
+    /// Whether both have a file in common, under any path. This set may have been named in another folder, so an
+    /// entry that is not there counts if the other has one of its name.
+    pub fn may_overlap(&self, other: &Self) -> bool {
+        let has_name =
+            |entry: &PathBuf| other.0.iter().any(|own| own.file_name() == entry.file_name());
         let real_paths = |set: &Self| -> BTreeSet<_> {
             let files = set.0.iter().flat_map(|entry| listing::files_of(entry).unwrap_or_default());
             files.filter_map(|file| file.canonicalize().ok()).collect()
         };
-        !real_paths(self).is_disjoint(&real_paths(other))
+        self.0.iter().filter(|entry| !entry.exists()).any(has_name)
+            || !real_paths(self).is_disjoint(&real_paths(other))
     }
 
     /// The set under a dotted `key` of a `section` of the configuration, if that is the key's type.
