@@ -20,7 +20,9 @@ use crate::optim::{check_patterns, matches_name};
 use crate::resources::Resources;
 use crate::tensors::{Tensors, hash_values, take_group, values_of};
 use crate::values::ExportAs;
-use crate::weights::{Contents, Export, Places, Pretrained, Weights, classes_of, frozen_weights};
+use crate::weights::{
+    Contents, Export, Places, Pretrained, Weights, classes_of, format_for, frozen_weights,
+};
 use crate::{Error, Result, ensure_config};
 
 /// A built module and the store of its weights. It dereferences to the module.
@@ -225,7 +227,7 @@ impl<M: LightningModule> Model<M> {
     pub(crate) fn hand_over<Next: 'static>(&self) -> Handover {
         // Constants that have a source go on referring to it, so that checkpoints stay small.
         let constants = if self.frozen.tensors.is_empty() {
-            Contents::published(constants_of(&self.store))
+            Contents::of(constants_of(&self.store))
         } else {
             self.frozen.clone()
         };
@@ -366,7 +368,7 @@ impl<M: LightningModule> Model<M> {
     pub fn to_device(&self, config: &M::Config, device: &Device) -> Result<Self> {
         let store = ParamStore::new(0).with_device(device.clone());
         let source = Path::new("the model's weights");
-        let constants = Contents::published(constants_of(&self.store));
+        let constants = Contents::of(constants_of(&self.store));
         let contents = constants.with_trained(weights_of(&self.store));
         let build = || Self::with_weights(config, store, contents, source, &Instances::default());
         let (copy, report) = self.resources.provide(build)?;
@@ -395,28 +397,31 @@ impl<M: LightningModule> Model<M> {
         &self.store
     }
 
-    /// Writes the parameters and buffers to a safetensors file under PyTorch's names, as an [`Export`].
+    /// Writes the parameters and buffers to a safetensors file under PyTorch's names, as an [`Export`]. A
+    /// name that ends in `.gguf` gets that format.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
         self.export_as(path, ExportAs::Merged)
     }
 
     /// [`Self::export`] in any format.
     pub fn export_as(&self, path: impl AsRef<Path>, format: ExportAs) -> Result<()> {
-        let trained = weights_of(&self.store);
-        let mut export = self.resources.provide(|| self.start_export(format))?;
-        self.resources.provide(|| export.prepare(path.as_ref(), &trained, &self.frozen))?;
-        export.write(path.as_ref(), trained, constants_of(&self.store), |_| None)
+        let path = path.as_ref();
+        let (trained, constants) = (weights_of(&self.store), constants_of(&self.store));
+        let mut export = self.resources.provide(|| self.start_export(path, format))?;
+        self.resources.provide(|| export.prepare(path, &trained, &constants, &self.frozen))?;
+        export.write(path, trained, constants, |_| None)
     }
 
     /// All of an export but the weights.
-    pub(crate) fn start_export(&self, format: ExportAs) -> Result<Export> {
+    pub(crate) fn start_export(&self, path: &Path, format: ExportAs) -> Result<Export> {
         let mut export = Export::describing(
             M::name(),
             &self.hparams,
             self.class_names(),
             self.origin.clone(),
             &self.unmergeable | &lora::unmergeable_layers(&self.store),
-            format,
+            lora::layouts(&self.store),
+            format_for(path, format),
         )?;
         self.on_export(&mut export)?;
         Ok(export)

@@ -4,7 +4,7 @@ use candle_lightning::callbacks::ModelCheckpoint;
 use candle_lightning::checkpoint::Checkpoint;
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::ExportFrom;
-use candle_lightning::weights::Pretrained;
+use candle_lightning::weights::{Export, Pretrained};
 use candle_lightning_examples::image_classifier::{ImageClassifier, ImageHparams};
 use candle_lightning_examples::models::{Arch, Classifier};
 use serde_json::json;
@@ -96,6 +96,44 @@ fn the_best_weights_can_be_exported() -> Result<()> {
     assert_ne!(
         flat_parameters(Model::<Classifier>::load(&path)?.store()),
         flat_parameters(fitted.model.store())
+    );
+    Ok(())
+}
+
+/// Copies a file in a folder of its source, as sentence-transformers has them.
+struct WithPooling(Pretrained);
+
+impl DataModule for WithPooling {
+    type Batch = (Tensor, Tensor);
+
+    fn train_dataloader(&self) -> Result<DataLoader<Self::Batch>> {
+        Ok(clothes(4, 4, 0.))
+    }
+
+    fn on_export(&self, export: &mut Export) -> Result<()> {
+        export.copy_files(&self.0, &["1_Pooling/config.json", "2_Dense/config.json"])
+    }
+}
+
+#[test]
+fn an_export_copies_and_replaces_files_in_folders() -> Result<()> {
+    let (source, root) = (temp_dir(), temp_dir());
+    std::fs::create_dir(source.path().join("1_Pooling")).unwrap();
+    for content in ["first", "second"] {
+        std::fs::write(source.path().join("1_Pooling/config.json"), content).unwrap();
+        let data = WithPooling(Pretrained::open(source.path())?);
+        quiet()
+            .export(root.path().join("tuned"))
+            .build()?
+            .fit::<Classifier>(&tiny(Arch::Mlp), &data)?;
+        assert_eq!(
+            std::fs::read_to_string(root.path().join("tuned/1_Pooling/config.json")).unwrap(),
+            content
+        );
+    }
+    assert_fails(
+        Pretrained::open(source.path())?.find("1_Pooling/../../x"),
+        &["not the name of a file"],
     );
     Ok(())
 }

@@ -189,7 +189,7 @@ impl LightningModule for Gpt2 {
         )?;
         let architecture = self.hparams.architecture()?;
         architecture.check_described_by(files.model())?;
-        files.add_to(export, architecture.class(), serde_json::Value::Null)
+        files.add_to(export, architecture.class(), architecture.vocabulary_keys())
     }
 }
 

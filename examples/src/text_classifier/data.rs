@@ -7,7 +7,7 @@ use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::data::{Collate, FileSet, Padded, Seen, Sequence};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
-use candle_lightning::weights::{Export, Pretrained};
+use candle_lightning::weights::Export;
 use candle_lightning_models::encoder::EncoderConfig;
 use candle_lightning_models::folder;
 use candle_lightning_models::text::{self, Division, Inputs, ModelFiles, Roles, Sources};
@@ -50,7 +50,7 @@ candle_lightning::data_config! {
 
 /// The task of a model that has a head with these `outputs`.
 fn published_task(source: &Path, outputs: &[String]) -> Result<Task> {
-    let config = folder::json_if_any(&Pretrained::open(source)?, "config.json")?;
+    let config = folder::config_of(source)?;
     let named = Task::ALL.into_iter().find(|task| config["problem_type"] == task.problem_type());
     Ok(named.unwrap_or(if outputs.len() == 1 { Task::Regression } else { Task::SingleLabel }))
 }
@@ -81,6 +81,7 @@ impl TextData {
         hparams.pretrained = sources.model;
         if is_fit || hparams.classes.is_empty() {
             hparams.architecture = Some(EncoderConfig::read(&hparams.pretrained)?);
+            folder::continue_adapter(&mut hparams.lora, &hparams.pretrained, invocation)?;
             let published = folder::published_labels(&hparams.pretrained, HEAD)?;
             let task = published_task(&hparams.pretrained, &published)?;
             if !invocation.is_given("task") {

@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use candle_lightning::data::Padded;
+use candle_lightning::nn::frozen::{self, Format};
+use candle_lightning::nn::lora::{self, Adapters};
 use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained, Weights};
@@ -29,6 +31,8 @@ pub struct TextHparams {
     pub pretrained: PathBuf,
     /// Replaces every dropout rate.
     pub dropout: Option<f32>,
+    /// With a rank above 0 and targets, only adapters and the head are trained. A PEFT adapter brings its own.
+    pub lora: Adapters,
     /// By default that of a model that has a head, or else `single_label`.
     pub task: Task,
     /// By default the data's labels, in order.
@@ -46,6 +50,7 @@ impl Default for TextHparams {
         Self {
             pretrained: "distilbert/distilbert-base-uncased".into(),
             dropout: None,
+            lora: Adapters::default(),
             task: Task::default(),
             classes: Vec::new(),
             architecture: None,
@@ -58,6 +63,18 @@ impl Default for TextHparams {
 impl TextHparams {
     fn architecture(&self) -> Result<EncoderConfig> {
         self.architecture.map_or_else(|| EncoderConfig::read(&self.pretrained), Ok)
+    }
+
+    /// `lora`, beside which the head is trained in full.
+    fn adapters(&self, architecture: &EncoderConfig) -> Adapters {
+        let mut adapters = self.lora.clone();
+        for &layer in architecture.head_layers(Head::Sequence) {
+            let is_saved = |saved: &String| saved.split('.').next() == Some(layer);
+            if adapters.rank > 0 && !adapters.modules_to_save.iter().any(is_saved) {
+                adapters.modules_to_save.push(layer.into());
+            }
+        }
+        adapters
     }
 }
 
@@ -74,7 +91,9 @@ impl LightningModule for TextClassifier {
     fn new(hparams: &TextHparams, vb: VarBuilder) -> Result<Self> {
         hparams.task.check(&hparams.classes)?;
         let architecture = hparams.architecture()?.with_dropout(hparams.dropout);
-        let net = SequenceClassifier::new(&architecture, hparams.classes.len(), vb)?;
+        let plain = || SequenceClassifier::new(&architecture, hparams.classes.len(), vb);
+        let build = || hparams.adapters(&architecture).add_to(plain);
+        let net = if hparams.lora.rank > 0 { frozen::hold(Format::Auto, build) } else { build() }?;
         Ok(Self { net, hparams: hparams.clone() })
     }
 
@@ -111,12 +130,16 @@ impl LightningModule for TextClassifier {
         self.net.logits(&texts.into(), false)
     }
 
-    fn configure_optimizers(_: &TextHparams) -> Optimizers {
-        let adamw = OptimizerConfig::new(AdamW::new(5e-5));
-        adamw
-            .scheduler(Linear::new().warmup_epochs(0.1))
-            .group(ParamGroup::max_rank(1).weight_decay(0.))
-            .into()
+    fn configure_optimizers(hparams: &TextHparams) -> Optimizers {
+        let adamw =
+            |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
+        if hparams.lora.rank == 0 {
+            return adamw(5e-5).group(ParamGroup::max_rank(1).weight_decay(0.)).into();
+        }
+        let whole = hparams.lora.modules_to_save.iter().map(|layer| format!("*{layer}"));
+        let trained = whole.chain([lora::PARAMETERS.into(), "*classifier".into()]);
+        let frozen = adamw(5e-4).group(ParamGroup::named(["*"]).frozen(true));
+        frozen.group(ParamGroup::named(trained).frozen(false)).into()
     }
 
     /// Predictions would be reported with the one likeliest of these.
@@ -136,6 +159,8 @@ impl LightningModule for TextClassifier {
         changes["problem_type"] = task.problem_type().into();
         let architecture = self.hparams.architecture()?;
         architecture.check_described_by(files.model())?;
+        export.describe_adapter("task_type", "SEQ_CLS");
+        export.follow_adapters(&self.hparams.adapters(&architecture));
         files.add_to(export, &architecture.class(Head::Sequence), changes)
     }
 }

@@ -1,9 +1,11 @@
 //! Fetching a model from a stand-in for the hub.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::finetuning::{TEXTS, fixtures, stocked};
+use crate::language::{CHATS, LANGUAGE, with_models};
 use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -283,4 +285,39 @@ fn a_password_is_sent_to_its_server_and_shown_nowhere() {
         let bytes = std::fs::read(folder.path(&name)).unwrap_or_default();
         assert!(!String::from_utf8_lossy(&bytes).contains("hunter2"), "{name}");
     }
+}
+
+#[test]
+fn a_file_in_a_folder_is_fetched_and_one_that_is_absent_is_asked_for_once() {
+    const NESTED: &str = "additional_chat_templates/tool_use.jinja";
+    let asked = Arc::new(Mutex::new(Vec::new()));
+    let mirror = serve({
+        let asked = asked.clone();
+        move |path, _| {
+            let name = path.splitn(6, '/').last().unwrap();
+            let stored = if name == NESTED { "chat_template.jinja" } else { name };
+            let Ok(content) = std::fs::read(fixtures().join("../models/llama").join(stored)) else {
+                asked.lock().unwrap().push(name.to_owned());
+                return ("404 Not Found".into(), Vec::new());
+            };
+            (format!("200 OK\r\nX-Repo-Commit: {COMMIT}"), content)
+        }
+    });
+    let folder = with_models();
+    let arguments =
+        format!("--model.pretrained=tiny/llama {CHATS} --trainer.max_steps=0 --export=tuned");
+    let run = |variable| {
+        Running::start(folder.command(LANGUAGE, &arguments).envs([variable])).expect(0, &[])
+    };
+    run(("HF_ENDPOINT", mirror.as_str()));
+    assert_eq!(folder.read(&format!("tuned/{NESTED}")), folder.read("llama/chat_template.jinja"));
+    let asked = asked.lock().unwrap();
+    assert!(asked.len() > 5 && asked.len() == BTreeSet::from_iter(&*asked).len(), "{asked:?}");
+
+    // `transformers` leaves no record of these.
+    let records =
+        folder.path(&format!("cache/huggingface/hub/models--tiny--llama/.not_found/{COMMIT}"));
+    std::fs::remove_dir_all(records.join("additional_chat_templates")).unwrap();
+    std::fs::remove_file(records.join("adapter_config.json")).unwrap();
+    run(("HF_HUB_OFFLINE", "1"));
 }

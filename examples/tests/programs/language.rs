@@ -12,11 +12,11 @@ use crate::interruptions::{send, wait_until};
 use crate::support::*;
 
 pub const LANGUAGE: &str = env!("CARGO_BIN_EXE_language-model");
-const CHATS: &str = "--data.file=chats.jsonl --data.max_new_tokens=3";
-const LORA: &str = "--model.pretrained=llama --model.lora.rank=2 --model.lora.targets=[all-linear] --optimizer.lr=0.02";
-const PLAIN_SGD: &str = "--data.shuffle=false --data.val_fraction=0 --optimizer.type=sgd --optimizer.lr=0.1 \
+pub const CHATS: &str = "--data.file=chats.jsonl --data.max_new_tokens=3";
+const LORA: &str = "--model.pretrained=llama --model.lora.rank=2 --model.lora.targets=all-linear --optimizer.lr=0.02";
+pub const PLAIN_SGD: &str = "--data.shuffle=false --data.val_fraction=0 --optimizer.type=sgd --optimizer.lr=0.1 \
     --scheduler.type=constant --trainer.gradient_clip_val=0 --trainer.max_steps=5 --trainer.log_every_n_steps=1";
-const PIPELINE: &str =
+pub const PIPELINE: &str =
     "--strategy.type=ipu --strategy.ipus_per_replica=2 --strategy.gradient_accumulation=4";
 
 pub fn with_models() -> Folder {
@@ -25,12 +25,12 @@ pub fn with_models() -> Folder {
     folder
 }
 
-fn losses(folder: &Folder) -> Vec<f32> {
+pub fn losses(folder: &Folder) -> Vec<f32> {
     folder.column("train_loss").iter().map(|(_, loss)| loss.parse().unwrap()).collect()
 }
 
 /// Of chats like those that are trained on.
-fn test_loss(folder: &Folder, model: &str) -> f32 {
+pub fn test_loss(folder: &Folder, model: &str) -> f32 {
     let others = folder
         .read("chats.jsonl")
         .replace("\"user\", \"content\": \"", "\"user\", \"content\": \"the ");
@@ -225,11 +225,6 @@ fn files_that_would_mislead_are_named() {
 
     fs::write(folder.path("texts.JSON"), "[\"a film\", \"a book\"]").unwrap();
     run("--data.file=texts.JSON", 1, "JSON object");
-
-    let mut adapter = folder.json("adapter/adapter_config.json");
-    adapter["modules_to_save"] = json!(["lm_head"]);
-    fs::write(folder.path("adapter/adapter_config.json"), adapter.to_string()).unwrap();
-    run("--model.pretrained=adapter", 2, "its own lm_head");
 }
 
 #[test]
@@ -273,7 +268,6 @@ fn keys_that_cannot_work_are_refused_before_training() {
         ("--model.lora.targets=[q_proj]", 1, "rank above 0"),
         ("--model.lora.rank=2 --model.from_scratch", 2, "random weights"),
         ("--model.pretrained=adapter --model.lora.rank=4", 2, "rank 2"),
-        ("--model.pretrained=qwen3 --model.tokenizer=llama", 2, "vocab_size is 24"),
         ("--model.pretrained=bert-masked", 2, "\"bert\""),
         ("--data.max_length=90", 1, "data.overlong"),
         ("--data.max_length=257", 2, "256 positions"),

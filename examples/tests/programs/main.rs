@@ -1,5 +1,7 @@
 //! The example programs, run as users run them.
 
+mod adapted_classifier;
+mod adapters;
 mod chats;
 mod command_line;
 #[cfg(target_os = "linux")]

@@ -2,12 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use candle_lightning::Result;
-use candle_lightning::weights::{Export, Pretrained};
+use candle_lightning::cli::Invocation;
+use candle_lightning::nn::lora::Adapters;
+use candle_lightning::trainer::ExportAs;
+use candle_lightning::weights::{Export, Pretrained, Weights};
+use candle_lightning::{Error, Result, ensure_config};
 use serde_json::{Map, Value, json};
 
 use crate::config::{self, Keys};
 
+pub(crate) const ADAPTER_FILE: &str = "adapter_config.json";
+/// An adapter has no `config.json`, so its metadata has what that would change of its base's.
+const CHANGES_KEY: &str = "config_changes";
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
 
 pub(crate) const TOKENIZER_FILES: [&str; 10] = [
@@ -31,10 +37,61 @@ pub fn add_config(export: &mut Export, source: &Path, class: &str, changes: Valu
     for key in ["dtype", "torch_dtype", "_num_labels", "num_labels"] {
         keys.shift_remove(key);
     }
-    keys.insert("architectures".into(), [class].into());
-    keys.extend(changes.as_object().cloned().unwrap_or_default());
+    let mut own = Keys::from_iter([("architectures".into(), [class].into())]);
+    own.extend(changes.as_object().cloned().unwrap_or_default());
+    if export.format() == ExportAs::Adapter {
+        export.record(CHANGES_KEY, &own)?;
+    }
+    keys.extend(own);
     add_json(export, config::FILE, &keys.into());
     Ok(())
+}
+
+/// The `config.json` of `source`, with what an adapter that was exported here has changed of it.
+pub fn config_of(source: &Path) -> Result<Value> {
+    let model = Pretrained::open(source)?;
+    let mut keys: Keys = model.json(config::FILE)?;
+    if model.adapters()?.is_some() {
+        keys.extend(model.recorded::<Keys>(CHANGES_KEY)?.unwrap_or_default());
+    }
+    Ok(keys.into())
+}
+
+/// Gives `lora`, the hyperparameter of that name, the settings of `source` if that is a PEFT adapter. Returns whether
+/// it is one.
+pub fn continue_adapter(
+    lora: &mut Adapters,
+    source: &Path,
+    invocation: Invocation,
+) -> Result<bool> {
+    let Some(published) = Pretrained::open(source)?.adapters()? else { return Ok(false) };
+    let is_given = |key: &str| invocation.is_given(&format!("lora.{key}"));
+    let Adapters { rank, alpha, .. } = published;
+    ensure_config!(
+        (!is_given("rank") || lora.rank == rank)
+            && (!is_given("alpha") || lora.alpha as f32 == alpha as f32),
+        "{source:?} is an adapter of rank {rank} and alpha {alpha}; leave out model.lora, or start from a merged export"
+    );
+    lora.rank = rank;
+    if !is_given("alpha") {
+        lora.alpha = alpha;
+    }
+    if !is_given("dropout") {
+        lora.dropout = published.dropout;
+    }
+    if !is_given("targets") {
+        lora.targets = published.targets;
+    }
+    if !is_given("modules_to_save") {
+        lora.modules_to_save = published.modules_to_save;
+    }
+    if !is_given("ensure_weight_tying") {
+        lora.ensure_weight_tying = published.ensure_weight_tying;
+    }
+    if lora.trainable_token_indices.is_none() {
+        lora.trainable_token_indices = published.trainable_token_indices;
+    }
+    Ok(true)
 }
 
 /// Adds a JSON file.
@@ -50,7 +107,8 @@ pub fn label_keys(labels: &[String]) -> Value {
     json!({ "id2label": id2label, "label2id": label2id })
 }
 
-/// The names of the outputs of `source`, if its class in `transformers` ends with `head`.
+/// The names of the outputs of `source`, if its class in `transformers` ends with `head`. PEFT saves no names with
+/// a head that it has trained, so that has its base's, or else numbers.
 pub fn published_labels(source: &Path, head: &str) -> Result<Vec<String>> {
     #[derive(Default, serde::Deserialize)]
     #[serde(default)]
@@ -58,16 +116,32 @@ pub fn published_labels(source: &Path, head: &str) -> Result<Vec<String>> {
         architectures: Option<Vec<String>>,
         id2label: std::collections::BTreeMap<usize, String>,
     }
-    let Head { architectures, id2label } = Pretrained::open(source)?.json(config::FILE)?;
+    let Head { architectures, id2label } = serde_json::from_value(config_of(source)?)
+        .map_err(|error| Error::Config(format!("the {} of {source:?}: {error}", config::FILE)))?;
     let has_head = architectures.iter().flatten().any(|class| class.ends_with(head));
-    Ok(id2label.into_values().filter(|_| has_head).collect())
+    let labels = Vec::from_iter(id2label.into_values().filter(|_| has_head));
+    Ok(match outputs_of_adapter(source, head)? {
+        Some(count) if count != labels.len() => (0..count).map(|id| id.to_string()).collect(),
+        _ => labels,
+    })
+}
+
+/// The outputs of the classifier in a PEFT adapter for this kind of `head`.
+fn outputs_of_adapter(source: &Path, head: &str) -> Result<Option<usize>> {
+    let task = json_if_any(&Pretrained::open(source)?, ADAPTER_FILE)?["task_type"].take();
+    let kinds = [("SEQ_CLS", "SequenceClassification"), ("TOKEN_CLS", "TokenClassification")];
+    if !kinds.iter().any(|(name, class)| task == *name && head.ends_with(class)) {
+        return Ok(None);
+    }
+    let weights = Weights::new(source).rename("classifier.out_proj.", "classifier.");
+    Ok(weights.tensor("classifier.bias")?.map(|bias| bias.elem_count()))
 }
 
 /// Makes `weights` the `pretrained` model if it is a folder that stands for a whole one, as an export
 /// does. That has all that its published model had, and needs no network.
 pub fn prefer_weights(pretrained: &mut PathBuf, weights: Option<&Path>) {
     let is_whole = |folder: &&Path| {
-        [config::FILE, "adapter_config.json"].iter().any(|name| folder.join(name).is_file())
+        [config::FILE, ADAPTER_FILE].iter().any(|name| folder.join(name).is_file())
     };
     if let Some(folder) = weights.filter(is_whole) {
         *pretrained = folder.to_owned();

@@ -9,20 +9,17 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-use candle_core::{DType, Module, Result, Tensor, bail};
+use std::sync::Arc;
+
+use candle_core::{D, DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
-use crate::cuda::{self, copy, embedding};
-use crate::data::{Data, to_indices};
-use crate::graph::{CudaCall, Operands, Recording, record};
-use crate::kernels::elementwise::for_row_runs;
-use crate::kernels::scatter::{self, Lanes};
-use crate::kernels::simd::Real;
-use crate::kernels::unfilled;
-use crate::narrow;
-use crate::op::{self, Casting, Op};
-use crate::params::Request;
-use crate::ties;
+use crate::linear::rows::TrainedRows;
+use crate::linear::{Adapter, Linear};
+use crate::lookup::{Lookup, without_gradient_at};
+use crate::params::{Layout, Request};
+use crate::targets::{self, Additions};
+use crate::{narrow, op, ops, ties};
 
 /// Looks up a row for each id. Ids have any shape and any integer type.
 #[derive(Clone, Debug)]
@@ -32,13 +29,25 @@ pub struct Embedding {
     padding_idx: Option<usize>,
     /// The type of the result, if the table is frozen in a narrower one.
     widened_to: Option<DType>,
+    adapter: Option<Arc<Adapter>>,
+    /// Whether a tied head has the adapter too.
+    is_adapter_tied: bool,
+    trained_rows: Option<Arc<TrainedRows>>,
 }
 
 impl Embedding {
     /// A layer with a table of (ids, `hidden_size`).
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
         let widened_to = narrow::is_quantized(&embeddings).then_some(DType::F32);
-        Self { embeddings, hidden_size, padding_idx: None, widened_to }
+        Self {
+            embeddings,
+            hidden_size,
+            padding_idx: None,
+            widened_to,
+            adapter: None,
+            is_adapter_tied: false,
+            trained_rows: None,
+        }
     }
 
     /// Gives this id's row no gradient. [`embedding_with_padding`] also starts it at zero.
@@ -46,7 +55,8 @@ impl Embedding {
         Self { padding_idx: id, ..self }
     }
 
-    /// The table.
+    /// The table, without any adapter or trained rows. Asking for it while the model is built counts as tying it to
+    /// something else, so those are then never merged.
     pub fn embeddings(&self) -> &Tensor {
         ties::note_handle(&self.embeddings);
         &self.embeddings
@@ -55,6 +65,27 @@ impl Embedding {
     /// The length of a row.
     pub fn hidden_size(&self) -> usize {
         self.hidden_size
+    }
+
+    /// The output layer that is tied to it. As in PEFT, that shares any trained rows, and the adapter only with
+    /// [`ensure_weight_tying`](crate::lora::Adapters::ensure_weight_tying).
+    pub fn tied_head(&self, bias: Option<Tensor>) -> Linear {
+        if self.adapter.is_some() && !self.is_adapter_tied {
+            ties::note_handle(&self.embeddings);
+        }
+        let adapter = self.adapter.as_deref().filter(|_| self.is_adapter_tied);
+        Linear::tied(self.embeddings.clone(), bias, adapter, self.trained_rows.clone())
+    }
+
+    /// What the trained `rows` add to those that the table has for these `ids`.
+    fn change_by(&self, rows: &TrainedRows, ids: &Tensor) -> Result<Tensor> {
+        let mut difference = rows.difference(&self.embeddings)?;
+        if let Some(padding) = self.padding_idx {
+            difference = without_gradient_at(padding, &rows.ids, &difference)?;
+        }
+        let ids = ids.to_device(rows.ids.device())?.to_dtype(DType::U32)?;
+        let one_hot = ids.unsqueeze(D::Minus1)?.broadcast_eq(&rows.ids)?;
+        one_hot.to_dtype(difference.dtype())?.apply(&Linear::transposed(difference, None))
     }
 }
 
@@ -76,10 +107,17 @@ impl Module for Embedding {
             bail!("embedding: the padding id {padding_idx:?} is outside the table {table:?}")
         }
         let lookup = Lookup { ids, padding_idx, shape: [ids.dims(), &[width]].concat() };
-        match self.widened_to {
-            Some(dtype) => lookup.widened(&self.embeddings, dtype),
-            None => op::run("embedding", &lookup, [&self.embeddings]),
+        let mut y = match self.widened_to {
+            Some(dtype) => lookup.widened(&self.embeddings, dtype)?,
+            None => op::run("embedding", &lookup, [&self.embeddings])?,
+        };
+        if let Some(rows) = &self.trained_rows {
+            y = ops::add(&y, &self.change_by(rows, ids)?)?;
         }
+        let Some(adapter) = &self.adapter else { return Ok(y) };
+        let down = adapter.down_weight();
+        let down = Self::new(down.clone(), down.dim(1)?).padding_idx(padding_idx);
+        adapter.add_lifted(&y, ids.apply(&down)?)
     }
 }
 
@@ -116,103 +154,15 @@ pub fn embedding_with(
     let get = || vb.get_with_hints((in_size, out_size), "weight", init);
     let table = Request::EmbeddingTable.make(get)?;
     let widened_to = Some(vb.dtype()).filter(|&dtype| dtype != table.dtype());
-    Ok(Embedding { widened_to, ..Embedding::new(table, out_size) })
-}
-
-struct Lookup<'a> {
-    ids: &'a Tensor,
-    padding_idx: Option<usize>,
-    shape: Vec<usize>,
-}
-
-impl Lookup<'_> {
-    /// The ids on the host, each a row of the `table`.
-    fn rows(&self, table: &Tensor) -> Result<Vec<usize>> {
-        let table = narrow::shape_of(table);
-        let table = table.dims();
-        let row_of = |id: i64| match usize::try_from(id) {
-            Ok(row) if row < table[0] => Ok(row),
-            _ => bail!(
-                "embedding: id {id} among {:?} is outside the table {table:?}",
-                self.ids.dims()
-            ),
-        };
-        to_indices("embedding", self.ids)?.into_iter().map(row_of).collect()
-    }
-
-    /// From a frozen table in 16 bits or quantized.
-    fn widened(&self, table: &Tensor, dtype: DType) -> Result<Tensor> {
-        let rows = if cuda::drives(table.device()) {
-            let dtype = op::half_activations().unwrap_or(dtype);
-            let stored = if narrow::is_quantized(table) { dtype } else { table.dtype() };
-            let ids = embedding::Indices::new("embedding", self.ids, table)?;
-            let rows = embedding::look_up(&narrow::values_of(table, stored)?, &ids, stored)?;
-            copy::dense(&rows, dtype)?
-        } else {
-            narrow::values_of(&table.index_select(&self.row_tensor(table)?, 0)?, dtype)?
-        };
-        rows.reshape(&self.shape[..])
-    }
-
-    fn row_tensor(&self, table: &Tensor) -> Result<Tensor> {
-        Tensor::from_iter(self.rows(table)?.into_iter().map(|row| row as u32), table.device())
-    }
-}
-
-impl Op for Lookup<'_> {
-    const ONLY_MOVES: bool = true;
-    const CASTING: Casting = Casting::Lookup;
-
-    fn tuned<T: Real>(&self, inputs: &Operands) -> Result<Tensor> {
-        let table = Data::<T>::of(inputs[0])?;
-        let width = inputs[0].dim(1)?;
-        let rows = self.rows(inputs[0])?;
-        let table = &*table.read();
-        let mut y = unfilled(rows.len() * width);
-        for_row_runs(&mut y, (width, 1), |first, run| {
-            for (y, &row) in run.chunks_exact_mut(width).zip(&rows[first..]) {
-                y.copy_from_slice(&table[row * width..][..width]);
-            }
-        });
-        let lanes = Lanes { len: inputs[0].dim(0)?, picked: rows.len(), inner: width };
-        let padding_idx = self.padding_idx;
-        record(inputs, y, &self.shape[..], move |mut dy, back| {
-            for (dy, &row) in dy.chunks_exact_mut(width.max(1)).zip(&rows) {
-                if Some(row) == padding_idx {
-                    dy.fill(T::zero());
-                }
-            }
-            back.write(0, |table, accumulate| {
-                scatter::add_rows(table, lanes, &rows, &dy, accumulate)
-            });
-        })
-    }
-
-    fn cuda(&self, call: &CudaCall) -> Result<Option<Tensor>> {
-        let table = call.operands[0];
-        let (rows, width) = table.dims2()?;
-        let stored = if table.dtype() == DType::F32 { DType::F32 } else { call.compute };
-        let ids = embedding::Indices::new("embedding", self.ids, table)?;
-        let y = embedding::look_up(&copy::dense(table, stored)?, &ids, call.compute)?;
-        let padding_idx = self.padding_idx;
-        Recording::of(call.operands).finish_on_cuda(call, y, &self.shape[..], move |dy, back| {
-            back.give(0, || {
-                let gradient = embedding::table_gradient(dy.peek(), &ids, rows, width)?;
-                if let Some(row) = padding_idx {
-                    gradient.narrow(0, row, 1)?.zero_set()?;
-                }
-                Ok(gradient)
-            })
-        })
-    }
-
-    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let ids = self.row_tensor(inputs[0])?;
-        let mut rows = inputs[0].contiguous()?.index_select(&ids, 0)?;
-        if let Some(padding) = self.padding_idx {
-            let is_padding = ids.eq(padding as u32)?.unsqueeze(1)?.broadcast_as(rows.shape())?;
-            rows = is_padding.where_cond(&rows.detach(), &rows)?;
-        }
-        rows.reshape(&self.shape[..])
-    }
+    let Additions { adapter, trained_rows, is_adapter_tied } = targets::additions_for(vb.prefix());
+    let adapter = adapter
+        .map(|config| Adapter::with_layout(Layout::Embedding, (in_size, out_size), config, &vb));
+    let trained_rows = trained_rows.map(|ids| TrainedRows::new(&table, &ids, &vb));
+    Ok(Embedding {
+        widened_to,
+        adapter: adapter.transpose()?.map(Arc::new),
+        is_adapter_tied,
+        trained_rows: trained_rows.transpose()?.map(Arc::new),
+        ..Embedding::new(table, out_size)
+    })
 }

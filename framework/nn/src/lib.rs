@@ -18,10 +18,10 @@
 // Imports between these modules point one way. From the bottom:
 //
 // 1. plain data: random, rounding, storage, stored
-// 2. what a thread knows: context, survey, precision, ties
+// 2. what a thread knows: context, survey, precision, ties, targets
 // 3. threads: parallel, process
 // 4. arithmetic on slices and on a GPU: kernels, cuda
-// 5. tensors and their history: data, narrow, frozen, graph, traps, op, block
+// 5. tensors and their history: data, narrow, frozen, resize, graph, traps, op, block
 // 6. parameters, and the layers, from axes and image up to conv, rnn and sequential
 // 7. the backward pass, whose rules use the layers: autograd, gradients
 // 8. the losses, of which one takes gradients itself, and optim
@@ -47,6 +47,7 @@ pub mod init;
 mod kernels;
 pub mod layer_norm;
 pub mod linear;
+mod lookup;
 pub mod lora;
 pub mod loss;
 #[doc(hidden)]
@@ -62,6 +63,7 @@ pub mod pool;
 pub mod precision;
 mod process;
 mod random;
+mod resize;
 pub mod rnn;
 pub mod rotary_emb;
 mod rounding;
@@ -69,6 +71,7 @@ pub mod sequential;
 mod storage;
 mod stored;
 mod survey;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod ties;
@@ -113,7 +116,8 @@ pub use process::tune_process;
 #[doc(hidden)]
 pub use process::{Workload, tune_process_for};
 pub use random::Rng;
+pub use resize::resizing_vocabulary;
 pub use rnn::{GRU, GRUConfig, LSTM, LSTMConfig, RNN, gru, lstm};
 pub use sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};
 #[doc(hidden)]
-pub use stored::Stored;
+pub use stored::{Role, Stored};

@@ -1,4 +1,4 @@
-//! Low-rank adaptation: training a small correction to a frozen linear layer.
+//! Low-rank adaptation: training a small correction to a frozen linear layer or embedding.
 //!
 //! [`Adapters`] adapts the layers of any model by their names, and [`lora`] adapts one layer by hand.
 //!
@@ -20,12 +20,17 @@ use std::sync::Arc;
 use candle_core::{DType, Module, ModuleT, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-pub use crate::linear::targets::{Adapters, LoraConfig};
+#[doc(hidden)]
+pub use crate::linear::rows::ids_in;
+use crate::linear::rows::{IDS, ROWS};
 use crate::linear::{Adapter, LORA_DOWN as DOWN, LORA_SCALE as SCALE, LORA_UP as UP, Linear};
+#[doc(hidden)]
+pub use crate::params::Layout;
 use crate::params::ParamStore;
+pub use crate::targets::{Adapters, LoraConfig};
 use crate::{context, narrow, ops, precision};
 
-/// The pattern of the adapters' parameters, for an optimizer that trains only those.
+/// The pattern of the adapters' parameters and of any trained rows, for an optimizer that trains only those.
 pub const PARAMETERS: &str = "*lora_?";
 
 /// `base(x) + alpha / rank · B(A(dropout(x)))`. Freezing `base` is up to the optimizer.
@@ -61,7 +66,21 @@ impl ModuleT for Lora {
 
 /// Whether this is the name of one of an adapter's tensors, which published weights do not have.
 pub fn is_adapter(name: &str) -> bool {
-    matches!(name.rsplit('.').next(), Some(DOWN | UP | SCALE))
+    matches!(name.rsplit('.').next(), Some(DOWN | UP | SCALE | ROWS | IDS))
+}
+
+/// The prefix of the layer, if `name` is that of the one tensor by which an adapter or trained rows are known.
+fn layer_of(name: &str) -> Option<&str> {
+    name.strip_suffix(SCALE).or(name.strip_suffix(IDS)).filter(|_| is_adapter(name))
+}
+
+/// The layouts of the layers that have an adapter, by their prefixes.
+#[doc(hidden)]
+pub fn layouts(store: &ParamStore) -> BTreeMap<String, Layout> {
+    let parameters = store.parameters().into_iter();
+    parameters
+        .filter_map(|one| Some((one.name().strip_suffix(DOWN)?.into(), one.layout()?)))
+        .collect()
 }
 
 /// The prefixes of the adapted layers whose weight is not theirs alone, as with a head that is tied to
@@ -69,48 +88,81 @@ pub fn is_adapter(name: &str) -> bool {
 #[doc(hidden)]
 pub fn unmergeable_layers(store: &ParamStore) -> BTreeSet<String> {
     let names = store.named_tensors().into_iter().map(|(name, _)| name);
-    let layers = names
-        .filter(|name| is_adapter(name))
-        .filter_map(|name| name.strip_suffix(DOWN).map(String::from));
+    let layers = names.filter_map(|name| layer_of(&name).map(String::from));
     layers.filter(|layer| !store.has_sole_use(&format!("{layer}weight"))).collect()
 }
 
-/// Adds each adapter among `tensors` to its layer's weight, and removes it.
+/// Adds each adapter among `tensors` to its layer's weight, puts any trained rows in their places, and removes them.
+///
+/// It fails for a square weight whose side is the rank, since the tensors do not show which way round that is. An
+/// export knows it from the model.
 pub fn merge(tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
     for layer in adapted_layers(tensors) {
-        merge_layer(tensors, &layer)?;
+        merge_layer(tensors, &layer, None)?;
     }
     Ok(())
 }
 
-/// The prefixes of the layers that have an adapter among `tensors`.
+/// The prefixes of the layers that have an adapter or trained rows among `tensors`.
 #[doc(hidden)]
 pub fn adapted_layers(tensors: &BTreeMap<String, Tensor>) -> Vec<String> {
-    let adapted = tensors.keys().filter(|name| is_adapter(name));
-    adapted.filter_map(|name| name.strip_suffix(SCALE).map(String::from)).collect()
+    tensors.keys().filter_map(|name| layer_of(name).map(String::from)).collect()
 }
 
 /// [`merge`] for the layer with this prefix.
 #[doc(hidden)]
-pub fn merge_layer(tensors: &mut BTreeMap<String, Tensor>, layer: &str) -> Result<()> {
+pub fn merge_layer(
+    tensors: &mut BTreeMap<String, Tensor>,
+    layer: &str,
+    layout: Option<Layout>,
+) -> Result<()> {
+    let has_rows = tensors.contains_key(&format!("{layer}{IDS}"));
     let mut take = |name| match tensors.remove(&format!("{layer}{name}")) {
         Some(tensor) => Ok(tensor),
         None => bail!(
-            "lora: there is {layer}{SCALE} but no {layer}{name}; give `lora` the VarBuilder of its layer"
+            "lora: there is an adapter but no {layer}{name}; give `lora` the VarBuilder of its layer"
         ),
     };
     let weight = take("weight")?;
-    let down = take(DOWN)?;
-    let up = take(UP)?;
-    let scale = take(SCALE)?;
-    let wide = if down.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-    let weight = narrow::values_of(&weight, wide)?.to_device(down.device())?;
-    // The rank is below both of the weight's sizes, so only one order fits.
-    let (left, right) = if up.dim(0)? == weight.dim(0)? { (up, down) } else { (down, up) };
-    let dtype = left.dtype();
-    let correction =
-        context::no_grad(|| precision::full(|| ops::matmul(&left.broadcast_mul(&scale)?, &right)))?;
-    let merged = (weight + correction.to_dtype(wide)?)?.to_dtype(dtype)?;
+    let merged = if has_rows {
+        with_rows(&weight, &ids_in(&take(IDS)?)?, &take(ROWS)?)?
+    } else {
+        let (down, up) = (take(DOWN)?, take(UP)?);
+        let dims = narrow::shape_of(&weight).dims2()?;
+        let fits = |left: &Tensor, right: &Tensor| {
+            Ok::<_, candle_core::Error>(
+                (left.dim(0)?, right.dim(1)?) == dims && left.dim(1)? == right.dim(0)?,
+            )
+        };
+        let is_transposed = match (layout, fits(&up, &down)?, fits(&down, &up)?) {
+            (Some(layout), ..) => layout.is_transposed(),
+            (None, true, true) => {
+                bail!(
+                    "lora: {layer}weight and its factors are all square; export the model to merge them"
+                )
+            }
+            (None, _, is_transposed) => is_transposed,
+        };
+        let (left, right) = if is_transposed { (down, up) } else { (up, down) };
+        with_product(&weight, &left.broadcast_mul(&take(SCALE)?)?, &right)?
+    };
     tensors.insert(format!("{layer}weight"), merged);
     Ok(())
+}
+
+fn with_product(weight: &Tensor, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    let wide = if left.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let weight = narrow::values_of(weight, wide)?.to_device(left.device())?;
+    let correction = context::no_grad(|| precision::full(|| ops::matmul(left, right)))?;
+    (weight + correction.to_dtype(wide)?)?.to_dtype(left.dtype())
+}
+
+fn with_rows(weight: &Tensor, ids: &[u32], rows: &Tensor) -> Result<Tensor> {
+    // The model may still be using `weight`.
+    let merged =
+        narrow::values_of(&weight.detach(), rows.dtype())?.to_device(rows.device())?.copy()?;
+    for (row, &id) in ids.iter().enumerate() {
+        merged.slice_set(&rows.detach().narrow(0, row, 1)?, 0, id as usize)?;
+    }
+    Ok(merged)
 }

@@ -14,20 +14,40 @@ use rustc_hash::FxHashMap;
 use crate::context::{self, Frozen, Scope, scoped};
 use crate::device::moved;
 use crate::random::Rng;
-use crate::stored::Stored;
+use crate::stored::{Role, Stored};
 use crate::ties::{Ties, Uses};
-use crate::{frozen, init, memory, narrow, op};
+use crate::{frozen, init, memory, narrow, op, resize, targets};
 
 /// The role of a requested tensor, which decides how it is stored.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Request {
     Other,
     Buffer(BufferKind),
-    /// A bias, or a factor of an adapter.
+    /// A bias, or the trained rows of a weight.
     LinearPart,
+    /// A factor of an adapter.
+    Factor(Layout),
     /// This and the next may be narrow if they are frozen.
     LinearWeight,
     EmbeddingTable,
+}
+
+/// The kind of an adapted layer. Its adapter's factors are stored the way round that its weight is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Layout {
+    /// A weight of (outputs, inputs).
+    Linear,
+    /// A weight of (inputs, outputs).
+    Transposed,
+    /// A table of (ids, outputs).
+    Embedding,
+}
+
+impl Layout {
+    /// Whether the inputs come first.
+    pub fn is_transposed(self) -> bool {
+        self != Self::Linear
+    }
 }
 
 /// How the replicas of a model hold a buffer.
@@ -45,11 +65,32 @@ pub enum BufferKind {
 thread_local! {
     /// A `VarBuilder` has no other way to tell its backend.
     static REQUEST: Cell<Request> = const { Cell::new(Request::Other) };
+    /// An `Init` cannot hold a tensor.
+    static START: Cell<Option<Tensor>> = const { Cell::new(None) };
+}
+
+/// Runs `get`, whose tensor starts from these `values` unless it is loaded.
+pub(crate) fn starting_from<R>(values: Tensor, get: impl FnOnce() -> R) -> R {
+    scoped(&START, Some(values), get)
 }
 
 impl Request {
     pub fn make(self, get: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
         scoped(&REQUEST, self, get)
+    }
+
+    /// The `stored` values, turned or resized if that is how they are to get this `shape`.
+    fn fit(self, stored: &Stored, shape: &Shape) -> Result<Tensor> {
+        let values = stored.read()?;
+        match (self, stored.role()) {
+            (Self::Factor(layout), Role::Factor { is_transposed })
+                if layout.is_transposed() != is_transposed =>
+            {
+                values.t()?.contiguous()
+            }
+            (Self::LinearWeight | Self::EmbeddingTable, _) => resize::resized(values, shape.dims()),
+            _ => Ok(values),
+        }
     }
 }
 
@@ -113,6 +154,7 @@ struct Shared {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Origin {
     LinearLayer,
+    Factor(Layout),
     /// By itself, as zeros and with nothing to load.
     BareZeros,
     Other,
@@ -173,7 +215,15 @@ impl Parameter {
 #[doc(hidden)]
 impl Parameter {
     pub fn is_of_linear_layer(&self) -> bool {
-        self.0.origin == Origin::LinearLayer
+        matches!(self.0.origin, Origin::LinearLayer | Origin::Factor(_))
+    }
+
+    /// That of its layer, if it is a factor of an adapter.
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        match self.0.origin {
+            Origin::Factor(layout) => Some(layout),
+            _ => None,
+        }
     }
 
     /// Whether it started as the zeros that `vb.get` makes where there are no weights.
@@ -450,8 +500,13 @@ impl ParamStore {
         if !memory::fits(2 * bytes) {
             bail!("{}", memory::refusal(format_args!("{name} of {:?}", shape.dims()), bytes))
         }
-        match pretrained.map(Stored::read).transpose()? {
-            Some(values) if values.dtype().is_int() && !narrow::is_quantized(&values) => {
+        let request = REQUEST.get();
+        let is_buffer = matches!(request, Request::Buffer(_));
+        let loaded = pretrained.map(|stored| request.fit(stored, shape)).transpose()?;
+        match loaded.or_else(|| START.take()) {
+            Some(values)
+                if values.dtype().is_int() && !is_buffer && !narrow::is_quantized(&values) =>
+            {
                 bail!("{name} is {:?} in the weights; only floats can be trained", values.dtype())
             }
             Some(values) if narrow::shape_of(&values) == *shape => Ok(values.detach()),
@@ -502,6 +557,7 @@ impl ReplicaBackend {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
+        let is_trained_in_full = targets::is_trained_in_full(name);
         let mut entries = self.store.entries.lock();
         if let Some(tensor) = self.find(&mut entries, name, device)? {
             if narrow::shape_of(&tensor) != shape {
@@ -525,11 +581,12 @@ impl ReplicaBackend {
         };
         let origin = match (request, init) {
             (Request::LinearWeight | Request::LinearPart, _) => Origin::LinearLayer,
+            (Request::Factor(layout), _) => Origin::Factor(layout),
             (Request::Other, Init::Const(0.)) if pretrained.is_none() => Origin::BareZeros,
             _ => Origin::Other,
         };
-        let is_published = pretrained.is_some_and(Stored::is_published);
-        if let Some(format) = frozen::current().filter(|_| is_published && buffer_kind.is_none()) {
+        let may_freeze = pretrained.is_some_and(Stored::is_published) && !is_trained_in_full;
+        if let Some(format) = frozen::current().filter(|_| may_freeze && buffer_kind.is_none()) {
             let held = match request {
                 Request::LinearWeight => format.convert(name, values, dtype, device)?,
                 Request::EmbeddingTable => {

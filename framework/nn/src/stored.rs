@@ -4,29 +4,49 @@ use std::fmt;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
+use serde::{Deserialize, Serialize};
+
+/// Where a stored tensor comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    /// A published model.
+    Published,
+    /// It was trained beside published ones, as an adapter or a head is. It becomes a parameter even inside
+    /// [`hold`](crate::frozen::hold).
+    Trained,
+    /// A trained factor of an adapter, which its layer turns if that has its weight the other way round.
+    Factor {
+        /// Whether it is (inputs, outputs).
+        is_transposed: bool,
+    },
+}
 
 /// A tensor that can be read.
 #[derive(Clone)]
 pub struct Stored {
     read: Arc<dyn Fn() -> Result<Tensor> + Send + Sync>,
-    is_published: bool,
+    role: Role,
 }
 
 impl Stored {
     /// A published tensor that `read` fetches.
     pub fn new(read: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Self {
-        Self { read: Arc::new(read), is_published: true }
+        Self { read: Arc::new(read), role: Role::Published }
     }
 
-    /// Marks it as one that was trained beside published ones, such as an adapter or a head. It then
-    /// becomes a parameter even inside [`hold`](crate::frozen::hold).
-    pub fn trained(self) -> Self {
-        Self { is_published: false, ..self }
+    /// The same values in another `role`.
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 
-    /// False if it is marked as [trained](Self::trained).
+    /// Where it comes from.
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// Whether it is of a published model.
     pub fn is_published(&self) -> bool {
-        self.is_published
+        self.role == Role::Published
     }
 
     /// Its values.
@@ -43,6 +63,6 @@ impl From<Tensor> for Stored {
 
 impl fmt::Debug for Stored {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Stored").field("is_published", &self.is_published).finish_non_exhaustive()
+        f.debug_struct("Stored").field("role", &self.role).finish_non_exhaustive()
     }
 }

@@ -98,10 +98,13 @@ impl Invocation<'_> {
         if self.command != Command::Fit {
             return Ok(Vec::from_iter(self.trained_on.cloned()));
         }
-        Ok(configs_to_resume(self.config)?
-            .into_iter()
-            .map(|mut config| config["data"].take())
-            .collect())
+        self.sections_to_resume("data")
+    }
+
+    /// The section of this `name`, such as `model`, of each run that `resume` may continue, from the newest.
+    pub fn sections_to_resume(&self, name: &str) -> Result<Vec<Value>> {
+        let configs = configs_to_resume(self.config)?;
+        Ok(configs.into_iter().map(|mut config| config[name].take()).collect())
     }
 
     /// What the model has been trained on so far. Without a checkpoint or `weights`, the model is `pretrained`.
@@ -143,22 +146,22 @@ fn section_of(assignment: &Assignment) -> usize {
     }
 }
 
-/// The Trainer's settings with the `optimizers` of the module, after the assignments to both.
-fn resolve_settings(
-    defaults: &TrainerBuilder,
-    optimizers: &Optimizers,
-    for_optimizers: Vec<Assignment>,
-    for_trainer: &[Assignment],
-    all: &Value,
-) -> Result<TrainerBuilder> {
-    let for_each_optimizer: Vec<_> = for_optimizers
-        .into_iter()
-        .flat_map(|assignment| assignment.for_each_optimizer(optimizers.0.len()))
-        .collect();
-    let optimizers = resolve(Some("optimizers"), optimizers, &for_each_optimizer, all)?;
-    let mut settings = resolve(None, defaults, for_trainer, all)?;
-    settings.optimizers = Some(optimizers);
-    Ok(settings)
+/// What the command line says of the optimizers. Their defaults depend on hyperparameters, which a link may change.
+struct OptimizerKeys {
+    /// The program's own, in place of the module's.
+    defaults: Option<Optimizers>,
+    assignments: Vec<Assignment>,
+    all: Value,
+}
+
+impl OptimizerKeys {
+    fn resolve<M: LightningModule>(&self, hparams: &M::Config) -> Result<Optimizers> {
+        let optimizers = self.defaults.clone().unwrap_or_else(|| M::configure_optimizers(hparams));
+        let assignments = self.assignments.iter().cloned();
+        let for_each_optimizer: Vec<_> =
+            assignments.flat_map(|one| one.for_each_optimizer(optimizers.0.len())).collect();
+        resolve(Some("optimizers"), &optimizers, &for_each_optimizer, &self.all)
+    }
 }
 
 impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M, D> {
@@ -227,9 +230,14 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
         let hparams = resolve(Some("model"), &hparams, &for_model, &all)?;
         let data = resolve(Some("data"), &data, &for_data, &all)?;
         let predictions = resolve(Some("predictions"), &predictions, &for_predictions, &all)?;
-        let optimizers = defaults.optimizers_for::<M>(&hparams);
-        let mut config =
-            resolve_settings(&defaults, &optimizers, for_optimizers, &for_trainer, &all)?;
+        let optimizer_keys = OptimizerKeys {
+            defaults: defaults.optimizers.clone(),
+            assignments: for_optimizers,
+            all: all.clone(),
+        };
+        let optimizers = optimizer_keys.resolve::<M>(&hparams)?;
+        let mut config = resolve(None, &defaults, &for_trainer, &all)?;
+        config.optimizers = Some(optimizers);
         config.data = Some(json::redacted(&json::to_value(&data)?));
         config.resources = defaults.resources;
         config.local_data_keys = data.local_keys();
@@ -252,6 +260,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Cli<M
             data,
             predictions,
             given_hparams,
+            optimizer_keys,
             link,
         })
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::{Command, DataConfig, Invocation, Link, help};
+use super::{Command, DataConfig, Invocation, Link, OptimizerKeys, help};
 use crate::checkpoint::file::read_header;
 use crate::checkpoint::{Checkpoint, Header};
 use crate::json::{Keys, abridged};
@@ -30,6 +30,7 @@ pub struct Program<M: LightningModule, D> {
     pub(super) predictions: PathBuf,
     /// The hyperparameters that were given and not defaults.
     pub(super) given_hparams: Value,
+    pub(super) optimizer_keys: OptimizerKeys,
     pub(super) link: Link<M, D>,
 }
 
@@ -57,7 +58,13 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
 
     fn run_command(&mut self) -> Result<Report> {
         if self.command == Command::Fit {
+            let unlinked = json::to_value(&self.optimizer_keys.resolve::<M>(&self.hparams)?)?;
             self.link_sections(false, None)?;
+            // The program may have put others in their place.
+            let optimizers = &mut self.trainer.config.optimizers;
+            if json::to_value(optimizers)? == unlinked {
+                *optimizers = Some(self.optimizer_keys.resolve::<M>(&self.hparams)?);
+            }
             return Ok(self.trainer.fit::<M>(&self.hparams, &self.data)?.report);
         }
         let resources = self.trainer.config.resources.clone();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use parking_lot::Mutex;
 use safetensors::View;
 use xxhash_rust::xxh3::Xxh3;
@@ -13,8 +13,8 @@ use super::pickle;
 use crate::checkpoint::FrozenReference;
 use crate::checkpoint::file::{self, Entry};
 use crate::distributed::Instances;
-use crate::nn::Stored;
-use crate::tensors::Tensors;
+use crate::nn::{Role, Stored};
+use crate::tensors::{Tensors, hash_tensor};
 use crate::{Error, Result};
 
 /// Tensors by name, which are read one by one, so that no model is in memory twice.
@@ -56,7 +56,7 @@ impl Contents {
         for path in shards {
             contents.stamps.push(Stamp::of(path).map_err(Error::io("open", path))?);
             if pickle::is_pickle(path)? {
-                contents.tensors.append(&mut Self::published(pickle::list(path)?).tensors);
+                contents.tensors.append(&mut Self::of(pickle::list(path)?).tensors);
                 continue;
             }
             for (name, entry) in file::list(path)? {
@@ -67,7 +67,8 @@ impl Contents {
         Ok(contents)
     }
 
-    pub fn published(tensors: impl IntoIterator<Item = (String, impl Into<Stored>)>) -> Self {
+    /// Plain tensors count as published.
+    pub fn of(tensors: impl IntoIterator<Item = (String, impl Into<Stored>)>) -> Self {
         let mut contents = Self::default();
         for (name, values) in tensors {
             contents.insert(name, values.into(), None);
@@ -90,12 +91,34 @@ impl Contents {
     /// These, and `tensors` that were trained beside them. If there are no others, a model may freeze those.
     pub fn with_trained(mut self, tensors: Tensors) -> Self {
         if self.tensors.is_empty() {
-            return Self::published(tensors);
+            return Self::of(tensors);
         }
         for (name, values) in tensors {
-            self.insert(name, Stored::from(values).trained(), None);
+            self.insert(name, Stored::from(values).with_role(Role::Trained), None);
         }
         self
+    }
+
+    /// These, with the tensors of `other` in the place of any that have their names.
+    pub fn overlaid(mut self, mut other: Self) -> Self {
+        self.tensors.append(&mut other.tensors);
+        self
+    }
+
+    /// Whether the two tensors have the same values, if both are there.
+    pub fn are_equal(&self, first: &str, second: &str) -> Result<Option<bool>> {
+        let (Some(first), Some(second)) = (self.tensors.get(first), self.tensors.get(second))
+        else {
+            return Ok(None);
+        };
+        let hash = |offer: &Offer| self.with_only([(String::new(), offer.clone())].into()).hash();
+        if hash(first)? == hash(second)? {
+            return Ok(Some(true));
+        }
+        // The same values may be stored in two types.
+        let (first, second) = (first.values.read()?, second.values.read()?);
+        let widened = |tensor: &Tensor| tensor.to_dtype(DType::F32).map(|wide| hash_tensor(&wide));
+        Ok(Some(first.dtype() != second.dtype() && widened(&first)? == widened(&second)?))
     }
 
     fn insert(&mut self, name: String, values: Stored, entry: Option<Entry>) {
@@ -117,12 +140,11 @@ impl Contents {
         if instances.count() == 1 {
             return Ok(own.collect());
         }
-        let trained = own.filter(|(_, values)| !values.is_published()).map(|(name, _)| name);
-        let trained: Vec<String> = instances.from_first(|| Ok(trained.collect()))?;
+        let roles = own.map(|(name, values)| (name, values.role()));
+        let roles: BTreeMap<String, Role> = instances.from_first(|| Ok(roles.collect()))?;
         let mut shared = BTreeMap::new();
         for (name, values) in instances.tensors_from_first(self.read_all()?)? {
-            let values = Stored::from(values);
-            let values = if trained.contains(&name) { values.trained() } else { values };
+            let values = Stored::from(values).with_role(roles[&name]);
             shared.insert(name, values);
         }
         Ok(shared)

@@ -18,6 +18,7 @@ use super::replacing::Footprint;
 use super::{Contents, Pretrained, Weights, peft};
 use crate::checkpoint::{self, FrozenReference, Tensors};
 use crate::files::Bundle;
+use crate::nn::lora::{Adapters, Layout};
 use crate::nn::{frozen, lora};
 use crate::tensors::hash_tensor;
 use crate::values::ExportAs;
@@ -42,10 +43,15 @@ pub struct Export {
     exclusive_files: BTreeSet<PathBuf>,
     /// The layers whose adapters cannot be merged.
     unmerged: BTreeSet<String>,
+    layouts: BTreeMap<String, Layout>,
     format: ExportAs,
     gguf_writer: Option<Writer>,
     /// What the module adds to an adapter's configuration.
     adapter_settings: Map<String, Value>,
+    /// What the model was built with, if the module says so.
+    adapters: Option<Adapters>,
+    /// Further tensors of an adapter, each with the name of the model's that it is.
+    adapter_extras: BTreeMap<String, String>,
 }
 
 #[derive(Debug)]
@@ -87,6 +93,18 @@ impl Export {
     /// Sets a key of `adapter_config.json`, such as `task_type`, for an export as an adapter.
     pub fn describe_adapter(&mut self, key: &str, value: impl Into<Value>) {
         self.adapter_settings.insert(key.into(), value.into());
+    }
+
+    /// Gives an export as an adapter the dropout and the `modules_to_save` that the model was built with.
+    pub fn follow_adapters(&mut self, adapters: &Adapters) {
+        self.describe_adapter("lora_dropout", adapters.dropout);
+        self.adapters = Some(adapters.clone());
+    }
+
+    /// Puts the model's `tensor` into an export as an adapter, under this `name` and even if it is frozen. PEFT needs
+    /// a resized embedding, and a tied layer under both of its names.
+    pub fn add_to_adapter(&mut self, name: impl Into<String>, tensor: impl Into<String>) {
+        self.adapter_extras.insert(name.into(), tensor.into());
     }
 
     /// Replaces the hyperparameters that are recorded, if the exported model needs others than the trained one.
@@ -132,9 +150,10 @@ impl Export {
         class_names: &[String],
         origin: Option<Weights>,
         unmerged: BTreeSet<String>,
+        layouts: BTreeMap<String, Layout>,
         format: ExportAs,
     ) -> Result<Self> {
-        let mut export = Self { origin, unmerged, format, ..Self::default() };
+        let mut export = Self { origin, unmerged, layouts, format, ..Self::default() };
         export.metadata.insert(MODULE_KEY.into(), module.into());
         export.record_hparams(hparams)?;
         if !class_names.is_empty() {
@@ -184,12 +203,13 @@ impl Export {
             .collect()
     }
 
-    /// Fails now, and not after training, if a model with these `trained` tensors and `frozen` constants
-    /// cannot be written. It takes all that it needs from the published model, which may be gone by then.
+    /// Fails now, and not after training, if a model with these `trained` tensors and `constants`, which are
+    /// from `frozen`, cannot be written. It takes all that it needs from the published model, which may be gone by then.
     pub(crate) fn prepare(
         &mut self,
         path: &Path,
         trained: &Tensors,
+        constants: &Tensors,
         frozen: &Contents,
     ) -> Result<()> {
         match self.format {
@@ -204,7 +224,7 @@ impl Export {
             }
             ExportAs::Adapter => {
                 self.base = self.read_base(trained, frozen)?;
-                self.adapter(trained)?;
+                self.adapter(trained, constants)?;
                 ensure_config!(
                     !path.join(CONFIG_FILE).exists(),
                     "{path:?} holds a whole model; choose another export for an adapter"
@@ -212,7 +232,7 @@ impl Export {
             }
             ExportAs::Gguf => ensure_config!(
                 self.gguf_writer.is_some(),
-                "this model cannot be exported as GGUF; use export_as=merged"
+                "this model cannot be exported as GGUF; use export_as=merged, and a name that does not end in .gguf"
             ),
         }
         self.check_unmerged(&self.unmerged)?;
@@ -255,9 +275,8 @@ impl Export {
     /// llama.cpp, and with a `config.json` `transformers`, would load the weights and pass over such an adapter.
     fn check_unmerged(&self, layers: &BTreeSet<String>) -> Result<()> {
         for layer in layers.iter().filter(|_| self.format != ExportAs::Adapter) {
-            let cause = format!(
-                "the weight under {layer}lora_A is also used elsewhere, as a tied head's is"
-            );
+            let cause =
+                format!("the adapted {layer}weight is also used elsewhere, as a tied head's is");
             ensure_config!(
                 self.format == ExportAs::Merged && !self.files.contains_key(Path::new(CONFIG_FILE)),
                 "{cause}, so that adapter cannot be merged; use export_as=adapter, or adapt other layers"
@@ -279,30 +298,36 @@ impl Export {
     ) -> Result<()> {
         // Something may have been put there during the run.
         self.check_place(path)?;
-        let convert = |name: &str, tensor: &Tensor| {
+        let convert = |name: &str, tensor: &Tensor| -> Result<Tensor> {
             let wide = constants.contains_key(name).then_some(DType::F32);
             let dtype = dtype_of(name).or(wide).unwrap_or(tensor.dtype());
             Ok(frozen::values_of(&tensor.to_device(&Device::Cpu)?, dtype)?)
         };
         if self.format == ExportAs::Adapter {
-            let peft::Exported { config, tensors } = self.adapter(&trained)?;
-            return self.write_adapter(
-                path,
-                config,
-                convert_all(tensors, |name, tensor| convert(peft::name_in_model(name), tensor))?,
-            );
+            let peft::Exported { config, tensors } = self.adapter(&trained, &constants)?;
+            let mut converted = Tensors::new();
+            for (name, entry) in tensors {
+                let original = self.adapter_extras.get(&entry.name_in_model);
+                converted.insert(
+                    name,
+                    convert(original.unwrap_or(&entry.name_in_model), &entry.values)?,
+                );
+            }
+            return self.write_adapter(path, config, converted);
         }
         let mut weights = trained;
         weights.extend(constants.clone());
         // One at a time, since a merged weight is in f32.
         for layer in lora::adapted_layers(&weights) {
             if !self.unmerged.contains(&layer) {
-                lora::merge_layer(&mut weights, &layer)?;
+                lora::merge_layer(&mut weights, &layer, self.layouts.get(&layer).copied())?;
                 let name = format!("{layer}weight");
                 weights.insert(name.clone(), convert(&name, &weights[&name])?);
             }
         }
-        let weights = convert_all(weights, convert)?;
+        for (name, tensor) in &mut weights {
+            *tensor = convert(name, tensor)?;
+        }
         match self.gguf_writer.as_ref().filter(|_| self.format == ExportAs::Gguf) {
             Some(Writer(write)) => write(path, weights),
             None => self.write_merged(path, weights),
@@ -310,18 +335,31 @@ impl Export {
     }
 
     /// The adapters, and the layers that differ from those of the published model.
-    fn adapter(&self, trained: &Tensors) -> Result<peft::Exported> {
+    fn adapter(&self, trained: &Tensors, constants: &Tensors) -> Result<peft::Exported> {
         let Some(Base { reference, hashes }) = &self.base else {
             return Err(Error::Config(
                 "export_as=adapter needs a model that starts from published weights".into(),
             ));
         };
+        let is_whole =
+            |name: &str| self.adapters.as_ref().is_some_and(|all| all.trains_in_full(name));
         let is_changed = |(name, tensor): &(&String, &Tensor)| {
-            !lora::is_adapter(name) && hashes.get(*name) != Some(&hash_tensor(tensor))
+            is_whole(name) || hashes.get(*name) != Some(&hash_tensor(tensor))
         };
-        let changed: Vec<_> =
-            trained.iter().filter(is_changed).map(|(name, _)| name.clone()).collect();
-        peft::export(trained, &changed, &reference.source.to_string_lossy())
+        let changed = trained.iter().filter(is_changed).map(|(name, _)| name);
+        let changed =
+            changed.chain(self.adapter_extras.keys()).filter(|name| !lora::is_adapter(name));
+        let changed = Vec::from_iter(changed.cloned());
+        let mut weights = trained.clone();
+        for (name, original) in &self.adapter_extras {
+            let tensor = trained.get(original).or(constants.get(original));
+            let missing =
+                || Error::Config(format!("the model has no {original} to add to its adapter"));
+            weights.insert(name.clone(), tensor.ok_or_else(missing)?.clone());
+        }
+        let whole_layers = self.adapters.as_ref().map(|adapters| adapters.modules_to_save.clone());
+        peft::Trained { weights: &weights, layouts: &self.layouts, changed: &changed, whole_layers }
+            .export(&reference.source.to_string_lossy())
     }
 
     fn write_adapter(&self, path: &Path, mut config: Value, tensors: Tensors) -> Result<()> {
@@ -376,12 +414,10 @@ impl Export {
     }
 }
 
-fn convert_all(
-    tensors: Tensors,
-    convert: impl Fn(&str, &Tensor) -> Result<Tensor>,
-) -> Result<Tensors> {
-    let convert = |(name, tensor): (String, Tensor)| Ok((name.clone(), convert(&name, &tensor)?));
-    tensors.into_iter().map(convert).collect()
+/// The `format`, unless that is the default and the `path` is that of a GGUF file.
+pub(crate) fn format_for(path: &Path, format: ExportAs) -> ExportAs {
+    let is_gguf = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+    if is_gguf && format == ExportAs::Merged { ExportAs::Gguf } else { format }
 }
 
 /// A `config.json` that names the type of these weights, if it names another. `transformers` would

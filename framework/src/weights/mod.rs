@@ -21,8 +21,11 @@ mod search;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use candle_core::Tensor;
 pub(crate) use contents::Contents;
 pub use export::Export;
+pub(crate) use export::format_for;
+use pretrained::Parts;
 pub use pretrained::Pretrained;
 pub(crate) use pretrained::{classes_of, frozen_weights};
 pub(crate) use search::Places;
@@ -40,6 +43,7 @@ pub struct Weights {
     source: PathBuf,
     renames: Vec<(String, String)>,
     suffix_renames: Vec<(String, String)>,
+    ties: Vec<[String; 2]>,
     fresh: Vec<String>,
     unused: Vec<String>,
 }
@@ -61,6 +65,7 @@ impl Weights {
             source: source.into(),
             renames: Vec::new(),
             suffix_renames: Vec::new(),
+            ties: Vec::new(),
             fresh: Vec::new(),
             unused: Vec::new(),
         }
@@ -82,6 +87,13 @@ impl Weights {
         self
     }
 
+    /// If the source has only one of these two tensors, after renaming, that is the other too. A layer that an adapter
+    /// has trained in full is no longer tied.
+    pub fn tied(mut self, first: impl Into<String>, second: impl Into<String>) -> Self {
+        self.ties.push([first.into(), second.into()]);
+        self
+    }
+
     /// The [layers](crate::optim::ParamGroup::named) that keep their initial values, such as a new head.
     pub fn fresh(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
         self.fresh.extend(patterns.into_iter().map(Into::into));
@@ -92,6 +104,17 @@ impl Weights {
     pub fn unused(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
         self.unused.extend(patterns.into_iter().map(Into::into));
         self
+    }
+
+    /// The tensor that the model would get under this `name`, as it is stored.
+    pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        self.contents()?.read(name)
+    }
+
+    /// Whether the published model has both of these tensors, after renaming, and they differ.
+    pub fn differ(&self, first: &str, second: &str) -> Result<bool> {
+        let base = self.rename_all(Pretrained::open(&self.source)?.parts()?.base)?;
+        Ok(base.are_equal(first, second)? == Some(false))
     }
 
     /// Those at `source`, which are given in place of a module's `own`. An adapter stands for its base
@@ -117,7 +140,14 @@ impl Weights {
 
     /// The tensors that the model is to take, under its names.
     pub(crate) fn contents(&self) -> Result<Contents> {
-        self.select(Pretrained::open(&self.source)?.contents()?)
+        Ok(self.without_left_out(self.all_contents()?))
+    }
+
+    /// [`Self::contents`], with those that it is not to take.
+    fn all_contents(&self) -> Result<Contents> {
+        let Parts { base, replaced, trained } = Pretrained::open(&self.source)?.parts()?;
+        let tied = |part| self.rename_all(part).map(|part| self.tie_all(part));
+        Ok(tied(base)?.overlaid(tied(replaced)?).overlaid(self.rename_all(trained)?))
     }
 
     pub(crate) fn provenance(&self) -> Result<Provenance> {
@@ -131,7 +161,7 @@ impl Weights {
                 )
             }
             None => {
-                let (published, trained) = self.select(model.contents()?)?.split();
+                let (published, trained) = self.contents()?.split();
                 let mut hash = published.hash()?;
                 if !trained.tensors.is_empty() {
                     hash = format!("{hash}+{}", trained.hash()?);
@@ -144,11 +174,29 @@ impl Weights {
 
     /// [`Self::contents`] for tensors that are `offered` in place of the source's.
     pub(crate) fn select(&self, offered: Contents) -> Result<Contents> {
-        let mut contents = self.rename_all(offered)?;
-        contents.tensors.retain(|name, _| {
-            !matches_name(&self.fresh, name) && !matches_name(&self.unused, name)
-        });
-        Ok(contents)
+        Ok(self.without_left_out(self.rename_all(offered)?))
+    }
+
+    fn is_left_out(&self, name: &str) -> bool {
+        matches_name(&self.fresh, name) || matches_name(&self.unused, name)
+    }
+
+    fn without_left_out(&self, mut contents: Contents) -> Contents {
+        contents.tensors.retain(|name, _| !self.is_left_out(name));
+        contents
+    }
+
+    fn tie_all(&self, mut contents: Contents) -> Contents {
+        for names in &self.ties {
+            let Some(offer) = names.iter().find_map(|name| contents.tensors.get(name).cloned())
+            else {
+                continue;
+            };
+            for name in names {
+                contents.tensors.entry(name.clone()).or_insert(offer.clone());
+            }
+        }
+        contents
     }
 
     /// What an export of the model has only because the published one had it, under the model's names.
@@ -164,7 +212,7 @@ impl Weights {
             return Ok(Tensors::new());
         }
         let is_unused = |name: &String| matches_name(&self.unused, name) || carried.contains(name);
-        let mut used = self.rename_all(Pretrained::open(&self.source)?.contents()?)?;
+        let mut used = self.all_contents()?;
         let unused = used.tensors.extract_if(.., |name, _| is_unused(name)).collect();
         let mut unused = used.with_only(unused).read_all()?;
         let hashes = used.tensors.values().map(|offer| Ok(hash_tensor(&offer.values.read()?)));
@@ -190,17 +238,12 @@ impl Weights {
         let mut renamed = offered.with_only(BTreeMap::new());
         for (name, offer) in offered.tensors {
             let name = self.renamed(name);
-            let is_left_out = matches_name(&self.fresh, &name) || matches_name(&self.unused, &name);
-            // An adapter's own copy of a layer takes the place of its base's.
-            let earlier = renamed.tensors.get(&name).map(|earlier| earlier.values.is_published());
             ensure_config!(
-                is_left_out || earlier != Some(offer.values.is_published()),
+                self.is_left_out(&name) || !renamed.tensors.contains_key(&name),
                 "after renaming, two tensors of {:?} are called {name:?}",
                 self.source
             );
-            if earlier != Some(false) {
-                renamed.tensors.insert(name, offer);
-            }
+            renamed.tensors.insert(name, offer);
         }
         Ok(renamed)
     }

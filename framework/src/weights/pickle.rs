@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use candle_core::pickle::{Object, OpCode, Stack, TensorInfo};
-use candle_core::{Device, Tensor, bail};
+use candle_core::{DType, Device, Tensor, bail};
 use zip::ZipArchive;
 
 use crate::error::catch;
@@ -22,6 +22,29 @@ use crate::{Error, Result};
 const MAX_PICKLE_BYTES: u64 = 16 << 20;
 /// A tensor within a dictionary is about 10 objects deep.
 const MAX_DEPTH: usize = 64;
+
+/// Candle describes no tensor of these types. Where it has no such type, the next wider holds the values.
+const OTHER_STORAGES: [(&str, Elements); 4] = [
+    ("BoolStorage", Elements::Plain(DType::U8)),
+    ("CharStorage", Elements::SignedBytes),
+    ("ShortStorage", Elements::Plain(DType::I16)),
+    ("IntStorage", Elements::Plain(DType::I32)),
+];
+
+#[derive(Clone, Copy)]
+enum Elements {
+    Plain(DType),
+    SignedBytes,
+}
+
+impl Elements {
+    fn size_in_bytes(self) -> usize {
+        match self {
+            Self::Plain(dtype) => dtype.size_in_bytes(),
+            Self::SignedBytes => 1,
+        }
+    }
+}
 
 type Archive = ZipArchive<BufReader<File>>;
 
@@ -49,10 +72,10 @@ pub(super) fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
         let reason = "it has no tensors at its top level; save the model's state_dict() alone";
         return Err(Error::checkpoint(path, reason));
     }
-    let entry = |info: TensorInfo| {
+    let entry = |(info, elements): (TensorInfo, Elements)| {
         let path = path.to_owned();
         let name = info.name.clone();
-        let read = move || match read_tensor(&path, &info) {
+        let read = move || match read_tensor(&path, &info, elements) {
             Ok(tensor) => Ok(tensor),
             Err(error) => bail!("cannot read {} from {path:?}: {error}", info.name),
         };
@@ -92,9 +115,8 @@ fn unpack(
     Ok(content)
 }
 
-/// The tensors at the top level. Those of types that Candle does not read are left out, since old files
-/// have masks of booleans; a model that needs one names it as missing.
-fn describe(path: &Path) -> candle_core::Result<Vec<TensorInfo>> {
+/// The tensors at the top level. Complex and quantized ones are left out; a model that needs one names it as missing.
+fn describe(path: &Path) -> candle_core::Result<Vec<(TensorInfo, Elements)>> {
     let mut archive = open(path)?;
     let folder_of = |name: &str| name.strip_suffix("/data.pkl").map(String::from);
     let Some(folder) = archive.file_names().flatten().find_map(|name| folder_of(&name)) else {
@@ -112,10 +134,29 @@ fn describe(path: &Path) -> candle_core::Result<Vec<TensorInfo>> {
         top => top,
     };
     let storages = format!("{folder}/data");
-    let tensor = |(name, value): (Object, Object)| {
-        value.into_tensor_info(name, Path::new(&storages)).ok().flatten()
+    let tensor = |(name, mut value): (Object, Object)| {
+        let elements = disguise_as_bytes(&mut value);
+        let info = value.into_tensor_info(name, Path::new(&storages)).ok()??;
+        let elements = elements.unwrap_or(Elements::Plain(info.dtype));
+        Some((info, elements))
     };
     Ok(top.dict().unwrap_or_default().into_iter().filter_map(tensor).collect())
+}
+
+/// Makes a `tensor` of one of the [`OTHER_STORAGES`] pass for one of bytes, and returns what it has in truth.
+fn disguise_as_bytes(tensor: &mut Object) -> Option<Elements> {
+    match tensor {
+        Object::Class { class_name, .. } => {
+            let (_, elements) = OTHER_STORAGES.into_iter().find(|(name, _)| name == class_name)?;
+            *class_name = "ByteStorage".into();
+            Some(elements)
+        }
+        Object::Tuple(items) => items.iter_mut().find_map(disguise_as_bytes),
+        Object::Reduce { args: inner, .. } | Object::PersistentLoad(inner) => {
+            disguise_as_bytes(inner)
+        }
+        _ => None,
+    }
 }
 
 /// Candle copies an object each time that the pickle refers to it, so a few bytes could fill the memory or
@@ -165,26 +206,35 @@ fn count_objects(object: &Object, depth: usize) -> Option<usize> {
 }
 
 /// A tensor that fills a stretch of its storage, with its axes in any order.
-fn read_tensor(path: &Path, info: &TensorInfo) -> candle_core::Result<Tensor> {
+fn read_tensor(path: &Path, info: &TensorInfo, elements: Elements) -> candle_core::Result<Tensor> {
     let (dims, strides) = (info.layout.dims(), info.layout.stride());
     if dims.len() != strides.len() {
         bail!("it has the shape {dims:?} and the strides {strides:?}")
     }
     let mut stored_axes = Vec::from_iter(0..dims.len());
     stored_axes.sort_by_key(|&axis| Reverse(strides[axis]));
-    let mut elements = 1usize;
+    let mut count = 1usize;
     for &axis in stored_axes.iter().rev() {
-        if dims[axis] > 1 && strides[axis] != elements && !dims.contains(&0) {
+        if dims[axis] > 1 && strides[axis] != count && !dims.contains(&0) {
             bail!("its shape {dims:?} has the strides {strides:?}; save it contiguous")
         }
-        elements = elements.saturating_mul(dims[axis]);
+        count = count.saturating_mul(dims[axis]);
     }
-    // Candle gives this offset in bytes.
-    let start = info.layout.start_offset() as u64;
-    let end = start.saturating_add(elements.saturating_mul(info.dtype.size_in_bytes()) as u64);
+    // Candle gives this offset in bytes of the type that it was shown.
+    let first = info.layout.start_offset() / info.dtype.size_in_bytes();
+    let [start, end] = [first, first.saturating_add(count)]
+        .map(|at| at.saturating_mul(elements.size_in_bytes()) as u64);
     let bytes = unpack(&mut open(path)?, &info.path, Some(start..end))?;
     let stored_dims: Vec<_> = stored_axes.iter().map(|&axis| dims[axis]).collect();
-    let stored = Tensor::from_raw_buffer(&bytes, info.dtype, &stored_dims, &Device::Cpu)?;
+    let stored = match elements {
+        Elements::Plain(dtype) => {
+            Tensor::from_raw_buffer(&bytes, dtype, &stored_dims, &Device::Cpu)?
+        }
+        Elements::SignedBytes => {
+            let values = Vec::from_iter(bytes.iter().map(|&byte| i16::from(byte.cast_signed())));
+            Tensor::from_vec(values, stored_dims, &Device::Cpu)?
+        }
+    };
     let mut axes = Vec::from_iter(0..dims.len());
     axes.sort_by_key(|&position| stored_axes[position]);
     stored.permute(axes)?.contiguous()

@@ -1,6 +1,7 @@
 //! Where a trained model's files are.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -32,6 +33,8 @@ const WEIGHTS_EXTENSIONS: [&str; 10] =
 pub struct Pretrained {
     name: PathBuf,
     place: Place,
+    /// Whether it stands for the whole model in its place, without any adapter beside that.
+    is_base: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -45,6 +48,16 @@ enum Place {
 struct Adapter {
     config: peft::Config,
     base: Pretrained,
+}
+
+/// A model's tensors, of which the later parts take the places of the earlier.
+#[derive(Default)]
+pub(super) struct Parts {
+    pub base: Contents,
+    /// What an adapter has of its base's tensors, such as a resized embedding.
+    pub replaced: Contents,
+    /// What an adapter has trained.
+    pub trained: Contents,
 }
 
 /// A mistyped path should not become a request. So the owner may not be a folder here, and a name
@@ -92,7 +105,26 @@ impl Pretrained {
                 ));
             }
         };
-        Ok(Self { name: name.to_owned(), place })
+        Ok(Self { name: name.to_owned(), place, is_base: false })
+    }
+
+    fn into_base(self) -> Self {
+        Self { is_base: true, ..self }
+    }
+
+    /// Gets ready to [find](Self::find) all of these files. The hub is asked for them at once.
+    pub fn prefetch(&self, names: &[&str]) -> Result<()> {
+        if self.is_local() {
+            return Ok(());
+        }
+        std::thread::scope(|scope| {
+            let askers =
+                Vec::from_iter(names.iter().map(|name| scope.spawn(|| self.find_own(name))));
+            let mut answers = askers.into_iter().map(|asker| asker.join());
+            answers.try_for_each(|answer| {
+                answer.unwrap_or_else(|panic| resume_unwind(panic)).map(drop)
+            })
+        })
     }
 
     /// The path of one of the model's files, such as `tokenizer.json` or `1_Pooling/config.json`, if it has that one.
@@ -167,17 +199,34 @@ impl Pretrained {
     /// The settings of the adapters, if this is a PEFT adapter.
     pub fn adapters(&self) -> Result<Option<Adapters>> {
         let Some(Adapter { config, .. }) = self.adapter()? else { return Ok(None) };
-        Ok(Some(config.adapters(&config.import(self.own_contents()?.read_all()?)?)))
+        Ok(Some(config.adapters(&self.own_contents()?.tensors.into_keys().collect::<Vec<_>>())))
     }
 
-    fn adapter(&self) -> Result<Option<Adapter>> {
-        if self.find_own(CONFIG_FILE)?.is_some() {
+    /// The configuration of its adapter, if it has one. Beside a whole model, that file alone is a leftover.
+    fn adapter_config(&self) -> Result<Option<PathBuf>> {
+        if self.is_base {
             return Ok(None);
         }
         let Some(path) = self.find_own(peft::CONFIG_FILE)? else { return Ok(None) };
+        let is_leftover =
+            self.first_of(&peft::WEIGHTS_FILES)?.is_none() && self.find_own(CONFIG_FILE)?.is_some();
+        Ok((!is_leftover).then_some(path))
+    }
+
+    fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>> {
+        names.iter().find_map(|name| self.find_own(name).transpose()).transpose()
+    }
+
+    fn adapter(&self) -> Result<Option<Adapter>> {
+        let Some(path) = self.adapter_config()? else { return Ok(None) };
         let config: peft::Config = read_json(&path)?;
+        config.check().map_err(|why| self.error(why))?;
+        // As in `transformers`, a whole model beside it is its base, whichever it names.
+        if self.find_own(CONFIG_FILE)?.is_some() && self.first_of(&WEIGHTS_FILES)?.is_some() {
+            return Ok(Some(Adapter { config, base: self.clone().into_base() }));
+        }
         let base = self.locate_base(config.base().map_err(|why| self.error(why))?)?;
-        let base = Self::open(base).map_err(|error| {
+        let base = Self::open(base).map(Self::into_base).map_err(|error| {
             self.error(format!(
                 "the base model that its {} names is not there: {error}",
                 peft::CONFIG_FILE
@@ -194,18 +243,29 @@ impl Pretrained {
         let Some(reference) = reference.filter(|reference| reference.source == named) else {
             return Ok(named);
         };
-        let found =
-            search::find(&reference, &self.name, |place| Self::open(place)?.plain_contents())
-                .map_err(|problem| self.error(format!("its base model is {problem}")))?;
+        let found = search::find(&reference, &self.name, |place| {
+            Self::open(place)?.into_base().plain_contents()
+        })
+        .map_err(|problem| self.error(format!("its base model is {problem}")))?;
         Ok(found.source.unwrap_or(named))
     }
 
     pub(crate) fn contents(&self) -> Result<Contents> {
+        let Parts { base, replaced, trained } = self.parts()?;
+        Ok(base.overlaid(replaced).overlaid(trained))
+    }
+
+    pub(super) fn parts(&self) -> Result<Parts> {
         let own = self.own_contents()?;
-        let is_adapter = self.shards()?[0].file_stem().is_some_and(|stem| stem == "adapter_model");
-        let adapter = if is_adapter { self.adapter()? } else { None };
-        let Some(Adapter { config, base }) = adapter else { return Ok(own) };
-        Ok(base.own_contents()?.with_trained(config.import(own.read_all()?)?))
+        let Some(Adapter { config, base }) = self.adapter()? else {
+            return Ok(Parts { base: own, ..Parts::default() });
+        };
+        let peft::Imported { replaced, trained } = config.import(own.read_all()?)?;
+        Ok(Parts {
+            base: base.own_contents()?,
+            replaced: Contents::of(replaced),
+            trained: Contents::of(trained),
+        })
     }
 
     fn own_contents(&self) -> Result<Contents> {
@@ -279,7 +339,8 @@ impl Pretrained {
         let Some(Ok(model)) = name.exists().then(|| Self::open(name)) else { return Vec::new() };
         let companions = [CONFIG_FILE, INDEX_FILE, "tokenizer.json", "tokenizer_config.json"];
         let companions = companions.into_iter().filter_map(|name| model.find(name).ok()?);
-        companions.chain(model.shards().unwrap_or_default()).chain([name.to_owned()]).collect()
+        let shards = [model.shards(), model.clone().into_base().shards()];
+        companions.chain(shards.into_iter().flatten().flatten()).chain([name.to_owned()]).collect()
     }
 
     pub(crate) fn hparams_of(&self, module: &str) -> Result<Option<Value>> {
@@ -315,13 +376,18 @@ impl Pretrained {
                 "no other name is read. If this model's tensors are in {others}, rename that or give it as `weights`"
             )
         };
-        Err(self.error(format!("it has none of {}; {remedy}", WEIGHTS_FILES.join(", "))))
+        let names = match self.adapter_config()? {
+            Some(_) => peft::WEIGHTS_FILES.join(", "),
+            None => WEIGHTS_FILES.join(", "),
+        };
+        Err(self.error(format!("it has none of {names}; {remedy}")))
     }
 
     fn find_shards(&self) -> Result<Vec<PathBuf>> {
         let is_index = |path: &Path| path.extension().is_some_and(|extension| extension == "json");
         if matches!(self.place, Place::File) {
-            let folder = Self { name: self.name.with_file_name("."), place: Place::Folder };
+            let folder =
+                Self { name: self.name.with_file_name("."), place: Place::Folder, is_base: true };
             return match is_index(&self.name) {
                 true => folder.shards_in(&self.name),
                 false => Ok(vec![self.name.clone()]),
@@ -334,12 +400,12 @@ impl Pretrained {
                 )));
             }
         }
-        for name in WEIGHTS_FILES.into_iter().chain([peft::WEIGHTS_FILE, peft::PICKLE_FILE]) {
-            if let Some(path) = self.find_own(name)? {
-                return if is_index(&path) { self.shards_in(&path) } else { Ok(vec![path]) };
-            }
+        let whole = self.first_of(&WEIGHTS_FILES)?;
+        let is_adapter = self.adapter_config()?.is_some();
+        match if is_adapter { self.first_of(&peft::WEIGHTS_FILES)? } else { whole } {
+            Some(index) if is_index(&index) => self.shards_in(&index),
+            weights => Ok(Vec::from_iter(weights)),
         }
-        Ok(Vec::new())
     }
 
     fn shards_in(&self, index: &Path) -> Result<Vec<PathBuf>> {
@@ -358,7 +424,7 @@ impl Pretrained {
 /// The constants of the model in a checkpoint: taken out of it, or found where it says they are.
 pub(crate) fn frozen_weights(saved: &mut Checkpoint) -> Result<Contents> {
     let Some(reference) = &saved.header.frozen else {
-        return Ok(Contents::published(take_group(&mut saved.tensors, checkpoint::FROZEN)));
+        return Ok(Contents::of(take_group(&mut saved.tensors, checkpoint::FROZEN)));
     };
     find_frozen(reference, &saved.path)
 }

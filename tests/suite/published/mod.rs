@@ -2,6 +2,7 @@
 
 mod architectures;
 mod chats;
+mod files;
 mod frozen;
 mod generation;
 mod networks;

@@ -1,15 +1,13 @@
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use candle_lightning::Result;
 use candle_lightning::nn::Init;
-use candle_lightning::weights::{Pretrained, Weights};
-use candle_lightning::{Error, Result};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::gpt2::Gpt2Config;
 use super::llama_config::{Family, LlamaConfig};
 use crate::config::{self, Keys, deserialize_from_keys};
-use crate::folder::json_if_any;
 
 /// The keys of a decoder's `config.json` that shape it. Without a `model_type` they are GPT-2's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -24,32 +22,43 @@ pub enum DecoderConfig {
 
 deserialize_from_keys!(DecoderConfig);
 
+/// The name of the output layer.
+pub(crate) const HEAD: &str = "lm_head";
+
+/// What training may change of the embedding and the output layer.
+#[derive(Clone, Copy)]
+pub(crate) struct Vocabulary {
+    pub size: usize,
+    /// The rows of the published weights, if those are more or fewer.
+    pub resized_from: Option<usize>,
+    pub is_tied: bool,
+}
+
 impl DecoderConfig {
-    /// That of a folder or a hub id. A key that asks for other arithmetic than the model's is refused.
-    pub fn read(source: impl AsRef<Path>) -> Result<Self> {
-        let config = config::read(source.as_ref(), Self::from_keys)?;
-        config.check_adapter(source.as_ref())?;
-        Ok(config)
+    /// What the `config.json` of a folder or a hub id says, for a model that does not start from its weights. A key
+    /// that asks for other arithmetic than the model's is refused.
+    pub fn read_file(source: impl AsRef<Path>) -> Result<Self> {
+        config::read(source.as_ref(), Self::from_keys)
     }
 
-    /// Refuses to export a model of this shape with the `config.json` of `source`, if that describes another.
+    /// Refuses to export a model of this shape with the `config.json` of `source`, if that describes another
+    /// even with the [`Self::vocabulary_keys`].
     pub fn check_described_by(&self, source: &Path) -> Result<()> {
-        config::check_same(self, &Self::read(source)?, source)
+        let found = Self::read_file(source)?.with_vocabulary(self.vocabulary());
+        config::check_same(&self.clone().settled(), &found.settled(), source)
     }
 
-    /// PEFT trains a copy of such a layer, and so unties it.
-    fn check_adapter(&self, source: &Path) -> Result<()> {
-        let adapter = json_if_any(&Pretrained::open(source)?, "adapter_config.json")?;
-        let is_tied = |layer: &&str| {
-            ["lm_head", "embed_tokens", "wte"].iter().any(|name| layer.ends_with(name))
-        };
-        let saved = adapter["modules_to_save"].as_array().into_iter().flatten();
-        match saved.filter_map(Value::as_str).find(is_tied).filter(|_| self.has_tied_head()) {
-            None => Ok(()),
-            Some(layer) => Err(Error::Config(format!(
-                "{source:?} has its own {layer}, which its base ties to another layer; merge it with peft first"
-            ))),
+    /// With one spelling for a tied head, which GPT-2 has by default.
+    fn settled(mut self) -> Self {
+        if let Self::Gpt2(config) = &mut self {
+            config.tie_word_embeddings.get_or_insert(true);
         }
+        self
+    }
+
+    /// The keys of a `config.json` that training may have changed.
+    pub fn vocabulary_keys(&self) -> Value {
+        json!({ "vocab_size": self.vocab_size(), "tie_word_embeddings": self.has_tied_head() })
     }
 
     fn from_keys(keys: Keys) -> Result<Self> {
@@ -66,21 +75,6 @@ impl DecoderConfig {
             }
         };
         LlamaConfig::from_keys(family, keys).map(Self::Llama)
-    }
-
-    /// The weights of `source`, whether they were saved with the output layer or without.
-    pub fn weights(&self, source: impl Into<PathBuf>) -> Weights {
-        let (prefix, layers) = match self {
-            Self::Llama(_) => ("model", &["embed_tokens.", "layers.", "norm."][..]),
-            Self::Gpt2(_) => ("transformer", &["wte.", "wpe.", "h.", "ln_f."][..]),
-        };
-        let mut weights = Weights::new(source);
-        for layer in layers {
-            weights = weights.rename(*layer, format!("{prefix}.{layer}"));
-        }
-        // Old files hold constants: GPT-2's causal mask, and Llama's frequencies.
-        let constants = ["*.attn.bias", "*.attn.masked_bias", "*.rotary_emb.inv_freq"];
-        weights.unused(constants).unused(self.has_tied_head().then_some("lm_head"))
     }
 
     /// With `rate` in place of every dropout rate, if it is given.
@@ -149,11 +143,66 @@ impl DecoderConfig {
         }
     }
 
-    pub(super) fn has_tied_head(&self) -> bool {
+    /// Whether the output layer has the embedding's weight.
+    pub fn has_tied_head(&self) -> bool {
+        self.vocabulary().is_tied
+    }
+
+    /// The dotted name of the tokens' embedding.
+    pub(crate) fn embedding(&self) -> &'static str {
         match self {
-            Self::Llama(config) => config.tie_word_embeddings,
-            Self::Gpt2(config) => config.tie_word_embeddings != Some(false),
+            Self::Llama(_) => "model.embed_tokens",
+            Self::Gpt2(_) => "transformer.wte",
         }
+    }
+
+    /// The layers that have a weight with a row for each token.
+    pub(crate) fn tables(&self) -> Vec<&'static str> {
+        [self.embedding()].into_iter().chain((!self.has_tied_head()).then_some(HEAD)).collect()
+    }
+
+    pub(crate) fn vocabulary(&self) -> Vocabulary {
+        match self {
+            Self::Llama(config) => Vocabulary {
+                size: config.vocab_size,
+                resized_from: config.resized_from,
+                is_tied: config.tie_word_embeddings,
+            },
+            Self::Gpt2(config) => Vocabulary {
+                size: config.vocab_size,
+                resized_from: config.resized_from,
+                is_tied: config.tie_word_embeddings != Some(false),
+            },
+        }
+    }
+
+    pub(crate) fn with_vocabulary(mut self, vocabulary: Vocabulary) -> Self {
+        let Vocabulary { size, resized_from, is_tied } = vocabulary;
+        let was_tied = self.has_tied_head();
+        match &mut self {
+            Self::Llama(config) => {
+                (config.vocab_size, config.resized_from) = (size, resized_from);
+                config.tie_word_embeddings = is_tied;
+            }
+            Self::Gpt2(config) => {
+                (config.vocab_size, config.resized_from) = (size, resized_from);
+                if is_tied != was_tied {
+                    config.tie_word_embeddings = Some(is_tied);
+                }
+            }
+        }
+        self
+    }
+
+    /// With at least this many `tokens`. The rows that the published weights lack start as the mean of the others.
+    #[must_use]
+    pub fn grown_to(self, tokens: usize) -> Self {
+        let Vocabulary { size, resized_from, is_tied } = self.vocabulary();
+        if tokens <= size {
+            return self;
+        }
+        let resized_from = resized_from.or(Some(size));
+        self.with_vocabulary(Vocabulary { size: tokens, resized_from, is_tied })
     }
 
     pub(super) fn init(&self) -> Init {

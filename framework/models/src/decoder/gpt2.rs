@@ -18,6 +18,9 @@ use crate::config::{self, Keys};
 #[serde(tag = "model_type", rename = "gpt2")]
 pub struct Gpt2Config {
     pub(super) vocab_size: usize,
+    /// The `vocab_size` of the published weights, if it is another. This key is our own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) resized_from: Option<usize>,
     pub(super) n_positions: usize,
     pub(super) eos_token_id: Value,
     n_embd: usize,

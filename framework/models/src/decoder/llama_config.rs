@@ -29,6 +29,9 @@ enum LayerType {
 pub struct LlamaConfig {
     pub(crate) model_type: Family,
     pub(crate) vocab_size: usize,
+    /// The `vocab_size` of the published weights, if it is another. This key is our own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) resized_from: Option<usize>,
     pub(crate) hidden_size: usize,
     pub(crate) intermediate_size: usize,
     pub(crate) num_hidden_layers: usize,

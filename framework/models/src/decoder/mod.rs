@@ -6,6 +6,7 @@ mod generate;
 mod gpt2;
 mod llama;
 mod llama_config;
+mod published;
 mod rope;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use candle_lightning::metrics::Metric;
 use candle_lightning::nn::{Linear, LinearConfig};
 use candle_lightning::prelude::*;
 pub use config::DecoderConfig;
+pub(crate) use config::{HEAD, Vocabulary};
 pub use generate::Generation;
 use gpt2::Gpt2;
 pub use gpt2::Gpt2Config;
@@ -42,6 +44,15 @@ enum Body {
 impl Decoder {
     /// Without published weights, it starts as `transformers` would start it.
     pub fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
+        match config.vocabulary() {
+            Vocabulary { size, resized_from: Some(published), .. } => {
+                nn::resizing_vocabulary(published, size, || Self::build(config, vb))
+            }
+            _ => Self::build(config, vb),
+        }
+    }
+
+    fn build(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
         let body = match config {
             DecoderConfig::Llama(config) => Body::Llama(Llama::new(config, &vb.pp("model"))?),
             DecoderConfig::Gpt2(config) => Body::Gpt2(Gpt2::new(config, &vb.pp("transformer"))?),
@@ -51,11 +62,11 @@ impl Decoder {
             Body::Gpt2(gpt2) => &gpt2.words,
         };
         let head = if config.has_tied_head() {
-            Linear::new(words.embeddings().clone(), None)
+            words.tied_head(None)
         } else {
             let head =
                 LinearConfig { bias: false, init: Some(config.init()), ..Default::default() };
-            nn::linear_with(words.hidden_size(), config.vocab_size(), head, vb.pp("lm_head"))?
+            nn::linear_with(words.hidden_size(), config.vocab_size(), head, vb.pp(HEAD))?
         };
         Ok(Self { config: config.clone(), body, head, device: vb.device().clone() })
     }

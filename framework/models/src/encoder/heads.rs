@@ -100,7 +100,7 @@ impl MaskedWords {
             .add(if is_roberta { Activation::Gelu } else { settings.hidden_act })
             .add(nn::layer_norm(width, settings.layer_norm_eps, vb.pp(norm))?);
         let bias = vb.get_with_hints(settings.vocab_size, bias, init::ZERO)?;
-        let output = Linear::new(encoder.words.embeddings().clone(), Some(bias));
+        let output = encoder.words.tied_head(Some(bias));
         Ok(Self { encoder, transform, output })
     }
 

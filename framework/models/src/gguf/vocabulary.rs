@@ -120,6 +120,10 @@ pub(super) fn describe(
     }
     if let Some(template) = formatter.template() {
         metadata.set("tokenizer.chat_template", text(template.text()));
+        if let Some(tool_use) = template.tool_use_text() {
+            metadata.set("tokenizer.chat_template.tool_use", text(tool_use));
+            metadata.set("tokenizer.chat_templates", Value::Array(vec![text("tool_use")]));
+        }
     }
     Ok(())
 }

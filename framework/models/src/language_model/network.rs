@@ -7,11 +7,12 @@ use candle_lightning::prelude::*;
 use candle_lightning::weights::{Pretrained, Weights};
 
 use super::LanguageHparams;
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, HEAD};
 
 pub(super) fn build(hparams: &LanguageHparams, vb: VarBuilder) -> Result<Decoder> {
     let architecture = hparams.architecture()?.with_dropout(hparams.dropout);
-    let build = || hparams.adapters(&architecture).add_to(|| Decoder::new(&architecture, vb));
+    let build =
+        || architecture.spelled_out(&hparams.lora).add_to(|| Decoder::new(&architecture, vb));
     if hparams.has_frozen_base() { frozen::hold(hparams.base_format, build) } else { build() }
 }
 
@@ -34,8 +35,24 @@ pub(super) fn optimizers(hparams: &LanguageHparams) -> Optimizers {
     if hparams.lora.rank > 0 {
         // Weights that come from a checkpoint are parameters, and not constants as published ones are.
         let frozen = adamw(2e-4).group(ParamGroup::named(["*"]).frozen(true));
-        return frozen.group(ParamGroup::named([lora::PARAMETERS]).frozen(false)).into();
+        let trained = [lora::PARAMETERS.into()].into_iter().chain(whole_layers(hparams));
+        return frozen.group(ParamGroup::named(trained).frozen(false)).into();
     }
     let lr = if hparams.from_scratch { 1e-3 } else { 2e-5 };
     adamw(lr).group(ParamGroup::max_rank(1).weight_decay(0.)).into()
+}
+
+/// The patterns of the layers that are trained in full beside the adapters.
+fn whole_layers(hparams: &LanguageHparams) -> Vec<String> {
+    if hparams.lora.modules_to_save.is_empty() {
+        return Vec::new();
+    }
+    // If there is no architecture, building the model says why.
+    let Ok(architecture) = hparams.architecture() else { return Vec::new() };
+    let body = architecture.embedding().split('.').next();
+    let pattern = |layer: String| {
+        let is_whole_name = layer == HEAD || layer.split('.').next() == body;
+        if is_whole_name { layer } else { format!("*.{layer}") }
+    };
+    architecture.spelled_out(&hparams.lora).modules_to_save.into_iter().map(pattern).collect()
 }

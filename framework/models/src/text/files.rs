@@ -15,6 +15,7 @@ use tokenizers::Tokenizer;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::template::source as templates;
+use super::tokenizer::{add_markers, files_with_markers};
 use super::{Formatter, tokenizer_of};
 use crate::config;
 use crate::folder::{self, GENERATION_FILE, TOKENIZER_FILES};
@@ -36,7 +37,7 @@ const HASHED_FILES: [&str; 6] = [
 const OTHER_TEMPLATE_FILES: [&str; 2] =
     [templates::TOOL_USE_FILE, "additional_chat_templates/rag.jinja"];
 
-/// Where a model's files are: its hyperparameters `pretrained`, `tokenizer` and `chat_template`.
+/// Where a model's files are: its hyperparameters `pretrained`, `tokenizer`, `chat_template` and `added_tokens`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sources {
@@ -46,12 +47,20 @@ pub struct Sources {
     pub tokenizer: Option<PathBuf>,
     /// A Jinja file, or a model with another chat template.
     pub chat_template: Option<PathBuf>,
+    /// Special tokens that the tokenizer gets if it lacks them.
+    pub added_tokens: Vec<String>,
 }
 
 impl Sources {
     /// With all files in one place.
     pub fn new(model: impl Into<PathBuf>) -> Self {
-        Self { model: model.into(), tokenizer: None, chat_template: None }
+        Self { model: model.into(), tokenizer: None, chat_template: None, added_tokens: Vec::new() }
+    }
+
+    /// The tokenizer with the chat template.
+    pub fn formatter(&self) -> Result<Formatter> {
+        Formatter::with_template(self.tokenizer(), self.chat_template.as_deref())?
+            .with_added_tokens(&self.added_tokens)
     }
 
     fn tokenizer(&self) -> &Path {
@@ -106,6 +115,9 @@ impl ModelFiles {
         let model = config::open(&sources.model)?;
         let tokenizer = Pretrained::open(sources.tokenizer())?;
         let mut paths = BTreeMap::from([(config::FILE, Some(model.file(config::FILE)?))]);
+        // The first file of a model on the hub settles the commit of the others.
+        tokenizer.find("tokenizer_config.json")?;
+        tokenizer.prefetch(&TOKENIZER_FILES)?;
         for name in TOKENIZER_FILES {
             let source = if name == GENERATION_FILE { &model } else { &tokenizer };
             paths.insert(name, source.find(name)?);
@@ -119,6 +131,9 @@ impl ModelFiles {
             if let Some(path) = path {
                 contents.insert(name, std::fs::read(&path).map_err(Error::io("read", &path))?);
             }
+        }
+        if !sources.added_tokens.is_empty() {
+            contents.extend(files_with_markers(sources.tokenizer(), &sources.added_tokens)?);
         }
         if let Some(source) = &sources.chat_template {
             let templates::Sources { default, tool_use } = templates::Sources::at(source)?;
@@ -172,7 +187,7 @@ impl ModelFiles {
         {
             let chat_template =
                 chat_template.or(sources.chat_template.as_ref().map(|_| model.clone()));
-            let own = Self::read(Sources { model, tokenizer, chat_template })?;
+            let own = Self::read(Sources { model, tokenizer, chat_template, ..sources.clone() })?;
             if own.check(expected).is_ok() {
                 return Ok(own);
             }
@@ -256,12 +271,14 @@ impl ModelFiles {
 
     /// Without padding or truncation.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        tokenizer_of(self.sources.tokenizer())
+        let mut tokenizer = tokenizer_of(self.sources.tokenizer())?;
+        add_markers(&mut tokenizer, &self.sources.added_tokens)?;
+        Ok(tokenizer)
     }
 
     /// The tokenizer with the chat template.
     pub fn formatter(&self) -> Result<Formatter> {
-        Formatter::with_template(self.sources.tokenizer(), self.sources.chat_template.as_deref())
+        self.sources.formatter()
     }
 
     /// For [`DataModule::save_beside_run`](candle_lightning::data::DataModule::save_beside_run). A run that is

@@ -75,6 +75,12 @@ impl Formatter {
         })
     }
 
+    /// Adds those of these special tokens that the tokenizer lacks.
+    pub(super) fn with_added_tokens(mut self, tokens: &[String]) -> Result<Self> {
+        super::tokenizer::add_markers(&mut self.tokenizer, tokens)?;
+        Ok(self)
+    }
+
     /// Gives this system message to every chat that has none.
     #[must_use]
     pub fn with_system(self, text: impl Into<String>) -> Self {

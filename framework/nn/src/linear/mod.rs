@@ -11,19 +11,20 @@
 
 mod affine;
 mod narrow;
-pub(crate) mod targets;
+pub(crate) mod rows;
 
 use std::sync::Arc;
 
 use affine::{Activated, Affine};
-use candle_core::{DType, Module, Result, Tensor, bail};
+use candle_core::{D, DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use narrow::NarrowAffine;
-use targets::LoraConfig;
+use rows::TrainedRows;
 
 use crate::kernels::pointwise::Function;
 use crate::narrow::{is_quantized, shape_of};
-use crate::params::{Request, buffer};
+use crate::params::{Layout, Request, buffer};
+use crate::targets::{self, Additions, LoraConfig};
 use crate::ties::{self, UseFlag};
 use crate::{context, frozen, init, op, ops};
 
@@ -38,6 +39,7 @@ pub struct Linear {
     bias: Option<Tensor>,
     is_transposed: bool,
     adapter: Option<Arc<Adapter>>,
+    trained_rows: Option<Arc<TrainedRows>>,
     applied: UseFlag,
     /// Whether the model has had the weight in hand, and so may use it elsewhere.
     exposed: UseFlag,
@@ -64,7 +66,26 @@ impl Linear {
     /// A layer of a weight that nothing else has.
     fn owning(weight: Tensor, bias: Option<Tensor>) -> Self {
         let (applied, exposed) = Default::default();
-        Self { weight, bias, is_transposed: false, adapter: None, applied, exposed }
+        Self {
+            weight,
+            bias,
+            is_transposed: false,
+            adapter: None,
+            trained_rows: None,
+            applied,
+            exposed,
+        }
+    }
+
+    /// The output layer that has an embedding's `table`, and what is trained of that.
+    pub(crate) fn tied(
+        table: Tensor,
+        bias: Option<Tensor>,
+        adapter: Option<&Adapter>,
+        trained_rows: Option<Arc<TrainedRows>>,
+    ) -> Self {
+        let adapter = adapter.map(|adapter| Arc::new(adapter.reversed()));
+        Self { adapter, trained_rows, ..Self::new(table, bias) }
     }
 
     /// A layer with a weight of (inputs, outputs), as GPT-2 stores them.
@@ -107,7 +128,8 @@ impl Linear {
     /// All that its result depends on besides the input.
     pub(crate) fn tensors(&self) -> Vec<&Tensor> {
         let factors = self.adapter.iter().flat_map(|one| [&one.down.weight, &one.up.weight]);
-        [&self.weight].into_iter().chain(self.bias()).chain(factors).collect()
+        let rows = self.trained_rows.iter().map(|rows| &rows.values);
+        [&self.weight].into_iter().chain(self.bias()).chain(factors).chain(rows).collect()
     }
 
     /// Whether the weight is a constant that must be widened for the input `x`.
@@ -119,7 +141,7 @@ impl Linear {
 
     /// This layer and then `function`, which on CUDA adds the bias in the same pass.
     pub(crate) fn activated(&self, x: &Tensor, function: Function) -> Result<Tensor> {
-        if self.adapter.is_some() || self.is_narrow_for(x) {
+        if self.adapter.is_some() || self.trained_rows.is_some() || self.is_narrow_for(x) {
             return op::run("linear", &function, [&self.forward(x)?]);
         }
         let activated = Activated { affine: self.plan(x)?, function };
@@ -156,7 +178,7 @@ impl Linear {
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let affine = self.plan(x)?;
-        let y = if !self.is_narrow_for(x) {
+        let mut y = if !self.is_narrow_for(x) {
             op::run("linear", &affine, [x, &self.weight].into_iter().chain(self.bias()))?
         } else if self.weight.device().same_device(x.device()) {
             let affine = NarrowAffine { affine, weight: self.weight.contiguous()? };
@@ -164,6 +186,10 @@ impl Module for Linear {
         } else {
             bail!("linear: input {:?} and its weight are on different devices", x.dims())
         };
+        if let Some(rows) = &self.trained_rows {
+            let change = x.apply(&Self::owning(rows.difference(&self.weight)?, None))?;
+            y = y.index_add(&rows.ids, &change.to_dtype(y.dtype())?, D::Minus1)?;
+        }
         match &self.adapter {
             Some(adapter) => adapter.correct(&y, x, context::is_training_step()),
             None => Ok(y),
@@ -174,27 +200,37 @@ impl Module for Linear {
 impl Adapter {
     /// One for `base`, which was made from `vb`.
     pub fn new(base: &Linear, config: LoraConfig, vb: &VarBuilder) -> Result<Self> {
-        let LoraConfig { rank, alpha, dropout } = config;
-        let (inputs, outputs) = base.features()?;
-        if rank >= inputs.min(outputs) || !(alpha.is_finite() && alpha > 0.) {
-            bail!(
-                "lora: {} has {inputs} inputs and {outputs} outputs; the rank must be below both and alpha \
-                 positive, got {rank} and {alpha}",
-                vb.prefix()
-            )
-        }
         base.exposed.clone().would_tie(&base.weight);
-        // The factors are stored the way round that the weight is.
+        let layout = if base.is_transposed { Layout::Transposed } else { Layout::Linear };
+        Self::with_layout(layout, base.features()?, config, vb)
+    }
+
+    /// One for a layer with these numbers of inputs and outputs.
+    pub fn with_layout(
+        layout: Layout,
+        (inputs, outputs): (usize, usize),
+        config: LoraConfig,
+        vb: &VarBuilder,
+    ) -> Result<Self> {
+        let LoraConfig { rank, alpha, dropout } = config;
+        if !(alpha.is_finite() && alpha > 0.) {
+            bail!("lora: alpha must be positive, got {alpha}")
+        }
         let factor = |inputs, outputs, name, init| {
-            let is_transposed = base.is_transposed;
+            let is_transposed = layout.is_transposed();
             let shape = if is_transposed { (inputs, outputs) } else { (outputs, inputs) };
             let weight = frozen::except(|| {
-                Request::LinearPart.make(|| vb.get_with_hints(shape, name, init))
+                Request::Factor(layout).make(|| vb.get_with_hints(shape, name, init))
             });
             weight.map(|weight| Linear { is_transposed, ..Linear::new(weight, None) })
         };
-        let down = factor(inputs, rank, LORA_DOWN, init::fan_in_uniform(inputs))?;
-        let up = factor(rank, outputs, LORA_UP, init::ZERO)?;
+        // As in PEFT.
+        let (down_init, up_init) = match layout {
+            Layout::Embedding => (init::ZERO, Init::Randn { mean: 0., stdev: 1. }),
+            _ => (init::fan_in_uniform(inputs), init::ZERO),
+        };
+        let down = factor(inputs, rank, LORA_DOWN, down_init)?;
+        let up = factor(rank, outputs, LORA_UP, up_init)?;
         let scale = alpha / rank as f64;
         let saved = buffer(vb, 1, LORA_SCALE, Init::Const(scale))?;
         let saved = crate::data::to_f64(&saved.detach())?[0];
@@ -211,7 +247,23 @@ impl Adapter {
     /// Adds the correction for the input `x` to the base's result `y`.
     pub fn correct(&self, y: &Tensor, x: &Tensor, train: bool) -> Result<Tensor> {
         let x = ops::dropout(x, if train { self.dropout } else { 0. })?;
-        ops::add(y, &(x.apply(&self.down)? * self.scale)?.apply(&self.up)?)
+        self.add_lifted(y, x.apply(&self.down)?)
+    }
+
+    /// The first factor, which for an embedding is a table too.
+    pub fn down_weight(&self) -> &Tensor {
+        &self.down.weight
+    }
+
+    /// [`Self::correct`] for an input that the first factor has been applied to.
+    pub fn add_lifted(&self, y: &Tensor, low: Tensor) -> Result<Tensor> {
+        ops::add(y, &(low * self.scale)?.apply(&self.up)?)
+    }
+
+    /// An embedding's, for the head that uses its table the other way round.
+    fn reversed(&self) -> Self {
+        let plain = |factor: &Linear| Linear::new(factor.weight.clone(), None);
+        Self { down: plain(&self.up), up: plain(&self.down), ..*self }
     }
 }
 
@@ -247,8 +299,16 @@ pub fn linear_with(
     let get_bias = || Request::LinearPart.make(|| vb.get_with_hints(out_dim, "bias", bias_init));
     let bias = bias.then(get_bias).transpose()?;
     let mut layer = Linear { is_transposed, ..Linear::owning(weight, bias) };
-    if let Some(config) = targets::adapter_for(vb.prefix()) {
+    let Additions { adapter, trained_rows, .. } = targets::additions_for(vb.prefix());
+    if let Some(config) = adapter {
         layer.adapter = Some(Arc::new(Adapter::new(&layer, config, &vb)?));
+    }
+    if let Some(ids) = trained_rows {
+        if is_transposed {
+            bail!("lora: {} is transposed, and so has no row for each token", vb.prefix())
+        }
+        layer.exposed.clone().would_tie(&layer.weight);
+        layer.trained_rows = Some(Arc::new(TrainedRows::new(&layer.weight, &ids, &vb)?));
     }
     Ok(layer)
 }

@@ -1,10 +1,11 @@
 //! Choosing tokens from a batch of sequences.
 
-use candle_core::{Device, Module, Result, Tensor, bail};
+use candle_core::{Device, Result, Tensor, bail};
 
 use crate::axes::reshape;
 use crate::data::to_indices;
-use crate::embedding::Embedding;
+use crate::lookup::Lookup;
+use crate::{memory, op};
 
 /// From (batch, tokens, width), the tokens that (batch, count) `indices` name for each sample.
 pub fn pick_tokens(x: &Tensor, indices: &Tensor) -> Result<Tensor> {
@@ -21,5 +22,7 @@ pub fn pick_tokens(x: &Tensor, indices: &Tensor) -> Result<Tensor> {
     }
     let rows = chosen.iter().enumerate().map(|(at, token)| (at / count * tokens) as i64 + token);
     let rows = Tensor::from_iter(rows, &Device::Cpu)?.reshape((batch, count))?;
-    Embedding::new(reshape(x, (batch * tokens, width))?, width).forward(&rows)
+    let lookup = Lookup { ids: &rows, padding_idx: None, shape: vec![batch, count, width] };
+    memory::check_result("pick_tokens", &lookup.shape, x)?;
+    op::run("embedding", &lookup, [&reshape(x, (batch * tokens, width))?])
 }

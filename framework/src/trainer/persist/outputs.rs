@@ -51,7 +51,7 @@ impl PlannedOutputs {
         }
         let mut export = None;
         if let Some(path) = &config.export {
-            let mut content = model.start_export(config.export_as)?;
+            let mut content = model.start_export(path, config.export_as)?;
             data.on_export(&mut content)?;
             export = Some((path, content));
         }
@@ -78,7 +78,12 @@ impl PlannedOutputs {
             is_fitting || !wants_best || config.resume == Some(Resume::Best),
             "outside `fit`, export_from=best needs resume=best; or give export=null and export_from=last"
         );
-        content.prepare(path, &weights_of(&model.store), &model.frozen)?;
+        content.prepare(
+            path,
+            &weights_of(&model.store),
+            &constants_of(&model.store),
+            &model.frozen,
+        )?;
         outputs.export = Some(PlannedExport {
             path: path.clone(),
             content,

@@ -8,13 +8,23 @@
 mod environment;
 mod transfer;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use hf_hub::{CacheRepo, Repo, RepoType};
+use parking_lot::Mutex;
 use transfer::{Expected, ask, download};
 
 use crate::http::header;
 use crate::{Error, Result, console, files};
+
+/// The paths in the cache of the files that this process has found to be absent, though the hub has not said so for good.
+static ABSENT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+
+/// Whether `transformers` fetches this file of any model that has it, but may leave no record of one that has not.
+fn is_cached_if_present(name: &str) -> bool {
+    name == "adapter_config.json" || name.starts_with("additional_chat_templates/")
+}
 
 /// The hash becomes a folder's name.
 fn as_commit(text: &str) -> Option<String> {
@@ -56,13 +66,19 @@ impl Repository {
         let likely_absence = |commit: &str| folder.join(".not_found").join(commit).join(name);
         if let Some(commit) = &pinned {
             let path = cache.pointer_path(commit).join(name);
-            if path.is_file() || absence(commit).exists() {
+            if path.is_file() || absence(commit).exists() || ABSENT.lock().contains(&path) {
                 return Ok(path.is_file().then_some(path));
             }
         }
+        let note_absence = |commit: &str| {
+            ABSENT.lock().insert(cache.pointer_path(commit).join(name));
+            Ok(None)
+        };
         // To go without a file that the model may have, such as its preprocessing, would change the results.
         let cannot_ask = |why: String| match &pinned {
-            Some(commit) if likely_absence(commit).exists() => Ok(None),
+            Some(commit) if likely_absence(commit).exists() || is_cached_if_present(name) => {
+                note_absence(commit)
+            }
             Some(commit) => Err(self.failure(
                 name,
                 format!(
@@ -95,10 +111,14 @@ impl Repository {
         let why = match (status, header(&answer, "x-error-code"), commit) {
             (200..=399, _, Some(commit)) => {
                 let path = cache.pointer_path(&commit).join(name);
-                console::info(format_args!("Downloading {name} of {}", self.id));
-                download(&url(&commit), &Expected::from(&answer), &path)
+                let title = format!("Downloading {name} of {}", self.id);
+                console::info(&title);
+                download(&url(&commit), &Expected::from(&answer), &path, &title)
                     .map_err(|error| self.failure(name, error))?;
-                cache.create_ref(&commit).map_err(Error::io("write", &folder))?;
+                // Other threads may be reading the reference.
+                if reference.as_deref().ok().and_then(as_commit).is_none() {
+                    cache.create_ref(&commit).map_err(Error::io("write", &folder))?;
+                }
                 return Ok(Some(path));
             }
             (404, Some("EntryNotFound"), Some(commit)) => {
@@ -107,7 +127,7 @@ impl Repository {
             (404, None, Some(commit)) => {
                 // The cache may be another user's, and the answer stands without a record.
                 let _ = files::write_text(&likely_absence(&commit), "");
-                return Ok(None);
+                return note_absence(&commit);
             }
             (404, Some("RevisionNotFound"), _) => format!("it has no revision {:?}", self.revision),
             (401 | 403 | 404, ..) => format!(

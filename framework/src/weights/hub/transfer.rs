@@ -5,11 +5,11 @@ use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use ureq::http::Method;
 
 use super::environment::{patience, token};
+use crate::console::Progress;
 use crate::http::{Answer, Request, header};
 use crate::{Error, Result, files};
 
@@ -84,8 +84,24 @@ impl Expected {
     }
 }
 
+/// A `body` whose bytes count as `progress`.
+struct Watched<'a, R> {
+    body: R,
+    progress: Option<&'a mut Progress>,
+}
+
+impl<R: Read> Read for Watched<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.body.read(buffer)?;
+        if let Some(progress) = &mut self.progress {
+            progress.advance(len as u64);
+        }
+        Ok(len)
+    }
+}
+
 /// `url` names a commit, so every request gets a part of the same file.
-pub fn download(url: &str, expected: &Expected, path: &Path) -> Result<()> {
+pub fn download(url: &str, expected: &Expected, path: &Path, title: &str) -> Result<()> {
     let most_bytes = expected.size.unwrap_or(1 << 30).min(1 << 40);
     let transfer_time = patience() + Duration::from_secs(most_bytes / LEAST_BYTES_PER_SECOND);
     let read_from = |first_byte: u64| {
@@ -102,19 +118,15 @@ pub fn download(url: &str, expected: &Expected, path: &Path) -> Result<()> {
     };
     files::check_writable(path)?;
     let mut body = read_from(0).map_err(Error::other)?;
-    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")
-        .map_err(Error::other)?;
-    let bar = expected.size.map_or_else(ProgressBar::no_length, ProgressBar::new);
-    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    let mut progress = expected.size.map(|size| Progress::new(title, size));
     files::write_atomically(path, |file| {
         for breaks in 1.. {
-            let copied = io::copy(&mut bar.wrap_read(body), file);
+            let copied = io::copy(&mut Watched { body, progress: progress.as_mut() }, file);
             let written = file.stream_position()?;
             // A body without a length ends without an error when its connection is lost.
             let Err(error) = copied.and_then(|_| expected.check_size(written)) else { break };
             body =
                 (breaks <= MOST_BREAKS).then(|| read_from(written).ok()).flatten().ok_or(error)?;
-            bar.set_position(written);
         }
         file.flush()?;
         expected.check_hash(file.get_ref())

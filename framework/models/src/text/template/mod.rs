@@ -126,6 +126,11 @@ impl ChatTemplate {
         &self.default.text
     }
 
+    /// That of the template for chats with tools, if that is another.
+    pub fn tool_use_text(&self) -> Option<&str> {
+        self.tool_use.as_ref().map(|compiled| compiled.text.as_str())
+    }
+
     /// Whether it asks for the date.
     pub(crate) fn is_dated(&self) -> bool {
         [&self.default]

@@ -1,5 +1,7 @@
 //! The `model` section, and what it takes from the model's own files.
 
+mod vocabulary;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::writer::Writer;
 use crate::decoder::DecoderConfig;
+use crate::folder;
 use crate::text::{Formatter, ModelFiles, Sources};
 
 /// The `model` section.
@@ -21,7 +24,8 @@ pub struct LanguageHparams {
     /// A hub id or a folder, of a whole model or of a PEFT adapter.
     pub pretrained: PathBuf,
     /// With a rank above 0, only adapters are trained. Without targets they are where PEFT puts them, and
-    /// `all-linear` puts them on every linear layer but the last.
+    /// `all-linear` puts them on every linear layer but the last. Without `trainable_token_indices`, the rows of new
+    /// tokens and of the template's untrained ones are trained too.
     pub lora: Adapters,
     /// How frozen weights are held.
     pub base_format: Format,
@@ -33,6 +37,8 @@ pub struct LanguageHparams {
     pub tokenizer: Option<PathBuf>,
     /// A Jinja file, or a model whose chat template to use.
     pub chat_template: Option<PathBuf>,
+    /// Special tokens to add to the tokenizer, such as a template's markers. The embeddings grow to hold them.
+    pub added_tokens: Vec<String>,
     /// Read from `pretrained`.
     pub architecture: Option<DecoderConfig>,
     /// Of the tokenizer and the chat template, so that a checkpoint is never used with others. It is filled in.
@@ -58,6 +64,7 @@ impl LanguageHparams {
             from_scratch: false,
             tokenizer: None,
             chat_template: None,
+            added_tokens: Vec::new(),
             architecture: None,
             files_hash: None,
             writer: None,
@@ -66,10 +73,10 @@ impl LanguageHparams {
 
     /// The tokenizer and the chat template that these name.
     pub fn formatter(&self) -> Result<Formatter> {
-        Formatter::with_template(self.tokenizer_source(), self.chat_template.as_deref())
+        self.sources().formatter()
     }
 
-    pub(super) fn tokenizer_source(&self) -> &Path {
+    fn tokenizer_source(&self) -> &Path {
         self.tokenizer.as_ref().unwrap_or(&self.pretrained)
     }
 
@@ -78,23 +85,19 @@ impl LanguageHparams {
             model: self.pretrained.clone(),
             tokenizer: self.tokenizer.clone(),
             chat_template: self.chat_template.clone(),
+            added_tokens: self.added_tokens.clone(),
         }
     }
 
+    /// Of the model that is trained.
     pub(super) fn architecture(&self) -> Result<DecoderConfig> {
-        self.architecture.clone().map_or_else(|| DecoderConfig::read(&self.pretrained), Ok)
+        let published = self.architecture.clone().map_or_else(|| self.read_architecture(), Ok)?;
+        Ok(published.adapted_by(&self.lora))
     }
 
-    /// `lora`, with the layers spelled out.
-    pub(super) fn adapters(&self, architecture: &DecoderConfig) -> Adapters {
-        let mut adapters = self.lora.clone();
-        let targets = match adapters.targets.as_slice() {
-            [] if adapters.rank > 0 => architecture.usual_lora_targets(),
-            [only] if only == "all-linear" => architecture.all_lora_targets(),
-            _ => return adapters,
-        };
-        adapters.targets = targets.iter().map(|&target| target.into()).collect();
-        adapters
+    fn read_architecture(&self) -> Result<DecoderConfig> {
+        let read = if self.from_scratch { DecoderConfig::read_file } else { DecoderConfig::read };
+        read(&self.pretrained)
     }
 
     /// Without adapters, a narrow format is for a model that is only evaluated.
@@ -110,6 +113,7 @@ impl LanguageHparams {
             model: self.pretrained,
             tokenizer: self.tokenizer,
             chat_template: self.chat_template,
+            added_tokens: self.added_tokens,
         } = sources;
         // A checkpoint has all that was filled in, and may outlive the published model.
         if !invocation.is_from_checkpoint {
@@ -118,30 +122,16 @@ impl LanguageHparams {
         Ok(files)
     }
 
-    /// Refuses a tokenizer that has more tokens than the model.
-    pub(super) fn fit_to(&mut self, formatter: &Formatter, _: Invocation) -> Result<()> {
-        let last = formatter.tokenizer().get_vocab(true).into_values().max();
-        let tokens = last.map_or(0, |last| last as usize + 1);
-        let rows = self.architecture()?.vocab_size();
-        ensure_config!(
-            tokens <= rows,
-            "the tokenizer of {:?} has {tokens} tokens, but the model's vocab_size is {rows}",
-            self.tokenizer_source()
-        );
-        Ok(())
-    }
-
     /// Takes the shape and the adapters of `pretrained`, and refuses keys that cannot go together.
     fn follow_published(&mut self, invocation: Invocation) -> Result<()> {
         let is_fit = invocation.command == Command::Fit;
         if is_fit || self.architecture.is_none() {
-            self.architecture = Some(DecoderConfig::read(&self.pretrained)?);
+            self.architecture = Some(self.read_architecture()?);
         }
-        let source = Pretrained::open(&self.pretrained)?;
-        if let Some(published) = source.adapters()? {
-            self.continue_adapters(published, invocation)?;
+        if folder::continue_adapter(&mut self.lora, &self.pretrained, invocation)? {
             // Adapters that were trained on quantized weights have learnt to make up for them.
-            if let Some(exported) = source.recorded::<Self>("hparams")?
+            if let Some(exported) =
+                Pretrained::open(&self.pretrained)?.recorded::<Self>("hparams")?
                 && !invocation.is_given("base_format")
             {
                 self.base_format = exported.base_format;
@@ -155,28 +145,6 @@ impl LanguageHparams {
             !is_fit || self.lora.rank > 0 || !self.has_frozen_base(),
             "model.base_format is for frozen weights, and without a model.lora.rank none are frozen"
         );
-        Ok(())
-    }
-
-    fn continue_adapters(&mut self, published: Adapters, invocation: Invocation) -> Result<()> {
-        let is_given = |key: &str| invocation.is_given(&format!("lora.{key}"));
-        let Adapters { rank, alpha, .. } = published;
-        ensure_config!(
-            (!is_given("rank") || self.lora.rank == rank)
-                && (!is_given("alpha") || self.lora.alpha as f32 == alpha as f32),
-            "{:?} is an adapter of rank {rank} and alpha {alpha}; leave out model.lora, or start from a merged export",
-            self.pretrained
-        );
-        self.lora.rank = rank;
-        if !is_given("alpha") {
-            self.lora.alpha = alpha;
-        }
-        if !is_given("dropout") {
-            self.lora.dropout = published.dropout;
-        }
-        if !is_given("targets") {
-            self.lora.targets = published.targets;
-        }
         Ok(())
     }
 }

@@ -1,20 +1,21 @@
 //! Loading a model's tokenizer, and giving it long texts.
 
+mod settings;
+
 use std::collections::BTreeMap;
-use std::panic::{UnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use candle_lightning::weights::Pretrained;
 use candle_lightning::{Error, Result, ensure_config, files};
 use serde::de::IgnoredAny;
-use serde_json::Value;
-use tokenizers::models::wordpiece::WordPiece;
-use tokenizers::normalizers::BertNormalizer;
-use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
-use tokenizers::processors::bert::BertProcessing;
+use serde_json::json;
+use settings::Settings;
 use tokenizers::{AddedToken, Encoding, Tokenizer};
 
 use crate::folder::json_if_any;
+
+const FILE: &str = "tokenizer.json";
 
 /// A tokenizer takes a hundred times the memory of its text, so it gets about this much at a time.
 const PIECE_BYTES: usize = 1 << 16;
@@ -37,101 +38,73 @@ pub fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
 
 /// The tokenizer that `read` makes of the file at `path`. The library checks little of a file, and panics at a
 /// special token without an id only when it is used, so it is tried once.
-fn checked(
-    path: &Path,
-    read: impl FnOnce() -> tokenizers::Result<Tokenizer> + UnwindSafe,
-) -> Result<Tokenizer> {
-    let tried = catch_unwind(|| {
+fn checked(path: &Path, read: impl FnOnce() -> tokenizers::Result<Tokenizer>) -> Result<Tokenizer> {
+    let tried = catch_unwind(AssertUnwindSafe(|| {
         let tokenizer = read()?;
         tokenizer.encode_fast("", true)?;
         Ok(tokenizer)
-    });
+    }));
     tried
         .unwrap_or_else(|_| tokenizers::Result::Err("its parts do not fit together".into()))
         .map_err(|error| Error::Data(format!("cannot read the tokenizer {path:?}: {error}")))
 }
 
-/// That of a folder or a hub id, from its `tokenizer.json`. Many BERT models were published with only a
-/// `vocab.txt`, which serves too.
+/// That of a folder or a hub id: its `tokenizer.json`, with what its `tokenizer_config.json` sets and adds. Many BERT
+/// models were published with only a `vocab.txt`, which serves too.
 pub fn tokenizer_of(source: impl AsRef<Path>) -> Result<Tokenizer> {
     let source = Pretrained::open(source)?;
-    if source.find("tokenizer.json")?.is_none()
-        && let Some(vocabulary) = source.find("vocab.txt")?
-    {
-        let settings = json_if_any(&source, "tokenizer_config.json")?;
-        check_is_plain_bert(&source, &settings, &vocabulary)?;
-        return checked(&vocabulary, || word_pieces(&vocabulary, &settings));
+    let is_whole = source.find(FILE)?.is_some();
+    let settings = Settings::of(&source)?;
+    if !is_whole && let Some(vocabulary) = source.find("vocab.txt")? {
+        ensure_config!(
+            settings.may_be_bert(),
+            "{vocabulary:?} is not all of a plain BERT tokenizer; save it with a tokenizer.json"
+        );
+        return checked(&vocabulary, || settings.word_pieces(&vocabulary));
     }
-    read_tokenizer(&source.file("tokenizer.json")?)
-}
-
-/// Other tokenizers have a `vocab.txt` too, such as that of Japanese BERT.
-fn check_is_plain_bert(source: &Pretrained, settings: &Value, vocabulary: &Path) -> Result<()> {
-    let config = json_if_any(source, "config.json")?;
-    let class = settings["tokenizer_class"].as_str().or(config["tokenizer_class"].as_str());
-    // The last two are generic, and so say nothing against it.
-    let known =
-        ["BertTokenizer", "DistilBertTokenizer", "PreTrainedTokenizer", "TokenizersBackend"];
-    let is_bert = |class: &str| known.contains(&class.trim_end_matches("Fast"));
-    ensure_config!(
-        class.is_none_or(is_bert) && source.find("added_tokens.json")?.is_none(),
-        "{vocabulary:?} is not all of a plain BERT tokenizer; save it with a tokenizer.json"
-    );
-    Ok(())
-}
-
-/// What `transformers` makes of a vocabulary and the `settings` of its `tokenizer_config.json`.
-fn word_pieces(vocabulary: &Path, settings: &Value) -> tokenizers::Result<Tokenizer> {
-    let special =
-        |key: &str, default: &str| token_text(&settings[key]).unwrap_or(default).to_owned();
-    let unknown = special("unk_token", "[UNK]");
-    let start = special("cls_token", "[CLS]");
-    let end = special("sep_token", "[SEP]");
-    let model = WordPiece::from_file(&vocabulary.to_string_lossy()).unk_token(unknown.clone());
-    let mut tokenizer = Tokenizer::new(model.build()?);
-    let with_id = |token: &String| {
-        Ok::<_, String>((
-            token.clone(),
-            tokenizer.token_to_id(token).ok_or(format!("it has no {token}"))?,
-        ))
-    };
-    let processing = BertProcessing::new(with_id(&end)?, with_id(&start)?);
-    tokenizer.with_pre_tokenizer(Some(BertPreTokenizer)).with_post_processor(Some(processing));
-    let is_on = |key: &str| settings[key] != false;
-    let strips_accents = settings["strip_accents"].as_bool();
-    let normalizer = BertNormalizer::new(
-        true,
-        is_on("tokenize_chinese_chars"),
-        strips_accents,
-        is_on("do_lower_case"),
-    );
-    tokenizer.with_normalizer(Some(normalizer))?;
-
-    let specials =
-        [unknown, start, end, special("pad_token", "[PAD]"), special("mask_token", "[MASK]")];
-    let known = specials.into_iter().filter(|token| tokenizer.token_to_id(token).is_some());
-    let tokens: Vec<_> = known.map(|token| AddedToken::from(token, true)).collect();
-    tokenizer.add_special_tokens(tokens)?;
-    Ok(tokenizer)
-}
-
-/// Older files have a special token as an object.
-fn token_text(setting: &Value) -> Option<&str> {
-    setting.as_str().or(setting["content"].as_str())
+    let path = source.file(FILE)?;
+    let tokenizer = read_tokenizer(&path)?;
+    checked(&path, || settings.applied_to(tokenizer))
 }
 
 /// The texts of the tokens that have a role, by names such as `eos_token`.
 pub(super) fn special_tokens(source: &Pretrained) -> Result<BTreeMap<String, String>> {
-    let mut tokens = BTreeMap::new();
-    for file in ["special_tokens_map.json", "tokenizer_config.json"] {
-        let settings = json_if_any(source, file)?;
-        for (key, value) in settings.as_object().into_iter().flatten() {
-            if let Some(text) = token_text(value).filter(|_| key.ends_with("_token")) {
-                tokens.insert(key.clone(), text.to_owned());
-            }
-        }
+    Ok(Settings::of(source)?.roles().into_iter().collect())
+}
+
+/// Adds those of the `markers` that it lacks as special tokens, and returns them.
+pub(super) fn add_markers(
+    tokenizer: &mut Tokenizer,
+    markers: &[String],
+) -> Result<Vec<AddedToken>> {
+    ensure_config!(markers.iter().all(|text| !text.is_empty()), "an added token is empty");
+    let known = tokenizer.get_added_vocabulary().get_vocab();
+    let new = markers.iter().filter(|text| !known.contains_key(*text));
+    let new = Vec::from_iter(new.map(|text| AddedToken::from(text, true)));
+    if !new.is_empty() {
+        tokenizer.add_tokens(new.clone()).map_err(Error::other)?;
     }
-    Ok(tokens)
+    Ok(new)
+}
+
+/// The files of the tokenizer at `source` that change if it gets these `markers`.
+pub(super) fn files_with_markers(
+    source: &Path,
+    markers: &[String],
+) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let mut tokenizer = tokenizer_of(source)?;
+    let new = add_markers(&mut tokenizer, markers)?;
+    if new.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut files = vec![(FILE, tokenizer.to_string(true).map_err(Error::other)?.into_bytes())];
+    // If there is this list, `transformers` reads no other.
+    let mut keys = json_if_any(&Pretrained::open(source)?, settings::FILE)?;
+    if let Some(listed) = keys.get_mut(settings::ADDED_TOKENS) {
+        *listed = json!(BTreeMap::from_iter(tokenizer.get_added_tokens_decoder()));
+        files.push((settings::FILE, format!("{keys:#}\n").into_bytes()));
+    }
+    Ok(files)
 }
 
 /// The tokens of a `text`, or of a start of it in which more than `count` are the same as in the whole. So the
