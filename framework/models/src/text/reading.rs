@@ -1,11 +1,13 @@
 //! From files to a corpus.
 
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use candle_lightning::console::{self, Progress};
 use candle_lightning::data::{Dataset, FileSet, Record, Records};
 use candle_lightning::{Error, Result, ensure_config, files};
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -15,7 +17,8 @@ use super::rows::{Columns, Row};
 use super::{Corpus, Formatter, Inputs, Sample, encode_long};
 
 /// The threads take this many rows at a time between them.
-const ROWS_AT_A_TIME: usize = 512;
+const ROWS_AT_A_TIME: usize = 2048;
+const ROWS_FOR_A_THREAD: usize = 8;
 
 /// What becomes of a row that has tokens to learn beyond the most that a sample may have.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -130,7 +133,16 @@ impl Reading {
         self.columns.check()?;
         let paths = files.paths()?;
         if are_records(&paths)? {
-            return self.read_records(&Records::open_all(files)?, files.name(), formatter);
+            let records = Records::open_all(files)?;
+            // The global pool has only one replica's threads, and would outlive this, which a Trainer that is yet to
+            // be built must not find.
+            let cores = thread::available_parallelism().map_or(1, usize::from);
+            let threads = ThreadPoolBuilder::new()
+                .num_threads(cores.min(records.len().div_ceil(ROWS_FOR_A_THREAD)));
+            let read = |pool: &ThreadPool| {
+                pool.install(|| self.read_records(&records, files.name(), formatter))
+            };
+            return threads.build_scoped(|worker| worker.run(), read).map_err(Error::other)?;
         }
         ensure_config!(
             self.columns == Columns::default(),
