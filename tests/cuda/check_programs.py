@@ -45,6 +45,11 @@ CASES = [
         "--model.pretrained=models/llama --model.lora.rank=2 --model.base_format=q8 --data.file=models/chats.jsonl "
         "--data.pack --data.max_length=104 --data.max_new_tokens=2 --export=tuned --export_as=gguf",
     ),
+    Case(
+        "language-model",
+        "--model.pretrained=models/llama --model.lora.rank=2 --model.added_tokens=[日本] "
+        "--data.file=models/chats.jsonl --data.max_new_tokens=2 --export=tuned",
+    ),
 ]
 
 
@@ -91,7 +96,7 @@ def main() -> None:
         problems = [problem for found in pool.map(lambda case: differences(programs, case), cases) for problem in found]
     if problems:
         sys.exit("\n".join(problems))
-    print(f"The losses are the CPU's in {', '.join(case.program for case in cases)}.")
+    print(f"The losses are the CPU's in {', '.join(sorted({case.program for case in cases}))}.")
 
 
 if __name__ == "__main__":
