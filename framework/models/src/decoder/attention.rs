@@ -37,7 +37,9 @@ impl LayerCache {
             },
             None => new,
         };
-        Ok(self.0.insert(all).clone())
+        // A step that is being checked keeps histories even under `no_grad`, and this one would hold all earlier caches.
+        self.0 = Some(KeysAndValues { keys: all.keys.detach(), values: all.values.detach() });
+        Ok(all)
     }
 }
 
