@@ -140,7 +140,9 @@ def compare_formats(program: Path, folder: Path, text: Path) -> None:
             "--data.max_length=128",
             "--data.val_fraction=0.2",
         ]
-        before = ours(program, folder, "validate", *flags)
+        # `validate` would score the whole text, and not the part that `fit` holds out.
+        unchanged = ["--optimizer.lr=0", "--trainer.max_steps=1", "--trainer.val_check_interval=1"]
+        before = ours(program, folder, *flags, "--model.lora.rank=8", *unchanged)
         after = ours(
             program,
             folder,
