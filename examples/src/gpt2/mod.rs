@@ -14,6 +14,7 @@ use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
 use candle_lightning_models::Tokens;
+use candle_lightning_models::adapters::train_only;
 use candle_lightning_models::decoder::{Decoder, DecoderConfig};
 use candle_lightning_models::text::ModelFiles;
 pub use data::Corpus;
@@ -151,12 +152,9 @@ impl LightningModule for Gpt2 {
         let adamw =
             |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
         match hparams.lora.rank {
-            0 => adamw(5e-5).group(ParamGroup::max_rank(1).weight_decay(0.)),
-            _ => adamw(5e-4)
-                .group(ParamGroup::named(["*"]).frozen(true))
-                .group(ParamGroup::named([lora::PARAMETERS]).frozen(false)),
+            0 => adamw(5e-5).group(ParamGroup::max_rank(1).weight_decay(0.)).into(),
+            _ => train_only(adamw(5e-4), [lora::PARAMETERS.into()]),
         }
-        .into()
     }
 
     fn on_train_start(&self, run: &mut Run) -> Result<()> {

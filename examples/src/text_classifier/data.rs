@@ -8,6 +8,7 @@ use candle_lightning::data::{Collate, FileSet, Padded, Seen, Sequence};
 use candle_lightning::ensure_config;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::Export;
+use candle_lightning_models::adapters::continue_adapter;
 use candle_lightning_models::encoder::EncoderConfig;
 use candle_lightning_models::folder;
 use candle_lightning_models::text::{self, Division, Inputs, ModelFiles, Roles, Sources};
@@ -81,7 +82,7 @@ impl TextData {
         hparams.pretrained = sources.model;
         if is_fit || hparams.classes.is_empty() {
             hparams.architecture = Some(EncoderConfig::read(&hparams.pretrained)?);
-            folder::continue_adapter(&mut hparams.lora, &hparams.pretrained, invocation)?;
+            continue_adapter(&mut hparams.lora, &hparams.pretrained, invocation)?;
             let published = folder::published_labels(&hparams.pretrained, HEAD)?;
             let task = published_task(&hparams.pretrained, &published)?;
             if !invocation.is_given("task") {

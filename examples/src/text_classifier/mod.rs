@@ -13,6 +13,7 @@ use candle_lightning::nn::lora::{self, Adapters};
 use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained, Weights};
+use candle_lightning_models::adapters::train_only;
 use candle_lightning_models::encoder::{EncoderConfig, Head, SequenceClassifier};
 use candle_lightning_models::folder;
 use candle_lightning_models::text::ModelFiles;
@@ -138,8 +139,7 @@ impl LightningModule for TextClassifier {
         }
         let whole = hparams.lora.modules_to_save.iter().map(|layer| format!("*{layer}"));
         let trained = whole.chain([lora::PARAMETERS.into(), "*classifier".into()]);
-        let frozen = adamw(5e-4).group(ParamGroup::named(["*"]).frozen(true));
-        frozen.group(ParamGroup::named(trained).frozen(false)).into()
+        train_only(adamw(5e-4), trained)
     }
 
     /// Predictions would be reported with the one likeliest of these.

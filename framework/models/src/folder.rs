@@ -2,11 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use candle_lightning::cli::Invocation;
-use candle_lightning::nn::lora::Adapters;
 use candle_lightning::trainer::ExportAs;
 use candle_lightning::weights::{Export, Pretrained, Weights};
-use candle_lightning::{Error, Result, ensure_config};
+use candle_lightning::{Error, Result};
 use serde_json::{Map, Value, json};
 
 use crate::config::{self, Keys};
@@ -55,43 +53,6 @@ pub fn config_of(source: &Path) -> Result<Value> {
         keys.extend(model.recorded::<Keys>(CHANGES_KEY)?.unwrap_or_default());
     }
     Ok(keys.into())
-}
-
-/// Gives `lora`, the hyperparameter of that name, the settings of `source` if that is a PEFT adapter. Returns whether
-/// it is one.
-pub fn continue_adapter(
-    lora: &mut Adapters,
-    source: &Path,
-    invocation: Invocation,
-) -> Result<bool> {
-    let Some(published) = Pretrained::open(source)?.adapters()? else { return Ok(false) };
-    let is_given = |key: &str| invocation.is_given(&format!("lora.{key}"));
-    let Adapters { rank, alpha, .. } = published;
-    ensure_config!(
-        (!is_given("rank") || lora.rank == rank)
-            && (!is_given("alpha") || lora.alpha as f32 == alpha as f32),
-        "{source:?} is an adapter of rank {rank} and alpha {alpha}; leave out model.lora, or start from a merged export"
-    );
-    lora.rank = rank;
-    if !is_given("alpha") {
-        lora.alpha = alpha;
-    }
-    if !is_given("dropout") {
-        lora.dropout = published.dropout;
-    }
-    if !is_given("targets") {
-        lora.targets = published.targets;
-    }
-    if !is_given("modules_to_save") {
-        lora.modules_to_save = published.modules_to_save;
-    }
-    if !is_given("ensure_weight_tying") {
-        lora.ensure_weight_tying = published.ensure_weight_tying;
-    }
-    if lora.trainable_token_indices.is_none() {
-        lora.trainable_token_indices = published.trainable_token_indices;
-    }
-    Ok(true)
 }
 
 /// Adds a JSON file.

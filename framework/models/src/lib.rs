@@ -33,6 +33,7 @@
 //! }
 //! ```
 
+pub mod adapters;
 mod config;
 pub mod decoder;
 pub mod encoder;

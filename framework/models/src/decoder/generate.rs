@@ -87,6 +87,12 @@ impl Generation {
         Self { suppressed_tokens: ids.into_iter().collect(), ..self }
     }
 
+    /// Whether `id` is among the [`Self::stop_tokens`] that it was given.
+    #[cfg(feature = "text")]
+    pub(crate) fn stops_at(&self, id: u32) -> bool {
+        self.stop_tokens.as_ref().is_some_and(|ids| ids.contains(&id))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let &Self { temperature, top_k, top_p, .. } = self;
         ensure_config!(

@@ -129,13 +129,12 @@ impl LanguageData {
         };
         let stop_tokens = stop_tokens(files.model(), &architecture, &formatter)?;
         let writer = Arc::new(Writer {
-            generation: data.generation().stop_tokens(stop_tokens.clone()),
+            generation: data.generation().stop_tokens(stop_tokens),
             batch_size: data.batch_size,
             width: (questions.len() > 1).then_some(data.max_new_tokens.min(positions)),
             files,
             formatter,
             sample_prompt,
-            stop_tokens,
         });
         hparams.writer = Some(writer.clone());
         data.loaded = Some(Loaded { max_length, writer, seen, samples, questions });

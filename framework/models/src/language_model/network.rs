@@ -7,6 +7,7 @@ use candle_lightning::prelude::*;
 use candle_lightning::weights::{Pretrained, Weights};
 
 use super::LanguageHparams;
+use crate::adapters::train_only;
 use crate::decoder::{Decoder, HEAD};
 
 pub(super) fn build(hparams: &LanguageHparams, vb: VarBuilder) -> Result<Decoder> {
@@ -33,10 +34,8 @@ pub(super) fn optimizers(hparams: &LanguageHparams) -> Optimizers {
     let adamw =
         |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
     if hparams.lora.rank > 0 {
-        // Weights that come from a checkpoint are parameters, and not constants as published ones are.
-        let frozen = adamw(2e-4).group(ParamGroup::named(["*"]).frozen(true));
         let trained = [lora::PARAMETERS.into()].into_iter().chain(whole_layers(hparams));
-        return frozen.group(ParamGroup::named(trained).frozen(false)).into();
+        return train_only(adamw(2e-4), trained);
     }
     let lr = if hparams.from_scratch { 1e-3 } else { 2e-5 };
     adamw(lr).group(ParamGroup::max_rank(1).weight_decay(0.)).into()

@@ -24,7 +24,6 @@ pub(super) struct Writer {
     /// What a sample answers during training, if there is to be one.
     pub sample_prompt: Option<Vec<u32>>,
     pub generation: Generation,
-    pub stop_tokens: BTreeSet<u32>,
     /// Of `predict`.
     pub batch_size: usize,
     /// The tokens in a row of predictions. A single prompt needs no padding.
@@ -53,7 +52,7 @@ impl Writer {
 
     /// Special tokens stay in the text, since they may mark reasoning or a call, but the one that ends it does not.
     pub fn completion(&self, written: &[u32]) -> Result<Completion> {
-        let has_stopped = written.last().is_some_and(|last| self.stop_tokens.contains(last));
+        let has_stopped = written.last().is_some_and(|&last| self.generation.stops_at(last));
         let text =
             self.formatter.decode_all(&written[..written.len() - usize::from(has_stopped)])?;
         Ok(Completion { text, has_stopped })

@@ -13,8 +13,8 @@ use candle_lightning::{Result, ensure_config};
 use serde::{Deserialize, Serialize};
 
 use super::writer::Writer;
+use crate::adapters::continue_adapter;
 use crate::decoder::DecoderConfig;
-use crate::folder;
 use crate::text::{Formatter, ModelFiles, Sources};
 
 /// The `model` section.
@@ -128,7 +128,7 @@ impl LanguageHparams {
         if is_fit || self.architecture.is_none() {
             self.architecture = Some(self.read_architecture()?);
         }
-        if folder::continue_adapter(&mut self.lora, &self.pretrained, invocation)? {
+        if continue_adapter(&mut self.lora, &self.pretrained, invocation)? {
             // Adapters that were trained on quantized weights have learnt to make up for them.
             if let Some(exported) =
                 Pretrained::open(&self.pretrained)?.recorded::<Self>("hparams")?
