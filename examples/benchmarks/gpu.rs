@@ -4,7 +4,8 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use candle_lightning::data::{Collate, Normalize, Sequence};
-use candle_lightning::nn::{Rng, device};
+use candle_lightning::nn::Rng;
+use candle_lightning::nn::internal::device;
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::{Accelerator, Precision};
 use candle_lightning::{Callback, TrainerBuilder, typetag};
@@ -132,7 +133,7 @@ fn main() -> Result<()> {
     let ends = ENDS.lock().expect("nothing panics with it");
     let seconds = (ends[ends.len() - 1] - ends[WARM_UP_CALLS - 1]).as_secs_f64();
     let samples_per_s = (calls * device_iterations * batch_size) as f64 / seconds;
-    let peak_bytes = device::memory(&device::open_cuda(0)?)?.peak;
+    let peak_bytes = device::Gpu::of(&device::open_cuda(0)?)?.memory()?.peak;
     println!("{}", json!({ "samples_per_s": samples_per_s, "peak_bytes": peak_bytes }));
     Ok(())
 }

@@ -4,8 +4,9 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use candle_lightning::candle;
-use candle_lightning::nn::update::AdamRule;
-use candle_lightning::nn::{Gradients, parallel};
+use candle_lightning::nn::Gradients;
+use candle_lightning::nn::internal::parallel;
+use candle_lightning::nn::internal::update::AdamRule;
 use candle_lightning::prelude::*;
 use candle_lightning_examples::fashion_mnist::FashionMnist;
 use candle_lightning_examples::models::{Classifier, Hparams};

@@ -14,7 +14,8 @@ mod kernels {
 
     use cudaforge::{CudaToolkit, detect_compute_cap};
 
-    const SOURCES: &str = "src/cuda/kernels";
+    /// The headers that any source may include by their bare names.
+    const HEADERS: &str = "src/backend/cuda/include";
 
     /// Candle's name for a type of activations, and the macros that make the kernels use it.
     const ELEMENTS: [(&str, &[&str]); 3] = [
@@ -23,9 +24,9 @@ mod kernels {
         ("bf16", &["-DELEMENT=__nv_bfloat16", "-DMMA_TYPE=bf16"]),
     ];
 
-    /// Makes `NAME_TYPE.ptx` of each source, with the nvcc and for the GPU that Candle's build finds.
+    /// Makes `NAME_TYPE.ptx` of each `NAME.cu` in the crate, with the nvcc and for the GPU that Candle's build finds.
     pub fn compile() {
-        println!("cargo::rerun-if-changed={SOURCES}");
+        println!("cargo::rerun-if-changed=src");
         println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
         let nvcc = CudaToolkit::detect().expect("the cuda feature needs nvcc").nvcc_path;
         let capability = detect_compute_cap().expect("without a GPU, set CUDA_COMPUTE_CAP").base();
@@ -36,6 +37,7 @@ mod kernels {
                 .args(["--ptx", "-O3", "-std=c++17", &format!("-arch=sm_{capability}")])
                 .args(std::env::var("NVCC_CCBIN").map(|compiler| format!("-ccbin={compiler}")))
                 .args(macros)
+                .args(["-I", HEADERS])
                 .arg(source)
                 .arg("-o")
                 .arg(out.join(format!("{name}_{element}.ptx")))
@@ -45,10 +47,9 @@ mod kernels {
         std::thread::scope(|scope| {
             for (element, macros) in ELEMENTS {
                 scope.spawn(move || {
-                    for entry in std::fs::read_dir(SOURCES).expect("the sources exist") {
-                        let source = entry.expect("the sources can be listed").path();
-                        let is_needed = element == "f32" || !source.ends_with("update.cu");
-                        if is_needed && source.extension().is_some_and(|suffix| suffix == "cu") {
+                    for entry in walkdir::WalkDir::new("src") {
+                        let source = entry.expect("the sources can be listed").into_path();
+                        if source.extension().is_some_and(|suffix| suffix == "cu") {
                             compile(&source, element, macros);
                         }
                     }

@@ -70,19 +70,23 @@ pub use candle_lightning_nn as nn;
 pub use error::{Error, Result, check_count};
 pub use exit::exit_code;
 pub use gradient_check::check_gradients;
-#[doc(hidden)]
-pub use inventory;
 pub use model::{LoadReport, Model};
 pub use module::LightningModule;
 pub use resources::{Resources, resource};
 pub use run::Run;
-#[doc(hidden)]
-pub use settings::Setting;
 pub use step::{Loggable, Logged, Step};
 pub use strategy::SingleDevice;
 pub use tensors::Tensors;
 pub use trainer::{BatchSearch, Fitted, Trainer, TrainerBuilder};
 pub use typetag;
+
+/// What this crate's macros expand to. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use inventory;
+
+    pub use crate::settings::Setting;
+}
 
 /// What most programs need: `use candle_lightning::prelude::*;`.
 pub mod prelude {

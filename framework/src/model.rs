@@ -15,7 +15,8 @@ use crate::distributed::Instances;
 use crate::error::catch;
 use crate::json::{self, abridged};
 use crate::module::LightningModule;
-use crate::nn::{ParamStore, lora};
+use crate::nn::ParamStore;
+use crate::nn::internal::{Replicated, lora};
 use crate::optim::{check_patterns, matches_name};
 use crate::resources::Resources;
 use crate::tensors::{Tensors, hash_values, take_group, values_of};
@@ -325,7 +326,8 @@ impl<M: LightningModule> Model<M> {
         if contents.source.is_none() {
             contents.tensors.clear();
         }
-        let mut model = Self::build(config, store.with_stored(stored)).map_err(|error| {
+        Replicated(&store).load(stored);
+        let mut model = Self::build(config, store).map_err(|error| {
             if matches!(error, Error::Candle(_)) { Error::checkpoint(path, error) } else { error }
         })?;
         let constants = constants_of(&model.store);

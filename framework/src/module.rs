@@ -1,5 +1,5 @@
 use std::any::Any;
-use std::cell::Cell;
+use std::fmt;
 
 use candle_core::Tensor;
 use serde::Serialize;
@@ -113,17 +113,23 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
     /// others, to copy the fields that a hook may have changed; parameters and buffers need no copying. Without it, two
     /// throwaway steps follow each hook, and a module whose hook turns out to have changed the step is refused.
     fn follow(&self, _first: &Self) -> Result<()> {
-        HAS_DEFAULT_FOLLOW.set(true);
-        Ok(())
+        Err(Error::other(NoFollow))
     }
 
     for_all_hooks!(declare_hooks, &Self);
 }
 
-thread_local! {
-    /// How [`LightningModule::follow`] says that it has not been implemented.
-    static HAS_DEFAULT_FOLLOW: Cell<bool> = const { Cell::new(false) };
+/// What [`LightningModule::follow`] returns unless it is implemented.
+#[derive(Debug)]
+struct NoFollow;
+
+impl fmt::Display for NoFollow {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the module does not implement follow")
+    }
 }
+
+impl std::error::Error for NoFollow {}
 
 fn missing(method: &str) -> Error {
     Error::Config(format!("the module has no {method}; implement it, or leave out the data for it"))
@@ -160,9 +166,10 @@ impl<M: LightningModule> AnyModule for M {
 
     fn follow_first(&self, first: &dyn AnyModule) -> Result<bool> {
         let first = (first as &dyn Any).downcast_ref().expect("all replicas are of one type");
-        HAS_DEFAULT_FOLLOW.set(false);
-        self.follow(first)?;
-        Ok(!HAS_DEFAULT_FOLLOW.get())
+        match self.follow(first) {
+            Err(Error::Other(error)) if error.is::<NoFollow>() => Ok(false),
+            result => result.map(|()| true),
+        }
     }
 
     fn save_state(&self, state: &mut Tensors) -> Result<()> {

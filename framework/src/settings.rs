@@ -41,7 +41,7 @@ macro_rules! settings {
     (@setter $(#[$meta:meta])* $field:ident: $type:ty => $argument:ty) => {
         $(#[$meta])*
         pub fn $field(mut self, $field: $argument) -> Self {
-            self.$field = $crate::Setting::from_argument($field);
+            self.$field = $crate::internal::Setting::from_argument($field);
             self
         }
     };

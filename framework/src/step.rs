@@ -105,14 +105,14 @@ impl Step {
     /// Logs a [picture or a grid of them](Media::image), if this is the job's first process.
     pub fn log_image(&mut self, name: &str, images: &Tensor) -> Result<()> {
         check_name(name)?;
-        nn::context::leave_for_checks(images);
+        nn::internal::context::leave_for_checks(images);
         self.media.push((name.to_owned(), Media::image(images)?));
         Ok(())
     }
 
     /// Adds a tensor to the [outputs](crate::strategy::Outputs) of this call.
     pub fn output(&mut self, name: &str, tensor: &Tensor) {
-        nn::context::leave_for_checks(tensor);
+        nn::internal::context::leave_for_checks(tensor);
         self.outputs.push((name.to_owned(), tensor.detach()));
     }
 
@@ -314,7 +314,7 @@ mod sealed {
         Metric => |metric, _| Value::Metric(metric),
         Tensor => |tensor, name| (&tensor).into_value(name)?,
         &Tensor => |tensor, name| {
-            nn::context::leave_for_checks(tensor);
+            nn::internal::context::leave_for_checks(tensor);
             Value::Number(Number::of(name, tensor)?)
         }
     );

@@ -7,7 +7,8 @@ use candle_core::{DType, Tensor, Var};
 use safetensors::View;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::nn::{ParamStore, device, with_slice};
+use crate::nn::internal::device;
+use crate::nn::{ParamStore, with_slice};
 use crate::{Error, Result};
 
 /// Tensors by name.

@@ -79,7 +79,8 @@ fn imports_among_children(root: &Path, parent: &[&str]) -> BTreeMap<String, BTre
         is_inside.then(|| reexport.map_or(name, |reexport| &reexport[0]).clone())
     };
     let mut graph = BTreeMap::<String, BTreeSet<String>>::new();
-    for file in source_files(&folder) {
+    // An op's tests call it through its layer.
+    for file in source_files(&folder).into_iter().filter(|file| !file.ends_with("tests.rs")) {
         let module = module_of(&file, root);
         let Some(child) = module.get(parent.len()) else { continue };
         let imports = imports_of(&code_of(&file), &module);
@@ -110,10 +111,13 @@ fn no_modules_import_each_other_in_a_circle() {
     let trainer = imports_among_children(&folder("framework/src"), &["trainer"]);
     assert!(trainer["loops"].contains("session") && trainer["session"].contains("config"));
     let nn = imports_among_children(&folder("framework/nn/src"), &[]);
-    assert!(nn["autograd"].contains("kernels"));
+    assert!(nn["autograd"].contains("ops") && nn["ops"].contains("backend"));
     let models = imports_among_children(&folder("framework/models/src"), &[]);
     assert!(models["language_model"].contains("decoder"));
-    for graph in [framework, trainer, nn, models] {
+    let in_nn = |parent| imports_among_children(&folder("framework/nn/src"), &[parent]);
+    assert!(in_nn("ops")["linear"].contains("matmul"));
+    let rooms = ["runtime", "ops", "layers"].map(in_nn);
+    for graph in [framework, trainer, nn, models].into_iter().chain(rooms) {
         assert_eq!(in_circles(graph), BTreeMap::new());
     }
 }

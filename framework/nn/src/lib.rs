@@ -15,109 +15,215 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-// Imports between these modules point one way. From the bottom:
-//
-// 1. plain data: random, rounding, storage, stored
-// 2. what a thread knows: context, survey, precision, ties, targets
-// 3. threads: parallel, process
-// 4. arithmetic on slices and on a GPU: kernels, cuda
-// 5. tensors and their history: data, narrow, frozen, resize, graph, traps, op, block
-// 6. parameters, and the layers, from axes and image up to conv, rnn and sequential
-// 7. the backward pass, whose rules use the layers: autograd, gradients
-// 8. the losses, of which one takes gradients itself, and optim
+// Each of these imports only those above it.
+mod runtime;
 
-pub mod activation;
-pub mod attention;
-pub mod autograd;
-mod axes;
-pub mod batch_norm;
-pub mod block;
-pub mod context;
-pub mod conv;
-mod cuda;
-mod data;
-pub mod device;
-pub mod embedding;
-pub mod frozen;
-mod gradients;
+mod backend;
+
 mod graph;
-pub mod group_norm;
-mod image;
-pub mod init;
-mod kernels;
-pub mod layer_norm;
-pub mod linear;
-mod lookup;
-pub mod lora;
-pub mod loss;
-#[doc(hidden)]
-pub mod memory;
-pub mod moe;
-mod narrow;
-mod op;
+
+mod inspect;
+
 pub mod ops;
-pub mod optim;
-pub mod parallel;
+
+pub mod autograd;
+
 mod params;
-pub mod pool;
-pub mod precision;
-mod process;
-mod random;
-mod resize;
-pub mod rnn;
-pub mod rotary_emb;
-mod rounding;
-pub mod sequential;
-mod storage;
-mod stored;
-mod survey;
-mod targets;
+
+mod layers;
+
+#[doc(hidden)]
+pub mod internal;
 #[cfg(test)]
 mod tests;
-mod ties;
-mod traps;
 
-pub use activation::{Activation, PReLU, prelu};
-pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
-pub use block::{Block, BlockT};
+pub use autograd::optim::Optimizer;
+pub use backend::host::{with_slice, with_slices_mut};
 pub use candle_core as candle;
 pub use candle_core::{Module, ModuleT};
 pub use candle_nn::{
-    Func, FuncT, Init, VarBuilder, VarMap, encoding, func, func_t, kv_cache, sampling, var_builder,
-    var_map,
+    AdamW, Func, FuncT, Init, ParamsAdamW, SGD, VarBuilder, VarMap, encoding, func, func_t,
+    kv_cache, sampling, var_builder, var_map,
 };
-pub use conv::{
-    Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d, ConvTranspose1dConfig,
-    ConvTranspose2d, ConvTranspose2dConfig, conv_transpose1d, conv_transpose1d_no_bias,
-    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
-};
-pub use data::{with_slice, with_slices_mut};
-pub use embedding::{Embedding, embedding, embedding_with, embedding_with_padding};
-pub use gradients::{Accumulation, Gradients, SumWatcher};
-pub use group_norm::{GroupNorm, group_norm};
-#[doc(hidden)]
-pub use kernels::update;
-pub use layer_norm::{
+pub use layers::activation::{Activation, PReLU, prelu};
+pub use layers::batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
+pub use layers::block::{Block, BlockT};
+pub use layers::conv::*;
+pub use layers::embedding::{Embedding, embedding, embedding_with, embedding_with_padding};
+pub use layers::group_norm::{GroupNorm, group_norm};
+pub use layers::layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
-pub use linear::{
+pub use layers::linear::{
     Linear, LinearConfig, linear, linear_b, linear_no_bias, linear_transposed, linear_with,
 };
-pub use lora::{Lora, LoraConfig, lora};
-pub use ops::Dropout;
-pub use optim::{AdamW, Optimizer, ParamsAdamW, SGD};
-#[doc(hidden)]
-pub use params::BufferKind;
-pub use params::{ParamStore, Parameter, buffer, replica_buffer, snapshot};
-pub use pool::{
-    AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, Interpolation, MaxPool2d, Upsample2d,
+pub use layers::lora::{Lora, lora};
+pub use layers::rnn::{GRU, GRUConfig, LSTM, LSTMConfig, RNN, gru, lstm};
+pub use layers::sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};
+pub use layers::{
+    activation, attention, batch_norm, conv, embedding, group_norm, layer_norm, linear, loss, moe,
+    rnn, sequential,
 };
-pub use process::tune_process;
-#[doc(hidden)]
-pub use process::{Workload, tune_process_for};
-pub use random::Rng;
-pub use resize::resizing_vocabulary;
-pub use rnn::{GRU, GRUConfig, LSTM, LSTMConfig, RNN, gru, lstm};
-pub use sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};
-#[doc(hidden)]
-pub use stored::{Role, Stored};
+pub use ops::Dropout;
+pub use params::adapters::LoraConfig;
+pub use params::{
+    Gradients, ParamStore, Parameter, buffer, frozen, init, replica_buffer, resizing_vocabulary,
+    snapshot,
+};
+pub use pool::*;
+pub use runtime::process::tune_process;
+pub use runtime::{Rng, memory};
+
+pub mod block {
+    //! Named parts of a model, which a strategy can place on devices or compute again.
+    //!
+    //! A block is a plain call unless a [`Scheduler`] says otherwise. What follows a block, up to the
+    //! next one, runs where that block does. Blocks inside a block are always plain calls.
+    //!
+    //! ```
+    //! use candle_lightning_nn::{self as nn, Block, Module, candle::*};
+    //!
+    //! let block = nn::ParamStore::new(0).build(|vb| nn::linear(4, 2, vb).map(|fc| Block::new("head", fc)))?;
+    //! let x = Tensor::ones((3, 4), DType::F32, &Device::Cpu)?;
+    //! assert_eq!(block.forward(&x)?.dims(), [3, 2]);
+    //!
+    //! let [sum] = block.call([&x, &x], |fc, [a, b]| Ok([(fc.forward(a)? + fc.forward(b)?)?]))?;
+    //! assert_eq!(sum.dims(), [3, 2]);
+    //! # Ok::<(), Error>(())
+    //! ```
+
+    pub use crate::layers::block::{Block, BlockT, survey};
+    pub use crate::runtime::context::Visit;
+    pub use crate::runtime::context::schedule::{
+        Entry, RecomputeAll, Scheduler, is_recomputing, limit_scratch, with_scheduler,
+    };
+}
+
+pub mod context {
+    //! Thread-scoped settings that layers read, since Candle's signatures carry no context. The
+    //! tasks that [`parallel`](crate::parallel) runs inherit them; a thread of your own does not.
+    //!
+    //! ```
+    //! use candle_lightning_nn::{candle::*, context, ops};
+    //!
+    //! let x = Var::new(&[-1f32, 2.], &Device::Cpu)?;
+    //! assert!(!context::no_grad(|| ops::relu(&x))?.track_op());
+    //! # Ok::<(), Error>(())
+    //! ```
+
+    pub use crate::runtime::context::{
+        Checks, composed, enable_grad, fork_rng, is_grad_enabled, no_grad, portable,
+        with_batch_norm_momentum, with_checks, with_rng,
+    };
+}
+
+/// Opening a GPU, and moving tensors to it.
+pub mod device {
+    pub use crate::backend::device::{cuda_count, moved, open_cuda};
+}
+
+pub mod lora {
+    //! Low-rank adaptation: training a small correction to a frozen linear layer or embedding.
+    //!
+    //! [`Adapters`] adapts the layers of any model by their names, and [`lora`] adapts one layer by hand.
+    //!
+    //! ```
+    //! use candle_lightning_nn::{self as nn, LoraConfig};
+    //!
+    //! let model = |vb: nn::VarBuilder| -> nn::candle::Result<_> {
+    //!     Ok(nn::seq().add(nn::linear(16, 16, vb.pp("query"))?).add(nn::linear(16, 2, vb.pp("head"))?))
+    //! };
+    //! let store = nn::ParamStore::new(0);
+    //! store.build(|vb| LoraConfig::new(4).on(["query"]).add_to(|| model(vb)))?;
+    //! assert_eq!(store.parameters()[2].name(), "query.lora_A");
+    //! # Ok::<(), nn::candle::Error>(())
+    //! ```
+
+    pub use crate::layers::lora::{Lora, PARAMETERS, is_adapter, lora, merge};
+    pub use crate::params::adapters::{Adapters, LoraConfig};
+}
+
+pub mod optim {
+    //! candle-nn's optimizers, for a loop of your own. The Trainer has its own.
+    //!
+    //! ```
+    //! use candle_lightning_nn::{Optimizer, SGD, candle::*};
+    //!
+    //! let x = Var::new(&[[[[1f32, 9.], [2., 3.]]]], &Device::Cpu)?;
+    //! SGD::new(vec![x.clone()], 1.)?.backward_step(&x.max_pool2d(2)?)?;
+    //! assert_eq!(x.flatten_all()?.to_vec1::<f32>()?, [1., 8., 2., 3.]);
+    //! # Ok::<(), Error>(())
+    //! ```
+
+    pub use candle_nn::optim::{AdamW, ParamsAdamW, SGD};
+
+    pub use crate::autograd::optim::Optimizer;
+}
+
+pub mod parallel {
+    //! Fork-join parallelism for steps that last a millisecond.
+    //!
+    //! Work runs on the [`ThreadPool`] that the calling thread has entered, or else on a process-wide
+    //! one with a thread per core. How work is cut up depends on the thread budget and never on timing,
+    //! so results repeat bit for bit.
+    //!
+    //! ```
+    //! use candle_lightning_nn::parallel::{self, ThreadPool};
+    //!
+    //! let squares = ThreadPool::new(2)?.enter(|| parallel::map(1..4, |n| n * n));
+    //! assert_eq!(squares, [1, 4, 9]);
+    //! # Ok::<(), std::io::Error>(())
+    //! ```
+
+    pub use crate::runtime::parallel::{
+        ThreadPool, available_cores, for_each, map, map_concurrently, threads, with_threads,
+    };
+}
+
+pub mod pool {
+    //! Pooling and upsampling, which are faster than the `Tensor` methods of the same names.
+    //!
+    //! ```
+    //! use candle_lightning_nn::{self as nn, candle::*};
+    //!
+    //! let x = Tensor::ones((1, 3, 8, 8), DType::F32, &Device::Cpu)?;
+    //! assert_eq!(x.apply(&nn::MaxPool2d::new(3).stride(2).padding(1))?.dims(), [1, 3, 4, 4]);
+    //! # Ok::<(), Error>(())
+    //! ```
+
+    pub use crate::ops::max_pool::{AdaptiveMaxPool2d, MaxPool2d};
+    pub use crate::ops::resample::{AdaptiveAvgPool2d, AvgPool2d, Interpolation, Upsample2d};
+}
+
+pub mod precision {
+    //! Computing in half precision.
+    //!
+    //! Few processors compute in 16 bits, so on the CPU the values stay in f32 tensors and are *rounded*:
+    //! each of this crate's layers rounds its operands, its result and their gradients. A model needs no
+    //! casts, and what it does with Candle's own ops runs in f32. Losses do too.
+    //!
+    //! On CUDA, products, convolutions and attention take their operands in 16 bits and sum in f32. Their
+    //! results are f32, or 16 bits if the Trainer asks for that.
+
+    pub use crate::runtime::Half;
+    pub use crate::runtime::precision::full;
+}
+
+pub mod rotary_emb {
+    //! Rotary position embeddings. `cos` and `sin` are (positions, depth / 2), or have a batch axis in
+    //! front, and may hold more positions than the input.
+    //!
+    //! ```
+    //! use candle_lightning_nn::{self as nn, candle::*};
+    //!
+    //! let x = Tensor::new(&[[[[1f32, 2.]]]], &Device::Cpu)?;
+    //! let cos = Tensor::new(&[[0f32]], &Device::Cpu)?;
+    //! let sin = Tensor::new(&[[1f32]], &Device::Cpu)?;
+    //! assert_eq!(nn::rotary_emb::rope(&x, &cos, &sin)?.flatten_all()?.to_vec1::<f32>()?, [-2., 1.]);
+    //! # Ok::<(), Error>(())
+    //! ```
+
+    pub use crate::ops::rotary::{
+        rope, rope as rope_slow, rope_i, rope_i as rope_i_slow, rope_thd,
+    };
+}

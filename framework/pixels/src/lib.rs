@@ -1,8 +1,7 @@
 //! The work on pixels behind `candle_lightning::data::Image`, which is the API to use. This crate's own may
 //! change in any release.
 //!
-//! It is a crate of its own because its loops need the optimizer, which the rest of the framework does
-//! not repay, and because it can compile beside Candle.
+//! It is a crate of its own so that it compiles beside Candle, and is optimised in a user's debug build.
 #![doc(hidden)]
 
 mod change;

@@ -5,11 +5,10 @@ use std::f64::consts::PI;
 use candle_core::DType;
 
 use super::{Callback, CallbackState};
-use crate::nn::device;
+use crate::nn::internal::device;
 use crate::optim::follow_or_plan;
-use crate::settings;
 use crate::tensors::Tensors;
-use crate::{Error, Result, Run, ensure_config};
+use crate::{Error, Result, Run, ensure_config, settings};
 
 /// A second set of the parameters and buffers, which can trade places with the model's. It leaves out
 /// parameters that have never been trained, since each of those is its own average.

@@ -5,10 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Callback;
-use crate::nn::update::sum_of_squares;
-use crate::settings;
+use crate::nn::internal::update::sum_of_squares;
 use crate::values::Time;
-use crate::{Result, Run};
+use crate::{Result, Run, settings};
 
 /// Logs each optimizer's rate as `lr-adam`, and a group's own as `lr-adam/pg1`. Its type is
 /// `lr_monitor`.

@@ -4,7 +4,8 @@ use candle_core::Device;
 use serde::{Deserialize, Serialize};
 
 use super::Callback;
-use crate::nn::device;
+use crate::nn::internal::device;
+use crate::run::Arithmetic;
 use crate::{Result, Run, ensure_config};
 
 /// Logs `samples_per_s` and `steps_per_s` since it last did, without the time spent validating, and
@@ -38,7 +39,10 @@ impl Totals {
             samples: run.samples(),
             tokens: run.tokens,
             steps: run.global_step(),
-            operations: gpus(run).iter().map(device::operations).sum::<Result<_, _>>()?,
+            operations: gpus(run)
+                .iter()
+                .map(|gpu| Ok(device::Gpu::of(gpu)?.operations()))
+                .sum::<Result<_>>()?,
             time: run.training_time(),
         })
     }
@@ -73,10 +77,10 @@ impl Throughput {
         let Some(first) = gpus.first() else { return Ok(()) };
         let mut peak_bytes = 0;
         for gpu in &gpus {
-            peak_bytes = peak_bytes.max(device::memory(gpu)?.peak);
+            peak_bytes = peak_bytes.max(device::Gpu::of(gpu)?.memory()?.peak);
         }
         run.log("device_memory_mib", peak_bytes as f64 / f64::from(1 << 20))?;
-        let known = device::peak_operations(first, run.outline().arithmetic)?;
+        let known = peak_operations(first, run.outline().arithmetic)?;
         match self.peak_tflops.map(|peak| peak * 1e12).or(known) {
             Some(peak) => run.log("mfu", operations_per_s / (peak * gpus.len() as f64)),
             None => Ok(()),
@@ -123,4 +127,23 @@ impl Callback for Throughput {
         }
         self.log_gpus(run, (now.operations - last.operations) as f64 / seconds)
     }
+}
+
+/// The most operations per second of dense products on a CUDA device, if its kind is known.
+fn peak_operations(device: &Device, arithmetic: Arithmetic) -> Result<Option<f64>> {
+    let properties = device::Gpu::of(device)?.properties();
+    // For each multiprocessor and clock, from NVIDIA's white papers on the V100, A100 and H100. Cards of
+    // other capabilities differ among themselves.
+    let [f32, tf32, half] = match properties.compute_capability {
+        70 => [128, 128, 1024],
+        80 => [128, 1024, 2048],
+        90 => [256, 2048, 4096],
+        _ => return Ok(None),
+    };
+    let per_clock = match arithmetic {
+        Arithmetic::F32 => f32,
+        Arithmetic::Tf32 => tf32,
+        Arithmetic::Half(_) => half,
+    };
+    Ok(Some((per_clock * properties.multiprocessors) as f64 * properties.clock_hz))
 }

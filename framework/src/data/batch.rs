@@ -21,14 +21,14 @@ pub trait Batch: Any + Send + Sync {
         Vec::new()
     }
 
-    /// Hashes what it holds besides those tensors, and returns how many values that is.
-    #[doc(hidden)]
+    /// Hashes what it holds besides those tensors, such as texts, and returns how many values that is. A run knows its
+    /// data by those too.
     fn hash_plain_values(&self, _hasher: &mut dyn Hasher) -> usize {
         0
     }
 
-    /// Whether it has a part that shows neither tensors nor plain values.
-    #[doc(hidden)]
+    /// Whether it has a part that shows neither tensors nor plain values, which a run can know only by throwaway
+    /// steps. A batch that is made of other batches asks each of them.
     fn hides_content(&mut self) -> bool {
         self.tensors_mut().is_empty() && self.hash_plain_values(&mut DefaultHasher::new()) == 0
     }

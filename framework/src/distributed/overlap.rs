@@ -13,7 +13,9 @@ use parking_lot::Mutex;
 use super::buckets::Bucket;
 use super::{Instances, PendingSum};
 use crate::Result;
-use crate::nn::{Gradients, SumWatcher};
+use crate::nn::Gradients;
+use crate::nn::internal::gradients;
+use crate::nn::internal::gradients::SumWatcher;
 
 /// Watches one update's gradients grow.
 pub(super) struct Overlap {
@@ -84,13 +86,13 @@ impl Overlap {
             thread: thread::current().id(),
             state: Mutex::new(state),
         });
-        gradients.watch(overlap.clone());
+        gradients::watch(gradients, overlap.clone());
         overlap
     }
 
     /// Stops watching.
     pub fn finish(&self, gradients: &mut Gradients) -> Result<HeadStart> {
-        let saw_every_change = gradients.unwatch();
+        let saw_every_change = gradients::unwatch(gradients);
         let state = std::mem::take(&mut *self.state.lock());
         let expected = self.expected_terms.as_deref().unwrap_or_default();
         let mut sent = self.buckets[..state.started.len()].iter().flat_map(|bucket| &bucket.pieces);

@@ -8,7 +8,7 @@ use serde_value::{Value as Exact, ValueDeserializer};
 const SPELLINGS: [(&str, f64); 3] =
     [(".inf", f64::INFINITY), ("-.inf", f64::NEG_INFINITY), (".nan", f64::NAN)];
 
-/// The text that stands for a float in a configuration, if it is not finite.
+/// The text that stands for a float, if it is not finite.
 pub(crate) fn spell_float(float: f64) -> Option<&'static str> {
     let is_same = |special: f64| special == float || (special.is_nan() && float.is_nan());
     SPELLINGS.iter().find(|(_, special)| is_same(*special)).map(|(text, _)| *text)
@@ -61,7 +61,7 @@ fn read_floats(value: &mut Exact) -> bool {
     }
 }
 
-/// A float that survives JSON, which has no NaN or infinity, by writing those as text.
+/// A float that is [spelt out](spell_float) whatever writes it, and read back wherever it stands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(into = "NumberOrText", try_from = "NumberOrText")]
 pub(crate) struct Float(pub f64);
@@ -75,7 +75,7 @@ enum NumberOrText {
 
 impl From<Float> for NumberOrText {
     fn from(Float(value): Float) -> Self {
-        if value.is_finite() { Self::Number(value) } else { Self::Text(value.to_string()) }
+        spell_float(value).map_or(Self::Number(value), |text| Self::Text(text.into()))
     }
 }
 
@@ -85,7 +85,26 @@ impl TryFrom<NumberOrText> for Float {
     fn try_from(value: NumberOrText) -> Result<Self, Self::Error> {
         match value {
             NumberOrText::Number(value) => Ok(Self(value)),
-            NumberOrText::Text(text) => text.parse().map(Self),
+            // Checkpoints of formats 1 and 2 may have Rust's `inf` and `NaN`.
+            NumberOrText::Text(text) => {
+                read_float(&text).map_or_else(|| text.parse(), Ok).map(Self)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_float_has_the_spelling_of_a_configuration_and_reads_what_checkpoints_hold() {
+        let floats = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.5];
+        let written = serde_json::to_value(floats.map(Float)).unwrap();
+        assert_eq!(written, crate::json::to_value(&floats).unwrap());
+        for json in [written, serde_json::json!(["NaN", "inf", "-inf", 0.5])] {
+            let read: [Float; 4] = serde_json::from_value(json).unwrap();
+            assert_eq!(format!("{:?}", read.map(|Float(value)| value)), format!("{floats:?}"));
         }
     }
 }

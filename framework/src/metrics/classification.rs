@@ -16,10 +16,10 @@ pub fn accuracy(scores: &Tensor, labels: &Tensor) -> Result<Metric> {
 /// The share of samples whose label has one of the `k` highest scores. Ties go to the lower class.
 pub fn top_k_accuracy(scores: &Tensor, labels: &Tensor, k: usize) -> Result<Metric> {
     check_count("k of top-k accuracy", k, usize::MAX)?;
-    nn::context::leave_for_checks(scores);
-    if nn::device::has_kernels(scores) && scores.rank() == 2 {
+    nn::internal::context::leave_for_checks(scores);
+    if nn::internal::device::cuda_takes(scores) && scores.rank() == 2 {
         count_classes(scores, labels)?;
-        let [hits, samples] = nn::device::top_k_hits(scores, labels, k, IGNORED_LABEL)?;
+        let [hits, samples] = nn::internal::device::top_k_hits(scores, labels, k, IGNORED_LABEL)?;
         return Ok(Metric::from(Unread::Hits { hits, samples }).with_goal(Goal::Max));
     }
     let mut hits = 0.;

@@ -48,8 +48,8 @@ pub use task::Task;
 
 use crate::Result;
 use crate::json::Float;
-use crate::nn::context::leave_for_checks;
-use crate::nn::device::Reading;
+use crate::nn::internal::context::leave_for_checks;
+use crate::nn::internal::device::Reading;
 
 /// How the values logged under one name become one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

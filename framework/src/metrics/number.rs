@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use crate::nn::device::{self, Reading};
+use crate::nn::internal::device;
+use crate::nn::internal::device::Reading;
 use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -14,7 +15,7 @@ pub enum Number {
 impl Number {
     /// The one element of `tensor`; `what` names it if it has more.
     pub fn of(what: &str, tensor: &Tensor) -> Result<Self> {
-        if tensor.elem_count() == 1 && device::has_kernels(tensor) {
+        if tensor.elem_count() == 1 && device::cuda_takes(tensor) {
             return Ok(Self::Unread(Reading::of(tensor)?));
         }
         scalar(what, tensor).map(Self::Known)

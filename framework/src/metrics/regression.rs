@@ -42,7 +42,7 @@ struct Pair {
 }
 
 fn read_pairs(predictions: &Tensor, targets: &Tensor) -> Result<Vec<Pair>> {
-    nn::context::leave_for_checks(predictions);
+    nn::internal::context::leave_for_checks(predictions);
     if predictions.dims() != targets.dims() {
         return Err(Error::other(format!(
             "predictions {:?} and targets {:?} must have one shape",

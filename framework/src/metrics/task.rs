@@ -190,7 +190,7 @@ impl Task {
 
     /// Returns the number of classes or labels.
     fn check(self, scores: &Tensor, labels: &Tensor) -> Result<usize> {
-        nn::context::leave_for_checks(scores);
+        nn::internal::context::leave_for_checks(scores);
         if let Some(threshold) = self.threshold {
             ensure_config!(
                 self.labelling != Labelling::Multiclass,

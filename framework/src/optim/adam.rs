@@ -4,8 +4,8 @@ use candle_core::Tensor;
 
 use super::on_device::{self, blend};
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
-use crate::nn::device::FusedRule;
-use crate::nn::update::{AdamRule, add_scaled, sum_of_squares};
+use crate::nn::internal::device::FusedRule;
+use crate::nn::internal::update::{AdamRule, add_scaled, sum_of_squares};
 use crate::{Result, settings};
 
 /// Defines an optimizer with Adam's settings and state. `settings` are those that it has besides, and

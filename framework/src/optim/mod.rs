@@ -45,7 +45,8 @@ pub use sgd::Sgd;
 pub use whole::WholeTensor;
 
 use crate::nn::Parameter;
-use crate::nn::device::{self, Blend, FusedRule};
+use crate::nn::internal::device;
+use crate::nn::internal::device::{Blend, FusedRule};
 use crate::{Error, Result, ensure_config, nn};
 
 /// A rule that changes weights. It holds only settings: the Trainer keeps its state, by parameter
@@ -214,9 +215,9 @@ pub(crate) fn follow_or_plan(
 }
 
 fn move_towards(values: &mut [f32], targets: &[f32], share: f32) {
-    let chunk = nn::parallel::items_per_task(targets.len(), 1);
+    let chunk = nn::internal::parallel::items_per_task(targets.len(), 1);
     let parts = values.chunks_mut(chunk).zip(targets.chunks(chunk));
-    nn::parallel::for_each_part(parts, |(values, targets)| {
+    nn::internal::parallel::for_each_part(parts, |(values, targets)| {
         for (value, target) in values.iter_mut().zip(targets) {
             *value += share * (target - *value);
         }

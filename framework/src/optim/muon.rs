@@ -8,7 +8,7 @@ use super::{
     AdamW, Optimizer, Shard, TensorShard, UpdateStep, WholeTensor, check_decay_rate,
     check_non_negative, check_patterns, matches_name,
 };
-use crate::nn::device::FusedRule;
+use crate::nn::internal::device::FusedRule;
 use crate::nn::{Parameter, ops};
 use crate::{Result, ensure_config, settings};
 

@@ -9,8 +9,9 @@ use super::bounds::{at_least, at_most};
 use super::workload::Workload;
 use crate::metrics::Number;
 use crate::nn::Gradients;
-use crate::nn::device::Norm;
-use crate::nn::update::{sum_and_scale, sum_of_squares};
+use crate::nn::internal::device::Norm;
+use crate::nn::internal::gradients;
+use crate::nn::internal::update::{sum_and_scale, sum_of_squares};
 use crate::{Result, metrics};
 
 /// How `gradient_clip_val` limits the gradient.
@@ -63,7 +64,8 @@ impl Clipping {
     /// Limits `gradients`, whose norm is `norm`, with PyTorch's formulas.
     pub fn apply(self, gradients: &mut Gradients, norm: &GradientNorm) -> Result<()> {
         if let Some(norm) = norm.on_cuda() {
-            return Ok(gradients.clip_on_cuda(
+            return Ok(gradients::clip_on_cuda(
+                gradients,
                 norm,
                 self.limit,
                 self.algorithm == ClipAlgorithm::Value,
@@ -149,8 +151,8 @@ pub(crate) fn rescale(
 ) -> Result<GradientNorm> {
     let all = 0..gradients.len();
     let sets = std::slice::from_mut(gradients);
-    if sets[0].is_on_cuda() {
-        return Ok(GradientNorm::OnCuda(Gradients::reduce_on_cuda(sets, &[factor], earlier)?));
+    if gradients::is_on_cuda(&sets[0]) {
+        return Ok(GradientNorm::OnCuda(gradients::reduce_on_cuda(sets, &[factor], earlier)?));
     }
     Ok(GradientNorm::Known(reduce(sets, &[factor], all)?.sqrt()))
 }

@@ -2,8 +2,8 @@
 
 use super::on_device::blend;
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
-use crate::nn::device::FusedRule;
-use crate::nn::update::RmsPropRule;
+use crate::nn::internal::device::FusedRule;
+use crate::nn::internal::update::RmsPropRule;
 use crate::{Result, settings};
 
 settings! {

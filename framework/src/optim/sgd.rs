@@ -2,8 +2,8 @@
 
 use super::on_device::blend;
 use super::{Optimizer, Shard, TensorShard, UpdateStep, check_non_negative};
-use crate::nn::device::FusedRule;
-use crate::nn::update::SgdRule;
+use crate::nn::internal::device::FusedRule;
+use crate::nn::internal::update::SgdRule;
 use crate::{Result, ensure_config, settings};
 
 settings! {

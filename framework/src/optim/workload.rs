@@ -1,6 +1,6 @@
 //! Spreading the pieces of many tensors over the threads.
 
-use crate::nn::parallel;
+use crate::nn::internal::parallel;
 
 /// A smaller piece is not worth handing to another core.
 const MIN_PIECE_LEN: usize = 4096;

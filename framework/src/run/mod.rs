@@ -29,7 +29,7 @@ use crate::checkpoint::RunId;
 use crate::distributed::Instances;
 use crate::loggers::Media;
 use crate::metrics::{Metric, Metrics, Number};
-use crate::nn::device::Arithmetic;
+use crate::nn::precision::Half;
 use crate::nn::{Gradients, ParamStore, Parameter, Rng};
 use crate::progress::{Blend, Phase, Progress};
 use crate::step::check_name;
@@ -442,4 +442,15 @@ impl Run {
     pub(crate) fn take_back_gradients(&mut self) -> LentGradients {
         self.lent.take().expect("gradients have been lent")
     }
+}
+
+/// What a product's operands are rounded to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Arithmetic {
+    /// Nothing.
+    F32,
+    /// Ten bits of mantissa.
+    Tf32,
+    /// 16 bits.
+    Half(Half),
 }

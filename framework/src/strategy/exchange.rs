@@ -7,7 +7,7 @@ use crate::Result;
 use crate::distributed::{Instances, decode, encode, require_same_parameters};
 use crate::json::Float;
 use crate::metrics::{Entry, Number};
-use crate::nn::precision::GradientSizes;
+use crate::nn::internal::precision::GradientSizes;
 use crate::optim::state::{ShardKeepers, Sums, add_sums};
 use crate::tensors::Tensors;
 
@@ -27,7 +27,7 @@ pub(super) struct Facts {
     pub failure: Option<String>,
 }
 
-/// A [`BatchStatistic`](crate::nn::context::BatchStatistic) on its way to the other processes.
+/// A [`BatchStatistic`](crate::nn::internal::context::BatchStatistic) on its way to the other processes.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct SentStatistic {
     pub batch_idx: usize,

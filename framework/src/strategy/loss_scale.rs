@@ -1,6 +1,6 @@
 //! The factor that keeps small gradients within the range of f16.
 
-use crate::nn::precision::GradientSizes;
+use crate::nn::internal::precision::GradientSizes;
 use crate::{Result, ensure_config};
 
 /// Where automatic scaling starts unless told otherwise.

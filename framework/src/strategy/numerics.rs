@@ -3,8 +3,11 @@
 use rand::RngCore;
 
 use super::LossScaling;
-use crate::nn::precision::{self, Half, Rounding};
-use crate::nn::{Accumulation, Rng};
+use crate::nn::Rng;
+use crate::nn::internal::gradients::Accumulation;
+use crate::nn::internal::precision;
+use crate::nn::internal::precision::Rounding;
+use crate::nn::precision::Half;
 use crate::optim::state::{Sharding, Storage};
 
 /// A format of `None` is f32.

@@ -8,8 +8,8 @@ use super::global_loss::Features;
 use crate::Result;
 use crate::loggers::Media;
 use crate::metrics::{Entry, Metric, Number, Reduce};
-use crate::nn::context::{OpCosts, StatisticsLog};
-use crate::nn::precision::GradientSizes;
+use crate::nn::internal::context::{OpCosts, StatisticsLog};
+use crate::nn::internal::precision::GradientSizes;
 
 /// What came of a [`Task`](super::Task), for the Trainer to read.
 #[derive(Debug)]

@@ -32,7 +32,7 @@ inventory::collect!(Registration);
 #[macro_export]
 macro_rules! register_strategy {
     ($registration:expr) => {
-        $crate::inventory::submit! { $registration }
+        $crate::internal::inventory::submit! { $registration }
     };
 }
 

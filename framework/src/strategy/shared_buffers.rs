@@ -9,8 +9,9 @@ use std::collections::{HashMap, HashSet};
 use candle_core::{TensorId, Var};
 
 use super::{Outcome, Task};
-use crate::nn::context::{BatchStatistic, Tracking};
-use crate::nn::{BufferKind, ParamStore, device};
+use crate::nn::ParamStore;
+use crate::nn::internal::context::{BatchStatistic, Tracking};
+use crate::nn::internal::{BufferKind, Replicated, device};
 use crate::optim::follow_or_plan;
 use crate::tensors::{SavedBuffers, set_all, values_of};
 use crate::{Error, Result};
@@ -76,10 +77,10 @@ impl SharedBuffers {
         }
         let kinds = [BufferKind::Shared, BufferKind::PerReplica];
         let changeable = (0..replicas)
-            .flat_map(|replica| kinds.map(|kind| store.buffers_of_kind(replica, kind)))
+            .flat_map(|replica| kinds.map(|kind| Replicated(store).buffers_of_kind(replica, kind)))
             .flatten()
             .collect();
-        let watched = watched.iter().flat_map(|&kind| store.buffers_of_kind(0, kind));
+        let watched = watched.iter().flat_map(|&kind| Replicated(store).buffers_of_kind(0, kind));
         let watched = watched.map(|(name, _)| name).collect();
         Self {
             store: store.clone(),
@@ -221,7 +222,10 @@ impl SharedBuffers {
 
     fn align(&self, kind: BufferKind) -> Result<()> {
         for module in 1..self.modules {
-            set_all(self.store.buffers_of_kind(module, kind), &values_of(self.first.clone()))?;
+            set_all(
+                Replicated(&self.store).buffers_of_kind(module, kind),
+                &values_of(self.first.clone()),
+            )?;
         }
         Ok(())
     }

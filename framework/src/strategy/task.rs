@@ -12,9 +12,11 @@ use crate::data::Batch;
 use crate::error::catch;
 use crate::metrics::Number;
 use crate::nn::block::{self, Entry, RecomputeAll, Scheduler, Visit};
-use crate::nn::context::{self, Checks, OpCosts, StatisticsLog, Tracking};
-use crate::nn::precision::{self, GradientSizes, Precision};
-use crate::nn::{BufferKind, Gradients, ParamStore, Rng, autograd, device};
+use crate::nn::context::Checks;
+use crate::nn::internal::context::{OpCosts, StatisticsLog, Tracking};
+use crate::nn::internal::precision::{GradientSizes, Precision};
+use crate::nn::internal::{BufferKind, Replicated, autograd, context, device, precision};
+use crate::nn::{Gradients, ParamStore, Rng};
 use crate::step::{Place, Stage, Step, Steps};
 use crate::tensors::SavedBuffers;
 use crate::{Error, Result, ensure_config};
@@ -91,7 +93,7 @@ impl Task {
     fn run_traced(&mut self, gradients: &Gradients) -> Result<Option<Outcome>> {
         let mut buffers = self.store.buffers(0);
         if self.tracking == Some(Tracking::Deferred) {
-            let not_ours = self.store.buffers_of_kind(0, BufferKind::Statistic);
+            let not_ours = Replicated(&self.store).buffers_of_kind(0, BufferKind::Statistic);
             buffers.retain(|(name, _)| not_ours.iter().all(|(other, _)| name != other));
         }
         let buffers = SavedBuffers::of(buffers)?;
@@ -124,7 +126,8 @@ impl Task {
             None => self.step(gradients),
         };
         let in_precision = || device::deferring_faults(|| self.in_precision(scheduled));
-        let observed = || context::observed(self.checks, self.times_ops, in_precision);
+        let checked = || context::with_checks(self.checks, in_precision);
+        let observed = || context::profiled(self.times_ops, checked);
         let (((outcome, gradient_sizes), op_costs), statistics) =
             context::logging_statistics(self.tracking, observed);
         let outcome = outcome.map_err(|error| self.with_advice(error))?;
@@ -173,7 +176,8 @@ impl Task {
     fn with_advice(&self, error: Error) -> Error {
         match error {
             Error::Replica { replica, step, source }
-                if self.has_half_activations && source.to_string().contains("dtype") =>
+                if self.has_half_activations
+                    && matches!(&*source, Error::Candle(error) if is_about_types(error)) =>
             {
                 let advice = format!(
                     "{source}. To have f32 between the layers, set trainer.half_activations=false"
@@ -384,7 +388,7 @@ impl Task {
         if step.is_skipped || step.weight == 0. {
             return Ok(None);
         }
-        let loss = if device::has_kernels(&loss) { loss.to_dtype(DType::F32)? } else { loss };
+        let loss = if device::cuda_takes(&loss) { loss.to_dtype(DType::F32)? } else { loss };
         let value = Number::of("the loss", &loss)?;
         let weight = step.weight;
         autograd::audit(&loss)?;
@@ -405,5 +409,17 @@ impl Task {
             }
             None => WeightedLoss { value, weight, nan_origin },
         }))
+    }
+}
+
+/// Whether one of Candle's ops has met a type that it does not take.
+fn is_about_types(error: &candle_core::Error) -> bool {
+    use candle_core::Error::*;
+    match error {
+        Context { inner, .. } | WithBacktrace { inner, .. } => is_about_types(inner),
+        other => matches!(
+            other,
+            UnexpectedDType { .. } | DTypeMismatchBinaryOp { .. } | UnsupportedDTypeForOp(..)
+        ),
     }
 }

@@ -8,7 +8,8 @@ use super::Outcome;
 use super::call::TurnStart;
 use super::guards::{BatchLoss, describe_losses, non_finite_error, with_remedy};
 use crate::nn::Parameter;
-use crate::nn::device::{self, Norm};
+use crate::nn::internal::device;
+use crate::nn::internal::device::Norm;
 use crate::{Error, Result};
 
 pub(super) struct UncheckedUpdates {

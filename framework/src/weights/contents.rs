@@ -13,7 +13,7 @@ use super::pickle;
 use crate::checkpoint::FrozenReference;
 use crate::checkpoint::file::{self, Entry};
 use crate::distributed::Instances;
-use crate::nn::{Role, Stored};
+use crate::nn::internal::{Role, Stored};
 use crate::tensors::{Tensors, hash_tensor};
 use crate::{Error, Result};
 

@@ -15,7 +15,8 @@ use candle_core::{DType, Device, Tensor, bail};
 use zip::ZipArchive;
 
 use crate::error::catch;
-use crate::nn::{Stored, memory};
+use crate::nn::internal::Stored;
+use crate::nn::memory;
 use crate::{Error, Result};
 
 /// A tensor takes about 150 bytes of it.

@@ -2,7 +2,8 @@
 
 use candle_lightning::callbacks::ModelCheckpoint;
 use candle_lightning::data::TensorDataset;
-use candle_lightning::nn::{ParamStore, autograd, device};
+use candle_lightning::nn::internal::device;
+use candle_lightning::nn::{ParamStore, autograd};
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::NonFinite;
 use candle_lightning_examples::models::{Arch, Classifier};
@@ -121,7 +122,7 @@ fn memory_can_run_out_anywhere() {
     for room in (0..12).map(|number| number * 70_000) {
         let root = temp_dir();
         fit(&root, 1).unwrap();
-        let used = device::memory(&gpu.device).unwrap().allocated;
+        let used = device::Gpu::of(&gpu.device).unwrap().memory().unwrap().allocated;
         let Some(capacity) = swap_capacity(used + room) else { return };
         let result = fit(&root, 3).map(drop);
         swap_capacity(capacity);

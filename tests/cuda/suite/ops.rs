@@ -131,6 +131,9 @@ fn activations() {
         {
             case.check(name, &[&dims], &|x| function(&x[0].t()?));
         }
+        for gate in [Silu, Gelu, Relu2] {
+            case.check(&format!("gated {gate:?}"), &[&dims, &dims], &|x| gate.gated(&x[0], &x[1]));
+        }
         case.check("selu", &[&dims], &|x| ops::selu(&x[0], 1.6, 1.05));
         case.check("dropout", &[&dims], &|x| ops::dropout(&x[0], 0.3));
     });
@@ -450,6 +453,13 @@ fn second_derivatives() {
             let logits = head.forward(&ops::mean(&ops::add(&tokens, &ops::relu(&mixed)?)?, 1)?)?;
             let loss = nn::loss::cross_entropy(&logits, &labels)?;
             let [slope] = autograd::Grad::of(&loss).create_graph(true).wrt([&x[0]])?;
+            Ok(slope)
+        });
+        case.check("penalty on pooled groups", &[&[2, 4, 4, 4], &[4], &[4]], &|x| {
+            let normed =
+                nn::GroupNorm::new(x[1].clone(), x[2].clone(), 4, 2, 1e-5)?.forward(&x[0])?;
+            let pooled = ops::max_pool2d(&normed, 2)?;
+            let [slope] = autograd::Grad::of(&pooled.sqr()?).create_graph(true).wrt([&x[0]])?;
             Ok(slope)
         });
     });

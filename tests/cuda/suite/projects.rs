@@ -1,7 +1,7 @@
 //! The checks of a global loss, Muon, metrics, stages and resources, on CUDA.
 
 use candle_lightning::TrainerBuilder;
-use candle_lightning::nn::device;
+use candle_lightning::nn::internal::device;
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::{BatchSearch, Precision};
 use candle_lightning_examples::models::{Arch, Classifier};
@@ -61,7 +61,7 @@ fn a_batch_size_is_found_that_the_device_has_room_for() -> Result<()> {
     let hparams = tiny(Arch::Cnn);
     let data = |batch_size| Ok(clothes(48, batch_size, 0.));
     let trainer = on_cuda(quiet()).build()?;
-    let used = device::memory(&gpu.device)?.allocated;
+    let used = device::Gpu::of(&gpu.device)?.memory()?.allocated;
     let Some(capacity) = swap_capacity(used + (2 << 20)) else { return Ok(()) };
     let found = trainer.scale_batch_size::<Classifier, _>(&hparams, data, BatchSearch::new(48));
     swap_capacity(capacity);

@@ -3,12 +3,14 @@
 use candle_core::op::{Op, ReduceOp};
 use candle_core::{D, DType, Result, Tensor};
 
-use super::{Grad, reach, requires_grad};
+use super::grad::{Grad, requires_grad};
+use super::reach;
+use crate::backend::{host, widened};
 use crate::graph::{Edge, Graph, op_of, operands_of};
-use crate::random::Rng;
-use crate::traps::names::method_name;
-use crate::traps::replay::{is_custom, replay_on};
-use crate::{data, traps};
+use crate::inspect::names::method_name;
+use crate::inspect::replay::{is_custom, replay_on};
+use crate::inspect::traps;
+use crate::runtime::Rng;
 
 /// What may explain why gradients disagree with finite differences.
 #[derive(Debug)]
@@ -78,7 +80,7 @@ fn disagrees(operands: &[&Tensor], run: impl Fn(&[Tensor]) -> Result<Tensor>) ->
     let mut noise = |like: &Tensor| rng.randn(like.shape(), like.device())?.to_dtype(like.dtype());
     let dot = |a: &Tensor, b: &Tensor| -> Result<f64> {
         let product = (a.detach() * b)?.flatten_all()?.to_device(&candle_core::Device::Cpu)?;
-        Ok(data::to_f64(&product)?.iter().sum())
+        Ok(host::to_f64(&product)?.iter().sum())
     };
     let constants: Vec<_> = operands.iter().map(|operand| operand.detach()).collect();
     for (position, operand) in operands.iter().enumerate() {
@@ -113,7 +115,7 @@ fn disagrees(operands: &[&Tensor], run: impl Fn(&[Tensor]) -> Result<Tensor>) ->
 /// Whether a loss is in 16 bits, or comes from a long sum that Candle has made in 16 bits.
 pub fn sums_in_half(loss: &Tensor) -> bool {
     const SAFE_TERMS: usize = 16;
-    let is_half = |x: &Tensor| crate::op::widened(x.dtype()) != x.dtype();
+    let is_half = |x: &Tensor| widened(x.dtype()) != x.dtype();
     let is_long_sum = |(sum, op): (&Tensor, &Op)| matches!(op, Op::Reduce(x, ReduceOp::Sum, _) if is_half(x) && x.elem_count() > SAFE_TERMS * sum.elem_count());
     let graph = Graph::explore(&[loss], |_| true);
     is_half(loss) || graph.vertices.iter().filter_map(|vertex| vertex.candle_op()).any(is_long_sum)

@@ -1,24 +1,24 @@
 //! The backward pass: which ops it visits, in which order, and where their gradients go.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use candle_core::{DType, Result, Shape};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{costs, reach, rules};
-use crate::block::Boundary;
-use crate::context::{self, Checks, Observer, Scope};
+use super::{reach, rules};
 use crate::graph::{Edge, Gradient, Graph, Inputs, Port, Seed, Sink, op_of};
-use crate::traps::names::Label;
-use crate::traps::values::check_unchanged;
-use crate::{precision, traps};
+use crate::inspect::names::Label;
+use crate::inspect::traps::values::check_unchanged;
+use crate::inspect::{costs, traps};
+use crate::runtime::context::schedule::Boundary;
+use crate::runtime::context::{self, Checks, Context, Observer};
+use crate::runtime::precision;
 
 /// Gives the number of the target, if any, that a result of an op is.
 pub(crate) type FindTarget<'a> = &'a mut dyn FnMut(&Edge, usize) -> Option<usize>;
 
 /// One backward pass.
-pub(crate) struct Pass<'a> {
+pub(crate) struct BackwardPass<'a> {
     pub find_target: FindTarget<'a>,
     /// Takes the targets' gradients as they arise, so no target may depend on another. Without a
     /// sink, the pass returns them.
@@ -59,10 +59,9 @@ struct Engine<'a> {
     sink: Option<&'a mut dyn Sink>,
     creates_graph: bool,
     checks: Checks,
-    profiler: Option<Arc<Observer>>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> BackwardPass<'a> {
     /// A pass of the first order through a whole graph.
     pub fn to(find_target: FindTarget<'a>) -> Self {
         Self {
@@ -84,7 +83,7 @@ impl<'a> Pass<'a> {
         }
         let gradients: Vec<_> = seeds.into_iter().map(|seed| seed.gradient).collect();
         let mut engine = self.prepare(&graph);
-        let labels = engine.profiler.as_ref().map(|_| costs::labels(&graph));
+        let labels = Observer::is_profiling().then(|| costs::labels(&graph));
         let stages = stages_of(&graph, &self.boundaries);
         let mut order: Vec<_> = (0..graph.vertices.len()).collect();
         if !self.boundaries.is_empty() {
@@ -108,7 +107,11 @@ impl<'a> Pass<'a> {
             Ok(arrivals)
         };
         // Candle's ops run in f32, and ours know their own precision.
-        Scope { is_in_rule: true, ..Scope::current() }.run(|| precision::full(visit_all))
+        Context::with(
+            |context| &mut context.step.observer.is_in_rule,
+            true,
+            || precision::full(visit_all),
+        )
     }
 
     /// Finds the targets, and what leads to them.
@@ -135,7 +138,6 @@ impl<'a> Pass<'a> {
             sink: self.sink.take(),
             creates_graph: self.creates_graph,
             checks: context::checks(),
-            profiler: context::profiler(),
         };
         for (position, vertex) in graph.vertices.iter().enumerate().rev() {
             if engine.wants_any(&vertex.inputs) {
@@ -250,7 +252,11 @@ impl Engine<'_> {
         let started = label.map(|_| Instant::now());
         match &op {
             Edge::Ours(origin) => {
-                origin.backward(&mut gradients, &mut Wiring { engine: self, ports })?;
+                origin.node.rule.backward(
+                    origin,
+                    &mut gradients,
+                    &mut Wiring { engine: self, ports },
+                )?;
             }
             Edge::Candle(result) => {
                 let op = op_of(result).expect("it has inputs");
@@ -258,8 +264,8 @@ impl Engine<'_> {
                 rules::backward(result, op, gradient, &mut Wiring { engine: self, ports })?;
             }
         }
-        if let (Some(profiler), Some(label), Some(started)) = (&self.profiler, label, started) {
-            costs::charge(profiler, label, &op, started.elapsed())?;
+        if let Some((label, started)) = label.zip(started) {
+            costs::charge(label, &op, started.elapsed())?;
         }
         Ok(())
     }
@@ -323,7 +329,12 @@ impl Inputs for Wiring<'_, '_> {
         // Older ops are followed too, since the first run may have left a result in a cache.
         let stops_at = &|edge: &Edge| input_ops.contains(&edge.moment());
         let creates_graph = self.creates_graph();
-        let pass = Pass { sink: Some(self), stops_at, creates_graph, ..Pass::to(&mut find_input) };
+        let pass = BackwardPass {
+            sink: Some(self),
+            stops_at,
+            creates_graph,
+            ..BackwardPass::to(&mut find_input)
+        };
         pass.run(seeds).map(drop)
     }
 }

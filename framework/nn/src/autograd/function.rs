@@ -6,9 +6,10 @@ use candle_core::{Result, Tensor, bail};
 
 use super::rules;
 use crate::graph::{
-    Gradient, Inputs, Origin, Rule, UserOp, attach_copies, edge_of, needs_gradient, revive,
+    Gradient, Inputs, Origin, Rule, UserOp, copy_for_graph, edges_of, record, revive,
 };
-use crate::{op, precision};
+use crate::runtime::context::Observer;
+use crate::runtime::precision;
 
 /// An op with a forward pass and a backward rule of your own, on any number of inputs and on any
 /// device. Run it with [`apply`].
@@ -66,17 +67,16 @@ pub fn apply(function: impl Function, inputs: &[&Tensor]) -> Result<Tensor> {
 fn apply_shared(function: Arc<dyn Function>, inputs: &[&Tensor]) -> Result<Tensor> {
     let constants: Vec<_> = inputs.iter().map(|input| input.detach()).collect();
     let output =
-        op::timed(function.name(), || precision::full(|| function.forward(&constants)))?.detach();
-    let takes_gradient = |input: &Tensor| input.dtype().is_float() && needs_gradient(input);
-    let edges: Vec<_> =
-        inputs.iter().map(|input| takes_gradient(input).then(|| edge_of(input))).collect();
+        Observer::timed(function.name(), || precision::full(|| function.forward(&constants)))?
+            .detach();
+    let edges = edges_of(inputs);
     if edges.iter().all(Option::is_none) || !output.dtype().is_float() {
         return Ok(output);
     }
     let name = function.name();
     let inputs = inputs.iter().copied().cloned().collect();
     let call = Call { function, inputs, output: output.clone() };
-    Ok(attach_copies(name, edges, &[output], call)?.remove(0))
+    Ok(record(name, edges, vec![copy_for_graph(&output)?], Box::new(call))?.remove(0))
 }
 
 struct Call {

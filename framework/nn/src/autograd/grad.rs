@@ -3,9 +3,9 @@
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var, bail};
 
-use super::engine::Pass;
-use crate::context;
+use super::engine::BackwardPass;
 use crate::graph::{Edge, Gradient, Graph, Seed, edge_of, takes_gradient};
+use crate::runtime::context;
 
 /// The gradients of the sum of `loss` with respect to every variable that it depends on, in the
 /// store that candle-nn's optimizers take. They keep no graph alive.
@@ -20,10 +20,11 @@ pub fn backward(loss: &Tensor) -> Result<GradStore> {
         Some(variables.len() - 1)
     };
     let seed = Seed { tensor: loss.clone(), gradient: Gradient::fresh(loss.ones_like()?) };
-    let arrivals = Pass { is_borrowed: true, ..Pass::to(&mut find_variable) }.run(vec![seed])?;
+    let arrivals = BackwardPass { is_borrowed: true, ..BackwardPass::to(&mut find_variable) }
+        .run(vec![seed])?;
     let mut store = GradStore::default();
     for arrival in arrivals {
-        store.insert_id(variables[arrival.target], independent(arrival.gradient)?);
+        store.insert_id(variables[arrival.target], arrival.gradient.into_writable()?.into_tensor());
     }
     Ok(store)
 }
@@ -76,7 +77,7 @@ impl Grad {
     }
 
     /// Gives the gradients a history, so that they can be part of a loss or be differentiated again.
-    /// An op without a second derivative is then an error.
+    /// A [`Function`](super::Function) that is not twice differentiable is then an error.
     pub fn create_graph(self, create_graph: bool) -> Self {
         Self { create_graph, ..self }
     }
@@ -145,30 +146,20 @@ impl Grad {
         let targets: rustc_hash::FxHashMap<_, _> = keys.iter().copied().zip(0..).collect();
         let mut find_input = |edge: &Edge, result| targets.get(&(edge.moment(), result)).copied();
         let oldest = keys.iter().map(|&(moment, _)| moment).min().unwrap_or_default();
-        let pass = Pass {
+        let pass = BackwardPass {
             stops_at: &|edge| edge.moment() < oldest,
             creates_graph: self.create_graph,
             is_borrowed: true,
-            ..Pass::to(&mut find_input)
+            ..BackwardPass::to(&mut find_input)
         };
         let seed = Seed { tensor: self.output.clone(), gradient: Gradient::shared(self.seed()?) };
         let differentiate = || {
             let mut gradients = vec![None; inputs.len()];
             for arrival in pass.run(vec![seed])? {
-                gradients[arrival.target] = Some(independent(arrival.gradient)?);
+                gradients[arrival.target] = Some(arrival.gradient.into_writable()?.into_tensor());
             }
             Ok(keys.iter().map(|key| gradients[targets[key]].clone()).collect())
         };
         if self.create_graph { context::enable_grad(differentiate) } else { differentiate() }
-    }
-}
-
-/// A contiguous tensor that a change in place to another gradient leaves alone.
-fn independent(gradient: Gradient) -> Result<Tensor> {
-    let gradient = gradient.contiguous()?;
-    if gradient.is_exclusive() {
-        Ok(gradient.into_tensor())
-    } else {
-        gradient.peek().force_contiguous()
     }
 }

@@ -15,19 +15,14 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-mod audit;
-mod costs;
-mod diagnosis;
+pub(crate) mod diagnosis;
 mod engine;
 mod function;
 mod grad;
+pub(crate) mod optim;
 mod reach;
 mod rules;
 
-#[doc(hidden)]
-pub use audit::{audit, check_forward, hidden_nan, nan_origin, traced_input};
-#[doc(hidden)]
-pub use diagnosis::{Diagnosis, diagnose, sums_in_half};
-pub(crate) use engine::{Arrival, Pass};
+pub(crate) use engine::{Arrival, BackwardPass};
 pub use function::{Function, apply};
 pub use grad::{Grad, backward, free, grad, requires_grad};

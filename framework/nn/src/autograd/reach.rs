@@ -3,9 +3,10 @@
 use candle_core::{Result, Tensor, bail};
 use rustc_hash::FxHashMap;
 
-use crate::context::{DEEP_GRAPH, Mode, Scope};
 use crate::graph::{self, Edge, Graph, TRACED, leads_to_variable, op_of};
-use crate::traps::{self, names::method_name};
+use crate::inspect::names::method_name;
+use crate::inspect::traps;
+use crate::runtime::context::{Context, Mode};
 
 /// More than dropping one op takes of the stack, in an unoptimised build too.
 const DROP_FRAME_BYTES: usize = 2048;
@@ -13,7 +14,7 @@ const DROP_FRAME_BYTES: usize = 2048;
 /// The part of the graph that gradients can flow through. What lies behind that is checked for traps.
 pub(super) fn explore(roots: &[&Tensor], stops_at: &dyn Fn(&Edge) -> bool) -> Result<Graph> {
     graph::require_readable()?;
-    let timeline = Scope::read(|scope| scope.timeline.clone());
+    let timeline = Context::read(|context| context.step.timeline.clone());
     let mut unclear = None;
     let mut cut = Vec::new();
     let mut known = FxHashMap::default();
@@ -61,6 +62,7 @@ pub(super) fn guard_against_deep_drop(graph: &Graph) {
     let room = stacker::remaining_stack().unwrap_or(1 << 20) / DROP_FRAME_BYTES;
     if graph.vertices.len() > room && graph.depth() > room {
         let ops: Vec<Edge> = graph.vertices.iter().map(|vertex| vertex.edge.clone()).collect();
-        DEEP_GRAPH.set(Some(Box::new(ops)));
+        // The earlier graph is dropped outside the context, which its ops may use as they go.
+        drop(Context::write(|context| context.own.deep_graph.replace(Box::new(ops))));
     }
 }

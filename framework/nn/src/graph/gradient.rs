@@ -1,18 +1,15 @@
 //! A gradient on its way back, whose memory is reused where no one else can see it.
 
-use std::cell::Cell;
 use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Tensor};
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Tensor};
 
-use crate::context::is_tuned;
-use crate::cuda::{self, copy};
-use crate::data;
-use crate::kernels::simd::Real;
-use crate::kernels::strided::{self, Strided};
-use crate::kernels::unfilled;
+use crate::backend::cpu::strided::{self, Strided};
+use crate::backend::cpu::{self, Real, unfilled};
+use crate::backend::cuda::{self, copy};
+use crate::backend::{self, host};
 
 /// A tensor of any layout. Clones and views share its memory.
 #[derive(Clone)]
@@ -64,7 +61,18 @@ impl Gradient {
         if self.tensor.is_contiguous() {
             return Ok(self);
         }
-        data::contiguous(&self.tensor).map(Self::fresh)
+        backend::contiguous(&self.tensor).map(Self::fresh)
+    }
+
+    /// Contiguous, and in memory that nothing else uses.
+    pub fn into_writable(self) -> Result<Self> {
+        if self.is_exclusive() || !self.tensor.is_contiguous() {
+            self.contiguous()
+        } else if self.has_cuda_kernels() {
+            copy::scaled(&self.tensor, 1., self.tensor.dtype()).map(Self::fresh)
+        } else {
+            self.tensor.force_contiguous().map(Self::fresh)
+        }
     }
 
     pub fn into_dtype(self, dtype: DType) -> Result<Self> {
@@ -78,10 +86,14 @@ impl Gradient {
     }
 
     fn has_cuda_kernels(&self) -> bool {
-        cuda::serves(&self.tensor) && !self.tensor.track_op()
+        cuda::takes(&self.tensor) && !self.tensor.track_op()
     }
 
+    /// The layout stays if the shape does.
     pub fn reshape(self, shape: &Shape) -> Result<Self> {
+        if self.shape() == shape {
+            return Ok(self);
+        }
         self.contiguous()?.view(|tensor| tensor.reshape(shape))
     }
 
@@ -94,16 +106,19 @@ impl Gradient {
 
     /// The elements in row-major order, without a copy if possible.
     pub fn into_vec<T: Real>(self) -> Result<Vec<T>> {
-        if self.is_exclusive() && self.tensor.is_contiguous() {
-            let take = TakeStorage(Cell::new(None));
-            self.tensor.inplace_op1(&take)?;
-            match take.0.into_inner() {
-                Some(CpuStorage::F32(values)) => return Ok(bytemuck::cast_vec(values)),
-                Some(CpuStorage::F64(values)) => return Ok(bytemuck::cast_vec(values)),
-                _ => {}
-            }
+        let len = self.tensor.elem_count();
+        // Its storage may be longer, if it is a part of a larger gradient.
+        if self.is_exclusive()
+            && self.tensor.is_contiguous()
+            && host::storage_len::<T>(&self.tensor)? == len
+        {
+            return Ok(match host::take_storage(&self.tensor)? {
+                CpuStorage::F32(values) => bytemuck::cast_vec(values),
+                CpuStorage::F64(values) => bytemuck::cast_vec(values),
+                _ => unreachable!("it holds `T`"),
+            });
         }
-        data::with_strided(&self.tensor, strided::to_vec)
+        host::with_strided(&self.tensor, strided::to_vec)
     }
 
     /// Has `write` change the elements in place.
@@ -134,13 +149,13 @@ impl Gradient {
         write: impl FnOnce(&mut [T], Strided<T>),
     ) -> Result<Self> {
         let Some(order) = self.memory_order() else {
-            return data::with_strided(other, |other| self.update(|own| write(own, other)))?;
+            return host::with_strided(other, |other| self.update(|own| write(own, other)))?;
         };
         let in_order = self.view(|tensor| tensor.permute(&order[..]))?;
         drop(self);
         let other = other.detach().permute(&order[..])?;
         let updated =
-            data::with_strided(&other, |other| in_order.update(|own| write(own, other)))??;
+            host::with_strided(&other, |other| in_order.update(|own| write(own, other)))??;
         updated.view(|tensor| tensor.permute(strided::inverse(&order)))
     }
 
@@ -184,7 +199,7 @@ impl Gradient {
             return self.plus_on_cuda(other);
         }
         let has_history = self.tensor.track_op() || other.tensor.track_op();
-        let has_kernel = is_tuned(self.tensor.device()) && !has_history;
+        let has_kernel = cpu::has_kernels(self.tensor.device()) && !has_history;
         match self.tensor.dtype() {
             DType::F32 if has_kernel => self.plus_in_place::<f32>(other),
             DType::F64 if has_kernel => self.plus_in_place::<f64>(other),
@@ -200,7 +215,7 @@ impl Gradient {
                 return Ok(sum.clone());
             }
         }
-        cuda::pointwise::add(self.contiguous()?.peek(), other.contiguous()?.peek()).map(Self::fresh)
+        copy::add(self.contiguous()?.peek(), other.contiguous()?.peek()).map(Self::fresh)
     }
 
     fn plus_in_place<T: Real>(mut self, mut other: Self) -> Result<Self> {
@@ -208,24 +223,5 @@ impl Gradient {
             std::mem::swap(&mut self, &mut other);
         }
         self.update_with::<T>(&other.tensor, |sum, term| strided::write_dense(sum, term, true))
-    }
-}
-
-/// Moves the storage out of a tensor that covers all of it.
-struct TakeStorage(Cell<Option<CpuStorage>>);
-
-impl InplaceOp1 for TakeStorage {
-    fn name(&self) -> &'static str {
-        "take_storage"
-    }
-
-    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-        let len = layout.shape().elem_count();
-        self.0.set(match storage {
-            CpuStorage::F32(all) if all.len() == len => Some(CpuStorage::F32(std::mem::take(all))),
-            CpuStorage::F64(all) if all.len() == len => Some(CpuStorage::F64(std::mem::take(all))),
-            _ => None,
-        });
-        Ok(())
     }
 }

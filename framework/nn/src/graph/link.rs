@@ -13,10 +13,11 @@ use candle_core::{
 };
 use parking_lot::Mutex;
 
-use super::Gradient;
-use super::node::{Description, Edge, Inputs, Node, Origin, Rule, Seed, Sink};
-use crate::context::{self, Checks, Moment, Scope};
-use crate::cuda::gpu;
+use super::node::Node;
+use super::{Edge, Gradient, Inputs, Origin, Rule, Seed, Sink, copy_for_graph, record};
+use crate::backend::cuda::gpu;
+use crate::runtime::context::{self, CheckLog, Checks, Moment};
+use crate::runtime::precision;
 
 /// The name of [`Emit`], at an address that no other name has.
 pub(super) static OUTPUT: LazyLock<String> = LazyLock::new(|| "candle-lightning".to_owned());
@@ -24,62 +25,14 @@ pub(super) static OUTPUT: LazyLock<String> = LazyLock::new(|| "candle-lightning"
 /// The name of the op that marks a gradient from `Tensor::backward`, in a step that is being checked.
 pub(crate) const CANDLE_GRADIENT: &str = "Tensor::backward";
 
-/// Makes the tensors of a node's results. At least one input of the node takes a gradient.
-pub(super) fn attach(
-    node: Node,
-    results: impl IntoIterator<Item = Storage>,
-) -> Result<Vec<Tensor>> {
-    let node = Arc::new(node);
-    let token = make_token(&node)?;
-    let origin = |result| Origin { token: token.clone(), node: node.clone(), result };
-    results.into_iter().enumerate().map(|(result, values)| emit(origin(result), values)).collect()
-}
-
-/// Copies of `results`, on any device, whose gradients `rule` takes to `inputs`.
-pub(crate) fn attach_copies(
-    name: &'static str,
-    inputs: Vec<Option<Edge>>,
-    results: &[Tensor],
-    rule: impl Rule,
-) -> Result<Vec<Tensor>> {
-    let describe = |result: &Tensor| Description {
-        shape: result.shape().clone(),
-        dtype: result.dtype(),
-        device: result.device().clone(),
-        is_rounded: super::is_rounded(result),
-    };
-    let node = Node {
-        name,
-        inputs,
-        results: results.iter().map(describe).collect(),
-        precision: None,
-        rule: Box::new(rule),
-        in_transit: InTransit::default(),
-    };
-    attach(node, results.iter().map(copy_storage).collect::<Result<Vec<_>>>()?)
-}
-
-/// A copy of `values` that is the result at `origin`.
-pub(crate) fn revive(origin: &Origin, values: &Tensor) -> Result<Tensor> {
-    emit(origin.clone(), copy_storage(values)?)
-}
-
-fn copy_storage(tensor: &Tensor) -> Result<Storage> {
-    let mut tensor = tensor.detach();
-    if !tensor.is_contiguous() || tensor.layout().start_offset() > 0 {
-        tensor = tensor.force_contiguous()?;
-    }
-    let (storage, layout) = tensor.storage_and_layout();
-    storage.try_clone(layout)
-}
-
-fn emit(origin: Origin, values: Storage) -> Result<Tensor> {
+/// The result at `origin`, as a tensor of these `values`.
+pub(super) fn emit(origin: Origin, values: Storage) -> Result<Tensor> {
     let token = origin.token.to_device(&origin.description().device)?;
     token.apply_op1(Emit { origin, values: Mutex::new(Some(values)) })
 }
 
-/// A custom op has three arguments, so further inputs hang on earlier links of a chain.
-fn make_token(node: &Arc<Node>) -> Result<Tensor> {
+/// The scalar that stands for `node`. A custom op has three arguments, so further inputs hang on earlier links of a chain.
+pub(super) fn make_token(node: &Arc<Node>) -> Result<Tensor> {
     let device = &node.results[0].device;
     let mut waiting = Vec::with_capacity(node.inputs.len());
     for (position, edge) in node.inputs.iter().enumerate() {
@@ -212,8 +165,8 @@ impl CustomOp3 for Link {
 
 impl Link {
     fn run_rule(&self, token: &Tensor) -> Result<()> {
-        if let Some(observer) = Scope::read(|scope| scope.observer.clone()) {
-            observer.candle_backward.get_or_init(Moment::now);
+        if let Some(log) = CheckLog::current() {
+            log.candle_backward.get_or_init(Moment::now);
         }
         let mut gradients = std::mem::take(&mut *self.node.in_transit.results.lock());
         if gradients.is_empty() {
@@ -221,7 +174,9 @@ impl Link {
         }
         gradients.resize(self.node.results.len(), None);
         let own = Origin { token: token.clone(), node: self.node.clone(), result: 0 };
-        own.backward(&mut gradients, &mut ForCandle(&self.node))
+        precision::full(|| {
+            self.node.rule.backward(&own, &mut gradients, &mut ForCandle(&self.node))
+        })
     }
 
     fn gradient(&self, position: usize, argument: &Tensor) -> Result<Option<Tensor>> {
@@ -238,7 +193,13 @@ impl Link {
         let gradient = gradient.contiguous()?.into_tensor().to_device(argument.device())?;
         if context::checks() == Checks::Values && argument.is_variable() {
             let inputs = vec![Some(Edge::Candle(argument.clone()))];
-            return Ok(attach_copies(CANDLE_GRADIENT, inputs, &[gradient], NoGradient)?.pop());
+            return Ok(record(
+                CANDLE_GRADIENT,
+                inputs,
+                vec![copy_for_graph(&gradient)?],
+                Box::new(NoGradient),
+            )?
+            .pop());
         }
         Ok(Some(gradient))
     }

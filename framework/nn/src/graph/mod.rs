@@ -6,22 +6,19 @@
 mod gradient;
 mod link;
 mod node;
+mod part;
 mod read;
 mod record;
-mod record_cuda;
 mod trace;
 mod walk;
 
 pub(crate) use gradient::Gradient;
-pub(crate) use link::{CANDLE_GRADIENT, attach_copies, revive};
+pub(crate) use link::CANDLE_GRADIENT;
 pub(crate) use node::{Edge, Inputs, Origin, Rule, Seed, Sink, UserOp};
-#[cfg(test)]
-pub(crate) use read::PRETEND_UNREADABLE;
+pub(crate) use part::Part;
 pub(crate) use read::{edge_of, op_of, require_readable};
 pub(crate) use record::{
-    Operands, Recording, is_rounded, needs_gradient, operand, record, record_rule, relay,
-    takes_gradient,
+    copy_for_graph, edges_of, needs_gradient, operand, record, revive, takes_gradient,
 };
-pub(crate) use record_cuda::{CudaBackward, CudaCall, add_to_part};
 pub(crate) use trace::{TRACED, leads_to_variable, traced};
 pub(crate) use walk::{Graph, Port, operands_of};

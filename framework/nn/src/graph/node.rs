@@ -6,9 +6,8 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 
 use super::Gradient;
 use super::link::InTransit;
-use crate::context::Moment;
-use crate::kernels::simd::Real;
-use crate::precision::{self, GradientSizes, Precision};
+use crate::backend::cpu::Real;
+use crate::runtime::context::Moment;
 
 /// One call of one of our ops.
 pub(crate) struct Node {
@@ -16,8 +15,7 @@ pub(crate) struct Node {
     /// `None` for an input that takes no gradient.
     pub inputs: Vec<Option<Edge>>,
     pub results: Vec<Description>,
-    /// What its gradients are rounded to.
-    pub precision: Option<Precision>,
+
     pub rule: Box<dyn Rule>,
     pub in_transit: InTransit,
 }
@@ -27,8 +25,6 @@ pub(crate) struct Description {
     pub shape: Shape,
     pub dtype: DType,
     pub device: Device,
-    /// Whether it is in half precision already.
-    pub is_rounded: bool,
 }
 
 /// One result of a node.
@@ -89,29 +85,6 @@ impl Origin {
     pub fn description(&self) -> &Description {
         &self.node.results[self.result]
     }
-
-    /// Runs the node's rule, in the precision of its forward pass.
-    pub fn backward(
-        &self,
-        gradients: &mut [Option<Gradient>],
-        inputs: &mut dyn Inputs,
-    ) -> Result<()> {
-        let half = self.node.precision.filter(|_| !inputs.creates_graph());
-        if let Some(half) = half {
-            for slot in &mut *gradients {
-                let Some(gradient) = slot.take() else { continue };
-                let shape = gradient.shape().clone();
-                let mut values = gradient.into_vec::<f32>()?;
-                let large = half.rounding.forked(Precision::GRADIENT_STREAM).apply(&mut values);
-                precision::count_gradients(GradientSizes {
-                    total: values.len() as u64,
-                    large: large as u64,
-                });
-                *slot = Some(Gradient::from_vec(values, shape)?);
-            }
-        }
-        precision::set(half, || self.node.rule.backward(self, gradients, inputs))
-    }
 }
 
 /// How an op turns the gradients of its results into those of its inputs.
@@ -123,6 +96,11 @@ pub(crate) trait Rule: Send + Sync + 'static {
         gradients: &mut [Option<Gradient>],
         inputs: &mut dyn Inputs,
     ) -> Result<()>;
+
+    /// Whether the op's results have been rounded to half precision.
+    fn has_rounded_results(&self) -> bool {
+        false
+    }
 
     /// Set if a user wrote the rule, so that it can be checked.
     fn as_user_op(&self) -> Option<&dyn UserOp> {

@@ -3,6 +3,7 @@
 //! `candle_core::op::Op` is public, but the accessor `Tensor::op` is not. `sorted_nodes` hands out
 //! references into that very field, so its offset can be measured. candle-core is pinned exactly,
 //! the offset is checked once against known graphs, and without it no gradient is taken.
+
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -11,21 +12,16 @@ use std::sync::LazyLock;
 use candle_core::op::{BinaryOp, Op, UnaryOp};
 use candle_core::{CustomOp1, Device, Result, Tensor, Var, bail};
 
+use super::Edge;
 use super::link::{Emit, OUTPUT};
-use super::node::Edge;
-use crate::context::Moment;
+use crate::runtime::context::Moment;
 
 /// Where the body of a tensor keeps its `Option<Op>`.
 static OP_OFFSET: LazyLock<Option<usize>> = LazyLock::new(find_offset);
 
-#[cfg(test)]
-thread_local! {
-    pub(crate) static PRETEND_UNREADABLE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-}
-
 fn op_offset() -> Option<usize> {
     #[cfg(test)]
-    if PRETEND_UNREADABLE.get() {
+    if crate::runtime::context::Context::read(|context| context.own.pretends_unreadable_graph) {
         return None;
     }
     *OP_OFFSET

@@ -1,27 +1,28 @@
-//! The histories that constants get in a [traced](crate::context::tracing) step.
+//! The histories that constants get in a [traced](crate::runtime::context::tracing) step.
 
 use candle_core::{DType, Result, Tensor, Var};
 use rustc_hash::FxHashMap;
 
-use super::link::{NoGradient, attach_copies};
-use super::{Edge, Graph};
-use crate::context::{Moment, Scope};
+use super::link::NoGradient;
+use super::{Edge, Graph, copy_for_graph, record};
+use crate::runtime::context::{Moment, Observer};
 
 /// The name of the op that such a history starts with.
 pub(crate) const TRACED: &str = "a traced constant";
 
 /// In a traced step, a copy of a constant on which Candle records its ops. Otherwise `x` itself.
 pub(crate) fn traced(x: Tensor) -> Result<Tensor> {
-    let is_tracing = |scope: &Scope| {
-        !scope.is_in_rule && scope.trace.as_ref().is_some_and(|trace| !trace.is_full())
+    let is_tracing = |observer: &Observer| {
+        !observer.is_in_rule && observer.trace.as_ref().is_some_and(|trace| !trace.is_full())
     };
     // The copy of a strided tensor would lack the very layout that Candle may misread.
-    if x.track_op() || !Scope::read(is_tracing) || !x.is_contiguous() || x.elem_count() == 0 {
+    if x.track_op() || !Observer::read(is_tracing) || !x.is_contiguous() || x.elem_count() == 0 {
         return Ok(x);
     }
     // Being no float, it takes no gradient.
     let anchor = Var::zeros((), DType::U8, x.device())?.into_inner();
-    Ok(attach_copies(TRACED, vec![Some(Edge::Candle(anchor))], &[x], NoGradient)?.remove(0))
+    let inputs = vec![Some(Edge::Candle(anchor))];
+    Ok(record(TRACED, inputs, vec![copy_for_graph(&x)?], Box::new(NoGradient))?.remove(0))
 }
 
 /// Whether `x` would have a history without any tracing. `known` has the answers for earlier ops.

@@ -10,37 +10,54 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+// Each folder is one op: its checks and composed form, its kernels and its tests. `driver` runs them all.
+
+pub(crate) mod activation;
 mod add;
 mod attention;
+pub(crate) mod binary_cross_entropy;
+pub(crate) mod channel_norm;
+pub(crate) mod convolution;
+pub(crate) mod cross_entropy;
+pub(crate) mod driver;
 mod dropout;
+pub(crate) mod embedding;
 pub(crate) mod gated;
-mod heads;
-mod infinite;
-mod matmul;
-pub(crate) mod pointwise;
-mod softmax;
-mod spatial;
-mod tokens;
 
+pub(crate) mod image;
+pub(crate) mod linear;
+mod matmul;
+pub(crate) mod max_pool;
+pub(crate) mod permute;
+mod prelude;
+pub(crate) mod recurrence;
+pub(crate) mod reductions;
+pub(crate) mod resample;
+pub(crate) mod rotary;
+pub(crate) mod row_norm;
+mod softmax;
+pub(crate) mod sum;
+mod window;
+
+pub use activation::{
+    abs, elu, gelu, gelu_erf, hard_sigmoid, leaky_relu, mish, relu, selu, sigmoid, silu, softplus,
+    tanh,
+};
 pub use add::add;
 pub use attention::{Attention, sdpa};
 pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
 pub use dropout::{Dropout, dropout};
-pub use heads::{merge_heads, split_heads};
-pub use infinite::{cumsum, log_sum_exp};
+pub use embedding::pick_tokens;
+pub use gated::swiglu;
 pub use matmul::matmul;
-pub use pointwise::{
-    abs, elu, gelu, gelu_erf, hard_sigmoid, leaky_relu, mish, relu, selu, sigmoid, silu, softplus,
-    swiglu, tanh,
+pub use max_pool::{max_pool2d, max_pool2d_with_stride};
+pub use permute::{flatten_from, merge_heads, reshape, split_heads, transpose};
+pub use reductions::{cumsum, log_sum_exp, max, min, norm};
+pub use resample::{
+    avg_pool2d, avg_pool2d_with_stride, upsample_bilinear2d, upsample_nearest1d, upsample_nearest2d,
+};
+pub use row_norm::{
+    layer_norm, layer_norm as layer_norm_slow, rms_norm, rms_norm as rms_norm_slow,
 };
 pub use softmax::{log_softmax, softmax, softmax_last_dim};
-pub use spatial::{
-    avg_pool2d, avg_pool2d_with_stride, max_pool2d, max_pool2d_with_stride, upsample_bilinear2d,
-    upsample_nearest1d, upsample_nearest2d,
-};
-pub use tokens::pick_tokens;
-
-pub use crate::axes::{
-    flatten_from, max, mean, mean_all, min, norm, reshape, sum, sum_all, transpose,
-};
-pub use crate::layer_norm::functional::{layer_norm, layer_norm_slow, rms_norm, rms_norm_slow};
+pub use sum::{mean, mean_all, sum, sum_all};

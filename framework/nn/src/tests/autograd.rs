@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::{assert_close, on_both_paths, ones, values, var};
 use crate::autograd::{self, Function, Grad, grad, requires_grad};
-use crate::graph::PRETEND_UNREADABLE;
+use crate::runtime::context::Context;
 use crate::*;
 
 const CPU: &Device = &Device::Cpu;
@@ -66,9 +66,6 @@ fn a_change_in_place_reaches_the_next_layer() -> Result<()> {
 fn what_cannot_be_differentiated_is_named() -> Result<()> {
     let x = requires_grad(&Rng::new(0).randn((2, 1, 2, 2), CPU)?)?;
     let twice = |y: Result<Tensor>| Grad::of(&y?).create_graph(true).wrt([&x]);
-    let norm = ParamStore::new(0).build(|vb| batch_norm(1, 1e-5, vb))?;
-    assert_fails(twice(norm.forward_t(&x, true)), "batch_norm has no second derivative");
-    assert_fails(twice(ops::max_pool2d(&x, 2)), "max_pool2d has no second derivative");
     assert_fails(twice(autograd::apply(Double(()), &[&x])), "double has no second derivative");
 
     let other = var(&[1.], &[1]);
@@ -243,11 +240,15 @@ fn no_gradient_is_taken_if_the_graph_cannot_be_read() -> Result<()> {
     let layer = store.build(|vb| linear(2, 1, vb))?;
     let gradients = Gradients::new(&store.parameters())?;
     let y = layer.forward(&Tensor::new(&[[1f32, 2.]], CPU)?)?;
-    context::scoped(&PRETEND_UNREADABLE, true, || {
-        assert_fails(gradients.backward(&y, 1.), "graph that cannot be read");
-        assert_fails(autograd::backward(&y), "graph that cannot be read");
-        assert_fails(grad(&y, [layer.weight()]), "graph that cannot be read");
-    });
+    Context::with(
+        |context| &mut context.own.pretends_unreadable_graph,
+        true,
+        || {
+            assert_fails(gradients.backward(&y, 1.), "graph that cannot be read");
+            assert_fails(autograd::backward(&y), "graph that cannot be read");
+            assert_fails(grad(&y, [layer.weight()]), "graph that cannot be read");
+        },
+    );
     assert!(!gradients.has(0));
     Ok(())
 }

@@ -3,6 +3,8 @@
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::{ones, values, var};
+use crate::internal::{context, lora};
+use crate::layers::lora::lora;
 use crate::*;
 
 #[test]

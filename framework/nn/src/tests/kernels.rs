@@ -6,11 +6,10 @@ use candle_core::Device;
 use proptest::prelude::*;
 
 use super::{assert_close, cases, ones, values};
-use crate::context::Isa;
-use crate::kernels::gemm::{Matrix, Start, gemm};
-use crate::kernels::transpose::transpose_each;
-use crate::parallel::{self, ThreadPool};
-use crate::{Rng, context, ops};
+use crate::backend::cpu::{Matrix, Start, gemm, transpose_each};
+use crate::runtime::parallel::{self, ThreadPool};
+use crate::runtime::{Isa, context};
+use crate::{Rng, ops};
 
 /// `start` picks zero, a bias or the output.
 fn check_product(

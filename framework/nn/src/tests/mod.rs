@@ -1,10 +1,9 @@
-//! Tests that need the instruction sets or the kernels. Those against PyTorch's numbers are in the
+//! Tests across ops, and what the tests beside each op share. Those against PyTorch's numbers are in the
 //! workspace's `tests` crate.
 
 mod autograd;
 mod bad_input;
-mod convolution;
-mod gradients;
+mod check;
 mod graph;
 mod kernels;
 mod parallel;
@@ -16,9 +15,40 @@ mod traps;
 use candle_core::{DType, Device, Tensor, Var};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::context;
+use crate::runtime::context;
 
-fn cases(cases: u32) -> Config {
+/// For the tests beside each op.
+pub(crate) mod prelude {
+    pub(crate) use candle_core::{DType, Device, Result, Tensor};
+    pub(crate) use proptest::prelude::*;
+    pub(crate) use rand::Rng as _;
+
+    pub(crate) use super::check::{check, check_kernel};
+    pub(crate) use super::{ACTIVATIONS, assert_close, cases, values};
+    pub(crate) use crate::loss::{CrossEntropy, Reduction};
+    pub(crate) use crate::{Rng, *};
+}
+
+pub(crate) const ACTIVATIONS: [crate::Activation; 13] = {
+    use crate::Activation::*;
+    [
+        Gelu,
+        NewGelu,
+        Relu,
+        Relu2,
+        Relu6,
+        Silu,
+        Sigmoid,
+        HardSigmoid,
+        Swiglu,
+        Mish,
+        HardSwish,
+        Elu(0.7),
+        LeakyRelu(0.1),
+    ]
+};
+
+pub(crate) fn cases(cases: u32) -> Config {
     Config {
         cases,
         rng_seed: RngSeed::Fixed(0),
@@ -28,7 +58,7 @@ fn cases(cases: u32) -> Config {
     }
 }
 
-fn values(tensor: &Tensor) -> Vec<f64> {
+pub(crate) fn values(tensor: &Tensor) -> Vec<f64> {
     tensor.flatten_all().unwrap().to_dtype(DType::F64).unwrap().to_vec1().unwrap()
 }
 
@@ -42,7 +72,7 @@ fn ones(dims: &[usize]) -> Tensor {
 
 /// Within `tolerance`, relative to the largest expected value or to 1.
 #[track_caller]
-fn assert_close(what: &str, found: &[f64], expected: &[f64], tolerance: f64) {
+pub(crate) fn assert_close(what: &str, found: &[f64], expected: &[f64], tolerance: f64) {
     let scale = expected.iter().fold(1f64, |scale, value| scale.max(value.abs()));
     let is_close = found.len() == expected.len()
         && found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance * scale);

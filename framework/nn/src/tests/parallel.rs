@@ -9,8 +9,8 @@ use std::thread::{self, ThreadId};
 
 use rand::RngCore;
 
-use crate::context::{self, BACKEND, DEEP_GRAPH};
-use crate::parallel::{self, ThreadPool};
+use crate::runtime::context::{self, Context};
+use crate::runtime::parallel::{self, ThreadPool};
 use crate::{Rng, block};
 
 /// The threads of `count` tasks, each of which waits at `barrier`.
@@ -84,11 +84,11 @@ fn a_panic_resumes_after_all_tasks_and_leaves_the_threads_usable() {
 #[test]
 fn a_task_finds_nothing_of_the_last_one_on_its_thread() {
     let look_and_litter = |()| {
-        assert_eq!(BACKEND.get().scratch_limit, None);
-        assert!(DEEP_GRAPH.replace(Some(Box::new(()))).is_none());
+        assert_eq!(Context::kernels().scratch_limit, None);
+        assert!(Context::write(|context| context.own.deep_graph.replace(Box::new(()))).is_none());
         block::limit_scratch(1);
         let draw = context::fork_rng().next_u64();
-        (draw, context::is_grad_enabled(), BACKEND.get().composed, parallel::threads())
+        (draw, context::is_grad_enabled(), Context::kernels().is_composed, parallel::threads())
     };
     let run = || {
         let call = || parallel::map_concurrently(vec![(); 2], look_and_litter).unwrap();

@@ -8,8 +8,9 @@ use proptest::prelude::*;
 use rand::Rng as _;
 
 use super::{assert_close, cases, values};
+use crate::Rng;
 use crate::autograd::{Function, Grad};
-use crate::{Rng, *};
+use crate::*;
 
 const CPU: &Device = &Device::Cpu;
 /// How many random ops surround the one that a graph is for.
@@ -214,7 +215,6 @@ const CANDLES: &[Op] = &[
     |b| b.constant(|x| context::no_grad(|| ops::tanh(x)?.sin()? + x)),
 ];
 
-/// Those of ours that have a second derivative.
 const OURS: &[Op] = &[
     |b| Linear::new(b.any(&[3, 4])?, Some(b.any(&[3])?)).forward(&b.any(&[2, 2, 4])?),
     |b| Linear::transposed(b.any(&[4, 3])?, None).forward(&b.any(&[2, 4])?),
@@ -250,7 +250,7 @@ const OURS: &[Op] = &[
     |b| b.along(ops::mean),
     |b| b.along(ops::max),
     |b| ops::relu(&b.x()?),
-    |b| super::gradients::ACTIVATIONS[b.below(13)].forward(&(b.any(&[3, 4])? * 3.)?),
+    |b| super::ACTIVATIONS[b.below(13)].forward(&(b.any(&[3, 4])? * 3.)?),
     |b| b.pair(|x, y| (ops::tanh(x)? + ops::softplus(y)?)? + ops::abs(x)?),
     |b| PReLU::new(b.any(&[2])?, false).forward(&b.image()?),
     |b| ops::add(&b.any(&[2, 3, 2])?, &b.any(&[3, 2])?),
@@ -264,6 +264,10 @@ const OURS: &[Op] = &[
         ops::merge_heads(&ops::Attention::new().causal(true).dropout(0.2).forward(&q, &k, &v)?)
     },
     |b| loss::cross_entropy(&b.any(&[3, 4])?, &b.ids(&[3], 4)?),
+    |b| {
+        let head = Linear::new(b.any(&[4, 3])?, Some(b.any(&[4])?));
+        loss::linear_cross_entropy_by(2, &b.any(&[5, 3])?, &head, &b.ids(&[5], 4)?)
+    },
     |b| b.pair(loss::binary_cross_entropy_with_logit),
     |b| b.pair(|x, y| loss::huber(x, y, 0.5)),
     |b| {
@@ -281,9 +285,6 @@ const OURS: &[Op] = &[
             block::with_scheduler(std::sync::Arc::new(block::RecomputeAll), run)?;
         first * second
     },
-];
-
-const ONCE_DIFFERENTIABLE: &[Op] = &[
     |b| MaxPool2d::new(2).stride(1).forward(&b.image()?),
     |b| GroupNorm::new(b.any(&[2])?, b.any(&[2])?, 2, 1, 0.1)?.forward(&b.image()?),
     |b| {
@@ -386,7 +387,7 @@ impl RandomGraph {
         Ok(values(&((moved(STEP)? - moved(-STEP)?)? / (2. * STEP))?))
     }
 
-    fn check(&self, what: &str, is_twice_differentiable: bool) -> Result<()> {
+    fn check(&self, what: &str) -> Result<()> {
         let trained = &self.leaves[..2];
         let store = autograd::backward(&self.loss(trained)?)?;
         assert!(store.get(&self.leaves[2]).is_none(), "{what}: the frozen leaf has a gradient");
@@ -396,9 +397,7 @@ impl RandomGraph {
         assert_close(what, &slope, &self.difference("first", |leaves| self.loss(leaves))?, 1e-5);
         let composed = context::composed(|| self.slope(trained, false))?;
         assert_close(&format!("{what}, composed"), &values(&composed), &slope, 1e-9);
-        if !is_twice_differentiable {
-            return Ok(());
-        }
+
         let curvature = || -> Result<Vec<f64>> {
             let first = self.slope(trained, true)?;
             assert_close(&format!("{what}, with a graph"), &values(&first), &slope, 1e-9);
@@ -422,9 +421,8 @@ fn dot(a: &[Tensor], b: &[Tensor]) -> Result<Tensor> {
     (Tensor::cat(a, 0)? * Tensor::cat(b, 0)?)?.sum_all()
 }
 
-fn check_each(family: &str, ops: &[Op], seed: u64, is_twice_differentiable: bool) {
-    let others = if is_twice_differentiable { &[][..] } else { ONCE_DIFFERENTIABLE };
-    let choices = [CANDLES, OURS, others].concat();
+fn check_each(family: &str, ops: &[Op], seed: u64) {
+    let choices = [CANDLES, OURS].concat();
     for (number, &op) in ops.iter().enumerate() {
         let seed = seed.wrapping_add(number as u64);
         let mut rng = Rng::new(seed);
@@ -433,7 +431,7 @@ fn check_each(family: &str, ops: &[Op], seed: u64, is_twice_differentiable: bool
         let mut ops: Vec<_> = picks.iter().map(|&pick| choices[pick]).collect();
         ops.insert(OTHER_OPS / 2, op);
         let graph = RandomGraph::new(ops, seed).unwrap();
-        let result = graph.store.skipping_frozen(|| graph.check(&what, is_twice_differentiable));
+        let result = graph.store.skipping_frozen(|| graph.check(&what));
         result.unwrap_or_else(|error| panic!("{what}: {error}"));
     }
 }
@@ -443,12 +441,12 @@ proptest! {
 
     #[test]
     fn candles_ops(seed: u64) {
-        check_each("Candle's", CANDLES, seed, true);
+        check_each("Candle's", CANDLES, seed);
     }
 
     #[test]
     fn our_ops(seed: u64) {
-        check_each("our", OURS, seed, true);
-        check_each("once differentiable", ONCE_DIFFERENTIABLE, seed, false);
+        check_each("our", OURS, seed);
+
     }
 }

@@ -3,9 +3,9 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::{assert_close, on_both_paths, ones, values};
-use crate::context::Isa;
 use crate::parallel::ThreadPool;
 use crate::rnn::{Direction, StackedConfig, stacked_gru, stacked_lstm};
+use crate::runtime::{Isa, context};
 use crate::*;
 
 const CPU: &Device = &Device::Cpu;

@@ -3,8 +3,8 @@
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::{ones, values};
-use crate::context::{Isa, with_isa};
-use crate::precision::{self, Half, Precision, Rounding};
+use crate::runtime::context::with_isa;
+use crate::runtime::{Half, Isa, Precision, Rounding, precision};
 use crate::{Linear, Rng, block};
 
 fn converted(values: &[f32], format: Half) -> Vec<f32> {

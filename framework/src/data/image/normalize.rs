@@ -61,8 +61,8 @@ impl Module for Normalize {
         }
         let constants: Vec<_> =
             mean.iter().zip(std).map(|(mean, std)| [255. * std, mean / std]).collect();
-        if nn::device::drives(images.device()) && images.dtype() == DType::U8 {
-            return nn::device::scale_pixels(images, &constants);
+        if nn::internal::device::has_cuda_kernels(images.device()) && images.dtype() == DType::U8 {
+            return nn::internal::device::scale_pixels(images, &constants);
         }
         if !images.device().is_cpu() || images.dtype() != DType::U8 {
             let per_channel =

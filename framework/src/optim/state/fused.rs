@@ -6,7 +6,8 @@ use super::in_place::Job;
 use super::storage::Storage;
 use crate::Result;
 use crate::nn::Gradients;
-use crate::nn::device::{self, Norm, Trained};
+use crate::nn::internal::device::{Norm, Trained};
+use crate::nn::internal::{device, gradients};
 
 /// Makes those of the `jobs` whose rule has a kernel, unless the gradient's `norm` is not finite.
 pub(super) fn update(
@@ -19,8 +20,10 @@ pub(super) fn update(
     let devices: Vec<Device> =
         first.slot.copies.iter().map(|copy| copy.weights.device().clone()).collect();
     // All copies are under way before any device is kept busy with its own update.
-    let by_copy =
-        devices.iter().map(|device| gradients.reduced_on(device)).collect::<Result<Vec<_>, _>>()?;
+    let by_copy = devices
+        .iter()
+        .map(|device| gradients::reduced_on(gradients, device))
+        .collect::<Result<Vec<_>, _>>()?;
     for (copy, gradients) in by_copy.iter().enumerate() {
         let mut trained = Vec::new();
         for job in jobs {

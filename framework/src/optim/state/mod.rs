@@ -17,7 +17,8 @@ use whole::WholeSlots;
 
 use super::{ScheduledOptimizer, has_kernel};
 use crate::Result;
-use crate::nn::device::Norm;
+use crate::nn::internal::device::Norm;
+use crate::nn::internal::gradients;
 use crate::nn::{Gradients, Parameter};
 use crate::tensors::{Tensors, put_group, take_group};
 
@@ -91,7 +92,7 @@ impl OptimizerState {
             let Some(rule) = optimizer.rule_of(position) else { continue };
             let Some(step) = optimizer.step(position, slot.count + 1) else { continue };
             slot.advance(&self.state_names[position])?;
-            let is_fused = gradients[0].is_on_cuda() && has_kernel(rule);
+            let is_fused = gradients::is_on_cuda(&gradients[0]) && has_kernel(rule);
             if gradients[0].is_on_device() && !is_fused {
                 let device = slot.parameter.tensor().device();
                 if let Some(gradient) = gradients[0].tensor(position, device)? {
@@ -101,7 +102,7 @@ impl OptimizerState {
             let rounding_stream = first_stream + position as u64;
             jobs.push(Job { position, slot, rule, step, rounding_stream });
         }
-        if gradients[0].is_on_cuda() {
+        if gradients::is_on_cuda(&gradients[0]) {
             fused::update(&jobs, &mut gradients[0], unchecked_norm, &self.storage)?;
         } else if !gradients[0].is_on_device() {
             in_place::update(&jobs, gradients, &self.storage)?;

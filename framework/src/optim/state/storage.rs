@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::nn::precision::Rounding;
+use crate::nn::internal::precision::Rounding;
 use crate::tensors::Tensors;
 
 #[derive(Clone)]

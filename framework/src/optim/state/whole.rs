@@ -12,7 +12,7 @@ use super::SavedState;
 use super::storage::{Sharding, Storage};
 use crate::error::catch;
 use crate::nn::device::moved;
-use crate::nn::precision::Rounding;
+use crate::nn::internal::precision::Rounding;
 use crate::nn::{Gradients, Parameter, context};
 use crate::optim::{Optimizer, ScheduledOptimizer, UpdateStep, WholeTensor};
 use crate::tensors::{Tensors, put_group, take_group};

@@ -3,6 +3,7 @@
 use candle_core::{Device, Tensor};
 
 use crate::json::abridged;
+use crate::nn::internal::{Replicated, Usage};
 use crate::nn::{self, Gradients, ParamStore, Parameter};
 use crate::{Error, Result};
 
@@ -103,7 +104,7 @@ impl FirstUpdateChecks {
 impl Trained<'_> {
     /// Whether it belongs to a linear layer that the step did not call.
     fn is_idle_layer(&self) -> bool {
-        self.parameter.is_of_linear_layer() && !self.parameter.was_cut_off()
+        Usage::of(self.parameter).is_of_linear_layer && !Usage::of(self.parameter).was_cut_off
     }
 
     /// Whether the two could be the same part of two experts.
@@ -119,7 +120,7 @@ impl Trained<'_> {
     }
 
     fn is_dormant(&self, gradients: &Gradients) -> Result<bool> {
-        Ok(self.parameter.started_as_bare_zeros()
+        Ok(Usage::of(self.parameter).started_as_bare_zeros
             && self.parameter.tensor().rank() > 1
             && is_all(self.parameter.tensor(), 0.)?
             && !self.has_slope(gradients)?)
@@ -139,8 +140,9 @@ impl Trained<'_> {
 fn refuse_cut(trained: &[Trained]) -> Result<()> {
     let has_twin =
         |one: &Trained| trained.iter().any(|other| other.has_gradient && one.resembles(other));
-    let is_cut =
-        |one: &&Trained| !one.has_gradient && (one.parameter.was_cut_off() || !has_twin(one));
+    let is_cut = |one: &&Trained| {
+        !one.has_gradient && (Usage::of(one.parameter).was_cut_off || !has_twin(one))
+    };
     refuse_unreached(&trained.iter().filter(is_cut).collect::<Vec<_>>(), 1)
 }
 
@@ -181,13 +183,13 @@ fn refuse_dormant(dormant: &[&Trained], trained: &[Trained], gradients: &Gradien
 fn refuse_idle_norms(store: &ParamStore, trained: &[Trained]) -> Result<()> {
     let buffers = store.buffers(0);
     let is_still = |name: String, start| match buffers.iter().find(|(known, _)| *known == name) {
-        Some((_, buffer)) if !store.is_loaded(&name) => is_all(buffer, start),
+        Some((_, buffer)) if !Replicated(store).is_loaded(&name) => is_all(buffer, start),
         _ => Ok(false),
     };
     let mut idle = Vec::new();
     for one in trained.iter().filter(|one| one.has_gradient && one.parameter.train_bn()) {
         if let Some(prefix) = one.parameter.name().strip_suffix("weight")
-            && !one.parameter.has_tracked_statistics()
+            && !Usage::of(one.parameter).has_tracked_statistics
             && is_still(format!("{prefix}running_var"), 1.)?
             && is_still(format!("{prefix}running_mean"), 0.)?
         {

@@ -1,7 +1,8 @@
 //! Running a turn's micro batches.
 
 use super::{Turn, is_of_one_batch, two_passes};
-use crate::nn::{Accumulation, Gradients};
+use crate::nn::Gradients;
+use crate::nn::internal::gradients::Accumulation;
 use crate::strategy::call::Host;
 use crate::strategy::outcome::TotalWeight;
 use crate::strategy::{Executor, Outcome, Runner, Seating, Task};

@@ -3,7 +3,8 @@
 use super::Turn;
 use crate::metrics::Metric;
 use crate::nn::Gradients;
-use crate::nn::precision::{GradientSizes, Half};
+use crate::nn::internal::precision::GradientSizes;
+use crate::nn::precision::Half;
 use crate::optim::has_kernel;
 use crate::optim::reduce::rescale;
 use crate::strategy::Updater;

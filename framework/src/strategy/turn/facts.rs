@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::Turn;
 use crate::distributed::Instances;
-use crate::nn::context::BatchStatistic;
+use crate::nn::internal::context::BatchStatistic;
 use crate::strategy::Updater;
 use crate::strategy::exchange::{self, Facts, SentStatistic};
 use crate::{Error, Result};

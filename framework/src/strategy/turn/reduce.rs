@@ -3,6 +3,7 @@
 use super::{MeanGradient, Turn};
 use crate::distributed::hash_positions;
 use crate::nn::Gradients;
+use crate::nn::internal::gradients;
 use crate::optim::reduce::{GradientNorm, reduce, rescale};
 use crate::strategy::exchange::{self, Facts};
 use crate::strategy::outcome::TotalWeight;
@@ -14,7 +15,7 @@ impl Turn<'_> {
         let norm = if self.updater.instances.count() == 1 {
             self.exchange_facts(Facts::default())?;
             let factor = self.mean_factor(TotalWeight::of(&self.state.outcomes));
-            self.sum_sets(sets, |gradients| factor * gradients.worth())?
+            self.sum_sets(sets, |gradients| factor * gradients.weight())?
         } else {
             self.sum_over_processes(sets)?
         };
@@ -26,8 +27,8 @@ impl Turn<'_> {
     /// processes know beforehand.
     fn sum_over_processes(&mut self, sets: &mut [Gradients]) -> Result<GradientNorm> {
         let unit = self.unit_weight() / self.state.loss_scale;
-        if !matches!(sets, [only] if only.worth() == unit) {
-            self.sum_sets(sets, |gradients| gradients.worth() / unit)?;
+        if !matches!(sets, [only] if only.weight() == unit) {
+            self.sum_sets(sets, |gradients| gradients.weight() / unit)?;
         }
         let own = self.own_facts(Facts::default());
         let message = exchange::write_message(&self.state.outcomes, own)?;
@@ -48,8 +49,8 @@ impl Turn<'_> {
     ) -> Result<GradientNorm> {
         let factors: Vec<_> = sets.iter().map(factor_of).collect();
         let Updater { parameters, rules, stopwatch, unchecked, .. } = &mut *self.updater;
-        if sets[0].is_on_cuda() {
-            let on_cuda = || Gradients::reduce_on_cuda(sets, &factors, unchecked.latest_norm());
+        if gradients::is_on_cuda(&sets[0]) {
+            let on_cuda = || gradients::reduce_on_cuda(sets, &factors, unchecked.latest_norm());
             return Ok(GradientNorm::OnCuda(stopwatch.time("reduction", on_cuda)?));
         }
         let at_once = if rules.options.reduces_separately { 1 } else { parameters.len() };
@@ -72,7 +73,7 @@ impl Turn<'_> {
         for (replica, gradients) in sets.iter_mut().enumerate() {
             let total = self.total_of(replica);
             if total.weight > 0. {
-                let factor = self.mean_factor(total) * gradients.worth();
+                let factor = self.mean_factor(total) * gradients.weight();
                 let norm = self
                     .updater
                     .stopwatch

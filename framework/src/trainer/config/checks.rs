@@ -3,7 +3,7 @@
 use super::builder::{Settings, TrainerBuilder};
 use super::{devices, numerics};
 use crate::callbacks::{ModelCheckpoint, of_type};
-use crate::nn::{Workload, tune_process_for};
+use crate::nn::internal::{Workload, tune_process_for};
 use crate::optim::ClipAlgorithm;
 use crate::values::{Every, ExportAs, ExportFrom, Resume, Seed};
 use crate::{Result, check_count, console, ensure_config};

@@ -7,7 +7,7 @@ use candle_core::utils::{cuda_is_available, metal_is_available};
 
 use crate::distributed::Instances;
 use crate::error::catch;
-use crate::nn::device;
+use crate::nn::internal::device;
 use crate::strategy::Accelerator;
 use crate::{Error, Result, ensure_config};
 
@@ -71,7 +71,9 @@ pub(super) fn explain(error: Error, gpus: &[Device]) -> Error {
     {
         return error;
     }
-    let size = device::memory(gpu).map(|memory| format!(" of {} MiB", memory.total >> 20));
+    let size = device::Gpu::of(gpu)
+        .and_then(device::Gpu::memory)
+        .map(|memory| format!(" of {} MiB", memory.total >> 20));
     let place = match error {
         Error::Replica { step, .. } => format!(" in {step}"),
         _ => String::new(),

@@ -5,10 +5,11 @@ use candle_core::Device;
 use super::builder::TrainerBuilder;
 use super::{devices, gpus, numerics};
 use crate::distributed::Instances;
-use crate::nn::device::{self, Arithmetic};
+use crate::nn::internal::device;
 use crate::nn::parallel::ThreadPool;
 use crate::nn::precision::Half;
 use crate::nn::{ParamStore, context};
+use crate::run::Arithmetic;
 use crate::strategy::{Accelerator, Batching, Numerics, Options};
 use crate::values::Seed;
 use crate::{Error, Result, console, ensure_config};
@@ -97,7 +98,7 @@ impl Layout {
         if self.allows_tf32 || self.numerics.compute == Some(Half::Bf16) {
             for gpu in self.cuda_devices() {
                 ensure_config!(
-                    device::compute_capability(gpu)? >= AMPERE,
+                    device::Gpu::of(gpu)?.properties().compute_capability >= AMPERE,
                     "bf16 and TF32 need a GPU of compute capability 8.0 or more; use trainer.precision=16-mixed"
                 );
             }

@@ -6,7 +6,7 @@ use candle_core::Device;
 
 use crate::data::loader::{Feed, Loader, Position};
 use crate::metrics::Tally;
-use crate::nn::BufferKind;
+use crate::nn::internal::{BufferKind, Replicated};
 use crate::run::{Hook, Period};
 use crate::step::{Place, Stage};
 use crate::strategy::{
@@ -252,7 +252,8 @@ impl<'a> Evaluation<'a> {
     fn run_tasks(&mut self, tasks: Vec<Task>) -> Result<Vec<Outcome>> {
         let run = &self.session.run;
         let spans_processes = run.instances().count() > 1;
-        let must_stay = spans_processes.then(|| run.store().buffers_of_kind(0, BufferKind::Shared));
+        let must_stay =
+            spans_processes.then(|| Replicated(run.store()).buffers_of_kind(0, BufferKind::Shared));
         let must_stay = SavedBuffers::of(must_stay.unwrap_or_default())?;
         let outcomes = if tasks.len() > 1 {
             self.run_at_once(tasks)

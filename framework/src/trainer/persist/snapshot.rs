@@ -11,7 +11,7 @@ use crate::checkpoint::{Header, SavedOptimizer, TrainingState, WEIGHTS};
 use crate::error::catch;
 use crate::metrics::Metrics;
 use crate::model::weights_of;
-use crate::nn::BufferKind;
+use crate::nn::internal::{BufferKind, Replicated};
 use crate::optim::state::{Counts, SavedState};
 use crate::tensors::{Tensors, put_group, set_all, take_group, values_of};
 use crate::trainer::session::{Learner, Session};
@@ -110,7 +110,7 @@ fn own_buffers(session: &Session, local: usize) -> Vec<(String, Var)> {
     if session.layout().options.independent_replicas && local == 0 {
         store.buffers(local)
     } else {
-        store.buffers_of_kind(local, BufferKind::PerReplica)
+        Replicated(store).buffers_of_kind(local, BufferKind::PerReplica)
     }
 }
 
@@ -222,7 +222,7 @@ fn load_buffers(session: &Session, weights: &Tensors, tensors: &mut Tensors) -> 
         .map(|replica| take_group(tensors, &buffers_group(replica)))
         .collect();
     let were_more = saved.pop().is_some_and(|group| !group.is_empty());
-    let has_buffer_each = !store.buffers_of_kind(0, BufferKind::PerReplica).is_empty();
+    let has_buffer_each = !Replicated(store).buffers_of_kind(0, BufferKind::PerReplica).is_empty();
     let were_fewer = has_buffer_each && saved.last().is_some_and(Tensors::is_empty);
     for local in 0..batching.replicas() {
         set_all(store.buffers(local), weights)?;

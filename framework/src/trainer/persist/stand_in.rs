@@ -9,7 +9,8 @@ use crate::data::loader::Loader;
 use crate::error::catch;
 use crate::model::Model;
 use crate::module::LightningModule;
-use crate::nn::{ParamStore, Parameter, Rng, context};
+use crate::nn::internal::context;
+use crate::nn::{ParamStore, Parameter, Rng};
 use crate::step::{Place, Stage, Step, Steps};
 use crate::{Result, json, metrics};
 

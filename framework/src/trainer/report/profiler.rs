@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use indexmap::IndexMap;
 use serde_json::json;
 
-use crate::nn::context::OpCosts;
+use crate::nn::internal::context::OpCosts;
 use crate::strategy::{Outcome, Timed};
 use crate::{Result, console, files};
 

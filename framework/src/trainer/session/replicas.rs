@@ -11,7 +11,8 @@ use crate::data::{self, Batch};
 use crate::error::catch;
 use crate::model::Model;
 use crate::module::{AnyModule, LightningModule};
-use crate::nn::{BufferKind, ParamStore, Rng};
+use crate::nn::internal::{BufferKind, Replicated};
+use crate::nn::{ParamStore, Rng};
 use crate::run::Hook;
 use crate::step::{Place, Stage};
 use crate::strategy::{CheckPolicy, OwnTensor, Pass, Seating, Task};
@@ -66,15 +67,16 @@ impl Replicas {
             let module = replica % devices;
             let copy = layout.parameter_copy_of(replica);
             let copy_in_module = if module == 0 { 0 } else { layout.parameter_copy_of(module) };
-            store.make_copy(copy, &device)?;
+            Replicated(store).make_copy(copy, &device)?;
             let mut own = Vec::new();
             if replica >= devices {
-                let in_module = store.buffers_of_kind(module, BufferKind::PerReplica);
-                let copies = store.add_replica(&in_module)?.into_iter().zip(in_module);
+                let in_module = Replicated(store).buffers_of_kind(module, BufferKind::PerReplica);
+                let copies = Replicated(store).add_replica(&in_module)?.into_iter().zip(in_module);
                 own.extend(copies.map(|((_, own), (_, in_module))| OwnTensor { own, in_module }));
             } else if replica > 0 {
                 modules.push(Arc::new(
-                    store.build_sharing(copy, &device, |vb| catch(|| M::new(hparams, vb)))?,
+                    Replicated(store)
+                        .build_sharing(copy, &device, |vb| catch(|| M::new(hparams, vb)))?,
                 ));
             }
             if copy != copy_in_module {
@@ -128,7 +130,8 @@ impl Replicas {
         if self.own_tensors.len() == 1 {
             return hook();
         }
-        let own_buffers = |replica| self.store.buffers_of_kind(replica, BufferKind::PerReplica);
+        let own_buffers =
+            |replica| Replicated(&self.store).buffers_of_kind(replica, BufferKind::PerReplica);
         let first = own_buffers(0);
         let before = SavedBuffers::of(first.clone())?;
         let result = hook()?;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::error::catch;
 use crate::module::{AnyModule, LightningModule};
 use crate::nn::ParamStore;
+use crate::nn::internal::Replicated;
 use crate::run::Hook;
 use crate::strategy::Task;
 use crate::tensors::SavedBuffers;
@@ -21,7 +22,7 @@ impl Twin {
     pub fn new<M: LightningModule>(hparams: &M::Config, store: &ParamStore) -> Result<Self> {
         // A constructor may set the tensors that it gets.
         let weights = SavedBuffers::of(store.named_tensors())?;
-        let module = store.build_twin(|vb| catch(|| M::new(hparams, vb)));
+        let module = Replicated(store).build_twin(|vb| catch(|| M::new(hparams, vb)));
         weights.restore()?;
         Ok(Self { module: Arc::new(module?) })
     }

@@ -6,7 +6,7 @@ mod write;
 pub(super) use read::{Config, Imported};
 pub(super) use write::{Exported, Trained};
 
-use crate::nn::lora::Layout;
+use crate::nn::internal::lora::Layout;
 
 pub(super) const CONFIG_FILE: &str = "adapter_config.json";
 pub(super) const WEIGHTS_FILE: &str = "adapter_model.safetensors";

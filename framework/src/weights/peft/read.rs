@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 
 use super::{CONFIG_FILE, IDS, PREFIX, ROWS, SCALE, factors, layer_of};
 use crate::Result;
-use crate::nn::lora::{Adapters, Layout, LoraConfig};
-use crate::nn::{Role, Stored};
+use crate::nn::internal::lora::Layout;
+use crate::nn::internal::{Role, Stored};
+use crate::nn::lora::{Adapters, LoraConfig};
 use crate::tensors::Tensors;
 
 /// The keys that change nothing in a trained adapter of plain LoRA, or whose effect its tensors show.

@@ -7,7 +7,8 @@ use candle_core::{DType, Tensor};
 use serde_json::{Map, Value, json};
 
 use super::{IDS, PREFIX, ROWS, SCALE, factors, layer_of};
-use crate::nn::lora::{self, Layout};
+use crate::nn::internal::lora;
+use crate::nn::internal::lora::Layout;
 use crate::tensors::Tensors;
 use crate::{Error, Result, ensure_config};
 

@@ -5,10 +5,10 @@ use candle_core::{Result, Tensor, bail};
 
 use super::saved;
 use crate::graph::{Gradient, Inputs, operands_of};
-use crate::traps::names::method_name;
+use crate::inspect::names::method_name;
 
 /// Candle's `CustomOp1`, `CustomOp2` and `CustomOp3`.
-pub(super) fn backward(
+pub fn backward(
     result: &Tensor,
     op: &Op,
     gradient: Gradient,

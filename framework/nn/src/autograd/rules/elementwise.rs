@@ -5,68 +5,69 @@ use candle_core::{DType, Result, Tensor};
 
 use super::slopes::Unary;
 use super::{saved, try_kernel};
-use crate::data::Data;
-use crate::graph::{Gradient, Inputs};
-use crate::kernels::elementwise::{combine, combine_two, transform};
-use crate::kernels::simd::Real;
-use crate::op::widen;
+use crate::backend::cpu::Real;
+use crate::backend::cpu::elementwise::{combine, combine_two, transform};
+use crate::backend::host::{elements, with_slice};
+use crate::backend::{dense, widen};
+use crate::graph::{Gradient, Inputs, Seed};
+use crate::ops::activation;
+use crate::runtime::context;
 
-pub(super) fn unary(
+pub fn unary(
     x: &Tensor,
     y: &Tensor,
     function: Unary,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
     let values = if function.reads_result() { y } else { x };
     try_kernel!(inputs, x, |T| {
-        let dx = gradient
-            .update_with::<T>(values, |dy, values| function.scale_slice(&values.dense(), dy))?;
+        let dx =
+            dy.update_with::<T>(values, |dy, values| function.scale_slice(&values.dense(), dy))?;
         inputs.add(0, dx)
     });
+    if let Unary::Activation(function) = function {
+        let tensor = context::enable_grad(|| activation::apply("activation", function, x))?;
+        return inputs.pull_back(vec![Seed { tensor, gradient: dy }]);
+    }
     let values = widen(&saved(inputs, values))?;
-    let dx = function.scale_tensor(&values, &widen(&gradient.into_tensor())?)?;
+    let dx = function.scale_tensor(&values, &widen(&dy.into_tensor())?)?;
     inputs.add(0, Gradient::shared(dx.to_dtype(x.dtype())?))
 }
 
 /// Gives `input` the gradient times `factor`.
-pub(super) fn scale(
-    input: usize,
-    factor: f64,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn scale(input: usize, factor: f64, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     if factor == 1. || !inputs.wants(input) {
-        return inputs.give(input, || Ok(gradient));
+        return inputs.give(input, || Ok(dy));
     }
-    try_kernel!(inputs, gradient.peek(), |T| {
+    try_kernel!(inputs, dy.peek(), |T| {
         let factor = factor as T;
-        inputs.add(input, gradient.update(|dy| transform(dy, |dy: T| dy * factor))?)
+        inputs.add(input, dy.update(|dy| transform(dy, |dy: T| dy * factor))?)
     });
-    inputs.give_tensor(input, || gradient.into_tensor() * factor)
+    inputs.give_tensor(input, || dy.into_tensor() * factor)
 }
 
-pub(super) fn binary(
+pub fn binary(
     a: &Tensor,
     b: &Tensor,
     kind: BinaryOp,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
-    for_both(gradient, [0, 1], inputs, |input, gradient, inputs| {
+    for_both(dy, [0, 1], inputs, |input, dy, inputs| {
         let (own, other) = if input == 0 { (a, b) } else { (b, a) };
         let partial = match (kind, input) {
-            (BinaryOp::Add, _) | (BinaryOp::Sub, 0) => return inputs.add(input, gradient),
-            (BinaryOp::Sub, _) => return scale(input, -1., gradient, inputs),
+            (BinaryOp::Add, _) | (BinaryOp::Sub, 0) => return inputs.add(input, dy),
+            (BinaryOp::Sub, _) => return scale(input, -1., dy, inputs),
             (BinaryOp::Mul, _) => Partial::Factor,
             (BinaryOp::Div, 0) => Partial::Dividend,
             (BinaryOp::Div, _) => Partial::Divisor,
             (BinaryOp::Maximum, _) => Partial::Larger,
             (BinaryOp::Minimum, _) => Partial::Smaller,
         };
-        try_kernel!(inputs, own, |T| inputs.add(input, partial.kernel::<T>(own, other, gradient)?));
+        try_kernel!(inputs, own, |T| inputs.add(input, partial.kernel::<T>(own, other, dy)?));
         let wide = |x: &Tensor| widen(&saved(inputs, x));
-        let dx = partial.composed(&wide(own)?, &wide(other)?, &widen(&gradient.into_tensor())?)?;
+        let dx = partial.composed(&wide(own)?, &wide(other)?, &widen(&dy.into_tensor())?)?;
         inputs.add(input, Gradient::shared(dx.to_dtype(own.dtype())?))
     })
 }
@@ -74,18 +75,18 @@ pub(super) fn binary(
 /// Runs `rule` for those of two inputs that are wanted. The last one gets the gradient to itself, and
 /// so can reuse its memory.
 fn for_both(
-    gradient: Gradient,
+    dy: Gradient,
     [first, second]: [usize; 2],
     inputs: &mut dyn Inputs,
     rule: impl Fn(usize, Gradient, &mut dyn Inputs) -> Result<()>,
 ) -> Result<()> {
     if !inputs.wants(second) {
-        return if inputs.wants(first) { rule(first, gradient, inputs) } else { Ok(()) };
+        return if inputs.wants(first) { rule(first, dy, inputs) } else { Ok(()) };
     }
     if inputs.wants(first) {
-        rule(first, gradient.clone(), inputs)?;
+        rule(first, dy.clone(), inputs)?;
     }
-    rule(second, gradient, inputs)
+    rule(second, dy, inputs)
 }
 
 /// The part that an operand has in a binary op.
@@ -100,22 +101,22 @@ enum Partial {
 }
 
 impl Partial {
-    fn kernel<T: Real>(self, own: &Tensor, other: &Tensor, gradient: Gradient) -> Result<Gradient> {
-        let other = Data::<T>::of(other)?;
-        let other = &*other.read();
+    fn kernel<T: Real>(self, own: &Tensor, other: &Tensor, dy: Gradient) -> Result<Gradient> {
+        let other = dense(other, T::DTYPE)?;
+        let other = &*elements::<T>(&other)?;
         let share = |dy: T, loses: bool, ties: bool| match (loses, ties) {
             (true, _) => T::zero(),
             (_, true) => dy * T::from_f64(0.5),
             _ => dy,
         };
         match self {
-            Self::Factor => return gradient.update::<T>(|dy| combine(dy, other, |dy, b| dy * b)),
-            Self::Dividend => return gradient.update::<T>(|dy| combine(dy, other, |dy, b| dy / b)),
+            Self::Factor => return dy.update::<T>(|dy| combine(dy, other, |dy, b| dy * b)),
+            Self::Dividend => return dy.update::<T>(|dy| combine(dy, other, |dy, b| dy / b)),
             _ => {}
         }
-        let own = Data::<T>::of(own)?;
-        let own = &*own.read();
-        gradient.update(|dy| match self {
+        let own = dense(own, T::DTYPE)?;
+        let own = &*elements::<T>(&own)?;
+        dy.update(|dy| match self {
             Self::Larger => combine_two(dy, own, other, |dy, a, b| share(dy, a < b, a == b)),
             Self::Smaller => combine_two(dy, own, other, |dy, a, b| share(dy, a > b, a == b)),
             _ => combine_two(dy, own, other, |dy, divisor, a| -dy * (a / divisor / divisor)),
@@ -138,23 +139,21 @@ impl Partial {
 }
 
 /// `where_cond`, whose inputs 1 and 2 are its values for true and for false.
-pub(super) fn select(
-    condition: &Tensor,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn select(condition: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     let condition = condition.detach();
-    for_both(gradient, [1, 2], inputs, |input, gradient, inputs| {
+    for_both(dy, [1, 2], inputs, |input, dy, inputs| {
         let is_chosen_by = input == 1;
-        try_kernel!(inputs, gradient.peek(), |T| {
-            let flags = match condition.dtype() {
-                DType::U8 => Data::<u8>::of(&condition)?,
-                _ => Data::<u8>::of(&condition.ne(0i64)?)?,
+        try_kernel!(inputs, dy.peek(), |T| {
+            let flags = if condition.dtype() == DType::U8 {
+                condition.clone()
+            } else {
+                condition.ne(0i64)?
             };
             let keep = |dy: T, flag: u8| if (flag != 0) == is_chosen_by { dy } else { 0. };
-            inputs.add(input, gradient.update(|dy| combine(dy, &flags.read(), keep))?)
+            inputs
+                .add(input, with_slice(&flags, |flags| dy.update(|dy| combine(dy, flags, keep)))??)
         });
-        let dy = gradient.into_tensor();
+        let dy = dy.into_tensor();
         let zeros = dy.zeros_like()?;
         inputs.give_tensor(input, || match is_chosen_by {
             true => condition.where_cond(&dy, &zeros),

@@ -2,44 +2,43 @@
 
 use candle_core::{Module, Result, Tensor, bail};
 
-use crate::context;
 use crate::graph::{Gradient, Inputs, Seed};
-use crate::image::Image;
-use crate::kernels::resample::AxisMap;
-use crate::pool::{AvgPool2d, Interpolation, MaxPool2d, Resample, Upsample2d};
-use crate::traps::values::differ;
+use crate::inspect::traps::values::differ;
+use crate::ops::image::Image;
+use crate::ops::max_pool::MaxPool2d;
+use crate::ops::resample::{AvgPool2d, AxisMap, Interpolation, Resample, Upsample2d};
+use crate::runtime::context;
 
 type Pair = (usize, usize);
 
 /// Candle does not keep the winners, so our own layer finds them again.
-pub(super) fn max_pool(
+pub fn max_pool(
     x: &Tensor,
     size: Pair,
     stride: Pair,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
-    let pool = || context::enable_grad(|| MaxPool2d::new(size).stride(stride).forward(x));
-    let tensor = if inputs.creates_graph() { context::composed(pool) } else { pool() }?;
-    inputs.pull_back(vec![Seed { tensor, gradient }])
+    let tensor = context::enable_grad(|| MaxPool2d::new(size).stride(stride).forward(x))?;
+    inputs.pull_back(vec![Seed { tensor, gradient: dy }])
 }
 
-pub(super) fn average_pool(
+pub fn average_pool(
     x: &Tensor,
     size: Pair,
     stride: Pair,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
     let resample = AvgPool2d::new(size).stride(stride).plan(x.dims())?;
-    inputs.give_tensor(0, || undo(&resample, &gradient.into_tensor()))
+    inputs.give_tensor(0, || undo(&resample, &dy.into_tensor()))
 }
 
 /// In one or two dimensions.
-pub(super) fn nearest(x: &Tensor, gradient: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+pub fn nearest(x: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     let as_image = |t: &Tensor| if t.rank() == 3 { t.unsqueeze(2) } else { Ok(t.clone()) };
     let image = as_image(&x.detach())?;
-    let dy = as_image(&gradient.into_tensor())?;
+    let dy = as_image(&dy.into_tensor())?;
     let maps = [2, 3].map(|axis| {
         let input_len = image.dims()[axis];
         let output_len = dy.dims()[axis];
@@ -52,11 +51,11 @@ pub(super) fn nearest(x: &Tensor, gradient: Gradient, inputs: &mut dyn Inputs) -
     inputs.give_tensor(0, || if x.rank() == 3 { dx.squeeze(2) } else { Ok(dx) })
 }
 
-pub(super) fn bilinear(
+pub fn bilinear(
     x: &Tensor,
     y: &Tensor,
     align_corners: bool,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
     let (_, _, height, width) = y.dims4()?;
@@ -69,7 +68,7 @@ pub(super) fn bilinear(
             y.dims()
         )
     }
-    inputs.give_tensor(0, || undo(&layer.plan(x.dims())?, &gradient.into_tensor()))
+    inputs.give_tensor(0, || undo(&layer.plan(x.dims())?, &dy.into_tensor()))
 }
 
 fn undo(resample: &Resample, dy: &Tensor) -> Result<Tensor> {

@@ -2,13 +2,14 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{has_cuda_kernels, try_kernel};
-use crate::axes::first_equal;
-use crate::cuda::embedding::{Indices, table_gradient};
-use crate::data::{self, Data};
+use super::try_kernel;
+use crate::backend::cpu::scatter::{self, Lanes};
+use crate::backend::cuda::{self, Indices};
+use crate::backend::host::{self, elements, with_slice};
+use crate::backend::{widen, widened};
 use crate::graph::{Gradient, Inputs};
-use crate::kernels::scatter::{self, Lanes};
-use crate::op::{widen, widened};
+use crate::ops::embedding::cuda::table_gradient;
+use crate::ops::reductions::first_equal;
 
 /// The positions that `indices` name. Candle skips the largest value of their type, so that becomes
 /// a position that no axis has.
@@ -19,7 +20,7 @@ fn positions(indices: &Tensor) -> Result<Vec<usize>> {
         _ => i64::MAX,
     };
     let position = |index: i64| if index == skipped { usize::MAX } else { index as usize };
-    Ok(data::to_indices("backward", &indices.detach())?.into_iter().map(position).collect())
+    Ok(host::to_indices("backward", &indices.detach())?.into_iter().map(position).collect())
 }
 
 fn lanes(x: &Tensor, dim: usize, picked: usize) -> Lanes {
@@ -31,38 +32,39 @@ fn wide_zeros(dims: &[usize], like: &Tensor) -> Result<Tensor> {
     Tensor::zeros(dims, widened(like.dtype()), like.device())
 }
 
-pub(super) fn select(
+pub fn select(
     x: &Tensor,
     indices: &Tensor,
     dim: usize,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
     try_kernel!(inputs, x, |T| {
         let positions = positions(indices)?;
-        let dy = Data::<T>::of(gradient.peek())?;
+        let dy = dy.contiguous()?;
+        let dy = elements::<T>(dy.peek())?;
         inputs.write(0, |dx, accumulate| {
             let lanes = lanes(x, dim, positions.len());
-            scatter::add_rows(dx, lanes, &positions, &dy.read(), accumulate);
+            scatter::add_rows(dx, lanes, &positions, &dy, accumulate);
         })
     });
     // Candle's `index_add` takes the indices one after another. A skipped u8 index may name a row.
-    if dim == 0 && indices.dtype() != DType::U8 && has_cuda_kernels(inputs, x) {
+    if dim == 0 && indices.dtype() != DType::U8 && cuda::takes(x) && !inputs.creates_graph() {
         let Lanes { len, inner, .. } = lanes(x, dim, 0);
         let ids = Indices::new("backward", indices, x)?;
-        let dx = table_gradient(gradient.contiguous()?.peek(), &ids, len, inner)?;
+        let dx = table_gradient(dy.contiguous()?.peek(), &ids, len, inner)?;
         return inputs.add(0, Gradient::fresh(dx.reshape(x.shape())?));
     }
-    let dy = widen(&gradient.into_tensor())?.contiguous()?;
+    let dy = widen(&dy.into_tensor())?.contiguous()?;
     let dx = wide_zeros(x.dims(), x)?.index_add(&indices.detach().contiguous()?, &dy, dim)?;
     inputs.give_tensor(0, || dx.to_dtype(x.dtype()))
 }
 
-pub(super) fn gather(
+pub fn gather(
     x: &Tensor,
     indices: &Tensor,
     dim: usize,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
     // The indices may cover only a corner of the other axes.
@@ -71,14 +73,15 @@ pub(super) fn gather(
     if corner == x.dims() {
         try_kernel!(inputs, x, |T| {
             let positions = positions(indices)?;
-            let dy = Data::<T>::of(gradient.peek())?;
+            let dy = dy.contiguous()?;
+            let dy = elements::<T>(dy.peek())?;
             inputs.write(0, |dx, accumulate| {
                 let lanes = lanes(x, dim, indices.dims()[dim]);
-                scatter::add_elements(dx, lanes, &positions, &dy.read(), accumulate);
+                scatter::add_elements(dx, lanes, &positions, &dy, accumulate);
             })
         });
     }
-    let dy = widen(&gradient.into_tensor())?.contiguous()?;
+    let dy = widen(&dy.into_tensor())?.contiguous()?;
     let mut dx = wide_zeros(&corner, x)?.scatter_add(&indices.detach().contiguous()?, &dy, dim)?;
     for (axis, (&len, &covered)) in x.dims().iter().zip(&corner).enumerate() {
         dx = dx.pad_with_zeros(axis, 0, len - covered)?;
@@ -87,36 +90,27 @@ pub(super) fn gather(
 }
 
 /// `max` and `min` along an axis. The first of equals gets the gradient.
-pub(super) fn extremum(
-    x: &Tensor,
-    y: &Tensor,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn extremum(x: &Tensor, y: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     let Some(dim) = (0..x.rank()).find(|&axis| x.dims()[axis] != y.dims()[axis]) else {
-        return inputs.add(0, gradient);
+        return inputs.add(0, dy);
     };
     try_kernel!(inputs, x, |T| {
         let lanes = lanes(x, dim, 1);
-        let winners = scatter::find(&Data::<T>::of(x)?.read(), lanes, &Data::of(y)?.read());
-        let dy = Data::<T>::of(gradient.peek())?;
+        let winners = with_slice(x, |x: &[T]| with_slice(y, |y| scatter::find(x, lanes, y)))??;
+        let dy = dy.contiguous()?;
+        let dy = elements::<T>(dy.peek())?;
         inputs.write(0, |dx, accumulate| {
-            scatter::add_elements(dx, lanes, &winners, &dy.read(), accumulate);
+            scatter::add_elements(dx, lanes, &winners, &dy, accumulate);
         })
     });
-    gather(x, &first_equal(x, y, dim)?, dim, gradient, inputs)
+    gather(x, &first_equal(x, y, dim)?, dim, dy, inputs)
 }
 
 /// Its inputs are the base, the indices and the source. Of several writes to one place, only the last
 /// has a gradient.
-pub(super) fn scatter(
-    indices: &Tensor,
-    dim: usize,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn scatter(indices: &Tensor, dim: usize, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     let indices = indices.detach().contiguous()?;
-    let dy = gradient.contiguous()?.into_tensor();
+    let dy = dy.contiguous()?.into_tensor();
     let count = indices.elem_count() as u32;
     let numbers = Tensor::arange(1, count + 1, dy.device())?.reshape(indices.shape())?;
     let writers =
@@ -129,12 +123,12 @@ pub(super) fn scatter(
 }
 
 /// `scatter_add` and `index_add`, whose source gets what `pick` takes from the gradient.
-pub(super) fn add_into(
-    gradient: Gradient,
+pub fn add_into(
+    dy: Gradient,
     inputs: &mut dyn Inputs,
     pick: impl FnOnce(&Tensor) -> Result<Tensor>,
 ) -> Result<()> {
-    let gradient = gradient.contiguous()?;
-    inputs.give(2, || pick(gradient.peek()).map(Gradient::fresh))?;
-    inputs.give(0, || Ok(gradient))
+    let dy = dy.contiguous()?;
+    inputs.give(2, || pick(dy.peek()).map(Gradient::fresh))?;
+    inputs.give(0, || Ok(dy))
 }

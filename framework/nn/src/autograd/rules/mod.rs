@@ -4,24 +4,29 @@
 //! that would be slow on the CPU, a kernel does the same for first derivatives in f32 and f64.
 
 mod custom;
+
 mod elementwise;
+
 mod image;
+
 mod index;
+
 mod product;
+
 mod shape;
+
 mod slopes;
 
 use candle_core::op::{Op, ReduceOp};
 use candle_core::{DType, Result, Tensor};
 
-pub(super) use custom::give_from_user;
+use crate::backend::cpu::{self, strided};
+use crate::graph::{Edge, Gradient, Inputs, Part, operand, operands_of};
+use crate::ops::activation::Pointwise;
+use crate::ops::convolution::Settings;
+use crate::ops::sum::sum_gradient_to;
 
-use crate::axes::sum_gradient_to;
-use crate::context::is_tuned;
-use crate::conv::Settings;
-use crate::cuda;
-use crate::graph::{Gradient, Inputs, operand, operands_of};
-use crate::kernels::strided;
+pub(super) use custom::give_from_user;
 
 /// Evaluates the body and returns its value, with `$real` as the type of `$like`, if a kernel can
 /// serve. Otherwise the rule goes on.
@@ -40,15 +45,12 @@ macro_rules! try_kernel {
         }
     };
 }
+
 use try_kernel;
 
 fn kernel_dtype(inputs: &dyn Inputs, like: &Tensor) -> Option<DType> {
-    let has_kernels = !inputs.creates_graph() && is_tuned(like.device());
+    let has_kernels = !inputs.creates_graph() && cpu::has_kernels(like.device());
     Some(like.dtype()).filter(|dtype| has_kernels && matches!(dtype, DType::F32 | DType::F64))
-}
-
-fn has_cuda_kernels(inputs: &dyn Inputs, like: &Tensor) -> bool {
-    cuda::serves(like) && !inputs.creates_graph()
 }
 
 /// A tensor of the forward pass for a rule to compute with: with its history only if that is wanted.
@@ -72,9 +74,13 @@ pub(super) fn backward(
             Some(unary) => elementwise::unary(x, result, unary, gradient, inputs),
             None => give_zeros(op, inputs),
         },
-        Op::Elu(ref x, alpha) => {
-            elementwise::unary(x, result, slopes::Unary::Elu(alpha), gradient, inputs)
-        }
+        Op::Elu(ref x, alpha) => elementwise::unary(
+            x,
+            result,
+            slopes::Unary::Activation(Pointwise::Elu { alpha, scale: 1. }),
+            gradient,
+            inputs,
+        ),
         Op::Powf(_, 0.) => give_zeros(op, inputs),
         Op::Powf(ref x, exponent) => {
             elementwise::unary(x, result, slopes::Unary::Power(exponent), gradient, inputs)
@@ -100,7 +106,8 @@ pub(super) fn backward(
         }
         Op::Reshape(ref x) => shape::reshape(x, result, gradient, inputs),
         Op::Broadcast(ref x) => inputs.add(0, sum_gradient_to(gradient, x.shape())?),
-        Op::Narrow(ref x, dim, start, _) => shape::narrow(x, dim, start, gradient, inputs),
+        Op::Narrow(ref x, axis, start, len) => Part { dims: x.dims().to_vec(), axis, start, len }
+            .add(gradient, 0, &Edge::Candle(x.clone()), inputs),
         Op::Cat(ref parts, dim) => shape::cat(parts, dim, gradient, inputs),
         Op::SliceScatter0(_, ref part, start) => {
             shape::slice_scatter(part, start, gradient, inputs)
@@ -124,13 +131,15 @@ pub(super) fn backward(
         Op::Matmul(ref a, ref b) => product::matmul(a, b, gradient, inputs),
         Op::Conv1D { ref arg, ref kernel, padding, stride, dilation }
         | Op::Conv2D { ref arg, ref kernel, padding, stride, dilation } => {
-            let settings = Settings::new(arg.rank() - 2, [padding, stride, dilation], 1, None);
+            let settings =
+                Settings::new("convolution", arg.rank() - 2, [padding, stride, dilation], 1, None);
             product::convolution(arg, kernel, settings, gradient, inputs)
         }
         Op::ConvTranspose1D { ref arg, ref kernel, padding, output_padding, stride, dilation }
         | Op::ConvTranspose2D { ref arg, ref kernel, padding, output_padding, stride, dilation } => {
             let window = [padding, stride, dilation];
-            let settings = Settings::new(arg.rank() - 2, window, 1, Some(output_padding));
+            let settings =
+                Settings::new("convolution", arg.rank() - 2, window, 1, Some(output_padding));
             product::convolution(arg, kernel, settings, gradient, inputs)
         }
 

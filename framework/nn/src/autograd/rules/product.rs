@@ -3,31 +3,24 @@
 use candle_core::{Result, Tensor};
 
 use super::{saved, try_kernel};
-use crate::conv::Settings;
-use crate::data::with_strided;
+use crate::backend::cpu::{Real, Stack, Start, unfilled};
+use crate::backend::host::with_strided;
 use crate::graph::{Gradient, Inputs};
-use crate::image::Image;
-use crate::kernels::gemm::Stack;
-use crate::kernels::simd::Real;
-use crate::kernels::unfilled;
 use crate::ops;
+use crate::ops::convolution::Settings;
+use crate::ops::image::Image;
 
-pub(super) fn matmul(
-    a: &Tensor,
-    b: &Tensor,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn matmul(a: &Tensor, b: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     try_kernel!(inputs, a, |T| {
-        let has_unit_stride = gradient.peek().stride()[a.rank() - 2..].contains(&1);
-        let gradient = if has_unit_stride { gradient } else { gradient.contiguous()? };
-        give_product::<T>(0, a, [gradient.peek(), &b.detach().t()?], inputs)?;
-        give_product::<T>(1, b, [&a.detach().t()?, gradient.peek()], inputs)
+        let has_unit_stride = dy.peek().stride()[a.rank() - 2..].contains(&1);
+        let dy = if has_unit_stride { dy } else { dy.contiguous()? };
+        give_product::<T>(0, a, [dy.peek(), &b.detach().t()?], inputs)?;
+        give_product::<T>(1, b, [&a.detach().t()?, dy.peek()], inputs)
     });
     // Candle asks of the leading axes only that they count as many matrices.
     let batch = a.dims()[..a.rank() - 2].iter().product::<usize>();
     let stacked = |x: &Tensor| x.reshape([&[batch], &x.dims()[x.rank() - 2..]].concat());
-    let dy = stacked(&gradient.into_tensor())?;
+    let dy = stacked(&dy.into_tensor())?;
     let left = saved(inputs, a);
     let right = saved(inputs, b);
     inputs.give_tensor(0, || ops::matmul(&dy, &stacked(&right)?.t()?)?.reshape(a.shape()))?;
@@ -52,10 +45,12 @@ fn give_product<T: Real>(
             let left = Stack::<T>::of(left);
             let right = Stack::of(right);
             if !is_transposed {
-                return inputs.write(input, |dx, accumulate| left.multiply(&right, dx, accumulate));
+                return inputs.write(input, |dx, accumulate| {
+                    left.multiply(&right, dx, Start::accumulating(accumulate))
+                });
             }
             let mut values = unfilled(operand.elem_count());
-            right.t().multiply(&left.t(), &mut values, false);
+            right.t().multiply(&left.t(), &mut values, Start::Zero);
             let mut dims = operand.dims().to_vec();
             dims.swap(last - 1, last);
             let dx = Gradient::from_vec(values, dims)?.view(Tensor::t)?;
@@ -64,18 +59,17 @@ fn give_product<T: Real>(
     })??
 }
 
-pub(super) fn convolution(
+pub fn convolution(
     x: &Tensor,
     weight: &Tensor,
     settings: Settings,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
-    let convolution =
-        Settings { name: "convolution", ..settings }.check(x.dims(), weight.dims())?;
+    let convolution = settings.check(x.dims(), weight.dims())?;
     let x = saved(inputs, x);
     let weight = saved(inputs, weight);
-    let dy = Image::from(&gradient.into_tensor()).into_working_order("convolution")?;
+    let dy = Image::from(&dy.into_tensor()).for_kernels("convolution")?;
     inputs.give(1, || {
         convolution
             .weight_gradient(Image::from(&x), dy.clone(), weight.shape())

@@ -2,30 +2,22 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::{has_cuda_kernels, index, try_kernel};
-use crate::data;
-use crate::graph::{Gradient, Inputs, add_to_part};
-use crate::kernels::elementwise::transform;
-use crate::kernels::strided;
-use crate::storage::share_storage;
+use super::index;
+use crate::graph::{Gradient, Inputs};
+use crate::runtime::storage::share_storage;
 
-pub(super) fn view(
-    gradient: Gradient,
+pub fn view(
+    dy: Gradient,
     inputs: &mut dyn Inputs,
     view: impl FnOnce(&Tensor) -> Result<Tensor>,
 ) -> Result<()> {
-    let dx = gradient.view(view)?;
-    drop(gradient);
+    let dx = dy.view(view)?;
+    drop(dy);
     inputs.add(0, dx)
 }
 
 /// Candle records `squeeze`, `unsqueeze` and `unfold` as reshapes too.
-pub(super) fn reshape(
-    x: &Tensor,
-    y: &Tensor,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn reshape(x: &Tensor, y: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     let long_axes = |t: &Tensor| -> Vec<(usize, usize)> {
         t.dims()
             .iter()
@@ -39,13 +31,13 @@ pub(super) fn reshape(
             || long_axes(x) == long_axes(y)
             || !share_storage(x, y));
     if keeps_order {
-        return inputs.add(0, gradient.reshape(x.shape())?);
+        return inputs.add(0, dy.reshape(x.shape())?);
     }
-    unfold(x, y, gradient, inputs)
+    unfold(x, y, dy, inputs)
 }
 
 /// The op keeps none of its arguments, but the layout of its result tells them.
-fn unfold(x: &Tensor, y: &Tensor, gradient: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+fn unfold(x: &Tensor, y: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     let last = x.rank();
     let size = y.dims()[last];
     let step_along = |dim: usize| {
@@ -72,60 +64,28 @@ fn unfold(x: &Tensor, y: &Tensor, gradient: Gradient, inputs: &mut dyn Inputs) -
     order.insert(dim + 1, last);
     let mut selected = x.dims().to_vec();
     selected[dim] = positions.elem_count();
-    let gradient = gradient.view(|dy| dy.permute(order))?.reshape(&selected.into())?;
-    index::select(x, &positions, dim, gradient, inputs)
+    let dy = dy.view(|dy| dy.permute(order))?.reshape(&selected.into())?;
+    index::select(x, &positions, dim, dy, inputs)
 }
 
-pub(super) fn narrow(
-    x: &Tensor,
-    dim: usize,
-    start: usize,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
-    try_kernel!(inputs, x, |T| {
-        let strides = strided::dense_strides(x.dims());
-        data::with_strided(gradient.peek(), |part| {
-            inputs.write(0, |dx: &mut [T], accumulate| {
-                if !accumulate {
-                    transform(dx, |_| 0.);
-                }
-                strided::write(&mut dx[start * strides[dim]..], &strides, part, accumulate);
-            })
-        })?
-    });
-    let len = gradient.shape().dims()[dim];
-    if has_cuda_kernels(inputs, x) {
-        let part = |dx: &Tensor| dx.narrow(dim, start, len);
-        return add_to_part(inputs, 0, x.shape(), x.dtype(), gradient.peek(), part);
-    }
-    let after = x.dims()[dim] - start - len;
-    inputs.give_tensor(0, || gradient.into_tensor().pad_with_zeros(dim, start, after))
-}
-
-pub(super) fn cat(
-    parts: &[Tensor],
-    dim: usize,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn cat(parts: &[Tensor], dim: usize, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
     let mut start = 0;
     for (input, part) in parts.iter().enumerate() {
         let len = part.dims()[dim];
-        inputs.give(input, || gradient.view(|dy| dy.narrow(dim, start, len)))?;
+        inputs.give(input, || dy.view(|dy| dy.narrow(dim, start, len)))?;
         start += len;
     }
     Ok(())
 }
 
 /// `slice_scatter0`, whose inputs are the base and the `part` that replaces some of its rows.
-pub(super) fn slice_scatter(
+pub fn slice_scatter(
     part: &Tensor,
     start: usize,
-    gradient: Gradient,
+    dy: Gradient,
     inputs: &mut dyn Inputs,
 ) -> Result<()> {
-    let dy = gradient.into_tensor();
+    let dy = dy.into_tensor();
     inputs.give_tensor(0, || dy.slice_scatter0(&part.zeros_like()?, start))?;
     inputs.give_tensor(1, || dy.narrow(0, start, part.dim(0)?))
 }

@@ -1,15 +1,14 @@
 //! The derivatives of Candle's functions of one element, as kernels and as tensor ops.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::FRAC_2_SQRT_PI;
 
 use candle_core::op::{Op, ReduceOp, UnaryOp};
 use candle_core::{Result, Tensor};
 
+use crate::backend::cpu::Real;
+use crate::backend::cpu::elementwise::combine;
 use crate::graph::op_of;
-use crate::kernels::elementwise::combine;
-use crate::kernels::pointwise::{Function, GELU_CUBIC, GELU_LINEAR};
-use crate::kernels::simd::Real;
-use crate::ops;
+use crate::ops::activation::Pointwise;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Unary {
@@ -18,20 +17,16 @@ pub(super) enum Unary {
     Log,
     Sin,
     Cos,
-    Abs,
     Recip,
     Square,
     Root,
     /// The root of a sum of squares, whose gradient at zero is zero.
     Norm,
-    Gelu,
-    GeluTanh,
     Erf,
-    Relu,
-    Silu,
     Tanh,
-    Elu(f64),
     Power(f64),
+    /// One that our own op computes too.
+    Activation(Pointwise),
 }
 
 impl Unary {
@@ -44,16 +39,16 @@ impl Unary {
             UnaryOp::Log => Self::Log,
             UnaryOp::Sin => Self::Sin,
             UnaryOp::Cos => Self::Cos,
-            UnaryOp::Abs => Self::Abs,
+            UnaryOp::Abs => Self::Activation(Pointwise::Abs),
             UnaryOp::Recip => Self::Recip,
             UnaryOp::Sqr => Self::Square,
             UnaryOp::Sqrt if is_sum_of_squares(x) => Self::Norm,
             UnaryOp::Sqrt => Self::Root,
-            UnaryOp::Gelu => Self::GeluTanh,
-            UnaryOp::GeluErf => Self::Gelu,
+            UnaryOp::Gelu => Self::Activation(Pointwise::GeluTanh),
+            UnaryOp::GeluErf => Self::Activation(Pointwise::Gelu),
             UnaryOp::Erf => Self::Erf,
-            UnaryOp::Relu => Self::Relu,
-            UnaryOp::Silu => Self::Silu,
+            UnaryOp::Relu => Self::Activation(Pointwise::Relu),
+            UnaryOp::Silu => Self::Activation(Pointwise::Silu),
             UnaryOp::Tanh => Self::Tanh,
         })
     }
@@ -86,12 +81,7 @@ impl Unary {
                 let exponent = T::from_f64(exponent);
                 combine(dy, values, |dy, x| dy * exponent * x.powf(exponent - T::one()));
             }
-            Self::Abs => Function::Abs.backward(values, dy),
-            Self::Gelu => Function::Gelu.backward(values, dy),
-            Self::GeluTanh => Function::GeluTanh.backward(values, dy),
-            Self::Relu => Function::Relu.backward(values, dy),
-            Self::Silu => Function::Silu.backward(values, dy),
-            Self::Elu(alpha) => Function::Elu { alpha, scale: 1. }.backward(values, dy),
+            Self::Activation(function) => function.apply_slopes(values, dy),
         }
     }
 
@@ -99,14 +89,14 @@ impl Unary {
     pub fn scale_tensor(self, values: &Tensor, dy: &Tensor) -> Result<Tensor> {
         let x = values;
         let y = values;
-        let not_positive = || x.detach().le(0.);
+
         match self {
             Self::Neg => dy.neg(),
             Self::Exp => dy * y,
             Self::Log => dy / x,
             Self::Sin => dy * x.cos()?,
             Self::Cos => dy * x.sin()?.neg()?,
-            Self::Abs => dy * x.detach().sign()?,
+
             Self::Recip => dy * y.sqr()?.neg()?,
             Self::Square => dy * (x * 2.)?,
             Self::Root => dy / (y * 2.)?,
@@ -115,35 +105,13 @@ impl Unary {
                 let divisor = is_zero.where_cond(&y.ones_like()?, &(y * 2.)?)?;
                 is_zero.where_cond(&y.zeros_like()?, &(dy / divisor)?)
             }
-            Self::Gelu => {
-                let distribution = (x * FRAC_1_SQRT_2)?.erf()?.affine(0.5, 0.5)?;
-                let density = ((x.sqr()? * -0.5)?.exp()? * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))?;
-                dy * (distribution + (x * density)?)?
-            }
-            Self::GeluTanh => {
-                let linear = GELU_LINEAR;
-                let cubic = GELU_CUBIC;
-                let gate = ops::sigmoid(&(x * x.sqr()?.affine(cubic, linear)?)?)?;
-                let growth = (x * x.sqr()?.affine(3. * cubic, linear)?)?;
-                dy * gated_slope(&gate, &growth)?
-            }
-            Self::Silu => dy * gated_slope(&ops::sigmoid(x)?, x)?,
             Self::Erf => dy * (x.sqr()?.neg()?.exp()? * FRAC_2_SQRT_PI)?,
-            Self::Relu => not_positive()?.where_cond(&dy.zeros_like()?, dy),
+
             Self::Tanh => dy * y.sqr()?.affine(-1., 1.)?,
-            Self::Elu(alpha) => {
-                // The exponential sees no positive value, whose overflow would spoil its gradient.
-                let below = (not_positive()?.where_cond(x, &x.zeros_like()?)?.exp()? * alpha)?;
-                not_positive()?.where_cond(&(dy * below)?, dy)
-            }
+            Self::Activation(_) => unreachable!("the op is run again, and has its own rule"),
             Self::Power(exponent) => dy * (x.powf(exponent - 1.)? * exponent)?,
         }
     }
-}
-
-/// The slope of x · σ(u), from the `gate` σ(u) and the `growth` x · du/dx.
-fn gated_slope(gate: &Tensor, growth: &Tensor) -> Result<Tensor> {
-    gate + ((gate * gate.affine(-1., 1.)?)? * growth)?
 }
 
 /// `Tensor::norm` records a square, a sum and a root.

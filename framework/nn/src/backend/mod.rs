@@ -1,0 +1,64 @@
+//! Arithmetic and memory on each device. Nothing here knows of ops, or records a history.
+
+mod axis;
+pub(crate) mod cpu;
+pub(crate) mod cuda;
+pub(crate) mod device;
+pub(crate) mod formats;
+pub(crate) mod host;
+
+use candle_core::{DType, Device, Result, Storage, Tensor};
+
+use self::cpu::strided;
+use self::host::with_strided;
+
+/// Whether this crate's kernels take a tensor of this device and type.
+pub(crate) fn has_kernels(x: &Tensor) -> bool {
+    cpu::has_kernels(x.device()) || cuda::takes(x)
+}
+
+/// The values of `x`, contiguous and in `dtype`. They are copied only if they are not.
+pub(crate) fn dense(x: &Tensor, dtype: DType) -> Result<Tensor> {
+    if cuda::takes(x) && dtype != DType::F64 {
+        return cuda::copy::dense(x, dtype);
+    }
+    contiguous(&x.detach().to_dtype(dtype)?)
+}
+
+/// `tensor.contiguous()`, by our own kernel where there is no history to keep.
+pub(crate) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
+    let needs_copy = !tensor.is_contiguous() && !tensor.track_op();
+    if needs_copy && cuda::takes(tensor) {
+        return cuda::copy::dense(tensor, tensor.dtype());
+    }
+    let has_kernel = needs_copy && tensor.device().is_cpu();
+    let shape = tensor.shape();
+    match tensor.dtype() {
+        DType::F32 if has_kernel => {
+            Tensor::from_vec(with_strided(tensor, strided::to_vec::<f32>)?, shape, &Device::Cpu)
+        }
+        DType::F64 if has_kernel => {
+            Tensor::from_vec(with_strided(tensor, strided::to_vec::<f64>)?, shape, &Device::Cpu)
+        }
+        _ => tensor.contiguous(),
+    }
+}
+
+/// The dtype in which `dtype` is summed.
+pub(crate) fn widened(dtype: DType) -> DType {
+    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
+}
+
+/// `x` in the dtype in which it is summed.
+pub(crate) fn widen(x: &Tensor) -> Result<Tensor> {
+    x.to_dtype(widened(x.dtype()))
+}
+
+/// The memory of a tensor that covers all of it. Neither the tensor nor a view of it may be used afterwards.
+pub(crate) fn into_storage(tensor: Tensor) -> Result<Storage> {
+    match tensor.device() {
+        Device::Cpu => host::take_storage(&tensor).map(Storage::Cpu),
+        Device::Cuda(_) => cuda::gpu::into_storage(tensor),
+        Device::Metal(_) => tensor.storage_and_layout().0.try_clone(tensor.layout()),
+    }
+}

@@ -1,0 +1,216 @@
+//! An output layer and its cross-entropy together, for vocabularies whose logits would fill memory.
+
+use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
+
+use super::{CrossEntropy, Reduction, cross_entropy};
+use crate::autograd::{Grad, requires_grad};
+use crate::backend::host::to_indices;
+use crate::backend::widen;
+use crate::graph::{
+    Gradient, Inputs, Origin, Rule, Seed, copy_for_graph, edges_of, needs_gradient, record,
+};
+use crate::layers::embedding::Embedding;
+use crate::layers::linear::Linear;
+use crate::ops;
+use crate::runtime::{Rng, context, precision};
+
+const IGNORED: i64 = -100;
+
+/// The logits that exist at a time, unless they would be those of fewer than [`MIN_ROWS`] positions.
+const CPU_LOGITS: usize = 1 << 25;
+
+const GPU_LOGITS: usize = 1 << 27;
+
+/// With fewer, a product spends much of its time reading the weight.
+const MIN_ROWS: usize = 256;
+
+/// The mean cross-entropy of `head` applied to `hidden`, which has an axis more than `labels`.
+///
+/// Positions with a label of -100 or `u32::MAX` cost nothing, and the logits of the others exist only
+/// a part at a time. Labels are read on the host, so keep them there if the model is on a GPU.
+pub fn linear_cross_entropy(hidden: &Tensor, head: &Linear, labels: &Tensor) -> Result<Tensor> {
+    linear_cross_entropy_with(hidden, head, labels, |_, _| Ok(()))
+}
+
+/// [`linear_cross_entropy`] that shows each part of the logits, with its labels, to `inspect`: for an accuracy, say.
+pub fn linear_cross_entropy_with(
+    hidden: &Tensor,
+    head: &Linear,
+    labels: &Tensor,
+    mut inspect: impl FnMut(&Tensor, &Tensor) -> Result<()>,
+) -> Result<Tensor> {
+    let logits = if hidden.device().is_cpu() { CPU_LOGITS } else { GPU_LOGITS };
+    let (_, classes) = head.affine().features()?;
+    in_parts((logits / classes.max(1)).max(MIN_ROWS), hidden, head, labels, &mut inspect)
+}
+
+/// [`linear_cross_entropy`] with the logits of at most `max_rows` positions at a time.
+pub fn linear_cross_entropy_by(
+    max_rows: usize,
+    hidden: &Tensor,
+    head: &Linear,
+    labels: &Tensor,
+) -> Result<Tensor> {
+    in_parts(max_rows, hidden, head, labels, &mut |_, _| Ok(()))
+}
+
+type Inspect<'a> = &'a mut dyn FnMut(&Tensor, &Tensor) -> Result<()>;
+
+fn in_parts(
+    max_rows: usize,
+    hidden: &Tensor,
+    head: &Linear,
+    labels: &Tensor,
+    inspect: Inspect,
+) -> Result<Tensor> {
+    if hidden.dims().split_last().is_none_or(|(_, leading)| leading != labels.dims()) {
+        bail!(
+            "linear_cross_entropy: input {:?} does not have a vector for each of the labels {:?}",
+            hidden.dims(),
+            labels.dims()
+        )
+    }
+    let (rows, labels) = counted_rows(hidden, labels)?;
+    let count = labels.elem_count();
+    if count <= max_rows {
+        let logits = head.forward(&rows)?;
+        inspect(&logits.detach(), &labels)?;
+        return cross_entropy(&logits, &labels);
+    }
+    let part_len = count.div_ceil(count.div_ceil(max_rows.max(1)));
+    let parts = Parts { rows, labels, part_len, head: head.clone(), rng: context::current_rng() };
+    let parameters: Vec<_> = head.tensors().into_iter().filter(|one| needs_gradient(one)).collect();
+    let mut total = Total::default();
+    for (first, len) in parts.ranges() {
+        let mut part = parts.rows.detach().narrow(0, first, len)?;
+        if needs_gradient(&parts.rows) {
+            part = requires_grad(&part)?;
+        }
+        total.add(&parts.loss(&part, first, inspect)?, &part, &parameters)?;
+    }
+    total.into_mean(parts, &parameters)
+}
+
+/// The positions that count, which the head takes `part_len` at a time.
+struct Parts {
+    rows: Tensor,
+    labels: Tensor,
+    part_len: usize,
+    head: Linear,
+    /// As it was before the first part, for the dropout of an adapter.
+    rng: Rng,
+}
+
+impl Parts {
+    /// The first row of each, and its length.
+    fn ranges(&self) -> impl Iterator<Item = (usize, usize)> {
+        let count = self.labels.elem_count();
+        (0..count)
+            .step_by(self.part_len)
+            .map(move |first| (first, self.part_len.min(count - first)))
+    }
+
+    /// The sum of the losses of a `part` that starts at the row `first`.
+    fn loss(&self, part: &Tensor, first: usize, inspect: Inspect) -> Result<Tensor> {
+        let (logits, labels) =
+            (self.head.forward(part)?, self.labels.narrow(0, first, part.dim(0)?)?);
+        inspect(&logits.detach(), &labels)?;
+        CrossEntropy::new().reduction(Reduction::Sum).forward(&logits, &labels)
+    }
+}
+
+/// The vectors of the positions that count, as a matrix, and their labels.
+fn counted_rows(hidden: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor)> {
+    let ignored = if labels.dtype() == DType::U32 { u32::MAX.into() } else { IGNORED };
+    let all = (0u32..).zip(to_indices("linear_cross_entropy", labels)?);
+    let (places, counted): (Vec<_>, Vec<_>) = all.filter(|&(_, label)| label != ignored).unzip();
+    let width = hidden.dim(D::Minus1)?;
+    let mut rows = ops::reshape(hidden, (labels.elem_count(), width))?;
+    if places.len() < labels.elem_count() {
+        rows = Embedding::new(rows, width).forward(&Tensor::new(places, &Device::Cpu)?)?;
+    }
+    Ok((rows, Tensor::new(counted, &Device::Cpu)?))
+}
+
+/// The sum of the parts' losses, and its gradients. Those are taken while the logits exist, which
+/// saves computing them again.
+#[derive(Default)]
+struct Total {
+    losses: Vec<Tensor>,
+    /// A matrix for each part, if the rows need a gradient.
+    of_rows: Vec<Tensor>,
+    of_parameters: Vec<Tensor>,
+}
+
+impl Total {
+    fn add(&mut self, loss: &Tensor, rows: &Tensor, parameters: &[&Tensor]) -> Result<()> {
+        self.losses.push(widen(&loss.detach())?);
+        if !needs_gradient(loss) {
+            return Ok(());
+        }
+        let mut inputs = parameters.to_vec();
+        inputs.extend(Some(rows).filter(|rows| needs_gradient(rows)));
+        let mut gradients = Grad::of(loss).wrt_all(&inputs)?;
+        self.of_rows.extend(gradients.split_off(parameters.len()));
+        for (gradient, earlier) in gradients.iter_mut().zip(self.of_parameters.drain(..)) {
+            *gradient = precision::full(|| ops::add(gradient, &earlier))?;
+        }
+        self.of_parameters = gradients;
+        Ok(())
+    }
+
+    fn into_mean(self, parts: Parts, parameters: &[&Tensor]) -> Result<Tensor> {
+        let (rows, count) = (&parts.rows, parts.labels.elem_count());
+        let mean = (Tensor::stack(&self.losses, 0)?.sum_all()? / count as f64)?;
+        let mean = mean.to_dtype(precision::scalar_dtype(rows))?;
+        let mut inputs = parameters.to_vec();
+        let mut of_sum = self.of_parameters;
+        if !self.of_rows.is_empty() {
+            inputs.push(rows);
+            of_sum.push(Tensor::cat(&self.of_rows, 0)?);
+        }
+        if inputs.is_empty() {
+            return Ok(mean);
+        }
+        let edges = edges_of(&inputs);
+        let rule = Box::new(KnownGradients { of_sum, parts });
+        Ok(record("linear_cross_entropy", edges, vec![copy_for_graph(&mean)?], rule)?.remove(0))
+    }
+}
+
+struct KnownGradients {
+    of_sum: Vec<Tensor>,
+    parts: Parts,
+}
+
+impl Rule for KnownGradients {
+    fn backward(
+        &self,
+        _: &Origin,
+        gradients: &mut [Option<Gradient>],
+        inputs: &mut dyn Inputs,
+    ) -> Result<()> {
+        let dy = gradients[0].take().expect("the only result has a gradient").into_tensor();
+        let factor = (widen(&dy)? / self.parts.labels.elem_count() as f64)?;
+        if inputs.creates_graph() {
+            // The gradients need a history, so all logits are computed again and kept.
+            let seed = |(first, len)| {
+                let tensor = self.parts.loss(
+                    &self.parts.rows.narrow(0, first, len)?,
+                    first,
+                    &mut |_, _| Ok(()),
+                )?;
+                Ok(Seed { tensor, gradient: Gradient::shared(factor.clone()) })
+            };
+            let seeds = context::with_rng(self.parts.rng.clone(), || {
+                self.parts.ranges().map(seed).collect::<Result<_>>()
+            });
+            return inputs.pull_back(seeds?);
+        }
+        for (input, of_sum) in self.of_sum.iter().enumerate() {
+            let scaled = || widen(of_sum)?.broadcast_mul(&factor)?.to_dtype(of_sum.dtype());
+            inputs.give(input, || scaled().map(Gradient::fresh))?;
+        }
+        Ok(())
+    }
+}

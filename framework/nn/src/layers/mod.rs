@@ -1,0 +1,16 @@
+//! Layers and losses under candle-nn's names. They hold tensors, and leave the arithmetic to the ops.
+
+pub mod activation;
+pub mod attention;
+pub mod batch_norm;
+pub(crate) mod block;
+pub mod conv;
+pub mod embedding;
+pub mod group_norm;
+pub mod layer_norm;
+pub mod linear;
+pub(crate) mod lora;
+pub mod loss;
+pub mod moe;
+pub mod rnn;
+pub mod sequential;

@@ -1,0 +1,156 @@
+//! The activations and their slopes on vectors.
+
+use super::{GELU_CUBIC, GELU_LINEAR, Pointwise};
+use crate::ops::prelude::cpu::*;
+
+/// Runs the body with `$f` bound to a constant for the common functions, whose loops then have no
+/// branch.
+macro_rules! specialised {
+    ($function:expr, |$f:ident| $body:expr) => {
+        match $function {
+            Pointwise::Relu => specialised!(@ Pointwise::Relu, $f, $body),
+            Pointwise::Gelu => specialised!(@ Pointwise::Gelu, $f, $body),
+            Pointwise::GeluTanh => specialised!(@ Pointwise::GeluTanh, $f, $body),
+            Pointwise::Silu => specialised!(@ Pointwise::Silu, $f, $body),
+            $f => $body,
+        }
+    };
+    (@ $constant:expr, $f:ident, $body:expr) => {{
+        let $f = $constant;
+        $body
+    }};
+}
+
+pub(in crate::ops) use specialised;
+
+impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Pointwise {
+    type Saved = ();
+
+    fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, ())> {
+        if self.reads_result() {
+            call.keep_output();
+        }
+        let x = &*call.read(0)?;
+        let mut y = unfilled(x.len());
+        for_row_runs(&mut y, (1, self.cost()), |first, y| {
+            let x = &x[first..];
+            simd!(T, |s| specialised!(*self, |f| {
+                spans!(s, T, y.len(), |at| at.store(y, f.value_and_slope(at.stream(x)).0));
+            }));
+        });
+        Ok((y, ()))
+    }
+
+    fn backward(&self, _: &(), dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
+        let values = widen(if self.reads_result() { back.output() } else { back.tensor(0) })?;
+        back.pass_on(0, || dy.update_with::<T>(&values, |dy, x| self.apply_slopes(&x.dense(), dy)))
+    }
+}
+
+impl Pointwise {
+    /// For each element, in elementwise operations.
+    pub(in crate::ops) fn cost(self) -> usize {
+        if self == Self::Relu { 1 } else { 4 }
+    }
+
+    /// Turns the output's gradient into the input's.
+    pub fn apply_slopes<T: Real>(self, x: &[T], dy: &mut [T]) {
+        for_row_runs(dy, (1, self.cost()), |first, dy| {
+            let x = &x[first..];
+            simd!(T, |s| specialised!(self, |f| {
+                spans!(s, T, dy.len(), |at| at.store(dy, f.chain(at.stream(x), at.stream(dy))));
+            }));
+        });
+    }
+
+    #[inline(always)]
+    fn chain<T: Real, S: Simd>(self, x: Vector<T, S>, dy: Vector<T, S>) -> Vector<T, S> {
+        match self {
+            // As in PyTorch it stops an infinite gradient too, such as that of a root at zero.
+            Self::Relu => dy.where_positive(x),
+            _ => dy * self.value_and_slope(x).1,
+        }
+    }
+
+    #[inline(always)]
+    pub(in crate::ops) fn value_and_slope<T: Real, S: Simd>(
+        self,
+        x: Vector<T, S>,
+    ) -> (Vector<T, S>, Vector<T, S>) {
+        let zero = x.of(0.);
+        let one = x.of(1.);
+        let positive_part = x.where_positive(x);
+        let not_positive = x.le(zero);
+        match self {
+            Self::Relu => (positive_part, one.where_positive(x)),
+            Self::Relu2 => (positive_part * positive_part, positive_part * 2.),
+            Self::Relu6 => ramp(x, 6.),
+            Self::LeakyRelu(slope) => {
+                (not_positive.select(x * slope, x), not_positive.select(x.of(slope), one))
+            }
+            Self::Elu { alpha, scale } => {
+                let below = (-x.abs()).exp_m1_of_negative() * alpha;
+                (
+                    not_positive.select(below, x) * scale,
+                    not_positive.select(below + alpha, one) * scale,
+                )
+            }
+            Self::Gelu => {
+                let (cdf, pdf) = x.normal_cdf_and_pdf();
+                (x * cdf, x.mul_add(pdf, cdf))
+            }
+            Self::GeluTanh => {
+                let linear = GELU_LINEAR;
+                let cubic = GELU_CUBIC;
+                let (gate, rest) = (x * (x * x).mul_add(x.of(cubic), x.of(linear))).sigmoids();
+                let growth = (x * x).mul_add(x.of(3. * cubic), x.of(linear));
+                (x * gate, (x * gate * rest).mul_add(growth, gate))
+            }
+            Self::Silu => {
+                let (gate, rest) = x.sigmoids();
+                (x * gate, (x * gate).mul_add(rest, gate))
+            }
+            Self::Sigmoid => {
+                let (gate, rest) = x.sigmoids();
+                (gate, gate * rest)
+            }
+            Self::Tanh => (x.tanh(), one - x.tanh() * x.tanh()),
+            Self::HardSigmoid => {
+                let (value, slope) = ramp(x + 3., 6.);
+                (value / 6., slope / 6.)
+            }
+            Self::HardSwish => {
+                let (value, slope) = ramp(x + 3., 6.);
+                (x * value / 6., x.mul_add(slope, value) / 6.)
+            }
+            Self::Mish => {
+                let gate = softplus(x).tanh();
+                (x * gate, (x * x.sigmoids().0).mul_add(one - gate * gate, gate))
+            }
+            Self::Softplus => (softplus(x), x.sigmoids().0),
+            Self::Abs => (x.abs(), one.where_positive(x) - one.where_positive(-x)),
+            Self::Huber(delta) => {
+                let slope = x
+                    .abs()
+                    .le(x.of(delta))
+                    .select(x, not_positive.select(x.of(-delta), x.of(delta)));
+                (slope * (x - slope * 0.5), slope)
+            }
+        }
+    }
+}
+
+/// `x` clamped to `0..=top`, and its slope.
+#[inline(always)]
+fn ramp<T: Real, S: Simd>(x: Vector<T, S>, top: f64) -> (Vector<T, S>, Vector<T, S>) {
+    let is_above = x.of(top).le(x);
+    (
+        is_above.select(x.of(top), x.where_positive(x)),
+        is_above.select(x.of(0.), x.of(1.).where_positive(x)),
+    )
+}
+
+#[inline(always)]
+fn softplus<T: Real, S: Simd>(x: Vector<T, S>) -> Vector<T, S> {
+    x.where_positive(x) + (-x.abs()).exp_of_negative().ln_1p_of_fraction()
+}

@@ -1,0 +1,180 @@
+//! Convolution as products with the matrix of its patches.
+
+use std::iter;
+
+use super::patches::Patches;
+use crate::backend::cpu::elementwise::{add_or_assign, add_serial};
+use crate::backend::cpu::transpose_each;
+use crate::ops::convolution::Conv;
+use crate::ops::prelude::cpu::*;
+use crate::runtime::context::Context;
+
+/// The gradients of this many patch elements are held at a time, so that they stay in L2.
+const PATCH_BLOCK: usize = 48 << 10;
+
+impl Conv {
+    /// One group's columns of `pixels` rows of the output or its gradient.
+    fn output_of_group<'a, T: Real>(
+        &self,
+        y: &'a [T],
+        pixels: usize,
+        group: usize,
+    ) -> Matrix<'a, T> {
+        let y = y.get(group * self.group_outputs()..).unwrap_or_default();
+        Matrix::with_stride(y, pixels, self.group_outputs(), self.out_channels)
+    }
+
+    pub(super) fn direct_forward<T: Real>(
+        &self,
+        x: &[impl Element<Sum = T>],
+        weight: &[T],
+        bias: Option<&[T]>,
+    ) -> Vec<T> {
+        let y_image = self.sweep.output_pixels() * self.out_channels;
+        let mut y = unfilled(self.sweep.batch * y_image);
+        let images = self.images_per_forward_task::<T>();
+        let tasks = self.runs(images).zip(y.chunks_mut(images * y_image));
+        parallel::for_each_part(tasks, |(task, y)| {
+            task.conv.forward_in_pieces(&x[task.inputs], weight, bias, y);
+        });
+        y
+    }
+
+    fn forward_in_pieces<T: Real>(
+        &self,
+        x: &[impl Element<Sum = T>],
+        weight: &[T],
+        bias: Option<&[T]>,
+        y: &mut [T],
+    ) {
+        let filters = self.group_outputs();
+        for piece in self.runs(self.images_per_piece::<T>()) {
+            let patches = Patches::new(&piece.conv, &x[piece.inputs]);
+            let y = &mut y[piece.outputs];
+            for (group, weight) in weight.chunks(filters * self.filter_len()).enumerate() {
+                gemm(
+                    patches.of_group(group),
+                    Matrix::dense(weight, filters, self.filter_len()).t(),
+                    (&mut y[group * filters..], self.out_channels),
+                    Start::bias(bias.map(|bias| &bias[group * filters..])),
+                );
+            }
+        }
+    }
+
+    pub(super) fn direct_weight_gradient<T: Real>(
+        &self,
+        x: &[impl Element<Sum = T>],
+        dy: &[T],
+        dw: &mut [T],
+        accumulate: bool,
+    ) {
+        if self.sweep.batch == 0 && !accumulate {
+            return dw.fill(T::zero());
+        }
+
+        let len = dw.len();
+        // The first task writes to `dw` itself, and the others return their terms.
+        let targets = iter::once(Some(&mut *dw)).chain(iter::repeat_with(|| None));
+        let tasks = self.runs(self.images_per_gradient_task::<T>()).zip(targets);
+        let terms = parallel::map_parts(tasks, |(task, target)| {
+            let x = &x[task.inputs];
+            let dy = &dy[task.outputs];
+            if let Some(dw) = target {
+                task.conv.weight_gradient_in_pieces(x, dy, dw, accumulate);
+                return None;
+            }
+            let mut term = unfilled(len);
+            task.conv.weight_gradient_in_pieces(x, dy, &mut term, false);
+            Some(term)
+        });
+        for_row_runs(dw, (1, terms.len()), |first, sums| {
+            for term in terms.iter().flatten() {
+                add_serial(sums, &term[first..]);
+            }
+        });
+    }
+
+    fn weight_gradient_in_pieces<T: Real>(
+        &self,
+        x: &[impl Element<Sum = T>],
+        dy: &[T],
+        dw: &mut [T],
+        accumulate: bool,
+    ) {
+        let filters = self.group_outputs();
+        let filter_len = self.filter_len();
+        // Either the patches are gathered one value at a time, or the result is transposed.
+        let has_few_pixels = self.sweep.batch * self.sweep.output_pixels() <= 2 * filters;
+        let mut transposed = unfilled(if has_few_pixels { 0 } else { dw.len() });
+        for (number, piece) in self.runs(self.images_per_piece::<T>()).enumerate() {
+            let patches = Patches::new(&piece.conv, &x[piece.inputs]);
+            let dy = &dy[piece.outputs];
+            for group in 0..self.groups {
+                let patches = patches.of_group(group);
+                let dy = self.output_of_group(dy, patches.rows().len(), group);
+                let first = group * filters * filter_len;
+                if has_few_pixels {
+                    let start = Start::accumulating(accumulate || number > 0);
+                    gemm(dy.t(), patches, (&mut dw[first..], filter_len), start);
+                } else {
+                    let start = Start::accumulating(number > 0);
+                    gemm(patches.t(), dy, (&mut transposed[first..], filters), start);
+                }
+            }
+        }
+        if !has_few_pixels {
+            add_or_assign(dw, &transpose_each(&transposed, filter_len, filters), accumulate);
+        }
+    }
+
+    pub(super) fn direct_input_gradient<T: Real>(&self, dy: &[T], weight: &[T]) -> Vec<T> {
+        let sweep = &self.sweep;
+        let channels = self.group_inputs();
+        let filter_len = self.filter_len();
+        let x_image = sweep.input_pixels() * self.in_channels;
+        let pixels = sweep.output_pixels();
+        // With channels last, each tap of a patch's gradient is one run to add to the image.
+        let weight = transpose_each(weight, channels, sweep.taps());
+        let table = sweep.tap_table();
+        let mut dx = unfilled(sweep.batch * x_image);
+
+        let scratch = Context::kernels().scratch_limit.unwrap_or(usize::MAX) / parallel::threads();
+        let most_rows = (scratch / 2 / size_of::<T>() / filter_len).max(1);
+        let block_rows = (PATCH_BLOCK / filter_len).max(192).min(most_rows);
+        // Each block packs the weights again, so a task for each costs nothing more.
+        let threads = self.busy_threads();
+        let blocks_per_thread = (sweep.batch * pixels).div_ceil(threads * block_rows);
+        let images = self.even_share(threads, blocks_per_thread);
+        let images = images.unwrap_or(sweep.batch.div_ceil(threads)).max(1);
+        let parts =
+            dx.chunks_mut(images * x_image).zip(dy.chunks(images * pixels * self.out_channels));
+        parallel::for_each_part(parts, |(dx, dy)| {
+            dx.fill(T::zero());
+            let rows = dy.len() / self.out_channels;
+            let block = rows.div_ceil(rows.div_ceil(block_rows));
+            let mut patches = unfilled(block * filter_len);
+            for (group, weight) in weight.chunks(self.group_outputs() * filter_len).enumerate() {
+                let weight = Matrix::dense(weight, self.group_outputs(), filter_len);
+                for first in (0..rows).step_by(block) {
+                    let range = first..rows.min(first + block);
+                    let dy = self.output_of_group(dy, rows, group).row_range(range.clone());
+                    gemm(dy, weight, (&mut patches, filter_len), Start::Zero);
+                    simd!(
+                        T,
+                        |s| for (row, patch) in range.clone().zip(patches.chunks(filter_len)) {
+                            let dx = &mut dx[row / pixels * x_image + group * channels..];
+                            for &(tap, pixel) in table.of(row % pixels) {
+                                spans!(s, T, channels, |at| {
+                                    let term = at.shift(tap * channels).load(patch);
+                                    at.shift(pixel * self.in_channels).add_to(dx, term);
+                                });
+                            }
+                        }
+                    );
+                }
+            }
+        });
+        dx
+    }
+}

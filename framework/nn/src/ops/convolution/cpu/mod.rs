@@ -1,0 +1,152 @@
+//! Convolution of channels-last images, with weights in PyTorch's layout, by the quickest of three methods.
+
+mod depthwise;
+mod direct;
+mod division;
+mod patches;
+#[cfg(test)]
+mod tests;
+mod winograd;
+
+use self::division::has_ipu_rules;
+use self::winograd::Winograd;
+use super::{BIAS, Conv, Convolution, WEIGHT, WeightGradient, X};
+use crate::backend::cpu::elementwise::add_or_assign;
+use crate::ops::prelude::cpu::*;
+
+impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Convolution {
+    type Saved = ();
+
+    fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, ())> {
+        let (weight, bias) = (call.read_wide(WEIGHT)?, call.read_optional(BIAS)?);
+        if !self.is_transposed {
+            return Ok((self.conv.forward(&call.read(X)?, &weight, bias.as_deref()), ()));
+        }
+        let mut y = self.conv.input_gradient(&call.read_wide(X)?, &weight);
+        if let Some(bias) = &bias {
+            elementwise::add_to_rows(&mut y, bias);
+        }
+        Ok((y, ()))
+    }
+
+    fn backward(&self, _: &(), dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
+        let conv = self.conv;
+        let dy = dy.contiguous()?;
+        let (dy, weight) = (&*elements::<T>(dy.peek())?, back.read_wide(WEIGHT)?);
+        back.give(BIAS, || columns::sums(dy, self.channels()))?;
+        if back.wants(WEIGHT) && self.is_transposed {
+            let x = back.read_wide(X)?;
+            back.write(WEIGHT, |dw, accumulate| conv.weight_gradient(dy, &x, dw, accumulate))?;
+        } else if back.wants(WEIGHT) {
+            let x = back.read(X)?;
+            back.write(WEIGHT, |dw, accumulate| conv.weight_gradient(&x, dy, dw, accumulate))?;
+        }
+        back.give(X, || {
+            if self.is_transposed {
+                conv.forward(dy, &weight, None)
+            } else {
+                conv.input_gradient(dy, &weight)
+            }
+        })
+    }
+
+    fn footprint(&self, _: &()) -> Footprint {
+        let Conv { sweep, out_channels, .. } = self.conv;
+        let product = product_footprint::<T>([
+            sweep.batch * sweep.output_pixels(),
+            self.conv.filter_len(),
+            out_channels,
+        ]);
+        let scratch_bytes = match self.conv.winograd() {
+            _ if self.conv.is_depthwise() => 0,
+            Some(winograd) => winograd.scratch_bytes::<T>(),
+            None => product.scratch_bytes.max(sweep.batch * self.conv.scratch_per_image::<T>()),
+        };
+        Footprint { scratch_bytes, ..product }
+    }
+}
+
+impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for WeightGradient {
+    type Saved = ();
+
+    fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, ())> {
+        let mut dw = unfilled(self.shape.elem_count());
+        self.conv.weight_gradient(&call.read(0)?, &call.read_wide(1)?, &mut dw, false);
+        Ok((dw, ()))
+    }
+
+    fn backward(&self, _: &(), as_weight: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
+        let (x, dy, as_weight) = (back.read(0)?, back.read_wide(1)?, as_weight.into_vec()?);
+        back.give(0, || self.conv.input_gradient(&dy, &as_weight))?;
+        back.give(1, || self.conv.forward(&x, &as_weight, None))
+    }
+}
+
+impl Conv {
+    fn group_inputs(&self) -> usize {
+        self.in_channels / self.groups
+    }
+
+    fn group_outputs(&self) -> usize {
+        self.out_channels / self.groups
+    }
+
+    fn filter_len(&self) -> usize {
+        self.group_inputs() * self.sweep.taps()
+    }
+
+    /// One filter per channel leaves a matrix product nothing to vectorise over.
+    fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.groups == self.in_channels && self.groups == self.out_channels
+    }
+
+    /// Winograd's method, where it is quicker.
+    fn winograd(&self) -> Option<Winograd> {
+        if self.groups > 1 || has_ipu_rules() {
+            return None;
+        }
+        Winograd::new(self.sweep, self.in_channels, self.out_channels)
+            .filter(|winograd| winograd.is_quicker())
+    }
+
+    fn forward<T: Real>(
+        &self,
+        x: &[impl Element<Sum = T>],
+        weight: &[T],
+        bias: Option<&[T]>,
+    ) -> Vec<T> {
+        match self.winograd() {
+            _ if self.is_depthwise() => depthwise::forward(&self.sweep, x, weight, bias),
+            Some(winograd) => winograd.forward(x, weight, bias),
+            None => self.direct_forward(x, weight, bias),
+        }
+    }
+
+    /// Adds it to `dw` or, without `accumulate`, overwrites that.
+    fn weight_gradient<T: Real>(
+        &self,
+        x: &[impl Element<Sum = T>],
+        dy: &[T],
+        dw: &mut [T],
+        accumulate: bool,
+    ) {
+        match self.winograd() {
+            _ if self.is_depthwise() => add_or_assign(
+                dw,
+                &depthwise::weight_gradient(&self.sweep, self.groups, x, dy),
+                accumulate,
+            ),
+            Some(winograd) => winograd.weight_gradient(x, dy, dw, accumulate),
+            None => self.direct_weight_gradient(x, dy, dw, accumulate),
+        }
+    }
+
+    /// Also the forward pass of a transposed convolution.
+    fn input_gradient<T: Real>(&self, dy: &[T], weight: &[T]) -> Vec<T> {
+        match self.winograd() {
+            _ if self.is_depthwise() => depthwise::input_gradient(&self.sweep, dy, weight),
+            Some(winograd) => winograd.input_gradient(dy, weight),
+            None => self.direct_input_gradient(dy, weight),
+        }
+    }
+}

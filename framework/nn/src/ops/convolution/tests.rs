@@ -1,0 +1,38 @@
+use crate::tests::prelude::*;
+
+proptest! {
+    #![proptest_config(cases(48))]
+
+    #[test]
+    fn convolutions(
+        seed: u64,
+        (batch, groups, inputs, outputs) in (1..4usize, 1..4usize, 1..4usize, 1..7usize),
+        (rows, cols, extra_height, extra_width) in (1..4usize, 1..4usize, 0..5usize, 0..5usize),
+        (padding, stride, dilation) in (0..3usize, 1..4usize, 1..3usize),
+    ) {
+        let height = (rows - 1) * dilation + 1 + extra_height;
+        let width = (cols - 1) * dilation + 1 + extra_width;
+        let conv2d = |groups| move |x: &[Tensor]| {
+            let config = Conv2dConfig { padding, stride, dilation, groups, ..Default::default() };
+            Conv2d::new(x[1].clone(), x.get(2).cloned(), config).forward(&x[0])
+        };
+        let all_in = groups * inputs;
+        let all_out = groups * outputs;
+        check_kernel(seed, &[&[batch, all_in, height, width], &[all_out, inputs, rows, cols], &[all_out]], conv2d(groups));
+        check_kernel(seed, &[&[batch, all_out, height, width], &[all_out, 1, rows, cols]], conv2d(all_out));
+        check_kernel(seed, &[&[batch, all_in, width], &[all_out, inputs, cols], &[all_out]], |x| {
+            let config = Conv1dConfig { padding, stride, dilation, groups, ..Default::default() };
+            Conv1d::new(x[1].clone(), Some(x[2].clone()), config).forward(&x[0])
+        });
+        let output_padding = seed as usize % stride.max(dilation);
+        let height = height + 2 * padding;
+        let width = width + 2 * padding;
+        check_kernel(seed, &[&[batch, all_in, width], &[all_in, outputs, cols], &[all_out]], |x| {
+            let config = ConvTranspose1dConfig { padding, output_padding, stride, dilation, groups };
+            ConvTranspose1d::new(x[1].clone(), Some(x[2].clone()), config).forward(&x[0])
+        });
+        check_kernel(seed, &[&[batch, inputs, height, width], &[inputs, outputs, rows, cols]], |x| {
+            ConvTranspose2d::new(x[1].clone(), None, ConvTranspose2dConfig { padding, output_padding, stride, dilation }).forward(&x[0])
+        });
+    }
+}

@@ -1,0 +1,103 @@
+//! A kernel's call as a rule of the graph.
+
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Result, Shape, Tensor};
+
+use super::{Backend, Backward, Call, Kernel, rounding};
+use crate::backend::widen;
+use crate::graph::{Gradient, Inputs, Origin, Rule};
+use crate::runtime::context::{Observer, Watch};
+use crate::runtime::{Precision, precision};
+
+/// The tensors of a call that its backward pass reads.
+pub(super) struct Kept {
+    pub inputs: Vec<KeptInput>,
+    /// As the kernel wrote it.
+    pub output: OnceLock<(Tensor, Watch)>,
+    /// The type that the kernel wrote.
+    pub output_dtype: DType,
+    /// The type that it read.
+    pub storage: DType,
+    _watches: Vec<Watch>,
+}
+
+pub(super) enum KeptInput {
+    Values(Tensor),
+    /// No gradient depends on its values.
+    Shape(Shape),
+}
+
+impl Kept {
+    pub fn of<B>(
+        call: &Call<B>,
+        keeps: &dyn Fn(usize) -> bool,
+        output: &Tensor,
+        saved: Option<Watch>,
+    ) -> Self {
+        let mut watches = Vec::from_iter(saved);
+        let keep = |(position, given): (usize, &&Tensor)| {
+            if !keeps(position) {
+                return KeptInput::Shape(given.shape().clone());
+            }
+            let Some(prepared) = call.prepared[position].get() else {
+                return KeptInput::Values(given.detach());
+            };
+            // What an op has computed is rarely changed in place, and would take long to fetch from a GPU.
+            let is_compared = given.device().is_cpu() || given.is_variable() || !given.track_op();
+            watches.push(Observer::watch(prepared, is_compared));
+            KeptInput::Values(prepared.clone())
+        };
+        Self {
+            inputs: call.inputs.iter().enumerate().map(keep).collect(),
+            output: OnceLock::new(),
+            output_dtype: output.dtype(),
+            storage: call.dtype(),
+            _watches: watches,
+        }
+    }
+
+    pub fn set_output(&self, output: Tensor) {
+        let watch = Observer::watch(&output, output.device().is_cpu());
+        self.output.get_or_init(|| (output, watch));
+    }
+}
+
+pub(super) struct Recorded<B: Backend, O: Kernel<B>> {
+    op: O,
+    saved: O::Saved,
+    kept: Arc<Kept>,
+    /// What the result was rounded to, and its gradient will be.
+    precision: Option<Precision>,
+}
+
+impl<B: Backend, O: Kernel<B>> Recorded<B, O> {
+    pub fn new(op: O, saved: O::Saved, kept: Arc<Kept>, precision: Option<Precision>) -> Self {
+        Self { op, saved, kept, precision }
+    }
+}
+
+impl<B: Backend, O: Kernel<B>> Rule for Recorded<B, O> {
+    fn backward(
+        &self,
+        own: &Origin,
+        gradients: &mut [Option<Gradient>],
+        inputs: &mut dyn Inputs,
+    ) -> Result<()> {
+        let Self { op, saved, kept, precision } = self;
+        let dy = gradients[0].take().expect("the only result has a gradient");
+        if inputs.creates_graph() {
+            let dy = widen(&dy.into_tensor())?;
+            return op.second_order_from(saved, &dy, &mut Backward::new(own, kept, inputs));
+        }
+        let mut dy = rounding::round_gradient(dy.into_dtype(kept.output_dtype)?, *precision)?;
+        if dy.peek().device().is_cuda() {
+            dy = dy.contiguous()?;
+        }
+        precision::set(*precision, || op.backward(saved, dy, &mut Backward::new(own, kept, inputs)))
+    }
+
+    fn has_rounded_results(&self) -> bool {
+        self.precision.is_some()
+    }
+}

@@ -1,0 +1,26 @@
+use super::Linear;
+use crate::ops::matmul::cpu::multiply;
+use crate::ops::prelude::cpu::*;
+
+impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Linear {
+    type Saved = ();
+
+    fn supports(&self, _: &Call<Cpu<E>>) -> bool {
+        self.activation.is_none()
+    }
+
+    fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, ())> {
+        let bias = call.read_optional(self.bias())?;
+        let mut y = unfilled(self.rows * self.outputs);
+        multiply(self.factors(call)?, &mut y, Start::bias(bias.as_deref()))?;
+        Ok((y, ()))
+    }
+
+    fn backward(&self, _: &(), dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
+        self.derivative(dy.contiguous()?.peek(), back)
+    }
+
+    fn footprint(&self, _: &()) -> Footprint {
+        product_footprint::<T>([self.rows, self.inputs, self.outputs])
+    }
+}

@@ -1,0 +1,169 @@
+//! The product with a weight, the bias, and on CUDA the activation that follows them.
+
+mod cpu;
+mod cuda;
+#[cfg(test)]
+mod tests;
+
+use super::activation::Pointwise;
+use super::matmul::{Factor, Products};
+use crate::backend::formats::{is_quantized, shape_of, values_of};
+use crate::ops::prelude::*;
+
+/// The tensors of a linear layer.
+#[derive(Clone, Copy)]
+pub(crate) struct Affine<'a> {
+    /// (outputs, inputs), or the reverse if it `is_transposed`. A frozen one may be in 16 bits or quantized.
+    pub weight: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+    pub is_transposed: bool,
+}
+
+impl Affine<'_> {
+    /// The numbers of inputs and of outputs.
+    pub fn features(self) -> Result<(usize, usize)> {
+        let (rows, cols) = shape_of(self.weight).dims2()?;
+        Ok(if self.is_transposed { (rows, cols) } else { (cols, rows) })
+    }
+
+    /// `activation(x · weightᵀ + bias)` over the last axis of `x`.
+    pub fn apply(self, x: &Tensor, activation: Option<Pointwise>) -> Result<Tensor> {
+        let op = self.plan(x, activation)?;
+        let weight = op.narrow_weight.is_none().then_some(self.weight);
+        driver::run("linear", op, [x].into_iter().chain(weight).chain(self.bias))
+    }
+
+    /// Checks `x`, and makes the op for it.
+    pub(super) fn plan(self, x: &Tensor, activation: Option<Pointwise>) -> Result<Linear> {
+        let Self { weight, bias, is_transposed } = self;
+        let (Some((&inputs, leading)), Ok((weight_inputs, outputs))) =
+            (x.dims().split_last(), self.features())
+        else {
+            bail!("linear: cannot apply weight {:?} to input {:?}", weight.dims(), x.dims())
+        };
+        if inputs != weight_inputs {
+            bail!(
+                "linear: input {:?} has {inputs} features but weight {:?} takes {weight_inputs}",
+                x.dims(),
+                weight.dims()
+            )
+        }
+        driver::check_vector("linear", "bias", bias, outputs, x.dims())?;
+        let is_half = matches!(weight.dtype(), DType::BF16 | DType::F16);
+        let is_narrow =
+            is_quantized(weight) || (is_half && weight.dtype() != x.dtype() && !weight.track_op());
+        if is_narrow && !weight.device().same_device(x.device()) {
+            bail!("linear: input {:?} and its weight are on different devices", x.dims())
+        }
+        Ok(Linear {
+            rows: leading.iter().product(),
+            inputs,
+            outputs,
+            is_transposed,
+            narrow_weight: is_narrow.then(|| weight.contiguous()).transpose()?,
+            activation,
+            shape: [leading, &[outputs]].concat().into(),
+        })
+    }
+}
+
+const X: usize = 0;
+const WEIGHT: usize = 1;
+
+pub(super) struct Linear {
+    rows: usize,
+    inputs: usize,
+    outputs: usize,
+    is_transposed: bool,
+    /// A constant in another type than the input's, which only a product widens. It is not among the inputs.
+    narrow_weight: Option<Tensor>,
+    activation: Option<Pointwise>,
+    /// Of the result.
+    shape: Shape,
+}
+
+impl Linear {
+    /// The position of the bias among the inputs.
+    fn bias(&self) -> usize {
+        if self.narrow_weight.is_some() { WEIGHT } else { WEIGHT + 1 }
+    }
+
+    /// `x` as (rows, inputs).
+    fn left<'a>(&self, x: &'a Tensor) -> Factor<'a> {
+        Factor::new(x, [1, self.rows, self.inputs])
+    }
+
+    /// The `weight` as (inputs, outputs).
+    fn right<'a>(&self, weight: &'a Tensor) -> Factor<'a> {
+        match self.is_transposed {
+            true => Factor::new(weight, [1, self.inputs, self.outputs]),
+            false => Factor::new(weight, [1, self.outputs, self.inputs]).t(),
+        }
+    }
+
+    /// What a kernel multiplies.
+    fn factors<'a, B>(&'a self, call: &'a Call<B>) -> Result<[Factor<'a>; 2]> {
+        let weight = self.narrow_weight.as_ref().map_or_else(|| call.tensor(WEIGHT), Ok)?;
+        Ok([self.left(call.tensor(X)?), self.right(weight)])
+    }
+
+    /// The backward pass of any order and on any device, from the gradient before the activation.
+    fn derivative<B: Products>(&self, dy: &Tensor, back: &mut Backward<B>) -> Result<()> {
+        let gradient = Factor::new(dy, [1, self.rows, self.outputs]);
+        if back.wants(self.bias()) {
+            B::give_row_sum(back, self.bias(), dy)?;
+        }
+        if self.narrow_weight.is_none() && back.wants(WEIGHT) {
+            let x = B::operand(back, X)?;
+            let x = self.left(&x);
+            let factors = if self.is_transposed { [x.t(), gradient] } else { [gradient.t(), x] };
+            B::give_product(back, WEIGHT, factors, dy)?;
+        }
+        if back.wants(X) {
+            let weight = self.narrow_weight.clone().map_or_else(|| B::operand(back, WEIGHT), Ok)?;
+            B::give_product(back, X, [gradient, self.right(&weight).t()], dy)?;
+        }
+        Ok(())
+    }
+}
+
+impl Op for Linear {
+    fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let weight = match &self.narrow_weight {
+            Some(weight) => values_of(weight, inputs[X].dtype())?,
+            None => inputs[WEIGHT].contiguous()?,
+        };
+        // Candle's matmul misreads some strided batches, so it gets one contiguous matrix.
+        let x = inputs[X].reshape((self.rows, self.inputs))?;
+        let mut y = x.matmul(&if self.is_transposed { weight } else { weight.t()? })?;
+        if let Some(bias) = inputs.get(self.bias()) {
+            y = y.broadcast_add(bias)?;
+        }
+        if let Some(activation) = self.activation {
+            y = activation.composed(&[&y])?;
+        }
+        y.reshape(&self.shape)
+    }
+
+    fn shape(&self, _: &[&Tensor]) -> Shape {
+        self.shape.clone()
+    }
+
+    fn casting(&self) -> Casting {
+        Casting::Product
+    }
+
+    /// Only the weight's gradient needs `x`, which a frozen layer therefore does not keep.
+    fn keeps(&self, input: usize, wanted: &Wanted) -> bool {
+        let is_factor =
+            self.narrow_weight.is_none() && (input == WEIGHT || (input == X && wanted.has(WEIGHT)));
+        is_factor || self.activation.is_some()
+    }
+
+    fn second_order(&self, dy: &Tensor, back: &mut Backward<Composed>) -> Result<()> {
+        match self.activation {
+            Some(_) => back.differentiate(dy, |inputs| self.composed(inputs)),
+            None => self.derivative(dy, back),
+        }
+    }
+}

@@ -1,0 +1,385 @@
+//! The sums of a model's gradients over the micro batches of an update.
+
+pub(crate) mod on_cuda;
+
+mod sum;
+
+use std::fmt::Debug;
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor, TensorId, bail};
+use parking_lot::Mutex;
+use rand::RngCore;
+use rustc_hash::FxHashMap;
+
+use self::sum::{Factors, Sum};
+use super::parameter::Parameter;
+use crate::autograd::{Arrival, BackwardPass};
+use crate::backend::cpu::{self, elementwise, strided};
+use crate::backend::cuda;
+use crate::backend::device::moved;
+use crate::backend::host::{self, elements};
+use crate::graph::{Edge, Gradient, Seed, Sink};
+use crate::runtime::context::{self, CheckLog, Context, schedule};
+use crate::runtime::{Half, Rounding, precision};
+
+/// How [`Gradients`] sums micro batches.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Accumulation {
+    /// The weight that counts as 1 in the sum. `None` keeps a running mean instead, which never
+    /// grows beyond the gradients themselves.
+    pub unit: Option<f64>,
+    /// What the loss is multiplied by, to keep small gradients within f16's range.
+    pub loss_scale: f64,
+    /// The format that the sums are rounded to, and whether at random.
+    pub rounding: Option<(Half, bool)>,
+}
+
+impl Default for Accumulation {
+    fn default() -> Self {
+        Self { unit: Some(1.), loss_scale: 1., rounding: None }
+    }
+}
+
+/// Sees the sums of [`Gradients`] grow, so that it can send them on during the backward pass.
+pub trait SumWatcher: Debug + Send + Sync {
+    /// The backward pass has added to the sum at `position`, which is locked meanwhile.
+    fn added(&self, position: usize, sum: &[f32]);
+}
+
+/// Shows `watcher` what the backward pass adds to `gradients` in place, which it does for f32 on the CPU.
+pub fn watch(gradients: &mut Gradients, watcher: Arc<dyn SumWatcher>) {
+    gradients.watcher = Some(watcher);
+}
+
+/// Ends [`watch`]. Returns false if the sums may have been changed in another way meanwhile.
+pub fn unwatch(gradients: &mut Gradients) -> bool {
+    gradients.watcher.take().is_some()
+}
+
+/// A running sum of gradients for each of a model's parameters, in memory that is reused.
+///
+/// The backward pass adds to it in place, and it never keeps a graph alive, as Candle's own
+/// gradients do. Several threads may add to it at once; the order of the sums is then up to them.
+#[derive(Debug, Default)]
+pub struct Gradients {
+    /// The position of each parameter, by the ids of all its copies.
+    positions: FxHashMap<TensorId, usize>,
+    parameters: Vec<Parameter>,
+    sums: Vec<Mutex<Sum>>,
+    rule: Accumulation,
+    is_on_device: bool,
+    is_on_cuda: bool,
+    /// The total weight so far, under a running mean.
+    total_weight: Mutex<f64>,
+    /// Removed by every `&mut self` method that may change the sums, since it would miss that change.
+    watcher: Option<Arc<dyn SumWatcher>>,
+}
+
+/// Adds gradients to the sums on the host, by their positions.
+struct InPlace<'a> {
+    gradients: &'a Gradients,
+}
+
+impl InPlace<'_> {
+    fn write(&self, position: usize, write: impl FnOnce(&mut [f32], bool)) {
+        let mut sum = self.gradients.sums[position].lock();
+        sum.write(write);
+        if let Some(watcher) = &self.gradients.watcher {
+            watcher.added(position, &sum.values);
+        }
+    }
+}
+
+impl Sink for InPlace<'_> {
+    fn add(&mut self, position: usize, gradient: Gradient) -> Result<()> {
+        host::with_strided(gradient.peek(), |term| {
+            self.write(position, |sum, accumulate| strided::write_dense(sum, term, accumulate));
+        })
+    }
+
+    fn write_bytes(
+        &mut self,
+        position: usize,
+        write: &mut dyn FnMut(&mut [u8], bool),
+    ) -> Result<()> {
+        self.write(position, |sum, accumulate| write(bytemuck::cast_slice_mut(sum), accumulate));
+        Ok(())
+    }
+}
+
+impl Gradients {
+    /// Empty sums for `parameters`, which must be f32.
+    pub fn new(parameters: &[Parameter]) -> Result<Self> {
+        let mut gradients = Self { parameters: parameters.to_vec(), ..Self::default() };
+        for (position, parameter) in parameters.iter().enumerate() {
+            let tensor = parameter.tensor();
+            if tensor.dtype() != DType::F32 {
+                bail!(
+                    "parameter {} is {:?}; build the model in f32, and choose a precision for the run",
+                    parameter.name(),
+                    tensor.dtype()
+                )
+            }
+            gradients.is_on_device |= !cpu::has_kernels(tensor.device());
+            gradients.is_on_cuda |= cuda::has_kernels(tensor.device());
+            for copy in parameter.copies() {
+                gradients.positions.insert(copy.id(), position);
+            }
+            gradients.sums.push(Mutex::new(Sum::empty(parameter.clone())));
+        }
+        Ok(gradients)
+    }
+
+    /// Adds the gradients of `loss`, with this `weight`, to the sums of the trainable parameters.
+    pub fn backward(&self, loss: &Tensor, weight: f64) -> Result<()> {
+        self.add_gradients(loss.clone(), weight, true)
+    }
+
+    /// [`Self::backward`], which frees each op as soon as it is done with it.
+    pub fn backward_and_free(&self, loss: Tensor, weight: f64) -> Result<()> {
+        self.add_gradients(loss, weight, false)
+    }
+
+    /// `is_borrowed` says that the caller keeps the loss, and so the graph must stay whole.
+    fn add_gradients(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
+        if self.is_on_cuda {
+            return self.add_on_cuda(loss, weight, is_borrowed);
+        }
+        // In half precision the weight must not reach the backward pass, whose range it would shift.
+        let is_f32 = self.rule.rounding.is_none() && precision::current().is_none();
+        match self.rule.unit {
+            Some(unit) if is_f32 && !self.is_on_device => {
+                self.add_during_backward(loss, weight / unit, is_borrowed)
+            }
+            _ => self.add_after_backward(loss, weight, is_borrowed),
+        }
+    }
+
+    /// Scales the loss by `factor`, so that the backward pass can add straight to the sums.
+    fn add_during_backward(&self, loss: Tensor, factor: f64, is_borrowed: bool) -> Result<()> {
+        let seed = scaled_seed(loss, self.rule.loss_scale * factor)?;
+        let mut sums = InPlace { gradients: self };
+        let remaining = self.differentiate(seed, Some(&mut sums), is_borrowed)?;
+        end_backward();
+        for Arrival { target, gradient } in remaining {
+            sums.add(target, gradient)?;
+        }
+        Ok(())
+    }
+
+    /// Computes each parameter's whole gradient first, and then weighs and adds it.
+    fn add_after_backward(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
+        let seed = scaled_seed(loss, self.rule.loss_scale)?;
+        let arrivals = self.differentiate(seed, None, is_borrowed)?;
+        end_backward();
+        let mut gradients = vec![None; self.sums.len()];
+        for Arrival { target, gradient } in arrivals {
+            Gradient::accumulate(&mut gradients[target], gradient.contiguous()?)?;
+        }
+        self.add_weighted(gradients, weight)
+    }
+
+    /// The position of a variable that is a trainable parameter.
+    fn trained_position(&self, variable: TensorId) -> Option<usize> {
+        let position = self.positions.get(&variable).copied();
+        position.filter(|&position| self.parameters[position].is_trainable())
+    }
+
+    /// Runs the backward pass, and returns those of the parameters' gradients that it has not
+    /// added to `sink`.
+    fn differentiate(
+        &self,
+        seed: Seed,
+        sink: Option<&mut dyn Sink>,
+        is_borrowed: bool,
+    ) -> Result<Vec<Arrival>> {
+        let mut unreached = CheckLog::current()
+            .map(|log| std::mem::take(&mut *log.variables.lock()))
+            .unwrap_or_default();
+        let mut find_parameter = |edge: &Edge, _| {
+            let position = self.trained_position(edge.in_candle().id())?;
+            unreached.remove(&edge.in_candle().id());
+            Some(position)
+        };
+        let pass = BackwardPass {
+            sink: sink.map(|sink| sink as _),
+            boundaries: Context::write(|context| std::mem::take(&mut context.own.boundaries)),
+            is_borrowed,
+            ..BackwardPass::to(&mut find_parameter)
+        };
+        let arrivals = pass.run(vec![seed])?;
+        for position in unreached.into_iter().filter_map(|id| self.trained_position(id)) {
+            self.parameters[position].note_cut_off();
+        }
+        Ok(arrivals)
+    }
+
+    /// How a micro batch of this `weight` enters the sums. It is added to their `total_weight`.
+    fn factors(&self, weight: f64, total_weight: &mut f64) -> Factors {
+        *total_weight += weight;
+        match self.rule.unit {
+            Some(unit) => Factors { sum: 1., gradient: weight / unit },
+            None => {
+                let share = weight / *total_weight;
+                Factors { sum: 1. - share, gradient: share }
+            }
+        }
+    }
+
+    /// Adds one micro batch's gradients, which are in the order of the parameters.
+    fn add_weighted(&self, gradients: Vec<Option<Gradient>>, weight: f64) -> Result<()> {
+        // The lock is held to the end, so that each step of a running mean is taken whole.
+        let mut total_weight = self.total_weight.lock();
+        let factors = self.factors(weight, &mut total_weight);
+        let rounding = self.rule.rounding.map(|(format, is_random)| Rounding {
+            format,
+            key: is_random.then(|| context::fork_rng().next_u64()),
+        });
+        for (position, gradient) in gradients.into_iter().enumerate() {
+            let gradient = gradient.map(Gradient::into_tensor);
+            let mut sum = self.sums[position].lock();
+            if self.is_on_device {
+                sum.add_on_device(gradient, factors)?;
+            } else if gradient.is_some() || sum.is_filled {
+                let values = gradient.as_ref().map(elements).transpose()?;
+                let rounding = rounding.map(|rounding| rounding.forked(position as u64));
+                sum.add_on_host(values.as_deref(), factors, rounding);
+            }
+        }
+        Ok(())
+    }
+
+    fn sums_mut(&mut self) -> impl Iterator<Item = &mut Sum> {
+        self.watcher = None;
+        self.sums.iter_mut().map(Mutex::get_mut)
+    }
+
+    /// The weight of the sums: what to multiply them by to get Σ weight · gradient over the micro batches.
+    pub fn weight(&self) -> f64 {
+        self.rule.unit.unwrap_or_else(|| *self.total_weight.lock()) / self.rule.loss_scale
+    }
+
+    /// Whether the sums are tensors on a device. They can still be read as slices, at the cost of a copy.
+    pub fn is_on_device(&self) -> bool {
+        self.is_on_device
+    }
+
+    /// The number of parameters.
+    #[allow(clippy::len_without_is_empty, reason = "that would suggest that there are no sums")]
+    pub fn len(&self) -> usize {
+        self.sums.len()
+    }
+
+    /// The parameter at `position`.
+    pub fn parameter(&self, position: usize) -> Parameter {
+        self.parameters[position].clone()
+    }
+
+    /// Whether a gradient has reached the parameter at `position`.
+    pub fn has(&self, position: usize) -> bool {
+        let sum = self.sums[position].lock();
+        sum.is_filled || sum.tensor.is_some()
+    }
+
+    /// The sum at `position` as a tensor on `device`.
+    pub fn tensor(&self, position: usize, device: &Device) -> Result<Option<Tensor>> {
+        let sum = self.sums[position].lock();
+        match &sum.tensor {
+            // A sum on CUDA is changed in place later, so the caller gets a copy.
+            Some(tensor) if tensor.device().is_cuda() => {
+                return moved(&tensor.affine(sum.scale, 0.)?, device).map(Some);
+            }
+            Some(tensor) => return tensor.to_device(device).map(Some),
+            None => {}
+        }
+        if !sum.is_filled {
+            return Ok(None);
+        }
+        Tensor::from_slice(&sum.values, sum.parameter.tensor().shape(), device).map(Some)
+    }
+
+    /// Replaces the sum at `position`.
+    pub fn set(&mut self, position: usize, values: &Tensor) -> Result<()> {
+        self.watcher = None;
+        let sum = self.sums[position].get_mut();
+        if values.shape() != sum.parameter.tensor().shape() || values.dtype() != DType::F32 {
+            bail!(
+                "{:?} of {:?} is no gradient of {}",
+                values.dims(),
+                values.dtype(),
+                sum.parameter.name()
+            )
+        }
+        let values = values.detach();
+        sum.tensor = Some(if self.is_on_cuda { values.force_contiguous()? } else { values });
+        sum.scale = 1.;
+        sum.is_filled = false;
+        Ok(())
+    }
+
+    /// Each parameter's sum, or `None` if no gradient has reached it since [`Self::restart`].
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = Option<&mut [f32]>> {
+        self.range_mut(0..self.sums.len())
+    }
+
+    /// [`Self::iter_mut`] for the parameters at these positions.
+    pub fn range_mut(
+        &mut self,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = Option<&mut [f32]>> {
+        self.watcher = None;
+        let sums = self.sums[positions].iter_mut().map(Mutex::get_mut);
+        sums.map(Sum::on_host)
+    }
+
+    /// Takes over those of `other`'s sums at these positions that are empty here.
+    pub fn adopt(&mut self, other: &mut Self, positions: Range<usize>) {
+        self.watcher = None;
+        other.watcher = None;
+        for position in positions {
+            let here = self.sums[position].get_mut();
+            let there = other.sums[position].get_mut();
+            if there.is_filled && !here.is_filled {
+                std::mem::swap(here, there);
+            }
+        }
+    }
+
+    /// Makes the sums here equal to `other`'s.
+    pub fn copy_from(&mut self, other: &mut Self) {
+        for (here, there) in self.sums_mut().zip(other.iter_mut()) {
+            here.is_filled = false;
+            here.tensor = None;
+            here.scale = 1.;
+            if let Some(there) = there {
+                here.write(|values, _| elementwise::assign(values, there));
+            }
+        }
+    }
+
+    /// Forgets the sums, keeps their memory, and sums by `rule` from now on.
+    pub fn restart(&mut self, rule: Accumulation) {
+        for sum in self.sums_mut() {
+            sum.is_filled = false;
+            sum.tensor = None;
+            sum.scale = 1.;
+        }
+        self.rule = rule;
+        *self.total_weight.get_mut() = 0.;
+    }
+}
+
+/// Where the backward pass of `scale · loss` starts.
+fn scaled_seed(loss: Tensor, scale: f64) -> Result<Seed> {
+    let gradient = Gradient::fresh(loss.ones_like()?.affine(scale, 0.)?);
+    Ok(Seed { tensor: loss, gradient })
+}
+
+/// Tells the scheduler, if there is one, that the backward pass is at its end.
+fn end_backward() {
+    if let Some(scheduler) = schedule::scheduler() {
+        scheduler.end_backward();
+    }
+}
