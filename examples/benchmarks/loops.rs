@@ -38,14 +38,10 @@ impl pulp::WithSimd for MultiplyAdds {
             (s.splat_f32s(black_box(0.999)), s.splat_f32s(black_box(0.001)), Instant::now());
         // Enough independent sums to hide the latency.
         let mut sums = black_box([term; 12]);
-        // A build for size neither unrolls a loop nor inlines an iterator, and would keep the sums in memory.
-        macro_rules! multiply_and_add {
-            ($($index:literal)*) => {$(sums[$index] = s.mul_add_e_f32s(sums[$index], factor, term);)*};
-        }
-        let mut round = 0;
-        while round < ROUNDS {
-            multiply_and_add!(0 1 2 3 4 5 6 7 8 9 10 11);
-            round += 1;
+        for _ in 0..ROUNDS {
+            for sum in &mut sums {
+                *sum = s.mul_add_e_f32s(*sum, factor, term);
+            }
         }
         (2 * ROUNDS * size_of_val(&black_box(sums)) / size_of::<f32>()) as f64
             / start.elapsed().as_secs_f64()

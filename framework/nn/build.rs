@@ -44,17 +44,25 @@ mod kernels {
                 .status();
             assert!(status.expect("nvcc runs").success(), "nvcc cannot compile {source:?}");
         };
+        let sources = sources();
         std::thread::scope(|scope| {
             for (element, macros) in ELEMENTS {
-                scope.spawn(move || {
-                    for entry in walkdir::WalkDir::new("src") {
-                        let source = entry.expect("the sources can be listed").into_path();
-                        if source.extension().is_some_and(|suffix| suffix == "cu") {
-                            compile(&source, element, macros);
-                        }
-                    }
-                });
+                let sources = &sources;
+                scope.spawn(move || sources.iter().for_each(|path| compile(path, element, macros)));
             }
         });
+    }
+
+    fn sources() -> Vec<PathBuf> {
+        let mut sources: Vec<PathBuf> = Vec::new();
+        for entry in walkdir::WalkDir::new("src") {
+            let path = entry.expect("the sources can be listed").into_path();
+            if path.extension().is_some_and(|suffix| suffix == "cu") {
+                let is_new = sources.iter().all(|other| other.file_name() != path.file_name());
+                assert!(is_new, "another .cu file has the name of {path:?}; rename one");
+                sources.push(path);
+            }
+        }
+        sources
     }
 }

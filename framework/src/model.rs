@@ -14,7 +14,7 @@ use crate::checkpoint::{self, Checkpoint, Header};
 use crate::distributed::Instances;
 use crate::error::catch;
 use crate::json::{self, abridged};
-use crate::module::LightningModule;
+use crate::module::{AnyModule, LightningModule};
 use crate::nn::ParamStore;
 use crate::nn::internal::{Replicated, lora};
 use crate::optim::{check_patterns, matches_name};
@@ -375,7 +375,7 @@ impl<M: LightningModule> Model<M> {
         let build = || Self::with_weights(config, store, contents, source, &Instances::default());
         let (copy, report) = self.resources.provide(build)?;
         report.require_exact(source)?;
-        copy.follow(self)?;
+        copy.module.follow_first(&*self.module)?;
         Ok(Self {
             origin: self.origin.clone(),
             unmergeable: self.unmergeable.clone(),

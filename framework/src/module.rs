@@ -112,6 +112,9 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
     /// A process with several GPUs has a module on each, and hooks run on the `first`. This is then called on the
     /// others, to copy the fields that a hook may have changed; parameters and buffers need no copying. Without it, two
     /// throwaway steps follow each hook, and a module whose hook turns out to have changed the step is refused.
+    ///
+    /// The default returns an error, by which the Trainer knows that there is none. So a wrapper copies its own fields
+    /// before it calls that of a module inside it.
     fn follow(&self, _first: &Self) -> Result<()> {
         Err(Error::other(NoFollow))
     }

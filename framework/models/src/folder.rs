@@ -1,6 +1,6 @@
 //! Exports in the layout of Hugging Face's hub.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use candle_lightning::trainer::ExportAs;
 use candle_lightning::weights::{Export, Pretrained, Weights};
@@ -96,17 +96,6 @@ fn outputs_of_adapter(source: &Path, head: &str) -> Result<Option<usize>> {
     }
     let weights = Weights::new(source).rename("classifier.out_proj.", "classifier.");
     Ok(weights.tensor("classifier.bias")?.map(|bias| bias.elem_count()))
-}
-
-/// Makes `weights` the `pretrained` model if it is a folder that stands for a whole one, as an export
-/// does. That has all that its published model had, and needs no network.
-pub fn prefer_weights(pretrained: &mut PathBuf, weights: Option<&Path>) {
-    let is_whole = |folder: &&Path| {
-        [config::FILE, ADAPTER_FILE].iter().any(|name| folder.join(name).is_file())
-    };
-    if let Some(folder) = weights.filter(is_whole) {
-        *pretrained = folder.to_owned();
-    }
 }
 
 /// The content of a JSON file of `source`, or null if it has no such file.

@@ -40,7 +40,7 @@ fn rank() -> Option<usize> {
 }
 
 /// False on all ranks of a job but the first.
-pub fn is_speaker() -> bool {
+pub(crate) fn is_speaker() -> bool {
     matches!(rank(), None | Some(0))
 }
 

@@ -151,7 +151,13 @@ impl ModelFiles {
         invocation: Invocation,
     ) -> Result<Self> {
         let weights = invocation.weights.filter(|_| !invocation.is_from_checkpoint);
-        folder::prefer_weights(&mut sources.model, weights);
+        // An export stands for a whole model. It has all that its published one had, and needs no network.
+        let is_whole = |folder: &&Path| {
+            [config::FILE, folder::ADAPTER_FILE].iter().any(|name| folder.join(name).is_file())
+        };
+        if let Some(folder) = weights.filter(is_whole) {
+            sources.model = folder.to_owned();
+        }
         let files = if invocation.trained_on.is_some() {
             Self::of_checkpoint(sources, files_hash.as_deref(), invocation)?
         } else {

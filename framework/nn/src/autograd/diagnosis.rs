@@ -116,7 +116,10 @@ fn disagrees(operands: &[&Tensor], run: impl Fn(&[Tensor]) -> Result<Tensor>) ->
 pub fn sums_in_half(loss: &Tensor) -> bool {
     const SAFE_TERMS: usize = 16;
     let is_half = |x: &Tensor| widened(x.dtype()) != x.dtype();
-    let is_long_sum = |(sum, op): (&Tensor, &Op)| matches!(op, Op::Reduce(x, ReduceOp::Sum, _) if is_half(x) && x.elem_count() > SAFE_TERMS * sum.elem_count());
+    let is_long_sum = |(sum, op): (&Tensor, &Op)| {
+        let Op::Reduce(x, ReduceOp::Sum, _) = op else { return false };
+        is_half(x) && x.elem_count() > SAFE_TERMS * sum.elem_count()
+    };
     let graph = Graph::explore(&[loss], |_| true);
     is_half(loss) || graph.vertices.iter().filter_map(|vertex| vertex.candle_op()).any(is_long_sum)
 }

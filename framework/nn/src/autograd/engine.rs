@@ -5,8 +5,9 @@ use std::time::Instant;
 use candle_core::{DType, Result, Shape};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{reach, rules};
-use crate::graph::{Edge, Gradient, Graph, Inputs, Port, Seed, Sink, op_of};
+use super::reach;
+use super::rules::{self, Flow};
+use crate::graph::{Edge, Gradient, Graph, Inputs, Port, Seed, Sink, WriteBytes, op_of};
 use crate::inspect::names::Label;
 use crate::inspect::traps::values::check_unchanged;
 use crate::inspect::{costs, traps};
@@ -14,7 +15,7 @@ use crate::runtime::context::schedule::Boundary;
 use crate::runtime::context::{self, Checks, Context, Observer};
 use crate::runtime::precision;
 
-/// Gives the number of the target, if any, that a result of an op is.
+/// Gives the index of an op's result among the *targets*, the tensors whose gradients are asked for.
 pub(crate) type FindTarget<'a> = &'a mut dyn FnMut(&Edge, usize) -> Option<usize>;
 
 /// One backward pass.
@@ -23,7 +24,7 @@ pub(crate) struct BackwardPass<'a> {
     /// Takes the targets' gradients as they arise, so no target may depend on another. Without a
     /// sink, the pass returns them.
     pub sink: Option<&'a mut dyn Sink>,
-    /// Says of an op that no target lies behind it.
+    /// True for an op that the pass need not go past.
     pub stops_at: &'a dyn Fn(&Edge) -> bool,
     pub creates_graph: bool,
     /// Those between a pipeline's stages, in the order of the forward pass.
@@ -107,11 +108,8 @@ impl<'a> BackwardPass<'a> {
             Ok(arrivals)
         };
         // Candle's ops run in f32, and ours know their own precision.
-        Context::with(
-            |context| &mut context.step.observer.is_in_rule,
-            true,
-            || precision::full(visit_all),
-        )
+        let visit_all = || precision::full(visit_all);
+        Context::with(|context| &mut context.step.observer.is_in_rule, true, visit_all)
     }
 
     /// Finds the targets, and what leads to them.
@@ -250,18 +248,13 @@ impl Engine<'_> {
             check_unchanged(result, op_of(result).expect("it has inputs"))?;
         }
         let started = label.map(|_| Instant::now());
+        let inputs = &mut Wiring { engine: self, ports };
         match &op {
-            Edge::Ours(origin) => {
-                origin.node.rule.backward(
-                    origin,
-                    &mut gradients,
-                    &mut Wiring { engine: self, ports },
-                )?;
-            }
+            Edge::Ours(origin) => origin.node.rule.backward(origin, &mut gradients, inputs)?,
             Edge::Candle(result) => {
                 let op = op_of(result).expect("it has inputs");
-                let gradient = gradients[0].take().expect("the only result has a gradient");
-                rules::backward(result, op, gradient, &mut Wiring { engine: self, ports })?;
+                let dy = gradients[0].take().expect("the only result has a gradient");
+                rules::backward(result, op, Flow { dy, inputs })?;
             }
         }
         if let Some((label, started)) = label.zip(started) {
@@ -288,14 +281,14 @@ impl Sink for Wiring<'_, '_> {
         self.engine.add(self.port(input), gradient)
     }
 
-    fn write_bytes(&mut self, input: usize, write: &mut dyn FnMut(&mut [u8], bool)) -> Result<()> {
+    fn write_bytes(&mut self, input: usize, write: WriteBytes) -> Result<()> {
         let port = self.port(input);
         if let Some((sink, target)) = self.engine.sink_of(port) {
             return sink.write_bytes(target, write);
         }
         let sum = self.engine.slot_mut(port).sum.take();
-        let (shape, dtype) = self.engine.shape_and_dtype(port);
-        self.engine.slot_mut(port).sum = Some(Gradient::write_bytes(sum, shape, dtype, write)?);
+        let sum = Gradient::write_bytes(sum, self.engine.shape_and_dtype(port), write)?;
+        self.engine.slot_mut(port).sum = Some(sum);
         Ok(())
     }
 }

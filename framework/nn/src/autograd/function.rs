@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::rules;
 use crate::graph::{
-    Gradient, Inputs, Origin, Rule, UserOp, copy_for_graph, edges_of, record, revive,
+    Incoming, Inputs, Origin, Rule, UserOp, copy_for_graph, edges_of, record, revive,
 };
 use crate::runtime::context::Observer;
 use crate::runtime::precision;
@@ -86,12 +86,7 @@ struct Call {
 }
 
 impl Rule for Call {
-    fn backward(
-        &self,
-        own: &Origin,
-        gradients: &mut [Option<Gradient>],
-        inputs: &mut dyn Inputs,
-    ) -> Result<()> {
+    fn backward(&self, own: &Origin, gradients: Incoming, inputs: &mut dyn Inputs) -> Result<()> {
         let name = self.function.name();
         let gradient = gradients[0].take().expect("the only result has a gradient");
         let gradient = gradient.contiguous()?.into_tensor();

@@ -121,18 +121,11 @@ impl Grad {
 
     fn seed(&self) -> Result<Tensor> {
         let output = &self.output;
+        let kind = |x: &Tensor| format!("{:?} of {:?}", x.dims(), x.dtype());
         match &self.weights {
             None => output.ones_like(),
-            Some(weights)
-                if weights.dims() != output.dims() || weights.dtype() != output.dtype() =>
-            {
-                bail!(
-                    "grad: weights {:?} of {:?} do not fit the output {:?} of {:?}",
-                    weights.dims(),
-                    weights.dtype(),
-                    output.dims(),
-                    output.dtype()
-                )
+            Some(weights) if kind(weights) != kind(output) => {
+                bail!("grad: weights {} do not fit the output {}", kind(weights), kind(output))
             }
             Some(weights) if self.create_graph => Ok(weights.clone()),
             Some(weights) => Ok(weights.detach()),

@@ -25,13 +25,9 @@ pub(crate) fn elements<E: WithDType>(tensor: &Tensor) -> Result<Elements<'_, E>>
 }
 
 fn check_on_host<T: WithDType>(tensor: &Tensor) -> Result<()> {
-    if tensor.dtype() != T::DTYPE || !tensor.device().is_cpu() {
-        bail!(
-            "expected {:?} on the CPU, got {:?} on {:?}",
-            T::DTYPE,
-            tensor.dtype(),
-            tensor.device()
-        )
+    let (dtype, device) = (tensor.dtype(), tensor.device());
+    if dtype != T::DTYPE || !device.is_cpu() {
+        bail!("expected {:?} on the CPU, got {dtype:?} on {device:?}", T::DTYPE)
     }
     Ok(())
 }

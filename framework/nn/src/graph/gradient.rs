@@ -11,6 +11,9 @@ use crate::backend::cpu::{self, Real, unfilled};
 use crate::backend::cuda::{self, copy};
 use crate::backend::{self, host};
 
+/// Writes to the bytes of a sum. The flag says whether to add to them, or else to overwrite them.
+pub(crate) type WriteBytes<'a> = &'a mut dyn FnMut(&mut [u8], bool);
+
 /// A tensor of any layout. Clones and views share its memory.
 #[derive(Clone)]
 pub(crate) struct Gradient {
@@ -159,30 +162,20 @@ impl Gradient {
         updated.view(|tensor| tensor.permute(strided::inverse(&order)))
     }
 
-    /// Lends `write` the bytes of a `sum` that may not have begun, as a [`Sink`](super::Sink) does.
-    pub fn write_bytes(
-        sum: Option<Self>,
-        shape: &Shape,
-        dtype: DType,
-        write: &mut dyn FnMut(&mut [u8], bool),
-    ) -> Result<Self> {
-        fn typed<T: Real>(
-            sum: Option<Gradient>,
-            shape: &Shape,
-            write: &mut dyn FnMut(&mut [u8], bool),
-        ) -> Result<Gradient> {
-            let accumulate = sum.is_some();
-            let mut values = match sum {
-                Some(sum) => sum.into_vec::<T>()?,
-                None => unfilled(shape.elem_count()),
-            };
-            write(bytemuck::cast_slice_mut(&mut values), accumulate);
-            Gradient::from_vec(values, shape)
+    /// Lends `write` the bytes of a `sum` of this shape and type, which may not have begun.
+    pub fn write_bytes(sum: Option<Self>, of: (&Shape, DType), write: WriteBytes) -> Result<Self> {
+        match of {
+            (shape, DType::F32) => Self::write_as::<f32>(sum, shape, write),
+            (shape, _) => Self::write_as::<f64>(sum, shape, write),
         }
-        match dtype {
-            DType::F32 => typed::<f32>(sum, shape, write),
-            _ => typed::<f64>(sum, shape, write),
-        }
+    }
+
+    fn write_as<T: Real>(sum: Option<Self>, shape: &Shape, write: WriteBytes) -> Result<Self> {
+        let accumulate = sum.is_some();
+        let mut values =
+            sum.map_or_else(|| Ok(unfilled(shape.elem_count())), Self::into_vec::<T>)?;
+        write(bytemuck::cast_slice_mut(&mut values), accumulate);
+        Self::from_vec(values, shape)
     }
 
     /// `sum + term`, where the sum may not have begun.

@@ -14,7 +14,9 @@ use candle_core::{
 use parking_lot::Mutex;
 
 use super::node::Node;
-use super::{Edge, Gradient, Inputs, Origin, Rule, Seed, Sink, copy_for_graph, record};
+use super::{
+    Edge, Gradient, Incoming, Inputs, Origin, Rule, Seed, Sink, WriteBytes, copy_for_graph, record,
+};
 use crate::backend::cuda::gpu;
 use crate::runtime::context::{self, CheckLog, Checks, Moment};
 use crate::runtime::precision;
@@ -48,11 +50,8 @@ pub(super) fn make_token(node: &Arc<Node>) -> Result<Tensor> {
         let unused = || Argument { tensor: first.tensor.clone(), role: Role::Unused };
         let second = waiting.pop().unwrap_or_else(unused);
         let third = waiting.pop().unwrap_or_else(unused);
-        let link = Link {
-            node: node.clone(),
-            roles: [first.role, second.role, third.role],
-            is_last: waiting.is_empty(),
-        };
+        let roles = [first.role, second.role, third.role];
+        let link = Link { node: node.clone(), roles, is_last: waiting.is_empty() };
         let token = first.tensor.apply_op3(&second.tensor, &third.tensor, link)?;
         if waiting.is_empty() {
             return Ok(token);
@@ -132,7 +131,9 @@ impl CustomOp1 for Emit {
     forward!(Emit, metal_fwd, MetalStorage, Storage::Metal);
 
     fn bwd(&self, token: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
-        self.origin.node.in_transit.add_to_result(self.origin.result, gradient.detach())?;
+        let Origin { node, result, .. } = &self.origin;
+        let gradient = Gradient::shared(gradient.detach());
+        Gradient::accumulate(slot(&mut node.in_transit.results.lock(), *result), gradient)?;
         token.zeros_like().map(Some)
     }
 }
@@ -193,13 +194,8 @@ impl Link {
         let gradient = gradient.contiguous()?.into_tensor().to_device(argument.device())?;
         if context::checks() == Checks::Values && argument.is_variable() {
             let inputs = vec![Some(Edge::Candle(argument.clone()))];
-            return Ok(record(
-                CANDLE_GRADIENT,
-                inputs,
-                vec![copy_for_graph(&gradient)?],
-                Box::new(NoGradient),
-            )?
-            .pop());
+            let results = vec![copy_for_graph(&gradient)?];
+            return Ok(record(CANDLE_GRADIENT, inputs, results, Box::new(NoGradient))?.pop());
         }
         Ok(Some(gradient))
     }
@@ -208,7 +204,7 @@ impl Link {
 pub(super) struct NoGradient;
 
 impl Rule for NoGradient {
-    fn backward(&self, _: &Origin, _: &mut [Option<Gradient>], _: &mut dyn Inputs) -> Result<()> {
+    fn backward(&self, _: &Origin, _: Incoming, _: &mut dyn Inputs) -> Result<()> {
         Ok(())
     }
 }
@@ -218,12 +214,6 @@ impl Rule for NoGradient {
 pub(crate) struct InTransit {
     results: Mutex<Vec<Option<Gradient>>>,
     inputs: Mutex<Vec<Option<Gradient>>>,
-}
-
-impl InTransit {
-    fn add_to_result(&self, result: usize, gradient: Tensor) -> Result<()> {
-        Gradient::accumulate(slot(&mut self.results.lock(), result), Gradient::shared(gradient))
-    }
 }
 
 fn slot(sums: &mut Vec<Option<Gradient>>, index: usize) -> &mut Option<Gradient> {
@@ -257,10 +247,10 @@ impl Sink for ForCandle<'_> {
         self.with_sum(input, |sum| Gradient::accumulate(sum, gradient))
     }
 
-    fn write_bytes(&mut self, input: usize, write: &mut dyn FnMut(&mut [u8], bool)) -> Result<()> {
+    fn write_bytes(&mut self, input: usize, write: WriteBytes) -> Result<()> {
         let edge = self.edge(input);
         self.with_sum(input, |sum| {
-            *sum = Some(Gradient::write_bytes(sum.take(), edge.shape(), edge.dtype(), write)?);
+            *sum = Some(Gradient::write_bytes(sum.take(), (edge.shape(), edge.dtype()), write)?);
             Ok(())
         })
     }

@@ -12,9 +12,9 @@ mod record;
 mod trace;
 mod walk;
 
-pub(crate) use gradient::Gradient;
+pub(crate) use gradient::{Gradient, WriteBytes};
 pub(crate) use link::CANDLE_GRADIENT;
-pub(crate) use node::{Edge, Inputs, Origin, Rule, Seed, Sink, UserOp};
+pub(crate) use node::{Edge, Incoming, Inputs, Origin, Rule, Seed, Sink, UserOp};
 pub(crate) use part::Part;
 pub(crate) use read::{edge_of, op_of, require_readable};
 pub(crate) use record::{

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
-use super::Gradient;
 use super::link::InTransit;
+use super::{Gradient, WriteBytes};
 use crate::backend::cpu::Real;
 use crate::runtime::context::Moment;
 
@@ -87,15 +87,12 @@ impl Origin {
     }
 }
 
+/// The gradient of each of an op's results. At least one is set, and the rule may take them.
+pub(crate) type Incoming<'a> = &'a mut [Option<Gradient>];
+
 /// How an op turns the gradients of its results into those of its inputs.
 pub(crate) trait Rule: Send + Sync + 'static {
-    /// `gradients` has an entry for each result, and at least one is set. The rule may take them.
-    fn backward(
-        &self,
-        own: &Origin,
-        gradients: &mut [Option<Gradient>],
-        inputs: &mut dyn Inputs,
-    ) -> Result<()>;
+    fn backward(&self, own: &Origin, gradients: Incoming, inputs: &mut dyn Inputs) -> Result<()>;
 
     /// Whether the op's results have been rounded to half precision.
     fn has_rounded_results(&self) -> bool {
@@ -119,9 +116,8 @@ pub(crate) trait UserOp {
 pub(crate) trait Sink {
     fn add(&mut self, index: usize, gradient: Gradient) -> Result<()>;
 
-    /// Lends `write` the bytes of a sum of f32 or f64 on the CPU. Its flag says whether to add to
-    /// them, or else to overwrite them.
-    fn write_bytes(&mut self, index: usize, write: &mut dyn FnMut(&mut [u8], bool)) -> Result<()>;
+    /// Lends `write` the bytes of a sum of f32 or f64 on the CPU.
+    fn write_bytes(&mut self, index: usize, write: WriteBytes) -> Result<()>;
 }
 
 /// Where a rule puts the gradients of its op's inputs, by their positions. Only those that are

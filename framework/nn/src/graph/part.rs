@@ -62,17 +62,13 @@ impl Part {
 
     fn write<T: Real>(&self, dy: &Tensor, input: usize, inputs: &mut dyn Inputs) -> Result<()> {
         let strides = strided::dense_strides(&self.dims);
+        let first = self.start * strides[self.axis];
         with_strided(dy, |dy| {
             inputs.write(input, |dx: &mut [T], accumulate| {
                 if !accumulate {
                     elementwise::transform(dx, |_| T::zero());
                 }
-                strided::write(
-                    &mut dx[self.start * strides[self.axis]..],
-                    &strides,
-                    dy,
-                    accumulate,
-                );
+                strided::write(dx.get_mut(first..).unwrap_or_default(), &strides, dy, accumulate);
             })
         })?
     }

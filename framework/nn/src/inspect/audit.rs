@@ -114,10 +114,8 @@ fn is_candles_sum(sum: &Tensor, step_start: Moment) -> bool {
 fn has_factor(x: &Tensor, depth: usize, is_wanted: &dyn Fn(&Tensor) -> bool) -> bool {
     let is_product = |op: &&Op| {
         matches!(op, Op::Binary(_, _, BinaryOp::Mul | BinaryOp::Div) | Op::Affine { .. })
-            || matches!(
-                op,
-                Op::Matmul(..) | Op::ConvTranspose1D { .. } | Op::ConvTranspose2D { .. }
-            )
+            || matches!(op, Op::ConvTranspose1D { .. } | Op::ConvTranspose2D { .. })
+            || matches!(op, Op::Matmul(..))
     };
     let factors = op_of(x).filter(is_product).map(operands_of).unwrap_or_default();
     depth > 0 && factors.iter().any(|x| is_wanted(x) || has_factor(x, depth - 1, is_wanted))

@@ -121,17 +121,16 @@ impl PReLU {
 
 impl Module for PReLU {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let weight = self.weight.dims();
         let dims = match self.weight.elem_count() {
             1 => Vec::new(),
-            _ if !self.is_scalar && self.weight.dims() == x.dims() => x.dims().to_vec(),
+            _ if !self.is_scalar && weight == x.dims() => x.dims().to_vec(),
             channels if !self.is_scalar && x.dims().get(1) == Some(&channels) => {
                 [vec![channels], vec![1; x.rank() - 2]].concat()
             }
-            _ => bail!(
-                "prelu: weight {:?} does not fit the channels of input {:?}",
-                self.weight.dims(),
-                x.dims()
-            ),
+            _ => {
+                bail!("prelu: weight {weight:?} does not fit the channels of input {:?}", x.dims())
+            }
         };
         let wide = widened(x.dtype());
         let positive = ops::relu(x)?.to_dtype(wide)?;

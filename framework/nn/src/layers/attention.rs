@@ -4,6 +4,7 @@
 //! [`ops::Attention`](crate::ops::Attention).
 
 use candle_core::{DType, Result, Tensor, WithDType, bail};
+use candle_nn::attention as stock;
 
 use crate::graph::{needs_gradient, operand};
 use crate::ops::Attention;
@@ -33,15 +34,7 @@ pub fn flash_attn<T: WithDType + num_traits::Float>(
 ) -> Result<Tensor> {
     let learns_mask = matches!(&attn_mask, AttnMask::Mask(mask) if needs_gradient(mask));
     if !([q, k, v].into_iter().any(needs_gradient) || learns_mask) {
-        return candle_nn::attention::flash_attn::<T>(
-            q,
-            k,
-            v,
-            softmax_scale,
-            attn_mask,
-            max_bias,
-            softcap,
-        );
+        return stock::flash_attn::<T>(q, k, v, softmax_scale, attn_mask, max_bias, softcap);
     }
     if max_bias.is_some_and(|bias| bias != 0.) {
         bail!(

@@ -94,12 +94,8 @@ impl BatchNorm {
             )
         }
         let (weight, bias) = weight_and_bias.as_ref().map(|(weight, bias)| (weight, bias)).unzip();
-        for (name, vector) in [
-            ("running_mean", Some(mean)),
-            ("running_var", Some(var)),
-            ("weight", weight),
-            ("bias", bias),
-        ] {
+        let names = ["running_mean", "running_var", "weight", "bias"];
+        for (name, vector) in names.into_iter().zip([Some(mean), Some(var), weight, bias]) {
             check_vector("batch_norm", name, vector, channels, &[channels])?;
         }
         let running_mean = Var::from_tensor(mean)?;

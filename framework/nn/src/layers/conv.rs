@@ -19,9 +19,13 @@ use crate::params::init;
 
 pub use candle_nn::{Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig};
 
-/// Defines a layer and its two constructors around a function from its config to [`Settings`].
+/// Defines a layer over some spatial `axes`, and its two constructors. After those come the [`Settings`] that its
+/// config has besides the window.
 macro_rules! convolution {
-    ($(#[$doc:meta])* $layer:ident, $config:ident, $new:ident, $new_no_bias:ident, $settings:expr) => {
+    (
+        $(#[$doc:meta])* $layer:ident($config:ident, axes = $axes:literal),
+        $new:ident, $new_no_bias:ident $(, $setting:ident)*
+    ) => {
         $(#[$doc])*
         #[derive(Clone, Debug)]
         pub struct $layer {
@@ -52,7 +56,9 @@ macro_rules! convolution {
             }
 
             fn settings(config: $config) -> Settings {
-                $settings(stringify!($new), config)
+                let window = [config.padding, config.stride, config.dilation];
+                let plain = Settings::new(stringify!($new), $axes, window);
+                Settings { $($setting: config.$setting.into(),)* ..plain }
             }
 
             pub(crate) fn apply(&self, x: Image) -> Result<Image> {
@@ -89,57 +95,27 @@ macro_rules! convolution {
     };
 }
 
-convolution!(
+convolution! {
     /// Convolves (batch, in, length) with a weight of (out, in / groups, size).
-    Conv1d,
-    Conv1dConfig,
-    conv1d,
-    conv1d_no_bias,
-    |name, c: Conv1dConfig| Settings::new(
-        name,
-        1,
-        [c.padding, c.stride, c.dilation],
-        c.groups,
-        None
-    )
-);
+    Conv1d(Conv1dConfig, axes = 1), conv1d, conv1d_no_bias, groups
+}
 
-convolution!(
+convolution! {
     /// Convolves (batch, in, height, width) with a weight of (out, in / groups, rows, columns).
-    Conv2d,
-    Conv2dConfig,
-    conv2d,
-    conv2d_no_bias,
-    |name, c: Conv2dConfig| Settings::new(
-        name,
-        2,
-        [c.padding, c.stride, c.dilation],
-        c.groups,
-        None
-    )
-);
+    Conv2d(Conv2dConfig, axes = 2), conv2d, conv2d_no_bias, groups
+}
 
-convolution!(
+convolution! {
     /// The transpose of [`Conv1d`], with a weight of (in, out / groups, size).
-    ConvTranspose1d,
-    ConvTranspose1dConfig,
-    conv_transpose1d,
-    conv_transpose1d_no_bias,
-    |name, c: ConvTranspose1dConfig| {
-        Settings::new(name, 1, [c.padding, c.stride, c.dilation], c.groups, Some(c.output_padding))
-    }
-);
+    ConvTranspose1d(ConvTranspose1dConfig, axes = 1),
+    conv_transpose1d, conv_transpose1d_no_bias, groups, output_padding
+}
 
-convolution!(
+convolution! {
     /// The transpose of [`Conv2d`], with a weight of (in, out, rows, columns).
-    ConvTranspose2d,
-    ConvTranspose2dConfig,
-    conv_transpose2d,
-    conv_transpose2d_no_bias,
-    |name, c: ConvTranspose2dConfig| {
-        Settings::new(name, 2, [c.padding, c.stride, c.dilation], 1, Some(c.output_padding))
-    }
-);
+    ConvTranspose2d(ConvTranspose2dConfig, axes = 2),
+    conv_transpose2d, conv_transpose2d_no_bias, output_padding
+}
 
 impl Conv2d {
     /// One convolution that equals this one followed by `norm` in evaluation mode.

@@ -38,11 +38,8 @@ impl GroupNorm {
         if num_channels == 0 || !num_channels.is_multiple_of(num_groups) {
             bail!("group_norm: {num_channels} channels do not divide into {num_groups} groups")
         }
-        Ok(Self {
-            weight,
-            bias,
-            groups: OverGroups { channels: num_channels, size: num_channels / num_groups, eps },
-        })
+        let groups = OverGroups { channels: num_channels, size: num_channels / num_groups, eps };
+        Ok(Self { weight, bias, groups })
     }
 
     pub(crate) fn apply(&self, x: Image) -> Result<Image> {

@@ -110,12 +110,11 @@ pub fn merge_layer(
     } else {
         let (down, up) = (take(DOWN)?, take(UP)?);
         let dims = formats::shape_of(&weight).dims2()?;
-        let fits = |left: &Tensor, right: &Tensor| {
-            Ok::<_, candle_core::Error>(
-                (left.dim(0)?, right.dim(1)?) == dims && left.dim(1)? == right.dim(0)?,
-            )
+        let fits = |left: (usize, usize), right: (usize, usize)| {
+            (left.0, right.1) == dims && left.1 == right.0
         };
-        let is_transposed = match (layout, fits(&up, &down)?, fits(&down, &up)?) {
+        let (down_dims, up_dims) = (down.dims2()?, up.dims2()?);
+        let is_transposed = match (layout, fits(up_dims, down_dims), fits(down_dims, up_dims)) {
             (Some(layout), ..) => layout.is_transposed(),
             (None, true, true) => {
                 bail!(

@@ -3,6 +3,7 @@
 
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Result, Tensor, bail};
+use candle_nn::moe as stock;
 
 use crate::graph::needs_gradient;
 
@@ -27,15 +28,7 @@ pub fn moe_gemm(
     is_prefill: bool,
 ) -> Result<Tensor> {
     refuse_training("moe_gemm", [input, weights].into_iter().chain(topk_weights))?;
-    candle_nn::moe::moe_gemm(
-        input,
-        weights,
-        topk_weights,
-        sorted_token_ids,
-        experts_ids,
-        topk,
-        is_prefill,
-    )
+    stock::moe_gemm(input, weights, topk_weights, sorted_token_ids, experts_ids, topk, is_prefill)
 }
 
 /// [`moe_gemm`] for quantized weights.
@@ -51,7 +44,7 @@ pub fn moe_gemm_gguf(
     dtype: DType,
 ) -> Result<Tensor> {
     refuse_training("moe_gemm_gguf", std::iter::once(input).chain(topk_weights))?;
-    candle_nn::moe::moe_gemm_gguf(
+    stock::moe_gemm_gguf(
         input,
         weights,
         topk_weights,

@@ -69,12 +69,9 @@ impl Residual {
     fn run(&self, x: Image, train: bool) -> Result<Image> {
         let body = self.body.run(x.clone(), train)?;
         let shortcut = self.shortcut.run(x, train)?;
-        if body.dims() != shortcut.dims() {
-            bail!(
-                "residual: the body gives {:?} but the shortcut {:?}",
-                body.dims(),
-                shortcut.dims()
-            )
+        let (of_body, of_shortcut) = (body.dims(), shortcut.dims());
+        if of_body != of_shortcut {
+            bail!("residual: the body gives {of_body:?} but the shortcut {of_shortcut:?}")
         }
         match body {
             Image::ChannelsLast(body) => {
@@ -118,15 +115,8 @@ impl dyn Layer {
                 }
             )*};
         }
-        keep_channels_last!(
-            Conv2d,
-            Conv1d,
-            ConvTranspose1d,
-            ConvTranspose2d,
-            GroupNorm,
-            Upsample2d
-        );
-        keep_channels_last!(MaxPool2d, AvgPool2d, AdaptiveMaxPool2d, AdaptiveAvgPool2d);
+        keep_channels_last!(Conv2d, Conv1d, ConvTranspose1d, ConvTranspose2d, GroupNorm);
+        keep_channels_last!(MaxPool2d, AvgPool2d, AdaptiveMaxPool2d, AdaptiveAvgPool2d, Upsample2d);
         if let Some(BlockT(sequence)) = self.downcast::<BlockT<SequentialT>>()
             && schedule::scheduler().is_none()
         {

@@ -1,6 +1,6 @@
 //! Activations with a channel axis, in whichever order the last layer left them.
 
-use super::driver::Forms;
+use super::driver::HasKernels;
 use super::permute::permute;
 use crate::backend;
 use crate::ops::prelude::*;
@@ -81,7 +81,7 @@ impl Image {
     pub fn run<'a>(
         self,
         name: &'static str,
-        op: impl Forms,
+        op: impl HasKernels,
         parameters: impl IntoIterator<Item = &'a Tensor>,
     ) -> Result<Self> {
         let x = self.operand(name)?;

@@ -10,7 +10,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-// Each folder is one op: its checks and composed form, its kernels and its tests. `driver` runs them all.
+// A folder is an op or a family of them: checks, composed form, kernels and tests. `driver` runs them all.
 
 pub(crate) mod activation;
 mod add;
@@ -23,7 +23,6 @@ pub(crate) mod driver;
 mod dropout;
 pub(crate) mod embedding;
 pub(crate) mod gated;
-
 pub(crate) mod image;
 pub(crate) mod linear;
 mod matmul;

@@ -167,17 +167,12 @@ impl Adapters {
             return build();
         }
         let search = Search { adapters: self.clone(), layers: Vec::new(), tensors: Vec::new() };
-        Building::with(
-            |building| &mut building.search,
-            Some(search),
-            || {
-                let model = build()?;
-                Building::access(|building| building.search.take())
-                    .expect("it was set above")
-                    .check()?;
-                Ok(model)
-            },
-        )
+        let build_and_check = || {
+            let model = build()?;
+            Building::access(|building| building.search.take()).expect("it is set").check()?;
+            Ok(model)
+        };
+        Building::with(|building| &mut building.search, Some(search), build_and_check)
     }
 
     fn is_on(&self) -> Result<bool> {

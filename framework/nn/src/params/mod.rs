@@ -12,7 +12,6 @@ pub(crate) mod replicas;
 mod request;
 mod resize;
 mod store;
-
 pub(crate) mod ties;
 
 pub(crate) use buffer::buffer_of_kind;

@@ -120,12 +120,10 @@ pub struct Usage {
 impl Usage {
     /// As it is now.
     pub fn of(Parameter(shared): &Parameter) -> Self {
+        let origin = shared.provenance;
         Self {
-            is_of_linear_layer: matches!(
-                shared.provenance,
-                Provenance::LinearLayer | Provenance::Factor(_)
-            ),
-            started_as_bare_zeros: shared.provenance == Provenance::BareZeros,
+            is_of_linear_layer: matches!(origin, Provenance::LinearLayer | Provenance::Factor(_)),
+            started_as_bare_zeros: origin == Provenance::BareZeros,
             was_cut_off: shared.was_cut_off.load(Ordering::Relaxed),
             has_tracked_statistics: shared.has_tracked_statistics.load(Ordering::Relaxed),
         }

@@ -128,11 +128,12 @@ impl ReplicaBackend {
         init: Init,
         pretrained: Option<&Stored>,
     ) -> Result<Tensor> {
-        memory::check_size(name, shape.dims())?;
+        let dims = shape.dims();
+        memory::check_size(name, dims)?;
         let bytes = shape.elem_count() * self.store.dtype.size_in_bytes();
         // The values are made, and then copied into their variable.
         if !memory::fits(2 * bytes) {
-            bail!("{}", memory::refusal(format_args!("{name} of {:?}", shape.dims()), bytes))
+            bail!("{}", memory::refusal(format_args!("{name} of {dims:?}"), bytes))
         }
         let (request, start) =
             Building::access(|building| (building.request, building.start.take()));
@@ -146,11 +147,7 @@ impl ReplicaBackend {
             }
             Some(values) if formats::shape_of(&values) == *shape => Ok(values.detach()),
             Some(values) => {
-                bail!(
-                    "{name} is {:?} in the weights but {:?} in the model",
-                    values.dims(),
-                    shape.dims()
-                )
+                bail!("{name} is {:?} in the weights but {dims:?} in the model", values.dims())
             }
             None => init::draw(init, shape, &mut Rng::keyed(self.store.seed, name, [0, 0])),
         }

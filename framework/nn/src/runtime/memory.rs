@@ -51,10 +51,8 @@ pub(crate) fn check_result(layer: &str, dims: &[usize], input: &Tensor) -> Resul
     let bytes =
         dims.iter().fold(input.dtype().size_in_bytes(), |bytes, &dim| bytes.saturating_mul(dim));
     if input.device().is_cpu() && !fits(bytes) {
-        bail!(
-            "{layer}: {}; use a smaller batch or model",
-            refusal(format_args!("its result of {dims:?}"), bytes)
-        )
+        let refusal = refusal(format_args!("its result of {dims:?}"), bytes);
+        bail!("{layer}: {refusal}; use a smaller batch or model")
     }
     Ok(())
 }

@@ -158,3 +158,23 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_product_of_no_terms_is_zero_in_every_type() -> Result<()> {
+    for dtype in [DType::F32, DType::BF16, DType::F16] {
+        let product =
+            ops::matmul(&ones(&[3, 0]).to_dtype(dtype)?, &ones(&[0, 4]).to_dtype(dtype)?)?;
+        assert_eq!(product.to_dtype(DType::F32)?.to_vec2::<f32>()?, [[0.; 4]; 3]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_part_of_an_empty_batch_has_an_empty_gradient() -> Result<()> {
+    let x = autograd::requires_grad(&ones(&[0, 5, 48]))?;
+    let [_, _, values] = ops::split_heads(&x, 4)?;
+    for part in [values, x.narrow(2, 16, 16)?] {
+        assert_eq!(autograd::grad(&part, [&x])?[0].dims(), x.dims());
+    }
+    Ok(())
+}

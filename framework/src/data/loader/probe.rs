@@ -156,16 +156,13 @@ impl Digest {
     fn add_floats(&mut self, tensor: &Tensor) -> Result<()> {
         let sum = |values: &[f32]| {
             let mut sum = 0;
-            // A build for size does not inline iterators, which makes them five times as slow here.
-            let mut index = 0;
-            while index < values.len() {
-                let value = if values[index].is_nan() { f32::MAX } else { values[index] };
+            for (index, &value) in values.iter().enumerate() {
+                let value = if value.is_nan() { f32::MAX } else { value };
                 // The bits of a positive float grow as its logarithm does.
                 let size = (1. + value.abs()).to_bits() - 1f32.to_bits();
                 let weight =
                     (((self.floats + index) as u32).wrapping_mul(0x9e37_79b9) as i32 >> 28) | 1;
                 sum += i64::from(size) * i64::from(if value < 0. { -weight } else { weight });
-                index += 1;
             }
             sum
         };

@@ -3,17 +3,12 @@
 use candle_core::op::Op;
 use candle_core::{Result, Tensor, bail};
 
-use super::saved;
+use super::{Flow, saved};
 use crate::graph::{Gradient, Inputs, operands_of};
 use crate::inspect::names::method_name;
 
 /// Candle's `CustomOp1`, `CustomOp2` and `CustomOp3`.
-pub fn backward(
-    result: &Tensor,
-    op: &Op,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn backward(result: &Tensor, op: &Op, Flow { dy, inputs }: Flow) -> Result<()> {
     let name = method_name(op);
     // Nothing says whether a custom rule can be differentiated. That of candle-nn's sigmoid can.
     if inputs.creates_graph() && name != "sigmoid" {
@@ -24,7 +19,7 @@ pub fn backward(
     let operands = operands_of(op);
     let x: Vec<_> = operands.iter().map(|operand| saved(inputs, operand)).collect();
     let y = saved(inputs, result);
-    let dy = gradient.contiguous()?.into_tensor();
+    let dy = dy.contiguous()?.into_tensor();
     let found = match op {
         Op::CustomOp1(_, op) => vec![op.bwd(&x[0], &y, &dy)?],
         Op::CustomOp2(_, _, op) => <[_; 2]>::from(op.bwd(&x[0], &x[1], &y, &dy)?).into(),
@@ -50,11 +45,8 @@ pub(crate) fn give_from_user(
             && gradient.dtype() == x.dtype()
             && gradient.device().same_device(x.device());
         if !fits {
-            bail!(
-                "{name}: backward gave {} for input {input}, which is {}",
-                kind(&gradient),
-                kind(x)
-            )
+            let (given, wanted) = (kind(&gradient), kind(x));
+            bail!("{name}: backward gave {given} for input {input}, which is {wanted}")
         }
         let gradient = if inputs.creates_graph() { gradient } else { gradient.detach() };
         inputs.add(input, Gradient::shared(gradient))?;

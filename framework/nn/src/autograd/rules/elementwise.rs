@@ -4,7 +4,7 @@ use candle_core::op::BinaryOp;
 use candle_core::{DType, Result, Tensor};
 
 use super::slopes::Unary;
-use super::{saved, try_kernel};
+use super::{Flow, saved, try_kernel};
 use crate::backend::cpu::Real;
 use crate::backend::cpu::elementwise::{combine, combine_two, transform};
 use crate::backend::host::{elements, with_slice};
@@ -13,13 +13,7 @@ use crate::graph::{Gradient, Inputs, Seed};
 use crate::ops::activation;
 use crate::runtime::context;
 
-pub fn unary(
-    x: &Tensor,
-    y: &Tensor,
-    function: Unary,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn unary(x: &Tensor, y: &Tensor, function: Unary, Flow { dy, inputs }: Flow) -> Result<()> {
     let values = if function.reads_result() { y } else { x };
     try_kernel!(inputs, x, |T| {
         let dx =
@@ -47,13 +41,7 @@ pub fn scale(input: usize, factor: f64, dy: Gradient, inputs: &mut dyn Inputs) -
     inputs.give_tensor(input, || dy.into_tensor() * factor)
 }
 
-pub fn binary(
-    a: &Tensor,
-    b: &Tensor,
-    kind: BinaryOp,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn binary(a: &Tensor, b: &Tensor, kind: BinaryOp, Flow { dy, inputs }: Flow) -> Result<()> {
     for_both(dy, [0, 1], inputs, |input, dy, inputs| {
         let (own, other) = if input == 0 { (a, b) } else { (b, a) };
         let partial = match (kind, input) {
@@ -139,16 +127,13 @@ impl Partial {
 }
 
 /// `where_cond`, whose inputs 1 and 2 are its values for true and for false.
-pub fn select(condition: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+pub fn select(condition: &Tensor, Flow { dy, inputs }: Flow) -> Result<()> {
     let condition = condition.detach();
     for_both(dy, [1, 2], inputs, |input, dy, inputs| {
         let is_chosen_by = input == 1;
         try_kernel!(inputs, dy.peek(), |T| {
-            let flags = if condition.dtype() == DType::U8 {
-                condition.clone()
-            } else {
-                condition.ne(0i64)?
-            };
+            let is_flags = condition.dtype() == DType::U8;
+            let flags = if is_flags { condition.clone() } else { condition.ne(0i64)? };
             let keep = |dy: T, flag: u8| if (flag != 0) == is_chosen_by { dy } else { 0. };
             inputs
                 .add(input, with_slice(&flags, |flags| dy.update(|dy| combine(dy, flags, keep)))??)

@@ -2,7 +2,8 @@
 
 use candle_core::{Module, Result, Tensor, bail};
 
-use crate::graph::{Gradient, Inputs, Seed};
+use super::Flow;
+use crate::graph::Seed;
 use crate::inspect::traps::values::differ;
 use crate::ops::image::Image;
 use crate::ops::max_pool::MaxPool2d;
@@ -12,30 +13,18 @@ use crate::runtime::context;
 type Pair = (usize, usize);
 
 /// Candle does not keep the winners, so our own layer finds them again.
-pub fn max_pool(
-    x: &Tensor,
-    size: Pair,
-    stride: Pair,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn max_pool(x: &Tensor, size: Pair, stride: Pair, Flow { dy, inputs }: Flow) -> Result<()> {
     let tensor = context::enable_grad(|| MaxPool2d::new(size).stride(stride).forward(x))?;
     inputs.pull_back(vec![Seed { tensor, gradient: dy }])
 }
 
-pub fn average_pool(
-    x: &Tensor,
-    size: Pair,
-    stride: Pair,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn average_pool(x: &Tensor, size: Pair, stride: Pair, Flow { dy, inputs }: Flow) -> Result<()> {
     let resample = AvgPool2d::new(size).stride(stride).plan(x.dims())?;
     inputs.give_tensor(0, || undo(&resample, &dy.into_tensor()))
 }
 
 /// In one or two dimensions.
-pub fn nearest(x: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+pub fn nearest(x: &Tensor, Flow { dy, inputs }: Flow) -> Result<()> {
     let as_image = |t: &Tensor| if t.rank() == 3 { t.unsqueeze(2) } else { Ok(t.clone()) };
     let image = as_image(&x.detach())?;
     let dy = as_image(&dy.into_tensor())?;
@@ -51,13 +40,7 @@ pub fn nearest(x: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> 
     inputs.give_tensor(0, || if x.rank() == 3 { dx.squeeze(2) } else { Ok(dx) })
 }
 
-pub fn bilinear(
-    x: &Tensor,
-    y: &Tensor,
-    align_corners: bool,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn bilinear(x: &Tensor, y: &Tensor, align_corners: bool, flow: Flow) -> Result<()> {
     let (_, _, height, width) = y.dims4()?;
     let layer = Upsample2d::to_size((height, width), Interpolation::Bilinear { align_corners });
     if !align_corners && differ(&layer.forward(&x.detach())?, y)? {
@@ -68,7 +51,7 @@ pub fn bilinear(
             y.dims()
         )
     }
-    inputs.give_tensor(0, || undo(&layer.plan(x.dims())?, &dy.into_tensor()))
+    flow.inputs.give_tensor(0, || undo(&layer.plan(x.dims())?, &flow.dy.into_tensor()))
 }
 
 fn undo(resample: &Resample, dy: &Tensor) -> Result<Tensor> {

@@ -2,12 +2,12 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::try_kernel;
+use super::{Flow, try_kernel};
 use crate::backend::cpu::scatter::{self, Lanes};
 use crate::backend::cuda::{self, Indices};
 use crate::backend::host::{self, elements, with_slice};
 use crate::backend::{widen, widened};
-use crate::graph::{Gradient, Inputs};
+use crate::graph::Gradient;
 use crate::ops::embedding::cuda::table_gradient;
 use crate::ops::reductions::first_equal;
 
@@ -32,13 +32,7 @@ fn wide_zeros(dims: &[usize], like: &Tensor) -> Result<Tensor> {
     Tensor::zeros(dims, widened(like.dtype()), like.device())
 }
 
-pub fn select(
-    x: &Tensor,
-    indices: &Tensor,
-    dim: usize,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn select(x: &Tensor, indices: &Tensor, dim: usize, Flow { dy, inputs }: Flow) -> Result<()> {
     try_kernel!(inputs, x, |T| {
         let positions = positions(indices)?;
         let dy = dy.contiguous()?;
@@ -60,13 +54,7 @@ pub fn select(
     inputs.give_tensor(0, || dx.to_dtype(x.dtype()))
 }
 
-pub fn gather(
-    x: &Tensor,
-    indices: &Tensor,
-    dim: usize,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn gather(x: &Tensor, indices: &Tensor, dim: usize, Flow { dy, inputs }: Flow) -> Result<()> {
     // The indices may cover only a corner of the other axes.
     let mut corner = indices.dims().to_vec();
     corner[dim] = x.dims()[dim];
@@ -90,7 +78,7 @@ pub fn gather(
 }
 
 /// `max` and `min` along an axis. The first of equals gets the gradient.
-pub fn extremum(x: &Tensor, y: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+pub fn extremum(x: &Tensor, y: &Tensor, Flow { dy, inputs }: Flow) -> Result<()> {
     let Some(dim) = (0..x.rank()).find(|&axis| x.dims()[axis] != y.dims()[axis]) else {
         return inputs.add(0, dy);
     };
@@ -103,12 +91,12 @@ pub fn extremum(x: &Tensor, y: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -
             scatter::add_elements(dx, lanes, &winners, &dy, accumulate);
         })
     });
-    gather(x, &first_equal(x, y, dim)?, dim, dy, inputs)
+    gather(x, &first_equal(x, y, dim)?, dim, Flow { dy, inputs })
 }
 
 /// Its inputs are the base, the indices and the source. Of several writes to one place, only the last
 /// has a gradient.
-pub fn scatter(indices: &Tensor, dim: usize, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+pub fn scatter(indices: &Tensor, dim: usize, Flow { dy, inputs }: Flow) -> Result<()> {
     let indices = indices.detach().contiguous()?;
     let dy = dy.contiguous()?.into_tensor();
     let count = indices.elem_count() as u32;
@@ -123,12 +111,8 @@ pub fn scatter(indices: &Tensor, dim: usize, dy: Gradient, inputs: &mut dyn Inpu
 }
 
 /// `scatter_add` and `index_add`, whose source gets what `pick` takes from the gradient.
-pub fn add_into(
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-    pick: impl FnOnce(&Tensor) -> Result<Tensor>,
-) -> Result<()> {
-    let dy = dy.contiguous()?;
-    inputs.give(2, || pick(dy.peek()).map(Gradient::fresh))?;
-    inputs.give(0, || Ok(dy))
+pub fn add_into(flow: Flow, pick: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+    let dy = flow.dy.contiguous()?;
+    flow.inputs.give(2, || pick(dy.peek()).map(Gradient::fresh))?;
+    flow.inputs.give(0, || Ok(dy))
 }

@@ -4,22 +4,17 @@
 //! that would be slow on the CPU, a kernel does the same for first derivatives in f32 and f64.
 
 mod custom;
-
 mod elementwise;
-
 mod image;
-
 mod index;
-
 mod product;
-
 mod shape;
-
 mod slopes;
 
 use candle_core::op::{Op, ReduceOp};
 use candle_core::{DType, Result, Tensor};
 
+use self::slopes::Unary;
 use crate::backend::cpu::{self, strided};
 use crate::graph::{Edge, Gradient, Inputs, Part, operand, operands_of};
 use crate::ops::activation::Pointwise;
@@ -58,106 +53,90 @@ fn saved(inputs: &dyn Inputs, tensor: &Tensor) -> Tensor {
     if inputs.creates_graph() { operand(tensor) } else { tensor.detach() }
 }
 
-/// Sends the `gradient` of `result` to the operands of its `op`.
-pub(super) fn backward(
-    result: &Tensor,
-    op: &Op,
-    gradient: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+/// The gradient of an op's result, and the inputs that it goes on to.
+pub(super) struct Flow<'a> {
+    pub dy: Gradient,
+    pub inputs: &'a mut dyn Inputs,
+}
+
+/// Sends the gradient of `result` to the operands of its `op`.
+pub(super) fn backward(result: &Tensor, op: &Op, flow: Flow) -> Result<()> {
     if result.elem_count() == 0 {
-        return give_zeros(op, inputs);
+        return give_zeros(op, flow.inputs);
     }
     match *op {
-        Op::Binary(ref a, ref b, kind) => elementwise::binary(a, b, kind, gradient, inputs),
-        Op::Unary(ref x, kind) => match slopes::Unary::of(x, kind) {
-            Some(unary) => elementwise::unary(x, result, unary, gradient, inputs),
-            None => give_zeros(op, inputs),
+        Op::Binary(ref a, ref b, kind) => elementwise::binary(a, b, kind, flow),
+        Op::Unary(ref x, kind) => match Unary::of(x, kind) {
+            Some(unary) => elementwise::unary(x, result, unary, flow),
+            None => give_zeros(op, flow.inputs),
         },
-        Op::Elu(ref x, alpha) => elementwise::unary(
-            x,
-            result,
-            slopes::Unary::Activation(Pointwise::Elu { alpha, scale: 1. }),
-            gradient,
-            inputs,
-        ),
-        Op::Powf(_, 0.) => give_zeros(op, inputs),
-        Op::Powf(ref x, exponent) => {
-            elementwise::unary(x, result, slopes::Unary::Power(exponent), gradient, inputs)
+        Op::Elu(ref x, alpha) => {
+            let elu = Pointwise::Elu { alpha, scale: 1. };
+            elementwise::unary(x, result, Unary::Activation(elu), flow)
         }
-        Op::Affine { mul, .. } => elementwise::scale(0, mul, gradient, inputs),
-        Op::WhereCond(ref condition, ..) => elementwise::select(condition, gradient, inputs),
+        Op::Powf(_, 0.) => give_zeros(op, flow.inputs),
+        Op::Powf(ref x, exponent) => elementwise::unary(x, result, Unary::Power(exponent), flow),
+        Op::Affine { mul, .. } => elementwise::scale(0, mul, flow.dy, flow.inputs),
+        Op::WhereCond(ref condition, ..) => elementwise::select(condition, flow),
         // Their results are integers, which the pass never reaches.
         Op::Cmp(..) | Op::Reduce(_, ReduceOp::ArgMin | ReduceOp::ArgMax, _) => Ok(()),
 
-        Op::Copy(_) => inputs.add(0, gradient),
-        Op::ToDType(ref x) => inputs.give_tensor(0, || gradient.into_tensor().to_dtype(x.dtype())),
+        Op::Copy(_) => flow.inputs.add(0, flow.dy),
+        Op::ToDType(ref x) => {
+            flow.inputs.give_tensor(0, || flow.dy.into_tensor().to_dtype(x.dtype()))
+        }
         Op::ToDevice(ref x) => {
-            inputs.give_tensor(0, || gradient.contiguous()?.into_tensor().to_device(x.device()))
+            flow.inputs.give_tensor(0, || flow.dy.contiguous()?.into_tensor().to_device(x.device()))
         }
-        Op::Transpose(_, first, second) => {
-            shape::view(gradient, inputs, |dy| dy.transpose(first, second))
-        }
-        Op::Permute(_, ref order) => {
-            shape::view(gradient, inputs, |dy| dy.permute(strided::inverse(order)))
-        }
-        Op::Reduce(ref x, ReduceOp::Sum, _) => {
-            shape::view(gradient, inputs, |dy| dy.broadcast_as(x.shape()))
-        }
-        Op::Reshape(ref x) => shape::reshape(x, result, gradient, inputs),
-        Op::Broadcast(ref x) => inputs.add(0, sum_gradient_to(gradient, x.shape())?),
+        Op::Transpose(_, first, second) => shape::view(flow, |dy| dy.transpose(first, second)),
+        Op::Permute(_, ref order) => shape::view(flow, |dy| dy.permute(strided::inverse(order))),
+        Op::Reduce(ref x, ReduceOp::Sum, _) => shape::view(flow, |dy| dy.broadcast_as(x.shape())),
+        Op::Reshape(ref x) => shape::reshape(x, result, flow),
+        Op::Broadcast(ref x) => flow.inputs.add(0, sum_gradient_to(flow.dy, x.shape())?),
         Op::Narrow(ref x, axis, start, len) => Part { dims: x.dims().to_vec(), axis, start, len }
-            .add(gradient, 0, &Edge::Candle(x.clone()), inputs),
-        Op::Cat(ref parts, dim) => shape::cat(parts, dim, gradient, inputs),
-        Op::SliceScatter0(_, ref part, start) => {
-            shape::slice_scatter(part, start, gradient, inputs)
-        }
+            .add(flow.dy, 0, &Edge::Candle(x.clone()), flow.inputs),
+        Op::Cat(ref parts, dim) => shape::cat(parts, dim, flow),
+        Op::SliceScatter0(_, ref part, start) => shape::slice_scatter(part, start, flow),
 
-        Op::Reduce(ref x, ReduceOp::Max | ReduceOp::Min, _) => {
-            index::extremum(x, result, gradient, inputs)
-        }
-        Op::Gather(ref x, ref indices, dim) => index::gather(x, indices, dim, gradient, inputs),
-        Op::IndexSelect(ref x, ref indices, dim) => {
-            index::select(x, indices, dim, gradient, inputs)
-        }
-        Op::Scatter(_, ref indices, _, dim) => index::scatter(indices, dim, gradient, inputs),
+        Op::Reduce(ref x, ReduceOp::Max | ReduceOp::Min, _) => index::extremum(x, result, flow),
+        Op::Gather(ref x, ref indices, dim) => index::gather(x, indices, dim, flow),
+        Op::IndexSelect(ref x, ref indices, dim) => index::select(x, indices, dim, flow),
+        Op::Scatter(_, ref indices, _, dim) => index::scatter(indices, dim, flow),
         Op::ScatterAdd(_, ref indices, _, dim) => {
-            index::add_into(gradient, inputs, |dy| dy.gather(&indices.detach().contiguous()?, dim))
+            index::add_into(flow, |dy| dy.gather(&indices.detach().contiguous()?, dim))
         }
-        Op::IndexAdd(_, ref indices, _, dim) => index::add_into(gradient, inputs, |dy| {
-            dy.index_select(&indices.detach().contiguous()?, dim)
-        }),
+        Op::IndexAdd(_, ref indices, _, dim) => {
+            index::add_into(flow, |dy| dy.index_select(&indices.detach().contiguous()?, dim))
+        }
 
-        Op::Matmul(ref a, ref b) => product::matmul(a, b, gradient, inputs),
+        Op::Matmul(ref a, ref b) => product::matmul(a, b, flow),
         Op::Conv1D { ref arg, ref kernel, padding, stride, dilation }
         | Op::Conv2D { ref arg, ref kernel, padding, stride, dilation } => {
             let settings =
-                Settings::new("convolution", arg.rank() - 2, [padding, stride, dilation], 1, None);
-            product::convolution(arg, kernel, settings, gradient, inputs)
+                Settings::new("convolution", arg.rank() - 2, [padding, stride, dilation]);
+            product::convolution(arg, kernel, settings, flow)
         }
         Op::ConvTranspose1D { ref arg, ref kernel, padding, output_padding, stride, dilation }
         | Op::ConvTranspose2D { ref arg, ref kernel, padding, output_padding, stride, dilation } => {
-            let window = [padding, stride, dilation];
-            let settings =
-                Settings::new("convolution", arg.rank() - 2, window, 1, Some(output_padding));
-            product::convolution(arg, kernel, settings, gradient, inputs)
+            let plain = Settings::new("convolution", arg.rank() - 2, [padding, stride, dilation]);
+            let settings = Settings { output_padding: Some(output_padding), ..plain };
+            product::convolution(arg, kernel, settings, flow)
         }
-
         Op::MaxPool2D { ref arg, kernel_size, stride } => {
-            image::max_pool(arg, kernel_size, stride, gradient, inputs)
+            image::max_pool(arg, kernel_size, stride, flow)
         }
         Op::AvgPool2D { ref arg, kernel_size, stride } => {
-            image::average_pool(arg, kernel_size, stride, gradient, inputs)
+            image::average_pool(arg, kernel_size, stride, flow)
         }
         Op::UpsampleNearest1D { ref arg, .. } | Op::UpsampleNearest2D { ref arg, .. } => {
-            image::nearest(arg, gradient, inputs)
+            image::nearest(arg, flow)
         }
         Op::UpsampleBilinear2D { ref arg, align_corners, .. } => {
-            image::bilinear(arg, result, align_corners, gradient, inputs)
+            image::bilinear(arg, result, align_corners, flow)
         }
 
         Op::CustomOp1(..) | Op::CustomOp2(..) | Op::CustomOp3(..) => {
-            custom::backward(result, op, gradient, inputs)
+            custom::backward(result, op, flow)
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::{saved, try_kernel};
+use super::{Flow, saved, try_kernel};
 use crate::backend::cpu::{Real, Stack, Start, unfilled};
 use crate::backend::host::with_strided;
 use crate::graph::{Gradient, Inputs};
@@ -10,7 +10,7 @@ use crate::ops;
 use crate::ops::convolution::Settings;
 use crate::ops::image::Image;
 
-pub fn matmul(a: &Tensor, b: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+pub fn matmul(a: &Tensor, b: &Tensor, Flow { dy, inputs }: Flow) -> Result<()> {
     try_kernel!(inputs, a, |T| {
         let has_unit_stride = dy.peek().stride()[a.rank() - 2..].contains(&1);
         let dy = if has_unit_stride { dy } else { dy.contiguous()? };
@@ -59,23 +59,14 @@ fn give_product<T: Real>(
     })??
 }
 
-pub fn convolution(
-    x: &Tensor,
-    weight: &Tensor,
-    settings: Settings,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn convolution(x: &Tensor, weight: &Tensor, settings: Settings, flow: Flow) -> Result<()> {
+    let Flow { dy, inputs } = flow;
     let convolution = settings.check(x.dims(), weight.dims())?;
     let x = saved(inputs, x);
     let weight = saved(inputs, weight);
     let dy = Image::from(&dy.into_tensor()).for_kernels("convolution")?;
-    inputs.give(1, || {
-        convolution
-            .weight_gradient(Image::from(&x), dy.clone(), weight.shape())
-            .map(Gradient::fresh)
-    })?;
-    inputs.give(0, || {
-        convolution.input_gradient(dy, &weight)?.channels_first_view().map(Gradient::fresh)
-    })
+    let dw = || convolution.weight_gradient(Image::from(&x), dy.clone(), weight.shape());
+    inputs.give(1, || dw().map(Gradient::fresh))?;
+    let dx = || convolution.input_gradient(dy, &weight)?.channels_first_view();
+    inputs.give(0, || dx().map(Gradient::fresh))
 }

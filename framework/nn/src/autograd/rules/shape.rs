@@ -2,29 +2,21 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::index;
+use super::{Flow, index};
 use crate::graph::{Gradient, Inputs};
 use crate::runtime::storage::share_storage;
 
-pub fn view(
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-    view: impl FnOnce(&Tensor) -> Result<Tensor>,
-) -> Result<()> {
+pub fn view(Flow { dy, inputs }: Flow, view: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
     let dx = dy.view(view)?;
     drop(dy);
     inputs.add(0, dx)
 }
 
 /// Candle records `squeeze`, `unsqueeze` and `unfold` as reshapes too.
-pub fn reshape(x: &Tensor, y: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+pub fn reshape(x: &Tensor, y: &Tensor, Flow { dy, inputs }: Flow) -> Result<()> {
     let long_axes = |t: &Tensor| -> Vec<(usize, usize)> {
-        t.dims()
-            .iter()
-            .copied()
-            .zip(t.stride().iter().copied())
-            .filter(|&(len, _)| len != 1)
-            .collect()
+        let axes = t.dims().iter().copied().zip(t.stride().iter().copied());
+        axes.filter(|&(len, _)| len != 1).collect()
     };
     let keeps_order = x.elem_count() == y.elem_count()
         && (x.is_contiguous() && y.is_contiguous()
@@ -65,10 +57,10 @@ fn unfold(x: &Tensor, y: &Tensor, dy: Gradient, inputs: &mut dyn Inputs) -> Resu
     let mut selected = x.dims().to_vec();
     selected[dim] = positions.elem_count();
     let dy = dy.view(|dy| dy.permute(order))?.reshape(&selected.into())?;
-    index::select(x, &positions, dim, dy, inputs)
+    index::select(x, &positions, dim, Flow { dy, inputs })
 }
 
-pub fn cat(parts: &[Tensor], dim: usize, dy: Gradient, inputs: &mut dyn Inputs) -> Result<()> {
+pub fn cat(parts: &[Tensor], dim: usize, Flow { dy, inputs }: Flow) -> Result<()> {
     let mut start = 0;
     for (input, part) in parts.iter().enumerate() {
         let len = part.dims()[dim];
@@ -79,12 +71,7 @@ pub fn cat(parts: &[Tensor], dim: usize, dy: Gradient, inputs: &mut dyn Inputs) 
 }
 
 /// `slice_scatter0`, whose inputs are the base and the `part` that replaces some of its rows.
-pub fn slice_scatter(
-    part: &Tensor,
-    start: usize,
-    dy: Gradient,
-    inputs: &mut dyn Inputs,
-) -> Result<()> {
+pub fn slice_scatter(part: &Tensor, start: usize, Flow { dy, inputs }: Flow) -> Result<()> {
     let dy = dy.into_tensor();
     inputs.give_tensor(0, || dy.slice_scatter0(&part.zeros_like()?, start))?;
     inputs.give_tensor(1, || dy.narrow(0, start, part.dim(0)?))

@@ -15,8 +15,8 @@ const PAGE_BYTES: usize = 4096;
 /// What a write to a page that is not in the cache costs, in elementwise operations.
 const PAGE_WRITE_COST: usize = 128;
 
-/// A vector of arbitrary values, for a kernel to overwrite. Zeroing it would cost as much as most
-/// kernels do. To read an element first gives a wrong result, but is not undefined behaviour.
+/// A vector of arbitrary values, for a kernel to overwrite. Zeroing it makes an update of the `cnn` or the
+/// `vit` 8% slower. To read an element first gives a wrong result, but is not undefined behaviour.
 ///
 /// Debug builds fill it with NaN, so that tests catch an element that a kernel leaves unwritten.
 pub(crate) fn unfilled<T: Real>(len: usize) -> Vec<T> {

@@ -20,27 +20,17 @@ pub(crate) fn block_len(cols: usize) -> usize {
 
 /// `N` terms to sum, for every element of a matrix.
 pub(crate) trait Terms<T: Real, const N: usize>: Sync {
-    /// Their sums at `columns`, over the rows of `cols` elements that make up the range `block`.
-    fn sum<S: Simd>(
-        &self,
-        columns: Span<T, S>,
-        block: Range<usize>,
-        cols: usize,
-    ) -> [Vector<T, S>; N];
+    /// Their sums `at` some columns, over the rows of `cols` elements that make up the range `block`.
+    fn sum<S: Simd>(&self, at: Span<T, S>, block: Range<usize>, cols: usize) -> [Vector<T, S>; N];
 }
 
 impl<T: Real, E: Element<Sum = T>> Terms<T, 1> for [E] {
     #[inline(always)]
-    fn sum<S: Simd>(
-        &self,
-        columns: Span<T, S>,
-        block: Range<usize>,
-        cols: usize,
-    ) -> [Vector<T, S>; 1] {
-        let mut sum = columns.zero();
+    fn sum<S: Simd>(&self, at: Span<T, S>, block: Range<usize>, cols: usize) -> [Vector<T, S>; 1] {
+        let mut sum = at.zero();
         for row in self[block.clone()].chunks_exact(cols) {
-            columns.prefetch(row, block.len());
-            sum = sum + columns.load(row);
+            at.prefetch(row, block.len());
+            sum = sum + at.load(row);
         }
         [sum]
     }

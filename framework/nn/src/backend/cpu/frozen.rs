@@ -114,12 +114,8 @@ impl FrozenMatrix<'_> {
         let left = Matrix::dense(left, count, terms);
         if let FrozenValues::Bf16(all) = self.values {
             let right = Matrix::dense(all, self.rows, self.cols);
-            return gemm(
-                left,
-                if is_transposed { right.t() } else { right },
-                (out, outputs),
-                start,
-            );
+            let right = if is_transposed { right.t() } else { right };
+            return gemm(left, right, (out, outputs), start);
         }
         for rows in self.slabs() {
             let wide = self.widen(rows.clone());

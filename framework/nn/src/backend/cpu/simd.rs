@@ -374,10 +374,8 @@ impl<T: Real, S: Simd> Span<T, S> {
     #[inline(always)]
     pub fn stream<E: Element<Sum = T>>(self, from: &[E]) -> Vector<T, S> {
         const BYTES_AHEAD: usize = 2048;
-        if let Some(ahead) = from
-            .get(self.start + BYTES_AHEAD / size_of::<E>())
-            .filter(|_| Vector::<T, S>::LANES > 1)
-        {
+        let ahead = from.get(self.start + BYTES_AHEAD / size_of::<E>());
+        if let Some(ahead) = ahead.filter(|_| Vector::<T, S>::LANES > 1) {
             super::buffer::prefetch(ahead, 1);
         }
         self.load(from)

@@ -94,10 +94,10 @@ fn write_serial<T: Real>(to: &mut [T], from: &[T], axes: &[Axis], accumulate: bo
         [rows, Axis { len: len @ ..=256, to: 1, from: 1 }] => {
             simd!(T, |s| for row in 0..rows.len {
                 let (to, from) = (&mut to[row * rows.to..][..len], &from[row * rows.from..][..len]);
-                spans!(s, T, len, |at| at.store(
-                    to,
-                    if accumulate { at.load(to) + at.load(from) } else { at.load(from) }
-                ));
+                spans!(s, T, len, |at| match accumulate {
+                    true => at.add_to(to, at.load(from)),
+                    false => at.store(to, at.load(from)),
+                });
             })
         }
         [rows @ Axis { from: 1, .. }, cols @ Axis { to: 1, from: 2.., .. }] => {

@@ -43,13 +43,10 @@ pub fn sum_of_squares(values: &[f32]) -> f64 {
     };
     // Squares that overflow f32 are rare enough to sum again slowly.
     let exactly = |run: &[f32]| run.iter().map(|&value| f64::from(value).powi(2)).sum();
-    (0..)
-        .step_by(RUN)
-        .zip(values.chunks(RUN))
-        .map(|(first, run)| {
-            Some(run_sum(first, run)).filter(|sum| sum.is_finite()).unwrap_or_else(|| exactly(run))
-        })
-        .sum()
+    let sum = |(first, run)| {
+        Some(run_sum(first, run)).filter(|sum| sum.is_finite()).unwrap_or_else(|| exactly(run))
+    };
+    (0..).step_by(RUN).zip(values.chunks(RUN)).map(sum).sum()
 }
 
 /// One step of stochastic gradient descent.
@@ -131,12 +128,9 @@ impl AdamRule {
         simd!(|s| {
             let rule = self.splat(s);
             spans!(s, f32, weights.len(), |at| {
-                let [step, m, v] = rule.step([
-                    at.stream(weights),
-                    at.stream(gradient),
-                    at.stream(first),
-                    at.stream(second),
-                ]);
+                let weight = at.stream(weights);
+                let [step, m, v] =
+                    rule.step([weight, at.stream(gradient), at.stream(first), at.stream(second)]);
                 at.store(first, m);
                 at.store(second, v);
                 at.store(gradient, step);

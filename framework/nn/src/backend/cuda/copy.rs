@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::gpu::{self, Gpu, empty_like};
-use super::launch::WARP;
+use super::launch::{Arguments, WARP};
 use super::source;
 use super::work::{Grid, Source};
 use crate::backend::axis::Axis;
@@ -103,12 +103,9 @@ pub fn scale_pixels(pixels: &Tensor, divisors_and_shifts: &[[f32; 2]]) -> Result
     let y = gpu::empty(pixels.shape(), DType::F32, pixels.device())?;
     let rows = samples * channels;
     let cols = height * width;
-    KERNELS.launch(
-        "scale_pixels",
-        &y,
-        Grid::of_cells(rows, cols),
-        &[&pixels, &constants, &y, &rows, &cols, &divisors_and_shifts.len()],
-    )?;
+    let grid = Grid::of_cells(rows, cols);
+    let arguments: Arguments = &[&pixels, &constants, &y, &rows, &cols, &divisors_and_shifts.len()];
+    KERNELS.launch("scale_pixels", &y, grid, arguments)?;
     Ok(y)
 }
 

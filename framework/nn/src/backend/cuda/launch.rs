@@ -35,16 +35,17 @@ macro_rules! ptx {
         }
     };
 }
-pub(crate) use ptx;
-pub(crate) use source;
+pub(crate) use {ptx, source};
 
 /// A value that a kernel takes, or a field of one.
 pub(crate) trait Argument {
     fn write(&self, bytes: &mut Vec<u8>);
 }
 
+pub(crate) type Arguments<'a> = &'a [&'a dyn Argument];
+
 /// A C struct of these fields.
-pub(crate) struct Struct<'a>(pub &'a [&'a dyn Argument]);
+pub(crate) struct Struct<'a>(pub Arguments<'a>);
 
 fn write_aligned<const N: usize>(bytes: &mut Vec<u8>, value: [u8; N]) {
     bytes.resize(bytes.len().next_multiple_of(N), 0);
@@ -99,7 +100,7 @@ impl Source {
         name: &'static str,
         like: &Tensor,
         grid: Grid,
-        arguments: &[&dyn Argument],
+        arguments: Arguments,
     ) -> Result<()> {
         if grid.blocks.contains(&0) {
             return Ok(());
@@ -120,7 +121,7 @@ impl Source {
 }
 
 impl Grid {
-    pub(crate) fn new(blocks: usize, threads: [usize; 2]) -> Self {
+    pub(crate) const fn new(blocks: usize, threads: [usize; 2]) -> Self {
         Self { blocks: [blocks, 1], threads, shared_bytes: 0 }
     }
 

@@ -19,7 +19,6 @@ const PAGE_SLOTS: usize = 1 << 16;
 const FAULT_SLOTS: usize = 3;
 
 const BAD_LABEL: f64 = 1.;
-
 const BAD_ID: f64 = 2.;
 
 /// A number that a device has computed, or has yet to.

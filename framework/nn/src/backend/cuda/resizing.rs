@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 
 use super::gpu::{Gpu, empty};
-use super::launch::Argument;
+use super::launch::{Argument, Arguments};
 use super::work::{Grid, Source};
 
 /// The launch of a kernel that makes each pixel of its result from a range along each axis.
@@ -23,9 +23,8 @@ impl<'a> Resizing<'a> {
         let (samples, height, width, channels) = from.dims4()?;
         let gpu = Gpu::of(from.device())?;
         let table = |ranges: &[Range<usize>]| {
-            gpu.table(
-                ranges.iter().flat_map(|range| [range.start as u32, range.end as u32]).collect(),
-            )
+            let bounds = ranges.iter().flat_map(|range| [range.start, range.end]);
+            gpu.table(bounds.map(|bound| bound as u32).collect())
         };
         let [down, across] = ranges;
         Ok(Self {
@@ -45,12 +44,10 @@ impl<'a> Resizing<'a> {
         rest: [&dyn Argument; 2],
     ) -> Result<Tensor> {
         let channels = self.sizes[1];
-        source.launch(
-            kernel,
-            &self.to,
-            Grid::of_cells(self.to.elem_count() / channels, channels),
-            &[self.from, &self.down, &self.across, rest[0], rest[1], &&self.sizes[..]],
-        )?;
+        let grid = Grid::of_cells(self.to.elem_count() / channels, channels);
+        let arguments: Arguments =
+            &[self.from, &self.down, &self.across, rest[0], rest[1], &&self.sizes[..]];
+        source.launch(kernel, &self.to, grid, arguments)?;
         Ok(self.to.clone())
     }
 }

@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::gpu::{self, empty};
-use super::launch::{Argument, Struct};
+use super::launch::{Argument, Arguments, Struct};
 use super::readings::Reading;
 use super::source;
 use super::work::{Grid, Source};
@@ -13,11 +13,8 @@ use crate::runtime::Half;
 static KERNELS: Source = source!("update");
 
 const THREADS: usize = 256;
-
 const BLOCK_ELEMENTS: usize = 2048;
-
 const MAX_PARTS: usize = 48;
-
 const PART_BYTES: usize = 80;
 
 /// The kernels' `Part`. Its first tensor is present.
@@ -51,14 +48,10 @@ impl Parts<'_> {
         self.0.iter().map(Part::blocks).sum()
     }
 
-    fn launch(&self, kernel: &'static str, rest: &[&dyn Argument]) -> Result<()> {
+    fn launch(&self, kernel: &'static str, rest: Arguments) -> Result<()> {
         let arguments = [&[self as &dyn Argument], rest].concat();
-        KERNELS.launch(
-            kernel,
-            self.0[0].first(),
-            Grid::new(self.blocks(), [THREADS, 1]),
-            &arguments,
-        )
+        let grid = Grid::new(self.blocks(), [THREADS, 1]);
+        KERNELS.launch(kernel, self.0[0].first(), grid, &arguments)
     }
 }
 
@@ -76,7 +69,7 @@ impl Argument for Parts<'_> {
     }
 }
 
-fn launch_all(kernel: &'static str, parts: &[Part], rest: &[&dyn Argument]) -> Result<()> {
+fn launch_all(kernel: &'static str, parts: &[Part], rest: Arguments) -> Result<()> {
     parts.chunks(MAX_PARTS).try_for_each(|parts| Parts(parts).launch(kernel, rest))
 }
 
@@ -137,12 +130,9 @@ pub(crate) fn blend_and_measure(
     let on_device = empty((), DType::F32, device)?;
     let earlier = earlier.map(|norm| &norm.on_device);
     let [reading] = Reading::written_by(device, |slots| {
-        KERNELS.launch(
-            "finish_norm",
-            &on_device,
-            Grid::new(1, [1024, 1]),
-            &[&squares, &blocks, &earlier, &on_device, &slots.values],
-        )
+        let grid = Grid::new(1, [1024, 1]);
+        let arguments: Arguments = &[&squares, &blocks, &earlier, &on_device, &slots.values];
+        KERNELS.launch("finish_norm", &on_device, grid, arguments)
     })?;
     Ok(Norm { on_device, reading })
 }

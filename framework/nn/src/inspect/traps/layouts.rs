@@ -54,11 +54,8 @@ pub(super) fn check(result: &Tensor, op: &Op) -> Result<()> {
                 && x.dims()[*dim] > usize::from(u8::MAX)
                 && any(&indices.detach().eq(u8::MAX)?)? =>
         {
-            Err(refusal(
-                op,
-                "skips the u8 index 255",
-                "convert the indices with to_dtype(DType::U32)",
-            ))
+            let remedy = "convert the indices with to_dtype(DType::U32)";
+            Err(refusal(op, "skips the u8 index 255", remedy))
         }
         _ => Ok(()),
     }

@@ -5,9 +5,7 @@
 //! under `no_grad`, it is [left](crate::runtime::context::leave_for_checks) with the step's observer.
 
 mod layouts;
-
 pub(crate) mod nan;
-
 pub(crate) mod values;
 
 use candle_core::op::Op;
@@ -91,13 +89,7 @@ fn note_chains(graph: &Graph, is_traced: bool, bytes: &mut FxHashMap<Moment, usi
         let inputs = vertex.inputs.iter().flatten().map(|port| &graph.vertices[port.vertex].edge);
         let behind = inputs.filter_map(|input| bytes.get(&input.moment())).max();
         let own = match vertex.candle_op() {
-            Some((result, op)) if is_traced && !is_view(op) => {
-                if takes_gradient(result) {
-                    0
-                } else {
-                    stored_bytes(result)
-                }
-            }
+            Some((x, op)) if is_traced && !is_view(op) && !takes_gradient(x) => stored_bytes(x),
             _ => 0,
         };
         let chain = behind.unwrap_or(&0) + own;

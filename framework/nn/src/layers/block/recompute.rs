@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::Forward;
 use crate::graph::{
-    Edge, Gradient, Graph, Inputs, Origin, Rule, Seed, copy_for_graph, needs_gradient, record,
+    Edge, Graph, Incoming, Inputs, Origin, Rule, Seed, copy_for_graph, needs_gradient, record,
 };
 use crate::inspect::traps::OPT_OUT;
 use crate::runtime::context::{self, Checks, Context, Moment};
@@ -79,12 +79,7 @@ fn sources(results: &[Tensor], start: Moment) -> Vec<Option<Edge>> {
 }
 
 impl Rule for Replay {
-    fn backward(
-        &self,
-        _: &Origin,
-        gradients: &mut [Option<Gradient>],
-        inputs: &mut dyn Inputs,
-    ) -> Result<()> {
+    fn backward(&self, _: &Origin, gradients: Incoming, inputs: &mut dyn Inputs) -> Result<()> {
         let forward = || precision::set(self.precision, || (self.forward)(&self.inputs));
         let seeded = || context::with_rng(self.rng.clone(), || context::enable_grad(forward));
         let outputs = Context::with(|context| &mut context.step.is_recomputing, true, seeded)?;

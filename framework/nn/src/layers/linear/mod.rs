@@ -34,6 +34,7 @@ pub struct Linear {
     is_transposed: bool,
     adapter: Option<Arc<Adapter>>,
     trained_rows: Option<Arc<TrainedRows>>,
+    /// Whether it or a clone has run, which would pass over an adapter that only another clone has.
     applied: UseFlag,
     /// Whether the model has had the weight in hand, and so may use it elsewhere.
     exposed: UseFlag,
@@ -117,7 +118,8 @@ impl Linear {
 
     /// This layer and then `function`, as one op where nothing comes between them.
     pub(crate) fn activated(&self, x: &Tensor, function: Pointwise) -> Result<Tensor> {
-        if self.adapter.is_some() || self.trained_rows.is_some() {
+        // The one op keeps `x`, which a frozen layer otherwise frees.
+        if self.adapter.is_some() || self.trained_rows.is_some() || self.affine().is_narrow_for(x) {
             return activation::apply("linear", function, &self.forward(x)?);
         }
         self.applied.note();

@@ -10,7 +10,6 @@ use crate::params::frozen::{self, shape_of, values_of};
 use crate::params::{Request, buffer, init, starting_from};
 
 pub(crate) const ROWS: &str = "lora_R";
-
 pub(crate) const IDS: &str = "lora_ids";
 
 /// The `values` that take the place of the rows with these `ids`.

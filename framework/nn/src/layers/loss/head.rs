@@ -7,7 +7,8 @@ use crate::autograd::{Grad, requires_grad};
 use crate::backend::host::to_indices;
 use crate::backend::widen;
 use crate::graph::{
-    Gradient, Inputs, Origin, Rule, Seed, copy_for_graph, edges_of, needs_gradient, record,
+    Gradient, Incoming, Inputs, Origin, Rule, Seed, copy_for_graph, edges_of, needs_gradient,
+    record,
 };
 use crate::layers::embedding::Embedding;
 use crate::layers::linear::Linear;
@@ -105,9 +106,8 @@ impl Parts {
     /// The first row of each, and its length.
     fn ranges(&self) -> impl Iterator<Item = (usize, usize)> {
         let count = self.labels.elem_count();
-        (0..count)
-            .step_by(self.part_len)
-            .map(move |first| (first, self.part_len.min(count - first)))
+        let most = self.part_len;
+        (0..count).step_by(most).map(move |first| (first, most.min(count - first)))
     }
 
     /// The sum of the losses of a `part` that starts at the row `first`.
@@ -184,28 +184,18 @@ struct KnownGradients {
 }
 
 impl Rule for KnownGradients {
-    fn backward(
-        &self,
-        _: &Origin,
-        gradients: &mut [Option<Gradient>],
-        inputs: &mut dyn Inputs,
-    ) -> Result<()> {
+    fn backward(&self, _: &Origin, gradients: Incoming, inputs: &mut dyn Inputs) -> Result<()> {
         let dy = gradients[0].take().expect("the only result has a gradient").into_tensor();
         let factor = (widen(&dy)? / self.parts.labels.elem_count() as f64)?;
         if inputs.creates_graph() {
             // The gradients need a history, so all logits are computed again and kept.
             let seed = |(first, len)| {
-                let tensor = self.parts.loss(
-                    &self.parts.rows.narrow(0, first, len)?,
-                    first,
-                    &mut |_, _| Ok(()),
-                )?;
+                let part = self.parts.rows.narrow(0, first, len)?;
+                let tensor = self.parts.loss(&part, first, &mut |_, _| Ok(()))?;
                 Ok(Seed { tensor, gradient: Gradient::shared(factor.clone()) })
             };
-            let seeds = context::with_rng(self.parts.rng.clone(), || {
-                self.parts.ranges().map(seed).collect::<Result<_>>()
-            });
-            return inputs.pull_back(seeds?);
+            let seeds = || self.parts.ranges().map(seed).collect::<Result<_>>();
+            return inputs.pull_back(context::with_rng(self.parts.rng.clone(), seeds)?);
         }
         for (input, of_sum) in self.of_sum.iter().enumerate() {
             let scaled = || widen(of_sum)?.broadcast_mul(&factor)?.to_dtype(of_sum.dtype());

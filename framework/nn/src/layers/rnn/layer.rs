@@ -80,12 +80,9 @@ impl Layer {
         config: LSTMConfig,
         vb: VarBuilder,
     ) -> Result<Self> {
-        let layer_idx = config.layer_idx;
+        let (name, layer_idx) = (cell.name(), config.layer_idx);
         if inputs == 0 || hidden == 0 {
-            bail!(
-                "{}: it needs at least 1 input and 1 hidden unit, got {inputs} and {hidden}",
-                cell.name()
-            )
+            bail!("{name}: it needs at least 1 input and 1 hidden unit, got {inputs} and {hidden}")
         }
         let is_reversed = matches!(config.direction, Direction::Backward);
         let suffix = if is_reversed { "_reverse" } else { "" };
@@ -103,12 +100,8 @@ impl Layer {
         let w_hh = get(&[width, hidden], "weight_hh", config.w_hh_init)?;
         let b_ih = config.b_ih_init.map(|init| get(&[width], "bias_ih", init)).transpose()?;
         let b_hh = config.b_hh_init.map(|init| get(&[width], "bias_hh", init)).transpose()?;
-        Ok(Self {
-            cell,
-            input: Linear::new(w_ih, b_ih),
-            recurrent: Linear::new(w_hh, b_hh),
-            is_reversed,
-        })
+        let (input, recurrent) = (Linear::new(w_ih, b_ih), Linear::new(w_hh, b_hh));
+        Ok(Self { cell, input, recurrent, is_reversed })
     }
 
     pub fn name(&self) -> &'static str {
@@ -148,12 +141,9 @@ impl Layer {
     /// The state after one step on (batch, features).
     pub fn step(&self, x: &Tensor, state: &[Tensor]) -> Result<Vec<Tensor>> {
         let features = self.input.weight().dims()[1];
-        let &[batch, _] = x.dims() else {
-            bail!(
-                "{}: the input {:?} of one step is not (batch, {features})",
-                self.name(),
-                x.dims()
-            )
+        let (name, dims) = (self.name(), x.dims());
+        let &[batch, _] = dims else {
+            bail!("{name}: the input {dims:?} of one step is not (batch, {features})")
         };
         self.check_state(state, batch)?;
         let state: Vec<_> = state.iter().map(operand).collect();
@@ -164,14 +154,8 @@ impl Layer {
     pub fn run(&self, x: &Tensor, initial: &[Tensor], lengths: Vec<usize>) -> Result<Vec<Tensor>> {
         let (steps, batch, _) = x.dims3()?;
         self.check_state(initial, batch)?;
-        let sizes = Recurrence {
-            cell: self.cell,
-            steps,
-            batch,
-            hidden: self.hidden(),
-            is_reversed: self.is_reversed,
-            lengths,
-        };
+        let Self { cell, is_reversed, .. } = *self;
+        let sizes = Recurrence { cell, steps, batch, hidden: self.hidden(), is_reversed, lengths };
         sizes.run(x, self.input.affine(), self.recurrent.affine(), initial)
     }
 

@@ -18,9 +18,7 @@
 //! ```
 
 mod cells;
-
 mod layer;
-
 mod stacked;
 
 pub use candle_nn::rnn::{Direction, GRUState, LSTMState, RNN};

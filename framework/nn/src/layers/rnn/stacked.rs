@@ -120,11 +120,8 @@ impl<C: Cell> Stacked<C> {
             Layer::new(cell, inputs, hidden, config, vb.clone())
         };
         let twins = |index| directions.iter().map(|&direction| layer(index, direction)).collect();
-        Ok(Self {
-            layers: (0..layers).map(twins).collect::<Result<_>>()?,
-            dropout,
-            cell: PhantomData,
-        })
+        let layers = (0..layers).map(twins).collect::<Result<_>>()?;
+        Ok(Self { layers, dropout, cell: PhantomData })
     }
 
     /// Runs (batch, time, features) from states of zeros. `lengths` has an integer for each sample,
@@ -209,18 +206,14 @@ impl Padding {
         }
         let flags =
             (0..steps).flat_map(|step| lengths.iter().map(move |&length| u8::from(step < length)));
-        Ok(Self(Some(Tensor::from_iter(flags, sequence.device())?.reshape((
-            steps,
-            lengths.len(),
-            1,
-        ))?)))
+        let flags = Tensor::from_iter(flags, sequence.device())?;
+        Ok(Self(Some(flags.reshape((steps, lengths.len(), 1))?)))
     }
 
     fn clear(&self, sequence: Tensor) -> Result<Tensor> {
         let Some(is_real) = &self.0 else { return Ok(sequence) };
         let zero = Tensor::zeros((), sequence.dtype(), sequence.device())?;
-        is_real
-            .broadcast_as(sequence.shape())?
-            .where_cond(&sequence, &zero.broadcast_as(sequence.shape())?)
+        let shape = sequence.shape();
+        is_real.broadcast_as(shape)?.where_cond(&sequence, &zero.broadcast_as(shape)?)
     }
 }

@@ -90,18 +90,15 @@ impl Pointwise {
             }
             Self::Elu { alpha, scale } => {
                 let below = (-x.abs()).exp_m1_of_negative() * alpha;
-                (
-                    not_positive.select(below, x) * scale,
-                    not_positive.select(below + alpha, one) * scale,
-                )
+                let slope = not_positive.select(below + alpha, one);
+                (not_positive.select(below, x) * scale, slope * scale)
             }
             Self::Gelu => {
                 let (cdf, pdf) = x.normal_cdf_and_pdf();
                 (x * cdf, x.mul_add(pdf, cdf))
             }
             Self::GeluTanh => {
-                let linear = GELU_LINEAR;
-                let cubic = GELU_CUBIC;
+                let (linear, cubic) = (GELU_LINEAR, GELU_CUBIC);
                 let (gate, rest) = (x * (x * x).mul_add(x.of(cubic), x.of(linear))).sigmoids();
                 let growth = (x * x).mul_add(x.of(3. * cubic), x.of(linear));
                 (x * gate, (x * gate * rest).mul_add(growth, gate))
@@ -130,10 +127,8 @@ impl Pointwise {
             Self::Softplus => (softplus(x), x.sigmoids().0),
             Self::Abs => (x.abs(), one.where_positive(x) - one.where_positive(-x)),
             Self::Huber(delta) => {
-                let slope = x
-                    .abs()
-                    .le(x.of(delta))
-                    .select(x, not_positive.select(x.of(-delta), x.of(delta)));
+                let outside = not_positive.select(x.of(-delta), x.of(delta));
+                let slope = x.abs().le(x.of(delta)).select(x, outside);
                 (slope * (x - slope * 0.5), slope)
             }
         }
@@ -144,10 +139,8 @@ impl Pointwise {
 #[inline(always)]
 fn ramp<T: Real, S: Simd>(x: Vector<T, S>, top: f64) -> (Vector<T, S>, Vector<T, S>) {
     let is_above = x.of(top).le(x);
-    (
-        is_above.select(x.of(top), x.where_positive(x)),
-        is_above.select(x.of(0.), x.of(1.).where_positive(x)),
-    )
+    let slope = is_above.select(x.of(0.), x.of(1.).where_positive(x));
+    (is_above.select(x.of(top), x.where_positive(x)), slope)
 }
 
 #[inline(always)]

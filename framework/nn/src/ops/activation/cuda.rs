@@ -58,28 +58,22 @@ fn matrix(x: &Tensor, bias: Option<&Tensor>) -> (usize, usize) {
     if bias.is_some() { rows_and_cols(x) } else { (1, x.elem_count()) }
 }
 
-/// Writes `function(x + bias)` to `y`, which may be `x`. The bias is f32, and is along the last axis.
-fn activate_into(
-    y: &Tensor,
-    x: &Tensor,
-    bias: Option<&Tensor>,
-    function: Option<Pointwise>,
-) -> Result<()> {
+/// Writes `f(x + bias)` to `y`, which may be `x`. The bias is f32, and is along the last axis.
+fn write(y: &Tensor, f: Option<Pointwise>, x: &Tensor, bias: Option<&Tensor>) -> Result<()> {
     let (rows, cols) = matrix(x, bias);
-    let grid = Grid::of_cells(rows, cols);
-    KERNELS.launch("activate", x, grid, &[x, &bias, y, &function, &rows, &cols])
+    KERNELS.launch("activate", x, Grid::of_cells(rows, cols), &[x, &bias, y, &f, &rows, &cols])
 }
 
 pub(crate) fn activate(x: &Tensor, bias: Option<&Tensor>, function: Pointwise) -> Result<Tensor> {
     let y = empty_like(x)?;
-    activate_into(&y, x, bias, Some(function))?;
+    write(&y, Some(function), x, bias)?;
     Ok(y)
 }
 
 /// Adds any `bias` in place.
 pub(crate) fn with_bias(x: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     if bias.is_some() {
-        activate_into(&x, &x, bias, None)?;
+        write(&x, None, &x, bias)?;
     }
     Ok(x)
 }
@@ -92,11 +86,8 @@ pub(crate) fn activate_backward(
 ) -> Result<Tensor> {
     let (rows, cols) = matrix(x, bias);
     let dx = empty_like(x)?;
-    KERNELS.launch(
-        "activate_backward",
-        x,
-        Grid::of_cells(rows, cols),
-        &[x, &bias, dy, &dx, &Some(function), &rows, &cols],
-    )?;
+    let grid = Grid::of_cells(rows, cols);
+    let arguments: Arguments = &[x, &bias, dy, &dx, &Some(function), &rows, &cols];
+    KERNELS.launch("activate_backward", x, grid, arguments)?;
     Ok(dx)
 }

@@ -11,12 +11,9 @@ use crate::ops::prelude::*;
 /// `a + b` for a residual connection, a bias or a position embedding: `b` has the shape of `a` or
 /// of its trailing axes. Unlike `+`, it keeps neither for the backward pass.
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    if !a.dims().ends_with(b.dims()) {
-        bail!(
-            "add: {:?} is neither the shape {:?} nor its end; use broadcast_add",
-            b.dims(),
-            a.dims()
-        )
+    let (whole, end) = (a.dims(), b.dims());
+    if !whole.ends_with(end) {
+        bail!("add: {end:?} is neither the shape {whole:?} nor its end; use broadcast_add")
     }
     driver::run("add", Add, [a, b])
 }

@@ -26,21 +26,13 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Attend {
         })
     }
 
-    fn backward(
-        &self,
-        weights: &Self::Saved,
-        dy: Gradient,
-        back: &mut Backward<Cpu<E>>,
-    ) -> Result<()> {
+    fn backward(&self, few: &Self::Saved, dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
         let dy = dy.into_vec::<T>()?;
         let qkv = [0, 1, 2].map(|input| back.tensor(input));
         let gradients = self.with_operands(qkv, back.optional(BIAS), |operands: Operands<E>| {
-            operands.backward(&dy, weights.as_deref())
+            operands.backward(&dy, few.as_deref())
         })?;
-        gradients
-            .into_iter()
-            .enumerate()
-            .try_for_each(|(input, gradient)| back.give(input, || gradient))
+        (0..).zip(gradients).try_for_each(|(input, gradient)| back.give(input, || gradient))
     }
 
     fn footprint(&self, weights: &Self::Saved) -> Footprint {
@@ -118,10 +110,8 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
     }
 
     fn scratch(&self) -> Vec<T> {
-        vec![
-            T::zero();
-            QUERY_BLOCK.min(self.op.sizes.queries) * self.op.sizes.keys.next_multiple_of(16)
-        ]
+        let Sizes { queries, keys, .. } = self.op.sizes;
+        vec![T::zero(); QUERY_BLOCK.min(queries) * keys.next_multiple_of(16)]
     }
 
     fn query_rows<'b, U: Copy>(&self, block: &Block, all: &'b [U], depth: usize) -> Matrix<'b, U> {
@@ -130,11 +120,8 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
     }
 
     fn key_rows<'b, U: Copy>(&self, block: &Block, all: &'b [U], depth: usize) -> Matrix<'b, U> {
-        Matrix::dense(
-            &all[block.head / self.group() * self.op.sizes.keys * depth..],
-            block.keys,
-            depth,
-        )
+        let first = block.head / self.group() * self.op.sizes.keys;
+        Matrix::dense(&all[first * depth..], block.keys, depth)
     }
 
     /// Writes the block's attention weights, before dropout, with zeros in the padding.
@@ -143,15 +130,12 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         let q = self.query_rows(block, self.q, depth);
         let k = self.key_rows(block, self.k, depth);
         gemm(q, k.t(), (scores, block.stride), Start::Zero);
-        simd!(T, |s| for (query, row) in
-            block.queries.clone().zip(scores.chunks_exact_mut(block.stride))
-        {
+        let (sample, head) = (block.head / heads, block.head % heads);
+        simd!(T, |s| for (query, row) in block.rows(scores) {
             let visible = self.visible_keys(query);
             let scale = Vector::splat(s, T::from_f64(self.op.scale));
             let bias = self.bias.map(|(bias, [by_batch, by_head, by_query])| {
-                &bias[block.head / heads * by_batch
-                    + block.head % heads * by_head
-                    + query * by_query..]
+                &bias[sample * by_batch + head * by_head + query * by_query..]
             });
             // Whole vectors are stored, since reading one back after a partial store would stall.
             spans!(s, T, row.len(), |at| {
@@ -169,11 +153,9 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
 
     fn drop_out(&self, block: &Block, scores: &mut [T]) {
         let Some(mask) = self.op.dropout else { return };
-        for (query, row) in block.queries.clone().zip(scores.chunks_exact_mut(block.stride)) {
-            mask.apply_serial(
-                &mut row[..block.keys],
-                (block.head * self.op.sizes.queries + query) * self.op.sizes.keys,
-            );
+        let Sizes { queries, keys, .. } = self.op.sizes;
+        for (query, row) in block.rows(scores) {
+            mask.apply_serial(&mut row[..block.keys], (block.head * queries + query) * keys);
         }
     }
 
@@ -204,12 +186,8 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
                     }
                     self.drop_out(&block, &mut scores);
                     let out = (&mut y[block.queries.start * value_depth..], value_depth);
-                    gemm(
-                        block.matrix(&scores),
-                        self.key_rows(&block, self.v, value_depth),
-                        out,
-                        Start::Zero,
-                    );
+                    let v = self.key_rows(&block, self.v, value_depth);
+                    gemm(block.matrix(&scores), v, out, Start::Zero);
                 }
             }
         });
@@ -224,32 +202,30 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         let per_task = parallel::items_per_task(batch * kv_heads, group * self.head_cost());
         let [mut dq, mut dk, mut dv] = lens.map(|len| unfilled(batch * kv_heads * len));
         let keyed = dk.chunks_mut(per_task * lens[1]).zip(dv.chunks_mut(per_task * lens[2]));
-        parallel::for_each_part(
-            dq.chunks_mut(per_task * lens[0]).zip(keyed).enumerate(),
-            |(task, (dq, (dk, dv)))| {
-                let mut scratch = [self.scratch(), self.scratch()];
-                let keyed = dk.chunks_mut(lens[1]).zip(dv.chunks_mut(lens[2]));
-                for (kv_head, (dq, (dk, dv))) in
-                    (task * per_task..).zip(dq.chunks_mut(lens[0]).zip(keyed))
-                {
-                    dk.fill(T::zero());
-                    dv.fill(T::zero());
-                    for (head, dq) in (kv_head * group..).zip(dq.chunks_mut(queries * depth)) {
-                        for block in self.blocks(head) {
-                            let dq = &mut dq[block.queries.start * depth..];
-                            match kept.zip(self.weights_worth_keeping()) {
-                                Some((kept, len)) => {
-                                    let weights = &kept[head * len..][self.place(&block)];
-                                    scratch[0][..weights.len()].copy_from_slice(weights);
-                                }
-                                None => self.probabilities(&block, &mut scratch[0]),
+        let parts = dq.chunks_mut(per_task * lens[0]).zip(keyed).enumerate();
+        parallel::for_each_part(parts, |(task, (dq, (dk, dv)))| {
+            let mut scratch = [self.scratch(), self.scratch()];
+            let keyed = dk.chunks_mut(lens[1]).zip(dv.chunks_mut(lens[2]));
+            for (kv_head, (dq, (dk, dv))) in
+                (task * per_task..).zip(dq.chunks_mut(lens[0]).zip(keyed))
+            {
+                dk.fill(T::zero());
+                dv.fill(T::zero());
+                for (head, dq) in (kv_head * group..).zip(dq.chunks_mut(queries * depth)) {
+                    for block in self.blocks(head) {
+                        let dq = &mut dq[block.queries.start * depth..];
+                        match kept.zip(self.weights_worth_keeping()) {
+                            Some((kept, len)) => {
+                                let weights = &kept[head * len..][self.place(&block)];
+                                scratch[0][..weights.len()].copy_from_slice(weights);
                             }
-                            self.backward_block(&block, dy, &mut scratch, [dq, dk, dv]);
+                            None => self.probabilities(&block, &mut scratch[0]),
                         }
+                        self.backward_block(&block, dy, &mut scratch, [dq, dk, dv]);
                     }
                 }
-            },
-        );
+            }
+        });
         [dq, dk, dv]
     }
 
@@ -262,17 +238,11 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
     ) {
         let Sizes { depth, value_depth, .. } = self.op.sizes;
         let dy = self.query_rows(block, dy, value_depth);
-        gemm(
-            dy,
-            self.key_rows(block, self.v, value_depth).t(),
-            (d_scores, block.stride),
-            Start::Zero,
-        );
+        let v = self.key_rows(block, self.v, value_depth);
+        gemm(dy, v.t(), (d_scores, block.stride), Start::Zero);
         self.drop_out(block, d_scores);
-        let len = block.queries.len() * block.stride;
-        simd!(T, |s| for (weights, row) in
-            weights.chunks_exact(block.stride).zip(d_scores[..len].chunks_exact_mut(block.stride))
-        {
+        let rows = weights.chunks_exact(block.stride).zip(block.rows(d_scores));
+        simd!(T, |s| for (weights, (_, row)) in rows {
             spans!(s, T, row.len(), |at| at.store(row, at.up_to(block.keys).pad(at.load(row), 0.)));
             softmax_backward(s, weights, row, T::from_f64(self.op.scale));
         });
@@ -285,6 +255,12 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
 }
 
 impl Block {
+    /// Each query with its row of the `scores`.
+    #[inline(always)]
+    fn rows<'a, T>(&self, scores: &'a mut [T]) -> impl Iterator<Item = (usize, &'a mut [T])> {
+        self.queries.clone().zip(scores.chunks_exact_mut(self.stride))
+    }
+
     fn matrix<'a, T: Real>(&self, scores: &'a [T]) -> Matrix<'a, T> {
         Matrix::with_stride(scores, self.queries.len(), self.keys, self.stride)
     }

@@ -40,15 +40,11 @@ impl Kernel<Cuda> for Attend {
             Operands { op: self, qkv, bias: back.optional(BIAS), y: back.output(), softmaxes };
         let means = empty((batch, heads, queries), DType::F32, q.device())?;
         let [dq, dk, dv] = [empty_like(q)?, empty_like(k)?, empty_like(v)?];
-        let arguments: [&dyn Argument; _] =
-            [&operands, &Struct(&[dy.peek(), &means, &dq, &dk, &dv])];
-        operands.launch(|variant| variant.query_gradients, heads, queries, &arguments)?;
-        operands.launch(|variant| variant.key_gradients, kv_heads, keys, &arguments)?;
+        let arguments: Arguments = &[&operands, &Struct(&[dy.peek(), &means, &dq, &dk, &dv])];
+        operands.launch(|variant| variant.query_gradients, heads, queries, arguments)?;
+        operands.launch(|variant| variant.key_gradients, kv_heads, keys, arguments)?;
         operands.count_passes(2)?;
-        [dq, dk, dv]
-            .into_iter()
-            .enumerate()
-            .try_for_each(|(input, gradient)| back.give(input, || Ok(gradient)))
+        (0..).zip([dq, dk, dv]).try_for_each(|(input, gradient)| back.give(input, || Ok(gradient)))
     }
 }
 
@@ -103,13 +99,8 @@ struct Operands<'a> {
 
 impl Argument for Operands<'_> {
     fn write(&self, bytes: &mut Vec<u8>) {
-        let Self {
-            op: Attend { sizes, scale, causal, dropout, .. },
-            qkv: [q, k, v],
-            bias,
-            y,
-            softmaxes,
-        } = *self;
+        let Self { op, qkv: [q, k, v], bias, y, softmaxes } = *self;
+        let Attend { sizes, scale, causal, dropout, .. } = op;
         let Sizes { heads, kv_heads, queries, keys, depth, value_depth, .. } = *sizes;
         let strides = bias.map(bias_strides).unwrap_or_default();
         Struct(&[q, k, v, &bias, y, softmaxes]).write(bytes);
@@ -126,15 +117,13 @@ impl Operands<'_> {
         kernel: fn(Variant) -> &'static str,
         heads: usize,
         len: usize,
-        arguments: &[&dyn Argument],
+        arguments: Arguments,
     ) -> Result<()> {
         let Self { op: Attend { sizes, .. }, y, .. } = *self;
         let variant = Variant::find(*sizes, y.dtype(), y)?.expect("the call is supported");
         let blocks = sizes.batch * heads * len.div_ceil(OWNED);
-        let grid = Grid {
-            shared_bytes: variant.shared_bytes(y.dtype()),
-            ..Grid::new(blocks, [THREADS, 1])
-        };
+        let shared_bytes = variant.shared_bytes(y.dtype());
+        let grid = Grid { shared_bytes, ..Grid::new(blocks, [THREADS, 1]) };
         KERNELS.launch(kernel(variant), y, grid, arguments)
     }
 

@@ -87,16 +87,13 @@ impl Attention {
     fn bias(&self, sizes: Sizes, dtype: DType) -> Result<Option<Tensor>> {
         let scores = [sizes.batch, sizes.heads, sizes.queries, sizes.keys];
         let mask = self.mask.as_ref().map(|mask| {
+            let dims = mask.dims();
             if mask.broadcast_as(&scores).is_err() {
-                bail!(
-                    "attention: mask {:?} does not broadcast to the scores {scores:?}",
-                    mask.dims()
-                )
+                bail!("attention: mask {dims:?} does not broadcast to the scores {scores:?}")
             }
-            let dims = [&[1; 4][mask.rank()..], mask.dims()].concat();
-            let mask = operand(mask)
-                .reshape(&dims[..])?
-                .broadcast_as((dims[0], dims[1], dims[2], sizes.keys))?;
+            let dims = [&[1; 4][mask.rank()..], dims].concat();
+            let for_every_key = (dims[0], dims[1], dims[2], sizes.keys);
+            let mask = operand(mask).reshape(dims)?.broadcast_as(for_every_key)?;
             if mask.dtype().is_int() { hide_zeros(&mask, dtype) } else { mask.to_dtype(dtype) }
         });
         let padding = self.key_padding.as_ref().map(|padding| {
@@ -126,12 +123,8 @@ pub fn sdpa(
     softcapping: f32,
 ) -> Result<Tensor> {
     let softcap = (softcapping != 1.).then_some(softcapping.into());
-    Attention {
-        mask: mask.cloned(),
-        softcap,
-        ..Attention::new().scale(scale.into()).causal(do_causal)
-    }
-    .forward(q, k, v)
+    let plain = Attention::new().scale(scale.into()).causal(do_causal);
+    Attention { mask: mask.cloned(), softcap, ..plain }.forward(q, k, v)
 }
 
 /// -∞ where `mask` is zero, and 0 elsewhere.
@@ -193,11 +186,8 @@ fn bias_strides(bias: &Tensor) -> [usize; 3] {
 
 impl Op for Attend {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let Sizes { batch, heads, kv_heads, queries, keys, depth, value_depth } = self.sizes;
-        let q = inputs[0];
-        let k = inputs[1];
-        let v = inputs[2];
-        let device = inputs[0].device();
+        let Sizes { batch, heads, kv_heads, queries, keys, depth, .. } = self.sizes;
+        let (q, k, v) = (inputs[0], inputs[1], inputs[2]);
         // The queries of the heads that share keys are simply more queries.
         let rows = heads / kv_heads * queries;
         let scores = (matmul(&q.reshape((batch, kv_heads, rows, depth))?, &k.t()?)? * self.scale)?;
@@ -211,26 +201,18 @@ impl Op for Attend {
         if self.causal {
             let is_visible =
                 (0..queries * keys).map(|i| u8::from(i % keys + queries <= i / keys + keys));
-            let is_visible = Tensor::from_iter(is_visible, device)?.reshape((queries, keys))?;
+            let is_visible = Tensor::from_iter(is_visible, q.device())?.reshape((queries, keys))?;
             scores = scores.broadcast_add(&hide_zeros(&is_visible, q.dtype())?)?;
         }
-        let is_blind = scores
-            .detach()
-            .max_keepdim(D::Minus1)?
-            .eq(f64::NEG_INFINITY)?
-            .broadcast_as(scores.shape())?;
+        let highest = scores.detach().max_keepdim(D::Minus1)?;
+        let is_blind = highest.eq(f64::NEG_INFINITY)?.broadcast_as(scores.shape())?;
         let zeros = scores.zeros_like()?;
         let mut weights = is_blind
             .where_cond(&zeros, &softmax_last_dim(&is_blind.where_cond(&zeros, &scores)?)?)?;
         if let Some(mask) = self.dropout {
             weights = driver::run("attention", mask, [&weights])?;
         }
-        matmul(&weights.reshape((batch, kv_heads, rows, keys))?, v)?.reshape((
-            batch,
-            heads,
-            queries,
-            value_depth,
-        ))
+        matmul(&weights.reshape((batch, kv_heads, rows, keys))?, v)?.reshape(self.shape(inputs))
     }
 
     fn shape(&self, _: &[&Tensor]) -> Shape {

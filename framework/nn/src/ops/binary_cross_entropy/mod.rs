@@ -12,8 +12,7 @@ pub(crate) struct BinaryCrossEntropy;
 
 impl Op for BinaryCrossEntropy {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let logit = inputs[0];
-        let target = inputs[1];
+        let (logit, target) = (inputs[0], inputs[1]);
         (softplus(logit)? * target.affine(-1., 1.)?)? + (softplus(&logit.neg()?)? * target)?
     }
 }

@@ -132,21 +132,16 @@ struct GradientTerms<'a, T, E> {
 
 impl<T: Real, E: Element<Sum = T>> Terms<T, 2> for GradientTerms<'_, T, E> {
     #[inline(always)]
-    fn sum<S: Simd>(
-        &self,
-        columns: Span<T, S>,
-        block: Range<usize>,
-        cols: usize,
-    ) -> [Vector<T, S>; 2] {
-        let map = self.map.at(columns);
-        let mut sum = columns.zero();
-        let mut moment = columns.zero();
+    fn sum<S: Simd>(&self, at: Span<T, S>, block: Range<usize>, cols: usize) -> [Vector<T, S>; 2] {
+        let map = self.map.at(at);
+        let mut sum = at.zero();
+        let mut moment = at.zero();
         let inputs = self.x[block.clone()].chunks_exact(cols);
         for (x, dy) in inputs.zip(self.dy[block.clone()].chunks_exact(cols)) {
-            columns.prefetch(x, block.len());
-            columns.prefetch(dy, block.len());
-            let x = columns.load(x);
-            let dy = columns.load(dy);
+            at.prefetch(x, block.len());
+            at.prefetch(dy, block.len());
+            let x = at.load(x);
+            let dy = at.load(dy);
             let g = if self.relu { dy.where_positive(map.of(x)) } else { dy };
             sum = sum + g;
             moment = moment + g * (x - map.mean);
@@ -183,18 +178,13 @@ struct Deviations<'a, T, E> {
 
 impl<T: Real, E: Element<Sum = T>> Terms<T, 2> for Deviations<'_, T, E> {
     #[inline(always)]
-    fn sum<S: Simd>(
-        &self,
-        columns: Span<T, S>,
-        block: Range<usize>,
-        cols: usize,
-    ) -> [Vector<T, S>; 2] {
-        let pivot = columns.load(self.pivot);
-        let mut sum = columns.zero();
-        let mut squares = columns.zero();
+    fn sum<S: Simd>(&self, at: Span<T, S>, block: Range<usize>, cols: usize) -> [Vector<T, S>; 2] {
+        let pivot = at.load(self.pivot);
+        let mut sum = at.zero();
+        let mut squares = at.zero();
         for row in self.x[block.clone()].chunks_exact(cols) {
-            columns.prefetch(row, block.len());
-            let deviation = columns.load(row) - pivot;
+            at.prefetch(row, block.len());
+            let deviation = at.load(row) - pivot;
             sum = sum + deviation;
             squares = squares + deviation * deviation;
         }

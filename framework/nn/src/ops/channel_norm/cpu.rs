@@ -103,18 +103,13 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for OverBatch {
         back: &mut Backward<Composed>,
     ) -> Result<()> {
         let mean = Tensor::new(&norm.map.mean[..], &Device::Cpu)?;
-        self.differentiate(
-            [mean, Tensor::new(&norm.inverse_std[..], &Device::Cpu)?.recip()?],
-            dy,
-            back,
-        )
+        let std = Tensor::new(&norm.inverse_std[..], &Device::Cpu)?.recip()?;
+        self.differentiate([mean, std], dy, back)
     }
 
     fn footprint(&self, (_, pooled): &Self::Saved) -> Footprint {
-        let saved_bytes = pooled
-            .as_ref()
-            .map_or(0, |(values, winners)| size_of_val(&values[..]) + winners.bytes());
-        Footprint { saved_bytes, ..Footprint::default() }
+        let bytes = |(values, winners): &Pooled<T>| size_of_val(&values[..]) + winners.bytes();
+        Footprint { saved_bytes: pooled.as_ref().map_or(0, bytes), ..Footprint::default() }
     }
 }
 
@@ -193,9 +188,7 @@ impl OverGroups {
     fn group_means(&self, value: impl Fn(usize) -> f64) -> Vec<f64> {
         let mean =
             |first: usize| (first..first + self.size).map(&value).sum::<f64>() / self.size as f64;
-        (0..self.channels)
-            .step_by(self.size)
-            .flat_map(|first| std::iter::repeat_n(mean(first), self.size))
-            .collect()
+        let means = (0..self.channels).step_by(self.size).map(mean);
+        means.flat_map(|mean| std::iter::repeat_n(mean, self.size)).collect()
     }
 }

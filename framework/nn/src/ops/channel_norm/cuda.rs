@@ -186,20 +186,11 @@ impl ChannelNorm {
         let norm = Self { removes_mean: self.removes_mean || !has_own_statistics, ..self };
         let means = self.new_table(&x)?;
         let inverse_stds = self.new_table(&x)?;
-        KERNELS.launch(
-            "group_statistics",
-            &x,
-            self.over_tables(),
-            &[
-                &moments.means,
-                &moments.variances,
-                &means,
-                &inverse_stds,
-                &running.map(|running| &running.means),
-                &running.map(|running| &running.variances),
-                &norm,
-            ],
-        )?;
+        let moved = running.map(|running| (&running.means, &running.variances)).unzip();
+        let (mean, variance) = (&moments.means, &moments.variances);
+        let arguments: Arguments =
+            &[mean, variance, &means, &inverse_stds, &moved.0, &moved.1, &norm];
+        KERNELS.launch("group_statistics", &x, self.over_tables(), arguments)?;
         let y = empty_like(&x)?;
         let kept = Normalised { norm, x, means, inverse_stds, gain, shift, has_own_statistics };
         KERNELS.launch("normalise", &y, self.over_elements(), &[&kept.x, &y, &kept, &norm])?;
@@ -220,12 +211,8 @@ impl Normalised {
         // For each channel of each matrix, the sum of the gradient, and of its product with the standardised input.
         let totals = self.norm.new_table(dy)?;
         let moments = self.norm.new_table(dy)?;
-        KERNELS.launch(
-            "channel_gradients",
-            dy,
-            columns.grid,
-            &[&self.x, dy, &totals, &moments, self, &self.norm, &columns],
-        )?;
+        let arguments: Arguments = &[&self.x, dy, &totals, &moments, self, &self.norm, &columns];
+        KERNELS.launch("channel_gradients", dy, columns.grid, arguments)?;
         // The input's comes first, since whoever gets the others may change the sums in place.
         back.give(X, || self.input_gradient(dy, &totals, &moments))?;
         back.give(GAIN, || over_matrices(&moments))?;
@@ -238,20 +225,16 @@ impl Normalised {
         let offsets = new_table()?;
         let slopes = new_table()?;
         if self.has_own_statistics {
-            KERNELS.launch(
-                "group_gradients",
-                dy,
-                norm.over_tables(),
-                &[totals, moments, &self.gain.as_ref(), &offsets.as_ref(), &slopes.as_ref(), norm],
-            )?;
+            let grid = norm.over_tables();
+            let arguments: Arguments =
+                &[totals, moments, &self.gain.as_ref(), &offsets.as_ref(), &slopes.as_ref(), norm];
+            KERNELS.launch("group_gradients", dy, grid, arguments)?;
         }
         let dx = empty_like(dy)?;
-        KERNELS.launch(
-            "normalise_backward",
-            dy,
-            norm.over_elements(),
-            &[&self.x, dy, &offsets.as_ref(), &slopes.as_ref(), &dx, self, norm],
-        )?;
+        let grid = norm.over_elements();
+        let arguments: Arguments =
+            &[&self.x, dy, &offsets.as_ref(), &slopes.as_ref(), &dx, self, norm];
+        KERNELS.launch("normalise_backward", dy, grid, arguments)?;
         Ok(dx)
     }
 }

@@ -65,11 +65,8 @@ pub(super) fn weight_gradient(conv: Conv, x: &Tensor, dy: &Tensor) -> Result<Ten
         let image = if t.rank() == 3 { t.unsqueeze(1)? } else { t.clone() };
         image.permute((3, 0, 1, 2))
     };
-    let x = by_channel(x)?.pad_with_zeros(2, down.padding, down.padding)?.pad_with_zeros(
-        3,
-        across.padding,
-        across.padding,
-    )?;
+    let x = by_channel(x)?.pad_with_zeros(2, down.padding, down.padding)?;
+    let x = x.pad_with_zeros(3, across.padding, across.padding)?;
     let dy = by_channel(dy)?;
     let of_group = |(x, dy): (&Tensor, &Tensor)| {
         let dw = x.contiguous()?.conv2d(&dy.contiguous()?, 0, across.dilation, across.stride, 1)?;

@@ -111,12 +111,10 @@ impl Slice {
             [sweep.input[axis], sweep.output[axis], size, stride, padding, dilation]
         });
         let channels = in_channels / groups;
-        KERNELS.launch(
-            kernel,
-            to,
-            Grid::of_cells(to.elem_count() / channels, channels),
-            &[from, to, &Struct(&[&&down[..], &&across[..], &self.samples, &groups, &channels])],
-        )
+        let grid = Grid::of_cells(to.elem_count() / channels, channels);
+        let arguments: Arguments =
+            &[from, to, &Struct(&[&&down[..], &&across[..], &self.samples, &groups, &channels])];
+        KERNELS.launch(kernel, to, grid, arguments)
     }
 
     fn patches(&self, x: &Tensor) -> Result<Tensor> {

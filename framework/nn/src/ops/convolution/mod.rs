@@ -93,11 +93,8 @@ impl Op for Convolution {
             self.input_gradient(gradient(), &back.input(WEIGHT)?)?.into_channels_last(NAME)
         })?;
         back.give(WEIGHT, |back| {
-            self.weight_gradient(
-                Image::ChannelsLast(back.input(X)?),
-                gradient(),
-                back.shape(WEIGHT),
-            )
+            let x = Image::ChannelsLast(back.input(X)?);
+            self.weight_gradient(x, gradient(), back.shape(WEIGHT))
         })?;
         back.give(BIAS, |back| sum_to(dy, back.shape(BIAS)))
     }

@@ -9,30 +9,20 @@ use crate::runtime::memory;
 /// What the four configs have in common.
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
-    name: &'static str,
-    axes: usize,
+    pub name: &'static str,
+    pub axes: usize,
     /// Its size comes from the weight.
-    window: Window,
-    groups: usize,
+    pub window: Window,
+    pub groups: usize,
     /// Set for a transposed convolution.
-    output_padding: Option<usize>,
+    pub output_padding: Option<usize>,
 }
 
 impl Settings {
-    pub fn new(
-        name: &'static str,
-        axes: usize,
-        [padding, stride, dilation]: [usize; 3],
-        groups: usize,
-        output_padding: Option<usize>,
-    ) -> Self {
-        Self {
-            name,
-            axes,
-            window: Window { size: 1, stride, padding, dilation },
-            groups,
-            output_padding,
-        }
+    /// For one or two spatial `axes`.
+    pub fn new(name: &'static str, axes: usize, [padding, stride, dilation]: [usize; 3]) -> Self {
+        let window = Window { size: 1, stride, padding, dilation };
+        Self { name, axes, window, groups: 1, output_padding: None }
     }
 
     pub fn weight_dims(&self, inputs: usize, outputs: usize, size: usize) -> Result<Vec<usize>> {
@@ -85,11 +75,9 @@ impl Settings {
         }
         let in_channels = weight[1] * groups;
         let out_channels = weight[0];
-        let (takes, gives) = if output_padding.is_some() {
-            (out_channels, in_channels)
-        } else {
-            (in_channels, out_channels)
-        };
+        let is_transposed = output_padding.is_some();
+        let (takes, gives) =
+            if is_transposed { (out_channels, in_channels) } else { (in_channels, out_channels) };
         if x[1] != takes {
             return Err(format!("it takes {takes} channels, not {}", x[1]));
         }
@@ -103,31 +91,22 @@ impl Settings {
                 None => window.places(len).ok_or("the kernel is larger than the padded input")?,
                 Some(extra) => transposed_len(window, len, extra)?,
             };
-            if output_padding.is_some() {
-                sweep.input[axis] = result;
-                sweep.output[axis] = len;
-            } else {
-                sweep.input[axis] = len;
-                sweep.output[axis] = result;
-            }
+            (sweep.input[axis], sweep.output[axis]) =
+                if is_transposed { (result, len) } else { (len, result) };
             shape.push(result);
         }
         shape.push(gives);
         let conv = Conv { sweep, in_channels, out_channels, groups };
-        Ok(Convolution { conv, is_transposed: output_padding.is_some(), shape })
+        Ok(Convolution { conv, is_transposed, shape })
     }
 }
 
-fn transposed_len(
-    window: Window,
-    len: usize,
-    extra: usize,
-) -> std::result::Result<usize, &'static str> {
+fn transposed_len(window: Window, len: usize, extra: usize) -> std::result::Result<usize, String> {
     if extra >= window.stride.max(window.dilation) {
-        return Err("the output padding must be smaller than the stride or the dilation");
+        return Err("the output padding must be smaller than the stride or the dilation".into());
     }
     let spread =
         || (len - 1).checked_mul(window.stride)?.checked_add(window.extent()?)?.checked_add(extra);
     let cropped = || spread()?.checked_sub(window.padding.checked_mul(2)?);
-    cropped().filter(|&len| len > 0).ok_or("the padding leaves no output")
+    cropped().filter(|&len| len > 0).ok_or_else(|| "the padding leaves no output".into())
 }

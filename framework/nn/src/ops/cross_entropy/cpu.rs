@@ -13,13 +13,11 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Loss {
         let (samples, classes) = call.inputs[0].dims2()?;
         let rows = parallel::items_per_task(samples, 4 * classes);
         let x = call.read(0)?;
-        let runs = parallel::map_parts(
-            x.chunks(rows * classes).zip(targets.labels.chunks(rows)),
-            |(x, labels)| {
-                let rows = x.chunks(classes).zip(labels);
-                rows.map(|(row, &label)| targets.sample_loss(row, label)).collect::<Vec<_>>()
-            },
-        );
+        let parts = x.chunks(rows * classes).zip(targets.labels.chunks(rows));
+        let runs = parallel::map_parts(parts, |(x, labels)| {
+            let rows = x.chunks(classes).zip(labels);
+            rows.map(|(row, &label)| targets.sample_loss(row, label)).collect::<Vec<_>>()
+        });
         let (losses, normalisers): (Vec<_>, Vec<_>) = runs.into_iter().flatten().unzip();
         let y = match targets.divisor {
             Some(divisor) => vec![T::from_f64(losses.iter().sum::<f64>() / divisor)],
@@ -49,13 +47,11 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Loss {
                 let row = &x[sample * classes..];
                 let (max, rest) = normalisers[sample];
                 if targets.from_logits {
+                    let factor = dy * (peak + total_spread);
                     simd!(T, |s| spans!(s, T, classes, |at| {
                         let log_probability =
                             at.load(row) - Vector::splat(s, max) - Vector::splat(s, rest);
-                        at.store(
-                            dx,
-                            log_probability.exp_of_negative() * (dy * (peak + total_spread)),
-                        );
+                        at.store(dx, log_probability.exp_of_negative() * factor);
                     }));
                 } else {
                     dx.fill(T::zero());
@@ -81,13 +77,8 @@ impl Targets {
         let Some((class, peak)) = label else { return (0., none) };
         let (max, rest) = if self.from_logits { simd!(T, |s| log_sum_exp(s, row)) } else { none };
         let surprise = |x: T| (rest - (x - max)).to_f64();
-        let spread: f64 = self
-            .spread
-            .iter()
-            .flatten()
-            .zip(row)
-            .map(|(target, &x)| target * surprise(x.widen()))
-            .sum();
+        let targets = self.spread.iter().flatten().zip(row);
+        let spread: f64 = targets.map(|(target, &x)| target * surprise(x.widen())).sum();
         (peak * surprise(row[class].widen()) + spread, (max, rest))
     }
 }

@@ -12,9 +12,7 @@ const SAMPLE_WORDS: usize = 4;
 
 const ABSENT: Option<&Tensor> = None;
 
-fn one_block() -> Grid {
-    Grid::new(1, [256, 1])
-}
+const ONE_BLOCK: Grid = Grid::new(1, [256, 1]);
 
 /// The kernels' `Labels`.
 struct Labels<'a> {
@@ -56,32 +54,29 @@ impl Kernel<Cuda> for Loss {
         let losses = empty(count, DType::F32, device)?;
         let weights = empty_like(&losses)?;
         let samples = empty((count, SAMPLE_WORDS), DType::F32, device)?;
+        let (by_class, smoothing, from_logits) =
+            (class_weights.as_ref(), label_smoothing, self.from_logits);
         with_fault_check(device, |fault| {
             let labels = Labels { labels, fault, ignore_index, scores };
-            KERNELS.launch(
-                "cross_entropy",
+            let arguments: Arguments = &[
                 scores,
-                Grid::of_rows(count, classes),
-                &[
-                    scores,
-                    &class_weights.as_ref(),
-                    &losses,
-                    &weights,
-                    &samples,
-                    &labels,
-                    &label_smoothing,
-                    &self.from_logits,
-                ],
-            )
+                &by_class,
+                &losses,
+                &weights,
+                &samples,
+                &labels,
+                &smoothing,
+                &from_logits,
+            ];
+            KERNELS.launch("cross_entropy", scores, Grid::of_rows(count, classes), arguments)
         })?;
         if reduction == Reduction::None {
             return Ok((losses, Scored { samples, class_weights, divisor: None }));
         }
         let total = empty((), DType::F32, device)?;
         let divisor = (reduction == Reduction::Mean).then(|| empty_like(&total)).transpose()?;
-        let arguments: [&dyn Argument; _] =
-            [&losses, &weights, &total, &divisor.as_ref(), &ABSENT, &count];
-        KERNELS.launch("sum_samples", scores, one_block(), &arguments)?;
+        let arguments: Arguments = &[&losses, &weights, &total, &divisor.as_ref(), &ABSENT, &count];
+        KERNELS.launch("sum_samples", scores, ONE_BLOCK, arguments)?;
         Ok((total, Scored { samples, class_weights, divisor }))
     }
 
@@ -90,24 +85,21 @@ impl Kernel<Cuda> for Loss {
         let (count, classes) = scores.dims2()?;
         let dy_stride = usize::from(self.options.reduction == Reduction::None);
         let dx = empty_like(scores)?;
-        KERNELS.launch(
-            "cross_entropy_backward",
+        let grid = Grid::of_cells(count, classes);
+        let arguments: Arguments = &[
             scores,
-            Grid::of_cells(count, classes),
-            &[
-                scores,
-                &saved.class_weights.as_ref(),
-                &saved.samples,
-                dy.peek(),
-                &dy_stride,
-                &saved.divisor.as_ref(),
-                &dx,
-                &self.options.label_smoothing,
-                &self.from_logits,
-                &count,
-                &classes,
-            ],
-        )?;
+            &saved.class_weights.as_ref(),
+            &saved.samples,
+            dy.peek(),
+            &dy_stride,
+            &saved.divisor.as_ref(),
+            &dx,
+            &self.options.label_smoothing,
+            &self.from_logits,
+            &count,
+            &classes,
+        ];
+        KERNELS.launch("cross_entropy_backward", scores, grid, arguments)?;
         back.give(0, || Ok(dx))
     }
 }
@@ -130,11 +122,7 @@ pub fn top_k_hits(
         KERNELS.launch("top_k_hits", scores, grid, &[scores, &hits, &weights, &labels, &k])
     })?;
     Reading::written_by(scores.device(), |slots| {
-        KERNELS.launch(
-            "sum_samples",
-            scores,
-            one_block(),
-            &[&hits, &weights, &ABSENT, &ABSENT, &slots.values, &count],
-        )
+        let arguments: Arguments = &[&hits, &weights, &ABSENT, &ABSENT, &slots.values, &count];
+        KERNELS.launch("sum_samples", scores, ONE_BLOCK, arguments)
     })
 }

@@ -162,16 +162,10 @@ impl Loss {
             Reduction::Sum => Some(1.),
             Reduction::None => None,
         };
-        Ok(Targets {
-            labels: labels
-                .iter()
-                .map(|label| label.map(|class| (class, weights[class] * (1. - smoothing))))
-                .collect(),
-            spread: (smoothing > 0.)
-                .then(|| weights.iter().map(|w| w * smoothing / classes as f64).collect()),
-            divisor,
-            from_logits,
-        })
+        let with_peak = |class: usize| (class, weights[class] * (1. - smoothing));
+        let labels = labels.iter().map(|label| label.map(with_peak)).collect();
+        let spread = || weights.iter().map(|weight| weight * smoothing / classes as f64).collect();
+        Ok(Targets { labels, spread: (smoothing > 0.).then(spread), divisor, from_logits })
     }
 }
 
@@ -194,33 +188,25 @@ impl Op for Loss {
         let constant = |values: Vec<f64>| {
             Tensor::new(values, &Device::Cpu)?.to_dtype(x.dtype())?.to_device(x.device())
         };
-        let (classes, peaks): (Vec<_>, Vec<_>) = targets
-            .labels
-            .iter()
-            .map(|label| label.map_or((0, 0.), |(class, peak)| (class as u32, peak)))
-            .unzip();
-        let picked = log_probabilities
-            .gather(&Tensor::new(classes, x.device())?.unsqueeze(1)?, 1)?
-            .squeeze(1)?;
+        let labels = targets.labels.iter().map(|label| label.unwrap_or_default());
+        let (classes, peaks): (Vec<_>, _) =
+            labels.map(|(class, peak)| (class as u32, peak)).unzip();
+        let classes = Tensor::new(classes, x.device())?.unsqueeze(1)?;
+        let picked = log_probabilities.gather(&classes, 1)?.squeeze(1)?;
         let mut gains = (picked * constant(peaks)?)?;
         if let Some(spread) = &targets.spread {
             gains =
                 (gains + log_probabilities.broadcast_mul(&constant(spread.clone())?)?.sum(1)?)?;
         }
-        let counts = Tensor::from_iter(
-            targets.labels.iter().map(|label| u8::from(label.is_some())),
-            x.device(),
-        )?;
+        let counts = targets.labels.iter().map(|label| u8::from(label.is_some()));
+        let counts = Tensor::from_iter(counts, x.device())?;
         let losses = counts.where_cond(&gains.neg()?, &gains.zeros_like()?)?;
         targets.divisor.map_or(Ok(losses.clone()), |divisor| losses.sum_all()? / divisor)
     }
 
     fn shape(&self, _: &[&Tensor]) -> Shape {
-        if self.options.reduction == Reduction::None {
-            self.labels.shape().clone()
-        } else {
-            ().into()
-        }
+        let is_per_sample = self.options.reduction == Reduction::None;
+        if is_per_sample { self.labels.shape().clone() } else { ().into() }
     }
 
     fn casting(&self) -> Casting {

@@ -151,7 +151,14 @@ impl Backward<'_, Composed> {
 
     /// [`Self::output`] with its history, in at least f32.
     pub fn result(&self) -> Result<Tensor> {
-        widen(&revive(self.own, self.output())?)
+        let result = revive(self.own, self.output())?;
+        if result.dtype() == self.output().dtype() {
+            return widen(&result);
+        }
+        // The kernel wrote more bits than the result has, and they are added back as a constant.
+        let lost = (widen(self.output())? - widen(&result.detach())?)?;
+        let is_finite = lost.eq(&lost)?;
+        widen(&result)? + is_finite.where_cond(&lost, &lost.zeros_like()?)?
     }
 
     /// Hands over a gradient in the input's shape.

@@ -119,7 +119,7 @@ impl<'a, B> Call<'a, B> {
         self.keeps_output.set(true);
     }
 
-    /// The result of the kernel's `output`, with a `rule` that reads what is `kept`.
+    /// Records a node whose `rule` reads what is `kept`, and returns the kernel's `output` with that history.
     pub(super) fn record(self, output: Tensor, kept: &Kept, rule: Box<dyn Rule>) -> Result<Tensor> {
         let values = dense(&output, self.types.result)?;
         let result = record(self.name, self.wanted.0, vec![values], rule)?.remove(0);

@@ -22,14 +22,14 @@ use crate::runtime::{memory, precision};
 pub(crate) use backward::{Backward, Composed};
 pub(crate) use call::{Backend, Call, Cpu, Cuda, Wanted};
 pub(crate) use checks::{check_float, check_vector};
-pub(crate) use op::{Casting, ComposedOnCuda, Forms, Kernel, Op};
+pub(crate) use op::{Casting, ComposedOnCuda, HasKernels, Kernel, Op};
 
 /// Runs `op` for the function or layer called `name`. The result has the type of the first input, unless mixed
 /// precision on CUDA gives it another. Beside a first input in 16 bits, the others may be f32.
 ///
 /// A public function that is generic must call this by way of one that is not. Otherwise the op's
 /// kernels are compiled again in the user's crate, and without optimisation in a debug build.
-pub(crate) fn run<'a, O: Forms>(
+pub(crate) fn run<'a, O: HasKernels>(
     name: &'static str,
     op: O,
     inputs: impl IntoIterator<Item = &'a Tensor>,
@@ -47,6 +47,7 @@ pub(crate) fn run<'a, O: Forms>(
         _ => run_on::<Cpu<f32>, O>(op, Call::new(name, &inputs, types)),
     }?;
     Observer::note_op(&given, &output);
+    // The history of an input that needs no gradient ends here, and no backward pass will check it.
     traps::check_what_was_left()?;
     traced(output)
 }
@@ -73,7 +74,7 @@ impl Types {
             Casting::Scalar => Self { storage: own, result: precision::scalar_dtype(given[0]) },
             Casting::Lookup => Self { storage: activations, result: activations },
             Casting::Product => {
-                // Outside mixed precision, no operand loses any of its own.
+                // Without mixed precision, no operand is cast down.
                 let differ = inputs.get(1).is_some_and(|other| other.dtype() != own);
                 let full = if differ { DType::F32 } else { own };
                 let half = precision::current().map(|half| half.rounding.format.dtype());
@@ -104,6 +105,10 @@ fn run_on<B: Backend, O: Kernel<B>>(op: O, call: Call<B>) -> Result<Tensor> {
 /// Candle's ops record themselves, and the profiler charges them one by one.
 fn run_composed(op: &impl Op, inputs: &[&Tensor], result: DType) -> Result<Tensor> {
     let wide = inputs.iter().map(|x| widen(&operand(x))).collect::<Result<Vec<_>>>()?;
-    let output = precision::full(|| op.composed(&wide.iter().collect::<Vec<_>>()))?;
-    rounding::round(&output)?.to_dtype(result)
+    let composed = || op.composed(&wide.iter().collect::<Vec<_>>());
+    if backend::cpu::has_kernels(inputs[0].device()) {
+        // Those of our ops that it calls round for themselves.
+        return composed()?.to_dtype(result);
+    }
+    rounding::round(&precision::full(composed)?)?.to_dtype(result)
 }

@@ -19,7 +19,7 @@ pub(crate) trait Op: Sized + Send + Sync + 'static {
     /// The op on any device, from those of Candle's ops that `Tensor::backward` gets right too.
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor>;
 
-    /// Of the result.
+    /// The shape of the result.
     fn shape(&self, inputs: &[&Tensor]) -> Shape {
         inputs[0].shape().clone()
     }
@@ -45,7 +45,7 @@ pub(crate) trait Kernel<B: Backend>: Op {
     /// What the backward pass needs besides the inputs that the op [keeps](Op::keeps).
     type Saved: Send + Sync + 'static;
 
-    /// If not, the call takes the composed form.
+    /// Whether it handles this call. If not, the composed form runs.
     fn supports(&self, _call: &Call<B>) -> bool {
         true
     }
@@ -65,28 +65,28 @@ pub(crate) trait Kernel<B: Backend>: Op {
         self.second_order(dy, back)
     }
 
-    /// For the survey, by which strategies plan their memory.
+    /// Its cost, which `block::survey` reports to strategies that plan their memory.
     fn footprint(&self, _saved: &Self::Saved) -> Footprint {
         Footprint::default()
     }
 }
 
-/// An op with all that the driver needs.
-pub(crate) trait Forms:
+/// An op with a [`Kernel`] for every backend.
+pub(crate) trait HasKernels:
     Kernel<Cpu<f32>> + Kernel<Cpu<f64>> + Kernel<Cpu<bf16>> + Kernel<Cuda>
 {
 }
 
-impl<O: Kernel<Cpu<f32>> + Kernel<Cpu<f64>> + Kernel<Cpu<bf16>> + Kernel<Cuda>> Forms for O {}
+impl<O: Kernel<Cpu<f32>> + Kernel<Cpu<f64>> + Kernel<Cpu<bf16>> + Kernel<Cuda>> HasKernels for O {}
 
 /// What mixed precision does to an op on CUDA.
 #[derive(Clone, Copy)]
 pub(crate) enum Casting {
     /// It keeps the type of its first input.
     None,
-    /// It takes its operands in 16 bits, for the tensor cores, and gives activations.
+    /// Its operands are cast to 16 bits, for the tensor cores. Its result has the type of activations.
     Product,
-    /// It makes activations of a parameter.
+    /// It reads a table, and its result has the type of activations.
     Lookup,
     /// It gives a loss, or a number that may become one, in f32.
     Scalar,

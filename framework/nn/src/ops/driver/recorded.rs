@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Shape, Tensor};
 
 use super::{Backend, Backward, Call, Kernel, rounding};
 use crate::backend::widen;
-use crate::graph::{Gradient, Inputs, Origin, Rule};
+use crate::graph::{Incoming, Inputs, Origin, Rule};
 use crate::runtime::context::{Observer, Watch};
 use crate::runtime::{Precision, precision};
 
@@ -78,12 +78,7 @@ impl<B: Backend, O: Kernel<B>> Recorded<B, O> {
 }
 
 impl<B: Backend, O: Kernel<B>> Rule for Recorded<B, O> {
-    fn backward(
-        &self,
-        own: &Origin,
-        gradients: &mut [Option<Gradient>],
-        inputs: &mut dyn Inputs,
-    ) -> Result<()> {
+    fn backward(&self, own: &Origin, gradients: Incoming, inputs: &mut dyn Inputs) -> Result<()> {
         let Self { op, saved, kept, precision } = self;
         let dy = gradients[0].take().expect("the only result has a gradient");
         if inputs.creates_graph() {

@@ -42,13 +42,10 @@ impl Lookup {
     /// The ids on the host, each a row of the `table`.
     fn rows(&self, table: &Tensor) -> Result<Vec<usize>> {
         let table = formats::shape_of(table);
-        let table = table.dims();
+        let (table, ids) = (table.dims(), self.ids.dims());
         let row_of = |id: i64| match usize::try_from(id) {
             Ok(row) if row < table[0] => Ok(row),
-            _ => bail!(
-                "embedding: id {id} among {:?} is outside the table {table:?}",
-                self.ids.dims()
-            ),
+            _ => bail!("embedding: id {id} among {ids:?} is outside the table {table:?}"),
         };
         to_indices("embedding", &self.ids)?.into_iter().map(row_of).collect()
     }

@@ -24,17 +24,15 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Gated {
         let mut dx = unfilled(x.len());
         let chunk = parallel::items_per_task(x.len(), self.0.cost());
         let outputs = d_gate.chunks_mut(chunk).zip(dx.chunks_mut(chunk));
-        parallel::for_each_part(
-            gate.chunks(chunk).zip(x.chunks(chunk)).zip(outputs),
-            |((gate, x), (dy, dx))| {
-                simd!(T, |s| specialised!(self.0, |f| spans!(s, T, x.len(), |at| {
-                    let (value, slope) = f.value_and_slope(at.stream(gate));
-                    let gradient = at.stream(dy);
-                    at.store(dx, gradient * value);
-                    at.store(dy, gradient * slope * at.stream(x));
-                })));
-            },
-        );
+        let parts = gate.chunks(chunk).zip(x.chunks(chunk)).zip(outputs);
+        parallel::for_each_part(parts, |((gate, x), (dy, dx))| {
+            simd!(T, |s| specialised!(self.0, |f| spans!(s, T, x.len(), |at| {
+                let (value, slope) = f.value_and_slope(at.stream(gate));
+                let gradient = at.stream(dy);
+                at.store(dx, gradient * value);
+                at.store(dy, gradient * slope * at.stream(x));
+            })));
+        });
         back.give(0, || d_gate)?;
         back.give(1, || dx)
     }

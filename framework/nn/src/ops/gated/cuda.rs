@@ -16,8 +16,8 @@ impl Kernel<Cuda> for Gated {
     fn backward(&self, _: &(), dy: Gradient, back: &mut Backward<Cuda>) -> Result<()> {
         let (gate, x) = (back.tensor(0), back.tensor(1));
         let (d_gate, dx, len) = (empty_like(x)?, empty_like(x)?, x.elem_count());
-        let arguments: [&dyn Argument; _] = [gate, x, dy.peek(), &d_gate, &dx, &Some(self.0), &len];
-        KERNELS.launch("gate_backward", x, Grid::of_cells(1, len), &arguments)?;
+        let arguments: Arguments = &[gate, x, dy.peek(), &d_gate, &dx, &Some(self.0), &len];
+        KERNELS.launch("gate_backward", x, Grid::of_cells(1, len), arguments)?;
         back.give(0, || Ok(d_gate))?;
         back.give(1, || Ok(dx))
     }

@@ -1,8 +1,8 @@
-use super::Linear;
+use super::LinearOp;
 use crate::ops::matmul::cpu::multiply;
 use crate::ops::prelude::cpu::*;
 
-impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Linear {
+impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for LinearOp {
     type Saved = ();
 
     fn supports(&self, _: &Call<Cpu<E>>) -> bool {

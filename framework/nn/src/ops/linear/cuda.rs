@@ -1,4 +1,4 @@
-use super::Linear;
+use super::LinearOp;
 use crate::ops::activation::cuda::{activate, activate_backward, with_bias};
 use crate::ops::matmul::cuda::multiply;
 use crate::ops::prelude::cuda::*;
@@ -9,7 +9,7 @@ pub(crate) struct BeforeActivation {
     bias: Option<Tensor>,
 }
 
-impl Kernel<Cuda> for Linear {
+impl Kernel<Cuda> for LinearOp {
     type Saved = Option<BeforeActivation>;
 
     fn forward(&self, call: &Call<Cuda>) -> Result<(Tensor, Self::Saved)> {

@@ -26,6 +26,13 @@ impl Affine<'_> {
         Ok(if self.is_transposed { (rows, cols) } else { (cols, rows) })
     }
 
+    /// Whether the weight is a constant with fewer bits than `x`: quantized, or in 16 bits.
+    pub fn is_narrow_for(self, x: &Tensor) -> bool {
+        let dtype = self.weight.dtype();
+        let is_half = matches!(dtype, DType::BF16 | DType::F16);
+        is_quantized(self.weight) || (is_half && dtype != x.dtype() && !self.weight.track_op())
+    }
+
     /// `activation(x · weightᵀ + bias)` over the last axis of `x`.
     pub fn apply(self, x: &Tensor, activation: Option<Pointwise>) -> Result<Tensor> {
         let op = self.plan(x, activation)?;
@@ -34,7 +41,7 @@ impl Affine<'_> {
     }
 
     /// Checks `x`, and makes the op for it.
-    pub(super) fn plan(self, x: &Tensor, activation: Option<Pointwise>) -> Result<Linear> {
+    pub(super) fn plan(self, x: &Tensor, activation: Option<Pointwise>) -> Result<LinearOp> {
         let Self { weight, bias, is_transposed } = self;
         let (Some((&inputs, leading)), Ok((weight_inputs, outputs))) =
             (x.dims().split_last(), self.features())
@@ -49,13 +56,11 @@ impl Affine<'_> {
             )
         }
         driver::check_vector("linear", "bias", bias, outputs, x.dims())?;
-        let is_half = matches!(weight.dtype(), DType::BF16 | DType::F16);
-        let is_narrow =
-            is_quantized(weight) || (is_half && weight.dtype() != x.dtype() && !weight.track_op());
+        let is_narrow = self.is_narrow_for(x);
         if is_narrow && !weight.device().same_device(x.device()) {
             bail!("linear: input {:?} and its weight are on different devices", x.dims())
         }
-        Ok(Linear {
+        Ok(LinearOp {
             rows: leading.iter().product(),
             inputs,
             outputs,
@@ -70,19 +75,19 @@ impl Affine<'_> {
 const X: usize = 0;
 const WEIGHT: usize = 1;
 
-pub(super) struct Linear {
+pub(super) struct LinearOp {
     rows: usize,
     inputs: usize,
     outputs: usize,
     is_transposed: bool,
-    /// A constant in another type than the input's, which only a product widens. It is not among the inputs.
+    /// A frozen weight in 16 bits or quantized, which the product widens as it reads it. It is not among the inputs.
     narrow_weight: Option<Tensor>,
     activation: Option<Pointwise>,
     /// Of the result.
     shape: Shape,
 }
 
-impl Linear {
+impl LinearOp {
     /// The position of the bias among the inputs.
     fn bias(&self) -> usize {
         if self.narrow_weight.is_some() { WEIGHT } else { WEIGHT + 1 }
@@ -127,7 +132,7 @@ impl Linear {
     }
 }
 
-impl Op for Linear {
+impl Op for LinearOp {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let weight = match &self.narrow_weight {
             Some(weight) => values_of(weight, inputs[X].dtype())?,

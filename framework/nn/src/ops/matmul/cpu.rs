@@ -52,7 +52,8 @@ pub(in crate::ops) fn multiply<T: Real>(
     let left_view = left.view(T::DTYPE)?;
     let is_one_matrix =
         right.dims[0] == 1 && formats::shape_of(right.tensor).dims() == &right.dims[1..];
-    let is_dense = left_view.is_contiguous() && right.tensor.is_contiguous();
+    let is_dense =
+        left_view.is_contiguous() && right.tensor.is_contiguous() && left_view.elem_count() > 0;
     if T::DTYPE == DType::F32 && right.tensor.dtype() != DType::F32 && is_one_matrix && is_dense {
         // No wide copy is made of a weight that is in 16 bits or quantized.
         let left = elements(&left_view)?;

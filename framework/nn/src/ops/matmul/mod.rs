@@ -22,11 +22,8 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     memory::check_size("matmul", &shape)?;
 
     if b_batch.is_empty() {
-        return driver::run(
-            "matmul",
-            Product { sizes: [1, batch.elem_count() * m, *k, *n], shape },
-            [a, b],
-        );
+        let sizes = [1, batch.elem_count() * m, *k, *n];
+        return driver::run("matmul", Product { sizes, shape }, [a, b]);
     }
     let expand = |x: &Tensor, matrix: [usize; 2]| match [batch.dims(), &matrix].concat() {
         dims if dims == x.dims() => Ok(x.clone()),
@@ -58,11 +55,8 @@ impl<'a> Factor<'a> {
     /// As a tensor of three axes. Matrices that lie column by column stay as they are.
     fn view(self, dtype: DType) -> Result<Tensor> {
         let [matrices, rows, cols] = self.dims;
-        let values = if self.tensor.dtype() == dtype {
-            self.tensor
-        } else {
-            &values_of(self.tensor, dtype)?
-        };
+        let has_dtype = self.tensor.dtype() == dtype;
+        let values = if has_dtype { self.tensor } else { &values_of(self.tensor, dtype)? };
         let view = if lies_by_columns(values, self.dims)? {
             values.t()?.reshape((matrices, cols, rows))?.t()?
         } else {
@@ -155,10 +149,8 @@ impl Op for Product {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         // Reshaping copies strided operands, some of which Candle's matmul misreads.
         let [batch, m, k, n] = self.sizes;
-        inputs[0]
-            .reshape((batch, m, k))?
-            .matmul(&inputs[1].reshape((batch, k, n))?)?
-            .reshape(&self.shape[..])
+        let (a, b) = (inputs[0].reshape((batch, m, k))?, inputs[1].reshape((batch, k, n))?);
+        a.matmul(&b)?.reshape(&self.shape[..])
     }
 
     fn shape(&self, _: &[&Tensor]) -> Shape {

@@ -8,15 +8,8 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for MaxPooling {
         Ok(self.pick_winners(&call.read(0)?, &vec![T::one(); call.inputs[0].dim(D::Minus1)?]))
     }
 
-    fn backward(
-        &self,
-        winners: &Winners<T>,
-        dy: Gradient,
-        back: &mut Backward<Cpu<E>>,
-    ) -> Result<()> {
-        with_slice(dy.peek(), |dy| {
-            back.give(0, || winners.backward(dy, |dx, _| dx.fill(T::zero())))
-        })?
+    fn backward(&self, won: &Winners<T>, dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
+        with_slice(dy.peek(), |dy| back.give(0, || won.backward(dy, |dx, _| dx.fill(T::zero()))))?
     }
 
     fn second_order_from(
@@ -136,14 +129,13 @@ impl<T: Real> Winners<T> {
     fn pixels(&self) -> Result<Tensor> {
         let MaxPooling { input: [_, width], windows: [down, across], .. } = &self.pooling;
         let windows = down.iter().flat_map(|rows| across.iter().map(move |cols| (rows, cols)));
-        let pixels = self.numbers.chunks(self.channels).zip(windows.cycle()).flat_map(
-            |(numbers, (rows, cols))| {
-                let numbers = numbers.iter().map(|&number| number.to_f64() as usize);
-                numbers.map(move |at| {
-                    ((rows.start + at / cols.len()) * width + cols.start + at % cols.len()) as u32
-                })
-            },
-        );
+        let by_window = self.numbers.chunks(self.channels).zip(windows.cycle());
+        let pixels = by_window.flat_map(|(numbers, (rows, cols))| {
+            let numbers = numbers.iter().map(|&number| number.to_f64() as usize);
+            numbers.map(move |at| {
+                ((rows.start + at / cols.len()) * width + cols.start + at % cols.len()) as u32
+            })
+        });
         Tensor::from_iter(pixels, &Device::Cpu)
     }
 

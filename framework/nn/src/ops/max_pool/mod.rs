@@ -97,11 +97,8 @@ impl MaxPooling {
     ) -> Result<()> {
         let (batch, height, width, channels) = dy.dims4()?;
         let by_pixel = |x: &Tensor| x.reshape((batch, height * width, channels))?.contiguous();
-        let zeros = Tensor::zeros(
-            (batch, self.input[0] * self.input[1], channels),
-            dy.dtype(),
-            dy.device(),
-        )?;
+        let input = (batch, self.input[0] * self.input[1], channels);
+        let zeros = Tensor::zeros(input, dy.dtype(), dy.device())?;
         back.give(0, |back| {
             zeros.scatter_add(&by_pixel(pixels)?, &by_pixel(dy)?, 1)?.reshape(back.shape(0))
         })
@@ -115,12 +112,11 @@ impl Op for MaxPooling {
             let mut x = x.clone();
             for (axis, windows) in [(3, &self.windows[1]), (2, &self.windows[0])] {
                 let size = windows.iter().map(|window| window.len()).max().unwrap_or(1);
-                let positions = windows
-                    .iter()
-                    .flat_map(|w| (0..size).map(|i| (w.start + i).min(w.end - 1) as u32));
-                let taps = x
-                    .contiguous()?
-                    .index_select(&Tensor::from_iter(positions, x.device())?, axis)?;
+                let tap =
+                    |window: &Range<usize>, i| window.end.min(window.start + i + 1) as u32 - 1;
+                let positions = windows.iter().flat_map(|window| (0..size).map(|i| tap(window, i)));
+                let positions = Tensor::from_iter(positions, x.device())?;
+                let taps = x.contiguous()?.index_select(&positions, axis)?;
                 let mut dims = x.dims().to_vec();
                 dims.splice(axis..=axis, [windows.len(), size]);
                 x = max(&taps.reshape(dims)?, axis + 1)?;

@@ -55,12 +55,8 @@ fn split_into(x: &Tensor, parts: usize, heads: usize) -> Result<Vec<Tensor>> {
         ),
     };
     let split = |index| {
-        let part = Part {
-            dims: vec![batch, tokens, pieces, depth],
-            axis: 2,
-            start: index * heads,
-            len: heads,
-        };
+        let dims = vec![batch, tokens, pieces, depth];
+        let part = Part { dims, axis: 2, start: index * heads, len: heads };
         Permute { part, order: BY_HEAD.into(), shape: (batch, heads, tokens, depth).into() }
             .run("split_heads", x)
     };

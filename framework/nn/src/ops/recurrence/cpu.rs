@@ -38,11 +38,8 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Unrolled {
             sizes.weight_gradient(&gradients, initial.h, states.h, dw, accumulate)
         })?;
         back.give(sizes.bias(), || columns::sums(gradients.of_recurrent_share(), sizes.width()))?;
-        projection.backward(
-            &(),
-            Gradient::from_vec(gradients.projected, (sizes.steps, sizes.batch, sizes.width()))?,
-            back,
-        )?;
+        let shape = (sizes.steps, sizes.batch, sizes.width());
+        projection.backward(&(), Gradient::from_vec(gradients.projected, shape)?, back)?;
         back.give(STATE, || gradients.initial.h)?;
         if sizes.cell == Cell::Lstm { back.give(STATE + 1, || gradients.initial.c) } else { Ok(()) }
     }
@@ -92,23 +89,16 @@ impl Recurrence {
         let mut parts: Vec<_> = shares.iter().map(|_| Vec::with_capacity(steps)).collect();
         for _ in 0..steps {
             for (part, samples) in parts.iter_mut().zip(&shares) {
-                part.push(
-                    array.split_off_mut(..samples.len() * width).expect("the array is whole"),
-                );
+                let rows = array.split_off_mut(..samples.len() * width);
+                part.push(rows.expect("the array is whole"));
             }
         }
         parts.into_iter()
     }
 
-    /// The rows of `samples` at `step`, in an array that is `width` wide.
-    fn rows<'a, T>(
-        &self,
-        array: &'a [T],
-        step: usize,
-        samples: &Range<usize>,
-        width: usize,
-    ) -> &'a [T] {
-        &array[(step * self.batch + samples.start) * width..][..samples.len() * width]
+    /// The rows `of` some samples at `step`, in an array that is `width` wide.
+    fn rows<'a, T>(&self, array: &'a [T], step: usize, of: &Range<usize>, width: usize) -> &'a [T] {
+        &array[(step * self.batch + of.start) * width..][..of.len() * width]
     }
 
     /// The states after every step, and the gates. `weight` is (gates · hidden, hidden).
@@ -182,17 +172,13 @@ impl Recurrence {
         let mut dc = vec![T::zero(); batch * cell_width];
 
         let carried = self.split(&mut dh, 1, hidden).zip(self.split(&mut dc, 1, cell_width));
-        let outputs = self.split(&mut projected, steps, width).zip(self.split(
-            &mut recurrent,
-            steps,
-            own_width,
-        ));
+        let own_shares = self.split(&mut recurrent, steps, own_width);
+        let outputs = self.split(&mut projected, steps, width).zip(own_shares);
         let tasks = self.shares().into_iter().zip(carried.zip(outputs));
         parallel::for_each_part(
             tasks,
-            |(samples, ((mut dh, mut dc), (mut projected, mut recurrent)))| {
-                let dh = dh.remove(0);
-                let dc = dc.remove(0);
+            |(samples, (mut carried, (mut projected, mut recurrent)))| {
+                let (dh, dc) = (carried.0.remove(0), carried.1.remove(0));
                 for turn in (0..steps).rev() {
                     let step = self.step_at(turn);
                     elementwise::add_serial(dh, self.rows(incoming.h, step, &samples, hidden));
@@ -227,21 +213,12 @@ impl Recurrence {
                                 projected,
                             );
                         } else {
-                            gru_step_back(
-                                s,
-                                gates,
-                                row_of(h_before, row, hidden),
-                                dh,
-                                projected,
-                                recurrent,
-                            );
+                            let h_before = row_of(h_before, row, hidden);
+                            gru_step_back(s, gates, h_before, dh, projected, recurrent);
                         }
                     });
-                    weight.multiply(
-                        if cell == Cell::Gru { recurrent } else { projected },
-                        dh,
-                        Start::Output,
-                    );
+                    let share = if cell == Cell::Gru { recurrent } else { projected };
+                    weight.multiply(share, dh, Start::Output);
                 }
             },
         );

@@ -3,7 +3,7 @@
 mod cpu;
 mod steps;
 
-use super::linear::{Affine, Linear};
+use super::linear::{Affine, LinearOp};
 use super::{add, sigmoid, tanh};
 use crate::ops::prelude::*;
 use crate::runtime::precision;
@@ -57,7 +57,7 @@ const STATE: usize = 4;
 /// A layer with its product of the whole sequence `x`, which gives the inputs' share of the gates.
 struct Unrolled {
     sizes: Recurrence,
-    projection: Linear,
+    projection: LinearOp,
 }
 
 impl Recurrence {
@@ -137,11 +137,8 @@ impl Op for Unrolled {
             is_transposed: false,
         };
         let bias = self.sizes.bias();
-        self.sizes.stepwise(
-            &affine(1, 2).apply(inputs[0], None)?,
-            affine(WEIGHT, bias),
-            &inputs[STATE..bias],
-        )
+        let projected = affine(1, 2).apply(inputs[0], None)?;
+        self.sizes.stepwise(&projected, affine(WEIGHT, bias), &inputs[STATE..bias])
     }
 
     fn shape(&self, _: &[&Tensor]) -> Shape {

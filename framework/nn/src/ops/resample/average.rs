@@ -83,10 +83,8 @@ impl AdaptiveAvgPool2d {
 /// Divides each window's sum by `count`, or else by its length.
 fn averages(input_len: usize, windows: &[Range<usize>], count: Option<usize>) -> AxisMap {
     let average = |window: &Range<usize>| {
-        window
-            .clone()
-            .map(|position| (position, 1. / count.unwrap_or(window.len()) as f64))
-            .collect()
+        let weight = 1. / count.unwrap_or(window.len()) as f64;
+        window.clone().map(|position| (position, weight)).collect()
     };
     AxisMap { input_len, sources: windows.iter().map(average).collect() }
 }

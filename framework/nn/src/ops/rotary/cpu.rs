@@ -37,10 +37,7 @@ impl Rotation {
                 let start = (sample * tokens + token) * half % cos.len();
                 let angles = cos[start..][..half].iter().zip(&sin[start..][..half]);
                 let turn = |a: &mut T, b: &mut T, (&cos, &sin): (&T, &T)| {
-                    let turned_a = *a * cos - *b * sin * direction;
-                    let turned_b = *b * cos + *a * sin * direction;
-                    *a = turned_a;
-                    *b = turned_b;
+                    (*a, *b) = (*a * cos - *b * sin * direction, *b * cos + *a * sin * direction);
                 };
                 if self.interleaved {
                     for ([a, b], angle) in row.as_chunks_mut().0.iter_mut().zip(angles) {

@@ -43,12 +43,8 @@ impl Rotation {
             {
                 return table.narrow(D::Minus2, 0, x.dims()[self.token_axis]);
             }
-            bail!(
-                "{name}: cos {:?} and sin {:?} do not fit input {:?}",
-                cos.dims(),
-                sin.dims(),
-                x.dims()
-            )
+            let [cos, sin, x] = [cos, sin, x].map(Tensor::dims);
+            bail!("{name}: cos {cos:?} and sin {sin:?} do not fit input {x:?}")
         };
         driver::run(name, self, [x, &trim(cos)?, &trim(sin)?])
     }
@@ -72,10 +68,8 @@ impl Op for Rotation {
             let table = if table.rank() == 2 { table.unsqueeze(0)? } else { table.clone() };
             table.unsqueeze(3 - self.token_axis)
         };
-        let a = member(0)?;
-        let b = member(1)?;
-        let cos = for_all_heads(inputs[COS])?;
-        let sin = for_all_heads(inputs[SIN])?;
+        let (a, b) = (member(0)?, member(1)?);
+        let (cos, sin) = (for_all_heads(inputs[COS])?, for_all_heads(inputs[SIN])?);
         let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
         let second = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
         Tensor::stack(&[first, second], pair_axis)?.reshape(x.shape())

@@ -22,18 +22,15 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for RowNorm {
             vec![RowStatistics { mean: T::zero(), inverse_std: T::zero() }; x.len() / cols];
         let outputs = y.chunks_mut(rows * cols).zip(statistics.chunks_mut(rows));
         parallel::for_each_part(x.chunks(rows * cols).zip(outputs), |(x, (y, statistics))| {
-            simd!(T, |s| for ((x, y), row) in
-                x.chunks_exact(cols).zip(y.chunks_exact_mut(cols)).zip(&mut *statistics)
-            {
+            let rows = x.chunks_exact(cols).zip(y.chunks_exact_mut(cols)).zip(statistics);
+            simd!(T, |s| for ((x, y), row) in rows {
                 *row = self.measure(s, x);
                 let mean = Vector::splat(s, row.mean);
                 let inverse_std = Vector::splat(s, row.inverse_std);
                 spans!(s, T, cols, |at| {
                     let scaled = (at.load(x) - mean) * inverse_std * at.load(gain);
-                    at.store(
-                        y,
-                        if let Some(shift) = shift { scaled + at.load(shift) } else { scaled },
-                    );
+                    let shifted = if let Some(by) = shift { scaled + at.load(by) } else { scaled };
+                    at.store(y, shifted);
                 });
             });
         });
@@ -83,10 +80,8 @@ impl RowNorm {
             let deviation = at.pad(at.load(x) - Vector::splat(s, mean), 0.);
             squares = deviation.mul_add(deviation, squares);
         });
-        RowStatistics {
-            mean,
-            inverse_std: (squares.sum() * per_column + T::from_f64(self.eps)).sqrt().recip(),
-        }
+        let variance = squares.sum() * per_column;
+        RowStatistics { mean, inverse_std: (variance + T::from_f64(self.eps)).sqrt().recip() }
     }
 
     /// Turns `dy` into the input's gradient, and adds to the `sums` of the gain's followed by the shift's.

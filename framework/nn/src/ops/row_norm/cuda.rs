@@ -13,12 +13,10 @@ impl Kernel<Cuda> for RowNorm {
         let (rows, cols) = rows_and_cols(x);
         let y = empty_like(x)?;
         let statistics = empty((rows, 2), DType::F32, x.device())?;
-        KERNELS.launch(
-            "row_norm",
-            x,
-            Grid::of_rows(rows, cols),
-            &[x, &gain, &shift, &y, &statistics, &self.eps, &self.remove_mean, &rows, &cols],
-        )?;
+        let grid = Grid::of_rows(rows, cols);
+        let arguments: Arguments =
+            &[x, &gain, &shift, &y, &statistics, &self.eps, &self.remove_mean, &rows, &cols];
+        KERNELS.launch("row_norm", x, grid, arguments)?;
         Ok((y, statistics))
     }
 
@@ -28,8 +26,8 @@ impl Kernel<Cuda> for RowNorm {
         if back.wants(GAIN) || back.wants(SHIFT) {
             let columns = Columns::new(dy, [1, rows, cols])?;
             let (d_gain, d_shift) = (empty_like(gain)?, empty_like(gain)?);
-            let arguments: [&dyn Argument; _] = [x, statistics, dy, &d_gain, &d_shift, &columns];
-            KERNELS.launch("row_norm_parameters", dy, columns.grid, &arguments)?;
+            let arguments: Arguments = &[x, statistics, dy, &d_gain, &d_shift, &columns];
+            KERNELS.launch("row_norm_parameters", dy, columns.grid, arguments)?;
             back.give(SHIFT, || Ok(d_shift))?;
             back.give(GAIN, || Ok(d_gain))?;
         }
@@ -40,12 +38,10 @@ impl Kernel<Cuda> for RowNorm {
         let carried = back.take_sum(X)?;
         let carried = carried.as_ref().map(Gradient::peek);
         let dx = empty_like(x)?;
-        KERNELS.launch(
-            "row_norm_backward",
-            x,
-            Grid::of_rows(rows, cols),
-            &[x, gain, statistics, dy, &carried, &dx, &self.remove_mean, &rows, &cols],
-        )?;
+        let grid = Grid::of_rows(rows, cols);
+        let arguments: Arguments =
+            &[x, gain, statistics, dy, &carried, &dx, &self.remove_mean, &rows, &cols];
+        KERNELS.launch("row_norm_backward", x, grid, arguments)?;
         back.give(X, || Ok(dx))
     }
 }

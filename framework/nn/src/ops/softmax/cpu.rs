@@ -73,19 +73,14 @@ pub(crate) fn softmax<T: Real, S: Simd>(s: S, row: &mut [T], if_all_masked: T) {
     spans!(s, T, row.len(), |at| at.store(row, at.load(row) * scale));
 }
 
-/// Turns the gradient of a row of probabilities into that of its logits, times `scale`.
+/// Turns the gradient of a row of probabilities `y` into that of its logits, times `scale`.
 #[inline(always)]
-pub(crate) fn softmax_backward<T: Real, S: Simd>(
-    s: S,
-    probabilities: &[T],
-    dy: &mut [T],
-    scale: T,
-) {
+pub(crate) fn softmax_backward<T: Real, S: Simd>(s: S, y: &[T], dy: &mut [T], scale: T) {
     let mut dot = Vector::zero(s);
-    spans!(s, T, dy.len(), |at| dot = at.load(dy).mul_add(at.load(probabilities), dot));
+    spans!(s, T, dy.len(), |at| dot = at.load(dy).mul_add(at.load(y), dot));
     let dot = Vector::splat(s, dot.sum());
     let scale = Vector::splat(s, scale);
-    spans!(s, T, dy.len(), |at| at.store(dy, (at.load(dy) - dot) * at.load(probabilities) * scale));
+    spans!(s, T, dy.len(), |at| at.store(dy, (at.load(dy) - dot) * at.load(y) * scale));
 }
 
 /// In place.

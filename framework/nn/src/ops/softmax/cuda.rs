@@ -11,12 +11,8 @@ impl Kernel<Cuda> for Softmax {
         let x = call.tensor(0)?;
         let (rows, cols) = rows_and_cols(x);
         let y = empty_like(x)?;
-        KERNELS.launch(
-            "softmax",
-            x,
-            Grid::of_rows(rows, cols),
-            &[x, &y, &self.log, &rows, &cols],
-        )?;
+        let grid = Grid::of_rows(rows, cols);
+        KERNELS.launch("softmax", x, grid, &[x, &y, &self.log, &rows, &cols])?;
         Ok((y, ()))
     }
 
@@ -24,12 +20,8 @@ impl Kernel<Cuda> for Softmax {
         let y = back.output();
         let (rows, cols) = rows_and_cols(y);
         let (dx, grid) = (empty_like(y)?, Grid::of_rows(rows, cols));
-        KERNELS.launch(
-            "softmax_backward",
-            y,
-            grid,
-            &[y, dy.peek(), &dx, &self.log, &rows, &cols],
-        )?;
+        let arguments: Arguments = &[y, dy.peek(), &dx, &self.log, &rows, &cols];
+        KERNELS.launch("softmax_backward", y, grid, arguments)?;
         back.give(0, || Ok(dx))
     }
 }

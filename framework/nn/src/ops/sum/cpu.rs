@@ -15,10 +15,7 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Sum {
                 let x = &x[matrix * len * inner..][..len * inner];
                 match y {
                     [y] => *y = simd!(T, |s| sum_row(s, x)) / divisor,
-                    _ => y
-                        .iter_mut()
-                        .zip(columns::sums(x, inner))
-                        .for_each(|(y, sum)| *y = sum / divisor),
+                    _ => elementwise::combine(y, &columns::sums(x, inner), |_, sum| sum / divisor),
                 }
             }
         });
@@ -31,9 +28,8 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Sum {
         dy.iter_mut().for_each(|dy| *dy /= T::from_f64(self.divisor));
         let mut dx = unfilled(dy.len() * len);
         for_row_runs(&mut dx, (len * inner, 1), |first, run| {
-            for (dx, dy) in
-                run.chunks_exact_mut(len * inner).zip(dy[first * inner..].chunks_exact(inner))
-            {
+            let rows = dy[first * inner..].chunks_exact(inner);
+            for (dx, dy) in run.chunks_exact_mut(len * inner).zip(rows) {
                 match *dy {
                     [dy] => dx.fill(dy),
                     _ => dx.chunks_exact_mut(inner).for_each(|dx| dx.copy_from_slice(dy)),

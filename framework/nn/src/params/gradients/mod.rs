@@ -1,7 +1,6 @@
 //! The sums of a model's gradients over the micro batches of an update.
 
 pub(crate) mod on_cuda;
-
 mod sum;
 
 use std::fmt::Debug;
@@ -20,7 +19,7 @@ use crate::backend::cpu::{self, elementwise, strided};
 use crate::backend::cuda;
 use crate::backend::device::moved;
 use crate::backend::host::{self, elements};
-use crate::graph::{Edge, Gradient, Seed, Sink};
+use crate::graph::{Edge, Gradient, Seed, Sink, WriteBytes};
 use crate::runtime::context::{self, CheckLog, Context, schedule};
 use crate::runtime::{Half, Rounding, precision};
 
@@ -99,11 +98,7 @@ impl Sink for InPlace<'_> {
         })
     }
 
-    fn write_bytes(
-        &mut self,
-        position: usize,
-        write: &mut dyn FnMut(&mut [u8], bool),
-    ) -> Result<()> {
+    fn write_bytes(&mut self, position: usize, write: WriteBytes) -> Result<()> {
         self.write(position, |sum, accumulate| write(bytemuck::cast_slice_mut(sum), accumulate));
         Ok(())
     }
@@ -160,20 +155,21 @@ impl Gradients {
     /// Scales the loss by `factor`, so that the backward pass can add straight to the sums.
     fn add_during_backward(&self, loss: Tensor, factor: f64, is_borrowed: bool) -> Result<()> {
         let seed = scaled_seed(loss, self.rule.loss_scale * factor)?;
-        let mut sums = InPlace { gradients: self };
-        let remaining = self.differentiate(seed, Some(&mut sums), is_borrowed)?;
-        end_backward();
-        for Arrival { target, gradient } in remaining {
-            sums.add(target, gradient)?;
-        }
-        Ok(())
+        self.add_to(&mut InPlace { gradients: self }, seed, is_borrowed)
+    }
+
+    /// Runs the backward pass, and adds all of the parameters' gradients to `sums`.
+    fn add_to(&self, sums: &mut dyn Sink, seed: Seed, is_borrowed: bool) -> Result<()> {
+        let remaining = self.differentiate(seed, Some(sums), is_borrowed)?;
+        remaining
+            .into_iter()
+            .try_for_each(|Arrival { target, gradient }| sums.add(target, gradient))
     }
 
     /// Computes each parameter's whole gradient first, and then weighs and adds it.
     fn add_after_backward(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
         let seed = scaled_seed(loss, self.rule.loss_scale)?;
         let arrivals = self.differentiate(seed, None, is_borrowed)?;
-        end_backward();
         let mut gradients = vec![None; self.sums.len()];
         for Arrival { target, gradient } in arrivals {
             Gradient::accumulate(&mut gradients[target], gradient.contiguous()?)?;
@@ -212,6 +208,9 @@ impl Gradients {
         let arrivals = pass.run(vec![seed])?;
         for position in unreached.into_iter().filter_map(|id| self.trained_position(id)) {
             self.parameters[position].note_cut_off();
+        }
+        if let Some(scheduler) = schedule::scheduler() {
+            scheduler.end_backward();
         }
         Ok(arrivals)
     }
@@ -313,9 +312,9 @@ impl Gradients {
             )
         }
         let values = values.detach();
-        sum.tensor = Some(if self.is_on_cuda { values.force_contiguous()? } else { values });
-        sum.scale = 1.;
-        sum.is_filled = false;
+        let values = if self.is_on_cuda { values.force_contiguous()? } else { values };
+        sum.clear();
+        sum.tensor = Some(values);
         Ok(())
     }
 
@@ -350,9 +349,7 @@ impl Gradients {
     /// Makes the sums here equal to `other`'s.
     pub fn copy_from(&mut self, other: &mut Self) {
         for (here, there) in self.sums_mut().zip(other.iter_mut()) {
-            here.is_filled = false;
-            here.tensor = None;
-            here.scale = 1.;
+            here.clear();
             if let Some(there) = there {
                 here.write(|values, _| elementwise::assign(values, there));
             }
@@ -361,11 +358,7 @@ impl Gradients {
 
     /// Forgets the sums, keeps their memory, and sums by `rule` from now on.
     pub fn restart(&mut self, rule: Accumulation) {
-        for sum in self.sums_mut() {
-            sum.is_filled = false;
-            sum.tensor = None;
-            sum.scale = 1.;
-        }
+        self.sums_mut().for_each(Sum::clear);
         self.rule = rule;
         *self.total_weight.get_mut() = 0.;
     }
@@ -375,11 +368,4 @@ impl Gradients {
 fn scaled_seed(loss: Tensor, scale: f64) -> Result<Seed> {
     let gradient = Gradient::fresh(loss.ones_like()?.affine(scale, 0.)?);
     Ok(Seed { tensor: loss, gradient })
-}
-
-/// Tells the scheduler, if there is one, that the backward pass is at its end.
-fn end_backward() {
-    if let Some(scheduler) = schedule::scheduler() {
-        scheduler.end_backward();
-    }
 }

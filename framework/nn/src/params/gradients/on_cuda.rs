@@ -2,10 +2,9 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::{Gradients, end_backward, scaled_seed};
-use crate::autograd::Arrival;
+use super::{Gradients, scaled_seed};
 use crate::backend::cuda::update::{self, Blend, Norm};
-use crate::graph::{Gradient, Seed, Sink};
+use crate::graph::{Gradient, Seed, Sink, WriteBytes};
 
 /// Adds each gradient to its sum as it arises, so that it is freed at once.
 struct Weighted<'a> {
@@ -18,7 +17,7 @@ impl Sink for Weighted<'_> {
         self.gradients.sums[position].lock().add_on_cuda(gradient, self.factor)
     }
 
-    fn write_bytes(&mut self, _: usize, _: &mut dyn FnMut(&mut [u8], bool)) -> Result<()> {
+    fn write_bytes(&mut self, _: usize, _: WriteBytes) -> Result<()> {
         unreachable!("only CPU kernels write bytes, and the parameters are on CUDA")
     }
 }
@@ -50,13 +49,7 @@ impl Gradients {
             } else {
                 scaled_seed(loss, self.rule.loss_scale)?
             };
-        let mut sums = Weighted { gradients: self, factor: factors.gradient };
-        let remaining = self.differentiate(seed, Some(&mut sums), is_borrowed)?;
-        end_backward();
-        for Arrival { target, gradient } in remaining {
-            sums.add(target, gradient)?;
-        }
-        Ok(())
+        self.add_to(&mut Weighted { gradients: self, factor: factors.gradient }, seed, is_borrowed)
     }
 
     /// Where the first replica's parameters are.

@@ -33,6 +33,11 @@ impl Sum {
         Self { parameter, values: Vec::new(), is_filled: false, tensor: None, scale: 1. }
     }
 
+    /// Forgets the sum, and keeps its memory on the host.
+    pub fn clear(&mut self) {
+        (self.is_filled, self.tensor, self.scale) = (false, None, 1.);
+    }
+
     /// Lends `write` the values. Its flag says whether to add to them, or else to overwrite them.
     pub fn write(&mut self, write: impl FnOnce(&mut [f32], bool)) {
         if self.values.is_empty() {
@@ -45,10 +50,8 @@ impl Sum {
     /// The values, fetched from the device if they are there.
     pub fn on_host(&mut self) -> Option<&mut [f32]> {
         if let Some(tensor) = self.tensor.take() {
-            self.values = tensor
-                .flatten_all()
-                .and_then(|flat| flat.to_vec1())
-                .expect("a device gives its tensors back");
+            let values = tensor.flatten_all().and_then(|flat| flat.to_vec1());
+            self.values = values.expect("a device gives its tensors back");
             update::sum_and_scale(&mut self.values, &[], std::mem::replace(&mut self.scale, 1.));
             self.is_filled = true;
         }

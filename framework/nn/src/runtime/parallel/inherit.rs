@@ -20,11 +20,9 @@ pub(super) struct Inheritance {
 
 impl Inheritance {
     pub fn capture() -> Self {
+        let step = Context::read(|context| context.step.clone());
         Self {
-            step: StepSettings {
-                is_side_task: true,
-                ..Context::read(|context| context.step.clone())
-            },
+            step: StepSettings { is_side_task: true, ..step },
             rng: context::current_rng().fork(),
             precision: precision::current(),
             has_drawn: AtomicBool::new(false),

@@ -1,13 +1,9 @@
 //! Running tasks, and the parts of kernels, on a pool of threads.
 
 mod dedicated;
-
 mod inherit;
-
 mod panics;
-
 mod pool;
-
 mod shares;
 
 use std::cell::RefCell;
@@ -159,10 +155,7 @@ pub fn task_count(cost: usize) -> usize {
 pub fn items_per_task(items: usize, cost: usize) -> usize {
     let total_cost = items.saturating_mul(cost);
     let busy_threads = task_count(total_cost);
-    let tasks_per_thread = if busy_threads > 1 {
-        (total_cost / busy_threads / (4 * MIN_TASK_COST)).clamp(1, 8)
-    } else {
-        1
-    };
+    let most = if busy_threads > 1 { 8 } else { 1 };
+    let tasks_per_thread = (total_cost / busy_threads / (4 * MIN_TASK_COST)).clamp(1, most);
     items.div_ceil(busy_threads * tasks_per_thread).max(1)
 }

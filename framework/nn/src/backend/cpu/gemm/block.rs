@@ -15,13 +15,9 @@ use crate::backend::cpu::element::Element;
 use crate::backend::cpu::simd::{Real, Vector};
 
 const MAX_DEPTH: usize = 384;
-
 pub(super) const PACKED_B_BYTES: usize = 192 << 10;
-
 const KEPT_B_BYTES: usize = 320 << 10;
-
 pub(super) const PACKED_A_ROWS: usize = 8 * TILE_ROWS;
-
 const L1_BYTES: usize = 32 << 10;
 
 /// The size of the packed block of `b`. A larger one is worth its slower reads only if many rows of
@@ -51,9 +47,7 @@ pub(super) unsafe fn multiply<T: Real, S: Simd>(
     scratch: usize,
     shares: Option<&mut dyn Iterator<Item = Range<usize>>>,
 ) {
-    let m = a.rows().len();
-    let k = a.cols().len();
-    let n = b.cols().len();
+    let [m, k, n] = a.sizes_with(b);
     let width = panel_width::<T, S>(s, n);
     let depth_blocks =
         k.div_ceil((scratch / 2 / size_of::<T>() / width.max(PACKED_A_ROWS)).clamp(1, MAX_DEPTH));

@@ -10,7 +10,7 @@ pub(crate) struct OffsetGrid {
     largest: usize,
 }
 
-/// One axis of a [`OffsetGrid`]: `len` points that are `step` apart.
+/// One axis of an [`OffsetGrid`]: `len` points that are `step` apart.
 #[derive(Clone, Copy)]
 pub(crate) struct GridAxis {
     pub len: usize,
@@ -36,7 +36,7 @@ impl OffsetGrid {
     }
 }
 
-/// A part of a [`OffsetGrid`].
+/// A part of an [`OffsetGrid`].
 #[derive(Clone, Copy)]
 pub(crate) struct Offsets<'a> {
     all: &'a [usize],
@@ -166,6 +166,12 @@ impl<'a, T: Copy> Matrix<'a, T> {
 
     pub fn cols(&self) -> Axis<'a> {
         self.cols
+    }
+
+    /// The rows, the terms and the columns of its product with `right`.
+    #[inline(always)]
+    pub(super) fn sizes_with<U>(self, right: Matrix<U>) -> [usize; 3] {
+        [self.rows.len(), self.cols.len(), right.cols.len()]
     }
 
     pub fn t(self) -> Self {

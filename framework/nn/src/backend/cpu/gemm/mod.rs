@@ -7,15 +7,10 @@
 #![allow(unsafe_code)]
 
 mod block;
-
 mod matrix;
-
 mod pack;
-
 mod packed;
-
 mod stack;
-
 mod tile;
 
 use std::ops::Range;
@@ -89,10 +84,10 @@ pub(crate) fn product_footprint<T>([m, k, n]: [usize; 3]) -> Footprint {
     Footprint { cost: m * k * n / FMAS_PER_OPERATION, scratch_bytes, saved_bytes: 0 }
 }
 
-/// `start + a · b` as a new dense matrix.
-fn product<T: Real>(a: Matrix<T>, b: Matrix<impl Element<Sum = T>>, start: Start<T>) -> Vec<T> {
+/// `a · b` as a new dense matrix.
+fn new_product<T: Real>(a: Matrix<T>, b: Matrix<impl Element<Sum = T>>) -> Vec<T> {
     let mut out = unfilled(a.rows().len() * b.cols().len());
-    gemm(a, b, (&mut out, b.cols().len()), start);
+    gemm(a, b, (&mut out, b.cols().len()), Start::Zero);
     out
 }
 
@@ -100,22 +95,25 @@ fn product<T: Real>(a: Matrix<T>, b: Matrix<impl Element<Sum = T>>, start: Start
 pub(crate) fn gemm<T: Real>(
     a: Matrix<impl Element<Sum = T>>,
     b: Matrix<impl Element<Sum = T>>,
-    out: (&mut [T], usize),
-    start: Start<T>,
-) {
-    // `b` is widened as it is packed, but the elements of `a` are read one by one from where they lie.
-    multiply(a.on(&elementwise::to_sums(a.reach())), b, out, start);
-}
-
-fn multiply<T: Real>(
-    a: Matrix<T>,
-    b: Matrix<impl Element<Sum = T>>,
     (out, stride): (&mut [T], usize),
     start: Start<T>,
 ) {
-    let m = a.rows().len();
-    let k = a.cols().len();
-    let n = b.cols().len();
+    // `b` is widened as it is packed, but the elements of `a` are read one by one from where they lie.
+    multiply(Product { a: a.on(&elementwise::to_sums(a.reach())), b, out, stride, start });
+}
+
+/// The arguments of [`gemm`], with `a` widened.
+struct Product<'a, T, E> {
+    a: Matrix<'a, T>,
+    b: Matrix<'a, E>,
+    out: &'a mut [T],
+    stride: usize,
+    start: Start<'a, T>,
+}
+
+fn multiply<T: Real>(product: Product<T, impl Element<Sum = T>>) {
+    let Product { a, b, ref out, stride, start } = product;
+    let [m, k, n] = a.sizes_with(b);
     assert_eq!(k, b.rows().len());
     if m == 0 || n == 0 {
         return;
@@ -130,7 +128,7 @@ fn multiply<T: Real>(
         settings.precision.filter(|precision| precision.half_partials && size_of::<T>() == 4);
 
     if k == 0 {
-        for row in out.chunks_mut(stride).take(m) {
+        for row in product.out.chunks_mut(stride).take(m) {
             match start {
                 Start::Zero => row[..n].fill(T::zero()),
                 Start::Bias(bias) => row[..n].copy_from_slice(&bias[..n]),
@@ -138,16 +136,16 @@ fn multiply<T: Real>(
             }
         }
     } else if let Some(Precision { rounding, .. }) = partials {
-        sum_in_half(a, b, (out, stride), start, rounding);
+        sum_in_half(product, rounding);
     } else if let Some(b) = b.as_sums().filter(|&b| is_quicker_transposed(a, b, start, scratch)) {
-        multiply_transposed(a, b, (out, stride), start);
+        multiply_transposed(Product { a, b, out: product.out, stride, start });
     } else if tasks > 1
         && k >= tasks * m.max(n).max(128)
         && 2 * tasks * m * n * size_of::<T>() <= scratch
     {
-        split_depth(a, b, (out, stride), start, tasks);
+        split_depth(product, tasks);
     } else {
-        split_output(a, b, Output { first: out.as_mut_ptr(), stride }, start, (tasks, scratch));
+        split_output(product, tasks, scratch);
     }
 }
 
@@ -159,9 +157,7 @@ fn is_quicker_transposed<T: Real>(
     start: Start<T>,
     scratch: usize,
 ) -> bool {
-    let m = a.rows().len();
-    let k = a.cols().len();
-    let n = b.cols().len();
+    let [m, k, n] = a.sizes_with(b);
     b.rows().stride() == Some(1)
         && b.cols().stride().is_some_and(|stride| stride > 1)
         && a.cols().stride() == Some(1)
@@ -175,64 +171,47 @@ fn is_quicker_transposed<T: Real>(
 }
 
 /// Computes bᵀ · aᵀ, which reads `b` in place, and transposes that into `out`.
-fn multiply_transposed<T: Real>(
-    a: Matrix<T>,
-    b: Matrix<T>,
-    (out, stride): (&mut [T], usize),
-    start: Start<T>,
-) {
-    let m = a.rows().len();
-    let n = b.cols().len();
+fn multiply_transposed<T: Real>(Product { a, b, out, stride, start }: Product<T, T>) {
+    let [m, _, n] = a.sizes_with(b);
     for cols in ranges(n, n.div_ceil(TRANSPOSED_COLS), MAX_LANES) {
-        let transposed = product(b.col_range(cols.clone()).t(), a.t(), Start::Zero);
+        let transposed = new_product(b.col_range(cols.clone()).t(), a.t());
         let run = m.div_ceil(parallel::task_count(transposed.len())).next_multiple_of(MAX_LANES);
-        parallel::for_each_part(
-            out.chunks_mut(run * stride).zip((0..m).step_by(run)),
-            |(out, first)| {
-                let out = &mut out[cols.start..];
-                let rows = first..m.min(first + run);
-                transpose((&transposed[rows.start..], m), (out, stride), cols.len(), rows.len());
-                if let Start::Bias(bias) = start {
-                    for row in out.chunks_mut(stride).take(rows.len()) {
-                        elementwise::add_serial(&mut row[..cols.len()], &bias[cols.clone()]);
-                    }
+        let parts = out.chunks_mut(run * stride).zip((0..m).step_by(run));
+        parallel::for_each_part(parts, |(out, first)| {
+            let out = &mut out[cols.start..];
+            let rows = first..m.min(first + run);
+            transpose((&transposed[rows.start..], m), (out, stride), cols.len(), rows.len());
+            if let Start::Bias(bias) = start {
+                for row in out.chunks_mut(stride).take(rows.len()) {
+                    elementwise::add_serial(&mut row[..cols.len()], &bias[cols.clone()]);
                 }
-            },
-        );
+            }
+        });
     }
 }
 
 /// As an IPU with f16 partials: 16 terms at a time in f32, and the running sum rounded after each.
-fn sum_in_half<T: Real>(
-    a: Matrix<T>,
-    b: Matrix<impl Element<Sum = T>>,
-    (out, stride): (&mut [T], usize),
-    start: Start<T>,
-    rounding: Rounding,
-) {
+fn sum_in_half<T: Real>(product: Product<T, impl Element<Sum = T>>, rounding: Rounding) {
     const TERMS: usize = 16;
-    let m = a.rows().len();
-    let k = a.cols().len();
-    let n = b.cols().len();
+    let Product { a, b, out, stride, start } = product;
+    let [m, k, n] = a.sizes_with(b);
     let rows = (8 * TILE_ROWS).min(m);
-    parallel::for_each_part(
-        out.chunks_mut(rows * stride).zip((0..m).step_by(rows)),
-        |(out, first_row)| {
-            let a = a.row_range(first_row..m.min(first_row + rows));
-            for first in (0..k).step_by(TERMS) {
-                let terms = first..k.min(first + TERMS);
-                let start = if first == 0 { start } else { Start::Output };
-                precision::full(|| {
-                    gemm(a.col_range(terms.clone()), b.row_range(terms), (out, stride), start)
-                });
-                for (row, sums) in (first_row..m).zip(out.chunks_mut(stride)) {
-                    rounding
-                        .forked(Precision::PARTIAL_SUM_STREAMS + first as u64)
-                        .apply_serial(bytemuck::cast_slice_mut(&mut sums[..n]), row * n);
-                }
+    let parts = out.chunks_mut(rows * stride).zip((0..m).step_by(rows));
+    parallel::for_each_part(parts, |(out, first_row)| {
+        let a = a.row_range(first_row..m.min(first_row + rows));
+        for first in (0..k).step_by(TERMS) {
+            let terms = first..k.min(first + TERMS);
+            let start = if first == 0 { start } else { Start::Output };
+            precision::full(|| {
+                gemm(a.col_range(terms.clone()), b.row_range(terms), (out, stride), start)
+            });
+            for (row, sums) in (first_row..m).zip(out.chunks_mut(stride)) {
+                rounding
+                    .forked(Precision::PARTIAL_SUM_STREAMS + first as u64)
+                    .apply_serial(bytemuck::cast_slice_mut(&mut sums[..n]), row * n);
             }
-        },
-    );
+        }
+    });
 }
 
 /// Cuts `0..len` into at most `parts` ranges that start at multiples of `unit`.
@@ -246,15 +225,10 @@ pub(crate) fn ranges(
 }
 
 /// Gives each task a rectangle of the output.
-fn split_output<T: Real>(
-    a: Matrix<T>,
-    b: Matrix<impl Element<Sum = T>>,
-    out: Output<T>,
-    start: Start<T>,
-    (tasks, scratch): (usize, usize),
-) {
-    let m = a.rows().len();
-    let n = b.cols().len();
+fn split_output<T: Real>(product: Product<T, impl Element<Sum = T>>, tasks: usize, scratch: usize) {
+    let Product { a, b, out, stride, start } = product;
+    let out = Output { first: out.as_mut_ptr(), stride };
+    let [m, _, n] = a.sizes_with(b);
     let compute = |a, b, out, start, shares: Option<&mut dyn Iterator<Item = _>>| {
         // SAFETY: `gemm` checked the output and the bias, and no two tasks get the same part of it.
         simd!(|s| unsafe { block::multiply(s, (a, b), out, start, scratch / tasks, shares) });
@@ -289,13 +263,8 @@ fn split_output<T: Real>(
 
 /// Gives each task a part of the sum, for products such as a weight gradient, whose operands are
 /// much larger than their output.
-fn split_depth<T: Real>(
-    a: Matrix<T>,
-    b: Matrix<impl Element<Sum = T>>,
-    (out, stride): (&mut [T], usize),
-    start: Start<T>,
-    tasks: usize,
-) {
+fn split_depth<T: Real>(product: Product<T, impl Element<Sum = T>>, tasks: usize) {
+    let Product { a, b, out, stride, start } = product;
     let n = b.cols().len();
     let first = std::iter::once(Some(&mut *out)).chain(std::iter::repeat_with(|| None));
     let partials =
@@ -307,7 +276,7 @@ fn split_depth<T: Real>(
                     gemm(a, b, (out, stride), start);
                     Vec::new()
                 }
-                None => product(a, b, Start::Zero),
+                None => new_product(a, b),
             }
         });
     let rows = parallel::items_per_task(a.rows().len(), n * (tasks - 1));

@@ -6,9 +6,7 @@ use crate::backend::cpu::simd::{Real, Span, Vector};
 use crate::backend::cpu::{Simd, compiled_for, spans};
 
 pub(crate) const TILE_ROWS: usize = 6;
-
 const B_ROWS_AHEAD: usize = 8;
-
 const STRIPS_AHEAD: usize = 2;
 
 /// The top left of an output matrix that tasks share.

@@ -22,24 +22,22 @@ pub(super) fn forward<T: Real>(
     let table = sweep.tap_table();
     let (x_image, y_image, images) = layout(sweep, channels);
     let mut y = unfilled(sweep.batch * y_image);
-    parallel::for_each_part(
-        x.chunks(images * x_image).zip(y.chunks_mut(images * y_image)),
-        |(x, y)| {
-            for (x, y) in x.chunks(x_image).zip(y.chunks_mut(y_image)) {
-                simd!(T, |s| for (pixel, y) in y.chunks_exact_mut(channels).enumerate() {
-                    spans!(s, T, channels, |at| {
-                        let mut sum =
-                            if let Some(bias) = bias { at.load(bias) } else { Vector::zero(s) };
-                        for &(tap, source) in table.of(pixel) {
-                            let weight = at.shift(tap * channels).load(&by_tap);
-                            sum = at.shift(source * channels).load(x).mul_add(weight, sum);
-                        }
-                        at.store(y, sum);
-                    });
+    let parts = x.chunks(images * x_image).zip(y.chunks_mut(images * y_image));
+    parallel::for_each_part(parts, |(x, y)| {
+        for (x, y) in x.chunks(x_image).zip(y.chunks_mut(y_image)) {
+            simd!(T, |s| for (pixel, y) in y.chunks_exact_mut(channels).enumerate() {
+                spans!(s, T, channels, |at| {
+                    let mut sum =
+                        if let Some(bias) = bias { at.load(bias) } else { Vector::zero(s) };
+                    for &(tap, source) in table.of(pixel) {
+                        let weight = at.shift(tap * channels).load(&by_tap);
+                        sum = at.shift(source * channels).load(x).mul_add(weight, sum);
+                    }
+                    at.store(y, sum);
                 });
-            }
-        },
-    );
+            });
+        }
+    });
     y
 }
 
@@ -49,22 +47,20 @@ pub(super) fn input_gradient<T: Real>(sweep: &Sweep, dy: &[T], weight: &[T]) -> 
     let table = sweep.tap_table();
     let (x_image, y_image, images) = layout(sweep, channels);
     let mut dx = unfilled(sweep.batch * x_image);
-    parallel::for_each_part(
-        dx.chunks_mut(images * x_image).zip(dy.chunks(images * y_image)),
-        |(dx, dy)| {
-            for (dx, dy) in dx.chunks_mut(x_image).zip(dy.chunks(y_image)) {
-                dx.fill(T::zero());
-                simd!(T, |s| for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
-                    for &(tap, source) in table.of(pixel) {
-                        spans!(s, T, channels, |at| {
-                            let term = at.load(dy) * at.shift(tap * channels).load(&by_tap);
-                            at.shift(source * channels).add_to(dx, term);
-                        });
-                    }
-                });
-            }
-        },
-    );
+    let parts = dx.chunks_mut(images * x_image).zip(dy.chunks(images * y_image));
+    parallel::for_each_part(parts, |(dx, dy)| {
+        for (dx, dy) in dx.chunks_mut(x_image).zip(dy.chunks(y_image)) {
+            dx.fill(T::zero());
+            simd!(T, |s| for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
+                for &(tap, source) in table.of(pixel) {
+                    spans!(s, T, channels, |at| {
+                        let term = at.load(dy) * at.shift(tap * channels).load(&by_tap);
+                        at.shift(source * channels).add_to(dx, term);
+                    });
+                }
+            });
+        }
+    });
     dx
 }
 

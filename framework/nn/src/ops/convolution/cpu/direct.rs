@@ -14,12 +14,7 @@ const PATCH_BLOCK: usize = 48 << 10;
 
 impl Conv {
     /// One group's columns of `pixels` rows of the output or its gradient.
-    fn output_of_group<'a, T: Real>(
-        &self,
-        y: &'a [T],
-        pixels: usize,
-        group: usize,
-    ) -> Matrix<'a, T> {
+    fn group_of<'a, T: Real>(&self, y: &'a [T], pixels: usize, group: usize) -> Matrix<'a, T> {
         let y = y.get(group * self.group_outputs()..).unwrap_or_default();
         Matrix::with_stride(y, pixels, self.group_outputs(), self.out_channels)
     }
@@ -47,17 +42,14 @@ impl Conv {
         bias: Option<&[T]>,
         y: &mut [T],
     ) {
-        let filters = self.group_outputs();
+        let (filters, start) = (self.group_outputs(), Start::bias(bias));
         for piece in self.runs(self.images_per_piece::<T>()) {
             let patches = Patches::new(&piece.conv, &x[piece.inputs]);
             let y = &mut y[piece.outputs];
             for (group, weight) in weight.chunks(filters * self.filter_len()).enumerate() {
-                gemm(
-                    patches.of_group(group),
-                    Matrix::dense(weight, filters, self.filter_len()).t(),
-                    (&mut y[group * filters..], self.out_channels),
-                    Start::bias(bias.map(|bias| &bias[group * filters..])),
-                );
+                let weight = Matrix::dense(weight, filters, self.filter_len()).t();
+                let out = (&mut y[group * filters..], self.out_channels);
+                gemm(patches.of_group(group), weight, out, start.skip_columns(group * filters));
             }
         }
     }
@@ -112,7 +104,7 @@ impl Conv {
             let dy = &dy[piece.outputs];
             for group in 0..self.groups {
                 let patches = patches.of_group(group);
-                let dy = self.output_of_group(dy, patches.rows().len(), group);
+                let dy = self.group_of(dy, patches.rows().len(), group);
                 let first = group * filters * filter_len;
                 if has_few_pixels {
                     let start = Start::accumulating(accumulate || number > 0);
@@ -158,20 +150,17 @@ impl Conv {
                 let weight = Matrix::dense(weight, self.group_outputs(), filter_len);
                 for first in (0..rows).step_by(block) {
                     let range = first..rows.min(first + block);
-                    let dy = self.output_of_group(dy, rows, group).row_range(range.clone());
+                    let dy = self.group_of(dy, rows, group).row_range(range.clone());
                     gemm(dy, weight, (&mut patches, filter_len), Start::Zero);
-                    simd!(
-                        T,
-                        |s| for (row, patch) in range.clone().zip(patches.chunks(filter_len)) {
-                            let dx = &mut dx[row / pixels * x_image + group * channels..];
-                            for &(tap, pixel) in table.of(row % pixels) {
-                                spans!(s, T, channels, |at| {
-                                    let term = at.shift(tap * channels).load(patch);
-                                    at.shift(pixel * self.in_channels).add_to(dx, term);
-                                });
-                            }
+                    simd!(T, |s| for (row, patch) in range.zip(patches.chunks(filter_len)) {
+                        let dx = &mut dx[row / pixels * x_image + group * channels..];
+                        for &(tap, pixel) in table.of(row % pixels) {
+                            spans!(s, T, channels, |at| {
+                                let term = at.shift(tap * channels).load(patch);
+                                at.shift(pixel * self.in_channels).add_to(dx, term);
+                            });
                         }
-                    );
+                    });
                 }
             }
         });

@@ -41,22 +41,16 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Convolution {
             let x = back.read(X)?;
             back.write(WEIGHT, |dw, accumulate| conv.weight_gradient(&x, dy, dw, accumulate))?;
         }
-        back.give(X, || {
-            if self.is_transposed {
-                conv.forward(dy, &weight, None)
-            } else {
-                conv.input_gradient(dy, &weight)
-            }
+        back.give(X, || match self.is_transposed {
+            true => conv.forward(dy, &weight, None),
+            false => conv.input_gradient(dy, &weight),
         })
     }
 
     fn footprint(&self, _: &()) -> Footprint {
         let Conv { sweep, out_channels, .. } = self.conv;
-        let product = product_footprint::<T>([
-            sweep.batch * sweep.output_pixels(),
-            self.conv.filter_len(),
-            out_channels,
-        ]);
+        let pixels = sweep.batch * sweep.output_pixels();
+        let product = product_footprint::<T>([pixels, self.conv.filter_len(), out_channels]);
         let scratch_bytes = match self.conv.winograd() {
             _ if self.conv.is_depthwise() => 0,
             Some(winograd) => winograd.scratch_bytes::<T>(),
@@ -131,11 +125,10 @@ impl Conv {
         accumulate: bool,
     ) {
         match self.winograd() {
-            _ if self.is_depthwise() => add_or_assign(
-                dw,
-                &depthwise::weight_gradient(&self.sweep, self.groups, x, dy),
-                accumulate,
-            ),
+            _ if self.is_depthwise() => {
+                let gradient = depthwise::weight_gradient(&self.sweep, self.groups, x, dy);
+                add_or_assign(dw, &gradient, accumulate)
+            }
             Some(winograd) => winograd.weight_gradient(x, dy, dw, accumulate),
             None => self.direct_weight_gradient(x, dy, dw, accumulate),
         }

@@ -5,7 +5,6 @@
 //! tiles would save more, but they lose a digit of accuracy, and this one only adds and halves.
 
 mod planes;
-
 mod tiling;
 
 use std::array;
@@ -182,14 +181,8 @@ impl Winograd {
                     for (point, weight) in panel.points.iter().enumerate() {
                         weight.multiply(transformed.at(point), products.at_mut(point), Start::Zero);
                     }
-                    let bias = &bias[panel.channels.clone()];
-                    tiling.scatter(
-                        &products,
-                        tiles.clone(),
-                        panel.channels.start,
-                        bias,
-                        &mut target,
-                    );
+                    let (first, bias) = (panel.channels.start, &bias[panel.channels.clone()]);
+                    tiling.scatter(&products, tiles.clone(), first, bias, &mut target);
                 }
             }
         });
@@ -252,28 +245,19 @@ impl Winograd {
             tiling.gather::<T, Input, 4>(&x, tiles.clone(), &mut x_planes);
             tiling.gather::<T, OutputGradient, 2>(&dy, tiles, &mut dy_planes);
             for point in 0..POINTS {
-                gemm(
-                    dy_planes.matrix(point).t(),
-                    x_planes.matrix(point),
-                    (sums.at_mut(point), inputs),
-                    Start::accumulating(index > 0),
-                );
+                let (x, dy) = (x_planes.matrix(point), dy_planes.matrix(point));
+                gemm(dy.t(), x, (sums.at_mut(point), inputs), Start::accumulating(index > 0));
             }
         }
 
         let mut gradient = unfilled(outputs * inputs * TAPS);
         let mut by_tap = unfilled(TAPS * inputs);
-        let no_bias = vec![T::zero(); inputs];
+        let zeros = vec![T::zero(); inputs];
         let places =
             array::from_fn(|down| array::from_fn(|across| Some((3 * down + across) * inputs)));
         for (row, by_channel) in gradient.chunks_mut(inputs * TAPS).enumerate() {
-            simd!(T, |s| sums.read_row::<FilterGradient, _, 3>(
-                s,
-                row,
-                &no_bias,
-                places,
-                &mut by_tap
-            ));
+            let taps = &mut by_tap;
+            simd!(T, |s| sums.read_row::<FilterGradient, _, 3>(s, row, &zeros, places, taps));
             transpose((&by_tap, inputs), (by_channel, TAPS), TAPS, inputs);
         }
         gradient
