@@ -20,11 +20,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetuning import STEPS, require_close
 from language_peer import job, read_samples
-from measure import Contender, in_turns, last_line, rate_in_last_line, rate_in_summary, report
+from measure import VARIANTS, Contender, against_pytorch, last_line, rate_in_summary
 from process import HERE, build, build_bench, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 514
+SHORT_LENGTH = 128
 PLAIN = (
     "--data.shuffle=false --data.val_fraction=0 --data.max_new_tokens=0 --optimizer.weight_decay=0 "
     f"--scheduler.type=constant --trainer.gradient_clip_val=0 --trainer.max_steps={STEPS} --trainer.log_every_n_steps=1"
@@ -110,25 +111,34 @@ def check_exports(program: Path, folder: Path, chats: Path, adapter: Path) -> No
     require_equal("32 tokens from llama.cpp", (prompt + tokenizer.decode(written, True)).strip(), continued.strip())
 
 
-def compare_speed(program: Path, folder: Path, text: Path, rounds: int) -> None:
-    flags = ["--model.lora.rank=8", f"--data.file={text}", f"--data.max_length={LENGTH}", *PLAIN]
+def compare_speed(program: Path, text: Path, length: int, args: argparse.Namespace) -> None:
+    flags = ["--model.lora.rank=8", f"--data.file={text}", f"--data.max_length={length}", *PLAIN]
+    flags += ["--trainer.max_steps=100000", "--trainer.max_epochs=-1", f"--trainer.max_time={args.seconds}s"]
 
     def contender(*more: str) -> Contender:
         command = [program, *flags, *more, "--summary=summary.json"]
-        return Contender(command, lambda output, folder: LENGTH * rate_in_summary(output, folder))
+        return Contender(command, lambda output, folder: length * rate_in_summary(output, folder))
 
-    peer = peer_command(text, "--length", LENGTH, "--steps", STEPS)
-    contenders = {
-        "transformers with peft": Contender(
-            peer, lambda output, folder: LENGTH * rate_in_last_line(output, folder), warms_up=True
-        ),
-        "`language-model`": contender(),
-        "with recomputation": contender("--strategy.recompute"),
-        "and with `q4`": contender("--strategy.recompute", "--model.base_format=q4"),
-    }
-    report(f"Tokens, at 2 × {LENGTH}", [in_turns(contenders) for _ in range(rounds)], ["transformers with peft"])
-    checkpoints = ours(program, folder, *flags, "--trainer.max_steps=1").logs.glob("checkpoints/*")
-    print(f"\nA checkpoint has {max(path.stat().st_size for path in checkpoints) / 1e6:.1f} MB.")
+    bf16 = "--trainer.precision=bf16-mixed"
+    contenders = {"ours, f32": contender(), "ours, bf16": contender(bf16)}
+    if length == LENGTH:
+        contenders["ours, bf16, recomputing"] = contender(bf16, "--strategy.recompute")
+        contenders["the same in bf16 with `q4`"] = contender(bf16, "--strategy.recompute", "--model.base_format=q4")
+    peer = peer_command(text, "--length", length, "--seconds", args.seconds)
+    against_pytorch(f"Tokens, at 2 × {length}", contenders, peer, args.rounds, args.variants)
+
+
+def compare_precisions(program: Path, folder: Path, text: Path) -> None:
+    print("\n| Validation loss after 100 updates | Seed 0 | Seed 1 |\n|---|---:|---:|")
+    flags = ["--model.lora.rank=8", f"--data.file={text}", "--data.max_length=128", "--data.val_fraction=0.2"]
+    flags += ["--trainer.max_steps=100", "--trainer.max_epochs=-1", "--optimizer.lr=1e-3", "--data.max_new_tokens=0"]
+    flags += ["--trainer.val_check_interval=100", "--trainer.check_val_every_n_epoch=null"]
+    for precision in ["32", "bf16-mixed"]:
+        runs = [
+            ours(program, folder, *flags, f"--trainer.precision={precision}", f"--trainer.seed={seed}")
+            for seed in (0, 1)
+        ]
+        print(f"| `{precision}` |", *(f"{each.summary['metrics']['val_loss']:.4f} |" for each in runs))
 
 
 def compare_formats(program: Path, folder: Path, text: Path) -> None:
@@ -158,10 +168,12 @@ def compare_formats(program: Path, folder: Path, text: Path) -> None:
 
 
 def main() -> None:
-    parts = ["checks", "speed", "formats"]
+    parts = ["checks", "speed", "precisions", "formats"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3, help="of timing")
+    parser.add_argument("--seconds", type=int, default=60, help="of a round, which its contenders share")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="of PyTorch")
     args = parser.parse_args()
     program = build() / "language-model"
     with tempfile.TemporaryDirectory() as name:
@@ -173,7 +185,10 @@ def main() -> None:
             unseen = write_chats(folder / "unseen.jsonl", first_topic=12)
             check_exports(program, folder, unseen, check_training(program, folder, chats))
         if "speed" in args.only:
-            compare_speed(program, folder, text, args.rounds)
+            for length in (LENGTH, SHORT_LENGTH):
+                compare_speed(program, text, length, args)
+        if "precisions" in args.only:
+            compare_precisions(program, folder, text)
         if "formats" in args.only:
             compare_formats(program, folder, text)
 

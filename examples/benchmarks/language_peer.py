@@ -1,8 +1,11 @@
-"""LoRA on a language model with transformers and peft, in f32. Prints one JSON line."""
+"""LoRA on a language model with transformers and peft. Prints one JSON line: its losses or, given `--seconds`, its speed.
+
+In bf16 it does what TRL does by default: the base is in bf16 under autocast, and the adapters are in f32.
+"""
 
 import argparse
 import json
-import time
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,7 +17,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetuning_peer import Job, train
-from measure import wait_for_turn
+from measure import VARIANTS
+from variants import Variant, steps_per_second
 
 
 def chat_sample(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, list[Any]]:
@@ -36,7 +40,7 @@ def read_samples(tokenizer: Any, path: Path, length: int) -> list[dict[str, list
     return [{"ids": ids[at : at + length], "counts": [True] * length} for at in range(0, len(ids) - length, length)]
 
 
-def job(model: nn.Module, samples: list[dict[str, list[Any]]]) -> Job:
+def job(model: Callable[..., Any], samples: list[dict[str, list[Any]]]) -> Job:
     def padded(key: str) -> Tensor:
         return nn.utils.rnn.pad_sequence([torch.tensor(sample[key]) for sample in samples], batch_first=True)
 
@@ -54,22 +58,27 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=514)
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--seconds", type=float)
+    parser.add_argument("--variant", choices=VARIANTS, default=VARIANTS[0])
     args = parser.parse_args()
-    torch.set_flush_denormal(True)
-    model = AutoModelForCausalLM.from_pretrained(args.pretrained, dtype=torch.float32)
+    variant = Variant(args.variant)
+    dtype = torch.bfloat16 if variant.is_bf16 else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(args.pretrained, dtype=dtype)
     if args.adapter:
         model = PeftModel.from_pretrained(model, args.adapter, is_trainable=True)
     else:
         model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16))
     samples = read_samples(AutoTokenizer.from_pretrained(args.pretrained), args.data, args.length)
-    jobs = list(map(partial(job, model), (samples[at : at + args.batch] for at in range(0, len(samples), args.batch))))
+    # A batch of another size would be compiled anew.
+    batches = (samples[at : at + args.batch] for at in range(0, len(samples) - args.batch + 1, args.batch))
+    jobs = list(map(partial(job, variant.forward(model)), batches))
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=0, fused=True)
-    wait_for_turn()
-    started = time.perf_counter()
-    losses = list(islice(train(optimizer, jobs, 1), args.steps))
-    rate = args.steps * args.batch / (time.perf_counter() - started)
-    print("\n" + json.dumps({"losses": losses, "samples_per_s": rate}))
+    updates = train(torch.optim.AdamW(trained, args.lr, weight_decay=0, fused=True), jobs, 1)
+    if args.seconds:
+        rate = args.batch * args.length * steps_per_second(partial(next, updates), args.seconds, warmup_steps=1)
+        print("\n" + json.dumps({"samples_per_s": rate}))
+    else:
+        print("\n" + json.dumps({"losses": list(islice(updates, args.steps))}))
 
 
 if __name__ == "__main__":

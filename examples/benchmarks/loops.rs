@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use candle_lightning::candle;
 use candle_lightning::nn::Gradients;
 use candle_lightning::nn::internal::parallel;
+use candle_lightning::nn::internal::precision::{self, Half, Precision, Rounding};
 use candle_lightning::nn::internal::update::AdamRule;
 use candle_lightning::prelude::*;
 use candle_lightning_examples::fashion_mnist::FashionMnist;
@@ -18,6 +19,13 @@ use clap::Parser;
 enum Command {
     /// The GFLOP/s of multiply-adds on all cores.
     Peak,
+    /// The GFLOP/s of the fastest of some products of square matrices in f32, on all cores.
+    Product {
+        size: usize,
+        /// In `bf16-mixed`.
+        #[arg(long)]
+        bf16: bool,
+    },
     /// The samples/s of `cnn` or `mlp` in a plain candle-nn loop.
     Stock { arch: String, batch: usize, seconds: f64 },
     /// The samples/s of `cnn` on our layers, without a Trainer.
@@ -56,6 +64,21 @@ fn peak() -> f64 {
             .sum()
     };
     (0..5).map(on_all_cores).fold(0., f64::max)
+}
+
+fn product(size: usize, is_bf16: bool) -> Result<f64> {
+    nn::tune_process();
+    let x = nn::Rng::new(0).randn((size, size), &Device::Cpu)?;
+    let layer = nn::Linear::new(x.clone(), None);
+    let rounding = Rounding { format: Half::Bf16, key: None };
+    let mixed = is_bf16.then_some(Precision { rounding, half_partials: false, is_emulated: false });
+    let mut best = 0f64;
+    for _ in 0..20 {
+        let start = Instant::now();
+        precision::with(mixed, || layer.forward(&x)).0?;
+        best = best.max(2. * size.pow(3) as f64 / start.elapsed().as_secs_f64() / 1e9);
+    }
+    Ok(best)
 }
 
 fn samples_per_s(
@@ -186,6 +209,7 @@ fn main() -> Result<()> {
         Command::Peak
     } {
         Command::Peak => peak(),
+        Command::Product { size, bf16 } => product(size, bf16)?,
         Command::Stock { arch, batch, seconds } => stock(&arch, batch, seconds)?,
         Command::Bare { batch, seconds } => bare(batch, seconds)?,
         Command::Trivial { tensors, steps, device_iterations, accumulation } => {

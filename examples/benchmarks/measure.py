@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,14 @@ from process import Process
 # Long beside a refill of the caches, and short beside the changes in a shared machine's speed.
 TURN_SECONDS = 0.08
 IN_TURNS = "BENCHMARK_IN_TURNS"
+
+VARIANTS = ["eager f32", "eager bf16", "compiled f32", "compiled bf16"]
+# With these, glibc keeps freed memory for PyTorch as our Trainer has it do for us.
+KEEP_FREED_MEMORY = {
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
 
 
 @dataclass(frozen=True)
@@ -56,9 +64,10 @@ class Contender:
     rate: Callable[[str, Path], float]
     # Whether it calls `wait_for_turn`.
     warms_up: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)
 
     def alone(self) -> Reading:
-        with tempfile.TemporaryDirectory() as folder, Process(self.command, Path(folder)) as process:
+        with tempfile.TemporaryDirectory() as folder, Process(self.command, Path(folder), **self.environment) as process:
             finished = process.finish()
             return Reading(self.rate(finished.output, Path(folder)), finished.peak_mib)
 
@@ -94,11 +103,12 @@ def in_turns(contenders: dict[str, Contender]) -> Round:
         folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in contenders]
         processes = []
         for contender, folder in zip(contenders.values(), folders, strict=True):
-            process = stack.enter_context(Process(contender.command, folder, **{IN_TURNS: "1"}))
+            process = stack.enter_context(Process(contender.command, folder, **contender.environment, **{IN_TURNS: "1"}))
             if not contender.warms_up:
                 process.send(signal.SIGSTOP)
-            process.wait_until_stopped()
             processes.append(process)
+        for process in processes:
+            process.wait_until_stopped()
         shares = take_turns(processes)
 
         readings = {}
@@ -114,17 +124,19 @@ def one_after_another(contenders: Mapping[str, Callable[[], Reading]]) -> Round:
     return {name: measure() for name, measure in contenders.items()}
 
 
-def report(title: str, rounds: list[Round], peers: Sequence[str], peak_rate: float | None = None) -> None:
+def report(title: str, rounds: list[Round], peers: Sequence[str]) -> None:
     """Prints medians. A ratio is to the fastest of `peers` in the same round.
 
-    `peak_rate` is the rate at which the arithmetic alone would keep all cores busy.
+    If some of the peers have a name that ends in f32, so has a further ratio to the fastest of those.
     """
-    print(f"\n| {title} | Per second | Ratio | Its range | Peak MiB |" + " Of peak FLOP/s |" * bool(peak_rate))
-    print("|---|---:|---:|---:|---:|" + "---:|" * bool(peak_rate))
+    in_f32 = [peer for peer in peers if peer.endswith("f32")]
+    print(f"\n| {title} | Per second | Ratio | Its range | Peak MiB |" + " Ratio in f32 |" * bool(in_f32))
+    print("|---|---:|---:|---:|---:|" + "---:|" * bool(in_f32))
     for name in rounds[0]:
-        rate = statistics.median(each[name].rate for each in rounds)
-        peak_mib = statistics.median(each[name].peak_mib for each in rounds)
-        ratios = [each[name].rate / max(each[peer].rate for peer in peers) for each in rounds]
+        own = [each for each in rounds if name in each]
+        rate = statistics.median(each[name].rate for each in own)
+        peak_mib = statistics.median(each[name].peak_mib for each in own)
+        ratios = [each[name].rate / fastest(each, peers).rate for each in own]
         cells = [
             name,
             f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
@@ -132,6 +144,32 @@ def report(title: str, rounds: list[Round], peers: Sequence[str], peak_rate: flo
             f"{min(ratios):.2f} to {max(ratios):.2f}",
             "" if math.isnan(peak_mib) else f"{peak_mib:,.0f}",
         ]
-        if peak_rate:
-            cells.append(f"{rate / peak_rate:.0%}")
+        if in_f32:
+            ratio = statistics.median(each[name].rate / fastest(each, in_f32).rate for each in own)
+            cells.append("" if "bf16" in name else f"{ratio:.2f}")
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def fastest(readings: Round, names: Sequence[str]) -> Reading:
+    return max((readings[name] for name in names if name in readings), key=lambda reading: reading.rate)
+
+
+def against_pytorch(
+    title: str,
+    others: dict[str, Contender],
+    peer: Sequence[object],
+    rounds: int,
+    variants: Sequence[str] = VARIANTS,
+) -> None:
+    """Reports ratios to PyTorch at its best. The `peer` takes a `--variant`, and ends with `samples_per_s` in JSON.
+
+    All variants run in the first round. The fastest one, and the fastest in f32, run in the others too.
+    """
+    peers = {
+        f"PyTorch, {variant}": Contender([*peer, "--variant", variant], rate_in_last_line, True, KEEP_FREED_MEMORY)
+        for variant in variants
+    }
+    first = in_turns(others | peers)
+    winners = [fastest(first, list(peers)), fastest(first, [name for name in peers if name.endswith("f32")])]
+    best = {name: contender for name, contender in peers.items() if first[name] in winners}
+    report(title, [first, *(in_turns(others | best) for _ in range(rounds - 1))], list(peers))

@@ -1,15 +1,17 @@
-"""The PyTorch twins of ordinary/models.rs. `python ordinary_peer.py MODEL SECONDS` prints eager samples per second."""
+"""The PyTorch twins of the models in ordinary/. Prints one JSON line."""
 
+import argparse
+import json
 import math
-import sys
-import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from measure import wait_for_turn
+import wider_peer
+from measure import VARIANTS
+from variants import Variant, steps_per_second
 
 WARMUP_STEPS = 3
 
@@ -126,29 +128,34 @@ def make(name: str) -> tuple[nn.Module, Tensor, Tensor]:
             return Gpt(name.endswith("-ops")), torch.randint(64, (16, 64)), torch.randint(64, (16, 64))
         case "vae":
             return Vae(), torch.rand(128, 784), torch.randn(128, 20)
-    raise SystemExit(f"there is no model {name}")
+    return wider_peer.make(name.removesuffix("-ops"))
 
 
-def samples_per_second(model: nn.Module, x: Tensor, y: Tensor, seconds: float) -> float:
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+def adams(model: nn.Module) -> list[torch.optim.Optimizer]:
+    sparse = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding) and layer.sparse]
+    dense = [each for each in model.parameters() if not any(each is weight for weight in sparse)]
+    return [torch.optim.Adam(dense, 1e-3, fused=True), *([torch.optim.SparseAdam(sparse, 1e-3)] if sparse else [])]
 
-    def step() -> float:
-        optimizer.zero_grad()
-        loss = model(x, y)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
 
-    for _ in range(WARMUP_STEPS):
-        step()
-    wait_for_turn()
-    began = time.perf_counter()
-    steps = 0
-    while time.perf_counter() - began < seconds:
-        step()
-        steps += 1
-    return steps * len(x) / (time.perf_counter() - began)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("seconds", type=float)
+    parser.add_argument("--variant", choices=VARIANTS, default=VARIANTS[0])
+    args = parser.parse_args()
+    model, x, y = make(args.model)
+    if x.dim() == 4:
+        model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+    forward, optimizers = Variant(args.variant).forward(model), adams(model)
+
+    def step() -> None:
+        model.zero_grad()
+        forward(x, y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    print("\n" + json.dumps({"samples_per_s": len(x) * steps_per_second(step, args.seconds, WARMUP_STEPS)}))
 
 
 if __name__ == "__main__":
-    print(samples_per_second(*make(sys.argv[1]), float(sys.argv[2])))
+    main()

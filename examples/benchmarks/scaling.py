@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from measure import one_after_another, report
 from process import build
-from training import ours, pytorch
+from training import lightning, ours
 from workloads import WORKLOADS
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
@@ -22,7 +22,7 @@ def main() -> None:
         contenders = {
             "1 process": one.alone,
             "2 processes": replace(one, command=[*MPIRUN, *one.command]).alone,
-            "Lightning, 2 processes": pytorch(workload, args.seconds, "lightning", "--replicas=2").alone,
+            "Lightning, 2 processes": lightning(workload, args.seconds, "--replicas=2").alone,
         }
         report(f"`{workload}`", [one_after_another(contenders) for _ in range(args.rounds)], ["1 process"])
 

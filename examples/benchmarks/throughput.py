@@ -3,8 +3,8 @@
     pip install torch lightning tensorboard
     python throughput.py cnn lightning        # Lightning's defaults: DataLoader, TensorBoard, progress bar
     python throughput.py cnn lightning --replicas 2   # DDP: `batch` samples per replica, one thread each
-    python throughput.py cnn eager            # a tuned bare loop: sliced tensors, fused Adam, channels-last
-    python throughput.py cnn compiled         # the same under torch.compile (compile time not counted)
+    python throughput.py cnn bare             # a tuned bare loop: sliced tensors, fused Adam, channels-last
+    python throughput.py cnn bare --variant "compiled bf16"   # compile time is not counted
 
 Data is decoded to f32 before timing starts, so no peer pays for image transforms.
 """
@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from measure import wait_for_turn
+from measure import VARIANTS, wait_for_turn
+from variants import Variant
 from workloads import WORKLOADS, Workload, fashion_mnist
 
 WARMUP_STEPS = 20
@@ -43,15 +44,15 @@ class Stopwatch:
         return self.elapsed >= self.seconds
 
 
-def bare_loop(work: Workload, watch: Stopwatch, compiled: bool) -> None:
+def bare_loop(work: Workload, watch: Stopwatch, variant: Variant) -> None:
     images, labels = fashion_mnist()
     model = work.model().to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), work.lr, fused=True)
-    forward = torch.compile(model) if compiled else model
+    forward = variant.forward(model)
     while True:
         for rows in torch.randperm(len(labels)).split(work.batch)[:-1]:
             optimizer.zero_grad()
-            F.cross_entropy(forward(images[rows]), labels[rows]).backward()
+            F.cross_entropy(forward(images[rows]).float(), labels[rows]).backward()
             optimizer.step()
             if watch.tick():
                 return
@@ -90,7 +91,8 @@ def lightning_loop(work: Workload, watch: Stopwatch, replicas: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("peer", choices=["lightning", "eager", "compiled"])
+    parser.add_argument("peer", choices=["lightning", "bare"])
+    parser.add_argument("--variant", choices=VARIANTS, help="of the bare loop; default: eager f32")
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--threads", type=int, help="per process; default: PyTorch's own choice")
     parser.add_argument("--sizes", type=json.loads, default={}, help='model sizes, such as {"hidden": 300}')
@@ -99,6 +101,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.replicas > 1 and args.peer != "lightning":
         parser.error("--replicas needs the lightning peer")
+    if args.variant and args.peer != "bare":
+        parser.error("--variant needs the bare peer")
     if args.threads or args.replicas > 1:
         torch.set_num_threads(args.threads or 1)
 
@@ -106,7 +110,7 @@ def main() -> None:
     base, watch = WORKLOADS[args.workload], Stopwatch(args.seconds)
     work = Workload(partial(base.model, **args.sizes), args.batch or base.batch, base.lr)
     if args.peer != "lightning":
-        bare_loop(work, watch, args.peer == "compiled")
+        bare_loop(work, watch, Variant(args.variant or VARIANTS[0]))
     elif not lightning_loop(work, watch, args.replicas):
         return
     figures = {

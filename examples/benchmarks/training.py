@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import finetuning
-from measure import Contender, in_turns, printed_rate, rate_in_last_line, rate_in_summary, report
+from measure import VARIANTS, Contender, against_pytorch, in_turns, printed_rate, rate_in_last_line, rate_in_summary, report
 from process import HERE, build, build_bench
 from workloads import DATA_DIR, WORKLOADS
 
@@ -33,20 +33,29 @@ def ours(programs: Path, workload: str, seconds: float, *flags: str) -> Contende
     return Contender([programs / "fashion-mnist", *words, *flags], rate_in_summary)
 
 
-def pytorch(workload: str, seconds: float, peer: str, *flags: str) -> Contender:
-    command = [sys.executable, HERE / "throughput.py", workload, peer, "--seconds", seconds, *flags]
-    return Contender(command, rate_in_last_line, warms_up=True)
+def pytorch(workload: str, seconds: float, peer: str, *flags: str) -> list[object]:
+    return [sys.executable, HERE / "throughput.py", workload, peer, "--seconds", seconds, *flags]
+
+
+def lightning(workload: str, seconds: float, *flags: str) -> Contender:
+    return Contender(pytorch(workload, seconds, "lightning", *flags), rate_in_last_line, warms_up=True)
 
 
 ORDINARY_MODELS = ["unet", "vae", "gpt", "gpt-ops", "lstm", "gru"]
+WIDER_MODELS = ["ddpm", "gnn", "speech", "moe", "mobile", "pinn", "ssm", "recsys"]
+# `torch.compile` takes no second derivative or sparse gradient, and leaves recurrent layers as they are.
+EAGER_ONLY = ["pinn", "recsys", "lstm", "gru"]
+
+WIDE_SIZES = [
+    ("mlp", 256, {"hidden": 2048}),
+    ("vit", 16, {"width": 384, "depth": 2, "heads": 6}),
+]
 
 OTHER_SIZES = [
     ("cnn", 37, {"channels": 19}),
     ("cnn", 128, {"channels": 64}),
     ("mlp", 7, {"hidden": 301}),
-    ("mlp", 256, {"hidden": 2048}),
     ("vit", 5, {"width": 51, "depth": 2, "heads": 3}),
-    ("vit", 16, {"width": 384, "depth": 2, "heads": 6}),
 ]
 
 
@@ -56,6 +65,8 @@ class Benchmarks:
     loops: Path
     seconds: float
     rounds: int
+    # The models to time, or none for all.
+    models: list[str]
 
     def ours(self, workload: str, *flags: str) -> Contender:
         return ours(self.programs, workload, self.seconds, *flags)
@@ -63,50 +74,68 @@ class Benchmarks:
     def loop(self, *words: object) -> Contender:
         return Contender([self.loops, *words], printed_rate)
 
-    def against_pytorch(
-        self, title: str, workload: str, others: dict[str, Contender], *flags: str, peak: float | None = None
-    ) -> None:
-        """Ratios are to the faster of its eager and compiled loops."""
-        peers = {f"PyTorch, {peer}": pytorch(workload, self.seconds, peer, *flags) for peer in ("eager", "compiled")}
-        report(title, [in_turns(others | peers) for _ in range(self.rounds)], list(peers), peak)
+    def in_both_precisions(self, workload: str, *flags: str) -> dict[str, Contender]:
+        in_bf16 = self.ours(workload, *flags, "--trainer.precision=bf16-mixed")
+        return {"ours, f32": self.ours(workload, *flags), "ours, bf16": in_bf16}
+
+    def has(self, model: str) -> bool:
+        return not self.models or model in self.models
 
     def against_first(self, title: str, contenders: dict[str, Contender]) -> None:
         report(title, [in_turns(contenders) for _ in range(self.rounds)], list(contenders)[:1])
 
+    def product(self) -> None:
+        """A processor with bf16 multiplies two pairs in the time of one f32."""
+        print("\n| GFLOP/s | Peak in f32 | A large product in f32 | In bf16 | Its share of twice the peak |")
+        print("|---|---:|---:|---:|---:|")
+        for number in range(self.rounds):
+            commands = [["peak"], ["product", 2048], ["product", 2048, "--bf16"]]
+            peak, full, half = (self.loop(*words).alone().rate for words in commands)
+            print(f"| round {number} | {peak:.0f} | {full:.0f} | {half:.0f} | {half / peak / 2:.0%} |")
+
     def workloads(self) -> None:
-        gflops = self.loop("peak").alone().rate
-        print(f"All cores multiply and add at {gflops:.0f} GFLOP/s.")
-        for name, work in WORKLOADS.items():
-            contenders = {"candle-lightning": self.ours(name)}
+        for name in filter(self.has, WORKLOADS):
+            batch, contenders = WORKLOADS[name].batch, self.in_both_precisions(name)
             if name == "cnn":
-                contenders["the same, hand-written `forward`"] = self.ours(name, "--model.fused=false")
-            contenders["Lightning"] = pytorch(name, self.seconds, "lightning")
+                contenders["ours, hand-written `forward`"] = self.ours(name, "--model.fused=false")
+            contenders["Lightning"] = lightning(name, self.seconds)
             if name != "vit":  # candle-nn's LayerNorm does not train
-                contenders["candle-nn"] = self.loop("stock", name, work.batch, self.seconds)
-            self.against_pytorch(
-                f"`{name}`, batch {work.batch}", name, contenders, peak=gflops * 1e9 / work.flops_per_sample()
-            )
+                contenders["candle-nn"] = self.loop("stock", name, batch, self.seconds)
+            against_pytorch(f"`{name}`, batch {batch}", contenders, pytorch(name, self.seconds, "bare"), self.rounds)
+
+    def written_by_users(self, name: str, forms: list[str]) -> None:
+        program = build_bench("ordinary")
+        contenders = {
+            f"`{form}`, {precision}": Contender([program, form, self.seconds, *flags], printed_rate)
+            for form in forms
+            for precision, flags in [("f32", []), ("bf16", ["--bf16"])]
+        }
+        peer = [sys.executable, HERE / "ordinary_peer.py", name, self.seconds]
+        variants = [variant for variant in VARIANTS if name not in EAGER_ONLY or "eager" in variant]
+        against_pytorch(f"`{name}`", contenders, peer, self.rounds, variants)
 
     def ordinary(self) -> None:
-        program = build_bench("ordinary")
-        for name in ORDINARY_MODELS:
-            peer = Contender(
-                [sys.executable, HERE / "ordinary_peer.py", name, self.seconds], printed_rate, warms_up=True
-            )
-            own = Contender([program, name, self.seconds], printed_rate)
-            self.against_first(f"`{name}`", {"PyTorch, eager": peer, "candle-lightning": own})
+        for name in filter(self.has, ORDINARY_MODELS):
+            self.written_by_users(name, [name])
+
+    def wider(self) -> None:
+        for name in filter(self.has, WIDER_MODELS):
+            self.written_by_users(name, [name, f"{name}-ops"])
+
+    def resized(self, name: str, batch: int, sizes: dict[str, int]) -> None:
+        flags = [f"--data.batch_size={batch}", *(f"--model.{key}={size}" for key, size in sizes.items())]
+        title = ", ".join([f"`{name}`, batch {batch}", *(f"{key} {size}" for key, size in sizes.items())])
+        peer = pytorch(name, self.seconds, "bare", f"--batch={batch}", f"--sizes={json.dumps(sizes)}")
+        if self.has(name):
+            against_pytorch(title, self.in_both_precisions(name, *flags), peer, self.rounds)
+
+    def wide(self) -> None:
+        for case in WIDE_SIZES:
+            self.resized(*case)
 
     def sizes(self) -> None:
-        for name, batch, sizes in OTHER_SIZES:
-            flags = [f"--data.batch_size={batch}", *(f"--model.{key}={size}" for key, size in sizes.items())]
-            title = ", ".join([f"`{name}`, batch {batch}", *(f"{key} {size}" for key, size in sizes.items())])
-            self.against_pytorch(
-                title,
-                name,
-                {"candle-lightning": self.ours(name, *flags)},
-                f"--batch={batch}",
-                f"--sizes={json.dumps(sizes)}",
-            )
+        for case in OTHER_SIZES:
+            self.resized(*case)
 
     def large(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -152,14 +181,15 @@ class Benchmarks:
 
 
 def main() -> None:
-    sections = ["workloads", "ordinary", "sizes", "large", "replicas", "overhead"]
+    sections = ["product", "workloads", "wide", "ordinary", "wider", "sizes", "large", "replicas", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--seconds", type=float, default=10, help="of a round, which its contenders share")
+    parser.add_argument("--models", nargs="+", default=[], help="of those sections; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     loops = build_bench("loops")
-    benchmarks = Benchmarks(build(), loops, args.seconds, args.rounds)
+    benchmarks = Benchmarks(build(), loops, args.seconds, args.rounds, args.models)
     for section in args.only:
         getattr(benchmarks, section)()
 

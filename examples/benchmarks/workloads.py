@@ -9,8 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 DATA_DIR = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist")).resolve()
 # The contenders run in other folders, where a relative path would lead nowhere.
@@ -88,12 +86,6 @@ class Workload:
     model: Callable[[], nn.Module]
     batch: int
     lr: float
-
-    def flops_per_sample(self) -> float:
-        """Of the matrix products and convolutions, forward and backward."""
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            self.model()(torch.zeros(self.batch, 1, 28, 28)).sum().backward()
-        return float(counter.get_total_flops() / self.batch)
 
 
 WORKLOADS = {"cnn": Workload(Cnn, 16, 1e-2), "mlp": Workload(Mlp, 64, 1e-3), "vit": Workload(Vit, 32, 1e-3)}

@@ -71,7 +71,9 @@ fn imports_of(code: &str, module: &Segments) -> Vec<Segments> {
 fn imports_among_children(root: &Path, parent: &[&str]) -> BTreeMap<String, BTreeSet<String>> {
     let folder = root.join(parent.join("/"));
     let parent_file = folder.join(if parent.is_empty() { "lib.rs" } else { "mod.rs" });
-    let reexports = paths_after(" use ", &code_of(&parent_file));
+    let mut reexports = paths_after(" use ", &code_of(&parent_file));
+    // A comma at the end of a list names nothing.
+    reexports.retain(|path| path.last().is_some_and(|name| !name.is_empty()));
     let child_in = |path: &Segments| {
         let name = path.get(parent.len())?;
         let is_inside = path[..parent.len()] == *parent;

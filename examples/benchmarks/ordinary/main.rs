@@ -1,20 +1,27 @@
 //! Trains one of the models that are written the ordinary Candle way, and prints its samples/s.
 
-#[rustfmt::skip]
 mod models;
+mod wider;
 
 use std::time::Duration;
 
 use candle_lightning::prelude::*;
+use candle_lightning::trainer::Precision;
 use clap::Parser;
+
+/// From inputs and targets to the loss.
+type Loss = Box<dyn Fn(&Tensor, &Tensor) -> candle_core::Result<Tensor> + Send + Sync>;
 
 #[derive(Parser)]
 struct Arguments {
-    /// `unet`, `vae`, `gpt`, `gpt-ops`, `lstm` or `gru`.
+    /// `unet`, `vae`, `gpt`, `gpt-ops`, `lstm`, `gru`, or one of the wider models.
     #[arg(default_value = "vae")]
     model: String,
     #[arg(default_value_t = 2.)]
     seconds: f64,
+    /// Trains in `bf16-mixed`.
+    #[arg(long)]
+    bf16: bool,
     /// Prints where the time goes.
     #[arg(long)]
     profile: bool,
@@ -23,7 +30,7 @@ struct Arguments {
     bench: bool,
 }
 
-struct Ordinary(models::Loss);
+struct Ordinary(Loss);
 
 impl LightningModule for Ordinary {
     type Config = String;
@@ -50,6 +57,7 @@ fn main() -> Result<()> {
     let trainer = Trainer::builder()
         .root_dir(root.path())
         .max_time(Duration::from_secs_f64(arguments.seconds))
+        .precision(if arguments.bf16 { Precision::Bf16Mixed } else { Precision::Full })
         .enable_checkpointing(false)
         .enable_model_summary(false)
         .profiler(arguments.profile)

@@ -21,6 +21,8 @@ pub(crate) struct Numerics {
     pub half_state: Vec<String>,
     pub is_stochastic: bool,
     pub half_partials: bool,
+    /// Whether every layer rounds, as on an IPU.
+    pub is_emulated: bool,
     pub is_running_mean: bool,
     pub loss_scaling: LossScaling,
 }
@@ -47,7 +49,11 @@ impl Numerics {
         let format = self.compute?;
         let key = self.is_stochastic.then(|| rng().next_u64());
         let rounding = Rounding { format, key };
-        Some(precision::Precision { rounding, half_partials: self.half_partials })
+        Some(precision::Precision {
+            rounding,
+            half_partials: self.half_partials,
+            is_emulated: self.is_emulated,
+        })
     }
 
     /// The weight that counts as 1 in a sum of this many `batches`, each expected to weigh `batch_size`.

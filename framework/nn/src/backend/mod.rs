@@ -8,8 +8,9 @@ pub(crate) mod formats;
 pub(crate) mod host;
 
 use candle_core::{DType, Device, Result, Storage, Tensor};
+use half::bf16;
 
-use self::cpu::strided;
+use self::cpu::{Element, elementwise, strided};
 use self::host::with_strided;
 
 /// Whether this crate's kernels take a tensor of this device and type.
@@ -22,7 +23,18 @@ pub(crate) fn dense(x: &Tensor, dtype: DType) -> Result<Tensor> {
     if cuda::takes(x) && dtype != DType::F64 {
         return cuda::copy::dense(x, dtype);
     }
-    contiguous(&x.detach().to_dtype(dtype)?)
+    let x = x.detach();
+    match (x.dtype(), dtype) {
+        (DType::F32, DType::BF16) if x.device().is_cpu() => converted::<f32, bf16>(&x),
+        (DType::BF16, DType::F32) if x.device().is_cpu() => converted::<bf16, f32>(&x),
+        _ => contiguous(&x.to_dtype(dtype)?),
+    }
+}
+
+/// Candle converts one element at a time, on one thread.
+fn converted<From: Element, To: Element<Sum = From::Sum>>(x: &Tensor) -> Result<Tensor> {
+    let values = host::with_slice::<From, _>(x, elementwise::convert::<To>)?;
+    Tensor::from_vec(values, x.shape(), &Device::Cpu)
 }
 
 /// `tensor.contiguous()`, by our own kernel where there is no history to keep.

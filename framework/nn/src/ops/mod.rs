@@ -13,8 +13,8 @@
 // A folder is an op or a family of them: checks, composed form, kernels and tests. `driver` runs them all.
 
 pub(crate) mod activation;
-mod add;
 mod attention;
+pub(crate) mod binary;
 pub(crate) mod binary_cross_entropy;
 pub(crate) mod channel_norm;
 pub(crate) mod convolution;
@@ -22,6 +22,7 @@ pub(crate) mod cross_entropy;
 pub(crate) mod driver;
 mod dropout;
 pub(crate) mod embedding;
+pub(crate) mod extremum;
 pub(crate) mod gated;
 pub(crate) mod image;
 pub(crate) mod linear;
@@ -38,20 +39,18 @@ mod softmax;
 pub(crate) mod sum;
 mod window;
 
-pub use activation::{
-    abs, elu, gelu, gelu_erf, hard_sigmoid, leaky_relu, mish, relu, selu, sigmoid, silu, softplus,
-    tanh,
-};
-pub use add::add;
+pub use activation::functions::*;
 pub use attention::{Attention, sdpa};
+pub use binary::{add, div, maximum, minimum, mul, sub};
 pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
 pub use dropout::{Dropout, dropout};
 pub use embedding::pick_tokens;
+pub use extremum::{max, min};
 pub use gated::swiglu;
 pub use matmul::matmul;
 pub use max_pool::{max_pool2d, max_pool2d_with_stride};
 pub use permute::{flatten_from, merge_heads, reshape, split_heads, transpose};
-pub use reductions::{cumsum, log_sum_exp, max, min, norm};
+pub use reductions::{cumsum, log_sum_exp, norm, var};
 pub use resample::{
     avg_pool2d, avg_pool2d_with_stride, upsample_bilinear2d, upsample_nearest1d, upsample_nearest2d,
 };
@@ -59,4 +58,4 @@ pub use row_norm::{
     layer_norm, layer_norm as layer_norm_slow, rms_norm, rms_norm as rms_norm_slow,
 };
 pub use softmax::{log_softmax, softmax, softmax_last_dim};
-pub use sum::{mean, mean_all, sum, sum_all};
+pub use sum::{mean, mean_all, mean_keepdim, sum, sum_all, sum_keepdim};

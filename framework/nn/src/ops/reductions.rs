@@ -1,50 +1,26 @@
-//! Reductions without kernels of their own. Unlike the `Tensor` methods they pass a NaN on, count a tie once, and
-//! make no NaN of an infinite term.
+//! Reductions that are made of our other ops. Unlike the `Tensor` methods they make no NaN of an infinite term.
 
 use candle_core::shape::Dim;
 
-use super::sum::sum;
+use super::activation::functions::{affine, exp, sqr};
+use super::binary::sub;
+use super::extremum::max;
+use super::sum::{mean_keepdim, sum};
 use crate::ops::prelude::*;
+use crate::runtime::precision;
 
-/// The maximum along `dim`, which is removed. The first of equals gets the gradient; a NaN wins.
-pub fn max(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    let dim = dim.to_index(x.shape(), "max")?;
-    let x = operand(x).contiguous()?;
-    let values = x.detach();
-    let is_nan = values.ne(&values)?;
-    let has_nan = is_nan.max_keepdim(dim)?;
-    let winners =
-        has_nan.where_cond(&first_maximum(&is_nan, dim)?, &first_maximum(&values, dim)?)?;
-    x.gather(&winners, dim)?.squeeze(dim)
-}
-
-fn first_maximum(x: &Tensor, dim: usize) -> Result<Tensor> {
-    if x.device().is_cpu() {
-        x.argmax_keepdim(dim)
-    } else {
-        first_equal(x, &x.max_keepdim(dim)?, dim)
-    }
-}
-
-/// The first position along `dim` at which `x` is `wanted`, or the last if there is none. On a GPU,
-/// `argmax` gives any of several equals.
-pub(crate) fn first_equal(x: &Tensor, wanted: &Tensor, dim: usize) -> Result<Tensor> {
-    let len = x.dims()[dim] as u32;
-    let mut along = vec![1; x.rank()];
-    along[dim] = x.dims()[dim];
-    let numbers = Tensor::arange(0, len, x.device())?.reshape(along)?.broadcast_as(x.shape())?;
-    let last = Tensor::new(len - 1, x.device())?.broadcast_as(x.shape())?;
-    x.detach().broadcast_eq(&wanted.detach())?.where_cond(&numbers, &last)?.min_keepdim(dim)
-}
-
-/// The minimum along `dim`, with the rules of [`max`].
-pub fn min(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    max(&operand(x).neg()?, dim)?.neg()
+/// The variance along `dim`, which is removed. As in PyTorch, the squares are divided by one less than their number.
+pub fn var(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    let dim = dim.to_index(x.shape(), "var")?;
+    let terms = widen(&operand(x))?;
+    let squares = precision::full(|| sum(&sqr(&sub(&terms, &mean_keepdim(&terms, dim)?)?)?, dim))?;
+    affine(&squares, 1. / x.dims()[dim].saturating_sub(1) as f64, 0.)?.to_dtype(x.dtype())
 }
 
 /// The Euclidean norm along the last axis, which is kept. Its gradient at zero is zero.
 pub fn norm(x: &Tensor) -> Result<Tensor> {
-    let squares = sum(&widen(&operand(x))?.sqr()?, D::Minus1)?.unsqueeze(D::Minus1)?;
+    let squares =
+        sum(&precision::full(|| sqr(&widen(&operand(x))?))?, D::Minus1)?.unsqueeze(D::Minus1)?;
     let is_zero = squares.eq(0.)?;
     let roots = is_zero.where_cond(&squares.ones_like()?, &squares)?.sqrt()?;
     is_zero.where_cond(&roots.zeros_like()?, &roots)?.to_dtype(x.dtype())
@@ -70,10 +46,10 @@ pub fn cumsum(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
 pub fn log_sum_exp(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "log_sum_exp")?;
     let terms = widen(&operand(x))?;
-    let largest = max(&terms.detach(), dim)?;
+    let largest = precision::full(|| max(&terms.detach(), dim))?;
     let is_finite = largest.abs()?.lt(f64::INFINITY)?;
     let shift = is_finite.where_cond(&largest, &largest.zeros_like()?)?;
-    let total = sum(&terms.broadcast_sub(&shift.unsqueeze(dim)?)?.exp()?, dim)?;
+    let total = sum(&precision::full(|| exp(&sub(&terms, &shift.unsqueeze(dim)?)?))?, dim)?;
     // The logarithm sees no zero, whose gradient would be NaN although it is not chosen.
     let logarithm = is_finite.where_cond(&total, &total.ones_like()?)?.log()?;
     is_finite.where_cond(&(logarithm + shift)?, &largest)?.to_dtype(x.dtype())

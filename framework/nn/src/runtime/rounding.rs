@@ -49,6 +49,8 @@ pub struct Precision {
     pub rounding: Rounding,
     /// Whether matrix products and convolutions round their running sums too, after every 16 terms.
     pub half_partials: bool,
+    /// Whether a CPU rounds after every layer, as an IPU does, even where it could compute in bf16.
+    pub is_emulated: bool,
 }
 
 impl Precision {
@@ -60,6 +62,12 @@ impl Precision {
     pub(crate) const PARTIAL_SUM_STREAMS: u64 = 3;
     /// The first of many: each parallel task has one.
     const TASK_STREAMS: u64 = 1 << 40;
+
+    /// Whether a CPU computes in it as a GPU does: products round their operands, and all else stays in f32.
+    pub(crate) fn is_native_on_cpu(self) -> bool {
+        let is_plain_bf16 = self.rounding == Rounding { format: Half::Bf16, key: None };
+        is_plain_bf16 && !self.half_partials && !self.is_emulated
+    }
 
     /// With a random stream for the task at `position`, apart from those that an op forks.
     pub(crate) fn for_task(self, position: usize) -> Self {

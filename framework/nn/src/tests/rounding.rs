@@ -80,7 +80,11 @@ fn stochastic_rounding_picks_a_neighbour_without_bias() {
 fn half_partials_lose_what_full_ones_keep() -> Result<()> {
     let layer = Linear::new(ones(&[1, 40_000]), None);
     let sum = |half_partials| {
-        let half = Precision { rounding: Rounding { format: Half::F16, key: None }, half_partials };
+        let half = Precision {
+            rounding: Rounding { format: Half::F16, key: None },
+            half_partials,
+            is_emulated: true,
+        };
         precision::with(Some(half), || layer.forward(&ones(&[1, 40_000])))
             .0
             .map(|sum| values(&sum)[0])

@@ -2,7 +2,7 @@
 
 use super::builder::TrainerBuilder;
 use crate::nn::precision::Half;
-use crate::strategy::{LossScaling, Mean, Numerics};
+use crate::strategy::{Accelerator, LossScaling, Mean, Numerics};
 use crate::values::Precision;
 use crate::{Result, ensure_config};
 
@@ -47,6 +47,7 @@ pub(super) fn resolve(config: &TrainerBuilder) -> Result<Numerics> {
         half_state: settings.half_state.clone(),
         is_stochastic: settings.stochastic_rounding,
         half_partials: settings.half_partials,
+        is_emulated: config.strategy.accelerator() == Some(Accelerator::Ipu),
         is_running_mean,
         loss_scaling,
     })

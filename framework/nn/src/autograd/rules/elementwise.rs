@@ -1,32 +1,82 @@
 //! Ops that treat each element by itself.
 
-use candle_core::op::BinaryOp;
+use candle_core::op::{BinaryOp, Op, ReduceOp, UnaryOp};
 use candle_core::{DType, Result, Tensor};
 
-use super::slopes::Unary;
 use super::{Flow, saved, try_kernel};
-use crate::backend::cpu::Real;
-use crate::backend::cpu::elementwise::{combine, combine_two, transform};
-use crate::backend::host::{elements, with_slice};
-use crate::backend::{dense, widen};
-use crate::graph::{Gradient, Inputs, Seed};
-use crate::ops::activation;
+use crate::backend::cpu::elementwise::{combine, transform};
+use crate::backend::host::with_slice;
+use crate::backend::widen;
+use crate::graph::{Gradient, Inputs, Seed, op_of};
+use crate::ops::activation::{self, Pointwise};
+use crate::ops::binary::{Operator, Partial};
 use crate::runtime::context;
 
-pub fn unary(x: &Tensor, y: &Tensor, function: Unary, Flow { dy, inputs }: Flow) -> Result<()> {
-    let values = if function.reads_result() { y } else { x };
+/// Ours of the same meaning, or `None` for a function that is flat wherever it has a slope.
+pub fn function_of(kind: UnaryOp) -> Option<Pointwise> {
+    Some(match kind {
+        UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round | UnaryOp::Sign => return None,
+        UnaryOp::Neg => Pointwise::NEGATION,
+        UnaryOp::Exp => Pointwise::Exp,
+        UnaryOp::Log => Pointwise::Log,
+        UnaryOp::Sin => Pointwise::Sin,
+        UnaryOp::Cos => Pointwise::Cos,
+        UnaryOp::Abs => Pointwise::Abs,
+        UnaryOp::Recip => Pointwise::Recip,
+        UnaryOp::Sqr => Pointwise::SQUARE,
+        UnaryOp::Sqrt => Pointwise::Sqrt,
+        UnaryOp::Gelu => Pointwise::GeluTanh,
+        UnaryOp::GeluErf => Pointwise::Gelu,
+        UnaryOp::Erf => Pointwise::Erf,
+        UnaryOp::Relu => Pointwise::Relu,
+        UnaryOp::Silu => Pointwise::Silu,
+        UnaryOp::Tanh => Pointwise::Tanh,
+    })
+}
+
+pub fn unary(x: &Tensor, y: &Tensor, function: Pointwise, Flow { dy, inputs }: Flow) -> Result<()> {
+    // Candle's ReLU makes a zero of a NaN, whose gradient must go on.
+    let values = if function.reads_result() && function != Pointwise::Relu { y } else { x };
     try_kernel!(inputs, x, |T| {
         let dx =
-            dy.update_with::<T>(values, |dy, values| function.scale_slice(&values.dense(), dy))?;
+            dy.update_with::<T>(values, |dy, values| function.apply_slopes(&values.dense(), dy))?;
         inputs.add(0, dx)
     });
-    if let Unary::Activation(function) = function {
+    if matches!(
+        function,
+        Pointwise::Abs
+            | Pointwise::Relu
+            | Pointwise::Silu
+            | Pointwise::Gelu
+            | Pointwise::GeluTanh
+            | Pointwise::Elu { .. }
+    ) {
+        // Our op is run again, and has its own rule.
         let tensor = context::enable_grad(|| activation::apply("activation", function, x))?;
         return inputs.pull_back(vec![Seed { tensor, gradient: dy }]);
     }
-    let values = widen(&saved(inputs, values))?;
-    let dx = function.scale_tensor(&values, &widen(&dy.into_tensor())?)?;
-    inputs.add(0, Gradient::shared(dx.to_dtype(x.dtype())?))
+    let (values, dy) = (|| widen(&saved(inputs, values)), widen(&dy.into_tensor())?);
+    let dx = function.chain_tensors(values, &dy)?;
+    inputs.add(0, Gradient::shared(dx.expect("it has a slope of its own").to_dtype(x.dtype())?))
+}
+
+/// `Tensor::norm` records a square, a sum and a root.
+pub fn is_sum_of_squares(x: &Tensor) -> bool {
+    let sum = match op_of(x) {
+        Some(Op::Reshape(kept)) => op_of(kept),
+        other => other,
+    };
+    let Some(Op::Reduce(squares, ReduceOp::Sum, _)) = sum else { return false };
+    matches!(op_of(squares), Some(Op::Unary(_, UnaryOp::Sqr)))
+}
+
+/// The root `y` of a sum of squares, whose gradient at zero is zero.
+pub fn norm(y: &Tensor, Flow { dy, inputs }: Flow) -> Result<()> {
+    let (roots, dy) = (widen(&saved(inputs, y))?, widen(&dy.into_tensor())?);
+    let is_zero = roots.detach().eq(0.)?;
+    let divisor = is_zero.where_cond(&roots.ones_like()?, &(&roots * 2.)?)?;
+    let dx = is_zero.where_cond(&roots.zeros_like()?, &(dy / divisor)?)?;
+    inputs.add(0, Gradient::shared(dx.to_dtype(y.dtype())?))
 }
 
 /// Gives `input` the gradient times `factor`.
@@ -42,20 +92,26 @@ pub fn scale(input: usize, factor: f64, dy: Gradient, inputs: &mut dyn Inputs) -
 }
 
 pub fn binary(a: &Tensor, b: &Tensor, kind: BinaryOp, Flow { dy, inputs }: Flow) -> Result<()> {
+    let operator = match kind {
+        BinaryOp::Add => Operator::Add,
+        BinaryOp::Sub => Operator::Sub,
+        BinaryOp::Mul => Operator::Mul,
+        BinaryOp::Div => Operator::Div,
+        BinaryOp::Maximum => Operator::Maximum,
+        BinaryOp::Minimum => Operator::Minimum,
+    };
     for_both(dy, [0, 1], inputs, |input, dy, inputs| {
         let (own, other) = if input == 0 { (a, b) } else { (b, a) };
-        let partial = match (kind, input) {
-            (BinaryOp::Add, _) | (BinaryOp::Sub, 0) => return inputs.add(input, dy),
-            (BinaryOp::Sub, _) => return scale(input, -1., dy, inputs),
-            (BinaryOp::Mul, _) => Partial::Factor,
-            (BinaryOp::Div, 0) => Partial::Dividend,
-            (BinaryOp::Div, _) => Partial::Divisor,
-            (BinaryOp::Maximum, _) => Partial::Larger,
-            (BinaryOp::Minimum, _) => Partial::Smaller,
+        let partial = match operator.partial(input) {
+            Partial::Term => return inputs.add(input, dy),
+            Partial::Subtrahend => return scale(input, -1., dy, inputs),
+            partial => partial,
         };
-        try_kernel!(inputs, own, |T| inputs.add(input, partial.kernel::<T>(own, other, dy)?));
-        let wide = |x: &Tensor| widen(&saved(inputs, x));
-        let dx = partial.composed(&wide(own)?, &wide(other)?, &widen(&dy.into_tensor())?)?;
+        try_kernel!(inputs, own, |T| {
+            inputs.add(input, partial.scale::<T>(&|| Ok(own.clone()), &|| Ok(other.clone()), dy)?)
+        });
+        let (wide, dy) = (|x: &Tensor| widen(&saved(inputs, x)), widen(&dy.into_tensor())?);
+        let dx = partial.composed(&|| wide(own), &|| wide(other), &dy)?;
         inputs.add(input, Gradient::shared(dx.to_dtype(own.dtype())?))
     })
 }
@@ -75,55 +131,6 @@ fn for_both(
         rule(first, dy.clone(), inputs)?;
     }
     rule(second, dy, inputs)
-}
-
-/// The part that an operand has in a binary op.
-#[derive(Clone, Copy)]
-enum Partial {
-    Factor,
-    Dividend,
-    Divisor,
-    /// Of a maximum. Equal operands get half of the gradient each.
-    Larger,
-    Smaller,
-}
-
-impl Partial {
-    fn kernel<T: Real>(self, own: &Tensor, other: &Tensor, dy: Gradient) -> Result<Gradient> {
-        let other = dense(other, T::DTYPE)?;
-        let other = &*elements::<T>(&other)?;
-        let share = |dy: T, loses: bool, ties: bool| match (loses, ties) {
-            (true, _) => T::zero(),
-            (_, true) => dy * T::from_f64(0.5),
-            _ => dy,
-        };
-        match self {
-            Self::Factor => return dy.update::<T>(|dy| combine(dy, other, |dy, b| dy * b)),
-            Self::Dividend => return dy.update::<T>(|dy| combine(dy, other, |dy, b| dy / b)),
-            _ => {}
-        }
-        let own = dense(own, T::DTYPE)?;
-        let own = &*elements::<T>(&own)?;
-        dy.update(|dy| match self {
-            Self::Larger => combine_two(dy, own, other, |dy, a, b| share(dy, a < b, a == b)),
-            Self::Smaller => combine_two(dy, own, other, |dy, a, b| share(dy, a > b, a == b)),
-            _ => combine_two(dy, own, other, |dy, divisor, a| -dy * (a / divisor / divisor)),
-        })
-    }
-
-    fn composed(self, own: &Tensor, other: &Tensor, dy: &Tensor) -> Result<Tensor> {
-        let share = |loses: Tensor| {
-            let tied = own.detach().eq(other)?.where_cond(&(dy * 0.5)?, dy)?;
-            loses.where_cond(&dy.zeros_like()?, &tied)
-        };
-        match self {
-            Self::Factor => dy * other,
-            Self::Dividend => dy / other,
-            Self::Divisor => dy * ((other / own)? / own)?.neg()?,
-            Self::Larger => share(own.detach().lt(other)?),
-            Self::Smaller => share(own.detach().gt(other)?),
-        }
-    }
 }
 
 /// `where_cond`, whose inputs 1 and 2 are its values for true and for false.

@@ -9,7 +9,7 @@ use crate::backend::host::{self, elements, with_slice};
 use crate::backend::{widen, widened};
 use crate::graph::Gradient;
 use crate::ops::embedding::cuda::table_gradient;
-use crate::ops::reductions::first_equal;
+use crate::ops::extremum::first_equal;
 
 /// The positions that `indices` name. Candle skips the largest value of their type, so that becomes
 /// a position that no axis has.

@@ -9,12 +9,10 @@ mod image;
 mod index;
 mod product;
 mod shape;
-mod slopes;
 
-use candle_core::op::{Op, ReduceOp};
+use candle_core::op::{Op, ReduceOp, UnaryOp};
 use candle_core::{DType, Result, Tensor};
 
-use self::slopes::Unary;
 use crate::backend::cpu::{self, strided};
 use crate::graph::{Edge, Gradient, Inputs, Part, operand, operands_of};
 use crate::ops::activation::Pointwise;
@@ -66,16 +64,19 @@ pub(super) fn backward(result: &Tensor, op: &Op, flow: Flow) -> Result<()> {
     }
     match *op {
         Op::Binary(ref a, ref b, kind) => elementwise::binary(a, b, kind, flow),
-        Op::Unary(ref x, kind) => match Unary::of(x, kind) {
-            Some(unary) => elementwise::unary(x, result, unary, flow),
+        Op::Unary(ref x, UnaryOp::Sqrt) if elementwise::is_sum_of_squares(x) => {
+            elementwise::norm(result, flow)
+        }
+        Op::Unary(ref x, kind) => match elementwise::function_of(kind) {
+            Some(function) => elementwise::unary(x, result, function, flow),
             None => give_zeros(op, flow.inputs),
         },
         Op::Elu(ref x, alpha) => {
-            let elu = Pointwise::Elu { alpha, scale: 1. };
-            elementwise::unary(x, result, Unary::Activation(elu), flow)
+            elementwise::unary(x, result, Pointwise::Elu { alpha, scale: 1. }, flow)
         }
-        Op::Powf(_, 0.) => give_zeros(op, flow.inputs),
-        Op::Powf(ref x, exponent) => elementwise::unary(x, result, Unary::Power(exponent), flow),
+        Op::Powf(ref x, exponent) => {
+            elementwise::unary(x, result, Pointwise::Power(exponent), flow)
+        }
         Op::Affine { mul, .. } => elementwise::scale(0, mul, flow.dy, flow.inputs),
         Op::WhereCond(ref condition, ..) => elementwise::select(condition, flow),
         // Their results are integers, which the pass never reaches.

@@ -40,9 +40,9 @@ fn give_product<T: Real>(
     }
     let last = operand.rank() - 1;
     let is_transposed = operand.stride()[last - 1] == 1 && operand.stride()[last] > 1;
-    with_strided(factors[0], |left| {
-        with_strided(factors[1], |right| {
-            let left = Stack::<T>::of(left);
+    with_strided::<T, _>(factors[0], |left| {
+        with_strided::<T, _>(factors[1], |right| {
+            let left = Stack::of(left);
             let right = Stack::of(right);
             if !is_transposed {
                 return inputs.write(input, |dx, accumulate| {

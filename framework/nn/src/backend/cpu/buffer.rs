@@ -4,6 +4,9 @@
 
 use std::mem::MaybeUninit;
 
+use num_traits::Float;
+
+use super::element::Element;
 use super::simd::Real;
 use crate::runtime::{memory, parallel, process};
 
@@ -19,7 +22,7 @@ const PAGE_WRITE_COST: usize = 128;
 /// `vit` 8% slower. To read an element first gives a wrong result, but is not undefined behaviour.
 ///
 /// Debug builds fill it with NaN, so that tests catch an element that a kernel leaves unwritten.
-pub(crate) fn unfilled<T: Real>(len: usize) -> Vec<T> {
+pub(crate) fn unfilled<T: Element>(len: usize) -> Vec<T> {
     let bytes = len.saturating_mul(size_of::<T>());
     // Kernels return no errors. Unlike a failed allocation, a panic comes back from the Trainer as one.
     assert!(
@@ -34,7 +37,7 @@ pub(crate) fn unfilled<T: Real>(len: usize) -> Vec<T> {
     // SAFETY: the capacity is there, its bytes are initialised, and any bytes are a valid `Pod`.
     unsafe { values.set_len(len) };
     if cfg!(debug_assertions) {
-        values.fill(T::nan());
+        values.fill(T::nearest(Float::nan()));
     }
     values
 }
@@ -45,7 +48,7 @@ pub(crate) fn unfilled<T: Real>(len: usize) -> Vec<T> {
 /// stands for a loop that writes some byte to each address: it "chooses" the bytes that are there
 /// already, and so needs no instruction. That holds only if those bytes stay as they are until they
 /// are overwritten, which [`write_to_each_page`] ensures.
-fn initialise_arbitrarily<T: Real>(memory: &mut [MaybeUninit<T>]) {
+fn initialise_arbitrarily<T: Element>(memory: &mut [MaybeUninit<T>]) {
     let page_len = PAGE_BYTES / size_of::<T>();
     let pages = memory.len().div_ceil(page_len);
     let chunk = parallel::items_per_task(pages, PAGE_WRITE_COST) * page_len;
@@ -69,7 +72,7 @@ fn initialise_arbitrarily<T: Real>(memory: &mut [MaybeUninit<T>]) {
 
 /// An allocator may have offered a free page back to the system, as jemalloc does with `MADV_FREE`.
 /// Such a page can turn to zeros between two reads, until it is written to.
-fn write_to_each_page<T: Real>(memory: &mut [MaybeUninit<T>]) {
+fn write_to_each_page<T: Element>(memory: &mut [MaybeUninit<T>]) {
     // Writes exactly a page apart would all compete for the same few sets of the cache.
     let stride = (PAGE_BYTES - CACHE_LINE) / size_of::<T>();
     for chunk in memory.chunks_mut(stride) {

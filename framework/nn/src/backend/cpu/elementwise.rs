@@ -1,7 +1,5 @@
 //! Arithmetic on whole slices.
 
-use std::borrow::Cow;
-
 use super::buffer::unfilled;
 use super::element::Element;
 use super::simd::{Real, Vector, simd};
@@ -40,16 +38,25 @@ pub(crate) fn copy<T: Real>(from: &[impl Element<Sum = T>]) -> Vec<T> {
     to
 }
 
-/// `values` in the type of their sums, copied only if they are in another.
-pub(crate) fn to_sums<T: Real, E: Element<Sum = T>>(values: &[E]) -> Cow<'_, [T]> {
-    E::as_sums(values).map_or_else(|| Cow::Owned(copy(values)), Cow::Borrowed)
+/// The nearest values of another type.
+pub(crate) fn convert<E: Element>(from: &[impl Element<Sum = E::Sum>]) -> Vec<E> {
+    let mut to = unfilled(from.len());
+    for_row_runs(&mut to, (1, 1), |first, to| convert_serial(to, &from[first..]));
+    to
+}
+
+/// [`convert`] on this thread, of as many values as `to` takes.
+pub(crate) fn convert_serial<E: Element>(to: &mut [E], from: &[impl Element<Sum = E::Sum>]) {
+    simd!(E::Sum, |_s| for (to, from) in to.iter_mut().zip(from) {
+        *to = E::nearest(from.widen());
+    });
 }
 
 pub(crate) fn add_or_assign<T: Real>(to: &mut [T], from: &[T], accumulate: bool) {
     if accumulate { add(to, from) } else { assign(to, from) }
 }
 
-/// Replaces each of `values` by `f` of it. This and the next two are for functions so cheap that
+/// Replaces each of `values` by `f` of it. This and the next are for functions so cheap that
 /// memory is the limit, which need no chosen instruction set.
 pub(crate) fn transform<T: Real>(values: &mut [T], f: impl Fn(T) -> T + Sync) {
     for_row_runs(values, (1, 1), |_, run| {
@@ -69,21 +76,6 @@ pub(crate) fn combine<T: Real, U: Copy + Sync>(
     for_row_runs(values, (1, 1), |first, run| {
         for (value, &other) in run.iter_mut().zip(&other[first..]) {
             *value = f(*value, other);
-        }
-    });
-}
-
-/// [`combine`] with two counterparts.
-pub(crate) fn combine_two<T: Real>(
-    values: &mut [T],
-    a: &[T],
-    b: &[T],
-    f: impl Fn(T, T, T) -> T + Sync,
-) {
-    assert!(values.len() == a.len() && values.len() == b.len());
-    for_row_runs(values, (1, 1), |first, run| {
-        for (value, (&a, &b)) in run.iter_mut().zip(a[first..].iter().zip(&b[first..])) {
-            *value = f(*value, a, b);
         }
     });
 }

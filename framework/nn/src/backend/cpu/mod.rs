@@ -4,6 +4,7 @@
 //! A function reads its large operands in the type that they are stored in, an [`Element`]. It computes and
 //! writes in the type that those are summed in, a [`Real`].
 
+pub(crate) mod broadcast;
 mod buffer;
 pub(crate) mod columns;
 mod element;
@@ -28,7 +29,7 @@ pub(crate) use element::Element;
 pub(crate) use elementwise::for_row_runs;
 pub(crate) use gemm::{
     FMAS_PER_OPERATION, GridAxis, Matrix, OffsetGrid, Packed, Stack, Start, TILE_ROWS, gemm,
-    product_footprint, ranges,
+    multiplies_pairs, product_footprint, ranges,
 };
 pub(crate) use hash::index_hash;
 pub(crate) use simd::{

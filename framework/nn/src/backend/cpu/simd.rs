@@ -91,6 +91,8 @@ pub(crate) const MAX_LANES: usize = 16;
 
 /// A type that kernels compute in: f32 or f64. The methods are plumbing for [`Vector`].
 pub(crate) trait Real: WithDType + Pod + num_traits::Float + std::fmt::Debug {
+    /// The 16-bit type that is summed in this one. f64 has none, and names itself.
+    type Narrow: Element<Sum = Self>;
     type Lanes<S: Simd>: Pod;
     type Mask<S: Simd>: Copy;
     const LANE_NUMBERS: [Self; MAX_LANES];
@@ -116,9 +118,10 @@ pub(crate) trait Real: WithDType + Pod + num_traits::Float + std::fmt::Debug {
 }
 
 macro_rules! impl_real {
-    ($real:ident, $lanes:ident, $mask:ident) => {
+    ($real:ident, $narrow:ty, $lanes:ident, $mask:ident) => {
         pastey::paste! {
             impl Real for $real {
+                type Narrow = $narrow;
                 type Lanes<S: Simd> = S::$lanes;
                 type Mask<S: Simd> = S::$mask;
                 const LANE_NUMBERS: [Self; MAX_LANES] =
@@ -170,9 +173,9 @@ macro_rules! impl_real {
     };
 }
 
-impl_real!(f32, f32s, m32s);
+impl_real!(f32, half::bf16, f32s, m32s);
 
-impl_real!(f64, f64s, m64s);
+impl_real!(f64, f64, f64s, m64s);
 
 /// How many `T` a vector of `S` holds.
 #[inline(always)]
@@ -224,6 +227,12 @@ impl<T: Real, S: Simd> Vector<T, S> {
     #[inline(always)]
     pub fn max(self, other: Self) -> Self {
         Self(self.0, T::max_lanes(self.0, self.1, other.1))
+    }
+
+    /// The larger one, or a NaN if either is.
+    #[inline(always)]
+    pub fn max_or_nan(self, other: Self) -> Self {
+        self.le(other).select(other, other.le(self).select(self, self + other))
     }
 
     #[inline(always)]

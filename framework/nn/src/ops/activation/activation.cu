@@ -12,6 +12,7 @@ KERNEL activate(const T* x, const float* bias, T* y, Function function, int rows
     store(y + cell.at, values, cell.count);
 }
 
+// `x` is the result for a function whose slope comes from that.
 KERNEL activate_backward(const T* x, const float* bias, const T* dy, T* dx, Function function, int rows, int cols) {
     Cell cell = own_cell(cols);
     if (cell.row >= rows) {
@@ -21,7 +22,7 @@ KERNEL activate_backward(const T* x, const float* bias, const T* dy, T* dx, Func
     add_to(inputs, load_or(0, bias, cell.col, cell.count));
     Quad gradients = load(dy + cell.at, cell.count);
     UNROLLED(i, QUAD) {
-        float slope = evaluate(function, inputs.at[i]).slope;
+        float slope = slope_from(function, inputs.at[i]);
         // As in PyTorch, a ReLU that is off stops an infinite gradient too.
         gradients.at[i] = function.kind == RELU && slope == 0 ? 0 : gradients.at[i] * slope;
     }

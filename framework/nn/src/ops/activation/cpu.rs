@@ -1,4 +1,6 @@
-//! The activations and their slopes on vectors.
+//! The functions and their slopes on vectors.
+
+use std::f64::consts::FRAC_2_SQRT_PI;
 
 use super::{GELU_CUBIC, GELU_LINEAR, Pointwise};
 use crate::ops::prelude::cpu::*;
@@ -12,6 +14,7 @@ macro_rules! specialised {
             Pointwise::Gelu => specialised!(@ Pointwise::Gelu, $f, $body),
             Pointwise::GeluTanh => specialised!(@ Pointwise::GeluTanh, $f, $body),
             Pointwise::Silu => specialised!(@ Pointwise::Silu, $f, $body),
+            Pointwise::Tanh => specialised!(@ Pointwise::Tanh, $f, $body),
             $f => $body,
         }
     };
@@ -35,13 +38,18 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Pointwise {
         for_row_runs(&mut y, (1, self.cost()), |first, y| {
             let x = &x[first..];
             simd!(T, |s| specialised!(*self, |f| {
-                spans!(s, T, y.len(), |at| at.store(y, f.value_and_slope(at.stream(x)).0));
+                spans!(s, T, y.len(), |at| at.store(y, f.value(at.stream(x))));
             }));
         });
         Ok((y, ()))
     }
 
     fn backward(&self, _: &(), dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
+        if let Self::Affine { factor, .. } = *self {
+            let factor = T::from_f64(factor);
+            return back
+                .pass_on(0, || dy.update(|dy| elementwise::transform(dy, |dy: T| dy * factor)));
+        }
         let values = widen(if self.reads_result() { back.output() } else { back.tensor(0) })?;
         back.pass_on(0, || dy.update_with::<T>(&values, |dy, x| self.apply_slopes(&x.dense(), dy)))
     }
@@ -50,10 +58,17 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Pointwise {
 impl Pointwise {
     /// For each element, in elementwise operations.
     pub(in crate::ops) fn cost(self) -> usize {
-        if self == Self::Relu { 1 } else { 4 }
+        match self {
+            Self::Relu
+            | Self::Abs
+            | Self::Clamp { .. }
+            | Self::Affine { .. }
+            | Self::Parabola { .. } => 1,
+            _ => 4,
+        }
     }
 
-    /// Turns the output's gradient into the input's.
+    /// Turns the output's gradient into the input's. `x` is the result if it [reads that](Self::reads_result).
     pub fn apply_slopes<T: Real>(self, x: &[T], dy: &mut [T]) {
         for_row_runs(dy, (1, self.cost()), |first, dy| {
             let x = &x[first..];
@@ -68,10 +83,47 @@ impl Pointwise {
         match self {
             // As in PyTorch it stops an infinite gradient too, such as that of a root at zero.
             Self::Relu => dy.where_positive(x),
+            Self::Sigmoid => dy * (x * (x.of(1.) - x)),
+            Self::Tanh => dy * (-x).mul_add(x, x.of(1.)),
+            Self::Exp => dy * x,
+            Self::Sqrt => dy / (x * 2.),
+            Self::Recip => -dy * x * x,
+            Self::Log => dy / x,
+            Self::Sin => dy * x.cos(),
+            Self::Cos => -dy * x.sin(),
+            Self::Erf => dy * (-x * x).exp_of_negative() * FRAC_2_SQRT_PI,
+            Self::Power(0.) => x.of(0.),
+            Self::Power(exponent) => dy * x.powf(exponent - 1.) * exponent,
+            Self::Affine { factor, .. } => dy * factor,
+            Self::Parabola { square, linear, .. } => {
+                dy * x.mul_add(x.of(2. * square), x.of(linear))
+            }
+            Self::Clamp { min, max } => x.clamp(min, max).eq(x).select(dy, x.of(0.)),
             _ => dy * self.value_and_slope(x).1,
         }
     }
 
+    #[inline(always)]
+    fn value<T: Real, S: Simd>(self, x: Vector<T, S>) -> Vector<T, S> {
+        match self {
+            Self::Exp => x.exp(),
+            Self::Log => x.ln(),
+            Self::Sin => x.sin(),
+            Self::Cos => x.cos(),
+            Self::Erf => x.erf(),
+            Self::Sqrt => x.sqrt(),
+            Self::Recip => x.of(1.) / x,
+            Self::Power(exponent) => x.powf(exponent),
+            Self::Affine { factor, term } => x * factor + term,
+            Self::Parabola { square, linear, constant } => {
+                x.mul_add(x.mul_add(x.of(square), x.of(linear)), x.of(constant))
+            }
+            Self::Clamp { min, max } => x.clamp(min, max),
+            _ => self.value_and_slope(x).0,
+        }
+    }
+
+    /// For an activation.
     #[inline(always)]
     pub(in crate::ops) fn value_and_slope<T: Real, S: Simd>(
         self,
@@ -131,6 +183,7 @@ impl Pointwise {
                 let slope = x.abs().le(x.of(delta)).select(x, outside);
                 (slope * (x - slope * 0.5), slope)
             }
+            _ => unreachable!("{self:?} is no activation"),
         }
     }
 }

@@ -8,6 +8,11 @@ static KERNELS: Source = source!("activation");
 impl Kernel<Cuda> for Pointwise {
     type Saved = ();
 
+    /// For the other functions, Candle's kernels are as good.
+    fn supports(&self, _: &Call<Cuda>) -> bool {
+        kind_of(Some(*self)).is_some()
+    }
+
     fn forward(&self, call: &Call<Cuda>) -> Result<(Tensor, ())> {
         if self.reads_result() {
             call.keep_output();
@@ -21,29 +26,34 @@ impl Kernel<Cuda> for Pointwise {
     }
 }
 
+/// The number of an activation among the kernels' `FunctionKind`.
+fn kind_of(function: Option<Pointwise>) -> Option<usize> {
+    Some(match function {
+        Some(Pointwise::Relu) => 0,
+        Some(Pointwise::Relu2) => 1,
+        Some(Pointwise::Relu6) => 2,
+        Some(Pointwise::LeakyRelu(_)) => 3,
+        Some(Pointwise::Elu { .. }) => 4,
+        Some(Pointwise::Gelu) => 5,
+        Some(Pointwise::GeluTanh) => 6,
+        Some(Pointwise::Silu) => 7,
+        Some(Pointwise::Sigmoid) => 8,
+        Some(Pointwise::Tanh) => 9,
+        Some(Pointwise::HardSigmoid) => 10,
+        Some(Pointwise::HardSwish) => 11,
+        Some(Pointwise::Mish) => 12,
+        Some(Pointwise::Softplus) => 13,
+        Some(Pointwise::Abs) => 14,
+        Some(Pointwise::Huber(_)) => 15,
+        None => 16,
+        Some(_) => return None,
+    })
+}
+
 /// `None` is the identity.
 impl Argument for Option<Pointwise> {
     fn write(&self, bytes: &mut Vec<u8>) {
-        // In the order of the kernels' `FunctionKind`.
-        let kind: usize = match *self {
-            Some(Pointwise::Relu) => 0,
-            Some(Pointwise::Relu2) => 1,
-            Some(Pointwise::Relu6) => 2,
-            Some(Pointwise::LeakyRelu(_)) => 3,
-            Some(Pointwise::Elu { .. }) => 4,
-            Some(Pointwise::Gelu) => 5,
-            Some(Pointwise::GeluTanh) => 6,
-            Some(Pointwise::Silu) => 7,
-            Some(Pointwise::Sigmoid) => 8,
-            Some(Pointwise::Tanh) => 9,
-            Some(Pointwise::HardSigmoid) => 10,
-            Some(Pointwise::HardSwish) => 11,
-            Some(Pointwise::Mish) => 12,
-            Some(Pointwise::Softplus) => 13,
-            Some(Pointwise::Abs) => 14,
-            Some(Pointwise::Huber(_)) => 15,
-            None => 16,
-        };
+        let kind = kind_of(*self).expect("only activations have a kernel");
         let [alpha, scale] = match *self {
             Some(Pointwise::LeakyRelu(alpha) | Pointwise::Huber(alpha)) => [alpha, 1.],
             Some(Pointwise::Elu { alpha, scale }) => [alpha, scale],

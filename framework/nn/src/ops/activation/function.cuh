@@ -83,3 +83,12 @@ DEVICE Point evaluate(Function function, float x) {
     default: return {x, 1};
     }
 }
+
+// The slope at `value`, which is the result for the functions that `Pointwise::reads_result` names.
+DEVICE float slope_from(Function function, float value) {
+    switch (function.kind) {
+    case SIGMOID: return value * (1 - value);
+    case TANH: return 1 - value * value;
+    default: return evaluate(function, value).slope;
+    }
+}

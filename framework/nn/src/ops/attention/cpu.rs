@@ -114,12 +114,17 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         vec![T::zero(); QUERY_BLOCK.min(queries) * keys.next_multiple_of(16)]
     }
 
-    fn query_rows<'b, U: Copy>(&self, block: &Block, all: &'b [U], depth: usize) -> Matrix<'b, U> {
+    fn query_rows<'b>(
+        &self,
+        block: &Block,
+        all: &'b [impl Element<Sum = T>],
+        depth: usize,
+    ) -> Matrix<'b, T> {
         let first = block.head * self.op.sizes.queries + block.queries.start;
         Matrix::dense(&all[first * depth..], block.queries.len(), depth)
     }
 
-    fn key_rows<'b, U: Copy>(&self, block: &Block, all: &'b [U], depth: usize) -> Matrix<'b, U> {
+    fn key_rows<'b>(&self, block: &Block, all: &'b [E], depth: usize) -> Matrix<'b, T> {
         let first = block.head / self.group() * self.op.sizes.keys;
         Matrix::dense(&all[first * depth..], block.keys, depth)
     }

@@ -5,7 +5,7 @@ mod cuda;
 #[cfg(test)]
 mod tests;
 
-use super::activation::tanh;
+use super::activation::functions::tanh;
 use super::dropout::DropMask;
 use super::matmul::matmul;
 use super::softmax::softmax_last_dim;

@@ -83,6 +83,10 @@ impl Op for Convolution {
         Casting::Product
     }
 
+    fn reads_bf16(&self) -> bool {
+        !self.is_transposed && self.conv.gains_by_bf16()
+    }
+
     fn keeps(&self, input: usize, wanted: &Wanted) -> bool {
         input == WEIGHT || (input == X && wanted.has(WEIGHT))
     }

@@ -18,7 +18,7 @@ pub(crate) trait Backend: Send + Sync + 'static {
     /// What a kernel makes: the elements of a tensor in row-major order, in memory of their own.
     type Values;
 
-    /// The tensor of a forward pass's `values`, and the half precision that they have been rounded to.
+    /// The tensor of a forward pass's `values`, and the half precision that a CPU has made them in.
     fn finish(values: Self::Values, shape: Shape) -> Result<(Tensor, Option<Precision>)>;
 }
 

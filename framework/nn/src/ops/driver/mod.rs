@@ -38,7 +38,7 @@ pub(crate) fn run<'a, O: HasKernels>(
     checks::check_operands(name, &given)?;
     let rounded = rounding::round_operands(&given, O::ONLY_MOVES)?;
     let inputs = rounded.as_ref().map_or(given.clone(), |rounded| rounded.iter().collect());
-    let types = Types::choose(op.casting(), &given, &inputs);
+    let types = Types::choose(&op, &given, &inputs);
     let output = match types.storage {
         _ if !backend::has_kernels(inputs[0]) => run_composed(&op, &inputs, types.result),
         _ if inputs[0].device().is_cuda() => run_on::<Cuda, O>(op, Call::new(name, &inputs, types)),
@@ -62,14 +62,15 @@ struct Types {
 
 impl Types {
     /// For the inputs that the caller has `given`, which have become these `inputs`.
-    fn choose(casting: Casting, given: &[&Tensor], inputs: &[&Tensor]) -> Self {
+    fn choose(op: &impl Op, given: &[&Tensor], inputs: &[&Tensor]) -> Self {
         let own = given[0].dtype();
         if !cuda::takes(given[0]) {
-            let is_all_bf16 = inputs.iter().all(|x| x.dtype() == DType::BF16);
-            return Self { storage: if is_all_bf16 { own } else { widened(own) }, result: own };
+            let is_bf16 = inputs.iter().all(|x| x.dtype() == DType::BF16)
+                || (rounding::is_native(given[0]) && op.reads_bf16());
+            return Self { storage: if is_bf16 { DType::BF16 } else { widened(own) }, result: own };
         }
         let activations = precision::half_activations().unwrap_or(own);
-        match casting {
+        match op.casting() {
             Casting::None => Self { storage: own, result: own },
             Casting::Scalar => Self { storage: own, result: precision::scalar_dtype(given[0]) },
             Casting::Lookup => Self { storage: activations, result: activations },

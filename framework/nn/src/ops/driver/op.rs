@@ -28,6 +28,11 @@ pub(crate) trait Op: Sized + Send + Sync + 'static {
         Casting::None
     }
 
+    /// Whether mixed precision on a CPU gives its kernel bf16, which is then also what it keeps.
+    fn reads_bf16(&self) -> bool {
+        matches!(self.casting(), Casting::Product)
+    }
+
     /// Whether the `wanted` gradients depend on the values of this `input`, which is then kept for them.
     fn keeps(&self, _input: usize, _wanted: &Wanted) -> bool {
         true

@@ -67,7 +67,7 @@ pub(super) struct Recorded<B: Backend, O: Kernel<B>> {
     op: O,
     saved: O::Saved,
     kept: Arc<Kept>,
-    /// What the result was rounded to, and its gradient will be.
+    /// What a CPU kernel ran in, and its backward pass will.
     precision: Option<Precision>,
 }
 
@@ -93,6 +93,6 @@ impl<B: Backend, O: Kernel<B>> Rule for Recorded<B, O> {
     }
 
     fn has_rounded_results(&self) -> bool {
-        self.precision.is_some()
+        self.precision.is_some_and(|half| !half.is_native_on_cpu())
     }
 }

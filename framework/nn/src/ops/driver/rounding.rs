@@ -9,8 +9,15 @@ use crate::backend::{cuda, widen};
 use crate::graph::{Edge, Gradient, edge_of, op_of, operand};
 use crate::runtime::{GradientSizes, Precision, precision};
 
+/// Whether `x` is on a CPU that computes in bf16 as a GPU does, and so emulates nothing.
+pub(super) fn is_native(x: &Tensor) -> bool {
+    precision::current().is_some_and(Precision::is_native_on_cpu)
+        && cpu::has_kernels(x.device())
+        && x.dtype() != DType::F64
+}
+
 fn is_emulated(x: &Tensor) -> bool {
-    precision::current().is_some() && !cuda::takes(x) && x.dtype() != DType::F64
+    precision::current().is_some() && !cuda::takes(x) && x.dtype() != DType::F64 && !is_native(x)
 }
 
 /// The `inputs` in f32 and rounded, if half precision is emulated for them.
@@ -41,16 +48,18 @@ fn is_rounded(x: &Tensor) -> bool {
     }
 }
 
-/// Rounds what a CPU kernel has made, and returns the precision if there is one.
+/// Rounds what a CPU kernel has made if that is emulated, and returns the precision if there is one.
 pub(super) fn round_result<T: Real>(values: &mut [T]) -> Option<Precision> {
     let precision = (T::DTYPE == DType::F32).then(precision::draw)??;
-    precision.rounding.forked(Precision::OUTPUT_STREAM).apply(bytemuck::cast_slice_mut(values));
+    if !precision.is_native_on_cpu() {
+        precision.rounding.forked(Precision::OUTPUT_STREAM).apply(bytemuck::cast_slice_mut(values));
+    }
     Some(precision)
 }
 
-/// Rounds the gradient of a result that was rounded to this `precision`.
+/// Rounds the gradient of a result that was made in this `precision`, if that was rounded.
 pub(super) fn round_gradient(dy: Gradient, precision: Option<Precision>) -> Result<Gradient> {
-    let Some(precision) = precision else { return Ok(dy) };
+    let Some(precision) = precision.filter(|half| !half.is_native_on_cpu()) else { return Ok(dy) };
     dy.update(|values| {
         let large = precision.rounding.forked(Precision::GRADIENT_STREAM).apply(values);
         precision::count_gradients(GradientSizes {

@@ -41,4 +41,9 @@ impl Op for Gated {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         self.0.composed(&inputs[..1])? * inputs[1]
     }
+
+    /// Its operands are the largest that a transformer keeps.
+    fn reads_bf16(&self) -> bool {
+        true
+    }
 }

@@ -1,4 +1,4 @@
-use super::LinearOp;
+use super::{LinearOp, WEIGHT};
 use crate::ops::matmul::cpu::multiply;
 use crate::ops::prelude::cpu::*;
 
@@ -10,6 +10,10 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for LinearOp {
     }
 
     fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, ())> {
+        if self.narrow_weight.is_none() && call.inputs[WEIGHT].dtype() == T::DTYPE {
+            // The product rounds it as it packs it, which spares a copy in bf16.
+            call.wide_tensor(WEIGHT)?;
+        }
         let bias = call.read_optional(self.bias())?;
         let mut y = unfilled(self.rows * self.outputs);
         multiply(self.factors(call)?, &mut y, Start::bias(bias.as_deref()))?;

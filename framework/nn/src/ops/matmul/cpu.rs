@@ -1,3 +1,5 @@
+use candle_core::WithDType;
+
 use super::{Factor, Product, Products};
 use crate::backend::cpu::Stack;
 use crate::backend::formats;
@@ -49,21 +51,29 @@ pub(in crate::ops) fn multiply<T: Real>(
     out: &mut [T],
     start: Start<T>,
 ) -> Result<()> {
-    let left_view = left.view(T::DTYPE)?;
+    let is_encoded = formats::is_quantized(right.tensor) || right.tensor.dtype() == DType::F16;
     let is_one_matrix =
         right.dims[0] == 1 && formats::shape_of(right.tensor).dims() == &right.dims[1..];
-    let is_dense =
-        left_view.is_contiguous() && right.tensor.is_contiguous() && left_view.elem_count() > 0;
-    if T::DTYPE == DType::F32 && right.tensor.dtype() != DType::F32 && is_one_matrix && is_dense {
-        // No wide copy is made of a weight that is in 16 bits or quantized.
-        let left = elements(&left_view)?;
+    let is_dense = [left, right].iter().all(|factor| factor.tensor.is_contiguous())
+        && !left.is_transposed
+        && left.tensor.elem_count() > 0;
+    if T::DTYPE == DType::F32 && is_encoded && is_one_matrix && is_dense {
+        // No wide copy is made of such a weight.
         let out = bytemuck::cast_slice_mut(out);
-        return formats::with_matrix(right.tensor, |matrix| {
-            matrix.multiply(&left, right.is_transposed, out, start.cast())
-        });
+        return with_stack(left, |left| {
+            formats::with_matrix(right.tensor, |matrix| {
+                matrix.multiply(left.get(0), right.is_transposed, out, start.cast())
+            })
+        })?;
     }
-    let right = right.view(T::DTYPE)?;
-    with_strided(&left_view, |left| {
-        with_strided(&right, |right| Stack::of(left).multiply(&Stack::of(right), out, start))
-    })?
+    with_stack(left, |left| with_stack(right, |right| left.multiply(&right, out, start)))?
+}
+
+/// Lends `f` the matrices of a `factor`, which stay in bf16 if they are.
+fn with_stack<T: Real, R>(factor: Factor, f: impl FnOnce(Stack<T>) -> R) -> Result<R> {
+    if factor.tensor.dtype() == T::Narrow::DTYPE {
+        with_strided::<T::Narrow, _>(&factor.view(T::Narrow::DTYPE)?, |array| f(Stack::of(array)))
+    } else {
+        with_strided::<T, _>(&factor.view(T::DTYPE)?, |array| f(Stack::of(array)))
+    }
 }

@@ -2,6 +2,9 @@ use super::Sum;
 use crate::backend::cpu::elementwise::sum_row;
 use crate::ops::prelude::cpu::*;
 
+/// Up to this many rows can be added one after another without a loss of precision.
+const SHORT_SUM: usize = 32;
+
 impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Sum {
     type Saved = ();
 
@@ -11,13 +14,28 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Sum {
         let x = &*call.read(0)?;
         let mut y = unfilled(outer * inner);
         for_row_runs(&mut y, (inner, len), |first, run| {
-            for (matrix, y) in (first..).zip(run.chunks_exact_mut(inner)) {
-                let x = &x[matrix * len * inner..][..len * inner];
-                match y {
-                    [y] => *y = simd!(T, |s| sum_row(s, x)) / divisor,
-                    _ => elementwise::combine(y, &columns::sums(x, inner), |_, sum| sum / divisor),
+            let matrix = |index: usize| &x[(first + index) * len * inner..][..len * inner];
+            if inner > 1 && len > SHORT_SUM {
+                for (index, y) in run.chunks_exact_mut(inner).enumerate() {
+                    elementwise::combine(y, &columns::sums(matrix(index), inner), |_, sum| {
+                        sum / divisor
+                    });
                 }
+                return;
             }
+            simd!(T, |s| for (index, y) in run.chunks_exact_mut(inner).enumerate() {
+                if let [y] = y {
+                    *y = sum_row(s, matrix(index)) / divisor;
+                    continue;
+                }
+                spans!(s, T, inner, |at| {
+                    let mut sum = at.zero();
+                    for row in matrix(index).chunks_exact(inner) {
+                        sum = sum + at.load(row);
+                    }
+                    at.store(y, sum / self.divisor);
+                });
+            });
         });
         Ok((y, ()))
     }

@@ -13,12 +13,22 @@ use crate::runtime::precision;
 
 /// The sum along `dim`, which is removed.
 pub fn sum(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    sum_along("sum", x, dim.to_index(x.shape(), "sum")?, false)
+    Sum::along(x, dim.to_index(x.shape(), "sum")?, &[]).run("sum", x)
 }
 
 /// The mean along `dim`, which is removed.
 pub fn mean(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    sum_along("mean", x, dim.to_index(x.shape(), "mean")?, true)
+    Sum::along(x, dim.to_index(x.shape(), "mean")?, &[]).mean().run("mean", x)
+}
+
+/// [`sum`] that leaves an axis of length 1.
+pub fn sum_keepdim(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    Sum::along(x, dim.to_index(x.shape(), "sum")?, &[1]).run("sum", x)
+}
+
+/// [`mean`] that leaves an axis of length 1.
+pub fn mean_keepdim(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    Sum::along(x, dim.to_index(x.shape(), "mean")?, &[1]).mean().run("mean", x)
 }
 
 /// The sum of all elements.
@@ -33,6 +43,9 @@ pub fn mean_all(x: &Tensor) -> Result<Tensor> {
 
 /// Sums `x` over the axes along which a tensor of `shape` broadcasts to it.
 pub(crate) fn sum_to(x: &Tensor, shape: &Shape) -> Result<Tensor> {
+    if x.shape() == shape {
+        return Ok(x.clone());
+    }
     let kept = [&vec![1; x.rank() - shape.rank()], shape.dims()].concat();
     let mut sums = widen(x)?;
     let mut axis = 0;
@@ -59,14 +72,6 @@ pub(crate) fn sum_gradient_to(gradient: Gradient, shape: &Shape) -> Result<Gradi
     precision::full(|| sum_to(gradient.contiguous()?.peek(), shape)).map(Gradient::fresh)
 }
 
-fn sum_along(name: &'static str, x: &Tensor, dim: usize, is_mean: bool) -> Result<Tensor> {
-    let mut dims = x.dims().to_vec();
-    let len = dims.remove(dim);
-    let divisor = if is_mean { len as f64 } else { 1. };
-    let (outer, inner) = (dims[..dim].iter().product(), dims[dim..].iter().product());
-    driver::run(name, Sum { outer, len, inner, divisor, shape: dims.into() }, [x])
-}
-
 /// Over the middle axis of an input that is taken as (`outer`, `len`, `inner`).
 struct Sum {
     outer: usize,
@@ -75,6 +80,24 @@ struct Sum {
     divisor: f64,
     /// Of the result.
     shape: Shape,
+}
+
+impl Sum {
+    /// Along `dim` of `x`, in whose place the result has the axes `kept`.
+    fn along(x: &Tensor, dim: usize, kept: &[usize]) -> Self {
+        let (before, after) = (&x.dims()[..dim], &x.dims()[dim + 1..]);
+        let (outer, inner) = (before.iter().product(), after.iter().product());
+        let shape = [before, kept, after].concat().into();
+        Self { outer, len: x.dims()[dim], inner, divisor: 1., shape }
+    }
+
+    fn mean(self) -> Self {
+        Self { divisor: self.len as f64, ..self }
+    }
+
+    fn run(self, name: &'static str, x: &Tensor) -> Result<Tensor> {
+        driver::run(name, self, [x])
+    }
 }
 
 impl Op for Sum {
@@ -96,5 +119,11 @@ impl Op for Sum {
 
     fn keeps(&self, _: usize, _: &Wanted) -> bool {
         false
+    }
+
+    fn second_order(&self, dy: &Tensor, back: &mut Backward<Composed>) -> Result<()> {
+        let Self { outer, len, inner, divisor, .. } = *self;
+        let each = (dy / divisor)?.reshape((outer, 1, inner))?;
+        back.give(0, |back| each.broadcast_as((outer, len, inner))?.reshape(back.shape(0)))
     }
 }

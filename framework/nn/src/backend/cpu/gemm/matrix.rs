@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use crate::backend::cpu::element::Element;
+use crate::backend::cpu::element::{Element, Values, with_values};
+use crate::backend::cpu::simd::Real;
 
 /// The offsets of the points of a three-dimensional grid, in order.
 pub(crate) struct OffsetGrid {
     offsets: Vec<usize>,
     largest: usize,
+    run: usize,
 }
 
 /// One axis of an [`OffsetGrid`]: `len` points that are `step` apart.
@@ -28,11 +30,12 @@ impl OffsetGrid {
             offsets.extend(plane_offsets.iter().map(|offset| first + offset));
         }
         let reach = axes.map(|axis| axis.len.saturating_sub(1).saturating_mul(axis.step));
-        Self { offsets, largest: reach.into_iter().fold(0, usize::saturating_add) }
+        let largest = reach.into_iter().fold(0, usize::saturating_add);
+        Self { offsets, largest, run: if inner.step == 1 { inner.len } else { 1 } }
     }
 
     pub fn axis(&self) -> Axis<'_> {
-        Axis::Listed(Offsets { all: &self.offsets, bound: self.largest })
+        Axis::Listed(Offsets { all: &self.offsets, bound: self.largest, run: self.run })
     }
 }
 
@@ -41,6 +44,8 @@ impl OffsetGrid {
 pub(crate) struct Offsets<'a> {
     all: &'a [usize],
     bound: usize,
+    /// The offsets come in runs of neighbours, each of which starts at a multiple of this.
+    run: usize,
 }
 
 /// Where a matrix's rows, or its columns, lie in memory.
@@ -69,6 +74,16 @@ impl Axis<'_> {
         }
     }
 
+    pub fn is_contiguous(self) -> bool {
+        self.len() == 1 || self.stride() == Some(1)
+    }
+
+    /// Whether each `count` offsets, from a multiple of that on, are those of neighbours.
+    pub fn has_runs_of(self, count: usize) -> bool {
+        self.is_contiguous()
+            || matches!(self, Self::Listed(listed) if listed.run.is_multiple_of(count))
+    }
+
     #[inline(always)]
     pub fn offset(self, index: usize) -> usize {
         match self {
@@ -77,16 +92,21 @@ impl Axis<'_> {
         }
     }
 
-    /// Writes all its offsets to `to`, which has its length.
+    /// Fills `to` with each `step`th of its offsets.
     #[inline(always)]
-    pub fn write_offsets(self, to: &mut [usize]) {
+    pub fn write_offsets(self, step: usize, to: &mut [usize]) {
         match self {
             Self::Strided { stride, .. } => {
                 for (index, offset) in to.iter_mut().enumerate() {
-                    *offset = index * stride;
+                    *offset = index * step * stride;
                 }
             }
-            Self::Listed(offsets) => to.copy_from_slice(offsets.all),
+            Self::Listed(offsets) if step == 1 => to.copy_from_slice(offsets.all),
+            Self::Listed(offsets) => {
+                for (offset, listed) in to.iter_mut().zip(offsets.all.chunks(step)) {
+                    *offset = listed[0];
+                }
+            }
         }
     }
 
@@ -105,59 +125,74 @@ impl Axis<'_> {
                 (Self::Strided { len: range.len(), stride }, range.start * stride)
             }
             Self::Listed(offsets) => {
-                (Self::Listed(Offsets { all: &offsets.all[range], ..offsets }), 0)
+                // The largest power of two that divides both, since vectors and words have such lengths.
+                let run = 1 << (offsets.run | range.start).trailing_zeros().min(usize::BITS - 1);
+                (Self::Listed(Offsets { all: &offsets.all[range], run, ..offsets }), 0)
             }
         }
     }
 }
 
-/// A view whose element (i, j) is `data[rows.offset(i) + cols.offset(j)]`, always in bounds.
+/// A view whose element (i, j) is at `rows.offset(i) + cols.offset(j)` of its values, always in bounds.
 #[derive(Clone, Copy)]
-pub(crate) struct Matrix<'a, T> {
-    data: &'a [T],
+pub(crate) struct Matrix<'a, T: Real> {
+    values: Values<'a, T>,
     rows: Axis<'a>,
     cols: Axis<'a>,
 }
 
-impl<'a, T: Copy> Matrix<'a, T> {
-    pub fn new(data: &'a [T], rows: Axis<'a>, cols: Axis<'a>) -> Self {
+impl<'a, T: Real> Matrix<'a, T> {
+    pub fn new(data: &'a [impl Element<Sum = T>], rows: Axis<'a>, cols: Axis<'a>) -> Self {
         if let (Some(row), Some(col)) = (rows.largest_offset(), cols.largest_offset()) {
             assert!(row.saturating_add(col) < data.len(), "matrix out of bounds");
         }
-        Self { data, rows, cols }
+        Self { values: Element::values(data), rows, cols }
     }
 
     /// A matrix with contiguous rows that lie `stride` apart.
-    pub fn with_stride(data: &'a [T], rows: usize, cols: usize, stride: usize) -> Self {
+    pub fn with_stride(
+        data: &'a [impl Element<Sum = T>],
+        rows: usize,
+        cols: usize,
+        stride: usize,
+    ) -> Self {
         Self::new(data, Axis::Strided { len: rows, stride }, Axis::Strided { len: cols, stride: 1 })
     }
 
-    pub fn dense(data: &'a [T], rows: usize, cols: usize) -> Self {
+    pub fn dense(data: &'a [impl Element<Sum = T>], rows: usize, cols: usize) -> Self {
         Self::with_stride(data, rows, cols, cols)
     }
 
-    pub fn data(&self) -> &'a [T] {
-        self.data
+    #[inline(always)]
+    pub(super) fn values(&self) -> Values<'a, T> {
+        self.values
     }
 
-    /// Its data, up to the last element that it has.
-    pub(super) fn reach(&self) -> &'a [T] {
+    /// Its values, if they need no widening.
+    #[inline(always)]
+    pub(super) fn sums(&self) -> Option<&'a [T]> {
+        with_values!(self.values, |data| Element::as_sums(data))
+    }
+
+    /// The number of its values, up to the last that it has.
+    pub(super) fn reach(&self) -> usize {
         let last = self.rows.largest_offset().zip(self.cols.largest_offset());
-        &self.data[..last.map_or(0, |(row, col)| row + col + 1)]
+        last.map_or(0, |(row, col)| row + col + 1)
     }
 
     /// The same rows and columns of other `data`.
-    pub(super) fn on<U: Copy>(self, data: &'a [U]) -> Matrix<'a, U> {
-        Matrix::new(data, self.rows, self.cols)
+    pub(super) fn on(self, data: &'a [impl Element<Sum = T>]) -> Self {
+        Self::new(data, self.rows, self.cols)
     }
 
-    /// The same matrix, if it needs no widening.
-    #[inline(always)]
-    pub(super) fn as_sums(self) -> Option<Matrix<'a, T::Sum>>
-    where
-        T: Element,
-    {
-        Some(Matrix { data: T::as_sums(self.data)?, rows: self.rows, cols: self.cols })
+    /// Whether neither its rows nor its columns lie side by side, as is so of a convolution's patches.
+    pub(super) fn is_scattered(&self) -> bool {
+        !self.rows.is_contiguous() && !self.cols.is_contiguous()
+    }
+
+    /// Whether its rows are pairs of bf16 as they lie.
+    pub(super) fn has_pairs(&self) -> bool {
+        self.sums().is_none() && self.cols.has_runs_of(2) && self.cols.len().is_multiple_of(2)
     }
 
     pub fn rows(&self) -> Axis<'a> {
@@ -170,18 +205,19 @@ impl<'a, T: Copy> Matrix<'a, T> {
 
     /// The rows, the terms and the columns of its product with `right`.
     #[inline(always)]
-    pub(super) fn sizes_with<U>(self, right: Matrix<U>) -> [usize; 3] {
+    pub(super) fn sizes_with(self, right: Matrix<T>) -> [usize; 3] {
         [self.rows.len(), self.cols.len(), right.cols.len()]
     }
 
     pub fn t(self) -> Self {
-        Self { data: self.data, rows: self.cols, cols: self.rows }
+        Self { rows: self.cols, cols: self.rows, ..self }
     }
 
     /// The rows in `range`, which must not be empty.
     pub fn row_range(self, range: Range<usize>) -> Self {
         let (rows, skip) = self.rows.part(range);
-        Self { data: &self.data[skip..], rows, cols: self.cols }
+        let values = with_values!(self.values, |data| Element::values(&data[skip..]));
+        Self { values, rows, cols: self.cols }
     }
 
     /// The columns in `range`, which must not be empty.

@@ -6,10 +6,14 @@
 
 #![allow(unsafe_code)]
 
+mod arithmetic;
+mod band;
 mod block;
+pub(super) mod dots;
 mod matrix;
 mod pack;
 mod packed;
+mod pairs;
 mod stack;
 mod tile;
 
@@ -17,12 +21,15 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use self::block::PACKED_A_ROWS;
+use self::arithmetic::{Terms, arithmetic};
+use self::band::BAND_ROWS;
+use self::dots::{BLOCK_LEN, FEW_ROWS, Rows, dots};
+use self::pairs::Instructions;
 use self::tile::Output;
 use super::buffer::unfilled;
-use super::element::Element;
+use super::element::{Element, with_values};
 use super::elementwise;
-use super::simd::{MAX_LANES, Real, simd};
+use super::simd::{MAX_LANES, Real};
 use super::transpose::transpose;
 use crate::runtime::context::{Context, Footprint};
 use crate::runtime::parallel::{self, Shares};
@@ -84,35 +91,57 @@ pub(crate) fn product_footprint<T>([m, k, n]: [usize; 3]) -> Footprint {
     Footprint { cost: m * k * n / FMAS_PER_OPERATION, scratch_bytes, saved_bytes: 0 }
 }
 
-/// `a · b` as a new dense matrix.
-fn new_product<T: Real>(a: Matrix<T>, b: Matrix<impl Element<Sum = T>>) -> Vec<T> {
-    let mut out = unfilled(a.rows().len() * b.cols().len());
-    gemm(a, b, (&mut out, b.cols().len()), Start::Zero);
-    out
+/// Whether this thread's products multiply pairs of bf16, at twice the speed of f32.
+pub(crate) fn multiplies_pairs<T: Real>() -> bool {
+    Terms::current::<T>() == Terms::Paired && Instructions::current().is_some()
 }
 
-/// Writes `start + a · b` to `out`, whose rows lie `stride` apart.
+/// Writes `start + a · b` to `out`, whose rows lie `stride` apart. In mixed precision, `a` and `b` are rounded to
+/// bf16 as they are read.
 pub(crate) fn gemm<T: Real>(
-    a: Matrix<impl Element<Sum = T>>,
-    b: Matrix<impl Element<Sum = T>>,
+    a: Matrix<T>,
+    b: Matrix<T>,
     (out, stride): (&mut [T], usize),
     start: Start<T>,
 ) {
-    // `b` is widened as it is packed, but the elements of `a` are read one by one from where they lie.
-    multiply(Product { a: a.on(&elementwise::to_sums(a.reach())), b, out, stride, start });
+    let is_narrow = a.sums().is_none();
+    let terms = if is_narrow && b.sums().is_none() { Terms::Paired } else { Terms::current::<T>() };
+    let has_words = match terms {
+        Terms::Paired => a.has_pairs() && Instructions::current().is_some(),
+        _ => !is_narrow,
+    };
+    if has_words || !a.is_scattered() {
+        return multiply(Product { a, b, out, stride, start, terms });
+    }
+    // Patches overlap, so it is quicker to make words of the image than of each patch.
+    let mut words = with_values!(a.values(), |data| elementwise::copy(&data[..a.reach()]));
+    let terms = if terms == Terms::Exact { terms } else { Terms::Rounded };
+    if terms == Terms::Rounded && !is_narrow {
+        elementwise::transform(&mut words, |value| T::Narrow::nearest(value).widen());
+    }
+    multiply(Product { a: a.on(&words), b, out, stride, start, terms });
 }
 
-/// The arguments of [`gemm`], with `a` widened.
-struct Product<'a, T, E> {
+/// The arguments of [`gemm`]. If `a` is scattered, it consists of words.
+struct Product<'a, T: Real> {
     a: Matrix<'a, T>,
-    b: Matrix<'a, E>,
+    b: Matrix<'a, T>,
     out: &'a mut [T],
     stride: usize,
     start: Start<'a, T>,
+    terms: Terms,
 }
 
-fn multiply<T: Real>(product: Product<T, impl Element<Sum = T>>) {
-    let Product { a, b, ref out, stride, start } = product;
+/// `a · b` as a new dense matrix.
+fn new_product<T: Real>(a: Matrix<T>, b: Matrix<T>, terms: Terms) -> Vec<T> {
+    let stride = b.cols().len();
+    let mut out = unfilled(a.rows().len() * stride);
+    multiply(Product { a, b, out: &mut out, stride, start: Start::Zero, terms });
+    out
+}
+
+fn multiply<T: Real>(product: Product<T>) {
+    let Product { a, b, ref out, stride, start, .. } = product;
     let [m, k, n] = a.sizes_with(b);
     assert_eq!(k, b.rows().len());
     if m == 0 || n == 0 {
@@ -137,8 +166,12 @@ fn multiply<T: Real>(product: Product<T, impl Element<Sum = T>>) {
         }
     } else if let Some(Precision { rounding, .. }) = partials {
         sum_in_half(product, rounding);
-    } else if let Some(b) = b.as_sums().filter(|&b| is_quicker_transposed(a, b, start, scratch)) {
-        multiply_transposed(Product { a, b, out: product.out, stride, start });
+    } else if let Some(b_stride) = b.cols().stride().filter(|_| is_quicker_as_dots(a, b)) {
+        with_values!(b.values(), |items| {
+            dots(a, Rows::plain(items, n, k, b_stride), (product.out, stride), start)
+        });
+    } else if is_quicker_transposed(a, b, start, scratch) {
+        multiply_transposed(product);
     } else if tasks > 1
         && k >= tasks * m.max(n).max(128)
         && 2 * tasks * m * n * size_of::<T>() <= scratch
@@ -147,6 +180,12 @@ fn multiply<T: Real>(product: Product<T, impl Element<Sum = T>>) {
     } else {
         split_output(product, tasks, scratch);
     }
+}
+
+/// Whether `a` has so few rows that a column-major `b` is best read once where it lies.
+fn is_quicker_as_dots<T: Real>(a: Matrix<T>, b: Matrix<T>) -> bool {
+    let [m, k, _] = a.sizes_with(b);
+    m <= FEW_ROWS && k >= BLOCK_LEN * m && a.cols().is_contiguous() && b.rows().is_contiguous()
 }
 
 /// Whether `b` is column-major, and so much larger than `a` that packing it would take a good part
@@ -171,10 +210,10 @@ fn is_quicker_transposed<T: Real>(
 }
 
 /// Computes bᵀ · aᵀ, which reads `b` in place, and transposes that into `out`.
-fn multiply_transposed<T: Real>(Product { a, b, out, stride, start }: Product<T, T>) {
+fn multiply_transposed<T: Real>(Product { a, b, out, stride, start, terms }: Product<T>) {
     let [m, _, n] = a.sizes_with(b);
     for cols in ranges(n, n.div_ceil(TRANSPOSED_COLS), MAX_LANES) {
-        let transposed = new_product(b.col_range(cols.clone()).t(), a.t());
+        let transposed = new_product(b.col_range(cols.clone()).t(), a.t(), terms);
         let run = m.div_ceil(parallel::task_count(transposed.len())).next_multiple_of(MAX_LANES);
         let parts = out.chunks_mut(run * stride).zip((0..m).step_by(run));
         parallel::for_each_part(parts, |(out, first)| {
@@ -191,9 +230,9 @@ fn multiply_transposed<T: Real>(Product { a, b, out, stride, start }: Product<T,
 }
 
 /// As an IPU with f16 partials: 16 terms at a time in f32, and the running sum rounded after each.
-fn sum_in_half<T: Real>(product: Product<T, impl Element<Sum = T>>, rounding: Rounding) {
+fn sum_in_half<T: Real>(product: Product<T>, rounding: Rounding) {
     const TERMS: usize = 16;
-    let Product { a, b, out, stride, start } = product;
+    let Product { a, b, out, stride, start, .. } = product;
     let [m, k, n] = a.sizes_with(b);
     let rows = (8 * TILE_ROWS).min(m);
     let parts = out.chunks_mut(rows * stride).zip((0..m).step_by(rows));
@@ -225,20 +264,23 @@ pub(crate) fn ranges(
 }
 
 /// Gives each task a rectangle of the output.
-fn split_output<T: Real>(product: Product<T, impl Element<Sum = T>>, tasks: usize, scratch: usize) {
-    let Product { a, b, out, stride, start } = product;
+fn split_output<T: Real>(product: Product<T>, tasks: usize, scratch: usize) {
+    let Product { a, b, out, stride, start, terms } = product;
     let out = Output { first: out.as_mut_ptr(), stride };
     let [m, _, n] = a.sizes_with(b);
     let compute = |a, b, out, start, shares: Option<&mut dyn Iterator<Item = _>>| {
         // SAFETY: `gemm` checked the output and the bias, and no two tasks get the same part of it.
-        simd!(|s| unsafe { block::multiply(s, (a, b), out, start, scratch / tasks, shares) });
+        arithmetic!(T, terms, |unit| unsafe {
+            block::multiply(unit, (a, b), out, start, scratch / tasks, shares)
+        });
     };
     if tasks == 1 {
         return compute(a, b, out, start, None);
     }
-    if m >= 4 * tasks * PACKED_A_ROWS && m >= n && block::can_keep(b, scratch / tasks) {
+    let can_keep = || arithmetic!(T, terms, |unit| block::can_keep(unit, b, scratch / tasks));
+    if m >= 4 * tasks * BAND_ROWS && m >= n && can_keep() {
         // Cores seldom run equally fast. Who computes a row makes no difference to its value.
-        let runs: Vec<_> = ranges(m, 16 * tasks, PACKED_A_ROWS).collect();
+        let runs: Vec<_> = ranges(m, 16 * tasks, BAND_ROWS).collect();
         let shares = Shares::new(runs.len(), tasks);
         return parallel::for_each_part(0..tasks, |task| {
             compute(a, b, out, start, Some(&mut shares.claims(task).map(|run| runs[run].clone())));
@@ -263,22 +305,24 @@ fn split_output<T: Real>(product: Product<T, impl Element<Sum = T>>, tasks: usiz
 
 /// Gives each task a part of the sum, for products such as a weight gradient, whose operands are
 /// much larger than their output.
-fn split_depth<T: Real>(product: Product<T, impl Element<Sum = T>>, tasks: usize) {
-    let Product { a, b, out, stride, start } = product;
+fn split_depth<T: Real>(product: Product<T>, tasks: usize) {
+    let Product { a, b, out, stride, start, terms } = product;
     let n = b.cols().len();
     let first = std::iter::once(Some(&mut *out)).chain(std::iter::repeat_with(|| None));
-    let partials =
-        parallel::map_parts(ranges(a.cols().len(), tasks, 1).zip(first), |(depth, out)| {
+    let partials = parallel::map_parts(
+        ranges(a.cols().len(), tasks, if terms == Terms::Paired { 2 } else { 1 }).zip(first),
+        |(depth, out)| {
             let a = a.col_range(depth.clone());
             let b = b.row_range(depth);
             match out {
                 Some(out) => {
-                    gemm(a, b, (out, stride), start);
+                    multiply(Product { a, b, out, stride, start, terms });
                     Vec::new()
                 }
-                None => new_product(a, b),
+                None => new_product(a, b, terms),
             }
-        });
+        },
+    );
     let rows = parallel::items_per_task(a.rows().len(), n * (tasks - 1));
     let parts = out.chunks_mut(rows * stride).zip((0..a.rows().len()).step_by(rows));
     parallel::for_each_part(parts, |(out, first_row)| {

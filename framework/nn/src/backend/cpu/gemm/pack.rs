@@ -1,104 +1,196 @@
-//! Copies of operands in the order that the tile kernel reads them.
+//! Copies of operands, as words in the order that the tile kernel reads them.
 
+use super::arithmetic::{Arithmetic, Lanes, using};
 use super::matrix::Matrix;
 use super::tile::TILE_ROWS;
 use crate::backend::cpu::buffer::{prefetch, unfilled};
-use crate::backend::cpu::element::Element;
-use crate::backend::cpu::elementwise::assign_serial;
-use crate::backend::cpu::simd::{Real, lanes};
+use crate::backend::cpu::element::{Element, Values, with_values};
+use crate::backend::cpu::simd::{MAX_LANES, Real, Span, Vector};
 use crate::backend::cpu::transpose::transpose;
-use crate::backend::cpu::{Simd, spans};
 
 const ROWS_AHEAD: usize = 8;
 
-/// Lays `b` out as panels of `width` columns, each `depth × width`. Zeros complete the last vector.
-#[inline(always)]
-pub(super) fn panels<T: Real, S: Simd, E: Element<Sum = T>>(
-    s: S,
-    b: Matrix<E>,
+/// Lays `b` out as panels of `width` columns, which is a number of whole vectors. A panel has a row for each word
+/// of the depth. Zeros complete the last vector, and the last word.
+#[inline(never)]
+pub(super) fn panels<T: Real, A: Arithmetic>(
+    unit: A,
+    b: Matrix<T>,
     width: usize,
     packed: &mut [T],
 ) {
-    let depth = b.rows().len();
-    let n = b.cols().len();
-    let data = b.data();
-    let whole = n / width;
-    if !n.is_multiple_of(lanes::<T, S>(s)) {
-        packed[whole * width * depth..n.next_multiple_of(width) * depth].fill(T::zero());
+    if b.cols().has_runs_of(Lanes::<T, A>::LANES) {
+        with_values!(b.values(), |data| using!(unit, from_rows(unit, b, data, width, packed)))
+    } else if b.rows().is_contiguous() {
+        from_columns(unit, b, width, packed)
+    } else {
+        with_values!(b.values(), |data| using!(unit, gathered(unit, b, data, width, packed)))
     }
-    match (b.rows().stride(), b.cols().stride()) {
-        (_, Some(1)) => {
-            // A few rows at a time, so that reads and writes both run along cache lines.
-            for first in (0..depth).step_by(8) {
-                for panel in 0..n.div_ceil(width) {
-                    for p in first..depth.min(first + 8) {
-                        let from = &data[b.rows().offset(p) + panel * width..];
-                        prefetch_row(b, p + ROWS_AHEAD, panel * width, width);
-                        let to = &mut packed[(panel * depth + p) * width..];
-                        if panel < whole {
-                            spans!(s, T, width, |at| at.store(to, at.load(from)));
-                        } else {
-                            spans!(s, T, n % width, |at| at.store(to, at.load(from)));
+}
+
+#[inline(always)]
+fn from_rows<T: Real, A: Arithmetic, E: Element<Sum = T>>(
+    unit: A,
+    b: Matrix<T>,
+    data: &[E],
+    width: usize,
+    packed: &mut [T],
+) {
+    let (s, lanes) = (unit.simd(), Lanes::<T, A>::LANES);
+    let (k, n) = (b.rows().len(), b.cols().len());
+    let depth = k.div_ceil(A::TERMS);
+    // A few rows at a time, so that reads and writes both run along cache lines.
+    for first in (0..depth).step_by(ROWS_AHEAD) {
+        let count = ROWS_AHEAD.min(depth - first);
+        // Where the terms of these words start, and those of the next few. The processor does not foresee such jumps.
+        let mut rows = [[0; 2]; 2 * ROWS_AHEAD];
+        for (word, rows) in (first..).zip(&mut rows) {
+            for (term, offset) in (word * A::TERMS..k).zip(&mut rows[..A::TERMS]) {
+                *offset = b.rows().offset(term);
+            }
+        }
+        // The words that have all their terms.
+        let whole = count.min(k / A::TERMS - first);
+        for (panel, left) in (0..n).step_by(width).enumerate() {
+            let to = &mut packed[(panel * depth + first) * width..][..count * width];
+            for col in (left..n.min(left + width)).step_by(lanes) {
+                let from = &data[b.cols().offset(col)..];
+                let place = Span::new(s, col - left, lanes);
+                macro_rules! copy_words {
+                    ($len:expr) => {
+                        for (word, to) in to.chunks_exact_mut(width).enumerate() {
+                            for ahead in &rows[word + ROWS_AHEAD][..A::TERMS] {
+                                prefetch(from.as_ptr().wrapping_add(*ahead), 1);
+                            }
+                            let first = Span::new(s, rows[word][0], $len).load(from);
+                            let second = match A::TERMS > 1 && word < whole {
+                                true => Span::new(s, rows[word][1], $len).load(from),
+                                false => Vector::zero(s),
+                            };
+                            let is_word = A::TERMS == 1 && E::as_sums(from).is_none();
+                            place.store(
+                                to,
+                                if is_word { first } else { unit.interleave(first, second) },
+                            );
                         }
-                    }
+                    };
                 }
-            }
-        }
-        (Some(1), Some(stride)) => {
-            let mut wide = unfilled(if E::as_sums(data).is_some() { 0 } else { width * depth });
-            for first in (0..n).step_by(width) {
-                let from = &data[first * stride..];
-                let to = &mut packed[first * depth..];
-                let cols = width.min(n - first);
-                let from = if let Some(from) = E::as_sums(from) {
-                    (from, stride)
-                } else {
-                    for (wide, column) in wide.chunks_mut(depth).zip(from.chunks(stride)).take(cols)
-                    {
-                        assign_serial(wide, &column[..depth]);
-                    }
-                    (&wide[..], depth)
-                };
-                transpose(from, (to, width), cols, depth);
-            }
-        }
-        _ => {
-            let columns: Vec<_> = (0..n).map(|j| b.cols().offset(j)).collect();
-            for (columns, panel) in columns.chunks(width).zip(packed.chunks_mut(width * depth)) {
-                for (p, to) in panel.chunks_exact_mut(width).enumerate() {
-                    let from = &data[b.rows().offset(p)..];
-                    for (to, &column) in to.iter_mut().zip(columns) {
-                        *to = from[column].widen();
-                    }
-                }
+                if col + lanes <= n { copy_words!(lanes) } else { copy_words!(n - col) }
             }
         }
     }
 }
 
-/// Lays a column-major `a` out as strips of `TILE_ROWS` rows, each `depth × TILE_ROWS`.
+fn from_columns<T: Real, A: Arithmetic>(unit: A, b: Matrix<T>, width: usize, packed: &mut [T]) {
+    let (depth, n) = (b.rows().len().div_ceil(A::TERMS), b.cols().len());
+    if !n.is_multiple_of(Lanes::<T, A>::LANES) {
+        packed[n / width * width * depth..n.next_multiple_of(width) * depth].fill(T::zero());
+    }
+    let in_place = words_in_place(unit, b.t());
+    let stride = line_stride(depth);
+    let mut copy = unfilled(if in_place.is_some() { 0 } else { MAX_LANES * stride });
+    for (left, panel) in (0..n).step_by(width).zip(packed.chunks_mut(width * depth)) {
+        let cols = width.min(n - left);
+        if let Some((words, stride)) = in_place {
+            transpose((&words[left * stride..], stride), (panel, width), cols, depth);
+            continue;
+        }
+        // So few columns at a time that their words stay in L1.
+        for first in (0..cols).step_by(MAX_LANES) {
+            let count = MAX_LANES.min(cols - first);
+            lines(unit, b.t().row_range(left + first..left + first + count), &mut copy);
+            transpose((&copy, stride), (&mut panel[first..], width), count, depth);
+        }
+    }
+}
+
+/// The contiguous rows of `matrix` and their stride, if they are words as they lie.
+fn words_in_place<T: Real, A: Arithmetic>(unit: A, matrix: Matrix<'_, T>) -> Option<(&[T], usize)> {
+    let stride = matrix.rows().stride()?;
+    match matrix.values() {
+        Values::Wide(words) if unit.is_exact() => Some((words, stride)),
+        Values::Narrow(terms)
+            if A::TERMS == 2 && matrix.has_pairs() && stride.is_multiple_of(2) =>
+        {
+            Some((bytemuck::try_cast_slice(&terms[..matrix.reach()]).ok()?, stride / 2))
+        }
+        _ => None,
+    }
+}
+
 #[inline(always)]
-pub(super) fn strips<T: Real>(a: Matrix<T>, packed: &mut [T]) {
-    let m = a.rows().len();
-    let depth = a.cols().len();
+fn gathered<T: Real, A: Arithmetic>(
+    unit: A,
+    b: Matrix<T>,
+    data: &[impl Element<Sum = T>],
+    width: usize,
+    packed: &mut [T],
+) {
+    let (s, lanes) = (unit.simd(), Lanes::<T, A>::LANES);
+    let (k, n) = (b.rows().len(), b.cols().len());
+    let columns: Vec<_> = (0..n).map(|j| b.cols().offset(j)).collect();
+    let mut terms = vec![T::zero(); 2 * width];
+    let panels = packed.chunks_mut(width * k.div_ceil(A::TERMS));
+    for (columns, panel) in columns.chunks(width).zip(panels) {
+        for (word, to) in panel.chunks_exact_mut(width).enumerate() {
+            terms.fill(T::zero());
+            for (term, row) in (word * A::TERMS..k).zip(terms.chunks_mut(width)).take(A::TERMS) {
+                let from = &data[b.rows().offset(term)..];
+                for (to, &column) in row.iter_mut().zip(columns) {
+                    *to = from[column].widen();
+                }
+            }
+            for at in (0..width).step_by(lanes).map(|col| Span::new(s, col, lanes)) {
+                at.store(to, unit.interleave(at.load(&terms), at.shift(width).load(&terms)));
+            }
+        }
+    }
+}
+
+/// The distance between the rows that [`lines`] makes of this many words. An odd number of cache lines spreads
+/// them over the sets of the cache.
+pub(super) fn line_stride(words: usize) -> usize {
+    (words.div_ceil(MAX_LANES) | 1) * MAX_LANES
+}
+
+/// Makes words of the contiguous rows of `matrix`, which then lie [`line_stride`] apart.
+#[inline(never)]
+pub(super) fn lines<T: Real, A: Arithmetic>(unit: A, matrix: Matrix<T>, packed: &mut [T]) {
+    let (rows, len) = (matrix.rows(), matrix.cols().len());
+    let (words, lanes) = (len.div_ceil(A::TERMS), Lanes::<T, A>::LANES);
+    let packed = packed.chunks_exact_mut(line_stride(words)).take(rows.len());
+    with_values!(matrix.values(), |data| using!(
+        unit,
+        for (row, to) in packed.enumerate() {
+            let line = &data[rows.offset(row)..][..len];
+            let ahead = data.as_ptr().wrapping_add(rows.offset((row + 2).min(rows.len() - 1)));
+            for first in (0..words).step_by(lanes) {
+                prefetch(ahead.wrapping_add(first * A::TERMS), lanes * A::TERMS);
+                Span::new(unit.simd(), first, lanes).store(to, unit.words(line, first));
+            }
+        }
+    ));
+}
+
+/// Lays `m` rows of words out as strips of `TILE_ROWS` rows, each `depth × TILE_ROWS`. The `depth` columns of the
+/// words are contiguous, and lie `stride` apart.
+#[inline(always)]
+pub(super) fn strips<T: Real>(
+    (words, stride): (&[T], usize),
+    m: usize,
+    depth: usize,
+    packed: &mut [T],
+) {
     let packed = &mut packed.as_chunks_mut::<TILE_ROWS>().0[..m.div_ceil(TILE_ROWS) * depth];
     for p in 0..depth {
         // They may straddle a further line.
-        prefetch_row(a.t(), p + ROWS_AHEAD, 0, m + 15);
-        let (whole, rest) = a.data()[a.cols().offset(p)..][..m].as_chunks::<TILE_ROWS>();
+        prefetch(words.as_ptr().wrapping_add((p + ROWS_AHEAD) * stride), m + 15);
+        let (whole, rest) = words[p * stride..][..m].as_chunks::<TILE_ROWS>();
         for (to, values) in packed[p..].iter_mut().step_by(depth).zip(whole) {
             *to = *values;
         }
         if !rest.is_empty() {
             packed[whole.len() * depth + p][..rest.len()].copy_from_slice(rest);
         }
-    }
-}
-
-/// The processor does not foresee jumps from row to row. The columns of `matrix` are contiguous.
-#[inline(always)]
-fn prefetch_row<T: Copy>(matrix: Matrix<T>, row: usize, first: usize, len: usize) {
-    if row < matrix.rows().len() {
-        prefetch(matrix.data().as_ptr().wrapping_add(matrix.rows().offset(row) + first), len);
     }
 }

@@ -2,14 +2,15 @@
 
 use super::matrix::{Axis, Matrix};
 use super::{FMAS_PER_OPERATION, Start, gemm};
+use crate::backend::cpu::element::{Element, Values, with_values};
 use crate::backend::cpu::elementwise::for_row_runs;
 use crate::backend::cpu::simd::Real;
 use crate::backend::cpu::strided::Strided;
 
 /// Equally sized matrices, anywhere in one slice.
 #[derive(Clone)]
-pub(crate) struct Stack<'a, T> {
-    data: &'a [T],
+pub(crate) struct Stack<'a, T: Real> {
+    values: Values<'a, T>,
     starts: Vec<usize>,
     rows: Axis<'a>,
     cols: Axis<'a>,
@@ -17,7 +18,7 @@ pub(crate) struct Stack<'a, T> {
 
 impl<'a, T: Real> Stack<'a, T> {
     /// The matrices in the last two axes of an array.
-    pub fn of(array: Strided<'a, T>) -> Self {
+    pub fn of(array: Strided<'a, impl Element<Sum = T>>) -> Self {
         let leading = array.dims.len() - 2;
         let mut starts = vec![0];
         for (&len, &stride) in array.dims[..leading].iter().zip(array.strides) {
@@ -25,16 +26,22 @@ impl<'a, T: Real> Stack<'a, T> {
             starts = starts.into_iter().flat_map(along).collect();
         }
         let axis = |axis| Axis::Strided { len: array.dims[axis], stride: array.strides[axis] };
-        Self { data: array.data, starts, rows: axis(leading), cols: axis(leading + 1) }
+        Self {
+            values: Element::values(array.data),
+            starts,
+            rows: axis(leading),
+            cols: axis(leading + 1),
+        }
     }
 
     pub fn t(self) -> Self {
         Self { rows: self.cols, cols: self.rows, ..self }
     }
 
-    fn get(&self, index: usize) -> Matrix<'a, T> {
-        let data = self.data.get(self.starts[index]..).unwrap_or_default();
-        Matrix::new(data, self.rows, self.cols)
+    pub fn get(&self, index: usize) -> Matrix<'a, T> {
+        with_values!(self.values, |data| {
+            Matrix::new(data.get(self.starts[index]..).unwrap_or_default(), self.rows, self.cols)
+        })
     }
 
     /// Writes `start + self · other` to the row-major matrices of `out`.

@@ -1,6 +1,7 @@
 //! The innermost part of a matrix product, which sums a tile of the output in registers.
 
 use super::Start;
+use super::arithmetic::{Arithmetic, Lanes, using};
 use crate::backend::cpu::buffer::prefetch;
 use crate::backend::cpu::simd::{Real, Span, Vector};
 use crate::backend::cpu::{Simd, compiled_for, spans};
@@ -26,7 +27,7 @@ impl<T> Output<T> {
     }
 }
 
-/// A block of `b`: element (p, j) of panel `i` is at `first + i * panel_step + p * row_step + j`,
+/// A block of `b`: word (p, j) of panel `i` is at `first + i * panel_step + p * row_step + j`,
 /// and each row of a panel can be read up to the end of its last vector.
 #[derive(Clone, Copy)]
 pub(super) struct Panels<T> {
@@ -36,15 +37,17 @@ pub(super) struct Panels<T> {
     pub cols: usize,
 }
 
-/// Some rows of `a`: element (i, p) is at `first + rows[i] + offsets[p]`.
+/// Some rows of `a`: word (i, p) is `rows[i] + offsets[p]` terms after `first`.
 #[derive(Clone, Copy)]
 pub(super) struct Band<'a, T> {
     pub first: *const T,
     pub rows: &'a [usize],
     pub offsets: &'a [usize],
+    /// The words from one offset to the next, or [`LISTED`]. It is `TILE_ROWS` only for packed strips.
+    pub step: usize,
 }
 
-/// Up to `TILE_ROWS` rows of a band: element (i, p) is at `rows[i] + offsets[p]`. Entries from `len`
+/// Up to `TILE_ROWS` rows of a band: word (i, p) is `offsets[p]` terms after `rows[i]`. Entries from `len`
 /// on repeat the last row.
 #[derive(Clone, Copy)]
 struct Strip<'a, T> {
@@ -72,13 +75,11 @@ pub(super) fn panel_width<T: Real, S: Simd>(_: S, cols: usize) -> usize {
 /// Multiplies a band's whole strips with every panel, and then its remaining rows.
 ///
 /// # Safety
-/// The operands are as their types describe, and `out` has room for their product. `step` is `LISTED`
-/// or the step of the offsets, and is `TILE_ROWS` only for packed strips.
+/// The operands are as their types describe, and `out` has room for their product.
 #[inline(always)]
-pub(super) unsafe fn multiply_band<T: Real, S: Simd>(
-    s: S,
+pub(super) unsafe fn multiply_band<T: Real, A: Arithmetic>(
+    unit: A,
     band: Band<T>,
-    step: usize,
     panels: &Panels<T>,
     out: Output<T>,
     start: Start<T>,
@@ -89,20 +90,20 @@ pub(super) unsafe fn multiply_band<T: Real, S: Simd>(
     let rest = &Band { rows: rest, ..band };
     // SAFETY: as the caller promised.
     unsafe {
-        match step {
+        match band.step {
             // Products in f64 only check gradients, which does not repay compiling more variants.
             _ if const { size_of::<T>() != 4 } => {
-                sweep::<T, S, TILE_ROWS, LISTED>(s, whole, panels, out, start)
+                sweep::<T, A, TILE_ROWS, LISTED>(unit, whole, panels, out, start)
             }
-            TILE_ROWS => sweep::<T, S, TILE_ROWS, TILE_ROWS>(s, whole, panels, out, start),
-            1 => sweep::<T, S, TILE_ROWS, 1>(s, whole, panels, out, start),
-            _ => sweep::<T, S, TILE_ROWS, LISTED>(s, whole, panels, out, start),
+            TILE_ROWS => sweep::<T, A, TILE_ROWS, TILE_ROWS>(unit, whole, panels, out, start),
+            1 => sweep::<T, A, TILE_ROWS, 1>(unit, whole, panels, out, start),
+            _ => sweep::<T, A, TILE_ROWS, LISTED>(unit, whole, panels, out, start),
         }
         match rest.rows.len() {
             0 => {}
-            1..=2 => sweep::<T, S, 2, LISTED>(s, rest, panels, rest_out, start),
-            3..=4 => sweep::<T, S, 4, LISTED>(s, rest, panels, rest_out, start),
-            _ => sweep::<T, S, TILE_ROWS, LISTED>(s, rest, panels, rest_out, start),
+            1..=2 => sweep::<T, A, 2, LISTED>(unit, rest, panels, rest_out, start),
+            3..=4 => sweep::<T, A, 4, LISTED>(unit, rest, panels, rest_out, start),
+            _ => sweep::<T, A, TILE_ROWS, LISTED>(unit, rest, panels, rest_out, start),
         }
     }
 }
@@ -113,15 +114,15 @@ pub(super) unsafe fn multiply_band<T: Real, S: Simd>(
 /// # Safety
 /// As for `multiply_band`.
 #[inline(never)]
-unsafe fn sweep<T: Real, S: Simd, const ROWS: usize, const STEP: usize>(
-    token: S,
+unsafe fn sweep<T: Real, A: Arithmetic, const ROWS: usize, const STEP: usize>(
+    unit: A,
     band: &Band<T>,
     panels: &Panels<T>,
     out: Output<T>,
     start: Start<T>,
 ) {
     // SAFETY: as the caller promised.
-    compiled_for!(token, |s| unsafe { strips::<T, S, ROWS, STEP>(s, *band, *panels, out, start) });
+    using!(unit, unsafe { strips::<T, A, ROWS, STEP>(unit, *band, *panels, out, start) });
 }
 
 /// The body of `sweep`, with copies of what its closure captures, which would be read again after each
@@ -130,22 +131,22 @@ unsafe fn sweep<T: Real, S: Simd, const ROWS: usize, const STEP: usize>(
 /// # Safety
 /// As for `sweep`.
 #[inline(always)]
-unsafe fn strips<T: Real, S: Simd, const ROWS: usize, const STEP: usize>(
-    s: S,
+unsafe fn strips<T: Real, A: Arithmetic, const ROWS: usize, const STEP: usize>(
+    unit: A,
     band: Band<T>,
     panels: Panels<T>,
     mut out: Output<T>,
     start: Start<T>,
 ) {
-    let lanes = Vector::<T, S>::LANES;
-    let width = panel_vectors::<S>() * lanes;
+    let lanes = Lanes::<T, A>::LANES;
+    let width = panel_vectors::<A::Simd>() * lanes;
     for rows in band.rows.chunks(ROWS) {
         let mut strip =
             Strip { rows: [band.first; TILE_ROWS], len: rows.len(), offsets: band.offsets };
         let mut offset = 0;
         for (i, first) in strip.rows.iter_mut().enumerate() {
             offset = rows.get(i).copied().unwrap_or(offset);
-            *first = first.wrapping_add(offset);
+            *first = first.wrapping_byte_add(offset * size_of::<T>() / A::TERMS);
         }
         let mut col = 0;
         let mut first = panels.first;
@@ -156,14 +157,14 @@ unsafe fn strips<T: Real, S: Simd, const ROWS: usize, const STEP: usize>(
             // SAFETY: the tile has exactly the vectors that this panel's columns need.
             unsafe {
                 match panel.cols.div_ceil(lanes) {
-                    1 => tile::<T, S, ROWS, 1, STEP>(s, &strip, panel, out, start),
-                    3 if const { panel_vectors::<S>() > 2 } => {
-                        tile::<T, S, ROWS, 3, STEP>(s, &strip, panel, out, start)
+                    1 => tile::<T, A, ROWS, 1, STEP>(unit, &strip, panel, out, start),
+                    3 if const { panel_vectors::<A::Simd>() > 2 } => {
+                        tile::<T, A, ROWS, 3, STEP>(unit, &strip, panel, out, start)
                     }
-                    4 if const { panel_vectors::<S>() > 2 } => {
-                        tile::<T, S, ROWS, 4, STEP>(s, &strip, panel, out, start)
+                    4 if const { panel_vectors::<A::Simd>() > 2 } => {
+                        tile::<T, A, ROWS, 4, STEP>(unit, &strip, panel, out, start)
                     }
-                    _ => tile::<T, S, ROWS, 2, STEP>(s, &strip, panel, out, start),
+                    _ => tile::<T, A, ROWS, 2, STEP>(unit, &strip, panel, out, start),
                 }
             }
             col += width;
@@ -180,15 +181,21 @@ unsafe fn strips<T: Real, S: Simd, const ROWS: usize, const STEP: usize>(
     clippy::needless_range_loop,
     reason = "constant ranges unroll, which keeps sums in registers"
 )]
-unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize, const STEP: usize>(
-    s: S,
+unsafe fn tile<
+    T: Real,
+    A: Arithmetic,
+    const ROWS: usize,
+    const VECTORS: usize,
+    const STEP: usize,
+>(
+    unit: A,
     strip: &Strip<T>,
     panel: Panels<T>,
     out: Output<T>,
     start: Start<T>,
 ) {
-    let lanes = Vector::<T, S>::LANES;
-    let mut sums = [[Vector::<T, S>::zero(s); VECTORS]; ROWS];
+    let (s, lanes) = (unit.simd(), Lanes::<T, A>::LANES);
+    let mut sums = [[Lanes::<T, A>::zero(s); VECTORS]; ROWS];
     let mut rows = strip.rows;
     let mut b_row = panel.first;
     // The output is seldom in a cache. A long sum leaves time to fetch its own, and a short one that of
@@ -201,14 +208,17 @@ unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize, const 
         ($offset:expr) => {{
             let mut b = [Vector::zero(s); VECTORS];
             for v in 0..VECTORS {
+                let vector = b_row.wrapping_add(v * lanes).cast::<T::Lanes<A::Simd>>();
                 // SAFETY: a panel's rows can be read in whole vectors.
-                b[v].1 = unsafe { b_row.add(v * lanes).cast::<T::Lanes<S>>().read_unaligned() };
+                b[v].1 = unsafe { vector.read_unaligned() };
             }
             for i in 0..ROWS {
-                // SAFETY: every row of a strip has an element at each of its offsets.
-                let a = Vector::splat(s, unsafe { *rows[i].add($offset) });
+                // SAFETY: every row of a strip has a word at each of its offsets.
+                let a = unsafe {
+                    rows[i].byte_add($offset * (size_of::<T>() / A::TERMS)).read_unaligned()
+                };
                 for v in 0..VECTORS {
-                    sums[i][v] = a.mul_add(b[v], sums[i][v]);
+                    sums[i][v] = unit.add_products(Vector::splat(s, a), b[v], sums[i][v]);
                 }
             }
             // Only the widest tile reads its panel faster than the processor fetches ahead.
@@ -224,10 +234,10 @@ unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize, const 
         rows = std::array::from_fn(|i| rows[0].wrapping_add(i));
     }
     for p in (0..unrolled).step_by(4) {
-        add_terms!(p * STEP);
-        add_terms!((p + 1) * STEP);
-        add_terms!((p + 2) * STEP);
-        add_terms!((p + 3) * STEP);
+        add_terms!(p * STEP * A::TERMS);
+        add_terms!((p + 1) * STEP * A::TERMS);
+        add_terms!((p + 2) * STEP * A::TERMS);
+        add_terms!((p + 3) * STEP * A::TERMS);
     }
     for &offset in &strip.offsets[unrolled..] {
         add_terms!(offset);
@@ -238,7 +248,7 @@ unsafe fn tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize, const 
         return unsafe { store(s, &sums, out, start) };
     }
     // A copy, so that only edge tiles spill their sums to memory.
-    let mut spilled = [[Vector::<T, S>::zero(s).1; VECTORS]; ROWS];
+    let mut spilled = [[Lanes::<T, A>::zero(s).1; VECTORS]; ROWS];
     for i in 0..ROWS {
         for v in 0..VECTORS {
             spilled[i][v] = sums[i][v].1;

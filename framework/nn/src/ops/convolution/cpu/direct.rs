@@ -25,6 +25,10 @@ impl Conv {
         weight: &[T],
         bias: Option<&[T]>,
     ) -> Vec<T> {
+        let weight = match self.pairs_channels::<T>() && self.sweep.taps() > 1 {
+            true => &transpose_each(weight, self.group_inputs(), self.sweep.taps()),
+            false => weight,
+        };
         let y_image = self.sweep.output_pixels() * self.out_channels;
         let mut y = unfilled(self.sweep.batch * y_image);
         let images = self.images_per_forward_task::<T>();
@@ -44,7 +48,7 @@ impl Conv {
     ) {
         let (filters, start) = (self.group_outputs(), Start::bias(bias));
         for piece in self.runs(self.images_per_piece::<T>()) {
-            let patches = Patches::new(&piece.conv, &x[piece.inputs]);
+            let patches = Patches::new(&piece.conv, &x[piece.inputs], self.pairs_channels::<T>());
             let y = &mut y[piece.outputs];
             for (group, weight) in weight.chunks(filters * self.filter_len()).enumerate() {
                 let weight = Matrix::dense(weight, filters, self.filter_len()).t();
@@ -96,27 +100,31 @@ impl Conv {
     ) {
         let filters = self.group_outputs();
         let filter_len = self.filter_len();
-        // Either the patches are gathered one value at a time, or the result is transposed.
-        let has_few_pixels = self.sweep.batch * self.sweep.output_pixels() <= 2 * filters;
-        let mut transposed = unfilled(if has_few_pixels { 0 } else { dw.len() });
+        let (taps, channels_last) = (self.sweep.taps(), self.pairs_channels::<T>());
+        // Either the patches are packed, which without `channels_last` is slow, or the result is transposed.
+        let packs_patches =
+            channels_last || self.sweep.batch * self.sweep.output_pixels() <= 2 * filters;
+        let is_in_order = packs_patches && (!channels_last || taps == 1);
+        let mut reordered = unfilled(if is_in_order { 0 } else { dw.len() });
+        let sums = if is_in_order { &mut *dw } else { &mut reordered };
         for (number, piece) in self.runs(self.images_per_piece::<T>()).enumerate() {
-            let patches = Patches::new(&piece.conv, &x[piece.inputs]);
+            let patches = Patches::new(&piece.conv, &x[piece.inputs], channels_last);
             let dy = &dy[piece.outputs];
-            for group in 0..self.groups {
+            let start = Start::accumulating(number > 0 || (accumulate && is_in_order));
+            for (group, sums) in sums.chunks_mut(filters * filter_len).enumerate() {
                 let patches = patches.of_group(group);
                 let dy = self.group_of(dy, patches.rows().len(), group);
-                let first = group * filters * filter_len;
-                if has_few_pixels {
-                    let start = Start::accumulating(accumulate || number > 0);
-                    gemm(dy.t(), patches, (&mut dw[first..], filter_len), start);
+                if packs_patches {
+                    gemm(dy.t(), patches, (sums, filter_len), start);
                 } else {
-                    let start = Start::accumulating(number > 0);
-                    gemm(patches.t(), dy, (&mut transposed[first..], filters), start);
+                    gemm(patches.t(), dy, (sums, filters), start);
                 }
             }
         }
-        if !has_few_pixels {
-            add_or_assign(dw, &transpose_each(&transposed, filter_len, filters), accumulate);
+        if !is_in_order {
+            let [rows, cols] =
+                if channels_last { [taps, self.group_inputs()] } else { [filter_len, filters] };
+            add_or_assign(dw, &transpose_each(&reordered, rows, cols), accumulate);
         }
     }
 

@@ -12,7 +12,9 @@ use self::division::has_ipu_rules;
 use self::winograd::Winograd;
 use super::{BIAS, Conv, Convolution, WEIGHT, WeightGradient, X};
 use crate::backend::cpu::elementwise::add_or_assign;
+use crate::backend::cpu::{MAX_LANES, multiplies_pairs};
 use crate::ops::prelude::cpu::*;
+use crate::runtime::precision;
 
 impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Convolution {
     type Saved = ();
@@ -94,7 +96,17 @@ impl Conv {
         self.groups > 1 && self.groups == self.in_channels && self.groups == self.out_channels
     }
 
-    /// Winograd's method, where it is quicker.
+    /// Whether products take its patches as pairs of channels in bf16, and so tap by tap.
+    fn pairs_channels<T: Real>(&self) -> bool {
+        multiplies_pairs::<T>() && self.group_inputs().is_multiple_of(MAX_LANES)
+    }
+
+    /// Whether it is quicker for an input in bf16.
+    pub(super) fn gains_by_bf16(&self) -> bool {
+        self.pairs_channels::<f32>() && self.winograd().is_none()
+    }
+
+    /// Winograd's method, where it is quicker. It stays in f32, since its transforms would magnify the errors of bf16.
     fn winograd(&self) -> Option<Winograd> {
         if self.groups > 1 || has_ipu_rules() {
             return None;
@@ -111,7 +123,7 @@ impl Conv {
     ) -> Vec<T> {
         match self.winograd() {
             _ if self.is_depthwise() => depthwise::forward(&self.sweep, x, weight, bias),
-            Some(winograd) => winograd.forward(x, weight, bias),
+            Some(winograd) => precision::full(|| winograd.forward(x, weight, bias)),
             None => self.direct_forward(x, weight, bias),
         }
     }
@@ -129,7 +141,7 @@ impl Conv {
                 let gradient = depthwise::weight_gradient(&self.sweep, self.groups, x, dy);
                 add_or_assign(dw, &gradient, accumulate)
             }
-            Some(winograd) => winograd.weight_gradient(x, dy, dw, accumulate),
+            Some(winograd) => precision::full(|| winograd.weight_gradient(x, dy, dw, accumulate)),
             None => self.direct_weight_gradient(x, dy, dw, accumulate),
         }
     }
@@ -138,7 +150,7 @@ impl Conv {
     fn input_gradient<T: Real>(&self, dy: &[T], weight: &[T]) -> Vec<T> {
         match self.winograd() {
             _ if self.is_depthwise() => depthwise::input_gradient(&self.sweep, dy, weight),
-            Some(winograd) => winograd.input_gradient(dy, weight),
+            Some(winograd) => precision::full(|| winograd.input_gradient(dy, weight)),
             None => self.direct_input_gradient(dy, weight),
         }
     }
