@@ -11,13 +11,23 @@ use candle_lightning::prelude::*;
 type Call = fn(&Tensor, &Tensor) -> candle_core::Result<Tensor>;
 
 /// Of (1, channels, side, side).
-const SIZES: [[usize; 2]; 5] = [[4, 8], [16, 16], [16, 32], [32, 64], [128, 128]];
+const SIZES: [[usize; 2]; 5] = [[4, 8], [16, 16], [16, 32], [16, 64], [128, 128]];
 
 const PAIRS: &[(&str, Call, Call)] = &[
     ("add", |a, b| a + b, ops::add),
     ("sub", |a, b| a - b, ops::sub),
     ("mul", |a, b| a * b, ops::mul),
     ("div", |a, b| a / b, ops::div),
+    (
+        "add, a row",
+        |a, b| a.broadcast_add(&b.narrow(1, 0, 1)?),
+        |a, b| ops::add(a, &b.narrow(1, 0, 1)?),
+    ),
+    (
+        "mul, a column",
+        |a, b| a.broadcast_mul(&b.narrow(3, 0, 1)?),
+        |a, b| ops::mul(a, &b.narrow(3, 0, 1)?),
+    ),
     ("maximum", |a, b| a.maximum(b), ops::maximum),
     ("minimum", |a, b| a.minimum(b), ops::minimum),
     ("affine", |x, _| x.affine(2., 1.), |x, _| ops::affine(x, 2., 1.)),
@@ -34,7 +44,7 @@ const PAIRS: &[(&str, Call, Call)] = &[
     ("erf", |x, _| x.erf(), |x, _| ops::erf(x)),
     ("tanh", |x, _| x.tanh(), |x, _| ops::tanh(x)),
     ("relu", |x, _| x.relu(), |x, _| ops::relu(x)),
-    ("elu", |x, _| x.elu(1.), |x, _| ops::elu(x, 1.)),
+    ("elu", |x, _| (x - 1.)?.elu(1.), |x, _| ops::elu(&(x - 1.)?, 1.)),
     ("silu", |x, _| x.silu(), |x, _| ops::silu(x)),
     ("gelu", |x, _| x.gelu(), |x, _| ops::gelu(x)),
     ("gelu_erf", |x, _| x.gelu_erf(), |x, _| ops::gelu_erf(x)),

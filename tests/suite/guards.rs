@@ -222,7 +222,7 @@ fn stderr_of(test: &str, setting: &str) -> String {
 fn the_profiler_names_faster_calls() -> Result<()> {
     if std::env::var("SETTING").is_ok() {
         let script = script().train(|weight, _, _| {
-            let x = weight.broadcast_as((2, 3, 4))?.contiguous()?.gelu_erf()?;
+            let x = weight.tanh()?.broadcast_as((2, 64, 32))?.contiguous()?.gelu_erf()?;
             let weights = ops::softmax(&(x.matmul(&x.t()?)? / 2.)?, 2)?;
             Ok(weights.matmul(&x)?.sum_all()?)
         });
@@ -231,6 +231,8 @@ fn the_profiler_names_faster_calls() -> Result<()> {
     let report = stderr_of("the_profiler_names_faster_calls", "on");
     let row = |start: &str| report.lines().find(|line| line.starts_with(start)).expect(&report);
     assert!(row("Tensor::gelu_erf").ends_with("ops::gelu_erf"));
+    // A call of ours would be slower on one number.
+    assert!(!report.contains("ops::tanh"));
     assert!(row("attention from Tensor methods").ends_with("ops::Attention"));
     assert_eq!(row("softmax").split_whitespace().nth(1), Some("1"));
     Ok(())

@@ -2,6 +2,7 @@
 
 mod autograd;
 mod best;
+mod bf16;
 mod callbacks;
 mod calls;
 mod checkpoints;

@@ -26,11 +26,10 @@ pub fn top_k_accuracy(scores: &Tensor, labels: &Tensor, k: usize) -> Result<Metr
     let mut weight = 0.;
     for_each_sample(scores, labels, IGNORED_LABEL, |scores, label| {
         let own = scores[label];
-        let ahead = scores
-            .iter()
-            .enumerate()
-            .filter(|&(class, &score)| score > own || (score == own && class < label));
-        hits += f64::from(ahead.count() < k && !own.is_nan());
+        // These loops are vectorised, which a vocabulary's worth of classes needs.
+        let before: u32 = scores[..label].iter().map(|&score| u32::from(score >= own)).sum();
+        let after: u32 = scores[label..].iter().map(|&score| u32::from(score > own)).sum();
+        hits += f64::from(((before + after) as usize) < k && !own.is_nan());
         weight += 1.;
     })?;
     Ok(Metric::from(Kind::Mean { sum: Float(hits), weight }).with_goal(Goal::Max))

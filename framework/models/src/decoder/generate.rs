@@ -108,19 +108,22 @@ impl Generation {
     }
 
     fn choose(&self, logits: &[f32], rng: &mut Rng) -> Result<u32> {
-        if logits.iter().any(|logit| logit.is_nan()) {
+        // Without an early exit the loop is vectorised.
+        if logits.iter().fold(false, |any, logit| any | logit.is_nan()) {
             return Err(Error::Training("the model's logits are NaN, so it cannot write".into()));
         }
         let allowed = (0..).zip(logits).filter(|(id, _)| !self.suppressed_tokens.contains(id));
-        let mut candidates: Vec<_> =
-            allowed.map(|(id, &weight)| Candidate { id, weight }).collect();
+        let candidates = allowed.map(|(id, &weight)| Candidate { id, weight });
         let by_rank =
             |a: &Candidate, b: &Candidate| b.weight.total_cmp(&a.weight).then(a.id.cmp(&b.id));
-        let best = candidates.iter().copied().min_by(by_rank);
+        let best = candidates
+            .clone()
+            .reduce(|best, next| if next.weight > best.weight { next } else { best });
         let best = best.ok_or_else(|| Error::Config("every token is suppressed".into()))?;
         if self.temperature == 0. {
             return Ok(best.id);
         }
+        let mut candidates: Vec<_> = candidates.collect();
         candidates.sort_unstable_by(by_rank);
         candidates.truncate(self.top_k);
         for candidate in &mut candidates {

@@ -66,7 +66,7 @@ pub(crate) fn charge(label: Label, op: &Edge, backward: Duration) -> Result<()> 
         cost.forward += forward;
         cost.backward += backward;
         cost.is_replayed = is_candles;
-        cost.faster = label.faster;
+        cost.faster = cost.faster.or(label.faster);
     });
     Ok(())
 }

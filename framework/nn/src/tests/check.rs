@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use rand::Rng as _;
 
-use super::{assert_close, values};
+use super::{assert_close, in_bf16, values};
 use crate::autograd::Grad;
 use crate::runtime::parallel::{ThreadPool, with_threads};
 use crate::runtime::{Isa, Rng, context};
@@ -169,6 +169,26 @@ impl Case<'_> {
     }
 }
 
+/// The gradients of `op` and then its result, for inputs and a gradient in `dtype` that bf16 can hold.
+fn on_short_numbers(
+    seed: u64,
+    shapes: &[&[usize]],
+    dtype: DType,
+    op: impl Fn(&[Tensor]) -> Result<Tensor>,
+) -> Result<Vec<Tensor>> {
+    let mut rng = Rng::new(seed);
+    let mut draw =
+        |dims: &[usize]| rng.randn(dims, &Device::Cpu)?.to_dtype(DType::BF16)?.to_dtype(dtype);
+    let vars = variables(&shapes.iter().map(|dims| draw(dims)).collect::<Result<Vec<_>>>()?)?;
+    let output = context::with_rng(Rng::new(seed), || op(&vars))?;
+    assert_eq!(output.dtype(), dtype);
+    let mut results = Grad::of(&output)
+        .weights(&draw(output.dims())?)
+        .wrt_all(&vars.iter().collect::<Vec<_>>())?;
+    results.push(output);
+    Ok(results)
+}
+
 /// [`check`] for a single op. On bf16 that gives what it gives on the same numbers in f32, rounded once.
 pub(crate) fn check_kernel(
     seed: u64,
@@ -177,16 +197,8 @@ pub(crate) fn check_kernel(
 ) {
     check(seed, shapes, &op);
     let run = |dtype| -> Result<Vec<Vec<f64>>> {
-        let mut rng = Rng::new(seed);
-        let mut draw =
-            |dims: &[usize]| rng.randn(dims, &Device::Cpu)?.to_dtype(DType::BF16)?.to_dtype(dtype);
-        let vars = variables(&shapes.iter().map(|dims| draw(dims)).collect::<Result<Vec<_>>>()?)?;
-        let output = context::with_rng(Rng::new(seed), || op(&vars))?;
-        assert_eq!(output.dtype(), dtype);
-        let gradients = Grad::of(&output)
-            .weights(&draw(output.dims())?)
-            .wrt_all(&vars.iter().collect::<Vec<_>>())?;
-        gradients.iter().chain([&output]).map(|x| Ok(values(&x.to_dtype(DType::BF16)?))).collect()
+        let results = on_short_numbers(seed, shapes, dtype, &op)?;
+        results.iter().map(|x| Ok(values(&x.to_dtype(DType::BF16)?))).collect()
     };
     for isa in Isa::available() {
         let [found, expected] =
@@ -197,6 +209,23 @@ pub(crate) fn check_kernel(
                 (found - expected).abs() <= expected.abs() / 128. + 1e-5,
                 "{isa:?}: {found} for {expected}"
             );
+        }
+    }
+}
+
+/// Mixed precision rounds nothing but the operands of a single product. So on numbers that bf16 can hold, `op`
+/// gives what it gives in f64.
+pub(crate) fn check_mixed(
+    seed: u64,
+    shapes: &[&[usize]],
+    op: impl Fn(&[Tensor]) -> Result<Tensor>,
+) {
+    let expected = on_short_numbers(seed, shapes, DType::F64, &op).unwrap();
+    for (threads, isa) in (1 + seed as usize % 2..).zip(Isa::available().into_iter().rev()) {
+        let run = || in_bf16(true, || on_short_numbers(seed, shapes, DType::F32, &op));
+        let found = POOL.enter(|| with_threads(threads, || context::with_isa(isa, run))).unwrap();
+        for (found, expected) in found.iter().zip(&expected) {
+            assert_close(&format!("{isa:?}"), &values(found), &values(expected), 1e-4);
         }
     }
 }

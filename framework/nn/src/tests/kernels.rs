@@ -3,13 +3,23 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use candle_core::Device;
+use half::bf16;
 use proptest::prelude::*;
 
-use super::{assert_close, cases, ones, values};
+use super::{assert_close, cases, in_bf16, ones, values};
 use crate::backend::cpu::{Matrix, Start, gemm, transpose_each};
 use crate::runtime::parallel::{self, ThreadPool};
 use crate::runtime::{Isa, context};
 use crate::{Rng, ops};
+
+/// Which of its operands a product gets in bf16, and whether it runs in mixed precision.
+#[derive(Clone, Copy, Debug)]
+struct Formats {
+    is_narrow: [bool; 2],
+    is_mixed: bool,
+}
+
+const F32: Formats = Formats { is_narrow: [false; 2], is_mixed: false };
 
 /// `start` picks zero, a bias or the output.
 fn check_product(
@@ -18,30 +28,39 @@ fn check_product(
     (flip_a, flip_b): (bool, bool),
     start: usize,
     threads: usize,
+    Formats { is_narrow, is_mixed }: Formats,
 ) {
     let mut rng = Rng::new(seed);
     let [a, b, bias, before] = [m * k, k * n, n, m * (n + 3)]
         .map(|len| rng.randn(len, &Device::Cpu).unwrap().to_vec1::<f32>().unwrap());
+    let wide = [a, b];
+    let narrow = wide.each_ref().map(|all| Vec::from_iter(all.iter().map(|&x| bf16::from_f32(x))));
+    let [a, b] = [0, 1].map(|side| match is_mixed || is_narrow[side] {
+        true => Vec::from_iter(narrow[side].iter().map(|x| x.to_f64())),
+        false => Vec::from_iter(wide[side].iter().map(|&x| f64::from(x))),
+    });
     let mut expected: Vec<f64> = before.iter().map(|&value| value.into()).collect();
     for (i, j) in (0..m).flat_map(|i| (0..n).map(move |j| (i, j))) {
         let term = |p: usize| {
-            f64::from(a[if flip_a { p * m + i } else { i * k + p }])
-                * f64::from(b[if flip_b { j * k + p } else { p * n + j }])
+            a[if flip_a { p * m + i } else { i * k + p }]
+                * b[if flip_b { j * k + p } else { p * n + j }]
         };
         expected[i * (n + 3) + j] = f64::from([0., bias[j], before[i * (n + 3) + j]][start])
             + (0..k).map(term).sum::<f64>();
     }
-    let view = |data, rows, cols, flip| {
-        if flip { Matrix::dense(data, cols, rows).t() } else { Matrix::dense(data, rows, cols) }
+    let view = |side: usize, rows, cols, flip| {
+        let dense = |rows, cols| match is_narrow[side] {
+            true => Matrix::dense(&narrow[side], rows, cols),
+            false => Matrix::dense(&wide[side], rows, cols),
+        };
+        if flip { dense(cols, rows).t() } else { dense(rows, cols) }
     };
     for isa in Isa::available() {
         let mut out = before.clone();
         let start = [Start::Zero, Start::Bias(&bias), Start::Output][start];
-        context::with_isa(isa, || {
-            parallel::with_threads(threads, || {
-                gemm(view(&a, m, k, flip_a), view(&b, k, n, flip_b), (&mut out, n + 3), start)
-            })
-        });
+        let multiply =
+            || gemm(view(0, m, k, flip_a), view(1, k, n, flip_b), (&mut out, n + 3), start);
+        context::with_isa(isa, || parallel::with_threads(threads, || in_bf16(is_mixed, multiply)));
         assert_close(
             &format!("{isa:?}"),
             &out.into_iter().map(f64::from).collect::<Vec<_>>(),
@@ -62,8 +81,11 @@ proptest! {
         (flip_a, flip_b) in any::<(bool, bool)>(),
         start in 0..3usize,
         threads in 1..5usize,
+        (is_narrow, is_mixed) in (any::<[bool; 2]>(), prop::bool::weighted(0.7)),
     ) {
-        check_product(seed, (m, k, n), (flip_a, flip_b), start, threads);
+        for formats in [F32, Formats { is_narrow, is_mixed }] {
+            check_product(seed, (m, k, n), (flip_a, flip_b), start, threads, formats);
+        }
     }
 }
 
@@ -74,8 +96,35 @@ fn a_small_batch_times_a_large_weight_equals_its_definition() {
         ((48, 259, 101), 0, 3),
         ((32, 400, 64), 1, 1),
         ((16, 256, 40), 2, 2),
+        ((1, 77, 5), 1, 1),
+        ((3, 200, 33), 2, 2),
+        ((8, 301, 70), 0, 3),
     ] {
-        check_product(0, sizes, (false, true), start, threads);
+        for (is_narrow, is_mixed) in [(false, false), (false, true), (true, false), (true, true)] {
+            let formats = Formats { is_narrow: [is_narrow && is_mixed, is_narrow], is_mixed };
+            check_product(0, sizes, (false, true), start, threads, formats);
+        }
+    }
+}
+
+#[test]
+fn a_product_in_bf16_passes_on_what_is_not_finite() {
+    // Rounding by a carry would turn the last into zero.
+    for odd in [f32::INFINITY, f32::NAN, f32::from_bits(0x7f80_0001), f32::from_bits(u32::MAX)] {
+        for isa in Isa::available() {
+            let (mut a, mut out) = (vec![1.; 20 * 33], vec![0.; 20 * 20]);
+            a[33] = odd;
+            let a = Matrix::dense(&a, 20, 33);
+            context::with_isa(isa, || {
+                in_bf16(true, || gemm(a, a.t(), (&mut out, 20), Start::Zero))
+            });
+            assert!(out[0] == 33. && out[2] == 33., "{isa:?}");
+            assert!(
+                [out[1], out[20]]
+                    .iter()
+                    .all(|sum| !sum.is_finite() && sum.is_nan() == odd.is_nan())
+            );
+        }
     }
 }
 

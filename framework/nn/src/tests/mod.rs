@@ -15,7 +15,7 @@ mod traps;
 use candle_core::{DType, Device, Tensor, Var};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::runtime::context;
+use crate::runtime::{Half, Precision, Rounding, context, precision};
 
 /// For the tests beside each op.
 pub(crate) mod prelude {
@@ -23,8 +23,8 @@ pub(crate) mod prelude {
     pub(crate) use proptest::prelude::*;
     pub(crate) use rand::Rng as _;
 
-    pub(crate) use super::check::{check, check_kernel};
-    pub(crate) use super::{ACTIVATIONS, assert_close, cases, values};
+    pub(crate) use super::check::{check, check_kernel, check_mixed};
+    pub(crate) use super::{ACTIVATIONS, assert_close, cases, in_bf16, values};
     pub(crate) use crate::loss::{CrossEntropy, Reduction};
     pub(crate) use crate::{Rng, *};
 }
@@ -77,6 +77,13 @@ pub(crate) fn assert_close(what: &str, found: &[f64], expected: &[f64], toleranc
     let is_close = found.len() == expected.len()
         && found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance * scale);
     assert!(is_close, "{what}: found {found:.7?}, expected {expected:.7?}");
+}
+
+/// Runs `f` in `bf16-mixed` as a CPU computes it, or else in f32.
+pub(crate) fn in_bf16<R>(is_mixed: bool, f: impl FnOnce() -> R) -> R {
+    let rounding = Rounding { format: Half::Bf16, key: None };
+    let mixed = Precision { rounding, half_partials: false, is_emulated: false };
+    precision::set(is_mixed.then_some(mixed), f)
 }
 
 fn on_both_paths(test: impl Fn()) {

@@ -154,7 +154,7 @@ impl Recording {
             total.calls += cost.calls;
             total.forward += cost.forward;
             total.backward += cost.backward;
-            total.faster = cost.faster;
+            total.faster = total.faster.or(cost.faster);
         }
         costs.values().filter(|cost| cost.is_replayed).map(|cost| cost.forward).sum()
     }

@@ -22,9 +22,9 @@ struct Axis<const N: usize> {
     strides: [usize; N],
 }
 
-/// As few axes as describe the output and at least one, from the innermost.
+/// As few axes as describe the output and at least two, from the innermost.
 fn merged<T, const N: usize>(dims: &[usize], operands: &[Strided<T>; N]) -> Vec<Axis<N>> {
-    let mut axes: Vec<Axis<N>> = Vec::with_capacity(dims.len().max(1));
+    let mut axes: Vec<Axis<N>> = Vec::with_capacity(dims.len().max(2));
     for (from_end, &len) in dims.iter().rev().enumerate().filter(|&(_, &len)| len != 1) {
         let strides = operands.each_ref().map(|x| match x.dims.len().checked_sub(from_end + 1) {
             Some(axis) if x.dims[axis] > 1 => x.strides[axis],
@@ -37,7 +37,8 @@ fn merged<T, const N: usize>(dims: &[usize], operands: &[Strided<T>; N]) -> Vec<
             _ => axes.push(Axis { len, strides }),
         }
     }
-    if axes.is_empty() { vec![Axis { len: 1, strides: [0; N] }] } else { axes }
+    axes.resize(axes.len().max(2), Axis { len: 1, strides: [0; N] });
+    axes
 }
 
 /// Writes the `formula` of the `operands` to the row-major `out` of these `dims`. The operands are contiguous, and
@@ -48,47 +49,74 @@ pub(crate) fn apply<T: Real, const N: usize>(
     operands: [Strided<T>; N],
 ) {
     let axes = merged(dims, &operands);
-    let (line, outer) = (axes[0], &axes[1..]);
+    let (line, rows, outer) = (axes[0], axes[1], &axes[2..]);
     assert!(line.strides.iter().all(|&stride| stride <= 1));
-    // A task takes whole lines, or a part of the only one.
-    let unit = if outer.is_empty() { 1 } else { line.len };
-    for_row_runs(out, (unit, 1), |first, run| {
+    let data = operands.map(|operand| operand.data);
+    if rows.len == 1 {
+        return for_row_runs(out, (1, 1), |first, run| {
+            let starts = line.strides.map(|stride| first * stride);
+            let line = Axis { len: run.len(), ..line };
+            simd!(T, |s| plane(s, formula, run, data, starts, [line, rows]));
+        });
+    }
+    for_row_runs(out, (line.len, 1), |first, mut run| {
+        let (mut row, mut rest) = (first % rows.len, first / rows.len);
         let (mut starts, mut places) = ([0; N], vec![0; outer.len()]);
-        let mut rest = first;
         for (place, axis) in places.iter_mut().zip(outer) {
             (*place, rest) = (rest % axis.len, rest / axis.len);
             starts = std::array::from_fn(|i| starts[i] + *place * axis.strides[i]);
         }
-        if outer.is_empty() {
-            starts = line.strides.map(|stride| first * stride);
-        }
-        simd!(T, |s| for out in run.chunks_mut(line.len) {
-            let mut lines = [&operands[0].data[..0]; N];
-            let mut repeated = [Vector::zero(s); N];
-            for i in 0..N {
-                lines[i] = &operands[i].data[starts[i]..];
-                repeated[i] = Vector::splat(s, lines[i][0]);
-            }
-            spans!(s, T, out.len(), |at| {
-                let mut values = repeated;
-                for i in 0..N {
-                    if line.strides[i] == 1 {
-                        values[i] = at.stream(lines[i]);
-                    }
-                }
-                let value = formula.evaluate(
-                    #[inline(always)]
-                    || at.stream(out),
-                    values,
-                );
-                at.store(out, value);
-            });
+        simd!(T, |s| while !run.is_empty() {
+            let len = run.len().min((rows.len - row) * line.len);
+            let out = run.split_off_mut(..len).expect("it is that long");
+            let own = std::array::from_fn(|i| starts[i] + row * rows.strides[i]);
+            plane(s, formula, out, data, own, [line, rows]);
             step(&mut places, &mut starts, outer);
+            row = 0;
         });
     });
 }
 
-/// Moves on to the next line, as an odometer does.
+/// Writes the lines of `out`, whose operands are at `starts` in `data` and then move along `rows`.
+#[inline(always)]
+fn plane<T: Real, S: Simd, const N: usize>(
+    s: S,
+    formula: impl Formula<N>,
+    out: &mut [T],
+    data: [&[T]; N],
+    mut starts: [usize; N],
+    [line, rows]: [Axis<N>; 2],
+) {
+    let lanes = Vector::<T, S>::LANES;
+    macro_rules! each_line {
+        ($len:expr, $load:ident) => {
+            for out in out.chunks_exact_mut($len) {
+                spans!(s, T, $len, |at| {
+                    let mut values = [Vector::zero(s); N];
+                    for i in 0..N {
+                        values[i] = match line.strides[i] {
+                            0 => Vector::splat(s, data[i][starts[i]]),
+                            _ => at.shift(starts[i]).$load(data[i]),
+                        };
+                    }
+                    let value = formula.evaluate(
+                        #[inline(always)]
+                        || at.$load(out),
+                        values,
+                    );
+                    at.store(out, value);
+                });
+                for i in 0..N {
+                    starts[i] += rows.strides[i];
+                }
+            }
+        };
+    }
+    // A line of one vector, such as a head or a state, needs no loop of its own.
+    if line.len == lanes { each_line!(lanes, load) } else { each_line!(line.len, stream) }
+}
+
+/// Moves on to the next plane, as an odometer does.
 #[inline(always)]
 fn step<const N: usize>(places: &mut [usize], starts: &mut [usize; N], axes: &[Axis<N>]) {
     for (place, axis) in places.iter_mut().zip(axes) {

@@ -93,13 +93,22 @@ pub(crate) fn add_to_rows<T: Real>(matrix: &mut [T], row: &[impl Element<Sum = T
 /// Short runs are summed in `T` and those sums in f64, so the error does not grow with the length.
 #[inline(always)]
 pub(crate) fn sum_row<T: Real, S: Simd>(s: S, row: &[impl Element<Sum = T>]) -> T {
+    const RUN: usize = 512;
+    if row.len() <= RUN {
+        return sum_run(s, row);
+    }
     let mut total = 0.;
-    for run in row.chunks(512) {
-        let mut sum = Vector::zero(s);
-        spans!(s, T, run.len(), |at| sum = sum + at.load(run));
-        total += sum.sum().to_f64();
+    for run in row.chunks(RUN) {
+        total += sum_run(s, run).to_f64();
     }
     T::from_f64(total)
+}
+
+#[inline(always)]
+fn sum_run<T: Real, S: Simd>(s: S, run: &[impl Element<Sum = T>]) -> T {
+    let mut sum = Vector::zero(s);
+    spans!(s, T, run.len(), |at| sum = sum + at.load(run));
+    sum.sum()
 }
 
 pub(crate) fn has_nan<T: Real>(values: &[T]) -> bool {

@@ -174,7 +174,8 @@ impl<T: Real, S: Simd> Vector<T, S> {
     fn sine_after(self, half_turns: f64) -> Self {
         // π in parts so short that their multiples are exact, and the rest of it.
         const PARTS: [f64; 3] = [201. / 64., 507. / 524_288., 337. / 536_870_912.];
-        const REST: f64 = PI - PARTS[0] - PARTS[1] - PARTS[2];
+        const BEYOND_F64: f64 = 1.224_646_8e-16;
+        const REST: f64 = PI - PARTS[0] - PARTS[1] - PARTS[2] + BEYOND_F64;
         let rounded = self.mul_add(self.of(FRAC_1_PI), self.of(half_turns)) + ROUNDER;
         let turns = rounded - ROUNDER - half_turns;
         let mut angle = self;

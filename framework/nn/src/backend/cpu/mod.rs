@@ -29,7 +29,7 @@ pub(crate) use element::Element;
 pub(crate) use elementwise::for_row_runs;
 pub(crate) use gemm::{
     FMAS_PER_OPERATION, GridAxis, Matrix, OffsetGrid, Packed, Stack, Start, TILE_ROWS, gemm,
-    multiplies_pairs, product_footprint, ranges,
+    has_ipu_rules, multiplies_pairs, product_footprint, ranges,
 };
 pub(crate) use hash::index_hash;
 pub(crate) use simd::{

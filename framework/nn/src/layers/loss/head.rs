@@ -17,13 +17,20 @@ use crate::runtime::{Rng, context, precision};
 
 const IGNORED: i64 = -100;
 
-/// The logits that exist at a time, unless they would be those of fewer than [`MIN_ROWS`] positions.
-const CPU_LOGITS: usize = 1 << 25;
+/// How many logits exist at a time, unless they would be those of too few positions.
+struct Budget {
+    logits: usize,
+    /// With fewer, a product spends much of its time reading the weight.
+    min_rows: usize,
+}
 
-const GPU_LOGITS: usize = 1 << 27;
+const ON_GPU: Budget = Budget { logits: 1 << 27, min_rows: 256 };
 
-/// With fewer, a product spends much of its time reading the weight.
-const MIN_ROWS: usize = 256;
+/// Each part makes a gradient of the whole weight, so they are few.
+const TRAINED_ON_CPU: Budget = Budget { logits: 1 << 25, min_rows: 256 };
+
+/// The allocator reuses buffers below 32 MiB, and has the system map and clear larger ones each time.
+const FROZEN_ON_CPU: Budget = Budget { logits: 8_000_000, min_rows: 128 };
 
 /// The mean cross-entropy of `head` applied to `hidden`, which has an axis more than `labels`.
 ///
@@ -40,9 +47,13 @@ pub fn linear_cross_entropy_with(
     labels: &Tensor,
     mut inspect: impl FnMut(&Tensor, &Tensor) -> Result<()>,
 ) -> Result<Tensor> {
-    let logits = if hidden.device().is_cpu() { CPU_LOGITS } else { GPU_LOGITS };
+    let Budget { logits, min_rows } = match hidden.device().is_cpu() {
+        false => ON_GPU,
+        true if needs_gradient(head.affine().weight) => TRAINED_ON_CPU,
+        true => FROZEN_ON_CPU,
+    };
     let (_, classes) = head.affine().features()?;
-    in_parts((logits / classes.max(1)).max(MIN_ROWS), hidden, head, labels, &mut inspect)
+    in_parts((logits / classes.max(1)).max(min_rows), hidden, head, labels, &mut inspect)
 }
 
 /// [`linear_cross_entropy`] with the logits of at most `max_rows` positions at a time.

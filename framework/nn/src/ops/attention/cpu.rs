@@ -3,13 +3,18 @@
 //! Unless they are few, scores exist for one block of queries at a time and the backward pass computes
 //! them again, so memory grows with the number of tokens and not with its square.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
 use super::{Attend, BIAS, Sizes, bias_strides};
+use crate::backend::cpu::{Packed, has_ipu_rules};
 use crate::ops::prelude::cpu::*;
 use crate::ops::softmax::cpu::{softmax, softmax_backward};
 
 const QUERY_BLOCK: usize = 96;
+
+/// Up to this many keys times their depth stay in L2 when they are packed.
+const MOST_PACKED: usize = 1 << 16;
 
 impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Attend {
     /// The weights before dropout, if they are few.
@@ -78,6 +83,26 @@ struct Block {
     stride: usize,
 }
 
+/// The keys or the values of one head, or their transpose, as the right operand of its blocks' products.
+struct Keyed<'a, T: Real> {
+    matrix: Matrix<'a, T>,
+    /// If there are enough blocks to repay that.
+    packed: Option<Packed<T>>,
+}
+
+impl<T: Real> Keyed<'_, T> {
+    /// Writes to `out` the product of `left` with as many of its rows as that takes, and its first `cols` columns.
+    fn multiply(&self, left: Matrix<T>, cols: usize, out: (&mut [T], usize)) {
+        match &self.packed {
+            Some(packed) => packed.multiply_corner(left, cols, out, Start::Zero),
+            None => {
+                let right = self.matrix.row_range(0..left.cols().len()).col_range(0..cols);
+                gemm(left, right, out, Start::Zero)
+            }
+        }
+    }
+}
+
 impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
     fn group(&self) -> usize {
         self.op.sizes.heads / self.op.sizes.kv_heads
@@ -124,17 +149,22 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         Matrix::dense(&all[first * depth..], block.queries.len(), depth)
     }
 
-    fn key_rows<'b>(&self, block: &Block, all: &'b [E], depth: usize) -> Matrix<'b, T> {
-        let first = block.head / self.group() * self.op.sizes.keys;
-        Matrix::dense(&all[first * depth..], block.keys, depth)
+    /// A head of `all` keys or values, which is numbered across the batch.
+    fn keyed<'b>(&self, all: &'b [E], kv_head: usize, is_transposed: bool) -> Keyed<'b, T> {
+        let Sizes { batch, kv_heads, queries, keys, .. } = self.op.sizes;
+        let len = all.len() / (batch * kv_heads);
+        let matrix = Matrix::dense(&all[kv_head * len..], keys, len / keys);
+        let matrix = if is_transposed { matrix.t() } else { matrix };
+        let is_reused = self.group() * queries > 2 * QUERY_BLOCK && len <= MOST_PACKED;
+        let packed = (is_reused && !has_ipu_rules()).then(|| Packed::new(matrix));
+        Keyed { matrix, packed }
     }
 
     /// Writes the block's attention weights, before dropout, with zeros in the padding.
-    fn probabilities(&self, block: &Block, scores: &mut [T]) {
+    fn probabilities(&self, block: &Block, keys: &Keyed<T>, scores: &mut [T]) {
         let Sizes { heads, depth, .. } = self.op.sizes;
         let q = self.query_rows(block, self.q, depth);
-        let k = self.key_rows(block, self.k, depth);
-        gemm(q, k.t(), (scores, block.stride), Start::Zero);
+        keys.multiply(q, block.keys, (scores, block.stride));
         let (sample, head) = (block.head / heads, block.head % heads);
         simd!(T, |s| for (query, row) in block.rows(scores) {
             let visible = self.visible_keys(query);
@@ -182,17 +212,23 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
             y.chunks_mut(per_task * head_len).enumerate().map(|task| (task, kept_by_task.next()));
         parallel::for_each_part(tasks, |((task, y), mut kept)| {
             let mut scores = self.scratch();
+            let mut shared = None;
             for (index, y) in y.chunks_mut(head_len).enumerate() {
-                for block in self.blocks(task * per_task + index) {
-                    self.probabilities(&block, &mut scores);
+                let head = task * per_task + index;
+                let kv_head = head / self.group();
+                shared.take_if(|_| head.is_multiple_of(self.group()));
+                let [keys, values] = shared.get_or_insert_with(|| {
+                    [self.keyed(self.k, kv_head, true), self.keyed(self.v, kv_head, false)]
+                });
+                for block in self.blocks(head) {
+                    self.probabilities(&block, keys, &mut scores);
                     if let Some((kept, len)) = kept.as_mut().zip(keep) {
                         let place = self.place(&block);
                         kept[index * len..][place.clone()].copy_from_slice(&scores[..place.len()]);
                     }
                     self.drop_out(&block, &mut scores);
                     let out = (&mut y[block.queries.start * value_depth..], value_depth);
-                    let v = self.key_rows(&block, self.v, value_depth);
-                    gemm(block.matrix(&scores), v, out, Start::Zero);
+                    values.multiply(block.matrix(&scores), value_depth, out);
                 }
             }
         });
@@ -216,6 +252,9 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
             {
                 dk.fill(T::zero());
                 dv.fill(T::zero());
+                let factors =
+                    [self.keyed(self.v, kv_head, true), self.keyed(self.k, kv_head, false)];
+                let transposed_keys = LazyCell::new(|| self.keyed(self.k, kv_head, true));
                 for (head, dq) in (kv_head * group..).zip(dq.chunks_mut(queries * depth)) {
                     for block in self.blocks(head) {
                         let dq = &mut dq[block.queries.start * depth..];
@@ -224,9 +263,9 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
                                 let weights = &kept[head * len..][self.place(&block)];
                                 scratch[0][..weights.len()].copy_from_slice(weights);
                             }
-                            None => self.probabilities(&block, &mut scratch[0]),
+                            None => self.probabilities(&block, &transposed_keys, &mut scratch[0]),
                         }
-                        self.backward_block(&block, dy, &mut scratch, [dq, dk, dv]);
+                        self.backward_block(&block, dy, &factors, &mut scratch, [dq, dk, dv]);
                     }
                 }
             }
@@ -238,13 +277,13 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         &self,
         block: &Block,
         dy: &[T],
+        [transposed_values, keys]: &[Keyed<T>; 2],
         [weights, d_scores]: &mut [Vec<T>; 2],
         [dq, dk, dv]: [&mut [T]; 3],
     ) {
         let Sizes { depth, value_depth, .. } = self.op.sizes;
         let dy = self.query_rows(block, dy, value_depth);
-        let v = self.key_rows(block, self.v, value_depth);
-        gemm(dy, v.t(), (d_scores, block.stride), Start::Zero);
+        transposed_values.multiply(dy, block.keys, (d_scores, block.stride));
         self.drop_out(block, d_scores);
         let rows = weights.chunks_exact(block.stride).zip(block.rows(d_scores));
         simd!(T, |s| for (weights, (_, row)) in rows {
@@ -254,7 +293,7 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         self.drop_out(block, weights);
         gemm(block.matrix(weights).t(), dy, (dv, value_depth), Start::Output);
         let d_scores = block.matrix(d_scores);
-        gemm(d_scores, self.key_rows(block, self.k, depth), (dq, depth), Start::Zero);
+        keys.multiply(d_scores, depth, (dq, depth));
         gemm(d_scores.t(), self.query_rows(block, self.q, depth), (dk, depth), Start::Output);
     }
 }

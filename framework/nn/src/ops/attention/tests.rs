@@ -23,3 +23,28 @@ proptest! {
         });
     }
 }
+
+#[test]
+fn heads_that_share_packed_keys_match_the_composed_form_in_both_precisions() -> Result<()> {
+    let mut rng = Rng::new(0);
+    let mut draw = |heads, tokens, depth| {
+        autograd::requires_grad(&rng.randn((2, heads, tokens, depth), &Device::Cpu)?)
+    };
+    let [q, k, v] = [draw(6, 101, 17)?, draw(2, 131, 17)?, draw(2, 131, 24)?];
+    let run = || {
+        let y = ops::Attention::new().causal(true).forward(&q, &k, &v)?;
+        let [dq, dk, dv] = autograd::Grad::of(&y.sqr()?).wrt([&q, &k, &v])?;
+        Ok::<_, candle_core::Error>([y, dq, dk, dv].map(|x| values(&x)))
+    };
+    let expected = context::composed(run)?;
+    for isa in crate::runtime::Isa::available() {
+        // bf16 has 8 bits.
+        for (is_mixed, tolerance) in [(false, 1e-5), (true, 2e-2)] {
+            let found = crate::runtime::context::with_isa(isa, || in_bf16(is_mixed, run))?;
+            for (found, expected) in found.iter().zip(&expected) {
+                assert_close(&format!("{isa:?}"), found, expected, tolerance);
+            }
+        }
+    }
+    Ok(())
+}

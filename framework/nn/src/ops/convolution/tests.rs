@@ -35,4 +35,23 @@ proptest! {
             ConvTranspose2d::new(x[1].clone(), None, ConvTranspose2dConfig { padding, output_padding, stride, dilation }).forward(&x[0])
         });
     }
+
+    #[test]
+    fn convolutions_in_mixed_precision(
+        seed: u64,
+        (batch, groups, outputs) in (1..4usize, 1..3usize, 1..40usize),
+        inputs in prop::sample::select(vec![3, 16, 32, 48]),
+        (rows, cols, height, width) in (1..4usize, 1..4usize, 5..9usize, 5..9usize),
+        (padding, stride, dilation) in (0..3usize, 1..3usize, 1..3usize),
+    ) {
+        let image: &[usize] = &[batch, groups * inputs, height, width];
+        check_mixed(seed, &[image, &[groups * outputs, inputs, rows, cols], &[groups * outputs]], |x| {
+            let config = Conv2dConfig { padding, stride, dilation, groups, ..Default::default() };
+            Conv2d::new(x[1].clone(), Some(x[2].clone()), config).forward(&x[0])
+        });
+        check_mixed(seed, &[image, &[groups * inputs, 16, rows, cols]], |x| {
+            let config = ConvTranspose2dConfig { padding, output_padding: 0, stride, dilation };
+            ConvTranspose2d::new(x[1].clone(), None, config).forward(&x[0])
+        });
+    }
 }

@@ -1,4 +1,5 @@
 use super::Extremum;
+use crate::ops::binary::mul;
 use crate::ops::prelude::cpu::*;
 
 impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Extremum {
@@ -29,8 +30,33 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Extremum {
     }
 
     fn backward(&self, y: &Vec<T>, dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
-        let (x, [len, inner]) = (&*back.read(0)?, self.sizes(back.shape(0).dims()));
-        let dy = dy.into_vec::<T>()?;
+        let dx = self.to_winners(&back.read(0)?, back.shape(0), y, &dy.into_vec::<T>()?);
+        back.give(0, || dx)
+    }
+
+    fn second_order_from(
+        &self,
+        y: &Vec<T>,
+        dy: &Tensor,
+        back: &mut Backward<Composed>,
+    ) -> Result<()> {
+        let (x, shape) = (elements::<E>(back.tensor(0))?, back.shape(0));
+        let winners = self.to_winners(&x, shape, y, &vec![T::one(); y.len()]);
+        let winners = Tensor::from_vec(winners, shape, &Device::Cpu)?;
+        back.give(0, |_| mul(&dy.unsqueeze(self.dim)?, &winners))
+    }
+}
+
+impl Extremum {
+    /// Zeros in the `shape` of `x`, with each of `dy` where `x` first has its result in `y`.
+    fn to_winners<T: Real, E: Element<Sum = T>>(
+        &self,
+        x: &[E],
+        shape: &Shape,
+        y: &[T],
+        dy: &[T],
+    ) -> Vec<T> {
+        let [len, inner] = self.sizes(shape.dims());
         let mut dx = unfilled(x.len());
         for_row_runs(&mut dx, (len * inner, 1), |first, run| {
             let mut unclaimed = dy[first * inner..][..run.len() / len].to_vec();
@@ -56,11 +82,9 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Extremum {
                 }
             });
         });
-        back.give(0, || dx)
+        dx
     }
-}
 
-impl Extremum {
     /// The length of its axis, and the elements in each step along that.
     fn sizes(&self, dims: &[usize]) -> [usize; 2] {
         [dims[self.dim], dims[self.dim + 1..].iter().product()]

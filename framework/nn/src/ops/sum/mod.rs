@@ -72,8 +72,9 @@ pub(crate) fn sum_gradient_to(gradient: Gradient, shape: &Shape) -> Result<Gradi
     precision::full(|| sum_to(gradient.contiguous()?.peek(), shape)).map(Gradient::fresh)
 }
 
-/// Over the middle axis of an input that is taken as (`outer`, `len`, `inner`).
+/// Over the axis `dim`, which is the middle one of the input taken as (`outer`, `len`, `inner`).
 struct Sum {
+    dim: usize,
     outer: usize,
     len: usize,
     inner: usize,
@@ -88,7 +89,7 @@ impl Sum {
         let (before, after) = (&x.dims()[..dim], &x.dims()[dim + 1..]);
         let (outer, inner) = (before.iter().product(), after.iter().product());
         let shape = [before, kept, after].concat().into();
-        Self { outer, len: x.dims()[dim], inner, divisor: 1., shape }
+        Self { dim, outer, len: x.dims()[dim], inner, divisor: 1., shape }
     }
 
     fn mean(self) -> Self {
@@ -122,8 +123,9 @@ impl Op for Sum {
     }
 
     fn second_order(&self, dy: &Tensor, back: &mut Backward<Composed>) -> Result<()> {
-        let Self { outer, len, inner, divisor, .. } = *self;
-        let each = (dy / divisor)?.reshape((outer, 1, inner))?;
-        back.give(0, |back| each.broadcast_as((outer, len, inner))?.reshape(back.shape(0)))
+        let mut kept = back.shape(0).dims().to_vec();
+        kept[self.dim] = 1;
+        let each = if self.divisor == 1. { dy.clone() } else { (dy / self.divisor)? };
+        back.give(0, |back| each.reshape(kept)?.broadcast_as(back.shape(0)))
     }
 }

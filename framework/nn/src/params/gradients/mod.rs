@@ -21,7 +21,7 @@ use crate::backend::device::moved;
 use crate::backend::host::{self, elements};
 use crate::graph::{Edge, Gradient, Seed, Sink, WriteBytes};
 use crate::runtime::context::{self, CheckLog, Context, schedule};
-use crate::runtime::{Half, Rounding, precision};
+use crate::runtime::{Half, Precision, Rounding, precision};
 
 /// How [`Gradients`] sums micro batches.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -142,8 +142,9 @@ impl Gradients {
         if self.is_on_cuda {
             return self.add_on_cuda(loss, weight, is_borrowed);
         }
-        // In half precision the weight must not reach the backward pass, whose range it would shift.
-        let is_f32 = self.rule.rounding.is_none() && precision::current().is_none();
+        // Where gradients are rounded, the weight must not reach the backward pass, whose range it would shift.
+        let is_f32 = self.rule.rounding.is_none()
+            && precision::current().is_none_or(Precision::is_native_on_cpu);
         match self.rule.unit {
             Some(unit) if is_f32 && !self.is_on_device => {
                 self.add_during_backward(loss, weight / unit, is_borrowed)

@@ -91,6 +91,13 @@ pub(crate) fn product_footprint<T>([m, k, n]: [usize; 3]) -> Footprint {
     Footprint { cost: m * k * n / FMAS_PER_OPERATION, scratch_bytes, saved_bytes: 0 }
 }
 
+/// An emulated IPU has rules for its scratch memory and its partial sums, which only [`gemm`] follows.
+pub(crate) fn has_ipu_rules() -> bool {
+    let settings = Context::kernels();
+    let has_half_partials = settings.precision.is_some_and(|precision| precision.half_partials);
+    has_half_partials || settings.scratch_limit.is_some()
+}
+
 /// Whether this thread's products multiply pairs of bf16, at twice the speed of f32.
 pub(crate) fn multiplies_pairs<T: Real>() -> bool {
     Terms::current::<T>() == Terms::Paired && Instructions::current().is_some()

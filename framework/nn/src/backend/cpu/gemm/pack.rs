@@ -5,7 +5,7 @@ use super::matrix::Matrix;
 use super::tile::TILE_ROWS;
 use crate::backend::cpu::buffer::{prefetch, unfilled};
 use crate::backend::cpu::element::{Element, Values, with_values};
-use crate::backend::cpu::simd::{MAX_LANES, Real, Span, Vector};
+use crate::backend::cpu::simd::{MAX_LANES, Real, Span};
 use crate::backend::cpu::transpose::transpose;
 
 const ROWS_AHEAD: usize = 8;
@@ -39,44 +39,40 @@ fn from_rows<T: Real, A: Arithmetic, E: Element<Sum = T>>(
     let (s, lanes) = (unit.simd(), Lanes::<T, A>::LANES);
     let (k, n) = (b.rows().len(), b.cols().len());
     let depth = k.div_ceil(A::TERMS);
-    // A few rows at a time, so that reads and writes both run along cache lines.
-    for first in (0..depth).step_by(ROWS_AHEAD) {
-        let count = ROWS_AHEAD.min(depth - first);
-        // Where the terms of these words start, and those of the next few. The processor does not foresee such jumps.
-        let mut rows = [[0; 2]; 2 * ROWS_AHEAD];
-        for (word, rows) in (first..).zip(&mut rows) {
-            for (term, offset) in (word * A::TERMS..k).zip(&mut rows[..A::TERMS]) {
-                *offset = b.rows().offset(term);
-            }
-        }
-        // The words that have all their terms.
-        let whole = count.min(k / A::TERMS - first);
-        for (panel, left) in (0..n).step_by(width).enumerate() {
-            let to = &mut packed[(panel * depth + first) * width..][..count * width];
-            for col in (left..n.min(left + width)).step_by(lanes) {
-                let from = &data[b.cols().offset(col)..];
-                let place = Span::new(s, col - left, lanes);
-                macro_rules! copy_words {
-                    ($len:expr) => {
-                        for (word, to) in to.chunks_exact_mut(width).enumerate() {
-                            for ahead in &rows[word + ROWS_AHEAD][..A::TERMS] {
-                                prefetch(from.as_ptr().wrapping_add(*ahead), 1);
-                            }
-                            let first = Span::new(s, rows[word][0], $len).load(from);
-                            let second = match A::TERMS > 1 && word < whole {
-                                true => Span::new(s, rows[word][1], $len).load(from),
-                                false => Vector::zero(s),
-                            };
-                            let is_word = A::TERMS == 1 && E::as_sums(from).is_none();
-                            place.store(
-                                to,
-                                if is_word { first } else { unit.interleave(first, second) },
-                            );
-                        }
+    // Where each vector of a row lies, and where its words go in the first row of the panels.
+    let mut places = Vec::with_capacity(n.div_ceil(lanes));
+    for (panel, left) in (0..n).step_by(width).enumerate() {
+        let cols = (left..n.min(left + width)).step_by(lanes);
+        places.extend(cols.map(|col| (b.cols().offset(col), panel * depth * width + col - left)));
+    }
+    let (whole, partial) = places.split_at(n / lanes);
+    let row = |term: usize| &data[b.rows().offset(term.min(k - 1))..];
+    for word in 0..depth {
+        let (term, to) = (word * A::TERMS, &mut packed[word * width..]);
+        let (first, second) = (row(term), row(term + A::TERMS - 1));
+        // The processor does not foresee jumps from row to row.
+        let ahead = [row(term + ROWS_AHEAD), row(term + ROWS_AHEAD + 1)];
+        macro_rules! copy_words {
+            ($places:expr, $len:expr, |$at:ident| $second:expr) => {
+                for &(from, place) in $places {
+                    let $at = Span::new(s, from, $len);
+                    for row in &ahead[..A::TERMS] {
+                        $at.prefetch(row, 0);
+                    }
+                    let words = match A::TERMS == 1 && E::as_sums(data).is_none() {
+                        true => $at.load(first),
+                        false => unit.interleave($at.load(first), $second),
                     };
+                    Span::new(s, place, lanes).store(to, words);
                 }
-                if col + lanes <= n { copy_words!(lanes) } else { copy_words!(n - col) }
-            }
+            };
+        }
+        if term + A::TERMS <= k {
+            copy_words!(whole, lanes, |at| at.load(second));
+            copy_words!(partial, n % lanes, |at| at.load(second));
+        } else {
+            copy_words!(whole, lanes, |at| at.zero());
+            copy_words!(partial, n % lanes, |at| at.zero());
         }
     }
 }

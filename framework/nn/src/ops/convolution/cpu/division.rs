@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::backend::cpu::has_ipu_rules;
 use crate::ops::convolution::Conv;
 use crate::ops::prelude::cpu::*;
 use crate::ops::window::Sweep;
@@ -25,14 +26,6 @@ pub(super) struct Run {
     pub conv: Conv,
     pub inputs: Range<usize>,
     pub outputs: Range<usize>,
-}
-
-/// An emulated IPU has rules for its scratch memory and its partial sums, which only the direct method
-/// follows.
-pub(super) fn has_ipu_rules() -> bool {
-    let settings = Context::kernels();
-    let has_half_partials = settings.precision.is_some_and(|precision| precision.half_partials);
-    has_half_partials || settings.scratch_limit.is_some()
 }
 
 impl Conv {

@@ -8,13 +8,12 @@ mod patches;
 mod tests;
 mod winograd;
 
-use self::division::has_ipu_rules;
 use self::winograd::Winograd;
 use super::{BIAS, Conv, Convolution, WEIGHT, WeightGradient, X};
 use crate::backend::cpu::elementwise::add_or_assign;
-use crate::backend::cpu::{MAX_LANES, multiplies_pairs};
+use crate::backend::cpu::{MAX_LANES, has_ipu_rules, multiplies_pairs};
 use crate::ops::prelude::cpu::*;
-use crate::runtime::precision;
+use crate::runtime::{Precision, precision};
 
 impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Convolution {
     type Saved = ();
@@ -96,17 +95,27 @@ impl Conv {
         self.groups > 1 && self.groups == self.in_channels && self.groups == self.out_channels
     }
 
+    /// Whether mixed precision rounds its operands. Few channels, depthwise filters and Winograd's method are all
+    /// quicker in f32, and the last would magnify the errors of bf16.
+    fn is_mixed(&self) -> bool {
+        self.group_inputs().is_multiple_of(MAX_LANES) && self.winograd().is_none()
+    }
+
     /// Whether products take its patches as pairs of channels in bf16, and so tap by tap.
     fn pairs_channels<T: Real>(&self) -> bool {
         multiplies_pairs::<T>() && self.group_inputs().is_multiple_of(MAX_LANES)
     }
 
-    /// Whether it is quicker for an input in bf16.
     pub(super) fn gains_by_bf16(&self) -> bool {
-        self.pairs_channels::<f32>() && self.winograd().is_none()
+        multiplies_pairs::<f32>() && self.is_mixed()
     }
 
-    /// Winograd's method, where it is quicker. It stays in f32, since its transforms would magnify the errors of bf16.
+    fn in_precision<R>(&self, kernel: impl FnOnce() -> R) -> R {
+        let is_native = precision::current().is_some_and(Precision::is_native_on_cpu);
+        if is_native && !self.is_mixed() { precision::full(kernel) } else { kernel() }
+    }
+
+    /// Winograd's method, where it is quicker.
     fn winograd(&self) -> Option<Winograd> {
         if self.groups > 1 || has_ipu_rules() {
             return None;
@@ -121,11 +130,11 @@ impl Conv {
         weight: &[T],
         bias: Option<&[T]>,
     ) -> Vec<T> {
-        match self.winograd() {
+        self.in_precision(|| match self.winograd() {
             _ if self.is_depthwise() => depthwise::forward(&self.sweep, x, weight, bias),
-            Some(winograd) => precision::full(|| winograd.forward(x, weight, bias)),
+            Some(winograd) => winograd.forward(x, weight, bias),
             None => self.direct_forward(x, weight, bias),
-        }
+        })
     }
 
     /// Adds it to `dw` or, without `accumulate`, overwrites that.
@@ -136,22 +145,22 @@ impl Conv {
         dw: &mut [T],
         accumulate: bool,
     ) {
-        match self.winograd() {
+        self.in_precision(|| match self.winograd() {
             _ if self.is_depthwise() => {
                 let gradient = depthwise::weight_gradient(&self.sweep, self.groups, x, dy);
                 add_or_assign(dw, &gradient, accumulate)
             }
-            Some(winograd) => precision::full(|| winograd.weight_gradient(x, dy, dw, accumulate)),
+            Some(winograd) => winograd.weight_gradient(x, dy, dw, accumulate),
             None => self.direct_weight_gradient(x, dy, dw, accumulate),
-        }
+        })
     }
 
     /// Also the forward pass of a transposed convolution.
     fn input_gradient<T: Real>(&self, dy: &[T], weight: &[T]) -> Vec<T> {
-        match self.winograd() {
+        self.in_precision(|| match self.winograd() {
             _ if self.is_depthwise() => depthwise::input_gradient(&self.sweep, dy, weight),
-            Some(winograd) => precision::full(|| winograd.input_gradient(dy, weight)),
+            Some(winograd) => winograd.input_gradient(dy, weight),
             None => self.direct_input_gradient(dy, weight),
-        }
+        })
     }
 }
