@@ -1,4 +1,4 @@
-"""Checks the programs that fine-tune classifiers and GPT-2 against PyTorch from the published weights, and times both.
+"""Checks the programs that fine-tune classifiers and GPT-2 against PyTorch, from the published weights.
 
 It needs torch, torchvision, timm and transformers, and fetches the models from the hub.
 """
@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from measure import Contender, in_turns, last_line, rate_in_last_line, rate_in_summary, report
+from measure import Contender, Timing, in_both_precisions, last_line, rate_in_summary
 from process import HERE, build, run
 from workloads import fashion_mnist
 
@@ -58,13 +58,10 @@ class Task:
         script = [sys.executable, HERE / "finetuning_peer.py", self.program, self.data, "--batch", self.batch]
         return [*script, *source, *flags]
 
-    def compare_speed(self, programs: Path, title: str, steps: int, rounds: int) -> None:
-        ours = self.our_command(programs, Path("."), f"--trainer.max_steps={steps}")
-        contenders = {
-            "candle-lightning": Contender(ours, rate_in_summary),
-            "PyTorch": Contender(self.peer_command("--steps", steps), rate_in_last_line, warms_up=True),
-        }
-        report(title, [in_turns(contenders) for _ in range(rounds)], ["PyTorch"])
+    def compare_speed(self, programs: Path, title: str, timing: Timing) -> None:
+        flags = ["--trainer.max_steps=100000", f"--trainer.max_time={timing.seconds * 1000:.0f}ms"]
+        contenders = in_both_precisions(Contender(self.our_command(programs, Path("."), *flags), rate_in_summary))
+        timing.against_pytorch(title, contenders, self.peer_command("--seconds", timing.seconds))
 
 
 def pictures(folder: Path, size: int, count: int, batch: int, pretrained: str | None) -> Task:
@@ -155,7 +152,6 @@ def check_export(task: Task, programs: Path, export: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="of timing; 0 only checks")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the models' names")
     args = parser.parse_args()
     programs = build()
@@ -163,19 +159,19 @@ def main() -> None:
         folder = Path(name)
         images = pictures(folder, 224, 80, 16, "timm/resnet18.a1_in1k")
         texts = table(folder)
-        timed = [images, texts, corpus(folder)]
-        others = [
+        tasks = [
+            images,
+            texts,
+            corpus(folder),
             replace(images, pretrained="microsoft/resnet-50", batch=8),
             replace(images, pretrained="google/vit-base-patch16-224", batch=4),
             replace(texts, pretrained="google-bert/bert-base-uncased", batch=8),
             replace(texts, pretrained="FacebookAI/roberta-base", batch=8),
         ]
-        for task in [task for task in timed + others if any(part in str(task.pretrained) for part in args.only)]:
+        for task in [task for task in tasks if any(part in str(task.pretrained) for part in args.only)]:
             with tempfile.TemporaryDirectory(dir=folder) as root:
                 check_losses(task, programs, Path(root))
                 check_export(task, programs, Path(root) / "export")
-            if args.rounds and task in timed:
-                task.compare_speed(programs, f"`{task.program}`, batch {task.batch}", STEPS, args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""The three fine-tuning programs in PyTorch, without dropout or augmentation. Prints one JSON line."""
+"""The three fine-tuning programs in PyTorch, without dropout or augmentation.
+
+It prints one JSON line: its losses or, given `--seconds`, its speed.
+"""
 
 import argparse
 import csv
 import json
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, islice
@@ -13,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from measure import wait_for_turn
+from measure import VARIANTS
+from variants import Variant, steps_per_second
 
 # A micro batch: its weight in the update, and what computes its mean loss.
 Job = tuple[int, Callable[[], Tensor]]
@@ -110,6 +113,14 @@ def train(optimizer: torch.optim.Optimizer, jobs: list[Job], accumulation: int) 
         yield total
 
 
+def print_outcome(updates: Iterator[float], args: argparse.Namespace, samples_per_update: int) -> None:
+    if args.seconds:
+        rate = samples_per_update * steps_per_second(partial(next, updates), args.seconds, warmup_steps=1)
+        print("\n" + json.dumps({"samples_per_s": rate}))
+    else:
+        print("\n" + json.dumps({"losses": list(islice(updates, args.steps))}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", choices=PROGRAMS)
@@ -122,15 +133,15 @@ def main() -> None:
     parser.add_argument("--by-line", action="store_true")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--seconds", type=float)
+    parser.add_argument("--variant", choices=VARIANTS, default=VARIANTS[0])
     args = parser.parse_args()
-    torch.set_flush_denormal(True)
     model, jobs = PROGRAMS[args.program](args)
+    model.forward = Variant(args.variant).forward(model.forward)
     optimizer = torch.optim.AdamW(model.train().parameters(), args.lr, weight_decay=0, fused=True)
-    wait_for_turn()
-    started = time.perf_counter()
-    losses = list(islice(train(optimizer, jobs, args.accumulation), args.steps))
-    rate = args.steps * args.accumulation * args.batch / (time.perf_counter() - started)
-    print("\n" + json.dumps({"losses": losses, "samples_per_s": rate}))
+    # A last, shorter batch would be compiled anew.
+    updates = train(optimizer, jobs[:-1] if args.seconds else jobs, args.accumulation)
+    print_outcome(updates, args, args.accumulation * args.batch)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,9 @@ def main() -> None:
             peers = {}
             for dtype in ("bfloat16", "float32"):
                 command = [sys.executable, __file__, "--seconds", args.seconds, "--peer", dtype, batch]
-                peers[f"transformers, {dtype}"] = Contender(command, lambda out, _: last_line(out), True, KEEP_FREED_MEMORY)
+                peers[f"transformers, {dtype}"] = Contender(
+                    command, lambda out, _: last_line(out), True, KEEP_FREED_MEMORY
+                )
             others = {}
             for name, file in files.items():
                 words = [MODEL, name, batch, PROMPT_TOKENS, NEW_TOKENS, args.seconds]

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetuning import STEPS, require_close
 from language_peer import job, read_samples
-from measure import VARIANTS, Contender, against_pytorch, last_line, rate_in_summary
+from measure import Contender, Timing, last_line, rate_in_summary
 from process import HERE, build, build_bench, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -111,9 +111,9 @@ def check_exports(program: Path, folder: Path, chats: Path, adapter: Path) -> No
     require_equal("32 tokens from llama.cpp", (prompt + tokenizer.decode(written, True)).strip(), continued.strip())
 
 
-def compare_speed(program: Path, text: Path, length: int, args: argparse.Namespace) -> None:
+def compare_speed(program: Path, text: Path, length: int, timing: Timing) -> None:
     flags = ["--model.lora.rank=8", f"--data.file={text}", f"--data.max_length={length}", *PLAIN]
-    flags += ["--trainer.max_steps=100000", "--trainer.max_epochs=-1", f"--trainer.max_time={args.seconds}s"]
+    flags += ["--trainer.max_steps=100000", "--trainer.max_epochs=-1", f"--trainer.max_time={timing.seconds:.0f}s"]
 
     def contender(*more: str) -> Contender:
         command = [program, *flags, *more, "--summary=summary.json"]
@@ -124,8 +124,8 @@ def compare_speed(program: Path, text: Path, length: int, args: argparse.Namespa
     if length == LENGTH:
         contenders["ours, bf16, recomputing"] = contender(bf16, "--strategy.recompute")
         contenders["the same in bf16 with `q4`"] = contender(bf16, "--strategy.recompute", "--model.base_format=q4")
-    peer = peer_command(text, "--length", length, "--seconds", args.seconds)
-    against_pytorch(f"Tokens, at 2 × {length}", contenders, peer, args.rounds, args.variants)
+    peer = peer_command(text, "--length", length, "--seconds", timing.seconds)
+    timing.against_pytorch(f"Tokens, at 2 × {length}", contenders, peer)
 
 
 def compare_precisions(program: Path, folder: Path, text: Path) -> None:
@@ -171,9 +171,7 @@ def main() -> None:
     parts = ["checks", "speed", "precisions", "formats"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=3, help="of timing")
-    parser.add_argument("--seconds", type=int, default=60, help="of a round, which its contenders share")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="of PyTorch")
+    Timing.add_arguments(parser, seconds=60)
     args = parser.parse_args()
     program = build() / "language-model"
     with tempfile.TemporaryDirectory() as name:
@@ -186,7 +184,7 @@ def main() -> None:
             check_exports(program, folder, unseen, check_training(program, folder, chats))
         if "speed" in args.only:
             for length in (LENGTH, SHORT_LENGTH):
-                compare_speed(program, text, length, args)
+                compare_speed(program, text, length, Timing(args.seconds, args.rounds, args.variants))
         if "precisions" in args.only:
             compare_precisions(program, folder, text)
         if "formats" in args.only:

@@ -1,5 +1,6 @@
-"""LoRA on a language model with transformers and peft. Prints one JSON line: its losses or, given `--seconds`, its speed.
+"""LoRA on a language model with transformers and peft.
 
+It prints one JSON line: its losses or, given `--seconds`, its speed.
 In bf16 it does what TRL does by default: the base is in bf16 under autocast, and the adapters are in f32.
 """
 
@@ -7,7 +8,6 @@ import argparse
 import json
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from finetuning_peer import Job, train
+from finetuning_peer import Job, print_outcome, train
 from measure import VARIANTS
-from variants import Variant, steps_per_second
+from variants import Variant
 
 
 def chat_sample(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, list[Any]]:
@@ -74,11 +74,7 @@ def main() -> None:
     jobs = list(map(partial(job, variant.forward(model)), batches))
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     updates = train(torch.optim.AdamW(trained, args.lr, weight_decay=0, fused=True), jobs, 1)
-    if args.seconds:
-        rate = args.batch * args.length * steps_per_second(partial(next, updates), args.seconds, warmup_steps=1)
-        print("\n" + json.dumps({"samples_per_s": rate}))
-    else:
-        print("\n" + json.dumps({"losses": list(islice(updates, args.steps))}))
+    print_outcome(updates, args, args.batch * args.length)
 
 
 if __name__ == "__main__":

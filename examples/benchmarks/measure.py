@@ -1,5 +1,6 @@
 """Comparing rates on a noisy machine, and printing them as a table."""
 
+import argparse
 import json
 import math
 import os
@@ -9,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +68,17 @@ class Contender:
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def alone(self) -> Reading:
-        with tempfile.TemporaryDirectory() as folder, Process(self.command, Path(folder), **self.environment) as process:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Process(self.command, Path(folder), **self.environment) as process,
+        ):
             finished = process.finish()
             return Reading(self.rate(finished.output, Path(folder)), finished.peak_mib)
+
+
+def in_both_precisions(ours: Contender) -> dict[str, Contender]:
+    """For one of our example programs."""
+    return {"ours, f32": ours, "ours, bf16": replace(ours, command=[*ours.command, "--trainer.precision=bf16-mixed"])}
 
 
 def wait_for_turn() -> None:
@@ -103,7 +112,9 @@ def in_turns(contenders: dict[str, Contender]) -> Round:
         folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in contenders]
         processes = []
         for contender, folder in zip(contenders.values(), folders, strict=True):
-            process = stack.enter_context(Process(contender.command, folder, **contender.environment, **{IN_TURNS: "1"}))
+            process = stack.enter_context(
+                Process(contender.command, folder, **contender.environment, **{IN_TURNS: "1"})
+            )
             if not contender.warms_up:
                 process.send(signal.SIGSTOP)
             processes.append(process)
@@ -154,22 +165,31 @@ def fastest(readings: Round, names: Sequence[str]) -> Reading:
     return max((readings[name] for name in names if name in readings), key=lambda reading: reading.rate)
 
 
-def against_pytorch(
-    title: str,
-    others: dict[str, Contender],
-    peer: Sequence[object],
-    rounds: int,
-    variants: Sequence[str] = VARIANTS,
-) -> None:
-    """Reports ratios to PyTorch at its best. The `peer` takes a `--variant`, and ends with `samples_per_s` in JSON.
+@dataclass(frozen=True)
+class Timing:
+    """How long contenders run, and which variants of PyTorch."""
 
-    All variants run in the first round. The fastest one, and the fastest in f32, run in the others too.
-    """
-    peers = {
-        f"PyTorch, {variant}": Contender([*peer, "--variant", variant], rate_in_last_line, True, KEEP_FREED_MEMORY)
-        for variant in variants
-    }
-    first = in_turns(others | peers)
-    winners = [fastest(first, list(peers)), fastest(first, [name for name in peers if name.endswith("f32")])]
-    best = {name: contender for name, contender in peers.items() if first[name] in winners}
-    report(title, [first, *(in_turns(others | best) for _ in range(rounds - 1))], list(peers))
+    seconds: float
+    rounds: int
+    variants: Sequence[str]
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser, seconds: float) -> None:
+        parser.add_argument("--seconds", type=float, default=seconds, help="of a round, which its contenders share")
+        parser.add_argument("--rounds", type=int, default=3)
+        parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="of PyTorch")
+
+    def against_pytorch(self, title: str, others: dict[str, Contender], peer: Sequence[object]) -> None:
+        """Reports ratios to PyTorch at its best. The `peer` takes a `--variant`, and ends with `samples_per_s` in JSON.
+
+        All variants run in the first round. The fastest one, and the fastest in f32, run in the others too.
+        """
+        peers = {
+            f"PyTorch, {variant}": Contender([*peer, "--variant", variant], rate_in_last_line, True, KEEP_FREED_MEMORY)
+            for variant in self.variants
+        }
+        first = in_turns(others | peers)
+        in_f32 = [name for name in peers if name.endswith("f32")]
+        winners = [fastest(first, names) for names in (list(peers), in_f32) if names]
+        best = {name: contender for name, contender in peers.items() if first[name] in winners}
+        report(title, [first, *(in_turns(others | best) for _ in range(self.rounds - 1))], list(peers))

@@ -9,11 +9,20 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import finetuning
-from measure import VARIANTS, Contender, against_pytorch, in_turns, printed_rate, rate_in_last_line, rate_in_summary, report
+from measure import (
+    Contender,
+    Timing,
+    in_both_precisions,
+    in_turns,
+    printed_rate,
+    rate_in_last_line,
+    rate_in_summary,
+    report,
+)
 from process import HERE, build, build_bench
 from workloads import DATA_DIR, WORKLOADS
 
@@ -63,56 +72,53 @@ OTHER_SIZES = [
 class Benchmarks:
     programs: Path
     loops: Path
-    seconds: float
-    rounds: int
+    timing: Timing
     # The models to time, or none for all.
     models: list[str]
 
     def ours(self, workload: str, *flags: str) -> Contender:
-        return ours(self.programs, workload, self.seconds, *flags)
+        return ours(self.programs, workload, self.timing.seconds, *flags)
 
     def loop(self, *words: object) -> Contender:
         return Contender([self.loops, *words], printed_rate)
-
-    def in_both_precisions(self, workload: str, *flags: str) -> dict[str, Contender]:
-        in_bf16 = self.ours(workload, *flags, "--trainer.precision=bf16-mixed")
-        return {"ours, f32": self.ours(workload, *flags), "ours, bf16": in_bf16}
 
     def has(self, model: str) -> bool:
         return not self.models or model in self.models
 
     def against_first(self, title: str, contenders: dict[str, Contender]) -> None:
-        report(title, [in_turns(contenders) for _ in range(self.rounds)], list(contenders)[:1])
+        report(title, [in_turns(contenders) for _ in range(self.timing.rounds)], list(contenders)[:1])
 
     def product(self) -> None:
         """A processor with bf16 multiplies two pairs in the time of one f32."""
         print("\n| GFLOP/s | Peak in f32 | A large product in f32 | In bf16 | Its share of twice the peak |")
         print("|---|---:|---:|---:|---:|")
-        for number in range(self.rounds):
-            commands = [["peak"], ["product", 2048], ["product", 2048, "--bf16"]]
+        for number in range(self.timing.rounds):
+            commands: list[list[object]] = [["peak"], ["product", 2048], ["product", 2048, "--bf16"]]
             peak, full, half = (self.loop(*words).alone().rate for words in commands)
             print(f"| round {number} | {peak:.0f} | {full:.0f} | {half:.0f} | {half / peak / 2:.0%} |")
 
     def workloads(self) -> None:
         for name in filter(self.has, WORKLOADS):
-            batch, contenders = WORKLOADS[name].batch, self.in_both_precisions(name)
+            batch, contenders = WORKLOADS[name].batch, in_both_precisions(self.ours(name))
             if name == "cnn":
                 contenders["ours, hand-written `forward`"] = self.ours(name, "--model.fused=false")
-            contenders["Lightning"] = lightning(name, self.seconds)
+            contenders["Lightning"] = lightning(name, self.timing.seconds)
             if name != "vit":  # candle-nn's LayerNorm does not train
-                contenders["candle-nn"] = self.loop("stock", name, batch, self.seconds)
-            against_pytorch(f"`{name}`, batch {batch}", contenders, pytorch(name, self.seconds, "bare"), self.rounds)
+                contenders["candle-nn"] = self.loop("stock", name, batch, self.timing.seconds)
+            self.timing.against_pytorch(
+                f"`{name}`, batch {batch}", contenders, pytorch(name, self.timing.seconds, "bare")
+            )
 
     def written_by_users(self, name: str, forms: list[str]) -> None:
         program = build_bench("ordinary")
         contenders = {
-            f"`{form}`, {precision}": Contender([program, form, self.seconds, *flags], printed_rate)
+            f"`{form}`, {precision}": Contender([program, form, self.timing.seconds, *flags], printed_rate)
             for form in forms
             for precision, flags in [("f32", []), ("bf16", ["--bf16"])]
         }
-        peer = [sys.executable, HERE / "ordinary_peer.py", name, self.seconds]
-        variants = [variant for variant in VARIANTS if name not in EAGER_ONLY or "eager" in variant]
-        against_pytorch(f"`{name}`", contenders, peer, self.rounds, variants)
+        peer = [sys.executable, HERE / "ordinary_peer.py", name, self.timing.seconds]
+        variants = [variant for variant in self.timing.variants if name not in EAGER_ONLY or "eager" in variant]
+        replace(self.timing, variants=variants).against_pytorch(f"`{name}`", contenders, peer)
 
     def ordinary(self) -> None:
         for name in filter(self.has, ORDINARY_MODELS):
@@ -125,9 +131,9 @@ class Benchmarks:
     def resized(self, name: str, batch: int, sizes: dict[str, int]) -> None:
         flags = [f"--data.batch_size={batch}", *(f"--model.{key}={size}" for key, size in sizes.items())]
         title = ", ".join([f"`{name}`, batch {batch}", *(f"{key} {size}" for key, size in sizes.items())])
-        peer = pytorch(name, self.seconds, "bare", f"--batch={batch}", f"--sizes={json.dumps(sizes)}")
+        peer = pytorch(name, self.timing.seconds, "bare", f"--batch={batch}", f"--sizes={json.dumps(sizes)}")
         if self.has(name):
-            against_pytorch(title, self.in_both_precisions(name, *flags), peer, self.rounds)
+            self.timing.against_pytorch(title, in_both_precisions(self.ours(name, *flags)), peer)
 
     def wide(self) -> None:
         for case in WIDE_SIZES:
@@ -138,12 +144,18 @@ class Benchmarks:
             self.resized(*case)
 
     def large(self) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            resnet = finetuning.pictures(Path(folder), 32, 1280, 64, None)
-            resnet.compare_speed(self.programs, "ResNet-18 at 32 × 32, batch 64", 20, self.rounds)
-            resnet = finetuning.pictures(Path(folder), 224, 80, 16, None)
-            resnet.compare_speed(self.programs, "ResNet-18 at 224 × 224, batch 16", 10, self.rounds)
-            finetuning.corpus(Path(folder)).compare_speed(self.programs, "distilgpt2, 4 × 128 tokens", 5, self.rounds)
+        # A step takes up to a second, and each contender should make several.
+        timing = replace(self.timing, seconds=3 * self.timing.seconds)
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            tasks = {
+                "ResNet-18 at 32 × 32": finetuning.pictures(folder, 32, 1280, 64, None),
+                "ResNet-18 at 224 × 224": finetuning.pictures(folder, 224, 80, 16, None),
+                "distilgpt2 at 128 tokens": finetuning.corpus(folder),
+                "DistilBERT": finetuning.table(folder),
+            }
+            for title, task in tasks.items():
+                task.compare_speed(self.programs, f"{title}, batch {task.batch}", timing)
 
     def replicas(self) -> None:
         parallel = "--strategy.type=data_parallel"
@@ -155,7 +167,7 @@ class Benchmarks:
 
     def overhead(self) -> None:
         contenders = {
-            "a bare loop": self.loop("bare", WORKLOADS["cnn"].batch, self.seconds),
+            "a bare loop": self.loop("bare", WORKLOADS["cnn"].batch, self.timing.seconds),
             "the Trainer": self.ours("cnn", "--trainer.log_every_n_steps=50"),
             "the Trainer, logging every step": self.ours("cnn", "--trainer.log_every_n_steps=1"),
         }
@@ -176,7 +188,7 @@ class Benchmarks:
             self.ours("cnn", "--trainer.max_steps=1").alone()
             return time.perf_counter() - started
 
-        seconds = statistics.median(seconds_of_one_update() for _ in range(self.rounds))
+        seconds = statistics.median(seconds_of_one_update() for _ in range(self.timing.rounds))
         print(f"\nA whole process that makes one update takes {seconds:.2f} s.")
 
 
@@ -184,12 +196,11 @@ def main() -> None:
     sections = ["product", "workloads", "wide", "ordinary", "wider", "sizes", "large", "replicas", "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
-    parser.add_argument("--seconds", type=float, default=10, help="of a round, which its contenders share")
     parser.add_argument("--models", nargs="+", default=[], help="of those sections; by default all")
-    parser.add_argument("--rounds", type=int, default=3)
+    Timing.add_arguments(parser, seconds=10)
     args = parser.parse_args()
     loops = build_bench("loops")
-    benchmarks = Benchmarks(build(), loops, args.seconds, args.rounds, args.models)
+    benchmarks = Benchmarks(build(), loops, Timing(args.seconds, args.rounds, args.variants), args.models)
     for section in args.only:
         getattr(benchmarks, section)()
 

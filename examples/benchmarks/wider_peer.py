@@ -60,7 +60,9 @@ class GraphAttention(nn.Module):
         h = self.lin(x).view(NODES, 4, 16)
         e = (h * self.att_src).sum(2).index_select(0, src) + (h * self.att_dst).sum(2).index_select(0, dst)
         e = F.leaky_relu(e, 0.2)
-        top = e.new_zeros(NODES, 4).scatter_reduce_(0, dst[:, None].expand_as(e), e.detach(), "amax", include_self=False)
+        top = e.new_zeros(NODES, 4).scatter_reduce_(
+            0, dst[:, None].expand_as(e), e.detach(), "amax", include_self=False
+        )
         e = (e - top.index_select(0, dst)).exp()
         alpha = e / e.new_zeros(NODES, 4).index_add_(0, dst, e).index_select(0, dst)
         messages = h.index_select(0, src) * alpha[:, :, None]
@@ -162,7 +164,11 @@ class InvertedResidual(nn.Module):
     def __init__(self, i: int, o: int, stride: int) -> None:
         super().__init__()
         wide = 4 * i
-        self.expand, self.depthwise, self.project = ConvBn(i, wide), ConvBn(wide, wide, 3, stride, wide), ConvBn(wide, o)
+        self.expand, self.depthwise, self.project = (
+            ConvBn(i, wide),
+            ConvBn(wide, wide, 3, stride, wide),
+            ConvBn(wide, o),
+        )
         self.se1, self.se2 = nn.Linear(wide, i), nn.Linear(i, wide)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -225,7 +231,7 @@ class Ssm(nn.Module):
         low, b, c = self.x_proj(u).split([4, STATE, STATE], 2)
         delta, a = F.softplus(self.dt_proj(low)), -self.a_log.exp()
         state, outputs = u.new_zeros(len(u), INNER, STATE), []
-        for delta_t, driven_t, b_t, c_t in zip(*(z.unbind(1) for z in (delta, delta * u, b, c))):
+        for delta_t, driven_t, b_t, c_t in zip(*(z.unbind(1) for z in (delta, delta * u, b, c)), strict=True):
             state = (delta_t[:, :, None] * a).exp() * state + driven_t[:, :, None] * b_t[:, None]
             outputs.append((state * c_t[:, None]).sum(2))
         return torch.stack(outputs, 1) + u * self.d
