@@ -41,7 +41,7 @@ def llama_cpp(file: Path, batch: int, repeats: int) -> Contender:
 
 def gguf_files(folder: Path) -> dict[str, Path]:
     whole = folder / "model.gguf"
-    flags = ["--data.prompt=A", "--data.max_new_tokens=1", f"--trainer.root_dir={folder}"]
+    flags = [f"--weights={MODEL}", "--data.prompt=A", "--data.max_new_tokens=1", f"--trainer.root_dir={folder}"]
     run([build() / "language-model", "predict", *flags, f"--export={whole}", "--export_as=gguf"])
     for name, kind in FORMATS.items():
         run(["llama-quantize", whole, folder / name, kind])

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor, bail};
 
 use super::rules;
-use crate::graph::{
-    Incoming, Inputs, Origin, Rule, UserOp, copy_for_graph, edges_of, record, revive,
-};
+use crate::backend;
+use crate::graph::{Incoming, Inputs, Origin, Rule, UserOp, edges_of, record, revive};
 use crate::runtime::context::Observer;
 use crate::runtime::precision;
 
@@ -76,7 +75,7 @@ fn apply_shared(function: Arc<dyn Function>, inputs: &[&Tensor]) -> Result<Tenso
     let name = function.name();
     let inputs = inputs.iter().copied().cloned().collect();
     let call = Call { function, inputs, output: output.clone() };
-    Ok(record(name, edges, vec![copy_for_graph(&output)?], Box::new(call))?.remove(0))
+    Ok(record(name, edges, vec![backend::copy(&output)?], Box::new(call))?.remove(0))
 }
 
 struct Call {

@@ -39,12 +39,18 @@ fn converted<From: Element, To: Element<Sum = From::Sum>>(x: &Tensor) -> Result<
 
 /// `tensor.contiguous()`, by our own kernel where there is no history to keep.
 pub(crate) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
-    let needs_copy = !tensor.is_contiguous() && !tensor.track_op();
-    if needs_copy && cuda::takes(tensor) {
-        return cuda::copy::dense(tensor, tensor.dtype());
+    if tensor.is_contiguous() || tensor.track_op() {
+        tensor.contiguous()
+    } else if cuda::takes(tensor) {
+        cuda::copy::dense(tensor, tensor.dtype())
+    } else {
+        copy(tensor)
     }
-    let has_kernel = needs_copy && tensor.device().is_cpu();
-    let shape = tensor.shape();
+}
+
+/// The values of `tensor`, contiguous and in memory of their own.
+pub(crate) fn copy(tensor: &Tensor) -> Result<Tensor> {
+    let (has_kernel, shape) = (tensor.device().is_cpu(), tensor.shape());
     match tensor.dtype() {
         DType::F32 if has_kernel => {
             Tensor::from_vec(with_strided(tensor, strided::to_vec::<f32>)?, shape, &Device::Cpu)
@@ -52,7 +58,7 @@ pub(crate) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
         DType::F64 if has_kernel => {
             Tensor::from_vec(with_strided(tensor, strided::to_vec::<f64>)?, shape, &Device::Cpu)
         }
-        _ => tensor.contiguous(),
+        _ => tensor.detach().force_contiguous(),
     }
 }
 

@@ -14,9 +14,8 @@ use candle_core::{
 use parking_lot::Mutex;
 
 use super::node::Node;
-use super::{
-    Edge, Gradient, Incoming, Inputs, Origin, Rule, Seed, Sink, WriteBytes, copy_for_graph, record,
-};
+use super::{Edge, Gradient, Incoming, Inputs, Origin, Rule, Seed, Sink, WriteBytes, record};
+use crate::backend;
 use crate::backend::cuda::gpu;
 use crate::runtime::context::{self, CheckLog, Checks, Moment};
 use crate::runtime::precision;
@@ -194,7 +193,7 @@ impl Link {
         let gradient = gradient.contiguous()?.into_tensor().to_device(argument.device())?;
         if context::checks() == Checks::Values && argument.is_variable() {
             let inputs = vec![Some(Edge::Candle(argument.clone()))];
-            let results = vec![copy_for_graph(&gradient)?];
+            let results = vec![backend::copy(&gradient)?];
             return Ok(record(CANDLE_GRADIENT, inputs, results, Box::new(NoGradient))?.pop());
         }
         Ok(Some(gradient))

@@ -17,8 +17,6 @@ pub(crate) use link::CANDLE_GRADIENT;
 pub(crate) use node::{Edge, Incoming, Inputs, Origin, Rule, Seed, Sink, UserOp};
 pub(crate) use part::Part;
 pub(crate) use read::{edge_of, op_of, require_readable};
-pub(crate) use record::{
-    copy_for_graph, edges_of, needs_gradient, operand, record, revive, takes_gradient,
-};
+pub(crate) use record::{edges_of, needs_gradient, operand, record, revive, takes_gradient};
 pub(crate) use trace::{TRACED, leads_to_variable, traced};
 pub(crate) use walk::{Graph, Port, operands_of};

@@ -47,7 +47,7 @@ pub(crate) fn edges_of(inputs: &[&Tensor]) -> Vec<Option<Edge>> {
 /// Adds a node to the graph, and returns its `results` with their history. The `rule` takes their gradients to
 /// the `inputs`, of which at least one wants that.
 ///
-/// The results give up their memory, so each must be a kernel's output or from [`copy_for_graph`].
+/// The results give up their memory, so each must be a kernel's output or from [`backend::copy`].
 pub(crate) fn record(
     name: &'static str,
     inputs: Vec<Option<Edge>>,
@@ -74,13 +74,13 @@ pub(crate) fn record(
     results.into_iter().enumerate().map(emit).collect()
 }
 
-/// The values of `x`, in memory of their own.
-pub(crate) fn copy_for_graph(x: &Tensor) -> Result<Tensor> {
-    x.detach().force_contiguous()
-}
-
 /// The result at `origin` with its history, from the `values` that someone has kept of it.
 pub(crate) fn revive(origin: &Origin, values: &Tensor) -> Result<Tensor> {
-    let values = copy_for_graph(&values.to_dtype(origin.description().dtype)?)?;
+    let dtype = origin.description().dtype;
+    let values = if values.dtype() == dtype {
+        backend::copy(values)
+    } else {
+        backend::dense(values, dtype)
+    }?;
     link::emit(origin.clone(), backend::into_storage(values)?)
 }

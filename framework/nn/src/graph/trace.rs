@@ -4,7 +4,8 @@ use candle_core::{DType, Result, Tensor, Var};
 use rustc_hash::FxHashMap;
 
 use super::link::NoGradient;
-use super::{Edge, Graph, copy_for_graph, record};
+use super::{Edge, Graph, record};
+use crate::backend;
 use crate::runtime::context::{Moment, Observer};
 
 /// The name of the op that such a history starts with.
@@ -22,7 +23,7 @@ pub(crate) fn traced(x: Tensor) -> Result<Tensor> {
     // Being no float, it takes no gradient.
     let anchor = Var::zeros((), DType::U8, x.device())?.into_inner();
     let inputs = vec![Some(Edge::Candle(anchor))];
-    Ok(record(TRACED, inputs, vec![copy_for_graph(&x)?], Box::new(NoGradient))?.remove(0))
+    Ok(record(TRACED, inputs, vec![backend::copy(&x)?], Box::new(NoGradient))?.remove(0))
 }
 
 /// Whether `x` would have a history without any tracing. `known` has the answers for earlier ops.

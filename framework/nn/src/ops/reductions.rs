@@ -5,7 +5,7 @@ use candle_core::shape::Dim;
 use super::activation::functions::{affine, exp, sqr};
 use super::binary::sub;
 use super::extremum::max;
-use super::sum::{mean_keepdim, sum};
+use super::sum::{mean_keepdim, sum, sum_keepdim};
 use crate::ops::prelude::*;
 use crate::runtime::precision;
 
@@ -13,14 +13,17 @@ use crate::runtime::precision;
 pub fn var(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "var")?;
     let terms = widen(&operand(x))?;
-    let squares = precision::full(|| sum(&sqr(&sub(&terms, &mean_keepdim(&terms, dim)?)?)?, dim))?;
-    affine(&squares, 1. / x.dims()[dim].saturating_sub(1) as f64, 0.)?.to_dtype(x.dtype())
+    let share = 1. / x.dims()[dim].saturating_sub(1) as f64;
+    // The sum of the squares could overflow f16.
+    precision::full(|| {
+        let squares = sqr(&sub(&terms, &mean_keepdim(&terms, dim)?)?)?;
+        affine(&sum(&squares, dim)?, share, 0.)?.to_dtype(x.dtype())
+    })
 }
 
 /// The Euclidean norm along the last axis, which is kept. Its gradient at zero is zero.
 pub fn norm(x: &Tensor) -> Result<Tensor> {
-    let squares =
-        sum(&precision::full(|| sqr(&widen(&operand(x))?))?, D::Minus1)?.unsqueeze(D::Minus1)?;
+    let squares = precision::full(|| sum_keepdim(&sqr(&widen(&operand(x))?)?, D::Minus1))?;
     let is_zero = squares.eq(0.)?;
     let roots = is_zero.where_cond(&squares.ones_like()?, &squares)?.sqrt()?;
     is_zero.where_cond(&roots.zeros_like()?, &roots)?.to_dtype(x.dtype())
@@ -49,7 +52,7 @@ pub fn log_sum_exp(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let largest = precision::full(|| max(&terms.detach(), dim))?;
     let is_finite = largest.abs()?.lt(f64::INFINITY)?;
     let shift = is_finite.where_cond(&largest, &largest.zeros_like()?)?;
-    let total = sum(&precision::full(|| exp(&sub(&terms, &shift.unsqueeze(dim)?)?))?, dim)?;
+    let total = precision::full(|| sum(&exp(&sub(&terms, &shift.unsqueeze(dim)?)?)?, dim))?;
     // The logarithm sees no zero, whose gradient would be NaN although it is not chosen.
     let logarithm = is_finite.where_cond(&total, &total.ones_like()?)?.log()?;
     is_finite.where_cond(&(logarithm + shift)?, &largest)?.to_dtype(x.dtype())

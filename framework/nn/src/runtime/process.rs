@@ -69,6 +69,8 @@ fn keep_freed_memory() {
     set_unless_in_environment("MALLOC_TRIM_THRESHOLD_", libc::M_TRIM_THRESHOLD, i32::MAX);
     // Other threads' arenas unmap their 64 MiB heaps unless the padding covers one.
     set_unless_in_environment("MALLOC_TOP_PAD_", libc::M_TOP_PAD, 64 << 20);
+    // Small blocks in the fast bins are merged whenever a tensor is freed, which costs more than the bins save.
+    set_unless_in_environment("GLIBC_TUNABLES", libc::M_MXFAST, 0);
 }
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]

@@ -3,9 +3,10 @@
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::{ones, values};
+use crate::autograd::{Grad, requires_grad};
 use crate::runtime::context::with_isa;
 use crate::runtime::{Half, Isa, Precision, Rounding, precision};
-use crate::{Linear, Rng, block};
+use crate::{Linear, Rng, block, ops};
 
 fn converted(values: &[f32], format: Half) -> Vec<f32> {
     Tensor::new(values, &Device::Cpu)
@@ -117,6 +118,36 @@ fn a_scratch_limit_changes_only_the_order_of_sums() -> Result<()> {
     };
     for limit in [0, 3000, 20_000] {
         super::assert_close("gradients", &run(limit)?, &run(usize::MAX)?, 1e-5);
+    }
+    Ok(())
+}
+
+/// The 49 pixels leave one for the last partial sum. Small integers have exact sums.
+#[test]
+fn half_partials_give_a_convolution_its_gradient_whatever_the_last_part() -> Result<()> {
+    let mut rng = Rng::new(0);
+    let mut draw = |dims: &[usize]| rng.randn(dims, &Device::Cpu)?.round();
+    let (x, dy) = (draw(&[1, 8, 7, 7])?, draw(&[1, 32, 7, 7])?);
+    let weight = requires_grad(&draw(&[32, 8, 3, 3])?)?;
+    let config = crate::Conv2dConfig { padding: 1, ..Default::default() };
+    let conv = crate::Conv2d::new(weight.clone(), None, config);
+    let gradient =
+        || Grad::of(&conv.forward(&x)?).weights(&dy).wrt([&weight]).map(|[dw]| values(&dw));
+    let rounding = Rounding { format: Half::F16, key: None };
+    let half = Precision { rounding, half_partials: true, is_emulated: true };
+    assert_eq!(precision::set(Some(half), gradient)?, crate::context::composed(gradient)?);
+    Ok(())
+}
+
+#[test]
+fn the_sums_within_a_statistic_do_not_overflow_f16() -> Result<()> {
+    let rounding = Rounding { format: Half::F16, key: None };
+    let half = Precision { rounding, half_partials: false, is_emulated: true };
+    let x = Tensor::new(&[10f32, -10.].repeat(40_000)[..], &Device::Cpu)?;
+    let statistics = || [ops::var(&x, 0), ops::norm(&x), ops::log_sum_exp(&x.abs().unwrap(), 0)];
+    let expected = [100. * 80_000. / 79_999., 8e6f64.sqrt(), 10. + 80_000f64.ln()];
+    for (found, expected) in precision::set(Some(half), statistics).into_iter().zip(expected) {
+        super::assert_close("statistic", &values(&found?), &[expected], 1e-3);
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 //! for gradient checks, calls the standard library lane by lane.
 
 use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, PI, SQRT_2};
+use std::ops::RangeInclusive;
 
 use super::Simd;
 use super::simd::{Real, Vector};
@@ -19,7 +20,7 @@ impl<T: Real, S: Simd> Vector<T, S> {
     const IS_F32: bool = size_of::<T>() == 4;
 
     #[inline(always)]
-    fn lane_by_lane(mut self, f: fn(f64) -> f64) -> Self {
+    fn lane_by_lane(mut self, f: impl Fn(f64) -> f64) -> Self {
         let lanes: &mut [T] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut self.1));
         for lane in lanes {
             *lane = T::from_f64(f(lane.to_f64()));
@@ -138,8 +139,15 @@ impl<T: Real, S: Simd> Vector<T, S> {
     /// By multiplying for a whole `exponent`, which a negative number may have too.
     #[inline(always)]
     pub fn powf(self, exponent: f64) -> Self {
-        if exponent.fract() != 0. || exponent.abs() > u32::MAX.into() {
-            return (self.ln() * exponent).exp();
+        // Each multiplication adds to the error.
+        const QUICK_EXPONENTS: RangeInclusive<f64> = -8.0..=8.0;
+        let exponent = T::from_f64(exponent).to_f64();
+        if !Self::IS_F32 || !QUICK_EXPONENTS.contains(&exponent) {
+            return self.lane_by_lane(|base| base.powf(exponent));
+        }
+        if exponent.fract() != 0. {
+            let base = self.eq(self.of(f64::NEG_INFINITY)).select(self.abs(), self);
+            return (base.ln() * exponent).exp();
         }
         let mut square = if exponent < 0. { self.of(1.) / self } else { self };
         let (mut product, mut bits) = (self.of(1.), exponent.abs() as u32);

@@ -6,9 +6,8 @@ use candle_core::{DType, Result, Tensor, bail};
 use rustc_hash::FxHashSet;
 
 use super::Forward;
-use crate::graph::{
-    Edge, Graph, Incoming, Inputs, Origin, Rule, Seed, copy_for_graph, needs_gradient, record,
-};
+use crate::backend;
+use crate::graph::{Edge, Graph, Incoming, Inputs, Origin, Rule, Seed, needs_gradient, record};
 use crate::inspect::traps::OPT_OUT;
 use crate::runtime::context::{self, Checks, Context, Moment};
 use crate::runtime::{Precision, Rng, precision};
@@ -52,7 +51,7 @@ pub(super) fn run(name: &Arc<str>, inputs: &[Tensor], forward: Forward) -> Resul
         tracked: tracked.clone(),
         samples: results.iter().map(Sample::of).collect::<Result<_>>()?,
     };
-    let copies = results.iter().map(copy_for_graph).collect::<Result<_>>()?;
+    let copies = results.iter().map(backend::copy).collect::<Result<_>>()?;
     let copies = record("recomputed block", sources, copies, Box::new(replay))?;
     for (position, copy) in tracked.into_iter().zip(copies) {
         outputs[position] = copy;

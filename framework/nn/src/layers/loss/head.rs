@@ -5,10 +5,9 @@ use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
 use super::{CrossEntropy, Reduction, cross_entropy};
 use crate::autograd::{Grad, requires_grad};
 use crate::backend::host::to_indices;
-use crate::backend::widen;
+use crate::backend::{self, widen};
 use crate::graph::{
-    Gradient, Incoming, Inputs, Origin, Rule, Seed, copy_for_graph, edges_of, needs_gradient,
-    record,
+    Gradient, Incoming, Inputs, Origin, Rule, Seed, edges_of, needs_gradient, record,
 };
 use crate::layers::embedding::Embedding;
 use crate::layers::linear::Linear;
@@ -185,7 +184,7 @@ impl Total {
         }
         let edges = edges_of(&inputs);
         let rule = Box::new(KnownGradients { of_sum, parts });
-        Ok(record("linear_cross_entropy", edges, vec![copy_for_graph(&mean)?], rule)?.remove(0))
+        Ok(record("linear_cross_entropy", edges, vec![backend::copy(&mean)?], rule)?.remove(0))
     }
 }
 

@@ -98,7 +98,9 @@ impl Pointwise {
             Self::Parabola { square, linear, .. } => {
                 dy * x.mul_add(x.of(2. * square), x.of(linear))
             }
-            Self::Clamp { min, max } => x.clamp(min, max).eq(x).select(dy, x.of(0.)),
+            Self::Clamp { min, max } => {
+                x.of(min).le(x).select(x.le(x.of(max)).select(dy, x.of(0.)), x.of(0.))
+            }
             _ => dy * self.value_and_slope(x).1,
         }
     }

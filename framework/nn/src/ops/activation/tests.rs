@@ -41,15 +41,18 @@ fn functions_are_accurate_over_the_whole_range_of_f32() -> Result<()> {
     let ordinary = (-20_000..20_000).map(|step| step as f32 / 997.);
     let all: Vec<_> =
         (0..=u32::MAX).step_by(65_521).map(f32::from_bits).chain(ordinary).chain(edges).collect();
-    let definitions: [Definition; 7] = [
+    let definitions: [Definition; 10] = [
         (ops::exp, f64::exp, 2e-7),
         (ops::log, f64::ln, 3e-7),
         (ops::sin, f64::sin, 3e-7),
         (ops::cos, f64::cos, 3e-7),
         (ops::erf, libm::erf, 5e-7),
         (|x| ops::powf(x, -3.), |x| x.powi(-3), 4e-7),
+        (|x| ops::powf(x, 0.3 / 0.1), |x| x.powi(3), 4e-7),
+        (|x| ops::powf(x, 10_000.), |x| x.powf(10_000.), 1e-7),
+        (|x| ops::powf(x, f64::INFINITY), |x| x.powf(f64::INFINITY), 0.),
         // The logarithm's error is multiplied by its size, of up to 88.
-        (|x| ops::powf(&x.abs()?, 1.7), |x| x.abs().powf(1.7), 2e-5),
+        (|x| ops::powf(x, 1.7), |x| x.powf(1.7), 2e-5),
     ];
     let x = Tensor::new(&all[..], &Device::Cpu)?;
     for isa in crate::runtime::Isa::available() {
@@ -64,6 +67,21 @@ fn functions_are_accurate_over_the_whole_range_of_f32() -> Result<()> {
                     "{isa:?}: function {number} of {x:e} is {found:e}, not {expected:e}"
                 );
             }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn slopes_at_crossed_bounds_and_at_an_overflow_are_pytorchs() -> Result<()> {
+    let cases: [(Function, f64); 2] =
+        [(|x| ops::clamp(x, 13., 12.), 0.), (ops::exp, f64::INFINITY)];
+    let x = autograd::requires_grad(&Tensor::new(&[half::f16::from_f32(12.)], &Device::Cpu)?)?;
+    for (function, expected) in cases {
+        for create_graph in [false, true] {
+            let [slope] =
+                autograd::Grad::of(&function(&x)?).create_graph(create_graph).wrt([&x])?;
+            assert_eq!(values(&slope), [expected]);
         }
     }
     Ok(())

@@ -124,19 +124,22 @@ struct Binary {
 impl Op for Binary {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let (a, b) = (inputs[0], inputs[1]);
-        // Candle's maximum drops a NaN on one side.
-        let with_nans = |picked: Tensor| {
-            let is_nan =
-                a.detach().ne(&a.detach())?.broadcast_maximum(&b.detach().ne(&b.detach())?)?;
-            is_nan.where_cond(&a.broadcast_add(b)?, &picked)
+        // Candle's maximum drops a NaN on one side, which our checks refuse. So it is shown none.
+        let with_nans = |pick: fn(&Tensor, &Tensor) -> Result<Tensor>| {
+            let (a_is_nan, b_is_nan) = (a.detach().ne(&a.detach())?, b.detach().ne(&b.detach())?);
+            let picked = pick(
+                &a_is_nan.where_cond(&a.zeros_like()?, a)?,
+                &b_is_nan.where_cond(&b.zeros_like()?, b)?,
+            )?;
+            a_is_nan.broadcast_maximum(&b_is_nan)?.where_cond(&a.broadcast_add(b)?, &picked)
         };
         match self.operator {
             Operator::Add => a.broadcast_add(b),
             Operator::Sub => a.broadcast_sub(b),
             Operator::Mul => a.broadcast_mul(b),
             Operator::Div => a.broadcast_div(b),
-            Operator::Maximum => with_nans(a.broadcast_maximum(b)?),
-            Operator::Minimum => with_nans(a.broadcast_minimum(b)?),
+            Operator::Maximum => with_nans(Tensor::broadcast_maximum),
+            Operator::Minimum => with_nans(Tensor::broadcast_minimum),
         }
     }
 

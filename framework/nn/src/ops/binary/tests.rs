@@ -26,13 +26,16 @@ proptest! {
 
 #[test]
 fn a_tie_shares_the_gradient_and_a_nan_wins() -> Result<()> {
-    let a = autograd::requires_grad(&Tensor::new(&[1f32, 2., 3., f32::NAN, 0.], &Device::Cpu)?)?;
-    let b = Tensor::new(&[2f32, 2., 2., 2., f32::NAN], &Device::Cpu)?;
-    for (operator, slopes) in
-        [(ops::maximum as Binary, [0., 0.5, 1.]), (ops::minimum, [1., 0.5, 0.])]
-    {
+    let a = autograd::requires_grad(&Tensor::new(&[1f32, 2., 3., 0.], &Device::Cpu)?)?;
+    let b = Tensor::new(&[2f32, 2., 2., f32::NAN], &Device::Cpu)?;
+    for (operator, slopes) in [
+        (ops::maximum as Binary, [0., 0.5, 1.]),
+        (|a, b| ops::maximum(b, a), [0., 0.5, 1.]),
+        (ops::minimum, [1., 0.5, 0.]),
+        (|a, b| ops::minimum(b, a), [1., 0.5, 0.]),
+    ] {
         for y in [operator(&a, &b)?, crate::context::composed(|| operator(&a, &b))?] {
-            assert!(y.to_vec1::<f32>()?[3..].iter().all(|value| value.is_nan()));
+            assert!(values(&y)[3].is_nan());
             let [found] = autograd::Grad::of(&y).wrt([&a])?;
             assert_eq!(found.to_vec1::<f32>()?[..3], slopes);
         }

@@ -36,6 +36,20 @@ proptest! {
         });
     }
 
+    /// They have several vectors of channels, and several blocks of pixels along either axis.
+    #[test]
+    fn large_depthwise_convolutions(
+        seed: u64,
+        (channels, height, width) in prop::sample::select(vec![(83, 5, 4), (2, 40, 19), (3, 3, 530)]),
+        (padding, stride) in (0..3usize, 1..3usize),
+    ) {
+        let config = Conv2dConfig { padding, stride, groups: channels, ..Default::default() };
+        check_mixed(seed, &[&[2, channels, height, width], &[channels, 1, 3, 2], &[channels]], |x| {
+            let conv = || Conv2d::new(x[1].clone(), Some(x[2].clone()), config).forward(&x[0]);
+            if x[0].dtype() == DType::F64 { crate::context::composed(conv) } else { conv() }
+        });
+    }
+
     #[test]
     fn convolutions_in_mixed_precision(
         seed: u64,

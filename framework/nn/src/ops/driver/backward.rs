@@ -157,7 +157,7 @@ impl Backward<'_, Composed> {
         }
         // The kernel wrote more bits than the result has, and they are added back as a constant.
         let lost = (widen(self.output())? - widen(&result.detach())?)?;
-        let is_finite = lost.eq(&lost)?;
+        let is_finite = lost.abs()?.lt(f64::INFINITY)?;
         widen(&result)? + is_finite.where_cond(&lost, &lost.zeros_like()?)?
     }
 

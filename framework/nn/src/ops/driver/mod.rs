@@ -23,6 +23,7 @@ pub(crate) use backward::{Backward, Composed};
 pub(crate) use call::{Backend, Call, Cpu, Cuda, Wanted};
 pub(crate) use checks::{check_float, check_vector};
 pub(crate) use op::{Casting, ComposedOnCuda, HasKernels, Kernel, Op};
+pub(crate) use rounding::is_native;
 
 /// Runs `op` for the function or layer called `name`. The result has the type of the first input, unless mixed
 /// precision on CUDA gives it another. Beside a first input in 16 bits, the others may be f32.

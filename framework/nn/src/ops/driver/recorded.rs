@@ -83,7 +83,10 @@ impl<B: Backend, O: Kernel<B>> Rule for Recorded<B, O> {
         let dy = gradients[0].take().expect("the only result has a gradient");
         if inputs.creates_graph() {
             let dy = widen(&dy.into_tensor())?;
-            return op.second_order_from(saved, &dy, &mut Backward::new(own, kept, inputs));
+            // Emulated rounding is a kernel's own, and has no counterpart in these ops.
+            return precision::set(precision.filter(|half| half.is_native_on_cpu()), || {
+                op.second_order_from(saved, &dy, &mut Backward::new(own, kept, inputs))
+            });
         }
         let mut dy = rounding::round_gradient(dy.into_dtype(kept.output_dtype)?, *precision)?;
         if dy.peek().device().is_cuda() {

@@ -10,7 +10,7 @@ use crate::graph::{Edge, Gradient, edge_of, op_of, operand};
 use crate::runtime::{GradientSizes, Precision, precision};
 
 /// Whether `x` is on a CPU that computes in bf16 as a GPU does, and so emulates nothing.
-pub(super) fn is_native(x: &Tensor) -> bool {
+pub(crate) fn is_native(x: &Tensor) -> bool {
     precision::current().is_some_and(Precision::is_native_on_cpu)
         && cpu::has_kernels(x.device())
         && x.dtype() != DType::F64

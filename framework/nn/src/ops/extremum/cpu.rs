@@ -1,12 +1,11 @@
 use super::Extremum;
-use crate::ops::binary::mul;
 use crate::ops::prelude::cpu::*;
 
 impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Extremum {
-    /// The results before any rounding, by which the backward pass finds the winners.
-    type Saved = Vec<T>;
+    /// For each result, its position along the axis.
+    type Saved = Vec<usize>;
 
-    fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, Vec<T>)> {
+    fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, Vec<usize>)> {
         let (x, [len, inner]) = (&*call.read(0)?, self.sizes(call.inputs[0].dims()));
         let sign = self.sign;
         let mut y = unfilled(x.len() / len);
@@ -25,70 +24,81 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Extremum {
                 }
             });
         });
-        let saved = if call.wanted.any() { y.clone() } else { Vec::new() };
-        Ok((y, saved))
+        let winners =
+            if call.wanted.any() { first_equals(x, &y, [len, inner]) } else { Vec::new() };
+        Ok((y, winners))
     }
 
-    fn backward(&self, y: &Vec<T>, dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
-        let dx = self.to_winners(&back.read(0)?, back.shape(0), y, &dy.into_vec::<T>()?);
+    fn backward(
+        &self,
+        winners: &Vec<usize>,
+        dy: Gradient,
+        back: &mut Backward<Cpu<E>>,
+    ) -> Result<()> {
+        let dx = self.scatter(&dy.into_vec::<T>()?, winners, back.shape(0));
         back.give(0, || dx)
     }
 
     fn second_order_from(
         &self,
-        y: &Vec<T>,
+        winners: &Vec<usize>,
         dy: &Tensor,
         back: &mut Backward<Composed>,
     ) -> Result<()> {
-        let (x, shape) = (elements::<E>(back.tensor(0))?, back.shape(0));
-        let winners = self.to_winners(&x, shape, y, &vec![T::one(); y.len()]);
-        let winners = Tensor::from_vec(winners, shape, &Device::Cpu)?;
-        back.give(0, |_| mul(&dy.unsqueeze(self.dim)?, &winners))
+        let shape = back.shape(0);
+        let has_won = self.scatter(&vec![1f32; winners.len()], winners, shape);
+        let has_won = Tensor::from_vec(has_won, shape, &Device::Cpu)?.gt(0.)?;
+        let dy = dy.unsqueeze(self.dim)?.broadcast_as(shape)?;
+        back.give(0, |_| has_won.where_cond(&dy, &dy.zeros_like()?))
     }
 }
 
 impl Extremum {
-    /// Zeros in the `shape` of `x`, with each of `dy` where `x` first has its result in `y`.
-    fn to_winners<T: Real, E: Element<Sum = T>>(
-        &self,
-        x: &[E],
-        shape: &Shape,
-        y: &[T],
-        dy: &[T],
-    ) -> Vec<T> {
+    /// Zeros in this `shape`, with each of the `values` at its winner's position.
+    fn scatter<T: Real>(&self, values: &[T], winners: &[usize], shape: &Shape) -> Vec<T> {
         let [len, inner] = self.sizes(shape.dims());
-        let mut dx = unfilled(x.len());
-        for_row_runs(&mut dx, (len * inner, 1), |first, run| {
-            let mut unclaimed = dy[first * inner..][..run.len() / len].to_vec();
-            let matrices =
-                run.chunks_exact_mut(len * inner).zip(x[first * len * inner..].chunks(len * inner));
-            let results = y[first * inner..].chunks(inner).zip(unclaimed.chunks_mut(inner));
-            simd!(T, |s| for ((dx, x), (y, dy)) in matrices.zip(results) {
-                if let ([y], [dy]) = (y, &*dy) {
-                    dx.fill(T::zero());
-                    let wins = |x: &E| x.widen() == *y || x.widen().is_nan();
-                    dx[x.iter().position(wins).expect("it is one of them")] = *dy;
-                    continue;
+        let mut all = unfilled(shape.elem_count());
+        for_row_runs(&mut all, (len * inner, 1), |first, run| {
+            run.fill(T::zero());
+            for (index, matrix) in (first..).zip(run.chunks_exact_mut(len * inner)) {
+                for (column, result) in (index * inner..).take(inner).enumerate() {
+                    matrix[winners[result] * inner + column] = values[result];
                 }
-                for (dx, x) in dx.chunks_exact_mut(inner).zip(x.chunks_exact(inner)) {
-                    spans!(s, T, inner, |at| {
-                        let (x, left) = (at.load(x), at.load(dy));
-                        // A NaN is its column's result.
-                        let wins =
-                            x.eq(x).select(x, at.zero()).eq(x.eq(x).select(at.load(y), at.zero()));
-                        at.store(dx, wins.select(left, at.zero()));
-                        at.store(dy, wins.select(at.zero(), left));
-                    });
-                }
-            });
+            }
         });
-        dx
+        all
     }
 
     /// The length of its axis, and the elements in each step along that.
     fn sizes(&self, dims: &[usize]) -> [usize; 2] {
         [dims[self.dim], dims[self.dim + 1..].iter().product()]
     }
+}
+
+/// For each column of the matrices in `x`, the first row that holds its value in `y`, or a NaN.
+fn first_equals<T: Real, E: Element<Sum = T>>(
+    x: &[E],
+    y: &[T],
+    [len, inner]: [usize; 2],
+) -> Vec<usize> {
+    let wins = |x: E, y: T| (x.widen() == y) | x.widen().is_nan();
+    let mut winners = vec![0; y.len()];
+    for_row_runs(&mut winners, (inner, len), |first, run| {
+        let matrices = x[first * len * inner..].chunks_exact(len * inner);
+        let results = run.chunks_exact_mut(inner).zip(y[first * inner..].chunks_exact(inner));
+        simd!(T, |_s| for ((winners, y), x) in results.zip(matrices) {
+            if let ([winner], &[y]) = (&mut *winners, y) {
+                *winner = x.iter().position(|&x| wins(x, y)).expect("it is one of them");
+                continue;
+            }
+            for (position, row) in x.chunks_exact(inner).enumerate().rev() {
+                for (winner, (&x, &y)) in winners.iter_mut().zip(row.iter().zip(y)) {
+                    *winner = if wins(x, y) { position } else { *winner };
+                }
+            }
+        });
+    });
+    winners
 }
 
 /// The largest of a `row` times `sign`, or a NaN if there is one.

@@ -52,6 +52,10 @@ impl Op for Extremum {
         let dims = inputs[0].dims();
         [&dims[..self.dim], &dims[self.dim + 1..]].concat().into()
     }
+
+    fn keeps(&self, _: usize, _: &Wanted) -> bool {
+        false
+    }
 }
 
 impl ComposedOnCuda for Extremum {}

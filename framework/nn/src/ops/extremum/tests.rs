@@ -23,3 +23,15 @@ fn the_first_of_equals_and_the_first_nan_get_the_gradient() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn the_others_get_zero_whatever_the_gradient_and_the_input_have_become() -> Result<()> {
+    for create_graph in [false, true] {
+        let x = candle_core::Var::new(&[0f32, -1.], &Device::Cpu)?;
+        let y = ops::sqrt(&ops::max(&x, 0)?)?;
+        x.set(&Tensor::new(&[5f32, 7.], &Device::Cpu)?)?;
+        let [slopes] = autograd::Grad::of(&y).create_graph(create_graph).wrt([x.as_tensor()])?;
+        assert_eq!(values(&slopes), [f64::INFINITY, 0.]);
+    }
+    Ok(())
+}

@@ -70,8 +70,8 @@ impl Recurrence {
         initial: &[Tensor],
     ) -> Result<Vec<Tensor>> {
         let Self { cell, steps, batch, hidden, .. } = self;
-        // In half precision every product and gate is rounded, which the ops of a single step do.
-        let is_wide = precision::current().is_none()
+        // Other half precision rounds every product and gate, which the ops of a single step do.
+        let is_wide = (precision::current().is_none() || driver::is_native(x))
             && [x, input.weight].iter().all(|x| widened(x.dtype()) == x.dtype());
         let states = if is_wide && batch > 0 {
             let no_bias = || Tensor::zeros(cell.gates() * hidden, x.dtype(), x.device());

@@ -124,6 +124,10 @@ impl Axis<'_> {
             Self::Strided { stride, .. } => {
                 (Self::Strided { len: range.len(), stride }, range.start * stride)
             }
+            // An axis of one counts as contiguous, and so must start at 0.
+            Self::Listed(offsets) if range.len() == 1 => {
+                (Self::Strided { len: 1, stride: 1 }, offsets.all[range.start])
+            }
             Self::Listed(offsets) => {
                 // The largest power of two that divides both, since vectors and words have such lengths.
                 let run = 1 << (offsets.run | range.start).trailing_zeros().min(usize::BITS - 1);
