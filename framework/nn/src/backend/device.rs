@@ -52,7 +52,7 @@ pub fn can_blend(tensor: &Tensor) -> bool {
 }
 
 /// Runs `f` without a wait for each bad label or id on CUDA. Its results are then NaN, and the caller
-/// must [ask](check_faults).
+/// must [ask](cuda::readings::check_faults).
 pub fn deferring_faults<R>(f: impl FnOnce() -> R) -> R {
     Context::with(|context| &mut context.kernels.defers_faults, true, f)
 }
