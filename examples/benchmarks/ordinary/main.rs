@@ -9,8 +9,7 @@ use candle_lightning::prelude::*;
 use candle_lightning::trainer::Precision;
 use clap::Parser;
 
-/// From inputs and targets to the loss.
-type Loss = Box<dyn Fn(&Tensor, &Tensor) -> candle_core::Result<Tensor> + Send + Sync>;
+use self::models::Loss;
 
 #[derive(Parser)]
 struct Arguments {
@@ -37,7 +36,8 @@ impl LightningModule for Ordinary {
     type Batch = (Tensor, Tensor);
 
     fn new(name: &String, vb: VarBuilder) -> Result<Self> {
-        Ok(Self(models::build(name, vb)?))
+        let build = if wider::has(name) { wider::build } else { models::build };
+        Ok(Self(build(name, vb)?))
     }
 
     fn training_step(&self, (x, y): &Self::Batch, step: &mut Step) -> Result<Tensor> {
@@ -62,7 +62,8 @@ fn main() -> Result<()> {
         .enable_model_summary(false)
         .profiler(arguments.profile)
         .build()?;
-    let batches = DataLoader::repeating(models::batch(&arguments.model)?, 1_000_000);
+    let batch = if wider::has(&arguments.model) { wider::batch } else { models::batch };
+    let batches = DataLoader::repeating(batch(&arguments.model)?, 1_000_000);
     let fitted = trainer.fit::<Ordinary>(&arguments.model, &batches)?;
     println!("{}", fitted.report.samples_per_s);
     Ok(())

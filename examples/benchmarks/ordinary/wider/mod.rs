@@ -19,7 +19,7 @@ use candle_lightning::prelude::*;
 use self::calls::Calls;
 use self::gnn::{EDGES, NODES};
 use self::recsys::ROWS;
-use super::Loss;
+use crate::models::Loss;
 
 type R<T> = candle::Result<T>;
 const CPU: &Device = &Device::Cpu;
@@ -30,6 +30,11 @@ fn padded(padding: usize, stride: usize, groups: usize) -> nn::Conv2dConfig {
 
 fn padded1d(padding: usize, stride: usize, groups: usize) -> nn::Conv1dConfig {
     nn::Conv1dConfig { padding, stride, groups, ..Default::default() }
+}
+
+pub fn has(name: &str) -> bool {
+    let names = ["ddpm", "gnn", "speech", "moe", "recsys", "mobile", "pinn", "ssm"];
+    names.contains(&name.trim_end_matches("-ops"))
 }
 
 pub fn build(name: &str, vb: VarBuilder) -> R<Loss> {
