@@ -1,6 +1,7 @@
 //! Tests that cross crates. The programs' own are in `examples/tests`.
 
 mod autograd;
+mod background_saves;
 mod best;
 mod bf16;
 mod callbacks;

@@ -109,7 +109,7 @@ fn last_rank(job: &Running) -> u32 {
 
 #[test]
 fn a_dead_or_stalled_rank_ends_the_job_and_leaves_a_checkpoint() {
-    for (signal, cause) in [("KILL", "signal 9"), ("STOP", "has not answered")] {
+    for (signal, cause) in [("KILL", "rank 1 with PID"), ("STOP", "rank 1 has not answered")] {
         let folder = Folder::new();
         let arguments =
             format!("{RECIPE} --resume=last --trainer.max_epochs=-1 --trainer.instance_timeout=3s");

@@ -20,6 +20,7 @@
 pub(crate) mod file;
 mod migrate;
 pub(crate) mod search;
+pub(crate) mod writer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -92,7 +93,7 @@ pub(crate) struct RunId {
     pub version: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct TrainingState {
     pub epoch_metrics: Tally,
     /// Those of the first replica, if replicas have their own.
@@ -105,7 +106,7 @@ pub(crate) struct TrainingState {
 }
 
 /// An optimizer's state without its tensors.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SavedOptimizer {
     pub counts: Counts,
     pub schedules: Vec<SavedSchedule>,

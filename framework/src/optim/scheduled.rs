@@ -46,7 +46,7 @@ struct LabelledRate {
 }
 
 /// What a checkpoint holds of a schedule.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SavedSchedule {
     kind: String,
     state: Value,

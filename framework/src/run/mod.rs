@@ -23,10 +23,12 @@ pub(crate) use logs::LogPositions;
 use logs::Logs;
 pub(crate) use rates::Rates;
 use requests::Requests;
-pub(crate) use requests::{Save, Stop};
+pub(crate) use requests::{FileChanges, Stop};
 
 use crate::checkpoint::RunId;
+use crate::checkpoint::writer::{Save, Writer};
 use crate::distributed::Instances;
+use crate::files::Partial;
 use crate::loggers::Media;
 use crate::metrics::{Metric, Metrics, Number};
 use crate::nn::precision::Half;
@@ -95,6 +97,7 @@ pub struct Run {
     pub(crate) rates: Rates,
     pub(crate) logs: Logs,
     pub(crate) requests: Requests,
+    pub(crate) writer: Writer,
     pub(crate) clock: Clock,
     /// Those that training steps have declared since this process started.
     pub(crate) tokens: usize,
@@ -121,6 +124,7 @@ impl Run {
             rates: Rates::default(),
             logs: Logs::new(),
             requests: Requests::default(),
+            writer: Writer::default(),
             clock: Clock::new(0.),
             tokens: 0,
             draws: Draws { seed: 0, hook: Hook::setup, count: 0 },
@@ -376,12 +380,14 @@ impl Run {
         self.requests.ask_to_renew_batch_norms();
     }
 
-    /// Has `fit` save a checkpoint as soon as it is between updates and all hooks have run.
+    /// Has `fit` save a checkpoint as soon as it is between updates and all hooks have run. Training waits for
+    /// this one, so later hooks find the file.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) {
         self.requests.ask_to_save(Save {
             path: path.as_ref().to_owned(),
             is_weights_only: false,
             is_announced: false,
+            is_awaited: true,
             _reservation: None,
         });
     }
@@ -416,9 +422,18 @@ impl Run {
         self.folder.as_ref().map(RunFolder::run)
     }
 
-    /// Whether the file at `path` is a checkpoint of this run.
+    /// Whether the file at `path` is a checkpoint of this run, once the pending changes are made.
     pub(crate) fn owns_checkpoint(&self, path: &Path) -> bool {
-        self.id().is_some_and(|run| run.has_written(path))
+        let is_on_disk = || self.id().is_some_and(|run| run.has_written(path));
+        self.writer.will_leave(path).unwrap_or_else(is_on_disk)
+    }
+
+    /// [`Partial::reserve`], with an answer that does not depend on how far the pending changes have come.
+    pub(crate) fn reserve_checkpoint(&mut self, path: &Path) -> Result<Option<Partial>> {
+        if self.writer.will_leave(path) == Some(false) {
+            self.writer.wait()?;
+        }
+        Partial::reserve(path).map_err(Error::io("write", path))
     }
 
     pub(crate) fn log_media(&mut self, name: &str, media: &Media) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::files::Partial;
+use crate::checkpoint::writer::Save;
 use crate::progress::Blend;
 
 /// A more urgent stop compares greater.
@@ -12,16 +12,6 @@ pub(crate) enum Stop {
     No,
     AfterMinimums,
     Now,
-}
-
-/// A checkpoint to write.
-pub(crate) struct Save {
-    pub path: PathBuf,
-    pub is_weights_only: bool,
-    /// Whether to print its path.
-    pub is_announced: bool,
-    /// Keeps other runs from taking the path until the file is there.
-    pub _reservation: Option<Partial>,
 }
 
 /// Changes to the run's checkpoints.

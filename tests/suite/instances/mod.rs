@@ -1,5 +1,6 @@
-//! Tests that run themselves again on two ranks, under a real `mpirun`.
+//! Tests that run themselves again on several ranks, under a real `mpirun`.
 
+mod collectives;
 mod exchanges;
 mod research;
 
@@ -18,14 +19,19 @@ use candle_lightning_strategies::{DataParallel, LocalSgd, connect};
 use crate::support::*;
 
 /// Returns the job's status and what it printed, except on the ranks themselves.
-fn launch(name: &str, job: impl FnOnce(Instances) -> Result<()>) -> Option<(Option<i32>, String)> {
+fn launch(
+    name: &str,
+    ranks: usize,
+    job: impl FnOnce(Instances) -> Result<()>,
+) -> Option<(Option<i32>, String)> {
     if Instances::launched() > 1 {
         job(connect(Duration::from_secs(60)).unwrap()).unwrap();
         return None;
     }
     let mut mpirun = Command::new("mpirun");
     mpirun
-        .args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"])
+        .args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n"])
+        .arg(ranks.to_string())
         .arg(std::env::current_exe().unwrap());
     let output = mpirun
         .args(["--exact", &format!("instances::{name}"), "--test-threads=1", "--nocapture"])
@@ -39,8 +45,13 @@ fn launch(name: &str, job: impl FnOnce(Instances) -> Result<()>) -> Option<(Opti
 
 #[track_caller]
 fn on_two_ranks(name: &str, job: impl FnOnce(Instances) -> Result<()>) {
-    launch(name, job).inspect(|(status, output)| {
-        assert!(*status == Some(0) && output.matches("1 passed").count() == 2, "{output}")
+    on_ranks(name, 2, job);
+}
+
+#[track_caller]
+fn on_ranks(name: &str, ranks: usize, job: impl FnOnce(Instances) -> Result<()>) {
+    launch(name, ranks, job).inspect(|(status, output)| {
+        assert!(*status == Some(0) && output.matches("1 passed").count() == ranks, "{output}")
     });
 }
 
@@ -150,7 +161,7 @@ fn independent_replicas_must_train_the_same_parameters() {
         trainer.fit::<Classifier>(&tiny(Arch::Mlp), &clothes(8, 2, 0.)).map(drop)
     };
     if let Some((status, output)) =
-        launch("independent_replicas_must_train_the_same_parameters", freezing)
+        launch("independent_replicas_must_train_the_same_parameters", 2, freezing)
     {
         assert!(
             status == Some(1) && output.contains("the ranks train different parameters"),
@@ -167,7 +178,7 @@ fn a_panic_on_one_rank_ends_the_job() {
         });
         panicking.fit(parallel(), &numbers(0..9, 1)).map(drop)
     };
-    if let Some((status, output)) = launch("a_panic_on_one_rank_ends_the_job", in_a_step) {
+    if let Some((status, output)) = launch("a_panic_on_one_rank_ends_the_job", 2, in_a_step) {
         assert!(
             status == Some(1)
                 && output.contains(

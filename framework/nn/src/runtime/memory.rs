@@ -1,7 +1,8 @@
 //! Refusing an allocation that cannot succeed, which would otherwise abort the process.
 
+use std::fs::read_to_string;
 use std::hint::black_box;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use candle_core::{Result, Tensor, bail};
@@ -9,21 +10,34 @@ use candle_core::{Result, Tensor, bail};
 /// Smaller allocations are not worth the system calls.
 const LEAST_CHECKED_BYTES: usize = 64 << 20;
 
-/// What the kernel lets a container or a batch job use before it kills the process.
-static GROUP_LIMIT: LazyLock<Option<usize>> = LazyLock::new(|| {
-    let mut limits = Vec::new();
-    for line in std::fs::read_to_string("/proc/self/cgroup").ok()?.lines() {
-        let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+/// A control group, whose processes the kernel kills when they use more than its limit.
+struct Group {
+    limit: usize,
+    statistics: PathBuf,
+    /// The statistic that counts what the kernel cannot take back.
+    used_key: &'static str,
+}
+
+/// The tightest group of a container or a batch job.
+static GROUP: LazyLock<Option<Group>> = LazyLock::new(|| {
+    let mut groups = Vec::new();
+    for line in read_to_string("/proc/self/cgroup").ok()?.lines() {
+        let (mount, file, used_key, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", path] => ("/sys/fs/cgroup", "memory.max", "anon", path),
+            [_, "memory", path] => {
+                ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss", path)
+            }
             _ => continue,
         };
-        for group in Path::new(group.trim_start_matches('/')).ancestors() {
-            let text = std::fs::read_to_string(Path::new(mount).join(group).join(file));
-            limits.extend(text.ok().and_then(|text| text.trim().parse::<usize>().ok()));
+        for path in Path::new(path.trim_start_matches('/')).ancestors() {
+            let folder = Path::new(mount).join(path);
+            if let Ok(Ok(limit)) = read_to_string(folder.join(file)).map(|text| text.trim().parse())
+            {
+                groups.push(Group { limit, statistics: folder.join("memory.stat"), used_key });
+            }
         }
     }
-    limits.into_iter().min()
+    groups.into_iter().min_by_key(|group| group.limit)
 });
 
 /// Whether the process may allocate this many more bytes. The allocator knows of `ulimit` and of the
@@ -35,7 +49,35 @@ pub fn fits(bytes: usize) -> bool {
     let mut trial = Vec::<u8>::new();
     let is_granted = trial.try_reserve_exact(bytes).is_ok();
     black_box(&trial);
-    is_granted && GROUP_LIMIT.is_none_or(|limit| bytes <= limit)
+    is_granted && GROUP.as_ref().is_none_or(|group| bytes <= group.limit)
+}
+
+/// Whether this many bytes are at most half of the memory that stays free when the process is at its peak again. On
+/// systems other than Linux it only asks whether they [fit](fits).
+pub fn can_spare(bytes: usize) -> bool {
+    bytes < LEAST_CHECKED_BYTES
+        || fits(bytes) && free_at_peak().is_none_or(|free| bytes <= free / 2)
+}
+
+fn free_at_peak() -> Option<usize> {
+    let own = |key| statistic("/proc/self/status", key);
+    let below_peak = own("VmHWM:")?.saturating_sub(own("VmRSS:")?) << 10;
+    let mut free = statistic("/proc/meminfo", "MemAvailable:")? << 10;
+    if let Some(Group { limit, statistics, used_key }) = &*GROUP {
+        free = free.min(limit.saturating_sub(statistic(statistics, used_key).unwrap_or(*limit)));
+    }
+    Some(free.saturating_sub(below_peak))
+}
+
+/// The number after `key` in one of the kernel's files. Those under /proc count in KiB.
+fn statistic(file: impl AsRef<Path>, key: &str) -> Option<usize> {
+    read_to_string(file)
+        .ok()?
+        .split_whitespace()
+        .skip_while(|&word| word != key)
+        .nth(1)?
+        .parse()
+        .ok()
 }
 
 /// Says that `what` does not fit.

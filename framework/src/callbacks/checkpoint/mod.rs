@@ -10,15 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{Callback, CallbackState, of_type};
 use crate::checkpoint::file::read_header;
-use crate::files::{self, Partial};
+use crate::checkpoint::writer::Save;
 use crate::json::{self, Float};
 use crate::metrics::Goal;
 use crate::progress::Milestone;
-use crate::run::Save;
-use crate::settings;
 use crate::tensors::{hash_values, values_of};
 use crate::values::Count;
-use crate::{Error, Result, Run, console, ensure_config};
+use crate::{Error, Result, Run, console, ensure_config, files, settings};
 
 settings! {
     /// Saves checkpoints: periodically, when a signal asks, and when training ends. Its type is
@@ -371,7 +369,7 @@ impl ModelCheckpoint {
         let mut reservation = None;
         for version in 1.. {
             if !run.requests.will_save(&path) {
-                reservation = Partial::reserve(&path).map_err(Error::io("write", &path))?;
+                reservation = run.reserve_checkpoint(&path)?;
                 if reservation.is_some()
                     || (replaceable.contains(&path) && run.owns_checkpoint(&path))
                 {
@@ -384,6 +382,7 @@ impl ModelCheckpoint {
             path: path.clone(),
             is_weights_only,
             is_announced: self.verbose,
+            is_awaited: false,
             _reservation: reservation,
         });
         Ok(path)

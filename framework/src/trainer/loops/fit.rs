@@ -14,7 +14,7 @@ use crate::run::{Activity, Hook};
 use crate::step::{Place, Stage};
 use crate::strategy::is_of_one_batch;
 use crate::trainer::config::{Plan, Settings};
-use crate::trainer::persist::{Continuity, Saver};
+use crate::trainer::persist::{Continuity, Saver, Writing};
 use crate::trainer::report::{Finish, Report};
 use crate::trainer::session::{Learner, Session, round_weights, signals};
 use crate::{Error, Result, console};
@@ -104,6 +104,7 @@ impl Course for FitCourse<'_> {
 }
 
 fn vote(plan: &Plan, session: &mut Session, is_time_to_validate: bool) -> Result<Votes> {
+    session.run.writer.check()?;
     if plan.max_time.is_some_and(|limit| session.run.elapsed() >= limit) {
         session.run.stop();
     }
@@ -121,6 +122,10 @@ impl Fit<'_> {
             && self.has_whole_state_after(error)
             && let Err(failure) = self.save_before_exit()
         {
+            console::warn(failure);
+        }
+        // Only a run that has failed can have changes pending, and its last hooks should find the files.
+        if let Err(failure) = self.session.run.writer.wait() {
             console::warn(failure);
         }
         let result = self.session.finish(result);
@@ -148,7 +153,7 @@ impl Fit<'_> {
         let Session { run, callbacks, .. } = &mut self.session;
         run.logs.discard_row();
         callbacks.save_before_exit(run)?;
-        self.saver.save_requested(&mut self.session, &mut self.learner)?;
+        self.save_requested(Writing::Now)?;
         if let Some(path) = self.saver.newest() {
             console::info(format_args!("Saved {path:?}, with the last whole update"));
         }
@@ -334,11 +339,12 @@ impl Fit<'_> {
             }
         }
         self.session.run.progress.closed_at = Some(step);
+        self.session.run.writer.wait()?;
         self.session.fire_and_log(Hook::on_train_end)?;
         if self.session.run.requests.renews_batch_norms() {
             self.renew_batch_norms()?;
         }
-        self.saver.save_requested(&mut self.session, &mut self.learner)?;
+        self.save_requested(Writing::Now)?;
         self.session.adopt_first_buffers()?;
         Ok(())
     }
@@ -370,13 +376,13 @@ impl Fit<'_> {
 
     fn heed(&mut self, votes: Votes) -> Result<()> {
         if votes.has_file_changes {
-            self.saver.save_requested(&mut self.session, &mut self.learner)?;
+            self.save_requested(Writing::InBackground)?;
         }
         if !votes.has_signal() {
             return Ok(());
         }
         self.session.fire(Hook::on_signal)?;
-        self.saver.save_requested(&mut self.session, &mut self.learner)?;
+        self.save_requested(Writing::Now)?;
         let stop_signal = match votes.stop_signal {
             None if self.settings.slurm_requeue => self.requeue()?,
             signal => signal,
@@ -392,6 +398,10 @@ impl Fit<'_> {
             ),
         }
         Ok(())
+    }
+
+    fn save_requested(&mut self, writing: Writing) -> Result<()> {
+        self.saver.save_requested(&mut self.session, &mut self.learner, writing)
     }
 
     /// Returns the signal to stop with, if the job is back in its queue.

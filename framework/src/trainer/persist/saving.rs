@@ -7,15 +7,26 @@ use serde_json::Value;
 use super::finding::checkpoint_folders;
 use super::resume::{Continuity, Description};
 use super::snapshot::{self, MODULE, Snapshot};
+use super::staging;
 use crate::callbacks::best_checkpoint;
+use crate::checkpoint::writer::{Changes, NewFile, Save};
 use crate::checkpoint::{self, Checkpoint, FROZEN, FrozenReference, Header, WEIGHTS};
 use crate::model::constants_of;
 use crate::progress::Progress;
-use crate::run::{LogPositions, RunFolder, Save, Stop};
+use crate::run::{FileChanges, LogPositions, RunFolder, Stop};
 use crate::tensors::put_group;
 use crate::trainer::config::TrainerBuilder;
 use crate::trainer::session::{Learner, Session};
 use crate::{Error, Result, console};
+
+/// When requested checkpoints reach the disk.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Writing {
+    /// While training goes on, if a copy of their tensors fits in memory.
+    InBackground,
+    /// Before the call returns, as do all earlier ones.
+    Now,
+}
 
 pub struct Saver {
     description: Description,
@@ -43,7 +54,7 @@ impl Saver {
         }
     }
 
-    /// The newest checkpoint that can be resumed.
+    /// The newest checkpoint that can be resumed. It may still be on its way to the disk.
     pub fn newest(&self) -> Option<&Path> {
         self.newest.as_deref()
     }
@@ -94,40 +105,65 @@ impl Saver {
         Ok(())
     }
 
-    /// Does what the first rank's hooks have asked for. All ranks take part, since they hold shards and
-    /// buffers. Old files go only after the new ones are safely written, and only if they are this run's.
-    pub fn save_requested(&mut self, session: &mut Session, learner: &mut Learner) -> Result<()> {
-        let changes = session.run.requests.take_file_changes();
-        let instances = session.run.instances().clone();
-        let saves = instances.from_first(|| Ok(changes.saves.len()))?;
-        let must_withdraw = saves > 0 && !learner.has_published_weights();
-        for index in 0..saves {
+    /// Does what the first rank's hooks have asked for. All ranks take part, since they hold shards and buffers.
+    pub fn save_requested(
+        &mut self,
+        session: &mut Session,
+        learner: &mut Learner,
+        writing: Writing,
+    ) -> Result<()> {
+        let requested = session.run.requests.take_file_changes();
+        let has_saves = session.run.instances().from_first(|| Ok(!requested.saves.is_empty()))?;
+        let must_withdraw = has_saves && !learner.has_published_weights();
+        let mut snapshot = None;
+        if has_saves {
             learner.publish_weights()?;
-            let snapshot = snapshot::take(session, learner)?;
-            if instances.is_first() {
-                self.write(session, snapshot, &changes.saves[index])?;
-            }
+            snapshot = Some(snapshot::take(session, learner)?);
+        }
+        if session.run.instances().is_first() {
+            self.change_files(session, requested, snapshot, writing)?;
         }
         if must_withdraw {
             learner.withdraw_weights()?;
         }
-        for path in changes.removals {
-            if session.run.owns_checkpoint(&path)
-                && let Err(error) = std::fs::remove_file(&path)
-            {
-                console::warn(Error::io("remove", &path)(error));
-            }
-        }
         Ok(())
     }
 
-    fn write(&mut self, session: &mut Session, snapshot: Snapshot, save: &Save) -> Result<()> {
-        let Snapshot { training, mut tensors } = snapshot;
+    fn change_files(
+        &mut self,
+        session: &mut Session,
+        FileChanges { saves, removals }: FileChanges,
+        snapshot: Option<Snapshot>,
+        writing: Writing,
+    ) -> Result<()> {
+        let mut files = Vec::new();
+        if let Some(snapshot) = snapshot {
+            for save in saves {
+                files.push(self.new_file(session, &snapshot, save)?);
+            }
+        }
+        let Session { run, profiler, .. } = session;
+        let mut changes = Changes { run: run.id().cloned().unwrap_or_default(), files, removals };
+        let may_go_on = writing == Writing::InBackground
+            && !changes.files.iter().any(|file| file.save.is_awaited);
+        profiler.time("checkpoint", || {
+            if may_go_on && staging::copy_tensors(&mut changes.files, &mut run.writer)? {
+                run.writer.start(changes)
+            } else {
+                run.writer.apply(changes)
+            }
+        })
+    }
+
+    fn new_file(&mut self, session: &Session, snapshot: &Snapshot, save: Save) -> Result<NewFile> {
+        let mut tensors = snapshot.tensors.clone();
         let has_state = tensors.keys().any(|name| name.starts_with(MODULE));
         let may_fill_resource = self.description.has_resources && session.callbacks.may_fill_data();
         let data = self.description.data.record(has_state || may_fill_resource)?;
         if save.is_weights_only {
             tensors.retain(|name, _| name.starts_with(WEIGHTS));
+        } else {
+            self.newest = Some(save.path.clone());
         }
         let run = &session.run;
         if self.frozen.is_none() {
@@ -149,18 +185,10 @@ impl Saver {
             },
             metrics: run.metrics().clone(),
             best: best.and_then(|best| best.path.to_str().map(String::from)),
-            training: (!save.is_weights_only).then_some(training),
+            training: (!save.is_weights_only).then(|| snapshot.training.clone()),
             frozen: self.frozen.clone(),
         };
-        let path = &save.path;
-        session.profiler.time("checkpoint", || checkpoint::file::write(path, &header, &tensors))?;
-        if save.is_announced {
-            console::info(format_args!("Saved {path:?}"));
-        }
-        if !save.is_weights_only {
-            self.newest = Some(path.clone());
-        }
-        Ok(())
+        Ok(NewFile { save, header, tensors })
     }
 }
 
