@@ -1,7 +1,8 @@
 """Tokens per second of writing text with SmolLM2, beside transformers and llama.cpp.
 
 Each contender continues prompts of 16 tokens by 64 again and again, with the likeliest token. It needs torch and
-transformers, and llama.cpp's `llama-quantize` and `llama-batched-bench` on the path.
+transformers, and llama.cpp's `llama-quantize` and `llama-batched-bench` on the path. Build those for your processor:
+conda-forge's use no AVX, and are up to twenty times slower.
 """
 
 import argparse
@@ -42,7 +43,8 @@ def llama_cpp(file: Path, batch: int, repeats: int) -> Contender:
 def gguf_files(folder: Path) -> dict[str, Path]:
     whole = folder / "model.gguf"
     flags = [f"--weights={MODEL}", "--data.prompt=A", "--data.max_new_tokens=1", f"--trainer.root_dir={folder}"]
-    run([build() / "language-model", "predict", *flags, f"--export={whole}", "--export_as=gguf"])
+    flags += [f"--predictions={folder / 'unused.csv'}", f"--export={whole}", "--export_as=gguf"]
+    run([build() / "language-model", "predict", *flags])
     for name, kind in FORMATS.items():
         run(["llama-quantize", whole, folder / name, kind])
     return {name: folder / name for name in FORMATS}

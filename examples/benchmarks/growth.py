@@ -59,8 +59,8 @@ class Cases:
     def classes(self, count: int, root: Path) -> Cost:
         table = root / "labels.csv"
         table.write_text("text,label\n" + "".join(f"a film,class {number}\n" for number in range(count)))
-        model = f"--model.pretrained={TINY_MODELS / 'distilbert'}"
-        return self.program("text-classifier", root, model, f"--data.file={table}", "--trainer.max_steps=0")
+        flags = [f"--model.pretrained={TINY_MODELS / 'distilbert'}", f"--data.file={table}", "--data.val_fraction=0"]
+        return self.program("text-classifier", root, *flags, "--trainer.max_steps=0")
 
     def text(self, sentence: str, megabytes: int, root: Path) -> Cost:
         corpus = root / "corpus.txt"

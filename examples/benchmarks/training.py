@@ -144,8 +144,8 @@ class Benchmarks:
             self.resized(*case)
 
     def large(self) -> None:
-        # A step takes up to a second, and each contender should make several.
-        timing = replace(self.timing, seconds=3 * self.timing.seconds)
+        # A step takes seconds, and only the peers leave their slow first one out.
+        timing = replace(self.timing, seconds=9 * self.timing.seconds)
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             tasks = {
