@@ -376,7 +376,10 @@ impl Fit<'_> {
 
     fn heed(&mut self, votes: Votes) -> Result<()> {
         if votes.has_file_changes {
-            self.save_requested(Writing::InBackground)?;
+            // A copy repays its memory only if there is training to do meanwhile.
+            let run = &self.session.run;
+            let is_ending = self.plan.is_done(run) || run.progress.is_at_planned_end();
+            self.save_requested(if is_ending { Writing::Now } else { Writing::InBackground })?;
         }
         if !votes.has_signal() {
             return Ok(());
