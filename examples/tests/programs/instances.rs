@@ -109,14 +109,15 @@ fn last_rank(job: &Running) -> u32 {
 
 #[test]
 fn a_dead_or_stalled_rank_ends_the_job_and_leaves_a_checkpoint() {
-    for (signal, cause) in [("KILL", "rank 1 with PID"), ("STOP", "rank 1 has not answered")] {
+    let killed: &[_] = &["rank 1 with PID", "signal 9"];
+    for (signal, causes) in [("KILL", killed), ("STOP", &["rank 1 has not answered"])] {
         let folder = Folder::new();
         let arguments =
             format!("{RECIPE} --resume=last --trainer.max_epochs=-1 --trainer.instance_timeout=3s");
         let job = mpirun(&folder, 2, FASHION_MNIST, &arguments);
         wait_until(|| !folder.checkpoints().is_empty());
         send(signal, last_rank(&job));
-        job.expect(if signal == "KILL" { 137 } else { 1 }, &[cause]);
+        job.expect(if signal == "KILL" { 137 } else { 1 }, causes);
         let further =
             format!("{arguments} --trainer.max_steps={}", folder.newest().global_step() + 1);
         mpirun(&folder, 2, FASHION_MNIST, &further).expect(0, &["Resuming"]);

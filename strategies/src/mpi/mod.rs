@@ -1,7 +1,7 @@
 //! Instances over MPI.
 //!
-//! No call blocks inside MPI. A rank waits in a loop of ours, where it can move its other sums along, watch the clock and
-//! answer a roll call.
+//! No exchange blocks inside MPI; only starting and finalising do. A rank waits in a loop of ours, where it can move its other
+//! sums along, watch the clock and answer a roll call.
 #![allow(unsafe_code)]
 
 mod exit;
@@ -103,7 +103,7 @@ fn endpoint() -> Result<&'static Endpoint> {
 }
 
 impl Endpoint {
-    /// If that takes too long on any rank, it ends the job.
+    /// Polls `is_done`. A wait that outlasts the timeout, on this rank or another, ends the job.
     fn wait_until(&self, mut is_done: impl FnMut() -> bool) {
         let began = Instant::now();
         while !is_done() {
