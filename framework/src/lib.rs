@@ -73,7 +73,7 @@ pub use gradient_check::check_gradients;
 pub use model::{LoadReport, Model};
 pub use module::LightningModule;
 pub use resources::{Resources, resource};
-pub use run::Run;
+pub use run::{GradientShare, Run};
 pub use step::{Loggable, Logged, Step};
 pub use strategy::SingleDevice;
 pub use tensors::Tensors;

@@ -10,16 +10,17 @@ use std::sync::Arc;
 use candle_core::Device;
 use serde_json::Value;
 
-use crate::checkpoint::{self, Checkpoint, Header};
+use crate::checkpoint::{self, Archive, Header};
 use crate::distributed::Instances;
 use crate::error::catch;
 use crate::json::{self, abridged};
 use crate::module::{AnyModule, LightningModule};
 use crate::nn::ParamStore;
 use crate::nn::internal::{Replicated, lora};
+use crate::nn::sharding::Access;
 use crate::optim::{check_patterns, matches_name};
 use crate::resources::Resources;
-use crate::tensors::{Tensors, hash_values, take_group, values_of};
+use crate::tensors::{constants_of, hash_values, take_group, weights_of};
 use crate::values::ExportAs;
 use crate::weights::{
     Contents, Export, Places, Pretrained, Weights, classes_of, format_for, frozen_weights,
@@ -111,7 +112,7 @@ impl<M: LightningModule> Model<M> {
 
     /// The model in a checkpoint, built from the hyperparameters saved with it.
     pub fn load_from_checkpoint(path: impl AsRef<Path>) -> Result<Self> {
-        let checkpoint = Checkpoint::read(path)?;
+        let checkpoint = Archive::open(path.as_ref())?;
         let config = Self::read_hparams(&checkpoint.path, &checkpoint.header.config["model"])?;
         Self::from_checkpoint(&config, checkpoint, ParamStore::new(0), &Instances::default())
     }
@@ -146,7 +147,7 @@ impl<M: LightningModule> Model<M> {
     }
 
     /// The constants of a checkpoint, which may now be where the module has its published weights.
-    fn constants_in(config: &M::Config, saved: &mut Checkpoint) -> Result<Contents> {
+    fn constants_in(config: &M::Config, saved: &mut Archive) -> Result<Contents> {
         // It is only one more place to look in, so it need not exist.
         let own = saved.header.frozen.as_ref().and_then(|_| M::pretrained(config).ok()?);
         let places = Self::places_in(config)?.and(own.as_ref().map(Weights::source));
@@ -155,7 +156,7 @@ impl<M: LightningModule> Model<M> {
 
     pub(crate) fn from_checkpoint(
         config: &M::Config,
-        mut saved: Checkpoint,
+        mut saved: Archive,
         store: ParamStore,
         instances: &Instances,
     ) -> Result<Self> {
@@ -170,7 +171,7 @@ impl<M: LightningModule> Model<M> {
     /// A model with the constants of a checkpoint, and parameters that are yet to be restored from it.
     pub(crate) fn for_resuming(
         config: &M::Config,
-        saved: &mut Checkpoint,
+        saved: &mut Archive,
         store: ParamStore,
         instances: &Instances,
     ) -> Result<Self> {
@@ -225,7 +226,7 @@ impl<M: LightningModule> Model<M> {
     }
 
     /// Its weights, for a module of type `Next` to start from.
-    pub(crate) fn hand_over<Next: 'static>(&self) -> Handover {
+    pub(crate) fn hand_over<Next: 'static>(&self) -> Result<Handover> {
         // Constants that have a source go on referring to it, so that checkpoints stay small.
         let constants = if self.frozen.tensors.is_empty() {
             Contents::of(constants_of(&self.store))
@@ -233,12 +234,12 @@ impl<M: LightningModule> Model<M> {
             self.frozen.clone()
         };
         let weights = weights_of(&self.store);
-        Handover {
-            hash: hash_values(&weights),
+        Ok(Handover {
+            hash: self.store.leased(Access::Read, || hash_values(&weights))??,
             contents: constants.with_trained(weights),
             class_names: self.class_names().to_vec(),
             origin: self.origin.clone().filter(|_| TypeId::of::<M>() == TypeId::of::<Next>()),
-        }
+        })
     }
 
     /// Refuses names that do not match, unless the `weights` declare them fresh.
@@ -274,7 +275,7 @@ impl<M: LightningModule> Model<M> {
         let has_head = |is_fresh: bool, classes: usize| {
             let mut layers =
                 tensors.iter().filter(|(name, _)| matches_name(fresh, name) == is_fresh);
-            layers.any(|(_, tensor)| tensor.dims().first() == Some(&classes))
+            layers.any(|(_, tensor)| tensor.shape.dims().first() == Some(&classes))
         };
         if has_head(true, own.len()) {
             return Ok(());
@@ -351,7 +352,9 @@ impl<M: LightningModule> Model<M> {
     }
 
     pub(crate) fn build(config: &M::Config, store: ParamStore) -> Result<Self> {
-        let module = Arc::new(store.build(|vb| catch(|| M::new(config, vb)))?);
+        let module = Arc::new(
+            store.leased(Access::Change, || store.build(|vb| catch(|| M::new(config, vb))))??,
+        );
         let unmergeable = lora::unmergeable_layers(&store);
         let hparams = json::to_value(config)?;
         Ok(Self {
@@ -367,6 +370,8 @@ impl<M: LightningModule> Model<M> {
 
     /// A copy on `device`, built from `config` and given these weights. A Trainer makes one by itself to
     /// evaluate a model from another device, but from the hyperparameters as they are saved.
+    ///
+    /// The copy of a sharded model is whole. All processes must then call this.
     pub fn to_device(&self, config: &M::Config, device: &Device) -> Result<Self> {
         let store = ParamStore::new(0).with_device(device.clone());
         let source = Path::new("the model's weights");
@@ -400,7 +405,7 @@ impl<M: LightningModule> Model<M> {
     }
 
     /// Writes the parameters and buffers to a safetensors file under PyTorch's names, as an [`Export`]. A
-    /// name that ends in `.gguf` gets that format.
+    /// name that ends in `.gguf` gets that format. If the model is sharded, all processes must call this.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
         self.export_as(path, ExportAs::Merged)
     }
@@ -408,10 +413,16 @@ impl<M: LightningModule> Model<M> {
     /// [`Self::export`] in any format.
     pub fn export_as(&self, path: impl AsRef<Path>, format: ExportAs) -> Result<()> {
         let path = path.as_ref();
-        let (trained, constants) = (weights_of(&self.store), constants_of(&self.store));
         let mut export = self.resources.provide(|| self.start_export(path, format))?;
-        self.resources.provide(|| export.prepare(path, &trained, &constants, &self.frozen))?;
-        export.write(path, trained, constants, |_| None)
+        self.resources.provide(|| self.prepare_export(&mut export, path))?;
+        let (trained, constants) = (weights_of(&self.store), constants_of(&self.store));
+        self.store.leased(Access::Read, || export.write(path, trained, constants, |_| None))?
+    }
+
+    pub(crate) fn prepare_export(&self, export: &mut Export, path: &Path) -> Result<()> {
+        let (trained, constants) = (weights_of(&self.store), constants_of(&self.store));
+        self.store
+            .leased(Access::Read, || export.prepare(path, &trained, &constants, &self.frozen))?
     }
 
     /// All of an export but the weights.
@@ -428,16 +439,6 @@ impl<M: LightningModule> Model<M> {
         self.on_export(&mut export)?;
         Ok(export)
     }
-}
-
-/// The parameters and the first replica's buffers, not copied.
-pub(crate) fn weights_of(store: &ParamStore) -> Tensors {
-    values_of(store.named_tensors())
-}
-
-/// The frozen weights that are no parameters, as they are held.
-pub(crate) fn constants_of(store: &ParamStore) -> Tensors {
-    store.constants().into_iter().collect()
 }
 
 /// Only the first of the `instances` reads weights.

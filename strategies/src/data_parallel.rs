@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use candle_lightning::nn::Gradients;
 use candle_lightning::strategy::{
-    Batching, DefaultFor, Executor, Instances, Options, Outcome, Registration, Setup, Strategy,
-    Task,
+    Batching, DefaultFor, Executor, Instances, Outcome, Registration, Setup, Site, Strategy, Task,
+    Team,
 };
 use candle_lightning::{Result, ensure_config, register_strategy, settings};
 
@@ -62,11 +62,9 @@ impl Strategy for DataParallel {
         crate::connect(timeout)
     }
 
-    fn options(&self) -> Options {
-        let mut options = Options::default();
-        options.own_parameters = !self.share_parameters;
-        options.shard_state_from = self.shard_optimizer_state.then_some(self.min_shard_elements);
-        options
+    fn teams(&self, site: &Site) -> Vec<Team> {
+        let min_shard_elements = self.shard_optimizer_state.then_some(self.min_shard_elements);
+        crate::one_team(site, self.share_parameters, min_shard_elements)
     }
 
     fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {

@@ -1,4 +1,4 @@
-//! Strategies for candle-lightning: data parallelism, local SGD, and an emulation of Graphcore's IPU.
+//! Strategies for candle-lightning: data parallelism, full sharding, local SGD, and an emulation of Graphcore's IPU.
 //!
 //! The weights that a run ends with depend on its seed, its micro batch size and the number of micro
 //! batches in an update, and not on which strategy spreads them out. Only [`LocalSgd`] differs: it is
@@ -16,6 +16,7 @@
 //! ```
 
 mod data_parallel;
+mod fully_sharded;
 pub mod ipu;
 mod lanes;
 mod local_sgd;
@@ -23,9 +24,10 @@ mod local_sgd;
 mod mpi;
 
 pub use candle_lightning::SingleDevice;
-use candle_lightning::strategy::Instances;
+use candle_lightning::strategy::{Instances, Site, Team};
 use candle_lightning::{Result, ensure_config};
 pub use data_parallel::DataParallel;
+pub use fully_sharded::FullySharded;
 pub use ipu::Ipu;
 pub use local_sgd::LocalSgd;
 
@@ -43,6 +45,16 @@ pub fn connect(timeout: std::time::Duration) -> Result<Instances> {
     Instances::alone(
         "this program was built without the `mpi` feature; build it with --features mpi",
     )
+}
+
+/// All replicas as one team. They take turns on a copy of the weights for each device if they `share_parameters`. The optimizer
+/// state of parameters is divided among the copies if those have at least `min_shard_elements`.
+fn one_team(site: &Site, share_parameters: bool, min_shard_elements: Option<usize>) -> Vec<Team> {
+    let mut team = Team::of_all(site);
+    if !share_parameters {
+        team = team.copies(site.replicas);
+    }
+    vec![min_shard_elements.into_iter().fold(team, Team::sharded_state)]
 }
 
 /// Where each replica has a device, `trainer.devices` is another way to give their number.

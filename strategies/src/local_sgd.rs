@@ -8,7 +8,7 @@ use candle_lightning::checkpoint::Tensors;
 use candle_lightning::nn::device::moved;
 use candle_lightning::nn::{Gradients, Parameter};
 use candle_lightning::strategy::{
-    Batching, Call, Executor, Instances, Options, Outcome, Registration, Setup, Strategy, Task,
+    Batching, Call, Executor, Instances, Outcome, Registration, Setup, Site, Strategy, Task, Team,
     Turn,
 };
 use candle_lightning::{Result, check_count, ensure_config, register_strategy, settings};
@@ -70,10 +70,8 @@ impl Strategy for LocalSgd {
         crate::connect(timeout)
     }
 
-    fn options(&self) -> Options {
-        let mut options = Options::default();
-        options.independent_replicas = true;
-        options
+    fn teams(&self, site: &Site) -> Vec<Team> {
+        (0..site.replicas).map(Team::alone).collect()
     }
 
     fn algorithm(&self) -> Value {

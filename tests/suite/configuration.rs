@@ -164,10 +164,6 @@ impl Collective for Rank {
         &[0, 0]
     }
 
-    fn sum(&self, _: &[f32], _: &mut [f32]) -> Result<()> {
-        unreachable!()
-    }
-
     fn gather(&self, _: &[u8]) -> Result<Vec<Vec<u8>>> {
         unreachable!()
     }

@@ -40,6 +40,7 @@ mod ranks;
 mod readers;
 mod research;
 mod resuming;
+mod sharded;
 mod state;
 mod stateful;
 mod support;

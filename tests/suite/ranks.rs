@@ -9,7 +9,7 @@ use candle_lightning::callbacks::{Ema, Swa};
 use candle_lightning::checkpoint::Checkpoint;
 use candle_lightning::prelude::*;
 use candle_lightning::strategy::{
-    Batching, Collective, Executor, Instances, Options, Setup, Strategy,
+    Batching, Collective, Executor, Instances, Setup, Site, Strategy, Team,
 };
 use candle_lightning::typetag;
 use candle_lightning_strategies::{DataParallel, LocalSgd};
@@ -34,18 +34,6 @@ impl Collective for Link {
 
     fn machines(&self) -> &[usize] {
         &[0, 0]
-    }
-
-    fn sum(&self, values: &[f32], sums: &mut [f32]) -> Result<()> {
-        let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        sums.fill(0.);
-        for of_rank in self.gather(&bytes)? {
-            assert_eq!(of_rank.len(), bytes.len());
-            for (sum, term) in sums.iter_mut().zip(of_rank.as_chunks().0) {
-                *sum += f32::from_le_bytes(*term);
-            }
-        }
-        Ok(())
     }
 
     fn gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -85,8 +73,8 @@ impl Strategy for Linked {
         Ok(Instances::new(self.link.clone().unwrap()))
     }
 
-    fn options(&self) -> Options {
-        self.inner.options()
+    fn teams(&self, site: &Site) -> Vec<Team> {
+        self.inner.teams(site)
     }
 
     fn algorithm(&self) -> serde_json::Value {

@@ -63,7 +63,7 @@ fn help_lists_every_key_and_mistakes_have_their_status() {
         "--checkpoint.every_n_minutes=30",
         "--resume=",
         // The types that are linked into this program.
-        "data_parallel, ipu",
+        "data_parallel, fully_sharded, ipu",
         "adam, adamw, lamb",
         "constant, cosine",
     ];

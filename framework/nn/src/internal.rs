@@ -15,21 +15,32 @@ pub mod autograd {
 }
 
 pub mod context {
+    pub use crate::runtime::context::lease::{ABSENT, is_about_absent_weight, need};
     pub use crate::runtime::context::*;
 }
 
 pub mod device {
     pub use crate::backend::cuda::copy::scale_pixels;
     pub use crate::backend::cuda::gpu::{Gpu, MemoryUse, Properties};
-    pub use crate::backend::cuda::readings::{Reading, check_faults};
-    pub use crate::backend::cuda::update::{Blend, FusedRule, Norm, Trained, blend_all, optimize};
+    pub use crate::backend::cuda::nccl::{InFlight, Nccl};
+    pub use crate::backend::cuda::readings::{Reading, Readings, check_faults};
+    pub use crate::backend::cuda::update::{FusedRule, Trained, optimize};
     pub use crate::backend::cuda::{has_kernels as has_cuda_kernels, takes as cuda_takes};
     pub use crate::backend::device::*;
     pub use crate::ops::cross_entropy::cuda::top_k_hits;
 }
 
+pub mod flat {
+    pub use crate::backend::flat::*;
+}
+
+pub mod frozen {
+    pub use crate::backend::formats::quantized_shape;
+    pub use crate::params::frozen::*;
+}
+
 pub mod gradients {
-    pub use crate::params::gradients::on_cuda::*;
+    pub use crate::params::gradients::on_device::*;
     pub use crate::params::gradients::{Accumulation, SumWatcher, unwatch, watch};
 }
 

@@ -122,6 +122,26 @@ pub mod device {
     pub use crate::backend::device::{cuda_count, moved, open_cuda};
 }
 
+pub mod flat {
+    //! Contiguous buffers on any device, for a strategy that moves weights or gradients itself.
+    //!
+    //! ```
+    //! use candle_lightning_nn::{candle::*, flat};
+    //!
+    //! let sums = Tensor::new(&[1f32, 2., 3.], &Device::Cpu)?;
+    //! let terms = Tensor::new(&[10f32, 20.], &Device::Cpu)?;
+    //! flat::blend_all(&[flat::Blend::add(&terms, &flat::view(&sums, 1..3)?)])?;
+    //! assert_eq!(sums.to_vec1::<f32>()?, [1., 12., 23.]);
+    //! # Ok::<(), Error>(())
+    //! ```
+
+    pub use crate::backend::flat::{
+        Blend, Exchange, allocate, blend_all, copy_all, empty, release, view,
+    };
+    pub use crate::params::gradients::packing::Piece;
+    pub use crate::runtime::storage::storage_address;
+}
+
 pub mod lora {
     //! Low-rank adaptation: training a small correction to a frozen linear layer or embedding.
     //!
@@ -176,7 +196,8 @@ pub mod parallel {
     //! ```
 
     pub use crate::runtime::parallel::{
-        ThreadPool, available_cores, for_each, map, map_concurrently, threads, with_threads,
+        STACK_BYTES, ThreadPool, available_cores, for_each, map, map_concurrently, threads,
+        with_threads,
     };
 }
 
@@ -226,4 +247,21 @@ pub mod rotary_emb {
     pub use crate::ops::rotary::{
         rope, rope as rope_slow, rope_i, rope_i as rope_i_slow, rope_thd,
     };
+}
+
+pub mod sharding {
+    //! What a strategy implements to divide a model's weights among devices.
+    //!
+    //! A [`Sharder`] takes the weights of each [`Block`](crate::Block) as that is built, so the whole model never exists.
+    //! The model keeps its tensors, without their memory. Blocks, this crate's ops and the backward pass ask a [`Lease`] for
+    //! those that they are about to read.
+    //!
+    //! ```
+    //! use candle_lightning_nn::sharding::Member;
+    //!
+    //! assert_eq!([0, 1, 2].map(|index| Member { index, count: 3 }.share(20)), [0..8, 8..16, 16..20]);
+    //! ```
+
+    pub use crate::params::sharding::{Access, Member, Shard, Sharder};
+    pub use crate::runtime::context::lease::Lease;
 }

@@ -1,17 +1,19 @@
 //! Averages of the weights over time.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::f64::consts::PI;
 
-use candle_core::DType;
+use candle_core::{DType, Var};
 
 use super::{Callback, CallbackState};
-use crate::nn::internal::device;
+use crate::nn::{device, flat};
 use crate::optim::follow_or_plan;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, kept_of, kept_weights};
 use crate::{Error, Result, Run, ensure_config, settings};
 
 /// A second set of the parameters and buffers, which can trade places with the model's. It leaves out
-/// parameters that have never been trained, since each of those is its own average.
+/// parameters that have never been trained, since each of those is its own average. Of a sharded parameter, it has
+/// this process's shards.
 #[derive(Clone, Debug, Default)]
 struct Average {
     /// The average, or the trained weights while the average is in the model.
@@ -23,10 +25,12 @@ struct Average {
 impl Average {
     /// Before an update, takes in the parameters that have been thawed since averaging began.
     fn admit_thawed(&mut self, run: &Run) -> Result<()> {
-        for (position, parameter) in run.parameters().iter().enumerate() {
-            if self.count > 0 && run.trains(position) && !self.other.contains_key(parameter.name())
-            {
-                self.other.insert(parameter.name().into(), parameter.tensor().detach().copy()?);
+        if self.count == 0 {
+            return Ok(());
+        }
+        for (name, weights) in kept_parameters(run, |position| run.trains(position)) {
+            if let Entry::Vacant(average) = self.other.entry(name) {
+                average.insert(weights.detach().copy()?);
             }
         }
         Ok(())
@@ -35,8 +39,9 @@ impl Average {
     /// Keeps `momentum` of the average; the first call copies.
     fn add(&mut self, run: &Run, momentum: f64) -> Result<()> {
         let mut blends = Vec::new();
-        for (position, (name, weights)) in run.store().named_tensors().into_iter().enumerate() {
-            let is_frozen = position < run.parameters().len() && !run.trains(position);
+        let frozen = BTreeMap::from_iter(kept_parameters(run, |position| !run.trains(position)));
+        for (name, weights) in kept_weights(run.store()) {
+            let is_frozen = frozen.contains_key(&name);
             match self.other.get_mut(&name) {
                 Some(average) if weights.dtype() == DType::F32 => {
                     // A checkpoint gives it back on the CPU.
@@ -49,7 +54,7 @@ impl Average {
                 }
             }
         }
-        device::blend_all(&blends)?;
+        flat::blend_all(&blends)?;
         self.count += 1;
         Ok(())
     }
@@ -59,7 +64,11 @@ impl Average {
             return Ok(());
         }
         self.is_in_model = wanted;
-        for (name, weights) in run.store().named_tensors() {
+        if run.store().sharder().is_some() {
+            // Another process's hook may still be asking for the shards.
+            run.instances().barrier()?;
+        }
+        for (name, weights) in kept_weights(run.store()) {
             if let Some(other) = self.other.get_mut(&name) {
                 let own = weights.detach().copy()?;
                 weights.set(&other.to_device(weights.device())?)?;
@@ -86,6 +95,12 @@ impl Average {
         }
         Ok(Self { other: std::mem::take(&mut state.tensors), is_in_model: false, count })
     }
+}
+
+/// What this process keeps of the parameters at the positions that are wanted.
+fn kept_parameters(run: &Run, is_wanted: impl Fn(usize) -> bool) -> Vec<(String, Var)> {
+    let wanted = run.parameters().iter().enumerate().filter(|(position, _)| is_wanted(*position));
+    wanted.flat_map(|(_, one)| kept_of(run.store(), one.name(), one.variable())).collect()
 }
 
 fn trade_with_weights(state: &mut CallbackState) {

@@ -91,6 +91,12 @@ pub(crate) fn of_type<C: Callback>(callbacks: &[Box<dyn Callback>]) -> impl Iter
     callbacks.iter().filter_map(|callback| (&**callback as &dyn Any).downcast_ref())
 }
 
+/// Whether its state has the names of the model's tensors, and is sharded as those are.
+pub(crate) fn is_average(callback: &dyn Callback) -> bool {
+    let callback = callback as &dyn Any;
+    callback.is::<Ema>() || callback.is::<Swa>()
+}
+
 pub(crate) fn is_checkpoint(callback: &dyn Callback) -> bool {
     (callback as &dyn Any).is::<ModelCheckpoint>()
 }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use indexmap::IndexMap;
+
 use super::Callback;
 use crate::nn::internal::update::sum_of_squares;
 use crate::values::Time;
@@ -66,14 +68,19 @@ impl Callback for GradientNorms {
             0 => "grad_norm".to_owned(),
             later => format!("grad_norm-{later}"),
         };
-        if let Some(norm) = run.known_gradient_norm().filter(|_| !self.per_parameter) {
+        let sharers =
+            if run.has_gradient_shares() { run.instances().clone() } else { Default::default() };
+        let known = run.known_gradient_norm().filter(|_| !self.per_parameter);
+        if let ([false], Some(norm)) = (sharers.any([known.is_none()])?, known) {
             return run.log(&total, norm);
         }
-        let squares: Vec<_> = run
-            .gradients()
-            .map(|(name, gradient)| (name.to_owned(), sum_of_squares(gradient)))
-            .collect();
-        run.log(&total, squares.iter().map(|(_, square)| square).sum::<f64>().sqrt())?;
+        let own =
+            run.gradient_shares().map(|one| (one.name.to_owned(), sum_of_squares(one.values)));
+        let mut squares = IndexMap::<String, f64>::new();
+        for (name, square) in sharers.gather_packed(Vec::from_iter(own))?.into_iter().flatten() {
+            *squares.entry(name).or_default() += square;
+        }
+        run.log(&total, squares.values().sum::<f64>().sqrt())?;
         let mut each = squares.iter().filter(|_| self.per_parameter);
         each.try_for_each(|(name, square)| run.log(&format!("grad_norm/{name}"), square.sqrt()))
     }

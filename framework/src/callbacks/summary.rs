@@ -58,7 +58,7 @@ impl ModelSummary {
             add(&name, &tensor, false);
         }
         for parameter in store.parameters() {
-            add(parameter.name(), parameter.tensor(), parameter.is_trainable());
+            add(parameter.name(), parameter.variable(), parameter.is_trainable());
         }
         let mut rows = vec![["Layer", "Shapes", "Trainable", "Frozen"].map(String::from).to_vec()];
         for (name, counts) in &layers {

@@ -3,17 +3,19 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::safetensors::Load;
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use parking_lot::Mutex;
 use safetensors::View;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{FORMAT_VERSION, Header, Tensors, migrate};
+use crate::tensors::{Deferred, DeferredTensors, defer_all};
 use crate::{Error, Result, files, json};
 
 const VERSION_KEY: &str = "format_version";
@@ -38,33 +40,40 @@ fn checksum_offset(json: &[u8]) -> Option<usize> {
 }
 
 /// Writes a checkpoint.
-pub(crate) fn write(path: &Path, header: &Header, tensors: &Tensors) -> Result<()> {
+pub(crate) fn write(path: &Path, header: &Header, tensors: Tensors) -> Result<()> {
     let metadata = [
         (VERSION_KEY.into(), FORMAT_VERSION.to_string()),
         (HEADER_KEY.into(), serde_json::to_string(header).map_err(Error::other)?),
-        (CHECKSUM_KEY.into(), BLANK_CHECKSUM.into()),
     ];
-    write_plain(path, metadata.into(), tensors)
+    write_with_checksum(path, metadata.into(), tensors)
 }
 
-/// Writes any safetensors file: atomically, a tensor at a time, and the same bytes each time.
-pub(crate) fn write_plain(path: &Path, mut metadata: Texts, tensors: &Tensors) -> Result<()> {
+pub(super) fn write_with_checksum(
+    path: &Path,
+    mut metadata: Texts,
+    tensors: Tensors,
+) -> Result<()> {
+    metadata.insert(CHECKSUM_KEY.into(), BLANK_CHECKSUM.into());
+    write_plain(path, metadata, defer_all(tensors))
+}
+
+/// Writes any safetensors file: atomically, a tensor at a time, and the same bytes each time. Each tensor is dropped
+/// once it is written. A blank checksum among the `metadata` is filled in.
+pub(crate) fn write_plain(
+    path: &Path,
+    mut metadata: Texts,
+    tensors: DeferredTensors,
+) -> Result<()> {
     metadata.insert("format".into(), "pt".into());
     // Wider elements first, so that every tensor is aligned.
-    let mut ordered: Vec<_> = tensors.iter().collect();
-    ordered.sort_by_key(|(_, tensor)| std::cmp::Reverse(Tensor::dtype(tensor).size_in_bytes()));
+    let mut ordered: Vec<_> = tensors.into_iter().collect();
+    ordered.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype.size_in_bytes()));
     let mut end = 0;
-    let mut describe = |&(name, tensor): &(&String, &Tensor)| {
+    let mut describe = |(name, tensor): &(String, Deferred)| {
         let start = end;
-        end += tensor.data_len();
-        (
-            name.clone(),
-            TensorInfo {
-                dtype: View::dtype(tensor),
-                shape: tensor.dims().to_vec(),
-                data_offsets: (start, end),
-            },
-        )
+        end += tensor.bytes();
+        let shape = tensor.shape.dims().to_vec();
+        (name.clone(), TensorInfo { dtype: tensor.dtype.into(), shape, data_offsets: (start, end) })
     };
     let layout =
         Metadata::new(None, ordered.iter().map(&mut describe).collect()).map_err(Error::other)?;
@@ -87,8 +96,11 @@ pub(crate) fn write_plain(path: &Path, mut metadata: Texts, tensors: &Tensors) -
         };
         put(&(json.len() as u64).to_le_bytes())?;
         put(&json)?;
-        ordered.iter().try_for_each(|(_, tensor)| put(&tensor.detach().data()))?;
-        if let Some(offset) = checksum_offset(&json).filter(|_| metadata.contains_key(HEADER_KEY)) {
+        for (_, tensor) in ordered {
+            put(&tensor.read().map_err(io::Error::other)?.data())?;
+        }
+        let is_blank = metadata.get(CHECKSUM_KEY).is_some_and(|sum| sum == BLANK_CHECKSUM);
+        if let Some(offset) = checksum_offset(&json).filter(|_| is_blank) {
             file.seek(SeekFrom::Start(8 + offset as u64))?;
             write!(file, "{:016x}", hash.digest())?;
         }
@@ -174,30 +186,63 @@ pub(crate) fn read_metadata(path: &Path) -> Result<(Option<Header>, Texts)> {
     })
 }
 
-/// The header, if it is a checkpoint, and the tensors.
-pub(crate) fn read(path: &Path) -> Result<(Option<Header>, Tensors)> {
-    let Opened { mut reader, mut json, layout, header } = open(path)?;
-    let recorded = checksum_offset(&json).map(|at| {
-        json.splice(at..at + BLANK_CHECKSUM.len(), BLANK_CHECKSUM.bytes()).collect::<Vec<_>>()
-    });
-    let (mut hash, mut tensors) = (Xxh3::new(), Tensors::new());
-    hash.update(&(json.len() as u64).to_le_bytes());
-    hash.update(&json);
-    let mut infos: Vec<_> = layout.tensors().into_iter().collect();
-    infos.sort_by_key(|(_, info)| info.data_offsets);
-    for (name, info) in infos {
-        let bytes = read_bytes(&mut reader, info).map_err(Error::io("read", path))?;
-        hash.update(&bytes);
-        let tensor = to_tensor(&name, info, &bytes).map_err(|why| Error::checkpoint(path, why))?;
-        tensors.insert(name, tensor);
-    }
-    if header.is_some() && recorded != Some(format!("{:016x}", hash.digest()).into_bytes()) {
+/// What is checked beyond a file's header and length.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Verify {
+    Checksum,
+    Nothing,
+}
+
+/// The header, if it is a checkpoint, and the tensors of that or of a shard.
+pub(super) fn read(path: &Path, verify: Verify) -> Result<(Option<Header>, DeferredTensors)> {
+    let mut opened = open(path)?;
+    let is_ours = opened.header.is_some() || checksum_offset(&opened.json).is_some();
+    if verify == Verify::Checksum
+        && is_ours
+        && !opened.has_its_checksum().map_err(Error::io("read", path))?
+    {
         return Err(Error::checkpoint(
             path,
             "it is damaged: its checksum does not match its content",
         ));
     }
-    Ok((header, tensors))
+    let header = opened.header.take();
+    let defer = |(name, entry): (String, Entry)| Ok((name, entry.deferred(path)?));
+    Ok((header, opened.entries().into_iter().map(defer).collect::<Result<_>>()?))
+}
+
+impl Opened {
+    fn has_its_checksum(&mut self) -> io::Result<bool> {
+        let mut json = self.json.clone();
+        let Some(at) = checksum_offset(&json) else { return Ok(false) };
+        let recorded: Vec<_> =
+            json.splice(at..at + BLANK_CHECKSUM.len(), BLANK_CHECKSUM.bytes()).collect();
+        let mut hash = Xxh3::new();
+        hash.update(&(json.len() as u64).to_le_bytes());
+        hash.update(&json);
+        hash_next(&mut self.reader, self.layout.data_len(), &mut hash)?;
+        Ok(recorded == format!("{:016x}", hash.digest()).into_bytes())
+    }
+
+    fn entries(self) -> BTreeMap<String, Entry> {
+        let Self { reader, json, layout, .. } = self;
+        let file = Arc::new(Mutex::new(reader.into_inner()));
+        let entry = |(name, info): (String, &TensorInfo)| {
+            let start = (8 + json.len() + info.data_offsets.0) as u64;
+            (name.clone(), Entry { file: file.clone(), name, info: info.clone(), start })
+        };
+        layout.tensors().into_iter().map(entry).collect()
+    }
+}
+
+fn hash_next(reader: &mut impl Read, len: usize, hash: &mut Xxh3) -> io::Result<()> {
+    let mut buffer = vec![0; len.min(HASHED_AT_ONCE)];
+    for offset in (0..len).step_by(HASHED_AT_ONCE) {
+        let piece = &mut buffer[..(len - offset).min(HASHED_AT_ONCE)];
+        reader.read_exact(piece)?;
+        hash.update(piece);
+    }
+    Ok(())
 }
 
 /// A tensor that is still in its file.
@@ -228,25 +273,32 @@ impl Entry {
         let mut file = self.file.lock();
         file.seek(SeekFrom::Start(self.start))?;
         let (start, end) = self.info.data_offsets;
-        let mut buffer = vec![0; (end - start).min(HASHED_AT_ONCE)];
-        for offset in (start..end).step_by(HASHED_AT_ONCE) {
-            let piece = &mut buffer[..(end - offset).min(HASHED_AT_ONCE)];
-            file.read_exact(piece)?;
-            hash.update(piece);
-        }
-        Ok(())
+        Ok(hash_next(&mut *file, end - start, hash)?)
+    }
+
+    /// It was written to `path` by this crate, and so has one of Candle's types.
+    fn deferred(self, path: &Path) -> Result<Deferred> {
+        let dtype = DType::try_from(self.info.dtype).map_err(|why| Error::checkpoint(path, why))?;
+        let (shape, path) = (self.info.shape.clone().into(), path.to_owned());
+        Ok(Deferred::in_ranges(dtype, shape, move |elements: Range<usize>| {
+            let size = dtype.size_in_bytes();
+            let part = Self {
+                info: TensorInfo {
+                    dtype: self.info.dtype,
+                    shape: vec![elements.len()],
+                    data_offsets: (0, elements.len() * size),
+                },
+                start: self.start + (elements.start * size) as u64,
+                ..self.clone()
+            };
+            part.read().map_err(|why| Error::checkpoint(&path, why))
+        }))
     }
 }
 
 /// The tensors of a file that is no checkpoint, to be read later.
 pub(crate) fn list(path: &Path) -> Result<BTreeMap<String, Entry>> {
-    let Opened { reader, json, layout, .. } = open(path)?;
-    let file = Arc::new(Mutex::new(reader.into_inner()));
-    let entry = |(name, info): (String, &TensorInfo)| {
-        let start = (8 + json.len() + info.data_offsets.0) as u64;
-        (name.clone(), Entry { file: file.clone(), name, info: info.clone(), start })
-    };
-    Ok(layout.tensors().into_iter().map(entry).collect())
+    open(path).map(Opened::entries)
 }
 
 fn read_bytes(reader: &mut impl Read, info: &TensorInfo) -> io::Result<Vec<u8>> {

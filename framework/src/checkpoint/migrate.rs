@@ -3,15 +3,19 @@
 use serde::de::Error as _;
 use serde_json::{Value, json};
 
-use super::{FORMAT_VERSION, Header, savers_in};
+use super::{Header, savers_in};
 use crate::json::{self, Misfit};
 use crate::tensors::unique_names;
 
 /// Reads the JSON of a header that was written in the format with this `version`.
 pub(super) fn read_header(text: &str, version: u32) -> serde_json::Result<Header> {
     let mut header: Value = serde_json::from_str(text)?;
-    if version != FORMAT_VERSION {
+    if version < 2 {
         upgrade_from_1(&mut header);
+    }
+    if version < 3 {
+        // Until then every tensor was in the one file.
+        put(Some(&mut header), "shards", Value::Null);
     }
     if header.get("data").is_none() {
         record_goals(&mut header);

@@ -1,4 +1,5 @@
-//! Checkpoints: one safetensors file with a versioned JSON header and a checksum.
+//! Checkpoints: one safetensors file with a versioned JSON header and a checksum. That of a sharded run refers to a folder
+//! beside it, with a file for each process.
 //!
 //! ```
 //! # use candle_lightning::prelude::*;
@@ -20,6 +21,7 @@
 pub(crate) mod file;
 mod migrate;
 pub(crate) mod search;
+pub(crate) mod shards;
 pub(crate) mod writer;
 
 use std::collections::BTreeMap;
@@ -28,15 +30,17 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::file::Verify;
 use crate::metrics::{Metrics, Tally};
 use crate::optim::SavedSchedule;
 use crate::optim::state::Counts;
 use crate::progress::Progress;
 pub use crate::tensors::Tensors;
+use crate::tensors::{DeferredTensors, read_all};
 use crate::{Error, Result};
 
 /// The version of the format that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 
 /// The group of tensors that holds the parameters and the first replica's buffers.
 pub(crate) const WEIGHTS: &str = "state_dict";
@@ -47,9 +51,16 @@ pub(crate) const FROZEN: &str = "frozen";
 /// A checkpoint that has been read and verified.
 #[derive(Debug)]
 pub struct Checkpoint {
-    pub(crate) path: PathBuf,
-    pub(crate) header: Header,
-    pub(crate) tensors: Tensors,
+    header: Header,
+    tensors: Tensors,
+}
+
+/// A checkpoint whose tensors are still in its files. They are whole, however they were sharded.
+#[derive(Debug)]
+pub(crate) struct Archive {
+    pub path: PathBuf,
+    pub header: Header,
+    pub tensors: DeferredTensors,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -73,6 +84,8 @@ pub(crate) struct Header {
     pub training: Option<TrainingState>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub frozen: Option<FrozenReference>,
+    /// Where the tensors are that the run has sharded.
+    pub shards: Option<shards::Shards>,
 }
 
 /// Published weights that the model holds as constants, and that the checkpoint leaves out.
@@ -127,18 +140,37 @@ impl RunId {
     }
 }
 
-impl Checkpoint {
-    /// Reads a checkpoint. One that is truncated, altered or of a newer format is refused.
-    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let (header, tensors) = file::read(path)?;
+impl Archive {
+    /// Opens a checkpoint. One that is truncated, altered or of a newer format is refused.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, Verify::Checksum)
+    }
+
+    /// [`Self::open`] for a checkpoint that another process has verified.
+    pub fn reopen(path: &Path) -> Result<Self> {
+        Self::open_with(path, Verify::Nothing)
+    }
+
+    fn open_with(path: &Path, verify: Verify) -> Result<Self> {
+        let (header, mut tensors) = file::read(path, verify)?;
         let header = header.ok_or_else(|| {
             Error::checkpoint(
                 path,
                 "it holds only weights, with no run to resume; pass it as `weights`",
             )
         })?;
+        if let Some(shards) = &header.shards {
+            tensors.extend(shards.open(path, verify)?);
+        }
         Ok(Self { path: path.to_owned(), header, tensors })
+    }
+}
+
+impl Checkpoint {
+    /// Reads a checkpoint, with any shards put together. One that is truncated, altered or of a newer format is refused.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let Archive { header, tensors, .. } = Archive::open(path.as_ref())?;
+        Ok(Self { header, tensors: read_all(&tensors)? })
     }
 
     /// The updates that had been made.

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use super::{Checkpoint, Header, file};
+use super::{Archive, Header, file};
 use crate::{Error, Result, console};
 
 /// What a search makes of a checkpoint.
@@ -64,7 +64,7 @@ fn unless_damaged<T>(read: Result<T>) -> Result<Option<T>> {
 pub(crate) fn newest(
     folders: &[PathBuf],
     suitability: &dyn Fn(&Header) -> Result<Suitability>,
-) -> Result<Option<Checkpoint>> {
+) -> Result<Option<Archive>> {
     // The headers are not kept, since thousands of them would take much memory.
     let mut found = Vec::new();
     for path in paths(folders)? {
@@ -84,7 +84,7 @@ pub(crate) fn newest(
             continue;
         }
         match suitability(&header)? {
-            Suitability::Best => match unless_damaged(Checkpoint::read(&path))? {
+            Suitability::Best => match unless_damaged(Archive::open(&path))? {
                 None => continue,
                 whole => return Ok(whole),
             },
@@ -103,7 +103,7 @@ pub(crate) fn newest(
         }
     }
     for path in fallbacks {
-        if let Some(whole) = unless_damaged(Checkpoint::read(&path))? {
+        if let Some(whole) = unless_damaged(Archive::open(&path))? {
             return Ok(Some(whole));
         }
     }

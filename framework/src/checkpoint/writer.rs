@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
+use std::time::Duration;
 
-use super::{Header, RunId, Tensors, file};
+use super::{Header, RunId, Tensors, file, shards};
 use crate::error::catch;
 use crate::files::Partial;
 use crate::{Error, Result, console};
@@ -32,9 +33,18 @@ pub(crate) struct NewFile {
     pub tensors: Tensors,
 }
 
+/// This process's part of a sharded checkpoint.
+pub(crate) struct NewShard {
+    pub path: PathBuf,
+    pub pieces: Tensors,
+}
+
 /// What one state of a run changes on the disk.
 pub(crate) struct Changes {
     pub run: RunId,
+    pub shards: Vec<NewShard>,
+    /// How long the other processes may take for theirs.
+    pub timeout: Duration,
     pub files: Vec<NewFile>,
     /// What those files replace. It goes only once they are safely written, and only if it is this run's.
     pub removals: Vec<PathBuf>,
@@ -42,20 +52,37 @@ pub(crate) struct Changes {
 
 impl Changes {
     fn apply(self) -> Result<()> {
+        for NewShard { path, pieces } in self.shards {
+            shards::write(&path, pieces)?;
+        }
+        let own_header = |path: &Path| {
+            file::read_header(path).ok().flatten().filter(|header| header.run.id == self.run.id)
+        };
         for NewFile { save, header, tensors } in self.files {
-            file::write(&save.path, &header, &tensors)?;
+            if let Some(shards) = &header.shards {
+                shards.await_all(&save.path, self.timeout)?;
+            }
+            let replaced = own_header(&save.path).and_then(|header| header.shards);
+            file::write(&save.path, &header, tensors)?;
+            replaced.inspect(|shards| shards.remove(&save.path));
             if save.is_announced {
                 console::info(format_args!("Saved {:?}", save.path));
             }
         }
         for path in self.removals {
-            if self.run.has_written(&path)
-                && let Err(error) = std::fs::remove_file(&path)
-            {
-                console::warn(Error::io("remove", &path)(error));
+            let Some(header) = own_header(&path) else { continue };
+            match std::fs::remove_file(&path) {
+                Ok(()) => header.shards.into_iter().for_each(|shards| shards.remove(&path)),
+                Err(error) => console::warn(Error::io("remove", &path)(error)),
             }
         }
         Ok(())
+    }
+
+    /// All that are to be written, some more than once.
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = (&String, &mut candle_core::Tensor)> {
+        let of_shards = self.shards.iter_mut().flat_map(|shard| &mut shard.pieces);
+        of_shards.chain(self.files.iter_mut().flat_map(|file| &mut file.tensors))
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Command, DataConfig, Invocation, Link, OptimizerKeys, help};
 use crate::checkpoint::file::read_header;
-use crate::checkpoint::{Checkpoint, Header};
+use crate::checkpoint::{Archive, Header};
 use crate::json::{Keys, abridged};
 use crate::run::find_folder;
 use crate::trainer::{
@@ -80,7 +80,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
     fn link_sections(
         &mut self,
         are_hparams_saved: bool,
-        checkpoint: Option<&Checkpoint>,
+        checkpoint: Option<&Archive>,
     ) -> Result<()> {
         let config = &self.trainer.config;
         let weights = config.weights.as_deref().filter(|_| checkpoint.is_none());
@@ -154,7 +154,7 @@ impl<M: LightningModule<Config: Default>, D: DataConfig<Batch = M::Batch>> Progr
             let model = Model::from_checkpoint(
                 &self.hparams,
                 checkpoint,
-                layout.new_store(0),
+                layout.new_store(0)?,
                 &layout.instances,
             )?;
             return Ok(Model { origin, ..model });

@@ -1,154 +1,136 @@
-//! Summing an optimizer's gradients over the processes.
+//! Summing an optimizer's gradients over a group.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::buckets::Bucket;
-use super::overlap::{HeadStart, Overlap};
-use super::trailer::Trailer;
-use super::{Instances, PendingSum, decode, encode};
-use crate::nn::{Gradients, Parameter};
+use super::buckets::{Bucket, Sizes};
+use super::overlap::{HeadStart, Overlap, pack};
+use super::{Group, Pending};
+use crate::nn::Gradients;
+use crate::nn::flat::Exchange;
 use crate::{Error, Result};
 
-/// After the backward pass, at most this many sums are under way, since each holds two buckets' memory.
-const MAX_PENDING_SUMS: usize = 4;
+/// Enough to hide a network's latency, and few enough that even a small model sends one bucket while it computes the next.
+const ON_CPU: Sizes = Sizes { full: 1 << 18, span: 1 << 20 };
 
-/// Sums the gradients in buckets, and carries a message from each process along with them.
+/// A GPU's links need larger messages, and each that goes through the host makes that wait.
+const ON_GPU: Sizes = Sizes { full: 1 << 23, span: 1 << 23 };
+
+/// Sums a set of gradients on each device of a group, in buckets.
 pub(crate) struct GradientSum {
-    instances: Instances,
-    /// Whether each parameter is summed on its own.
-    is_unmerged: bool,
+    group: Group,
+    sizes: Sizes,
     /// The positions of the parameters that are summed.
     trained: Vec<usize>,
-    /// The buckets that can leave during the backward pass.
-    early_buckets: Arc<[Bucket]>,
-    /// The bucket that is complete only when the backward pass ends, and has the trailer.
-    last_bucket: Bucket,
-    trailer: Trailer,
-    /// By parameter, the terms that its gradient had in the previous update.
-    previous_terms: Option<Vec<usize>>,
+    /// From the last parameter to the first, as the backward pass usually goes.
+    buckets: Arc<[Bucket]>,
+    /// By device and parameter, the terms that a gradient had in the previous update.
+    previous_terms: Option<Vec<Vec<usize>>>,
     overlap: Option<Arc<Overlap>>,
 }
 
 /// What a process tells the others of its buckets.
 #[derive(Serialize, Deserialize)]
-struct Status {
+struct Status<M> {
     /// A hash of the positions that it sums.
     trained_hash: u64,
     /// The positions at which it has no gradient.
     missing: Vec<usize>,
     has_sent_stale_values: bool,
+    message: M,
 }
 
 impl GradientSum {
-    pub fn new(instances: Instances, is_unmerged: bool) -> Self {
+    /// If it `is_unmerged`, each parameter is summed on its own.
+    pub fn new(group: Group, is_unmerged: bool) -> Self {
+        let sizes = if group.devices()[0].is_cpu() { ON_CPU } else { ON_GPU };
         Self {
-            instances,
-            is_unmerged,
+            group,
+            sizes: if is_unmerged { Sizes { full: 1, ..sizes } } else { sizes },
             trained: Vec::new(),
-            early_buckets: Arc::default(),
-            last_bucket: Bucket::default(),
-            trailer: Trailer::new(),
+            buckets: Arc::default(),
             previous_terms: None,
             overlap: None,
         }
     }
 
-    /// Says which parameters the coming update trains, by their positions.
-    pub fn select(&mut self, parameters: &[Parameter], trained: &[usize]) {
+    fn select(&mut self, gradients: &Gradients, trained: &[usize]) {
         if trained != self.trained {
-            let mut buckets = Bucket::plan(parameters, trained, self.is_unmerged);
-            self.last_bucket = buckets.pop().unwrap_or_default();
-            self.early_buckets = buckets.into();
+            let parameters: Vec<_> = trained
+                .iter()
+                .rev()
+                .map(|&position| (position, gradients.parameter(position)))
+                .collect();
+            let tensors = parameters.iter().map(|(at, one)| (*at, one.variable().as_tensor()));
+            self.buckets = Bucket::plan(tensors, 1, self.sizes).into();
             self.trained = trained.to_vec();
             self.previous_terms = None;
         }
     }
 
-    /// Sends buckets as the backward pass completes them. [`Self::sum`] must follow.
-    pub fn send_early(&mut self, gradients: &mut Gradients) {
-        if self.instances.sums_in_background() && !self.early_buckets.is_empty() {
+    /// Sends the buckets of the parameters at the `trained` positions as the backward passes complete them, if the group
+    /// can do that meanwhile. [`Self::sum`] must follow.
+    pub fn send_early(&mut self, sets: &mut [Gradients], trained: &[usize]) {
+        self.select(&sets[0], trained);
+        if self.group.exchanges_in_background() && self.buckets.len() > 1 {
             let expected = self.previous_terms.take();
-            let overlap = Overlap::watch(gradients, &self.instances, &self.early_buckets, expected);
-            self.overlap = Some(overlap);
+            self.overlap = Some(Overlap::watch(sets, &self.group, &self.buckets, expected));
         }
     }
 
-    /// Replaces `gradients` with their sums, and returns everyone's `message` by rank. A parameter
-    /// has a gradient afterwards if it had one in any process.
-    pub fn sum(&mut self, gradients: &mut Gradients, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let head_start = match self.overlap.take() {
-            Some(overlap) => overlap.finish(gradients)?,
+    /// Replaces the gradients in the set of each device with their sums, and returns each process's `message`. A parameter
+    /// has a gradient afterwards if it had one anywhere.
+    pub fn sum<M: Serialize + DeserializeOwned>(
+        &mut self,
+        sets: &mut [Gradients],
+        trained: &[usize],
+        message: M,
+    ) -> Result<Vec<M>> {
+        self.select(&sets[0], trained);
+        let HeadStart { started, is_stale, terms } = match self.overlap.take() {
+            Some(overlap) => overlap.finish(sets)?,
             None => HeadStart::default(),
         };
-        self.previous_terms = head_start.terms;
-        let own = Status {
-            trained_hash: hash_positions(&self.trained),
-            missing: self.trained.iter().copied().filter(|&at| !gradients.has(at)).collect(),
-            has_sent_stale_values: head_start.is_stale,
-        };
-
-        // The last bucket goes first, since its trailer says what to do with the others.
-        let trailer = [encode(&own)?.as_slice(), message].concat();
-        let mut values = self.last_bucket.read(gradients, self.trailer.len(&self.instances));
-        self.trailer.append(&trailer, &self.instances, &mut values);
-        let sums = self.instances.sum(&values)?;
-        let slots = &sums[self.last_bucket.len..];
-        let mut statuses: Vec<Status> = Vec::new();
-        let mut messages = Vec::new();
-        for trailer in self.trailer.read(slots, &trailer, &self.instances)? {
-            let mut rest = &trailer[..];
-            statuses.push(decode(&mut rest)?);
-            messages.push(rest.to_vec());
-        }
-        let hashes: Vec<_> = statuses.iter().map(|status| status.trained_hash).collect();
-        require_same_parameters(&hashes)?;
-
-        add_missing(gradients, &own, &statuses)?;
-        self.last_bucket.write(&sums, gradients);
-        let mut started = head_start.started;
+        self.previous_terms = terms;
+        // Starting a sum may wait for the other processes, so all are started before those are asked anything else.
+        let mut pending = self.start_rest(sets, started)?;
+        let is_missing = |&position: &usize| !sets.iter().any(|set| set.has(position));
+        let statuses = self.group.processes().gather_packed(Status {
+            trained_hash: hash_positions(trained),
+            missing: trained.iter().copied().filter(is_missing).collect(),
+            has_sent_stale_values: is_stale,
+            message,
+        })?;
+        require_same_parameters(&Vec::from_iter(statuses.iter().map(|one| one.trained_hash)))?;
         if statuses.iter().any(|status| status.has_sent_stale_values) {
             // A sum cannot be called off, so every process sees this round through and ignores it.
-            self.sum_early_buckets(gradients, std::mem::take(&mut started), false)?;
+            pending.into_iter().try_for_each(|sum| sum.finish().map(drop))?;
+            pending = self.start_rest(sets, Vec::new())?;
         }
-        self.sum_early_buckets(gradients, started, true)?;
-        Ok(messages)
-    }
-
-    fn sum_early_buckets(
-        &self,
-        gradients: &mut Gradients,
-        mut pending: VecDeque<Box<dyn PendingSum>>,
-        keeps_sums: bool,
-    ) -> Result<()> {
-        let mut unsent = self.early_buckets[pending.len()..].iter();
-        for bucket in self.early_buckets.iter() {
-            let room = MAX_PENDING_SUMS.saturating_sub(pending.len());
-            for next in unsent.by_ref().take(room) {
-                pending.push_back(self.instances.start_sum(next.read(gradients, 0))?);
-            }
-            let sums = pending.pop_front().expect("this bucket has been sent").finish()?;
-            if keeps_sums {
-                bucket.write(&sums, gradients);
+        for (bucket, sum) in self.buckets.iter().zip(pending) {
+            let mut pieces = bucket.pieces();
+            pieces.retain(|piece| {
+                statuses.iter().any(|status| status.missing.binary_search(&piece.position).is_err())
+            });
+            for (set, sums) in sets.iter_mut().zip(sum.finish()?) {
+                set.unpack(&pieces, &sums)?;
             }
         }
-        Ok(())
+        Ok(statuses.into_iter().map(|status| status.message).collect())
     }
-}
 
-/// Makes room for the gradients that only other processes have: this one may have had no batch, or
-/// none that reached the parameter.
-fn add_missing(gradients: &mut Gradients, own: &Status, all: &[Status]) -> Result<()> {
-    for &position in &own.missing {
-        if all.iter().any(|status| status.missing.binary_search(&position).is_err()) {
-            let zeros = gradients.parameter(position).tensor().zeros_like()?;
-            gradients.set(position, &zeros)?;
+    /// The sums of all buckets, of which the first have been `started`.
+    fn start_rest(&self, sets: &[Gradients], mut started: Vec<Pending>) -> Result<Vec<Pending>> {
+        for bucket in &self.buckets[started.len()..] {
+            let buffers =
+                sets.iter().enumerate().map(|(local, set)| pack(&self.group, local, bucket, set));
+            started.push(self.group.start(Exchange::AllReduce, buffers.collect::<Result<_>>()?)?);
         }
+        Ok(started)
     }
-    Ok(())
 }
 
 /// Refuses processes whose [hashes](hash_positions) of their trained parameters differ.

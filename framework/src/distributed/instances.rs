@@ -9,12 +9,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::collective::{Collective, FinishedSum, PendingSum};
+use super::Collective;
+use crate::nn::flat::Exchange;
 use crate::tensors::Tensors;
 use crate::{Error, Result, console, ensure_config, json};
-
-/// The floats in one message of [`Instances::sum_tensors`]; MPI counts them in 32 bits.
-const MAX_MESSAGE_ELEMENTS: usize = 1 << 22;
 
 /// This process and its peers. By default it has none, and every exchange returns its own value.
 #[derive(Clone, Default)]
@@ -89,6 +87,20 @@ impl Instances {
         all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::other)).collect()
     }
 
+    /// [`Self::gather`] in a compact binary form, for what is exchanged at every update.
+    pub(crate) fn gather_packed<T: Serialize + DeserializeOwned>(
+        &self,
+        value: T,
+    ) -> Result<Vec<T>> {
+        let Some(collective) = &self.0 else { return Ok(vec![value]) };
+        collective.gather(&encode(&value)?)?.iter().map(|bytes| decode(&mut &bytes[..])).collect()
+    }
+
+    /// Waits for all processes.
+    pub fn barrier(&self) -> Result<()> {
+        self.gather(()).map(drop)
+    }
+
     /// What `make` returns on rank 0, where alone it runs.
     pub fn from_first<T: Serialize + DeserializeOwned>(
         &self,
@@ -109,7 +121,7 @@ impl Instances {
         if self.local_rank() == 0 {
             work()?;
         }
-        self.gather(()).map(drop)
+        self.barrier()
     }
 
     /// The ranks on this machine.
@@ -159,58 +171,39 @@ impl Instances {
     /// For each of the `flags`, whether any process has it set.
     pub(crate) fn any<const N: usize>(&self, flags: [bool; N]) -> Result<[bool; N]> {
         let Some(collective) = &self.0 else { return Ok(flags) };
-        let mut counts = [0.; N];
-        collective.sum(&flags.map(f32::from), &mut counts)?;
-        Ok(counts.map(|count| count > 0.))
+        let all = collective.gather(&flags.map(u8::from))?;
+        Ok(std::array::from_fn(|flag| all.iter().any(|flags| flags.get(flag) == Some(&1))))
     }
 
-    /// The elementwise sum of everyone's `values`.
-    pub(crate) fn sum(&self, values: &[f32]) -> Result<Vec<f32>> {
-        let Some(collective) = &self.0 else { return Ok(values.to_vec()) };
-        let mut sums = vec![0.; values.len()];
-        collective.sum(values, &mut sums)?;
-        Ok(sums)
+    pub(super) fn collective(&self) -> Option<&dyn Collective> {
+        self.0.as_deref()
     }
 
-    pub(super) fn sums_in_background(&self) -> bool {
-        self.0.as_ref().is_some_and(|collective| collective.sums_in_background())
-    }
-
-    pub(super) fn start_sum(&self, values: Vec<f32>) -> Result<Box<dyn PendingSum>> {
-        match &self.0 {
-            Some(collective) => collective.start_sum(values),
-            None => Ok(Box::new(FinishedSum(values))),
-        }
+    pub(super) fn exchanges_in_background(&self) -> bool {
+        self.0.as_ref().is_some_and(|collective| collective.exchanges_in_background())
     }
 
     /// The sums of everyone's f32 `tensors`, which must have the same names and shapes everywhere.
     pub fn sum_tensors(&self, mut tensors: Tensors) -> Result<Tensors> {
-        if self.count() == 1 {
-            return Ok(tensors);
+        let Some(collective) = &self.0 else { return Ok(tensors) };
+        let len = tensors.values().map(Tensor::elem_count).sum::<usize>();
+        let lens = self.gather(len)?;
+        if lens.iter().any(|&other| other != len) {
+            return Err(Error::other(format!("the ranks sum tensors of {lens:?} elements")));
         }
-        let mut values = Vec::new();
+        let mut values = Vec::with_capacity(len + self.count());
         for tensor in tensors.values() {
             values.extend(tensor.flatten_all()?.to_vec1::<f32>()?);
         }
-        for message in values.chunks_mut(MAX_MESSAGE_ELEMENTS) {
-            let sums = self.sum(message)?;
-            message.copy_from_slice(&sums);
-        }
-        let mut rest = &values[..];
+        values.resize(len.next_multiple_of(self.count()), 0.);
+        let sums = collective.start(Exchange::AllReduce, values)?.finish()?;
+        let mut rest = &sums[..];
         for tensor in tensors.values_mut() {
             let (sums, later) = rest.split_at(tensor.elem_count());
             *tensor = Tensor::from_slice(sums, tensor.shape(), tensor.device())?;
             rest = later;
         }
         Ok(tensors)
-    }
-
-    /// Everyone's `bytes`, by rank.
-    pub(crate) fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        match &self.0 {
-            Some(collective) => collective.gather(bytes),
-            None => Ok(vec![bytes.to_vec()]),
-        }
     }
 
     /// Everyone's tensors, by rank. Those that have travelled are on the CPU.
@@ -258,7 +251,7 @@ impl Instances {
         let Some(collective) = &self.0 else { return job() };
         match crate::error::catch(job) {
             // Everyone has agreed to stop, and waits here for the first to have saved.
-            result @ (Ok(_) | Err(Error::Interrupted { .. })) => self.gather(()).and(result),
+            result @ (Ok(_) | Err(Error::Interrupted { .. })) => self.barrier().and(result),
             Err(error) => {
                 console::error(&error);
                 collective.abort(error.exit_code())
@@ -267,13 +260,12 @@ impl Instances {
     }
 }
 
-/// The compact binary form of what is exchanged at every update.
-pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     rmp_serde::to_vec(value).map_err(Error::other)
 }
 
 /// Reads one [encoded](encode) value off the front of `bytes`.
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
+fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
     rmp_serde::from_read(bytes).map_err(Error::other)
 }
 

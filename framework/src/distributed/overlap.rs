@@ -3,154 +3,155 @@
 //! A gradient is complete when its last term has been added, and nothing announces which is the last.
 //! So we expect as many terms as the previous update had. If that was wrong, the buckets are sent again.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
+use candle_core::Tensor;
 use parking_lot::Mutex;
 
-use super::buckets::Bucket;
-use super::{Instances, PendingSum};
-use crate::Result;
+use super::{Bucket, Group, Pending};
 use crate::nn::Gradients;
-use crate::nn::internal::gradients;
-use crate::nn::internal::gradients::SumWatcher;
+use crate::nn::flat::Exchange;
+use crate::nn::internal::gradients::{self, SumWatcher};
+use crate::{Error, Result};
 
-/// Watches one update's gradients grow.
+/// Watches one update's gradients grow, in a set on each device.
 pub(super) struct Overlap {
-    instances: Instances,
+    group: Group,
     buckets: Arc<[Bucket]>,
-    /// By parameter, the buckets that have a piece of it.
-    buckets_of: Vec<Vec<usize>>,
-    /// By parameter, the terms that complete its gradient. The first update has nothing to go by.
-    expected_terms: Option<Vec<usize>>,
-    /// The only thread that may talk to the other processes.
+    /// By bucket, the parameters that it has a piece of.
+    positions: Vec<Vec<usize>>,
+    /// By device and parameter, the terms that complete a gradient. The first update has nothing to go by.
+    expected_terms: Option<Vec<Vec<usize>>>,
+    /// The one that talks to other processes.
     thread: ThreadId,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// By parameter, the terms so far.
-    terms: Vec<usize>,
-    /// By bucket.
-    staged: Vec<Staged>,
+    /// By device.
+    sets: Vec<Watched>,
     /// The sums of the first so many buckets.
-    started: VecDeque<Result<Box<dyn PendingSum>>>,
+    started: Vec<Pending>,
+    failure: Option<Error>,
 }
 
-/// A bucket that is being filled.
-struct Staged {
-    values: Vec<f32>,
-    missing_pieces: usize,
+#[derive(Clone, Default)]
+struct Watched {
+    /// By parameter, the terms so far.
+    terms: Vec<usize>,
+    /// The buckets after the started ones that are complete on this device.
+    packed: Vec<Tensor>,
 }
 
 /// What came of watching an update.
 #[derive(Default)]
 pub(super) struct HeadStart {
     /// The sums of the first so many buckets.
-    pub started: VecDeque<Box<dyn PendingSum>>,
+    pub started: Vec<Pending>,
     /// Whether one of those left with values that were not final.
     pub is_stale: bool,
-    /// By parameter, the terms that its gradient had.
-    pub terms: Option<Vec<usize>>,
+    /// By device and parameter, the terms that a gradient had.
+    pub terms: Option<Vec<Vec<usize>>>,
+}
+
+/// The buffer of a `bucket` of these `gradients`, on the `group`'s device with the number `local`.
+pub(super) fn pack(
+    group: &Group,
+    local: usize,
+    bucket: &Bucket,
+    gradients: &Gradients,
+) -> Result<Tensor> {
+    let buffer = group.buffer(local, bucket.floats())?;
+    gradients.pack(&bucket.pieces(), &buffer)?;
+    Ok(buffer)
 }
 
 impl Overlap {
-    /// Starts to watch `gradients`.
+    /// Starts to watch the `sets`.
     pub fn watch(
-        gradients: &mut Gradients,
-        instances: &Instances,
+        sets: &mut [Gradients],
+        group: &Group,
         buckets: &Arc<[Bucket]>,
-        expected_terms: Option<Vec<usize>>,
+        expected_terms: Option<Vec<Vec<usize>>>,
     ) -> Arc<Self> {
-        let mut buckets_of = vec![Vec::new(); gradients.len()];
-        let mut staged = Vec::new();
-        for (index, bucket) in buckets.iter().enumerate() {
-            let mut missing_pieces = 0;
-            for piece in &bucket.pieces {
-                buckets_of[piece.parameter].push(index);
-                let is_unused =
-                    expected_terms.as_ref().is_some_and(|all| all[piece.parameter] == 0);
-                missing_pieces += usize::from(!is_unused);
-            }
-            staged.push(Staged { values: Vec::new(), missing_pieces });
-        }
-        let state = State { terms: vec![0; gradients.len()], staged, started: VecDeque::new() };
+        let watched = Watched { terms: vec![0; sets[0].len()], packed: Vec::new() };
+        let positions_in = |bucket: &Bucket| bucket.pieces_of(0).map(|one| one.position).collect();
         let overlap = Arc::new(Self {
-            instances: instances.clone(),
+            group: group.clone(),
             buckets: buckets.clone(),
-            buckets_of,
+            positions: buckets.iter().map(positions_in).collect(),
             expected_terms,
             thread: thread::current().id(),
-            state: Mutex::new(state),
+            state: Mutex::new(State { sets: vec![watched; sets.len()], ..State::default() }),
         });
-        gradients::watch(gradients, overlap.clone());
+        for (local, set) in sets.iter_mut().enumerate() {
+            gradients::watch(set, Arc::new(Watcher { overlap: overlap.clone(), local }));
+        }
         overlap
     }
 
     /// Stops watching.
-    pub fn finish(&self, gradients: &mut Gradients) -> Result<HeadStart> {
-        let saw_every_change = gradients::unwatch(gradients);
-        let state = std::mem::take(&mut *self.state.lock());
-        let expected = self.expected_terms.as_deref().unwrap_or_default();
-        let mut sent = self.buckets[..state.started.len()].iter().flat_map(|bucket| &bucket.pieces);
-        let is_stale = sent.any(|piece| {
-            !saw_every_change || state.terms[piece.parameter] != expected[piece.parameter]
+    pub fn finish(&self, sets: &mut [Gradients]) -> Result<HeadStart> {
+        let saw_all: Vec<_> = sets.iter_mut().map(gradients::unwatch).collect();
+        let State { sets, started, failure } = std::mem::take(&mut *self.state.lock());
+        let terms: Vec<_> = sets.into_iter().map(|set| set.terms).collect();
+        let is_stale = self.positions[..started.len()].iter().flatten().any(|&position| {
+            let mut by_device = terms.iter().zip(self.expected_terms.iter().flatten());
+            saw_all.contains(&false) || by_device.any(|(had, due)| had[position] != due[position])
         });
-        let started = state.started.into_iter().collect::<Result<_>>()?;
-        Ok(HeadStart { started, is_stale, terms: Some(state.terms) })
-    }
-
-    /// Copies a complete gradient into its buckets.
-    fn stage(&self, state: &mut State, parameter: usize, gradient: &[f32]) {
-        for &index in &self.buckets_of[parameter] {
-            let bucket = &self.buckets[index];
-            let staged = &mut state.staged[index];
-            staged.values.resize(bucket.len, 0.);
-            if let Some(piece) = bucket.pieces.iter().find(|piece| piece.parameter == parameter) {
-                staged.values[piece.in_bucket()].copy_from_slice(&gradient[piece.elements.clone()]);
-                staged.missing_pieces -= 1;
-            }
-        }
+        failure.map_or(Ok(HeadStart { started, is_stale, terms: Some(terms) }), Err)
     }
 
     /// Every process must start the sums in the same order, so a full bucket waits for earlier ones.
-    fn send_full_buckets(&self, state: &mut State) {
-        for index in state.started.len()..self.buckets.len() {
-            let staged = &mut state.staged[index];
-            if staged.missing_pieces > 0 {
+    fn send_full_buckets(
+        &self,
+        state: &mut State,
+        local: usize,
+        gradients: &Gradients,
+    ) -> Result<()> {
+        let Some(expected) = &self.expected_terms else { return Ok(()) };
+        let own = &mut state.sets[local];
+        for index in state.started.len() + own.packed.len()..self.buckets.len() {
+            if self.positions[index].iter().any(|&at| own.terms[at] < expected[local][at]) {
                 break;
             }
-            let mut values = std::mem::take(&mut staged.values);
-            values.resize(self.buckets[index].len, 0.);
-            state.started.push_back(self.instances.start_sum(values));
+            own.packed.push(pack(&self.group, local, &self.buckets[index], gradients)?);
+        }
+        while state.sets.iter().all(|set| !set.packed.is_empty()) {
+            let buffers = state.sets.iter_mut().map(|set| set.packed.remove(0)).collect();
+            state.started.push(self.group.start(Exchange::AllReduce, buffers)?);
         }
         // One poll moves all of them along.
-        if let Some(Ok(newest)) = state.started.back_mut() {
+        if let Some(newest) = state.started.last_mut() {
             newest.poll();
         }
+        Ok(())
     }
 }
 
-impl SumWatcher for Overlap {
-    fn added(&self, position: usize, sum: &[f32]) {
-        let mut state = self.state.lock();
-        state.terms[position] += 1;
-        let Some(expected_terms) = &self.expected_terms else { return };
-        if thread::current().id() != self.thread {
-            return;
+/// Watches the set of the device with the number `local`.
+struct Watcher {
+    overlap: Arc<Overlap>,
+    local: usize,
+}
+
+impl SumWatcher for Watcher {
+    fn added(&self, gradients: &Gradients, position: usize) {
+        let Self { overlap, local } = self;
+        let state = &mut *overlap.state.lock();
+        state.sets[*local].terms[position] += 1;
+        let may_send = overlap.group.takes_any_thread() || thread::current().id() == overlap.thread;
+        if may_send && state.failure.is_none() {
+            state.failure = overlap.send_full_buckets(state, *local, gradients).err();
         }
-        if state.terms[position] == expected_terms[position] {
-            self.stage(&mut state, position, sum);
-        }
-        self.send_full_buckets(&mut state);
     }
 }
 
-impl fmt::Debug for Overlap {
+impl fmt::Debug for Watcher {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Overlap").finish_non_exhaustive()
+        f.debug_struct("Watcher").finish_non_exhaustive()
     }
 }

@@ -7,6 +7,8 @@ use std::iter::successors;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
+use crate::nn::internal::context;
+
 #[cfg(feature = "hub")]
 pub(crate) use secrets::REDACTED;
 pub(crate) use secrets::redact;
@@ -143,6 +145,7 @@ impl Error {
                 format!("stopped by signal {signal} after saving {path:?}")
             }
             Self::Interrupted { signal, checkpoint: None } => format!("stopped by signal {signal}"),
+            Self::Candle(error) if context::is_about_absent_weight(error) => context::ABSENT.into(),
             Self::Candle(error) => error.to_string(),
             Self::Other(error) => error.to_string(),
         }

@@ -23,7 +23,7 @@ pub(crate) struct Partial {
 }
 
 impl Partial {
-    pub(super) fn file_in(folder: &Path) -> io::Result<Self> {
+    pub fn file_in(folder: &Path) -> io::Result<Self> {
         Self::create(&unique_path(folder), |path| File::create_new(path))
     }
 
@@ -70,7 +70,7 @@ impl Partial {
         attempt()
     }
 
-    pub(super) fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         &self.path
     }
 

@@ -148,7 +148,7 @@ impl ParamGroup {
 
     pub(super) fn contains(&self, parameter: &Parameter) -> bool {
         let has_name = self.names.is_empty() || matches_name(&self.names, parameter.name());
-        let has_rank = self.up_to_rank.is_none_or(|rank| parameter.tensor().rank() <= rank);
+        let has_rank = self.up_to_rank.is_none_or(|rank| parameter.shape().rank() <= rank);
         has_name && has_rank
     }
 }

@@ -11,7 +11,6 @@
 //! ```
 
 mod adam;
-mod bounds;
 mod config;
 mod muon;
 mod on_device;
@@ -45,8 +44,9 @@ pub use sgd::Sgd;
 pub use whole::WholeTensor;
 
 use crate::nn::Parameter;
+use crate::nn::flat::{self, Blend};
 use crate::nn::internal::device;
-use crate::nn::internal::device::{Blend, FusedRule};
+use crate::nn::internal::device::FusedRule;
 use crate::{Error, Result, ensure_config, nn};
 
 /// A rule that changes weights. It holds only settings: the Trainer keeps its state, by parameter
@@ -176,7 +176,7 @@ pub struct Shard<'a> {
 /// Sets `follower` to `momentum · follower + (1 - momentum) · leader`, in place: the step of a
 /// moving average, or of a teacher that follows its student. They must not share storage.
 pub fn follow(follower: &Tensor, leader: &Tensor, momentum: f64) -> Result<()> {
-    Ok(device::blend_all(follow_or_plan(follower, leader, momentum)?.as_slice())?)
+    Ok(flat::blend_all(follow_or_plan(follower, leader, momentum)?.as_slice())?)
 }
 
 /// [`follow`]. On CUDA it only returns what to do, so that many tensors can follow in one launch.
@@ -191,8 +191,9 @@ pub(crate) fn follow_or_plan(
         follower.dims(),
         leader.dims()
     );
-    let storage = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
-    ensure_config!(storage(follower) != storage(leader), "a tensor cannot follow itself");
+    let are_apart = flat::storage_address(follower) != flat::storage_address(leader);
+    ensure_config!(are_apart, "a tensor cannot follow itself");
+    nn::internal::context::need([follower, leader])?;
     let leader = &device::moved(leader, follower.device())?;
     if device::can_blend(follower) && device::can_blend(leader) {
         return Ok(Some(Blend {

@@ -3,7 +3,6 @@
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::bounds::at_least;
 use super::{
     AdamW, Optimizer, Shard, TensorShard, UpdateStep, WholeTensor, check_decay_rate,
     check_non_negative, check_patterns, matches_name,
@@ -90,7 +89,8 @@ impl Muon {
         // The Gram matrix of the shorter side is the smaller one.
         let is_tall = matrix.dim(0)? > matrix.dim(1)?;
         let wide = if is_tall { matrix.t()?.contiguous()? } else { matrix.clone() };
-        let norm = at_least(&ops::norm(&wide.flatten_all()?)?, self.eps)?;
+        let eps = Tensor::new(self.eps as f32, wide.device())?;
+        let norm = ops::norm(&wide.flatten_all()?)?.broadcast_maximum(&eps)?;
         let mut x = wide.broadcast_div(&norm)?;
         let (a, b, c) = self.ns_coefficients;
         for _ in 0..self.ns_steps {
@@ -140,7 +140,7 @@ impl Optimizer for Muon {
     }
 
     fn needs_whole(&self, parameter: &Parameter) -> bool {
-        parameter.tensor().rank() == 2 && !matches_name(&self.adamw_names, parameter.name())
+        parameter.shape().rank() == 2 && !matches_name(&self.adamw_names, parameter.name())
     }
 
     fn update_whole(&self, step: &UpdateStep, matrix: &mut WholeTensor) -> Result<()> {

@@ -1,18 +1,17 @@
-//! Summing and clipping gradients: in place on all threads, by kernels on CUDA, or else with tensor ops.
+//! Summing and clipping gradients: on the host in place on all threads, and else on their devices.
 
 use std::ops::Range;
 
-use candle_core::Tensor;
+use candle_core::Device;
 use serde::{Deserialize, Serialize};
 
-use super::bounds::{at_least, at_most};
 use super::workload::Workload;
+use crate::Result;
 use crate::metrics::Number;
 use crate::nn::Gradients;
-use crate::nn::internal::device::Norm;
+use crate::nn::internal::flat::{Limit, Norm};
 use crate::nn::internal::gradients;
 use crate::nn::internal::update::{sum_and_scale, sum_of_squares};
-use crate::{Result, metrics};
 
 /// How `gradient_clip_val` limits the gradient.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,101 +25,80 @@ pub enum ClipAlgorithm {
     Value,
 }
 
-/// The Euclidean norm of a gradient.
-pub(crate) enum GradientNorm {
-    Known(f64),
-    OnCuda(Norm),
-}
-
-impl GradientNorm {
-    /// It waits for the device if it has to.
-    pub fn value(&self) -> f64 {
-        self.number().value()
-    }
-
-    pub fn number(&self) -> Number {
+impl ClipAlgorithm {
+    pub(crate) fn at(self, limit: f64) -> Limit {
         match self {
-            Self::Known(norm) => Number::Known(*norm),
-            Self::OnCuda(norm) => Number::Unread(norm.reading.clone()),
-        }
-    }
-
-    pub fn on_cuda(&self) -> Option<&Norm> {
-        match self {
-            Self::Known(_) => None,
-            Self::OnCuda(norm) => Some(norm),
+            Self::Norm => Limit::Norm(limit),
+            Self::Value => Limit::Value(limit),
         }
     }
 }
 
-/// A limit on the gradient.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Clipping {
-    pub algorithm: ClipAlgorithm,
-    pub limit: f64,
+/// A `norm` for the host, which waits for the device only when it is asked for the value.
+pub(crate) fn number_of(norm: &Norm) -> Number {
+    match norm {
+        Norm::Known(norm) => Number::Known(*norm),
+        Norm::OnCuda(norm) => Number::Unread(norm.reading.clone()),
+    }
 }
 
-impl Clipping {
-    /// Limits `gradients`, whose norm is `norm`, with PyTorch's formulas.
-    pub fn apply(self, gradients: &mut Gradients, norm: &GradientNorm) -> Result<()> {
-        if let Some(norm) = norm.on_cuda() {
-            return Ok(gradients::clip_on_cuda(
-                gradients,
-                norm,
-                self.limit,
-                self.algorithm == ClipAlgorithm::Value,
-            )?);
-        }
-        let scale = self.limit / (norm.value() + 1e-6);
-        if self.algorithm == ClipAlgorithm::Norm && scale >= 1. {
-            return Ok(());
-        }
-        if gradients.is_on_device() {
-            return self.apply_on_device(gradients, scale);
-        }
-        let limit = self.limit as f32;
-        let all = 0..gradients.len();
-        split(gradients, &mut [], all).run(|piece| {
-            match self.algorithm {
-                ClipAlgorithm::Norm => sum_and_scale(piece.sum, &[], scale),
-                ClipAlgorithm::Value => {
-                    for value in piece.sum.iter_mut() {
-                        *value = value.clamp(-limit, limit);
-                    }
+/// Limits the `gradients` on `device`, which are all or part of a gradient of this `norm`.
+pub(crate) fn clip(
+    gradients: &mut Gradients,
+    device: &Device,
+    limit: Limit,
+    norm: &Norm,
+) -> Result<()> {
+    if gradients.is_on_device() {
+        return Ok(gradients::clip_on_device(gradients, limit, norm, device)?);
+    }
+    let scale = limit.scale(number_of(norm).value());
+    if matches!(limit, Limit::Norm(_)) && scale == 1. {
+        return Ok(());
+    }
+    let all = 0..gradients.len();
+    split(gradients, &mut [], all).run(|piece| {
+        match limit {
+            Limit::Norm(_) => sum_and_scale(piece.sum, &[], scale),
+            Limit::Value(limit) => {
+                for value in piece.sum.iter_mut() {
+                    *value = value.clamp(-limit as f32, limit as f32);
                 }
             }
-            None::<()>
-        });
-        Ok(())
-    }
-
-    fn apply_on_device(self, gradients: &mut Gradients, scale: f64) -> Result<()> {
-        for position in 0..gradients.len() {
-            let parameter = gradients.parameter(position);
-            if let Some(gradient) = gradients.tensor(position, parameter.tensor().device())? {
-                let clipped = match self.algorithm {
-                    ClipAlgorithm::Norm => (gradient * scale)?,
-                    ClipAlgorithm::Value => {
-                        at_most(&at_least(&gradient, -self.limit)?, self.limit)?
-                    }
-                };
-                gradients.set(position, &clipped)?;
-            }
         }
-        Ok(())
+        None::<()>
+    });
+    Ok(())
+}
+
+/// Set i is of device i modulo their number. This leaves in the first set of each device the sum of that device's `sets`
+/// times their `factors`, and returns the norms of those. They are NaN if an `earlier` one is.
+pub(crate) fn reduce_on_devices(
+    sets: &mut [Gradients],
+    factors: &[f64],
+    devices: &[Device],
+    earlier: Option<&Norm>,
+) -> Result<Vec<Norm>> {
+    let (firsts, others) = sets.split_at_mut(devices.len());
+    let mut norms = Vec::new();
+    for (local, (first, device)) in firsts.iter_mut().zip(devices).enumerate() {
+        let mut factor = factors[local];
+        let others = others.iter_mut().zip(factors[devices.len()..].iter().copied());
+        for other in others.skip(local).step_by(devices.len()) {
+            gradients::add_on_device((first, std::mem::replace(&mut factor, 1.)), other, device)?;
+        }
+        norms.push(gradients::rescale_on_device(first, factor, earlier, device)?);
     }
+    Ok(norms)
 }
 
 /// Leaves in the first set the sum of all `sets` times their `factors`, for the parameters at these
 /// positions. Returns the square of its norm.
-pub(crate) fn reduce(
+pub(crate) fn reduce_on_host(
     sets: &mut [Gradients],
     factors: &[f64],
     positions: Range<usize>,
-) -> Result<f64> {
-    if sets[0].is_on_device() {
-        return reduce_on_device(sets, factors, positions);
-    }
+) -> f64 {
     // The factors differ only under a running mean whose replicas had different weights.
     let scale = factors.iter().copied().fold(0., f64::max);
     for (set, &factor) in sets.iter_mut().zip(factors) {
@@ -130,7 +108,7 @@ pub(crate) fn reduce(
             }
         }
     }
-    let Some((first, others)) = sets.split_first_mut() else { return Ok(0.) };
+    let Some((first, others)) = sets.split_first_mut() else { return 0. };
     for other in others.iter_mut() {
         first.adopt(other, positions.clone());
     }
@@ -140,21 +118,7 @@ pub(crate) fn reduce(
         }
         Some(sum_of_squares(piece.sum))
     });
-    Ok(squares.iter().sum())
-}
-
-/// Multiplies one set by `factor`, and returns its norm. On CUDA, that is NaN if an `earlier` one is.
-pub(crate) fn rescale(
-    gradients: &mut Gradients,
-    factor: f64,
-    earlier: Option<&Norm>,
-) -> Result<GradientNorm> {
-    let all = 0..gradients.len();
-    let sets = std::slice::from_mut(gradients);
-    if gradients::is_on_cuda(&sets[0]) {
-        return Ok(GradientNorm::OnCuda(gradients::reduce_on_cuda(sets, &[factor], earlier)?));
-    }
-    Ok(GradientNorm::Known(reduce(sets, &[factor], all)?.sqrt()))
+    squares.iter().sum()
 }
 
 /// Some elements of a gradient in the first set, and the other sets' from the same element on.
@@ -187,35 +151,4 @@ fn split<'a>(
         }));
     }
     workload
-}
-
-/// The sums end up on the first replica's device.
-fn reduce_on_device(
-    sets: &mut [Gradients],
-    factors: &[f64],
-    positions: Range<usize>,
-) -> Result<f64> {
-    let mut squares = Vec::new();
-    for position in positions {
-        let parameter = sets[0].parameter(position);
-        let mut sum: Option<Tensor> = None;
-        for (set, &factor) in sets.iter().zip(factors) {
-            if let Some(gradient) = set.tensor(position, parameter.tensor().device())? {
-                let term = (gradient * factor)?;
-                sum = Some(match sum {
-                    Some(sum) => (sum + term)?,
-                    None => term,
-                });
-            }
-        }
-        if let Some(sum) = sum {
-            squares.push(sum.sqr()?.sum_all()?);
-            sets[0].set(position, &sum)?;
-        }
-    }
-    if squares.is_empty() {
-        return Ok(0.);
-    }
-    // Only one number comes back, since each makes the host wait for the device.
-    metrics::scalar("a sum", &Tensor::stack(&squares, 0)?.sum_all()?)
 }

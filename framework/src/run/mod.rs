@@ -74,11 +74,26 @@ pub(crate) struct Update {
 
 /// The gradients, while `on_before_optimizer_step` has them.
 pub(crate) struct LentGradients {
-    pub gradients: Gradients,
+    /// One set, or this process's shares.
+    pub sets: Vec<Gradients>,
     /// As they were lent.
     norm: Number,
     /// Whether a hook has asked for them, and so may have changed them.
     pub were_borrowed: bool,
+    /// Whether a hook has asked for whole gradients where there are only shares.
+    pub were_wanted_whole: bool,
+}
+
+/// Some consecutive elements of a parameter's gradient.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct GradientShare<'a> {
+    /// The parameter's name.
+    pub name: &'a str,
+    /// The position of the first in the whole gradient, in row-major order.
+    pub start: usize,
+    /// The elements.
+    pub values: &'a mut [f32],
 }
 
 /// What the generators of the hook that is running depend on, besides the progress.
@@ -291,14 +306,33 @@ impl Run {
     }
 
     /// In `on_before_optimizer_step`, the summed gradient of each parameter that has one, to read
-    /// or to change. Empty in other hooks.
+    /// or to change. Empty in other hooks. A run whose gradients are sharded refuses it; see [`Self::gradient_shares`].
     pub fn gradients(&mut self) -> impl Iterator<Item = (&str, &mut [f32])> {
-        let sums = self.lent.as_mut().map(|lent| {
+        let is_whole = !self.has_gradient_shares();
+        if let Some(lent) = &mut self.lent {
+            lent.were_wanted_whole |= !is_whole;
+        }
+        self.gradient_shares().filter(move |_| is_whole).map(|share| (share.name, share.values))
+    }
+
+    /// What this process has of [`Self::gradients`]: all of each, unless they are sharded.
+    pub fn gradient_shares(&mut self) -> impl Iterator<Item = GradientShare<'_>> {
+        let sets = self.lent.iter_mut().flat_map(|lent| {
             lent.were_borrowed = true;
-            lent.gradients.iter_mut()
+            &mut lent.sets
         });
-        let by_parameter = self.parameters.iter().zip(sums.into_iter().flatten());
-        by_parameter.filter_map(|(parameter, sum)| Some((parameter.name(), sum?)))
+        sets.flat_map(|set| {
+            let starts: Vec<_> = (0..set.len()).map(|at| set.elements(at).start).collect();
+            let sums = self.parameters.iter().zip(starts).zip(set.iter_mut());
+            sums.filter_map(|((parameter, start), sum)| {
+                Some(GradientShare { name: parameter.name(), start, values: sum? })
+            })
+        })
+    }
+
+    /// In `on_before_optimizer_step`, whether each process has only shares of the gradients.
+    pub(crate) fn has_gradient_shares(&self) -> bool {
+        self.lent.as_ref().is_some_and(|lent| lent.sets[0].share().is_some())
     }
 
     /// In `on_before_optimizer_step`, the norm that the reduction has found, unless a hook may have changed the
@@ -449,9 +483,10 @@ impl Run {
         self.rates.schedule(&self.progress, self.outline.steps_per_epoch)
     }
 
-    /// Lets [`Self::gradients`] reach `gradients`, until they are taken back.
-    pub(crate) fn lend_gradients(&mut self, gradients: Gradients, norm: Number) {
-        self.lent = Some(LentGradients { gradients, norm, were_borrowed: false });
+    /// Lets [`Self::gradients`] reach the `sets`, until they are taken back.
+    pub(crate) fn lend_gradients(&mut self, sets: Vec<Gradients>, norm: Number) {
+        self.lent =
+            Some(LentGradients { sets, norm, were_borrowed: false, were_wanted_whole: false });
     }
 
     pub(crate) fn take_back_gradients(&mut self) -> LentGradients {

@@ -50,8 +50,8 @@ pub(crate) trait Host {
     /// value is not finite.
     fn refuse_non_finite(&mut self, what: String) -> Result<()>;
 
-    /// Lets hooks see a reduced gradient. Returns whether they may have changed it.
-    fn show_gradients(&mut self, gradients: &mut Gradients, norm: Number) -> Result<bool>;
+    /// Lets hooks see a reduced gradient: one set, or this process's shares. Returns whether they may have changed it.
+    fn show_gradients(&mut self, sets: &mut [Gradients], norm: Number) -> Result<bool>;
 
     /// Notes that all processes know of the error that ends this turn, and none has changed its weights.
     fn note_common_failure(&mut self);

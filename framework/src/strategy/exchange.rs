@@ -4,11 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::outcome::{Outcome, WeightedLoss};
 use crate::Result;
-use crate::distributed::{Instances, decode, encode, require_same_parameters};
+use crate::distributed::{Instances, require_same_parameters};
 use crate::json::Float;
 use crate::metrics::{Entry, Number};
 use crate::nn::internal::precision::GradientSizes;
-use crate::optim::state::{ShardKeepers, Sums, add_sums};
 use crate::tensors::Tensors;
 
 /// What holds for the job if it holds for any process.
@@ -19,7 +18,7 @@ pub(super) struct Facts {
     pub has_non_finite_gradient: bool,
     /// By parameter, whether it has a gradient. It is filled in only when someone needs to know.
     pub has_gradient: Vec<bool>,
-    /// A hash of the trained parameters, where no sum of gradients checks that all have the same.
+    /// A hash of the trained parameters, which must be the same everywhere.
     pub trained: Option<u64>,
     /// What batch norms have yet to take in.
     pub statistics: Vec<SentStatistic>,
@@ -56,20 +55,19 @@ struct Summary {
     logs: Vec<(String, Entry)>,
 }
 
-pub(super) fn write_message(outcomes: &[Outcome], facts: Facts) -> Result<Vec<u8>> {
-    encode(&Message { facts, outcomes: outcomes.iter().map(Summary::of).collect() })
-}
-
 /// Adds the other processes' outcomes, in the order of the data, and returns the facts of the job.
-pub(super) fn read_messages(
-    messages: &[Vec<u8>],
+pub(super) fn share(
     instances: &Instances,
     outcomes: &mut Vec<Outcome>,
+    own: Facts,
 ) -> Result<Facts> {
+    if instances.count() == 1 {
+        return Ok(own);
+    }
+    let own = Message { facts: own, outcomes: outcomes.iter().map(Summary::of).collect() };
     let mut facts = Facts::default();
     let mut trained = Vec::new();
-    for (rank, bytes) in messages.iter().enumerate() {
-        let message: Message = decode(&mut &bytes[..])?;
+    for (rank, message) in instances.gather_packed(own)?.into_iter().enumerate() {
         trained.extend(message.facts.trained);
         facts.add(message.facts);
         if rank != instances.rank() {
@@ -80,19 +78,6 @@ pub(super) fn read_messages(
     outcomes.sort_by_key(|outcome| outcome.batch_idx);
     facts.statistics.sort_by_key(|statistic| statistic.batch_idx);
     Ok(facts)
-}
-
-/// Writes, gathers and reads the messages, where there are no gradients for them to travel with.
-pub(super) fn share(
-    instances: &Instances,
-    outcomes: &mut Vec<Outcome>,
-    facts: Facts,
-) -> Result<Facts> {
-    if instances.count() == 1 {
-        return Ok(facts);
-    }
-    let messages = instances.gather_bytes(&write_message(outcomes, facts)?)?;
-    read_messages(&messages, instances, outcomes)
 }
 
 /// Adds the other processes' outcomes of an evaluation, in the order of the data.
@@ -169,22 +154,5 @@ impl Summary {
             spans: Vec::new(),
             op_costs: Default::default(),
         }
-    }
-}
-
-impl ShardKeepers for Instances {
-    fn add_up(&self, sums: Vec<Sums>) -> Result<Vec<Sums>> {
-        let mut totals = vec![Sums::default(); sums.len()];
-        for bytes in self.gather_bytes(&encode(&sums)?)? {
-            let sums: Vec<Sums> = decode(&mut &bytes[..])?;
-            for (total, sums) in totals.iter_mut().zip(sums) {
-                *total = add_sums(*total, sums);
-            }
-        }
-        Ok(totals)
-    }
-
-    fn gather(&self, tensors: Tensors) -> Result<Vec<Tensors>> {
-        self.gather_tensors(tensors)
     }
 }

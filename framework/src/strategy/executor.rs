@@ -18,7 +18,6 @@ pub trait Executor {
     /// update of the mean gradient.
     fn train(&mut self, call: &mut Call) -> Result<()> {
         while let Some(mut turn) = call.next_turn()? {
-            turn.promise_to_apply();
             if turn.accumulate_and_reduce(self)? {
                 turn.clip(self)?;
                 turn.apply(self)?;

@@ -31,11 +31,13 @@ mod shared_buffers;
 mod single_device;
 mod stopwatch;
 mod task;
+mod team;
 mod turn;
 mod unchecked;
 mod updater;
 
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use accelerator::Accelerator;
@@ -63,11 +65,14 @@ pub(crate) use shared_buffers::{Chaining, Runner, SharedBuffers, chained_by_buff
 pub use single_device::SingleDevice;
 pub(crate) use stopwatch::Timed;
 pub use task::Task;
+pub(crate) use team::check_teams;
+pub use team::{Site, Team};
 pub use turn::Turn;
 pub(crate) use turn::{is_of_one_batch, word_of_failure};
 pub(crate) use updater::{UpdateRules, Updater};
 
-pub use crate::distributed::{Collective, Instances, PendingSum};
+pub use crate::distributed::{Bucket, Collective, Group, Instances, Pending, PendingExchange};
+use crate::nn::sharding::Sharder;
 use crate::{Result, ensure_config};
 
 /// A way to run a module.
@@ -107,7 +112,18 @@ pub trait Strategy: Debug + DynClone + Send + Sync {
         None
     }
 
-    /// How it wants its replicas built, and the steps of a [`Turn`] carried out.
+    /// Which of the replicas at a `site` train which weights together. By default all train the model.
+    fn teams(&self, site: &Site) -> Vec<Team> {
+        vec![Team::of_all(site)]
+    }
+
+    /// What is to keep the weights of a model that is about to be built there, unless each device is to have all of them.
+    /// All processes call it.
+    fn sharder(&self, _site: &Site) -> Result<Option<Arc<dyn Sharder>>> {
+        Ok(None)
+    }
+
+    /// How it wants the steps of a [`Turn`] carried out.
     fn options(&self) -> Options {
         Options::default()
     }

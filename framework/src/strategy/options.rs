@@ -25,8 +25,7 @@ pub enum Mean {
     Running,
 }
 
-/// How a [`Strategy`](super::Strategy) wants its replicas built, and the steps of a
-/// [`Turn`](super::Turn) carried out.
+/// How a [`Strategy`](super::Strategy) wants the steps of a [`Turn`](super::Turn) carried out.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
@@ -40,14 +39,6 @@ pub struct Options {
     pub reduction: Reduction,
     /// By default running with half-precision accumulators, and else post.
     pub mean: Option<Mean>,
-    /// Whether each replica has, and updates, its own copy of the parameters.
-    pub own_parameters: bool,
-    /// Whether the replicas' weights may differ. Each then trains a copy with optimizer state of its
-    /// own, and those on one device take turns. The model's parameters, which hooks, evaluation and exports see, are the executor's to set:
-    /// they come first in [`Parameter::copies`](crate::nn::Parameter::copies), and the replicas' follow.
-    pub independent_replicas: bool,
-    /// Divides among the replicas the optimizer state of parameters with at least this many elements.
-    pub shard_state_from: Option<usize>,
     /// Whether to sum each parameter's gradients on their own, instead of in merged buckets.
     pub reduces_separately: bool,
 }

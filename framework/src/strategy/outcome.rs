@@ -79,7 +79,7 @@ impl Outcome {
 }
 
 /// The weights of those of some micro batches that count.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct TotalWeight {
     pub weight: f64,
     pub batches: usize,
@@ -93,6 +93,14 @@ impl TotalWeight {
             total.batches += 1;
         }
         total
+    }
+
+    pub fn sum(totals: Vec<Self>) -> Self {
+        let add = |sum: Self, one: Self| Self {
+            weight: sum.weight + one.weight,
+            batches: sum.batches + one.batches,
+        };
+        totals.into_iter().fold(Self::default(), add)
     }
 }
 

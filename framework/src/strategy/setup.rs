@@ -1,14 +1,19 @@
+use std::sync::Arc;
+
 use crate::Result;
 use crate::distributed::Instances;
 use crate::nn::Parameter;
 use crate::nn::block::Visit;
+use crate::nn::sharding::Sharder;
 
 /// What a [`Strategy`](super::Strategy) is told of the model that it starts on.
 #[non_exhaustive]
 pub struct Setup<'a> {
     /// The model's parameters.
     pub parameters: &'a [Parameter],
-    /// For each of them, the bytes that training adds to each element.
+    /// What keeps their values, if the model was built with a [sharder](super::Strategy::sharder).
+    pub sharder: Option<&'a Arc<dyn Sharder>>,
+    /// For each parameter, the bytes that training adds to each element.
     pub footprints: Vec<Footprint>,
     /// The bytes of one replica's buffers.
     pub buffer_bytes: usize,
@@ -54,7 +59,7 @@ impl Setup<'_> {
     pub fn describe(&self) -> Result<String> {
         let parameters = self.parameters.iter().zip(&self.footprints);
         let parameters: Vec<_> = parameters
-            .map(|(parameter, bytes)| (parameter.name(), parameter.tensor().dims(), bytes))
+            .map(|(parameter, bytes)| (parameter.name(), parameter.shape().dims(), bytes))
             .collect();
         Ok(format!(
             "{} {parameters:?} {} {}",

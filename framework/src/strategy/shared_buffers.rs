@@ -9,9 +9,9 @@ use std::collections::{HashMap, HashSet};
 use candle_core::{TensorId, Var};
 
 use super::{Outcome, Task};
-use crate::nn::ParamStore;
 use crate::nn::internal::context::{BatchStatistic, Tracking};
-use crate::nn::internal::{BufferKind, Replicated, device};
+use crate::nn::internal::{BufferKind, Replicated};
+use crate::nn::{ParamStore, flat};
 use crate::optim::follow_or_plan;
 use crate::tensors::{SavedBuffers, set_all, values_of};
 use crate::{Error, Result};
@@ -205,12 +205,12 @@ impl SharedBuffers {
                 continue;
             };
             if !blended.insert(running.id()) {
-                device::blend_all(&std::mem::take(&mut blends))?;
+                flat::blend_all(&std::mem::take(&mut blends))?;
                 blended = HashSet::from([running.id()]);
             }
             blends.push(blend);
         }
-        device::blend_all(&blends)?;
+        flat::blend_all(&blends)?;
         self.align(BufferKind::Statistic)
     }
 

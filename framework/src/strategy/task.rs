@@ -16,6 +16,7 @@ use crate::nn::context::Checks;
 use crate::nn::internal::context::{OpCosts, StatisticsLog, Tracking};
 use crate::nn::internal::precision::{GradientSizes, Precision};
 use crate::nn::internal::{BufferKind, Replicated, autograd, context, device, precision};
+use crate::nn::sharding::Access;
 use crate::nn::{Gradients, ParamStore, Rng};
 use crate::step::{Place, Stage, Step, Steps};
 use crate::tensors::SavedBuffers;
@@ -218,7 +219,8 @@ impl Task {
         let gradients = autograd::backward(&loss)?;
         self.module.after_backward(&mut step)?;
         let parameters = self.store.parameters();
-        let gradients = parameters.iter().filter_map(|parameter| gradients.get(parameter.tensor()));
+        let gradients =
+            parameters.iter().filter_map(|parameter| gradients.get(parameter.variable()));
         let mut sums = vec![step.weight as f32];
         for values in gradients.chain([&loss]) {
             let values = values.detach().to_dtype(DType::F32)?;
@@ -282,7 +284,8 @@ impl Task {
         let skipping_frozen =
             || if self.is_training() { self.store.skipping_frozen(f) } else { f() };
         let as_step = || context::step(self.is_training(), skipping_frozen);
-        catch(|| context::with_rng(self.rng.clone(), as_step)).map_err(|source| Error::Replica {
+        let leased = || self.store.leased(Access::Step, as_step)?;
+        catch(|| context::with_rng(self.rng.clone(), leased)).map_err(|source| Error::Replica {
             replica: self.place.replica,
             step: self.stage.method(),
             source: source.into(),

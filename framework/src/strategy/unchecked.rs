@@ -9,7 +9,7 @@ use super::call::TurnStart;
 use super::guards::{BatchLoss, describe_losses, non_finite_error, with_remedy};
 use crate::nn::Parameter;
 use crate::nn::internal::device;
-use crate::nn::internal::device::Norm;
+use crate::nn::internal::flat::Norm;
 use crate::{Error, Result};
 
 pub(super) struct UncheckedUpdates {
@@ -48,7 +48,7 @@ impl UncheckedUpdates {
             faults = faults.and(device::check_faults(device));
         }
         for UncheckedTurn { start, losses, norm } in turns {
-            if norm.reading.get()?.is_finite() {
+            if norm.on_cuda().map_or(Ok(0.), |norm| norm.reading.get())?.is_finite() {
                 continue;
             }
             // The run has counted updates that were not made, so the error is of a kind that saves nothing.
@@ -59,7 +59,7 @@ impl UncheckedUpdates {
             let what = describe_losses(&losses).unwrap_or_else(|| {
                 "a gradient (which strategy.device_iterations=1 would name) is not finite".into()
             });
-            let outcome = "the weights were not changed from then on";
+            let outcome = "the optimizer has not changed the weights from then on";
             return Err(with_remedy(
                 non_finite_error(&format!("{what} {place}"), outcome),
                 &losses,

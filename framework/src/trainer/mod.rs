@@ -84,7 +84,7 @@ impl Trainer {
             self.config.weights.is_none(),
             "fit_from starts from the model that it is given, so leave out `weights`"
         );
-        let handover = Some(earlier.hand_over::<M>());
+        let handover = Some(earlier.hand_over::<M>()?);
         let trainer = Self { config: TrainerBuilder { handover, ..self.config.clone() } };
         earlier.resources.provide(|| trainer.fit(hparams, data))
     }

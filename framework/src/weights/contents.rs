@@ -14,7 +14,7 @@ use crate::checkpoint::FrozenReference;
 use crate::checkpoint::file::{self, Entry};
 use crate::distributed::Instances;
 use crate::nn::internal::{Role, Stored};
-use crate::tensors::{Tensors, hash_tensor};
+use crate::tensors::{DeferredTensors, Tensors, hash_tensor};
 use crate::{Error, Result};
 
 /// Tensors by name, which are read one by one, so that no model is in memory twice.
@@ -89,7 +89,7 @@ impl Contents {
     }
 
     /// These, and `tensors` that were trained beside them. If there are no others, a model may freeze those.
-    pub fn with_trained(mut self, tensors: Tensors) -> Self {
+    pub fn with_trained(mut self, tensors: DeferredTensors) -> Self {
         if self.tensors.is_empty() {
             return Self::of(tensors);
         }
@@ -134,20 +134,30 @@ impl Contents {
         self.tensors.iter().map(read).collect()
     }
 
-    /// The first instance's tensors, on every instance. The others may not have its files.
+    /// The first instance's tensors, on every instance. The others may not have its files. Each is sent when it is read,
+    /// so all must read the same ones in the same order, as they do when they build one model.
     pub fn shared_among(&self, instances: &Instances) -> Result<BTreeMap<String, Stored>> {
         let own = self.tensors.iter().map(|(name, offer)| (name.clone(), offer.values.clone()));
         if instances.count() == 1 {
             return Ok(own.collect());
         }
-        let roles = own.map(|(name, values)| (name, values.role()));
+        let own: BTreeMap<_, _> = own.collect();
+        let roles = own.iter().map(|(name, values)| (name.clone(), values.role()));
         let roles: BTreeMap<String, Role> = instances.from_first(|| Ok(roles.collect()))?;
-        let mut shared = BTreeMap::new();
-        for (name, values) in instances.tensors_from_first(self.read_all()?)? {
-            let values = Stored::from(values).with_role(roles[&name]);
-            shared.insert(name, values);
-        }
-        Ok(shared)
+        let share = |(name, role): (String, Role)| {
+            let (key, own, instances) = (name.clone(), own.get(&name).cloned(), instances.clone());
+            let receive = move || {
+                let own = own.as_ref().map(Stored::read).transpose()?;
+                let sent = instances
+                    .tensors_from_first(own.map(|own| (key.clone(), own)).into_iter().collect());
+                let missed =
+                    || Error::other(format!("rank 0 has asked for another weight than {key}"));
+                sent.and_then(|mut sent| sent.remove(&key).ok_or_else(missed))
+                    .map_err(candle_core::Error::wrap)
+            };
+            (name, Stored::new(receive).with_role(role))
+        };
+        Ok(roles.into_iter().map(share).collect())
     }
 
     /// What a checkpoint can hold in place of these tensors, if their source lasts.

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -18,11 +18,10 @@ use super::replacing::Footprint;
 use super::{Contents, Pretrained, Weights, peft};
 use crate::checkpoint::{self, FrozenReference, Tensors};
 use crate::files::Bundle;
-use crate::nn::frozen;
-use crate::nn::internal::lora;
 use crate::nn::internal::lora::Layout;
+use crate::nn::internal::{frozen, lora};
 use crate::nn::lora::Adapters;
-use crate::tensors::hash_tensor;
+use crate::tensors::{Deferred, DeferredTensors, hash_tensor, read_all};
 use crate::values::ExportAs;
 use crate::{Error, Result, console, ensure_config, files, json};
 
@@ -210,8 +209,8 @@ impl Export {
     pub(crate) fn prepare(
         &mut self,
         path: &Path,
-        trained: &Tensors,
-        constants: &Tensors,
+        trained: &DeferredTensors,
+        constants: &DeferredTensors,
         frozen: &Contents,
     ) -> Result<()> {
         match self.format {
@@ -249,7 +248,7 @@ impl Export {
         self.footprint(path).check()
     }
 
-    fn read_base(&self, trained: &Tensors, frozen: &Contents) -> Result<Option<Base>> {
+    fn read_base(&self, trained: &DeferredTensors, frozen: &Contents) -> Result<Option<Base>> {
         let Some(origin) = &self.origin else { return Ok(None) };
         let (published, _) = origin.contents()?.split();
         // On the hub, the constants may be from an older commit than `origin` now names.
@@ -260,7 +259,7 @@ impl Export {
         let mut hashes = BTreeMap::new();
         for (name, tensor) in trained {
             if let Some(original) = published.read(name)? {
-                hashes.insert(name.clone(), hash_tensor(&original.to_dtype(tensor.dtype())?));
+                hashes.insert(name.clone(), hash_tensor(&original.to_dtype(tensor.dtype)?));
             }
         }
         Ok(Some(Base { reference, hashes }))
@@ -294,50 +293,78 @@ impl Export {
     pub(crate) fn write(
         &self,
         path: &Path,
-        trained: Tensors,
-        constants: Tensors,
+        trained: DeferredTensors,
+        constants: DeferredTensors,
         dtype_of: impl Fn(&str) -> Option<DType>,
     ) -> Result<()> {
         // Something may have been put there during the run.
         self.check_place(path)?;
-        let convert = |name: &str, tensor: &Tensor| -> Result<Tensor> {
+        let convert = |name: &str, tensor: Deferred| {
             let wide = constants.contains_key(name).then_some(DType::F32);
-            let dtype = dtype_of(name).or(wide).unwrap_or(tensor.dtype());
-            Ok(frozen::values_of(&tensor.to_device(&Device::Cpu)?, dtype)?)
+            let dtype = dtype_of(name).or(wide).unwrap_or(tensor.dtype);
+            Deferred::new(dtype, shape_of_values(&tensor), move || {
+                Ok(frozen::values_of(&tensor.read()?.to_device(&Device::Cpu)?, dtype)?)
+            })
         };
         if self.format == ExportAs::Adapter {
             let peft::Exported { config, tensors } = self.adapter(&trained, &constants)?;
-            let mut converted = Tensors::new();
+            let mut converted = DeferredTensors::new();
             for (name, entry) in tensors {
                 let original = self.adapter_extras.get(&entry.name_in_model);
                 converted.insert(
                     name,
-                    convert(original.unwrap_or(&entry.name_in_model), &entry.values)?,
+                    convert(original.unwrap_or(&entry.name_in_model), (&entry.values).into()),
                 );
             }
             return self.write_adapter(path, config, converted);
         }
         let mut weights = trained;
         weights.extend(constants.clone());
-        // One at a time, since a merged weight is in f32.
         for layer in lora::adapted_layers(&weights) {
             if !self.unmerged.contains(&layer) {
-                lora::merge_layer(&mut weights, &layer, self.layouts.get(&layer).copied())?;
-                let name = format!("{layer}weight");
-                weights.insert(name.clone(), convert(&name, &weights[&name])?);
+                self.merge_layer(&mut weights, layer)?;
             }
         }
         for (name, tensor) in &mut weights {
-            *tensor = convert(name, tensor)?;
+            *tensor = convert(name, tensor.clone());
         }
         match self.gguf_writer.as_ref().filter(|_| self.format == ExportAs::Gguf) {
-            Some(Writer(write)) => write(path, weights),
+            Some(Writer(write)) => write(path, read_all(&weights)?),
             None => self.write_merged(path, weights),
         }
     }
 
+    /// Replaces the weight and the adapter of the `layer` with this prefix by a weight that is merged when it is read.
+    fn merge_layer(&self, weights: &mut DeferredTensors, layer: String) -> Result<()> {
+        let name = format!("{layer}weight");
+        let is_of_adapter = |other: &str| {
+            lora::is_adapter(other)
+                && other.strip_prefix(&layer).is_some_and(|last| !last.contains('.'))
+        };
+        let parts: DeferredTensors =
+            weights.extract_if(.., |other, _| *other == name || is_of_adapter(other)).collect();
+        let shape = parts.get(&name).map(shape_of_values);
+        let (layout, key) = (self.layouts.get(&layer).copied(), name.clone());
+        let merge = move || {
+            let mut parts = read_all(&parts)?;
+            for part in parts.values_mut() {
+                *part = part.to_device(&Device::Cpu)?;
+            }
+            lora::merge_layer(&mut parts, &layer, layout)?;
+            Ok(parts[&key].to_dtype(DType::F32)?)
+        };
+        // Without a weight, merging says what is wrong.
+        let shape = shape.map_or_else(|| merge().map(|merged| merged.shape().clone()), Ok)?;
+        weights.insert(name, Deferred::new(DType::F32, shape, merge));
+        Ok(())
+    }
+
     /// The adapters, and the layers that differ from those of the published model.
-    fn adapter(&self, trained: &Tensors, constants: &Tensors) -> Result<peft::Exported> {
+    fn adapter(
+        &self,
+        trained: &DeferredTensors,
+        constants: &DeferredTensors,
+    ) -> Result<peft::Exported> {
         let Some(Base { reference, hashes }) = &self.base else {
             return Err(Error::Config(
                 "export_as=adapter needs a model that starts from published weights".into(),
@@ -345,13 +372,13 @@ impl Export {
         };
         let is_whole =
             |name: &str| self.adapters.as_ref().is_some_and(|all| all.trains_in_full(name));
-        let is_changed = |(name, tensor): &(&String, &Tensor)| {
-            is_whole(name) || hashes.get(*name) != Some(&hash_tensor(tensor))
-        };
-        let changed = trained.iter().filter(is_changed).map(|(name, _)| name);
-        let changed =
-            changed.chain(self.adapter_extras.keys()).filter(|name| !lora::is_adapter(name));
-        let changed = Vec::from_iter(changed.cloned());
+        let mut changed = Vec::from_iter(self.adapter_extras.keys().cloned());
+        for (name, tensor) in trained.iter().filter(|(name, _)| !lora::is_adapter(name)) {
+            if is_whole(name) || hashes.get(name) != Some(&hash_tensor(&tensor.read()?)) {
+                changed.push(name.clone());
+            }
+        }
+        changed.retain(|name| !lora::is_adapter(name));
         let mut weights = trained.clone();
         for (name, original) in &self.adapter_extras {
             let tensor = trained.get(original).or(constants.get(original));
@@ -364,35 +391,40 @@ impl Export {
             .export(&reference.source.to_string_lossy())
     }
 
-    fn write_adapter(&self, path: &Path, mut config: Value, tensors: Tensors) -> Result<()> {
+    fn write_adapter(
+        &self,
+        path: &Path,
+        mut config: Value,
+        tensors: DeferredTensors,
+    ) -> Result<()> {
         json::merge(&mut config, &self.adapter_settings.clone().into());
         let config = (peft::CONFIG_FILE, format!("{config:#}\n").into_bytes());
         let base = json::to_value(&self.base.as_ref().map(|base| &base.reference))?;
-        self.write_files(path, &tensors, Some(config), Some((BASE_KEY, base)))
+        self.write_files(path, tensors, Some(config), Some((BASE_KEY, base)))
     }
 
-    fn write_merged(&self, path: &Path, mut weights: Tensors) -> Result<()> {
-        let largest = weights.values().max_by_key(|tensor| tensor.elem_count());
-        let dtype = largest.map_or(DType::F32, |tensor| tensor.dtype());
+    fn write_merged(&self, path: &Path, mut weights: DeferredTensors) -> Result<()> {
+        let largest = weights.values().max_by_key(|tensor| tensor.shape.elem_count());
+        let dtype = largest.map_or(DType::F32, |tensor| tensor.dtype);
         let mut carried = Vec::new();
         for (name, tensor) in &self.unused {
             if !weights.contains_key(name) {
                 let dtype = if tensor.dtype().is_float() { dtype } else { tensor.dtype() };
-                weights.insert(name.clone(), tensor.to_dtype(dtype)?);
+                weights.insert(name.clone(), (&tensor.to_dtype(dtype)?).into());
                 carried.push(name.clone());
             }
         }
         let config =
             self.files.get(Path::new(CONFIG_FILE)).and_then(|config| with_dtype(config, dtype));
         let carried = (!carried.is_empty()).then(|| (CARRIED_KEY, carried.into()));
-        self.write_files(path, &weights, config.map(|config| (CONFIG_FILE, config)), carried)
+        self.write_files(path, weights, config.map(|config| (CONFIG_FILE, config)), carried)
     }
 
     /// Writes safetensors and their companions, with the `config` and the `record` of their format.
     fn write_files(
         &self,
         path: &Path,
-        weights: &Tensors,
+        weights: DeferredTensors,
         config: Option<(&str, Vec<u8>)>,
         record: Option<(&str, Value)>,
     ) -> Result<()> {
@@ -414,6 +446,11 @@ impl Export {
             checkpoint::file::write_plain(&folder.join(bundle.keystone), metadata, weights)
         })
     }
+}
+
+fn shape_of_values(tensor: &Deferred) -> candle_core::Shape {
+    frozen::quantized_shape(tensor.dtype, tensor.shape.dims())
+        .unwrap_or_else(|| tensor.shape.clone())
 }
 
 /// The `format`, unless that is the default and the `path` is that of a GGUF file.

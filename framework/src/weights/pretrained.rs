@@ -14,7 +14,7 @@ use super::layout::{
     WEIGHTS_FILES,
 };
 use super::{peft, pickle, search};
-use crate::checkpoint::{self, Checkpoint, FrozenReference, Header, Tensors, file};
+use crate::checkpoint::{self, Archive, FrozenReference, Header, Tensors, file};
 use crate::files::Bundle;
 use crate::json::abridged;
 use crate::nn::lora::Adapters;
@@ -273,7 +273,7 @@ impl Pretrained {
         if read_metadata(path)?.0.is_none() {
             return self.plain_contents();
         }
-        let mut saved = Checkpoint::read(path)?;
+        let mut saved = Archive::open(path)?;
         let frozen = frozen_weights(&mut saved)?;
         Ok(frozen.with_trained(take_group(&mut saved.tensors, checkpoint::WEIGHTS)))
     }
@@ -422,7 +422,7 @@ impl Pretrained {
 }
 
 /// The constants of the model in a checkpoint: taken out of it, or found where it says they are.
-pub(crate) fn frozen_weights(saved: &mut Checkpoint) -> Result<Contents> {
+pub(crate) fn frozen_weights(saved: &mut Archive) -> Result<Contents> {
     let Some(reference) = &saved.header.frozen else {
         return Ok(Contents::of(take_group(&mut saved.tensors, checkpoint::FROZEN)));
     };

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use candle_lightning::strategy::{
     Accelerator, Batching, DefaultFor, Executor, Instances, Mean, Options, OutputMode, Reduction,
-    Registration, Setup, Strategy,
+    Registration, Setup, Site, Strategy, Team,
 };
 use candle_lightning::{Result, ensure_config, register_strategy, settings};
 pub use options::{AutoStage, Execution, Inference, PerIpu, Stage, UpdateSchedule};
@@ -177,6 +177,11 @@ impl Strategy for Ipu {
         Some(Accelerator::Ipu)
     }
 
+    fn teams(&self, site: &Site) -> Vec<Team> {
+        let min_shard_elements = self.shard_optimizer_state.then_some(self.min_shard_elements);
+        crate::one_team(site, self.share_parameters, min_shard_elements)
+    }
+
     fn options(&self) -> Options {
         let mut options = Options::default();
         options.training.seed = self.seed;
@@ -191,9 +196,7 @@ impl Strategy for Ipu {
             .ok();
         options.reduction = self.reduction;
         options.mean = self.mean;
-        options.own_parameters = !self.share_parameters;
         options.reduces_separately = !self.merge_all_reduce;
-        options.shard_state_from = self.shard_optimizer_state.then_some(self.min_shard_elements);
         options
     }
 

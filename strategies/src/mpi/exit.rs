@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use candle_lightning::console;
 use mpi::ffi;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::Communicator;
@@ -10,6 +11,11 @@ use mpi::traits::Communicator;
 pub(super) fn end_with_the_process() {
     fn end(status: c_int) {
         if matches!(status, 0 | 129 | 130 | 143) {
+            // A rank that goes on alone with a sharded model would otherwise wait for this one until its timeout.
+            if let Err(error) = crate::fully_sharded::serve_peers() {
+                console::error(&error);
+                SimpleCommunicator::world().abort(error.exit_code().into());
+            }
             // SAFETY: MPI is initialised, and nothing calls it after the process's exit handlers.
             unsafe { ffi::MPI_Finalize() };
         } else {

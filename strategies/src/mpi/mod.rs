@@ -1,30 +1,36 @@
 //! Instances over MPI.
 //!
 //! No exchange blocks inside MPI; only starting and finalising do. A rank waits in a loop of ours, where it can move its other
-//! sums along, watch the clock and answer a roll call.
+//! exchanges along, watch the clock and answer a roll call.
 #![allow(unsafe_code)]
 
+mod exchanges;
 mod exit;
 mod roll_call;
-mod sums;
 
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use candle_lightning::strategy::{Collective, Instances, PendingSum};
+use candle_lightning::nn::flat::Exchange;
+use candle_lightning::strategy::{Collective, Instances, PendingExchange};
 use candle_lightning::{Error, Result};
+use exchanges::{Queue, Ticket};
 use mpi::Threading;
 use mpi::datatype::PartitionMut;
 use mpi::request::{Request, Scope, scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 use roll_call::RollCall;
-use sums::{SumQueue, Ticket};
+
+use crate::fully_sharded::serve_peers;
 
 /// MPI counts in 32 bits.
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
+
+/// The start of a message travels with its length, so that a short one takes one round trip.
+const HEAD_BYTES: usize = 504;
 
 /// A shorter wait is routine, and spends no time on listening for a roll call.
 const ROUTINE_WAIT: Duration = Duration::from_millis(100);
@@ -38,9 +44,7 @@ struct Mpi {
 /// What only the thread that initialised MPI may use.
 struct Endpoint {
     world: SimpleCommunicator,
-    foreground: RefCell<SumQueue>,
-    /// These have a queue of their own, since ranks may start them before or after other sums.
-    background: RefCell<SumQueue>,
+    background: RefCell<Queue>,
     roll_call: RollCall,
     /// How long a wait for the other ranks may take.
     timeout: Cell<Duration>,
@@ -87,8 +91,7 @@ fn initialise() -> Result<Arc<Mpi>, &'static str> {
     };
     // It is never dropped, since MPI may use its buffers and communicators until the process ends.
     ENDPOINT.set(Some(Box::leak(Box::new(Endpoint {
-        foreground: RefCell::new(SumQueue::new(&world)),
-        background: RefCell::new(SumQueue::new(&world)),
+        background: RefCell::new(Queue::new(&world)),
         roll_call: RollCall::new(&world),
         timeout: Cell::new(Duration::MAX),
         world,
@@ -134,40 +137,34 @@ impl Collective for Mpi {
         &self.machines
     }
 
-    fn sum(&self, values: &[f32], sums: &mut [f32]) -> Result<()> {
-        let endpoint = endpoint()?;
-        let mut queue = endpoint.foreground.borrow_mut();
-        // SAFETY: this call keeps both buffers until the sum is done.
-        let ticket = unsafe { queue.start(values, sums) };
-        endpoint.wait_until(|| queue.is_done(ticket));
-        Ok(())
-    }
-
-    fn sums_in_background(&self) -> bool {
+    fn exchanges_in_background(&self) -> bool {
         true
     }
 
-    fn start_sum(&self, values: Vec<f32>) -> Result<Box<dyn PendingSum>> {
-        let mut queue = endpoint()?.background.borrow_mut();
-        let mut sums = ManuallyDrop::new(vec![0.; values.len()]);
-        let values = ManuallyDrop::new(values);
-        // SAFETY: a `BackgroundSum` lets go of its buffers only when it is done.
-        let ticket = unsafe { queue.start(&values, &mut sums) };
-        Ok(Box::new(BackgroundSum { ticket, values, sums }))
+    fn start(&self, exchange: Exchange, rows: Vec<f32>) -> Result<Box<dyn PendingExchange>> {
+        let mut rows = ManuallyDrop::new(rows);
+        // SAFETY: a `Background` lets go of its buffer only when it is done.
+        let ticket = unsafe { endpoint()?.background.borrow_mut().start(exchange, &mut rows) };
+        Ok(Box::new(Background { ticket, rows }))
     }
 
     fn gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let endpoint @ Endpoint { world, .. } = endpoint()?;
-        let own_len = bytes.len() as u64;
-        let mut lens = vec![0u64; self.machines.len()];
-        let all_lens = &mut lens[..];
-        scope(|scope| {
-            endpoint.complete(world.immediate_all_gather_into(scope, &own_len, all_lens))
-        });
+        serve_peers()?;
+        let mut own =
+            [&(bytes.len() as u64).to_le_bytes(), &bytes[..bytes.len().min(HEAD_BYTES)]].concat();
+        own.resize(size_of::<u64>() + HEAD_BYTES, 0);
+        let mut heads = vec![0u8; own.len() * self.machines.len()];
+        let (sent, received) = (&own[..], &mut heads[..]);
+        scope(|scope| endpoint.complete(world.immediate_all_gather_into(scope, sent, received)));
+        let (mut lens, mut all) = (Vec::new(), Vec::new());
+        for (len, head) in heads.chunks(own.len()).filter_map(<[u8]>::split_first_chunk) {
+            lens.push(u64::from_le_bytes(*len));
+            all.push(head[..HEAD_BYTES.min(u64::from_le_bytes(*len) as usize)].to_vec());
+        }
         let longest = lens.iter().copied().max().unwrap_or(0) as usize;
         let piece_len = MAX_MESSAGE_BYTES / lens.len();
-        let mut all = vec![Vec::new(); lens.len()];
-        for start in (0..longest).step_by(piece_len) {
+        for start in (HEAD_BYTES..longest).step_by(piece_len) {
             let mut counts = Vec::new();
             let mut offsets = Vec::new();
             let mut total = 0;
@@ -194,6 +191,7 @@ impl Collective for Mpi {
 
     fn broadcast(&self, bytes: &mut Vec<u8>) -> Result<()> {
         let endpoint = endpoint()?;
+        serve_peers()?;
         let first = endpoint.world.process_at_rank(0);
         let send = |message: &mut [u8]| {
             scope(|scope| endpoint.complete(first.immediate_broadcast_into(scope, message)))
@@ -210,14 +208,13 @@ impl Collective for Mpi {
     }
 }
 
-/// One that is dropped unfinished leaks its buffers, since MPI may still use them.
-struct BackgroundSum {
+/// One that is dropped unfinished leaks its buffer, since MPI may still use that.
+struct Background {
     ticket: Ticket,
-    values: ManuallyDrop<Vec<f32>>,
-    sums: ManuallyDrop<Vec<f32>>,
+    rows: ManuallyDrop<Vec<f32>>,
 }
 
-impl PendingSum for BackgroundSum {
+impl PendingExchange for Background {
     fn poll(&mut self) {
         // On the wrong thread this does nothing, and `finish` reports it.
         if let Some(endpoint) = ENDPOINT.get() {
@@ -228,7 +225,6 @@ impl PendingSum for BackgroundSum {
     fn finish(self: Box<Self>) -> Result<Vec<f32>> {
         let endpoint = endpoint()?;
         endpoint.wait_until(|| endpoint.background.borrow_mut().is_done(self.ticket));
-        drop(ManuallyDrop::into_inner(self.values));
-        Ok(ManuallyDrop::into_inner(self.sums))
+        Ok(ManuallyDrop::into_inner(self.rows))
     }
 }

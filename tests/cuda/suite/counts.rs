@@ -1,21 +1,24 @@
 //! What an update asks of the device, as the stand-in counts it.
 
-use candle_lightning::TrainerBuilder;
 use candle_lightning::callbacks::Ema;
+use candle_lightning::nn::Gradients;
 use candle_lightning::prelude::*;
+use candle_lightning::strategy::{Batching, Call, Executor, Outcome, Setup, Strategy, Task};
 use candle_lightning::trainer::Precision;
+use candle_lightning::{TrainerBuilder, typetag};
 use candle_lightning_examples::models::{Arch, Classifier, Hparams};
-use candle_lightning_strategies::{DataParallel, Ipu};
+use candle_lightning_strategies::{DataParallel, FullySharded, Ipu};
+use serde::{Deserialize, Serialize};
 
 use crate::gpu::{Counts, apart, gpu, is_stand_in, stderr_of_success, take_counts};
 use crate::support::{Notes, Spy, temp_dir};
 use crate::workloads::{on_cuda, pictures};
 
-const CALL: usize = 5;
-const BATCH: usize = 32;
+pub const CALL: usize = 5;
+pub const BATCH: usize = 32;
 
 /// The counts of the second call of a run with Adam and the default logging. Kernels are not run.
-fn second_call(arch: Arch, change: impl FnOnce(TrainerBuilder) -> TrainerBuilder) -> Counts {
+pub fn second_call(arch: Arch, change: impl FnOnce(TrainerBuilder) -> TrainerBuilder) -> Counts {
     let root = temp_dir();
     let noted = Notes::default();
     let notes = noted.clone();
@@ -93,6 +96,66 @@ fn logging_clipping_averaging_and_replicas_add_no_wait() {
             ),
             2
         );
+        assert_eq!(
+            waits(
+                |builder| builder.strategy(FullySharded::new().replicas(2).device_iterations(CALL))
+            ),
+            2
+        );
+        assert_eq!(waits(|builder| builder.strategy(Lookahead)), 1);
         assert_eq!(waits(|builder| builder.strategy(SingleDevice::new())), CALL as u64);
     });
+}
+
+/// The manual's strategy with a `train` of its own, in calls of several updates.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Lookahead;
+
+#[typetag::serde(name = "lookahead")]
+impl Strategy for Lookahead {
+    fn batching(&self) -> Result<Batching> {
+        Batching::new(1, 1)?.with_calls(CALL, false)
+    }
+
+    fn algorithm(&self) -> serde_json::Value {
+        "lookahead".into()
+    }
+
+    fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
+        let slow =
+            setup.parameters.iter().map(|one| Ok((one.clone(), one.tensor().detach().copy()?)));
+        Ok(Box::new(Looking {
+            inner: SingleDevice::new().start(setup)?,
+            slow: slow.collect::<Result<_>>()?,
+        }))
+    }
+}
+
+struct Looking {
+    inner: Box<dyn Executor>,
+    slow: Vec<(nn::Parameter, Tensor)>,
+}
+
+impl Executor for Looking {
+    fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
+        self.inner.run(tasks)
+    }
+
+    fn gradients(&mut self) -> &mut [Gradients] {
+        self.inner.gradients()
+    }
+
+    fn train(&mut self, call: &mut Call) -> Result<()> {
+        while let Some(mut turn) = call.next_turn()? {
+            if turn.accumulate_and_reduce(self)? {
+                turn.clip(self)?;
+                turn.apply(self)?;
+            }
+            for (parameter, slow) in self.slow.iter_mut().filter(|_| turn.global_step() % 2 == 1) {
+                *slow = ((&*slow + parameter.tensor().detach())? / 2.)?;
+                parameter.tensor().set(slow)?;
+            }
+        }
+        Ok(())
+    }
 }

@@ -64,6 +64,12 @@ pub fn swap_capacity(mut bytes: usize) -> Option<usize> {
     call(c"standInSwapCapacity", &mut bytes).map(|()| bytes)
 }
 
+/// The library path without the stand-in's NCCL.
+pub fn path_without_nccl() -> String {
+    let path = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    Vec::from_iter(path.split(':').filter(|folder| !folder.ends_with("/nccl"))).join(":")
+}
+
 /// Runs `job` in a process of its own with these variables, by running the current test again there.
 /// Returns `None` in that process.
 pub fn apart(label: &str, variables: &[(&str, &str)], job: impl FnOnce()) -> Option<Output> {

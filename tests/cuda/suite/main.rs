@@ -20,6 +20,9 @@ mod portable;
 mod precision;
 mod projects;
 mod published;
+#[path = "../../suite/sharded.rs"]
+mod sharded;
+mod shards;
 mod state;
 #[path = "../../suite/stateful.rs"]
 #[allow(dead_code, reason = "the other suite uses the rest")]

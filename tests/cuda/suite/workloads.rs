@@ -148,7 +148,11 @@ impl Workload {
             data: DataLoader<M::Batch>,
         ) -> Result<Trained> {
             let fitted = builder.build()?.fit::<M>(hparams, &data.shuffle(true))?;
-            Ok(Trained { store: fitted.model.store().clone(), report: fitted.report })
+            let mut store = fitted.model.store().clone();
+            if store.sharder().is_some() {
+                store = fitted.model.to_device(hparams, store.device())?.store().clone();
+            }
+            Ok(Trained { store, report: fitted.report })
         }
         match self {
             Self::Classifier(arch) => {

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use candle_lightning::checkpoint::Tensors;
+use candle_lightning::nn::flat::Exchange;
 use candle_lightning::prelude::*;
 use candle_lightning::strategy::{
-    Batching, Collective, Executor, Instances, Options, PendingSum, Setup, Strategy,
+    Batching, Collective, Executor, Instances, PendingExchange, Setup, Site, Strategy, Team,
 };
 use candle_lightning::typetag;
 use candle_lightning_strategies::{DataParallel, LocalSgd, connect};
@@ -25,10 +26,7 @@ static EVENTS: std::sync::LazyLock<Notes<Event>> = std::sync::LazyLock::new(Note
 enum Event {
     UpdateBegins,
     BackwardEnds,
-    /// Of anything as large as a parameter.
-    LargeSum,
-    LargeSumBegins,
-    SmallSum,
+    SumBegins,
     Gather,
     Broadcast,
 }
@@ -84,13 +82,6 @@ struct Tapped(Instances);
 
 struct Finished(Vec<f32>);
 
-impl Tapped {
-    fn add_up(&self, values: &[f32]) -> Result<Vec<f32>> {
-        let own = Tensors::from([("values".into(), Tensor::new(values, CPU)?)]);
-        Ok(self.0.sum_tensors(own)?["values"].to_vec1()?)
-    }
-}
-
 impl Collective for Tapped {
     fn rank(&self) -> usize {
         self.0.rank()
@@ -100,20 +91,16 @@ impl Collective for Tapped {
         &[0, 0]
     }
 
-    fn sum(&self, values: &[f32], sums: &mut [f32]) -> Result<()> {
-        EVENTS.push(if values.len() >= WIDTH { Event::LargeSum } else { Event::SmallSum });
-        sums.copy_from_slice(&self.add_up(values)?);
-        Ok(())
-    }
-
-    fn sums_in_background(&self) -> bool {
+    fn exchanges_in_background(&self) -> bool {
         true
     }
 
     /// It may wait after all, since both ranks of these tests start their sums at the same points.
-    fn start_sum(&self, values: Vec<f32>) -> Result<Box<dyn PendingSum>> {
-        EVENTS.push(Event::LargeSumBegins);
-        Ok(Box::new(Finished(self.add_up(&values)?)))
+    fn start(&self, exchange: Exchange, rows: Vec<f32>) -> Result<Box<dyn PendingExchange>> {
+        assert_eq!(exchange, Exchange::AllReduce);
+        EVENTS.push(Event::SumBegins);
+        let own = Tensors::from([("rows".into(), Tensor::new(rows, CPU)?)]);
+        Ok(Box::new(Finished(self.0.sum_tensors(own)?["rows"].to_vec1()?)))
     }
 
     fn gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -132,7 +119,7 @@ impl Collective for Tapped {
     }
 }
 
-impl PendingSum for Finished {
+impl PendingExchange for Finished {
     fn poll(&mut self) {}
 
     fn finish(self: Box<Self>) -> Result<Vec<f32>> {
@@ -156,8 +143,8 @@ impl Strategy for Tapping {
         Ok(Instances::new(Arc::new(Tapped(connect(timeout)?))))
     }
 
-    fn options(&self) -> Options {
-        self.inner.options()
+    fn teams(&self, site: &Site) -> Vec<Team> {
+        self.inner.teams(site)
     }
 
     fn start(&self, setup: &Setup) -> Result<Box<dyn Executor>> {
@@ -180,7 +167,9 @@ fn an_update_sends_its_gradients_early_and_one_vote() {
         let updates = events_by_update(DataParallel::new())?;
         // The first update shows when a gradient is complete, and the run's end follows the last.
         for events in &updates[1..5] {
-            assert_eq!(events, &[LargeSumBegins, LargeSumBegins, BackwardEnds, LargeSum, SmallSum]);
+            // The weights of the micro batches, their results, and the vote.
+            let messages = [Gather; 3];
+            assert_eq!(events, &[&[SumBegins; 3], &[BackwardEnds][..], &messages].concat());
         }
         Ok(())
     });
@@ -192,11 +181,11 @@ fn local_sgd_sends_only_logs_and_votes_between_merges() {
         use Event::*;
         let updates = events_by_update(LocalSgd::new().sync_every(3))?;
         // The hooks after the first update get the merged weights, and show that there are none that need them.
-        assert_eq!(updates[0], [BackwardEnds, Gather, LargeSum, SmallSum]);
+        assert_eq!(updates[0], [BackwardEnds, Gather, Gather, SumBegins, Gather]);
         for within_round in [1, 3, 4] {
-            assert_eq!(updates[within_round], [BackwardEnds, Gather, SmallSum]);
+            assert_eq!(updates[within_round], [BackwardEnds, Gather, Gather]);
         }
-        assert_eq!(updates[2], [BackwardEnds, Gather, LargeSum, SmallSum]);
+        assert_eq!(updates[2], [BackwardEnds, Gather, Gather, SumBegins, Gather]);
         Ok(())
     });
 }

@@ -3,6 +3,7 @@
 mod collectives;
 mod exchanges;
 mod research;
+mod shards;
 
 use std::process::Command;
 use std::time::Duration;

@@ -7,12 +7,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::reach;
 use super::rules::{self, Flow};
-use crate::graph::{Edge, Gradient, Graph, Inputs, Port, Seed, Sink, WriteBytes, op_of};
+use crate::graph::{
+    Edge, Gradient, Graph, Inputs, Port, Seed, Sink, WriteBytes, op_of, operands_of,
+};
 use crate::inspect::names::Label;
 use crate::inspect::traps::values::check_unchanged;
 use crate::inspect::{costs, traps};
 use crate::runtime::context::schedule::Boundary;
-use crate::runtime::context::{self, Checks, Context, Observer};
+use crate::runtime::context::{self, Checks, Context, Observer, lease};
 use crate::runtime::precision;
 
 /// Gives the index of an op's result among the *targets*, the tensors whose gradients are asked for.
@@ -228,7 +230,11 @@ impl Engine<'_> {
         if let Edge::Candle(result) = &op
             && !ports.is_empty()
         {
-            traps::check_once(result, op_of(result).expect("it has inputs"), self.checks)?;
+            let op = op_of(result).expect("it has inputs");
+            if !traps::is_view(op) {
+                lease::need(operands_of(op))?;
+            }
+            traps::check_once(result, op, self.checks)?;
         }
         let goes_on = self.wants_any(ports);
         let mut gradients = Vec::new();

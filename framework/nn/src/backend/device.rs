@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::cuda::update::{Blend, blend_all};
 use super::cuda::{self, copy, gpu};
+use super::flat::{Blend, blend_all};
 use crate::runtime::context::Context;
 
 /// How many CUDA devices this process can use: none without the `cuda` feature or a working driver.
@@ -46,7 +46,7 @@ pub fn snapshots(tensors: &[Tensor]) -> Result<Vec<Tensor>> {
     Ok(copies)
 }
 
-/// Whether `tensor` can be part of a [`Blend`].
+/// Whether a [`Blend`] of `tensor` is part of one launch.
 pub fn can_blend(tensor: &Tensor) -> bool {
     cuda::takes(tensor) && tensor.dtype() == DType::F32 && tensor.is_contiguous()
 }

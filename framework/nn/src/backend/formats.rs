@@ -10,15 +10,22 @@ use super::cpu::frozen::{BLOCK_LEN, FrozenMatrix, FrozenValues, Q4_BYTES, Q8_BYT
 use super::cuda;
 
 pub(crate) fn is_quantized(tensor: &Tensor) -> bool {
-    tensor.dtype() == DType::U8 && matches!(tensor.dims(), [_, _, Q4_BYTES | Q8_BYTES])
+    quantized_shape(tensor.dtype(), tensor.dims()).is_some()
+}
+
+/// The shape of the numbers in a tensor of this type and these `dims`, if that is quantized.
+pub fn quantized_shape(dtype: DType, dims: &[usize]) -> Option<Shape> {
+    match (dtype, dims) {
+        (DType::U8, &[rows, blocks, Q4_BYTES | Q8_BYTES]) => {
+            Some((rows, blocks * BLOCK_LEN).into())
+        }
+        _ => None,
+    }
 }
 
 /// The shape of the numbers that `tensor` stands for.
 pub fn shape_of(tensor: &Tensor) -> Shape {
-    match *tensor.dims() {
-        [rows, blocks, _] if is_quantized(tensor) => (rows, blocks * BLOCK_LEN).into(),
-        _ => tensor.shape().clone(),
-    }
+    quantized_shape(tensor.dtype(), tensor.dims()).unwrap_or_else(|| tensor.shape().clone())
 }
 
 /// A CPU `matrix` in `format`, if its rows are whole blocks.

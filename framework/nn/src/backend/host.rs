@@ -1,6 +1,6 @@
 //! A tensor's elements on the host, as slices.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 
 use candle_core::{
     CpuStorage, DType, Device, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail,
@@ -122,20 +122,8 @@ pub(crate) fn storage_len<T: WithDType>(tensor: &Tensor) -> Result<usize> {
 
 /// Leaves a CPU `tensor`, and all its views, without elements.
 pub(crate) fn take_storage(tensor: &Tensor) -> Result<CpuStorage> {
-    struct Swap(RefCell<CpuStorage>);
-
-    impl InplaceOp1 for Swap {
-        fn name(&self) -> &'static str {
-            "swap_storage"
-        }
-
-        fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
-            std::mem::swap(storage, &mut self.0.borrow_mut());
-            Ok(())
-        }
+    match super::replace_storage(tensor, Storage::Cpu(CpuStorage::U8(Vec::new())))? {
+        Storage::Cpu(storage) => Ok(storage),
+        _ => unreachable!("it is on the CPU"),
     }
-
-    let swap = Swap(RefCell::new(CpuStorage::U8(Vec::new())));
-    tensor.inplace_op1(&swap)?;
-    Ok(swap.0.into_inner())
 }

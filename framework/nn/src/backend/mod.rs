@@ -4,10 +4,15 @@ mod axis;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod device;
+pub(crate) mod flat;
 pub(crate) mod formats;
 pub(crate) mod host;
 
-use candle_core::{DType, Device, Result, Storage, Tensor};
+use std::cell::RefCell;
+
+use candle_core::{
+    CpuStorage, CudaStorage, DType, Device, InplaceOp1, Layout, Result, Storage, Tensor, bail,
+};
 use half::bf16;
 
 use self::cpu::{Element, elementwise, strided};
@@ -78,5 +83,33 @@ pub(crate) fn into_storage(tensor: Tensor) -> Result<Storage> {
         Device::Cpu => host::take_storage(&tensor).map(Storage::Cpu),
         Device::Cuda(_) => cuda::gpu::into_storage(tensor),
         Device::Metal(_) => tensor.storage_and_layout().0.try_clone(tensor.layout()),
+    }
+}
+
+/// Gives `tensor`, and all its views, other `storage` on its device. Returns what it had.
+pub(crate) fn replace_storage(tensor: &Tensor, storage: Storage) -> Result<Storage> {
+    let swap = Swap(RefCell::new(storage));
+    tensor.inplace_op1(&swap)?;
+    Ok(swap.0.into_inner())
+}
+
+/// Candle lends storage only to an op.
+struct Swap(RefCell<Storage>);
+
+impl InplaceOp1 for Swap {
+    fn name(&self) -> &'static str {
+        "swap_storage"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
+        let Storage::Cpu(own) = &mut *self.0.borrow_mut() else { bail!("it is not on the CPU") };
+        std::mem::swap(own, storage);
+        Ok(())
+    }
+
+    fn cuda_fwd(&self, storage: &mut CudaStorage, _: &Layout) -> Result<()> {
+        let Storage::Cuda(own) = &mut *self.0.borrow_mut() else { bail!("it is not on CUDA") };
+        std::mem::swap(own, storage);
+        Ok(())
     }
 }

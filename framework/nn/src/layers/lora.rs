@@ -87,7 +87,7 @@ pub fn merge(tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
 }
 
 /// The prefixes of the layers that have an adapter or trained rows among `tensors`.
-pub fn adapted_layers(tensors: &BTreeMap<String, Tensor>) -> Vec<String> {
+pub fn adapted_layers<T>(tensors: &BTreeMap<String, T>) -> Vec<String> {
     tensors.keys().filter_map(|name| layer_of(name).map(String::from)).collect()
 }
 

@@ -10,6 +10,7 @@ use super::adapters::Search;
 use super::frozen::Format;
 use super::request::Request;
 use super::resize::Resize;
+use super::sharding::Unclaimed;
 use super::ties::Uses;
 use crate::runtime::with_field;
 
@@ -31,6 +32,8 @@ pub(super) struct Building {
     pub search: Option<Search>,
     /// Set while a store builds a model.
     pub uses: Option<Arc<Uses>>,
+    /// Set while a store builds a model that it shards.
+    pub unclaimed: Option<Arc<Unclaimed>>,
 }
 
 impl Building {

@@ -11,6 +11,7 @@ mod pretrained;
 pub(crate) mod replicas;
 mod request;
 mod resize;
+pub(crate) mod sharding;
 mod store;
 pub(crate) mod ties;
 

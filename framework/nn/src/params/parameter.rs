@@ -1,14 +1,15 @@
 //! A trained tensor, and what is known about it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use candle_core::{TensorId, Var};
+use candle_core::{Shape, TensorId, Var};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::request::Layout;
-use crate::runtime::context::Frozen;
+use super::sharding::Shard;
+use crate::runtime::context::{Frozen, lease};
 
 /// A named tensor that training changes. Clones share the values and the trainable flag.
 #[derive(Clone, Debug)]
@@ -25,6 +26,7 @@ struct Shared {
     has_tracked_statistics: AtomicBool,
     /// One for each replica that does not share `values`.
     further_copies: Mutex<Vec<Var>>,
+    shards: OnceLock<Vec<Shard>>,
 }
 
 /// How a model asked for a parameter.
@@ -48,6 +50,7 @@ impl Parameter {
             was_cut_off: AtomicBool::new(false),
             has_tracked_statistics: AtomicBool::new(false),
             further_copies: Mutex::default(),
+            shards: OnceLock::new(),
         }))
     }
 
@@ -56,14 +59,36 @@ impl Parameter {
         &self.0.name
     }
 
-    /// The values.
+    /// The values. In a step or a hook, this gathers those of a sharded parameter.
     pub fn tensor(&self) -> &Var {
+        // If they cannot be had, their use fails and says why.
+        let _ = lease::need([self.variable().as_tensor()]);
+        self.variable()
+    }
+
+    /// The variable that the model has, without asking for its values.
+    pub fn variable(&self) -> &Var {
         &self.0.values
     }
 
-    /// The values, followed by those of each replica that does not share them.
+    /// That of the whole parameter.
+    pub fn shape(&self) -> &Shape {
+        self.variable().shape()
+    }
+
+    /// The model's variable, followed by those of the replicas that do not share it.
     pub fn copies(&self) -> Vec<Var> {
-        std::iter::once(self.tensor()).chain(self.0.further_copies.lock().iter()).cloned().collect()
+        let further = self.0.further_copies.lock();
+        std::iter::once(self.variable()).chain(further.iter()).cloned().collect()
+    }
+
+    /// What each device of this process keeps of a sharded parameter. It is empty if every copy is whole.
+    pub fn shards(&self) -> &[Shard] {
+        self.0.shards.get().map_or(&[], Vec::as_slice)
+    }
+
+    pub(super) fn set_shards(&self, shards: Vec<Shard>) {
+        self.0.shards.get_or_init(|| shards);
     }
 
     /// False while the parameter is frozen.

@@ -11,6 +11,7 @@ use super::building::Building;
 use super::parameter::Provenance;
 use super::pretrained::Stored;
 use super::request::Request;
+use super::sharding::Unclaimed;
 use super::store::{Entries, ParamStore};
 use super::ties::{Ties, Uses};
 use super::{adapters, init};
@@ -60,7 +61,9 @@ impl Replicated<'_> {
         let backend = ReplicaBackend { store: self.0.clone(), replica, copy, uses: uses.clone() };
         let vb = VarBuilder::from_backend(Box::new(backend), self.0.dtype, device.clone());
         let rng = Rng::keyed(self.0.seed, "build", [0, 0]);
-        uses.record(|| context::with_rng(rng, || new(vb)))
+        let unclaimed = self.0.sharder.as_ref().map(|_| Arc::new(Unclaimed::new(self.0)));
+        let build = || uses.record(|| context::with_rng(rng, || new(vb)));
+        Building::with(|building| &mut building.unclaimed, unclaimed, build)
     }
 
     /// Makes this `copy` of each parameter on `device`, unless it is there.
@@ -107,18 +110,9 @@ impl ReplicaBackend {
     /// The replica's tensor of this `name`, if the store has one. A parameter is copied to `device`
     /// when an unshared replica first asks for it.
     fn find(&self, entries: &mut Entries, name: &str, device: &Device) -> Result<Option<Tensor>> {
-        if let Some(copies) = entries.constants.get_mut(name) {
-            if let Some(copy) = copies.iter().find(|copy| copy.device().same_device(device)) {
-                return Ok(Some(copy.clone()));
-            }
-            copies.push(moved(&copies[0], device)?);
-            return Ok(copies.last().cloned());
-        }
-        let Some(&position) = entries.positions.get(name) else {
-            let buffer = entries.buffers[self.replica].iter().find(|(known, _)| known == name);
-            return Ok(buffer.map(|(_, buffer)| buffer.as_tensor().clone()));
-        };
-        Ok(Some(entries.copy_of(position, self.copy, device)?.into_inner()))
+        let buffer = entries.buffers[self.replica].iter().find(|(known, _)| known == name);
+        let buffer = buffer.map(|(_, buffer)| buffer.as_tensor().clone());
+        Ok(entries.weight(name, self.copy, device)?.or(buffer))
     }
 
     fn initial_values(
@@ -225,6 +219,15 @@ impl SimpleBackend for ReplicaBackend {
     ) -> Result<Tensor> {
         let tensor = self.find_or_make(shape, name, init, dtype, device)?;
         self.uses.add_handle(&tensor);
+        let (request, unclaimed) =
+            Building::access(|building| (building.request, building.unclaimed.clone()));
+        if let Some(unclaimed) = unclaimed
+            && !self.store.entries.lock().buffer_kinds.contains_key(name)
+        {
+            unclaimed.add(name, &tensor, request == Request::LinearWeight);
+            // The constructor of a later replica may read what the first one's has sharded.
+            context::lease::need([&tensor])?;
+        }
         Ok(tensor)
     }
 

@@ -12,6 +12,7 @@ use super::buffer::BufferKind;
 use super::parameter::{Parameter, Provenance};
 use super::pretrained::Stored;
 use super::replicas::Replicated;
+use super::sharding::{Shard, Sharder};
 use super::ties::Ties;
 use crate::backend::device::moved;
 use crate::runtime::context::Context;
@@ -34,6 +35,7 @@ pub struct ParamStore {
     pub(super) seed: u64,
     pub(super) dtype: DType,
     pub(super) device: Device,
+    pub(super) sharder: Option<Arc<dyn Sharder>>,
     pub(super) entries: Arc<Mutex<Entries>>,
 }
 
@@ -53,6 +55,8 @@ pub(super) struct Entries {
     /// The named buffers of each replica.
     pub buffers: Vec<Vec<(String, Var)>>,
     pub buffer_kinds: HashMap<String, BufferKind>,
+    /// Of the parameters and constants that are sharded, by name.
+    pub shards: HashMap<String, Vec<Shard>>,
     pub ties: Ties,
     /// The replica under construction.
     pub building: Option<usize>,
@@ -75,11 +79,24 @@ impl Entries {
         self.parameters.push(parameter);
     }
 
+    /// This `copy` of the parameter of this `name`, or the constant's on `device`. One that is not there yet is made.
+    pub fn weight(&mut self, name: &str, copy: usize, device: &Device) -> Result<Option<Tensor>> {
+        if let Some(copies) = self.constants.get_mut(name) {
+            if let Some(copy) = copies.iter().find(|copy| copy.device().same_device(device)) {
+                return Ok(Some(copy.clone()));
+            }
+            copies.push(moved(&copies[0], device)?);
+            return Ok(copies.last().cloned());
+        }
+        let Some(&position) = self.positions.get(name) else { return Ok(None) };
+        Ok(Some(self.copy_of(position, copy, device)?.into_inner()))
+    }
+
     /// This `copy` of the parameter at `position`. One that is not there yet is made on `device`.
     pub fn copy_of(&mut self, position: usize, copy: usize, device: &Device) -> Result<Var> {
         let parameter = &self.parameters[position];
         while parameter.copies().len() <= copy {
-            let copy = Var::from_tensor(&moved(parameter.tensor(), device)?)?;
+            let copy = Var::from_tensor(&moved(parameter.variable(), device)?)?;
             Arc::make_mut(&mut self.by_id).insert(copy.id(), parameter.clone());
             parameter.add_copy(copy);
         }
@@ -90,7 +107,13 @@ impl Entries {
 impl ParamStore {
     /// An empty store of f32 tensors on the CPU.
     pub fn new(seed: u64) -> Self {
-        Self { seed, dtype: DType::F32, device: Device::Cpu, entries: Arc::default() }
+        Self {
+            seed,
+            dtype: DType::F32,
+            device: Device::Cpu,
+            sharder: None,
+            entries: Arc::default(),
+        }
     }
 
     /// Builds models in `dtype`; f64 suits gradient checks.
@@ -132,11 +155,12 @@ impl ParamStore {
         self.entries.lock().buffers.get(replica).cloned().unwrap_or_default()
     }
 
-    /// The parameters and the first replica's buffers: PyTorch's `state_dict`.
+    /// The parameters and the first replica's buffers: PyTorch's `state_dict`. A sharded one has values only
+    /// after [`Parameter::tensor`] has asked for them.
     pub fn named_tensors(&self) -> Vec<(String, Var)> {
         let mut tensors = Vec::new();
         for parameter in self.parameters() {
-            tensors.push((parameter.name().to_owned(), parameter.tensor().clone()));
+            tensors.push((parameter.name().to_owned(), parameter.variable().clone()));
         }
         tensors.extend(self.buffers(0));
         tensors
@@ -151,7 +175,8 @@ impl ParamStore {
     /// Whether there is a parameter or a constant of this `name` that is tied to nothing.
     pub(crate) fn has_sole_use(&self, name: &str) -> bool {
         let entries = self.entries.lock();
-        let parameter = entries.positions.get(name).map(|&at| entries.parameters[at].tensor().id());
+        let parameter =
+            entries.positions.get(name).map(|&at| entries.parameters[at].variable().id());
         let constant = entries.constants.get(name).map(|copies| copies[0].id());
         parameter.or(constant).is_some_and(|id| !entries.ties.contains(id))
     }

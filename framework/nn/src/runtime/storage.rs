@@ -1,13 +1,17 @@
 //! The memory behind tensors.
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
+
+/// The type of the empty storage that a released weight has. Candle has no op for it, so a use of that weight is an error,
+/// where an empty storage of the weight's own type would be read out of bounds.
+pub(crate) const RELEASED: DType = DType::F4;
 
 pub(crate) fn share_storage(a: &Tensor, b: &Tensor) -> bool {
     storage_address(a) == storage_address(b)
 }
 
-/// Identifies the storage behind `tensor`, for as long as that lives.
-pub(crate) fn storage_address(tensor: &Tensor) -> usize {
+/// Identifies the storage behind `tensor` and its views, for as long as one of them lives.
+pub fn storage_address(tensor: &Tensor) -> usize {
     std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
 }
 

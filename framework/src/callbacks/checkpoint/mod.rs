@@ -14,7 +14,7 @@ use crate::checkpoint::writer::Save;
 use crate::json::{self, Float};
 use crate::metrics::Goal;
 use crate::progress::Milestone;
-use crate::tensors::{hash_values, values_of};
+use crate::tensors::{defer_all, hash_values, kept_weights, values_of};
 use crate::values::Count;
 use crate::{Error, Result, Run, console, ensure_config, files, settings};
 
@@ -156,8 +156,9 @@ struct Validated {
     weights_hash: u64,
 }
 
-fn hash_weights(run: &Run) -> u64 {
-    hash_values(&values_of(run.store().named_tensors()))
+/// Of those that this process keeps, which change with the others.
+fn hash_weights(run: &Run) -> Result<u64> {
+    hash_values(&defer_all(values_of(kept_weights(run.store()))))
 }
 
 impl ModelCheckpoint {
@@ -277,7 +278,9 @@ impl ModelCheckpoint {
             None => occasion != Occasion::Score && self.has_place(run, occasion),
         };
         let are_weights_about_to_change = run.requests.renews_batch_norms();
-        Ok(is_needed && !are_weights_about_to_change && validated.weights_hash == hash_weights(run))
+        Ok(is_needed
+            && !are_weights_about_to_change
+            && validated.weights_hash == hash_weights(run)?)
     }
 
     fn has_place(&self, run: &Run, occasion: Occasion) -> bool {
@@ -468,7 +471,7 @@ impl Callback for ModelCheckpoint {
             return if is_own_rhythm { self.save(run, Occasion::Rhythm) } else { Ok(()) };
         }
         self.files.validated =
-            Some(Validated { step: run.global_step(), weights_hash: hash_weights(run) });
+            Some(Validated { step: run.global_step(), weights_hash: hash_weights(run)? });
         let has_save_to_follow =
             run.is_closing() || (run.is_at_epoch_end() && self.is_epoch_due(run));
         let is_rhythm = is_own_rhythm || has_save_to_follow || self.is_step_due(run);

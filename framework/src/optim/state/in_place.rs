@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::slot::Slot;
+use super::slot::{Part, Slot};
 use super::storage::{Storage, Sums, add_sums};
 use crate::Result;
 use crate::nn::{self, Gradients};
@@ -55,30 +55,32 @@ pub(super) fn update(jobs: &[Job], gradients: &mut [Gradients], storage: &Storag
     })?
 }
 
-/// For each copy of each job's parameter, the weights and then the state of their parts.
-fn tensors_in_order<'a>(jobs: &[Job<'a>]) -> Vec<&'a Tensor> {
-    let mut tensors = Vec::new();
-    for copy in jobs.iter().flat_map(|job| &job.slot.copies) {
-        tensors.push(copy.weights.as_tensor());
-        tensors.extend(copy.parts.iter().flat_map(|part| &part.state));
-    }
-    tensors
+/// Each of a job's parts that has elements, with the number of its copy.
+fn parts_of<'a>(job: &Job<'a>) -> impl Iterator<Item = (usize, &'a Part)> + use<'a> {
+    job.slot.parts.iter().enumerate().filter(|(_, part)| !part.elements.is_empty())
 }
 
-/// For each copy of each job's parameter, its gradient. The jobs are in the order of their positions.
+/// For each part of each job, the weights and then the state.
+fn tensors_in_order<'a>(jobs: &[Job<'a>]) -> Vec<&'a Tensor> {
+    let parts = jobs.iter().flat_map(parts_of);
+    parts.flat_map(|(_, part)| std::iter::once(&part.weights).chain(&part.state)).collect()
+}
+
+/// For each part of each job, its gradient. The jobs are in the order of their positions.
 fn gradients_in_order<'a>(jobs: &[Job], sets: &'a mut [Gradients]) -> Vec<&'a mut [f32]> {
-    let copies = jobs.first().map_or(0, |job| job.slot.copies.len());
-    let mut sets: Vec<_> = sets[..copies].iter_mut().map(Gradients::iter_mut).collect();
-    let mut gradients = Vec::with_capacity(jobs.len() * copies);
-    let mut next_position = 0;
+    let mut wanted = Vec::new();
     for job in jobs {
-        for set in &mut sets {
-            let gradient = set.nth(job.position - next_position).flatten();
-            gradients.push(gradient.expect("every copy has the gradients of the first"));
-        }
-        next_position = job.position + 1;
+        let place = |(local, part): (usize, &Part)| {
+            (local, job.position, part.in_sum(&sets[local], job.position))
+        };
+        wanted.extend(parts_of(job).map(place));
     }
-    gradients
+    let mut sums: Vec<_> = sets.iter_mut().map(|set| set.iter_mut().enumerate()).collect();
+    let take = |(local, position, elements): (usize, usize, std::ops::Range<usize>)| {
+        let sum = sums[local].find(|(at, _)| *at == position).and_then(|(_, sum)| sum);
+        &mut sum.expect("every copy has the gradients of the first")[elements]
+    };
+    wanted.into_iter().map(take).collect()
 }
 
 impl<'a> Pieces<'a> {
@@ -92,23 +94,19 @@ impl<'a> Pieces<'a> {
         let mut tensors = tensors.into_iter();
         let mut gradients = gradients.into_iter();
         for job in jobs {
-            for (index, copy) in job.slot.copies.iter().enumerate() {
-                if index == 0 || !job.slot.is_sharded {
+            if job.slot.is_sharded {
+                pieces.groups.push(job);
+            }
+            for (_, part) in parts_of(job) {
+                if !job.slot.is_sharded {
                     pieces.groups.push(job);
                 }
-                let mut weights = tensors.next().unwrap_or_default();
-                let mut gradient = gradients.next().unwrap_or_default();
-                let mut used = 0;
-                for part in &copy.parts {
-                    let gap = part.elements.start - used;
-                    used = part.elements.end;
-                    let shard = Shard {
-                        weights: take_front(&mut weights, gap, part.elements.len()),
-                        gradient: take_front(&mut gradient, gap, part.elements.len()),
-                        state: tensors.by_ref().take(part.state.len()).collect(),
-                    };
-                    pieces.add_part(shard, part.elements.start);
-                }
+                let shard = Shard {
+                    weights: tensors.next().unwrap_or_default(),
+                    gradient: gradients.next().unwrap_or_default(),
+                    state: tensors.by_ref().take(part.state.len()).collect(),
+                };
+                pieces.add_part(shard, part.elements.start);
             }
         }
         pieces
@@ -122,9 +120,9 @@ impl<'a> Pieces<'a> {
         self.workload.add((0..part_len).step_by(piece_len).map(|start| {
             let len = piece_len.min(part_len - start);
             let shard = Shard {
-                weights: take_front(&mut rest.weights, 0, len),
-                gradient: take_front(&mut rest.gradient, 0, len),
-                state: rest.state.iter_mut().map(|state| take_front(state, 0, len)).collect(),
+                weights: take_front(&mut rest.weights, len),
+                gradient: take_front(&mut rest.gradient, len),
+                state: rest.state.iter_mut().map(|state| take_front(state, len)).collect(),
             };
             Piece { group, offset: offset + start, shard }
         }));
@@ -148,13 +146,9 @@ impl<'a> Pieces<'a> {
         mut partial_sums: Vec<PartialSums>,
         storage: &Storage,
     ) -> Result<Option<Vec<Option<Sums>>>> {
-        let sharding = storage.sharding.as_ref().filter(|shards| shards.has_shards_elsewhere());
-        // Someone whose shard is empty cannot tell that its rule needs sums, so then all must ask.
-        let must_ask = sharding.is_some_and(|shards| {
-            let is_short = |slot: &Slot| slot.parameter.tensor().elem_count() < shards.count;
-            self.groups.iter().any(|job| job.slot.is_sharded && is_short(job.slot))
-        });
-        if partial_sums.is_empty() && !must_ask {
+        // A process whose share is empty cannot tell that its rule needs sums, so all ask.
+        let sharding = storage.sharding.as_ref().filter(|one| one.group.processes().count() > 1);
+        if partial_sums.is_empty() && sharding.is_none() {
             return Ok(None);
         }
         // A fixed order gives every copy of a parameter the same totals.
@@ -168,7 +162,7 @@ impl<'a> Pieces<'a> {
             let all = 0..self.groups.len();
             let sharded: Vec<_> = all.filter(|&group| self.groups[group].slot.is_sharded).collect();
             let own = sharded.iter().map(|&group| totals[group].unwrap_or_default()).collect();
-            for (group, total) in sharded.into_iter().zip(sharding.keepers.add_up(own)?) {
+            for (group, total) in sharded.into_iter().zip(sharding.add_up(own)?) {
                 if totals[group].is_some() {
                     totals[group] = Some(total);
                 }
@@ -188,10 +182,8 @@ impl<'a> Pieces<'a> {
     }
 }
 
-/// Drops `gap` elements from the front of `rest`, and takes the next `len` off it.
-fn take_front<'a>(rest: &mut &'a mut [f32], gap: usize, len: usize) -> &'a mut [f32] {
-    let front = rest.split_off_mut(..gap + len).expect("a part lies within its tensor");
-    &mut front[gap..]
+fn take_front<'a>(rest: &mut &'a mut [f32], len: usize) -> &'a mut [f32] {
+    rest.split_off_mut(..len).expect("a piece lies within its part")
 }
 
 /// Rounds what is kept in 16 bits.

@@ -8,19 +8,21 @@ mod whole;
 mod with_tensors;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use in_place::Job;
-use slot::{Slot, join};
-pub(crate) use storage::{ShardKeepers, Sharding, Storage, Sums, add_sums};
-use whole::WholeSlots;
+use slot::Slot;
+pub(crate) use storage::{Sharding, Storage};
+use whole::WholeSlot;
 
 use super::{ScheduledOptimizer, has_kernel};
 use crate::Result;
-use crate::nn::internal::device::Norm;
-use crate::nn::internal::gradients;
+use crate::distributed::{Bucket, Group};
+use crate::nn::internal::device::has_cuda_kernels;
+use crate::nn::internal::flat::{self, Norm};
 use crate::nn::{Gradients, Parameter};
-use crate::tensors::{Tensors, put_group, take_group};
+use crate::tensors::{
+    DeferredTensors, Tensors, defer_all, join_pieces, put_group, read_all, take_group,
+};
 
 /// The updates that each parameter has had, by name.
 pub(crate) type Counts = BTreeMap<String, u64>;
@@ -31,16 +33,16 @@ pub(crate) struct OptimizerState {
     slots: Vec<Option<Slot>>,
     /// By parameter, what its rule keeps for each weight.
     state_names: Vec<Vec<&'static str>>,
-    whole: WholeSlots,
+    whole: Vec<WholeSlot>,
     storage: Storage,
 }
 
-/// An [`OptimizerState`], whole.
+/// An [`OptimizerState`] in a checkpoint.
 #[derive(Clone, Default)]
-pub(crate) struct SavedState {
+pub(crate) struct SavedState<T> {
     pub counts: Counts,
     /// Named `PARAMETER/STATE`.
-    pub tensors: Tensors,
+    pub tensors: T,
 }
 
 impl OptimizerState {
@@ -48,20 +50,19 @@ impl OptimizerState {
     pub fn new(
         optimizer: &ScheduledOptimizer,
         parameters: &[Parameter],
-        copies: Range<usize>,
+        copies: &[usize],
         storage: Storage,
-    ) -> Self {
+    ) -> Result<Self> {
         let sharding = storage.sharding.as_ref();
-        let whole = WholeSlots::new(optimizer, parameters, copies.clone(), sharding);
+        let whole = whole::slots(optimizer, parameters, copies, sharding)?;
         let mut slots = Vec::new();
         let mut state_names = Vec::new();
         for (position, parameter) in parameters.iter().enumerate() {
-            let weights = &parameter.copies()[copies.clone()];
-            let rule = optimizer.rule_of(position).filter(|_| !whole.contains(position));
-            slots.push(rule.map(|_| Slot::new(parameter, weights, sharding)));
+            let rule = optimizer.rule_of(position).filter(|rule| !rule.needs_whole(parameter));
+            slots.push(rule.map(|_| Slot::new(parameter, copies, sharding)).transpose()?);
             state_names.push(rule.map_or_else(Vec::new, |rule| rule.state_names_for(parameter)));
         }
-        Self { slots, state_names, whole, storage }
+        Ok(Self { slots, state_names, whole, storage })
     }
 
     /// Whether any parameter is updated whole, which a GPU cannot hold back by itself.
@@ -70,105 +71,101 @@ impl OptimizerState {
     }
 
     /// Updates its parameters at these `positions`, which rise, if they have a gradient. As in PyTorch,
-    /// the others and their state stay as they are. On the CPU each copy needs a set of `gradients`.
+    /// the others and their state stay as they are. On the host each copy needs one of the `sets`.
     /// On CUDA, nothing changes if an `unchecked_norm` is not finite.
     pub fn update(
         &mut self,
         optimizer: &ScheduledOptimizer,
         positions: &[usize],
-        gradients: &mut [Gradients],
+        sets: &mut [Gradients],
         unchecked_norm: Option<&Norm>,
         global_step: usize,
     ) -> Result<()> {
-        let first_stream = (global_step * self.slots.len()) as u64;
-        self.whole.update(optimizer, positions, &gradients[0], &self.storage, first_stream)?;
+        let Self { slots, state_names, whole, storage } = self;
+        let first_stream = (global_step * slots.len()) as u64;
+        let is_due = |position| positions.binary_search(&position).is_ok() && sets[0].has(position);
+        let due = whole.iter_mut().filter(|slot| is_due(slot.position)).collect();
+        whole::update(due, optimizer, sets, storage, first_stream)?;
+
         let mut jobs = Vec::with_capacity(positions.len());
-        let mut positions = positions.iter().peekable();
-        for (position, slot) in self.slots.iter_mut().enumerate() {
-            if positions.next_if_eq(&&position).is_none() || !gradients[0].has(position) {
-                continue;
-            }
+        for (position, slot) in slots.iter_mut().enumerate().filter(|(at, _)| is_due(*at)) {
             let Some(slot) = slot else { continue };
             let Some(rule) = optimizer.rule_of(position) else { continue };
             let Some(step) = optimizer.step(position, slot.count + 1) else { continue };
-            slot.advance(&self.state_names[position])?;
-            let is_fused = gradients::is_on_cuda(&gradients[0]) && has_kernel(rule);
-            if gradients[0].is_on_device() && !is_fused {
-                let device = slot.parameter.tensor().device();
-                if let Some(gradient) = gradients[0].tensor(position, device)? {
-                    with_tensors::update(slot, rule, &step, &gradient, &self.storage)?;
-                }
+            slot.advance(&state_names[position])?;
+            let is_fused = has_cuda_kernels(slot.parts[0].weights.device()) && has_kernel(rule);
+            if sets[0].is_on_device() && !is_fused {
+                with_tensors::update((position, slot), rule, &step, sets, storage)?;
             }
             let rounding_stream = first_stream + position as u64;
             jobs.push(Job { position, slot, rule, step, rounding_stream });
         }
-        if gradients::is_on_cuda(&gradients[0]) {
-            fused::update(&jobs, &mut gradients[0], unchecked_norm, &self.storage)?;
-        } else if !gradients[0].is_on_device() {
-            in_place::update(&jobs, gradients, &self.storage)?;
+        if !sets[0].is_on_device() {
+            in_place::update(&jobs, sets, storage)?;
+        } else if jobs.iter().any(|job| has_cuda_kernels(job.slot.parts[0].weights.device())) {
+            fused::update(&jobs, sets, unchecked_norm, storage)?;
         }
-        match &self.storage.sharding {
-            Some(sharding) => share_shards(&jobs, sharding),
-            None => Ok(()),
-        }
+        storage.sharding.as_ref().map_or(Ok(()), |sharding| share_updates(&jobs, &sharding.group))
     }
 
-    /// Everyone who keeps shards must call it, and only the first of them gets those whole.
-    pub fn save(&self) -> Result<SavedState> {
+    /// State that is sharded comes in this process's pieces, unless it `must_be_whole`. Then all processes must call it, and
+    /// only the first gets those tensors.
+    pub fn save(&self, must_be_whole: bool) -> Result<SavedState<Tensors>> {
         let mut saved = SavedState::default();
-        for slot in self.slots.iter().flatten() {
-            let mut state = slot.own_state()?;
-            if let Some(sharding) = self.storage.sharding.as_ref().filter(|_| slot.is_sharded) {
-                let by_keeper = sharding.keepers.gather(state)?;
-                if sharding.own.start > 0 {
-                    continue;
+        let mut add =
+            |parameter: &Parameter, count, is_sharded: bool, mut state: Tensors| -> Result<()> {
+                if let Some(sharding) =
+                    self.storage.sharding.as_ref().filter(|_| is_sharded && must_be_whole)
+                {
+                    let processes = sharding.group.processes();
+                    let all = processes.gather_tensors(state)?.into_iter().flatten();
+                    let pieces = all.filter(|_| processes.is_first()).map(|(name, piece)| {
+                        Ok((name, piece.to_device(&candle_core::Device::Cpu)?))
+                    });
+                    state = read_all(&join_pieces(defer_all(pieces.collect::<Result<_>>()?))?)?;
                 }
-                state = join_by_name(&by_keeper)?;
-            }
-            for tensor in state.values_mut() {
-                *tensor = tensor.reshape(slot.parameter.tensor().shape())?;
-            }
-            saved.counts.insert(slot.parameter.name().to_owned(), slot.count);
-            put_group(&mut saved.tensors, slot.parameter.name(), state);
+                saved.counts.insert(parameter.name().to_owned(), count);
+                put_group(&mut saved.tensors, parameter.name(), state);
+                Ok(())
+            };
+        for slot in self.slots.iter().flatten() {
+            add(&slot.parameter, slot.count, slot.is_sharded, slot.kept_state()?)?;
         }
-        self.whole.save(self.storage.sharding.as_ref(), &mut saved)?;
+        for slot in &self.whole {
+            add(&slot.parameter, slot.count, slot.is_sharded(), slot.kept_state()?)?;
+        }
         Ok(saved)
     }
 
-    pub fn load(&mut self, mut saved: SavedState) -> Result<()> {
+    pub fn load(&mut self, mut saved: SavedState<DeferredTensors>) -> Result<()> {
+        let mut take = |parameter: &Parameter| {
+            let count = saved.counts.get(parameter.name()).copied().unwrap_or(0);
+            (count, take_group(&mut saved.tensors, parameter.name()))
+        };
         for slot in self.slots.iter_mut().flatten() {
-            let name = slot.parameter.name();
-            let state = take_group(&mut saved.tensors, name);
-            slot.count = saved.counts.get(name).copied().unwrap_or(0);
+            let (count, state) = take(&slot.parameter);
+            slot.count = count;
             slot.load(&state)?;
         }
-        self.whole.load(&mut saved)
+        for slot in &mut self.whole {
+            let (count, state) = take(&slot.parameter);
+            slot.count = count;
+            slot.load(&state)?;
+        }
+        Ok(())
     }
 }
 
-/// Gives every copy of a parameter the shards that were updated in the others, in one exchange.
-fn share_shards(jobs: &[Job], sharding: &Sharding) -> Result<()> {
-    let is_spread = |job: &&Job| {
-        job.slot.is_sharded && (job.slot.copies.len() > 1 || sharding.has_shards_elsewhere())
-    };
-    let mut own = Tensors::new();
-    for job in jobs.iter().filter(is_spread) {
-        own.insert(job.position.to_string(), job.slot.own_shards()?);
-    }
-    if own.is_empty() {
-        return Ok(());
-    }
-    let by_keeper = sharding.keepers.gather(own)?;
-    for job in jobs.iter().filter(is_spread) {
-        job.slot.set_weights(&join_one(&by_keeper, &job.position.to_string())?)?;
+/// Gives every whole copy of a parameter the shares that were updated in the others.
+fn share_updates(jobs: &[Job], group: &Group) -> Result<()> {
+    let is_in_shares = |job: &Job| job.slot.is_sharded && job.slot.parameter.shards().is_empty();
+    let copy = |local: usize, job: usize| jobs[job].slot.parts[local].copy.as_tensor();
+    let updated = (0..jobs.len()).filter(|&job| is_in_shares(&jobs[job]));
+    for bucket in Bucket::of_shares(updated.map(|job| (job, copy(0, job))), group) {
+        let pending = bucket.start_gathering(group, |local, piece| {
+            Ok(flat::view(copy(local, piece.position), piece.elements.clone())?)
+        })?;
+        bucket.finish_gathering(pending, copy)?;
     }
     Ok(())
-}
-
-fn join_one(by_keeper: &[Tensors], name: &str) -> Result<candle_core::Tensor> {
-    join(&by_keeper.iter().map(|shards| shards[name].clone()).collect::<Vec<_>>())
-}
-
-fn join_by_name(by_keeper: &[Tensors]) -> Result<Tensors> {
-    by_keeper[0].keys().map(|name| Ok((name.clone(), join_one(by_keeper, name)?))).collect()
 }

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Tensor, Var};
 
 use super::storage::Sharding;
-use crate::nn::Parameter;
-use crate::tensors::Tensors;
+use crate::nn::device::moved;
+use crate::nn::sharding::Member;
+use crate::nn::{Gradients, Parameter, flat};
+use crate::tensors::{DeferredTensors, Tensors, name_of_piece};
 use crate::{Error, Result};
 
 pub(super) struct Slot {
@@ -14,63 +16,72 @@ pub(super) struct Slot {
     /// The updates that it has had.
     pub count: u64,
     pub state_names: Vec<String>,
-    /// One, unless replicas do not share their parameters.
-    pub copies: Vec<WeightCopy>,
+    /// One for each copy of the weights.
+    pub parts: Vec<Part>,
     pub is_sharded: bool,
 }
 
-/// A copy of the weights, and the parts of it that are updated in that copy.
-pub(super) struct WeightCopy {
-    pub weights: Var,
-    pub parts: Vec<Part>,
-}
-
-/// All of a parameter's elements, or one shard of them.
+/// The elements of a parameter that are updated in one copy of it: all, or a share.
 pub(super) struct Part {
+    /// The copy, whether or not it has its memory.
+    pub copy: Var,
     pub elements: Range<usize>,
-    /// Flat tensors, in the order of the state's names. Frozen parameters never get any.
+    /// A vector of those elements, in the copy or in the shard that takes its place.
+    pub weights: Tensor,
+    /// Vectors too, in the order of the state's names. Frozen parameters never get any.
     pub state: Vec<Tensor>,
 }
 
 impl Part {
-    fn new(elements: Range<usize>) -> Self {
-        Self { elements, state: Vec::new() }
+    /// For each of these `copies` of a parameter, all of it or else its share under a `sharding`.
+    pub fn of_each(
+        parameter: &Parameter,
+        copies: &[usize],
+        sharding: Option<&Sharding>,
+    ) -> Result<Vec<Self>> {
+        let all = parameter.copies();
+        let mut parts = Vec::new();
+        for (local, copy) in copies.iter().map(|&copy| all[copy].clone()).enumerate() {
+            let member = sharding.map_or(Member::SOLE, |sharding| sharding.group.member(local));
+            let elements = member.share(copy.elem_count());
+            let weights = match parameter.shards().get(local) {
+                None => flat::view(&copy, elements.clone())?,
+                Some(shard) if shard.elements == elements => shard.values.detach(),
+                Some(_) => {
+                    let name = parameter.name();
+                    return Err(Error::other(format!(
+                        "{name} and its state must have the same shards"
+                    )));
+                }
+            };
+            parts.push(Self { copy, elements, weights, state: Vec::new() });
+        }
+        Ok(parts)
     }
 
-    /// Its elements of `whole`.
-    pub fn slice(&self, whole: &Tensor) -> Result<Tensor> {
-        Ok(whole.detach().flatten_all()?.narrow(0, self.elements.start, self.elements.len())?)
+    /// Where its elements are in the sum of the parameter at `position`.
+    pub fn in_sum(&self, gradients: &Gradients, position: usize) -> Range<usize> {
+        let start = self.elements.start - gradients.elements(position).start;
+        start..start + self.elements.len()
     }
 }
 
 impl Slot {
     /// The slot that updates these `copies` of a parameter.
-    pub fn new(parameter: &Parameter, copies: &[Var], sharding: Option<&Sharding>) -> Self {
-        let len = parameter.tensor().elem_count();
-        let sharding = sharding.filter(|shards| shards.count > 1 && len >= shards.min_elements);
-        let mut copies: Vec<_> = copies
-            .iter()
-            .map(|weights| WeightCopy { weights: weights.clone(), parts: Vec::new() })
-            .collect();
-        if let Some(Sharding { count, own, .. }) = sharding {
-            for shard in own.clone() {
-                // Each copy keeps consecutive shards, so that going through the copies gives them in order.
-                let keeper = (shard - own.start) * copies.len() / own.len();
-                let elements = shard * len / count..(shard + 1) * len / count;
-                copies[keeper].parts.push(Part::new(elements));
-            }
-        } else {
-            for copy in &mut copies {
-                copy.parts.push(Part::new(0..len));
-            }
-        }
-        Self {
+    pub fn new(
+        parameter: &Parameter,
+        copies: &[usize],
+        sharding: Option<&Sharding>,
+    ) -> Result<Self> {
+        let sharding =
+            sharding.filter(|sharding| parameter.shape().elem_count() >= sharding.min_elements);
+        Ok(Self {
             parameter: parameter.clone(),
             count: 0,
             state_names: Vec::new(),
-            copies,
+            parts: Part::of_each(parameter, copies, sharding)?,
             is_sharded: sharding.is_some(),
-        }
+        })
     }
 
     /// Counts an update, and arranges the state in the order of `names`. New state starts at zero.
@@ -79,85 +90,59 @@ impl Slot {
         if self.state_names == names {
             return Ok(());
         }
-        for copy in &mut self.copies {
-            for part in &mut copy.parts {
-                let mut state = Vec::new();
-                for name in names {
-                    state.push(match self.state_names.iter().position(|old| old == name) {
-                        Some(index) => part.state[index].clone(),
-                        None => {
-                            Tensor::zeros(part.elements.len(), DType::F32, copy.weights.device())?
-                        }
-                    });
-                }
-                part.state = state;
+        for part in &mut self.parts {
+            let (len, device) = (part.elements.len(), part.weights.device());
+            let mut state = Vec::new();
+            for name in names {
+                state.push(match self.state_names.iter().position(|old| old == name) {
+                    Some(index) => part.state[index].clone(),
+                    None if len == 0 => part.weights.clone(),
+                    None => Tensor::zeros(len, DType::F32, device)?,
+                });
             }
+            part.state = state;
         }
         self.state_names = names.iter().map(|&name| name.to_owned()).collect();
         Ok(())
     }
 
-    /// The weights of the shards that are kept here, as one flat tensor.
-    pub fn own_shards(&self) -> Result<Tensor> {
-        let mut shards = Vec::new();
-        for copy in &self.copies {
-            for part in &copy.parts {
-                shards.push(part.slice(&copy.weights)?);
-            }
-        }
-        join(&shards)
-    }
-
-    /// Gives every copy these flat `weights`.
-    pub fn set_weights(&self, weights: &Tensor) -> Result<()> {
-        for copy in &self.copies {
-            let shaped = weights.reshape(copy.weights.shape())?;
-            copy.weights.set(&shaped.to_device(copy.weights.device())?)?;
-        }
-        Ok(())
-    }
-
-    /// The state that is kept here, flat and by name.
-    pub fn own_state(&self) -> Result<Tensors> {
-        // Without shards every copy has the same state.
-        let copies = if self.is_sharded { &self.copies[..] } else { &self.copies[..1] };
+    /// The state that is kept here, by name: whole, or else in pieces.
+    pub fn kept_state(&self) -> Result<Tensors> {
+        let shape = self.parameter.shape();
         let mut state = Tensors::new();
         for (index, name) in self.state_names.iter().enumerate() {
-            let parts = copies.iter().flat_map(|copy| &copy.parts);
-            let parts: Vec<_> = parts.map(|part| part.state[index].clone()).collect();
-            state.insert(name.clone(), join(&parts)?);
+            if !self.is_sharded {
+                // Every copy has the same.
+                state.insert(name.clone(), self.parts[0].state[index].reshape(shape)?);
+                continue;
+            }
+            for part in &self.parts {
+                let name = name_of_piece(name, &part.elements, shape);
+                state.extend(name.map(|name| (name, part.state[index].clone())));
+            }
         }
         Ok(state)
     }
 
     /// Takes its share of a parameter's whole `state`.
-    pub fn load(&mut self, state: &Tensors) -> Result<()> {
-        let dims = self.parameter.tensor().dims();
-        for (name, tensor) in state {
-            if tensor.dims() != dims {
-                return Err(Error::other(format!(
-                    "{name} of {} is {:?}, not {dims:?}",
-                    self.parameter.name(),
-                    tensor.dims()
-                )));
-            }
+    pub fn load(&mut self, state: &DeferredTensors) -> Result<()> {
+        let shape = self.parameter.shape();
+        if let Some((name, other)) = state.iter().find(|(_, saved)| saved.shape != *shape) {
+            return Err(Error::other(format!(
+                "{name} of {} is {:?}, not {:?}",
+                self.parameter.name(),
+                other.shape.dims(),
+                shape.dims()
+            )));
         }
         self.state_names = state.keys().cloned().collect();
-        for copy in &mut self.copies {
-            for part in &mut copy.parts {
-                part.state.clear();
-                for whole in state.values() {
-                    let own = part.slice(whole)?.force_contiguous()?;
-                    part.state.push(own.to_device(copy.weights.device())?);
-                }
+        for part in &mut self.parts {
+            part.state.clear();
+            for whole in state.values() {
+                let own = whole.read_range(part.elements.clone())?.force_contiguous()?;
+                part.state.push(moved(&own, part.weights.device())?);
             }
         }
         Ok(())
     }
-}
-
-/// Flat tensors as one, on the CPU.
-pub(super) fn join(parts: &[Tensor]) -> Result<Tensor> {
-    let on_cpu = parts.iter().map(|part| part.to_device(&Device::Cpu));
-    Ok(Tensor::cat(&on_cpu.collect::<Result<Vec<_>, _>>()?, 0)?)
 }

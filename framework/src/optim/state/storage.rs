@@ -1,11 +1,8 @@
 //! Where optimizer state is kept, and in which number formats.
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use crate::Result;
+use crate::distributed::Group;
 use crate::nn::internal::precision::Rounding;
-use crate::tensors::Tensors;
 
 #[derive(Clone)]
 pub(crate) struct Storage {
@@ -17,36 +14,28 @@ pub(crate) struct Storage {
     pub sharding: Option<Sharding>,
 }
 
-/// Each parameter's state is cut into shards, and whoever keeps a shard updates those weights.
+/// Each member of a group keeps the state of its share of a parameter, and updates those weights.
 #[derive(Clone)]
 pub(crate) struct Sharding {
-    /// The shards of a parameter.
-    pub count: usize,
-    /// Those that are kept here.
-    pub own: Range<usize>,
+    /// Its members in this process are the copies of the weights.
+    pub group: Group,
     /// The state of smaller parameters stays whole.
     pub min_elements: usize,
-    pub keepers: Arc<dyn ShardKeepers>,
-}
-
-impl Sharding {
-    pub(super) fn has_shards_elsewhere(&self) -> bool {
-        self.own.len() < self.count
-    }
-}
-
-/// All who keep shards, in the order of their shards. Each makes the same calls.
-pub(crate) trait ShardKeepers: Send + Sync {
-    /// The totals of everyone's sums.
-    fn add_up(&self, sums: Vec<Sums>) -> Result<Vec<Sums>>;
-
-    /// Everyone's tensors.
-    fn gather(&self, tensors: Tensors) -> Result<Vec<Tensors>>;
 }
 
 /// What [`Optimizer::update`](crate::optim::Optimizer::update) asks to have added up over a parameter.
-pub(crate) type Sums = [f64; 2];
+pub(super) type Sums = [f64; 2];
 
-pub(crate) fn add_sums(first: Sums, second: Sums) -> Sums {
+pub(super) fn add_sums(first: Sums, second: Sums) -> Sums {
     std::array::from_fn(|index| first[index] + second[index])
+}
+
+impl Sharding {
+    /// The totals of every process's `sums`.
+    pub(super) fn add_up(&self, sums: Vec<Sums>) -> Result<Vec<Sums>> {
+        let add = |totals: Vec<Sums>, sums: Vec<Sums>| {
+            totals.into_iter().zip(sums).map(|(total, sums)| add_sums(total, sums)).collect()
+        };
+        Ok(self.group.processes().gather_packed(sums)?.into_iter().reduce(add).unwrap_or_default())
+    }
 }

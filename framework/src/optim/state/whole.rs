@@ -3,165 +3,138 @@
 //! Such a tensor cannot be cut into shards. So sharding gives all of its state to one keeper, who updates
 //! it and passes the weights on.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::cmp::Reverse;
 
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Device, Tensor};
 
-use super::SavedState;
+use super::slot::Part;
 use super::storage::{Sharding, Storage};
+use super::with_tensors::gradient_for;
+use crate::distributed::Group;
 use crate::error::catch;
 use crate::nn::device::moved;
+use crate::nn::flat::{self, Exchange};
 use crate::nn::internal::precision::Rounding;
 use crate::nn::{Gradients, Parameter, context};
 use crate::optim::{Optimizer, ScheduledOptimizer, UpdateStep, WholeTensor};
-use crate::tensors::{Tensors, put_group, take_group};
+use crate::tensors::{DeferredTensors, Tensors, name_of_piece, read_all};
 use crate::{Error, Result};
 
-pub(super) struct WholeSlots {
-    /// By the position of the parameter.
-    slots: BTreeMap<usize, WholeSlot>,
-}
-
-struct WholeSlot {
-    parameter: Parameter,
+pub(super) struct WholeSlot {
+    pub position: usize,
+    pub parameter: Parameter,
     /// The updates that it has had.
-    count: u64,
-    copies: Vec<Var>,
-    /// The copy that is updated, and on whose device the state is. `None` if another process keeps it.
+    pub count: u64,
+    /// Without state, which the keeper has.
+    parts: Vec<Part>,
+    /// The copy on whose device it is updated. `None` if another process keeps it.
     keeper: Option<usize>,
-    /// Whether only one of several processes keeps it.
-    is_spread: bool,
+    /// Set if only one of its members keeps it.
+    group: Option<Group>,
     state: Tensors,
 }
 
-impl WholeSlots {
-    /// Those for updating these `copies` of the parameters that `optimizer` needs whole.
-    pub fn new(
-        optimizer: &ScheduledOptimizer,
-        parameters: &[Parameter],
-        copies: Range<usize>,
-        sharding: Option<&Sharding>,
-    ) -> Self {
-        let mut loads = vec![0; sharding.map_or(0, |sharding| sharding.count)];
-        let mut slots = BTreeMap::new();
-        for (position, parameter) in parameters.iter().enumerate() {
-            if !optimizer.rule_of(position).is_some_and(|rule| rule.needs_whole(parameter)) {
-                continue;
-            }
-            let mut slot = WholeSlot {
-                parameter: parameter.clone(),
-                count: 0,
-                copies: parameter.copies()[copies.clone()].to_vec(),
-                keeper: Some(0),
-                is_spread: false,
-                state: Tensors::new(),
-            };
-            let len = parameter.tensor().elem_count();
-            if let Some(sharding) = sharding.filter(|sharding| len >= sharding.min_elements) {
-                let lightest = (0..loads.len()).min_by_key(|&shard| loads[shard]).unwrap_or(0);
-                loads[lightest] += len;
-                let own = sharding.own.clone().position(|shard| shard == lightest);
-                slot.keeper = own.map(|replica| replica % copies.len());
-                slot.is_spread = sharding.has_shards_elsewhere();
-            }
-            slots.insert(position, slot);
-        }
-        Self { slots }
+/// The slots for updating these `copies` of the parameters that `optimizer` needs whole. Members take them in turn, from the
+/// largest down, so that neighbours in this list take as long and have different keepers.
+pub(super) fn slots(
+    optimizer: &ScheduledOptimizer,
+    parameters: &[Parameter],
+    copies: &[usize],
+    sharding: Option<&Sharding>,
+) -> Result<Vec<WholeSlot>> {
+    let mut whole: Vec<_> = parameters.iter().enumerate().collect();
+    whole.retain(|&(at, one)| optimizer.rule_of(at).is_some_and(|rule| rule.needs_whole(one)));
+    whole.sort_by_key(|(_, parameter)| Reverse(parameter.shape().elem_count()));
+    let mut slots = Vec::new();
+    for (turn, (position, parameter)) in whole.into_iter().enumerate() {
+        let sharding =
+            sharding.filter(|sharding| parameter.shape().elem_count() >= sharding.min_elements);
+        let group = sharding.map(|sharding| sharding.group.clone());
+        let is_keeper =
+            |local| group.as_ref().is_none_or(|all| all.member(local).index == turn % all.size());
+        slots.push(WholeSlot {
+            position,
+            parameter: parameter.clone(),
+            count: 0,
+            parts: Part::of_each(parameter, copies, sharding)?,
+            keeper: (0..copies.len()).find(|&local| is_keeper(local)),
+            group,
+            state: Tensors::new(),
+        });
     }
+    Ok(slots)
+}
 
-    pub fn contains(&self, position: usize) -> bool {
-        self.slots.contains_key(&position)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
-    }
-
-    /// Updates those of the parameters at `positions` that have a gradient. `first_stream` keys the
-    /// stochastic rounding of the model's first parameter.
-    pub fn update(
-        &mut self,
-        optimizer: &ScheduledOptimizer,
-        positions: &[usize],
-        gradients: &Gradients,
-        storage: &Storage,
-        first_stream: u64,
-    ) -> Result<()> {
-        let mut for_others = Tensors::new();
-        let mut must_exchange = false;
-        for (&position, slot) in &mut self.slots {
-            if positions.binary_search(&position).is_err() || !gradients.has(position) {
-                continue;
-            }
+/// Updates the slots that are `due`. `first_stream` keys the stochastic rounding of the model's first parameter.
+pub(super) fn update(
+    mut due: Vec<&mut WholeSlot>,
+    optimizer: &ScheduledOptimizer,
+    sets: &[Gradients],
+    storage: &Storage,
+    first_stream: u64,
+) -> Result<()> {
+    // All keepers get their tensors before any computes, so that they compute at the same time.
+    for together in due.chunks_mut(storage.sharding.as_ref().map_or(1, |one| one.group.size())) {
+        let inputs = together.iter().map(|slot| slot.inputs(sets)).collect::<Result<Vec<_>>>()?;
+        let mut results = Vec::new();
+        for (slot, inputs) in together.iter_mut().zip(inputs) {
             slot.count += 1;
-            must_exchange |= slot.is_spread;
-            let Some(keeper) = slot.keeper else { continue };
-            let Some(rule) = optimizer.rule_of(position) else { continue };
-            let Some(step) = optimizer.step(position, slot.count) else { continue };
-            let device = slot.copies[keeper].device();
-            let Some(gradient) = gradients.tensor(position, device)? else { continue };
-            let weights = slot.updated(keeper, rule, &step, gradient)?;
-            let weights = slot.round(weights, storage, first_stream + position as u64)?;
-            slot.set_weights(&weights)?;
-            if slot.is_spread {
-                for_others.insert(position.to_string(), weights);
-            }
+            let rule =
+                optimizer.rule_of(slot.position).zip(optimizer.step(slot.position, slot.count));
+            let update = |((rule, step), inputs)| {
+                let weights = slot.updated(rule, &step, inputs)?;
+                slot.round(weights, storage, first_stream + slot.position as u64)
+            };
+            results.push(rule.zip(inputs).map(update).transpose()?);
         }
-        let Some(sharding) = storage.sharding.as_ref().filter(|_| must_exchange) else {
-            return Ok(());
-        };
-        let updated: Tensors = sharding.keepers.gather(for_others)?.into_iter().flatten().collect();
-        for (position, slot) in self.slots.iter().filter(|(_, slot)| slot.keeper.is_none()) {
-            if let Some(weights) = updated.get(&position.to_string()) {
-                slot.set_weights(weights)?;
-            }
-        }
-        Ok(())
+        together.iter().zip(results).try_for_each(|(slot, weights)| slot.set_weights(weights))?;
     }
+    Ok(())
+}
 
-    /// Everyone who keeps shards must call it, and only the first of them gets all.
-    pub fn save(&self, sharding: Option<&Sharding>, saved: &mut SavedState) -> Result<()> {
-        for slot in self.slots.values() {
-            let mut state = slot.state.clone();
-            if let Some(sharding) = sharding.filter(|_| slot.is_spread) {
-                state = sharding.keepers.gather(state)?.into_iter().flatten().collect();
-                if sharding.own.start > 0 {
-                    continue;
-                }
-            }
-            saved.counts.insert(slot.parameter.name().to_owned(), slot.count);
-            put_group(&mut saved.tensors, slot.parameter.name(), state);
-        }
-        Ok(())
-    }
-
-    pub fn load(&mut self, saved: &mut SavedState) -> Result<()> {
-        for slot in self.slots.values_mut() {
-            let name = slot.parameter.name();
-            slot.count = saved.counts.get(name).copied().unwrap_or(0);
-            slot.state.clear();
-            let Some(keeper) = slot.keeper else { continue };
-            for (name, tensor) in take_group(&mut saved.tensors, name) {
-                slot.state.insert(name, moved(&tensor, slot.copies[keeper].device())?);
-            }
-        }
-        Ok(())
-    }
+/// A whole parameter and its gradient, in memory of their own.
+struct Inputs {
+    weights: Tensor,
+    gradient: Tensor,
 }
 
 impl WholeSlot {
+    /// `None` unless the keeper is in this process. What is in shares is gathered.
+    fn inputs(&self, sets: &[Gradients]) -> Result<Option<Inputs>> {
+        let shape = self.parameter.shape();
+        let gather = |is_in_shares: bool, share: &dyn Fn(usize) -> Result<Tensor>| {
+            let Some(group) = self.group.as_ref().filter(|_| is_in_shares) else { return Ok(None) };
+            let given = |local| share(local).map(Some);
+            group.exchange_vector(Exchange::AllGather, shape.elem_count(), given).map(Some)
+        };
+        let is_sharded = !self.parameter.shards().is_empty();
+        let weights = gather(is_sharded, &|local| Ok(self.parts[local].weights.clone()))?;
+        let gradients = gather(sets[0].share().is_some(), &|local| {
+            gradient_for(&self.parts[local], local, sets, self.position)
+        })?;
+
+        let Some(keeper) = self.keeper else { return Ok(None) };
+        let copy = &self.parts[keeper].copy;
+        let gradient = match gradients {
+            Some(all) => all[keeper].reshape(shape)?,
+            None => sets[0].tensor(self.position, copy.device())?.expect("it is due"),
+        };
+        let weights = match weights {
+            Some(all) => all[keeper].reshape(shape)?,
+            None => copy.detach().copy()?,
+        };
+        Ok(Some(Inputs { weights, gradient }))
+    }
+
     /// Updates the state, and returns the new weights.
     fn updated(
         &mut self,
-        keeper: usize,
         rule: &dyn Optimizer,
         step: &UpdateStep,
-        gradient: Tensor,
+        inputs: Inputs,
     ) -> Result<Tensor> {
+        let Inputs { weights, gradient } = inputs;
         let name = self.parameter.name();
-        // A copy, since a rule may keep the weights that it is given among its state.
-        let weights = self.copies[keeper].detach().copy()?;
         for state_name in rule.state_names_for(&self.parameter) {
             if !self.state.contains_key(state_name) {
                 self.state.insert(state_name.into(), weights.zeros_like()?);
@@ -171,7 +144,7 @@ impl WholeSlot {
         catch(|| context::no_grad(|| rule.update_whole(step, &mut whole))).map_err(|error| {
             Error::Training(format!("{} cannot update {name}: {error}", rule.typetag_name()))
         })?;
-        let dims = self.parameter.tensor().dims();
+        let dims = self.parameter.shape().dims();
         if whole.weights.dims() != dims {
             return Err(Error::Training(format!(
                 "{} has given {name} of {dims:?} weights of {:?}",
@@ -196,9 +169,54 @@ impl WholeSlot {
         }
     }
 
-    fn set_weights(&self, weights: &Tensor) -> Result<()> {
-        for copy in &self.copies {
-            copy.set(&moved(weights, copy.device())?)?;
+    /// Gives every copy or shard the keeper's new `weights`.
+    fn set_weights(&self, weights: Option<Tensor>) -> Result<()> {
+        let is_sharded = !self.parameter.shards().is_empty();
+        let by_copy = match &self.group {
+            Some(group) => {
+                // The others add zeros.
+                let given = |local| Ok(weights.clone().filter(|_| self.keeper == Some(local)));
+                let exchange =
+                    if is_sharded { Exchange::ReduceScatter } else { Exchange::AllReduce };
+                group.exchange_vector(exchange, self.parameter.shape().elem_count(), given)?
+            }
+            None => weights.into_iter().cycle().take(self.parts.len()).collect(),
+        };
+        for (part, weights) in self.parts.iter().zip(by_copy) {
+            if is_sharded {
+                flat::copy_all(&[(
+                    flat::view(&weights, part.elements.clone())?,
+                    part.weights.clone(),
+                )])?;
+            } else {
+                part.copy.set(&moved(&weights, part.copy.device())?.reshape(part.copy.shape())?)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.group.is_some()
+    }
+
+    /// The state that is kept here, by name. If only one process has it, each tensor is its only piece.
+    pub fn kept_state(&self) -> Result<Tensors> {
+        if !self.is_sharded() {
+            return Ok(self.state.clone());
+        }
+        let mut pieces = Tensors::new();
+        for (name, tensor) in &self.state {
+            let name = name_of_piece(name, &(0..tensor.elem_count()), tensor.shape());
+            pieces.extend(name.zip(Some(tensor.flatten_all()?)));
+        }
+        Ok(pieces)
+    }
+
+    pub fn load(&mut self, state: &DeferredTensors) -> Result<()> {
+        self.state.clear();
+        let Some(keeper) = self.keeper else { return Ok(()) };
+        for (name, tensor) in read_all(state)? {
+            self.state.insert(name, moved(&tensor, self.parts[keeper].copy.device())?);
         }
         Ok(())
     }

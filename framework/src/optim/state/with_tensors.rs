@@ -3,56 +3,59 @@
 use candle_core::{DType, Tensor};
 
 use super::slot::{Part, Slot};
-use super::storage::{Storage, Sums, add_sums};
+use super::storage::{Storage, add_sums};
 use crate::Result;
-use crate::nn::device::moved;
+use crate::nn::internal::gradients;
+use crate::nn::{Gradients, flat};
 use crate::optim::{Optimizer, TensorShard, UpdateStep};
 
-/// A part that has had its first pass.
-struct Updated<'a> {
-    /// The whole copy of the weights that it belongs to, flat.
-    weights: Tensor,
-    part: &'a mut Part,
-    shard: TensorShard,
-    sums: Option<Sums>,
+/// The gradient of a `part` of the parameter at `position`, in the copy with the number `local`. If there are fewer `sets`
+/// than copies, those take them in turn.
+pub(super) fn gradient_for(
+    part: &Part,
+    local: usize,
+    sets: &[Gradients],
+    position: usize,
+) -> Result<Tensor> {
+    let set = &sets[local % sets.len()];
+    let sum = gradients::reduced_on(set, position, part.weights.device())?;
+    Ok(flat::view(&sum.expect("only a gradient leads to an update"), part.in_sum(set, position))?)
 }
 
-/// Updates every copy in `slot` from the same `gradient`.
+/// Updates every part of the `slot` of the parameter at `position`.
 pub(super) fn update(
-    slot: &mut Slot,
+    (position, slot): (usize, &mut Slot),
     rule: &dyn Optimizer,
     step: &UpdateStep,
-    gradient: &Tensor,
+    sets: &[Gradients],
     storage: &Storage,
 ) -> Result<()> {
-    let mut parts = Vec::new();
-    for copy in &mut slot.copies {
-        let weights = copy.weights.detach().flatten_all()?;
-        for part in &mut copy.parts {
-            let mut shard = TensorShard {
-                weights: part.slice(&weights)?.force_contiguous()?,
-                gradient: moved(&part.slice(gradient)?, weights.device())?,
-                state: part.state.clone(),
-            };
-            let sums = rule.update_tensors(step, &mut shard)?;
-            parts.push(Updated { weights: weights.clone(), part, shard, sums });
+    let mut updated = Vec::new();
+    for (local, part) in slot.parts.iter_mut().enumerate() {
+        if part.elements.is_empty() {
+            continue;
         }
+        let mut shard = TensorShard {
+            weights: part.weights.force_contiguous()?,
+            gradient: gradient_for(part, local, sets, position)?,
+            state: part.state.clone(),
+        };
+        let sums = rule.update_tensors(step, &mut shard)?;
+        updated.push((part, shard, sums));
     }
 
     let mut over_shards = None;
-    if let Some(sharding) = storage.sharding.as_ref().filter(|_| slot.is_sharded)
-        && let Some(own) = parts.iter().filter_map(|part| part.sums).reduce(add_sums)
-    {
-        over_shards = sharding.keepers.add_up(vec![own])?.pop();
+    if let Some(sharding) = storage.sharding.as_ref().filter(|_| slot.is_sharded) {
+        let own = updated.iter().filter_map(|(.., sums)| *sums).fold([0.; 2], add_sums);
+        over_shards = sharding.add_up(vec![own])?.pop();
     }
 
     let format = storage.weight_rounding.map_or(DType::F32, |rounding| rounding.format.dtype());
-    for Updated { weights, part, mut shard, sums } in parts {
-        if let Some(totals) = over_shards.or(sums) {
-            rule.finish_tensors(step, totals, &mut shard)?;
+    for (part, mut shard, sums) in updated {
+        if let Some(sums) = sums {
+            rule.finish_tensors(step, over_shards.unwrap_or(sums), &mut shard)?;
         }
-        let rounded = shard.weights.to_dtype(format)?.to_dtype(DType::F32)?;
-        weights.slice_set(&rounded, 0, part.elements.start)?;
+        part.weights.slice_set(&shard.weights.to_dtype(format)?.to_dtype(DType::F32)?, 0, 0)?;
         part.state = shard.state;
     }
     Ok(())

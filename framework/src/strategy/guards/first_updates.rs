@@ -2,6 +2,7 @@
 
 use candle_core::{Device, Tensor};
 
+use crate::distributed::Instances;
 use crate::json::abridged;
 use crate::nn::internal::{Replicated, Usage};
 use crate::nn::{self, Gradients, ParamStore, Parameter};
@@ -36,7 +37,27 @@ pub(in crate::strategy) struct Update<'a> {
     /// False if this process has had no micro batch that counts.
     pub has_stepped_here: bool,
     pub trained: &'a [Trained<'a>],
-    pub gradients: &'a Gradients,
+    /// The gradient, or this process's shares of it.
+    pub sets: &'a [Gradients],
+    /// The processes that have shares.
+    pub sharers: Option<&'a Instances>,
+}
+
+impl Update<'_> {
+    /// Whether a parameter is all zeros, and whether its gradient is.
+    fn are_zeros(&self, one: &Trained) -> Result<[bool; 2]> {
+        let has_any = |tensors: &[Tensor]| -> Result<bool> {
+            tensors.iter().try_fold(false, |any, tensor| Ok(any || !is_all(tensor, 0.)?))
+        };
+        let weights = match one.parameter.shards() {
+            [] => vec![one.parameter.variable().detach()],
+            shards => shards.iter().map(|shard| shard.values.detach()).collect(),
+        };
+        let sums =
+            self.sets.iter().filter_map(|set| set.tensor(one.position, &Device::Cpu).transpose());
+        let own = [has_any(&weights)?, has_any(&sums.collect::<Result<Vec<_>, _>>()?)?];
+        Ok(self.sharers.map_or(Ok(own), |all| all.any(own))?.map(|has_any| !has_any))
+    }
 }
 
 /// A parameter that an optimizer trains.
@@ -64,7 +85,7 @@ impl FirstUpdateChecks {
 
     /// Looks at the gradients of one update, before they are applied.
     pub fn run(&mut self, update: &Update) -> Result<()> {
-        let &Update { optimizer_idx, global_step, has_stepped_here, trained, gradients } = update;
+        let &Update { optimizer_idx, global_step, has_stepped_here, trained, .. } = update;
         let Some(mut watch) = self.watches[optimizer_idx].take() else { return Ok(()) };
         let is_first = watch.updates == 0;
         if is_first {
@@ -83,14 +104,14 @@ impl FirstUpdateChecks {
             if is_watched(&watch.unreached) && !one.has_gradient && !one.is_idle_layer() {
                 unreached.push(one);
             }
-            if is_watched(&watch.dormant) && one.is_dormant(gradients)? {
+            if is_watched(&watch.dormant) && one.is_dormant(update)? {
                 dormant.push(one);
             }
         }
         watch.updates += 1;
         if watch.updates >= PATIENCE || self.total_steps == Some(global_step + 1) {
             refuse_unreached(&unreached, watch.updates)?;
-            refuse_dormant(&dormant, trained, gradients)?;
+            refuse_dormant(&dormant, update)?;
         }
         if !unreached.is_empty() || !dormant.is_empty() {
             watch.unreached = unreached.iter().map(|one| one.position).collect();
@@ -111,27 +132,15 @@ impl Trained<'_> {
     fn resembles(&self, other: &Self) -> bool {
         let [own, others] = [self, other].map(|one| {
             let last = one.parameter.name().rsplit('.').next().unwrap_or_default();
-            (
-                last.replace(|letter: char| letter.is_ascii_digit(), ""),
-                one.parameter.tensor().dims(),
-            )
+            (last.replace(|letter: char| letter.is_ascii_digit(), ""), one.parameter.shape().dims())
         });
         own == others
     }
 
-    fn is_dormant(&self, gradients: &Gradients) -> Result<bool> {
+    fn is_dormant(&self, update: &Update) -> Result<bool> {
         Ok(Usage::of(self.parameter).started_as_bare_zeros
-            && self.parameter.tensor().rank() > 1
-            && is_all(self.parameter.tensor(), 0.)?
-            && !self.has_slope(gradients)?)
-    }
-
-    /// Whether any element of its gradient is not zero.
-    fn has_slope(&self, gradients: &Gradients) -> Result<bool> {
-        match gradients.tensor(self.position, &Device::Cpu)? {
-            Some(gradient) => Ok(!is_all(&gradient, 0.)?),
-            None => Ok(false),
-        }
+            && self.parameter.shape().rank() > 1
+            && update.are_zeros(self)? == [true, true])
     }
 }
 
@@ -161,13 +170,13 @@ fn refuse_unreached(unreached: &[&Trained], updates: usize) -> Result<()> {
 }
 
 /// Models written for inference get their tensors without an `Init`, since they expect a file to have them.
-fn refuse_dormant(dormant: &[&Trained], trained: &[Trained], gradients: &Gradients) -> Result<()> {
+fn refuse_dormant(dormant: &[&Trained], update: &Update) -> Result<()> {
     if dormant.is_empty() {
         return Ok(());
     }
-    for one in trained {
+    for one in update.trained {
         // An output layer or a gate that is about to leave zero may let a gradient through to them.
-        if is_all(one.parameter.tensor(), 0.)? && one.has_slope(gradients)? {
+        if update.are_zeros(one)? == [true, false] {
             return Ok(());
         }
     }

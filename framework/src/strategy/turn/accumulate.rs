@@ -1,5 +1,7 @@
 //! Running a turn's micro batches.
 
+use std::ops::Range;
+
 use super::{Turn, is_of_one_batch, two_passes};
 use crate::nn::Gradients;
 use crate::nn::internal::gradients::Accumulation;
@@ -14,16 +16,12 @@ impl Turn<'_> {
             return Err(Error::other("the strategy must accumulate only once in a turn"));
         }
         self.align_copies()?;
-        if self.updater.rules.options.independent_replicas {
+        if !self.updater.rules.trains_model() {
             self.updater.align_buffers()?;
         }
         let rule = self.accumulation();
         for gradients in sets {
             gradients.restart(rule);
-        }
-        if self.updater.instances.count() > 1 {
-            let sum = &mut self.updater.gradient_sums[self.state.start.optimizer_idx];
-            sum.select(&self.updater.parameters, &self.state.trained);
         }
         Ok(())
     }
@@ -77,13 +75,13 @@ impl Turn<'_> {
         rules.numerics.unit_weight(rules.batch_size, rules.batching.batches_per_update())
     }
 
-    pub(super) fn total_of(&self, replica: usize) -> TotalWeight {
-        let is_own = |outcome: &&Outcome| !outcome.is_remote && outcome.replica == replica;
+    pub(super) fn total_of(&self, replicas: Range<usize>) -> TotalWeight {
+        let is_own = |outcome: &&Outcome| !outcome.is_remote && replicas.contains(&outcome.replica);
         TotalWeight::of(self.state.outcomes.iter().filter(is_own))
     }
 
     pub(super) fn align_copies(&mut self) -> Result<()> {
-        if self.updater.has_equal_copies && self.host.take_weight_changes() {
+        if self.updater.has_equal_copies() && self.host.take_weight_changes() {
             self.updater.align_copies()?;
         }
         Ok(())

@@ -21,7 +21,7 @@ impl Turn<'_> {
             return Ok(());
         }
         self.align_copies()?;
-        self.hand_out_mean(sets);
+        self.hand_out_means(sets);
         let trained = std::mem::take(&mut self.state.trained);
         match groups {
             None => self.update(sets, &trained)?,
@@ -38,32 +38,37 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// An optimizer may overwrite its gradient, so on the CPU each copy of the weights needs its own.
-    fn hand_out_mean(&mut self, sets: &mut [Gradients]) {
-        let Updater { rules, has_equal_copies, stopwatch, .. } = &mut *self.updater;
-        let has_copies = *has_equal_copies || rules.options.independent_replicas;
-        let Some((first, others)) = sets.split_first_mut() else { return };
-        if has_copies && !self.state.is_per_replica && !first.is_on_device() {
-            stopwatch.time("reduction", || {
-                for other in others {
-                    other.copy_from(first);
-                }
-            });
+    /// An optimizer may overwrite its gradient, so on the host each copy of the weights needs its own.
+    fn hand_out_means(&mut self, sets: &mut [Gradients]) {
+        let has_copies = self.updater.has_equal_copies() || !self.updater.rules.trains_model();
+        let Updater { pools, stopwatch, .. } = &mut *self.updater;
+        for mean in self.state.means.iter().filter(|_| has_copies) {
+            if let [first, others @ ..] = &mut sets[pools[mean.pool].sets.clone()]
+                && !first.is_on_device()
+                && !others.is_empty()
+            {
+                stopwatch
+                    .time("reduction", || others.iter_mut().for_each(|one| one.copy_from(first)));
+            }
         }
     }
 
-    /// Updates the parameters at these `positions`, in every replica that has a gradient.
+    /// Updates the parameters at these `positions`, in every team that has a mean gradient.
     fn update(&mut self, sets: &mut [Gradients], positions: &[usize]) -> Result<()> {
         let TurnStart { optimizer_idx, global_step, .. } = self.state.start;
         let optimizer = self.host.optimizer();
-        let Updater { states, stopwatch, unchecked, .. } = &mut *self.updater;
+        let Updater { rules, states, pools, stopwatch, unchecked, .. } = &mut *self.updater;
         let norm = unchecked.latest_norm();
-        for (replica, states) in states.iter_mut().enumerate() {
-            let shares_first_set = !self.state.is_per_replica && sets[0].is_on_device();
-            let own_sets = &mut sets[if shares_first_set { 0 } else { replica }..];
+        for (team, states) in rules.teams.iter().zip(states) {
+            let first = team.replicas.start;
+            let mut means = self.state.means.iter();
+            let Some(mean) = means.find(|mean| pools[mean.pool].replicas.contains(&first)) else {
+                continue;
+            };
+            let own = if sets[0].is_on_device() { mean.sets(pools) } else { first..sets.len() };
             let state = &mut states[optimizer_idx];
             stopwatch.time("update", || {
-                state.update(optimizer, positions, own_sets, norm, global_step)
+                state.update(optimizer, positions, &mut sets[own], norm, global_step)
             })?;
         }
         Ok(())

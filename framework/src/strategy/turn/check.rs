@@ -6,7 +6,7 @@ use crate::nn::Gradients;
 use crate::nn::internal::precision::GradientSizes;
 use crate::nn::precision::Half;
 use crate::optim::has_kernel;
-use crate::optim::reduce::rescale;
+use crate::optim::reduce::number_of;
 use crate::strategy::Updater;
 use crate::strategy::guards::{self, BatchLoss, Trained, Update};
 use crate::strategy::outcome::mean_loss;
@@ -23,14 +23,14 @@ impl Turn<'_> {
         Ok(is_fit)
     }
 
-    /// All processes must come to the same verdict. Independent replicas have norms of their own, so a
+    /// All processes must come to the same verdict. Teams have norms of their own, so a
     /// reason to skip that depends on those must be among the [`Facts`].
     fn check_and_show(&mut self, sets: &mut [Gradients]) -> Result<bool> {
         let loss = self.report_loss()?;
         if loss.is_some() && self.can_go_unchecked() {
             self.show_to_hooks(sets)?;
-            let norm = self.state.means[0].norm.on_cuda().expect("the gradient is on CUDA");
-            self.updater.unchecked.add(self.state.start, &self.state.outcomes, norm.clone());
+            let norm = self.state.means[0].norm.clone();
+            self.updater.unchecked.add(self.state.start, &self.state.outcomes, norm);
             return Ok(true);
         }
         self.updater.unchecked.check()?;
@@ -47,7 +47,7 @@ impl Turn<'_> {
             if self.first_non_finite_set().is_none() {
                 return Ok(true);
             }
-            if self.state.is_per_replica && self.updater.instances.count() > 1 {
+            if self.state.means[0].pool > 0 && self.updater.instances.count() > 1 {
                 // The others have gone on, so this update can no longer be skipped.
                 return Err(Error::Training(
                     "a hook has made a replica's gradient not finite".into(),
@@ -74,9 +74,8 @@ impl Turn<'_> {
     /// Whether nothing on the host depends on the verdict, and the device can act on it alone.
     fn can_go_unchecked(&self) -> bool {
         let updater = &*self.updater;
-        self.state.will_apply
-            && self.state.start.may_go_unchecked
-            && self.state.means.first().is_some_and(|mean| mean.norm.on_cuda().is_some())
+        self.state.start.may_go_unchecked
+            && matches!(&self.state.means[..], [only] if only.norm.on_cuda().is_some())
             && updater.instances.count() == 1
             && updater.rules.numerics.compute != Some(Half::F16)
             && !updater.first_update_checks.is_due(self.optimizer_idx())
@@ -85,7 +84,8 @@ impl Turn<'_> {
     }
 
     pub(super) fn first_non_finite_set(&self) -> Option<usize> {
-        self.state.means.iter().find(|mean| !mean.norm.value().is_finite()).map(|mean| mean.set)
+        let mean = self.state.means.iter().find(|mean| !number_of(&mean.norm).value().is_finite());
+        mean.map(|mean| mean.sets(&self.updater.pools).start)
     }
 
     /// Moves an automatic loss scale, and skips the update if its gradient overflowed f16. Returns
@@ -113,18 +113,14 @@ impl Turn<'_> {
 
     fn check_first_update(&mut self, sets: &[Gradients]) -> Result<()> {
         let optimizer_idx = self.optimizer_idx();
-        let Updater { parameters, first_update_checks, .. } = &mut *self.updater;
+        let Updater { parameters, first_update_checks, pools, .. } = &mut *self.updater;
         if !first_update_checks.is_due(optimizer_idx) {
             return Ok(());
         }
         let mut trained = Vec::new();
         for &position in &self.state.trained {
-            let has_gradient = match &self.state.facts {
-                Some(facts) if self.state.is_per_replica => {
-                    facts.has_gradient.get(position) != Some(&false)
-                }
-                _ => sets[0].has(position),
-            };
+            let has_gradient =
+                self.state.facts.as_ref().is_some_and(|all| all.has_gradient[position]);
             trained.push(Trained { position, parameter: &parameters[position], has_gradient });
         }
         let mut own = self.state.outcomes.iter().filter(|outcome| !outcome.is_remote);
@@ -133,14 +129,27 @@ impl Turn<'_> {
             global_step: self.state.start.global_step,
             has_stepped_here: own.any(|outcome| outcome.loss.is_some()),
             trained: &trained,
-            gradients: &sets[0],
+            sets: if sets[0].share().is_some() { sets } else { &sets[..1] },
+            sharers: sets[0].share().map(|_| pools[0].group.processes()),
         })
     }
 
     fn show_to_hooks(&mut self, sets: &mut [Gradients]) -> Result<()> {
-        for mean in &mut self.state.means {
-            if self.host.show_gradients(&mut sets[mean.set], mean.norm.number())? {
-                mean.norm = rescale(&mut sets[mean.set], 1., self.updater.unchecked.latest_norm())?;
+        for index in 0..self.state.means.len() {
+            let mean = &self.state.means[index];
+            let group = self.updater.pools[mean.pool].group.clone();
+            let is_in_shares = sets[0].share().is_some();
+            let own = &mut sets[mean.sets(&self.updater.pools)];
+            let shown = if is_in_shares { own } else { &mut own[..1] };
+            let mut may_have_changed = self.host.show_gradients(shown, number_of(&mean.norm))?;
+            if is_in_shares {
+                // This also keeps the update from changing a shard while another process's hook is reading it.
+                [may_have_changed] = group.processes().any([may_have_changed])?;
+            }
+            if may_have_changed {
+                let norm = self.sum_and_measure(shown, &vec![1.; shown.len()], &group)?;
+                let mean = &mut self.state.means[index];
+                (mean.devices, mean.norm) = (shown.len(), norm);
             }
         }
         Ok(())

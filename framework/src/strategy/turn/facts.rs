@@ -1,10 +1,12 @@
 //! What the processes learn of each other's micro batches.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::DType;
 
 use super::Turn;
 use crate::distributed::Instances;
 use crate::nn::internal::context::BatchStatistic;
+use crate::nn::internal::device::{self, Readings};
+use crate::nn::internal::flat;
 use crate::strategy::Updater;
 use crate::strategy::exchange::{self, Facts, SentStatistic};
 use crate::{Error, Result};
@@ -16,37 +18,51 @@ impl Turn<'_> {
         let mut own = Vec::new();
         for outcome in &mut self.state.outcomes {
             for statistic in std::mem::take(&mut outcome.statistics.deferred) {
-                match buffers.position_of(&statistic).filter(|_| buffers.spans_processes()) {
-                    Some(position) => self.state.statistics.push(SentStatistic {
-                        batch_idx: outcome.batch_idx,
-                        position,
-                        values: statistic.batch.to_dtype(DType::F32)?.to_vec1()?,
-                        momentum: statistic.momentum,
-                    }),
-                    None => own.push(statistic),
+                let Some(position) =
+                    buffers.position_of(&statistic).filter(|_| buffers.spans_processes())
+                else {
+                    own.push(statistic);
+                    continue;
+                };
+                let BatchStatistic { batch, momentum, .. } = statistic;
+                let mut sent = SentStatistic {
+                    batch_idx: outcome.batch_idx,
+                    position,
+                    values: Vec::new(),
+                    momentum,
+                };
+                let readings =
+                    device::cuda_takes(&batch).then(|| Readings::of(&batch)).transpose()?;
+                if readings.is_none() {
+                    sent.values = batch.to_dtype(DType::F32)?.to_vec1()?;
                 }
+                self.state.statistics.push((sent, readings));
             }
         }
         buffers.take_in(own)
     }
 
     /// Adds to `own` what every exchange carries.
-    pub(super) fn own_facts(&mut self, own: Facts) -> Facts {
-        Facts {
+    fn own_facts(&mut self, own: Facts) -> Result<Facts> {
+        let read = |(sent, readings): (SentStatistic, Option<Readings>)| match readings {
+            Some(readings) => Ok(SentStatistic { values: readings.get()?, ..sent }),
+            None => Ok(sent),
+        };
+        Ok(Facts {
             has_more_data: self.host.has_more_data(),
-            statistics: std::mem::take(&mut self.state.statistics),
+            statistics: self.state.statistics.drain(..).map(read).collect::<Result<_>>()?,
             failure: self
                 .state
                 .failure
                 .as_ref()
                 .map(|error| word_of_failure(&self.updater.instances, error)),
             ..own
-        }
+        })
     }
 
     /// Also brings in the other processes' outcomes.
     pub(super) fn exchange_facts(&mut self, own: Facts) -> Result<()> {
-        let own = self.own_facts(own);
+        let own = self.own_facts(own)?;
         let Updater { instances, stopwatch, .. } = &mut *self.updater;
         let outcomes = &mut self.state.outcomes;
         let facts = match instances.count() {
@@ -57,18 +73,25 @@ impl Turn<'_> {
     }
 
     /// Acts on the `facts` of the whole job.
-    pub(super) fn accept_facts(&mut self, mut facts: Facts) -> Result<()> {
+    fn accept_facts(&mut self, mut facts: Facts) -> Result<()> {
         if let Some(message) = facts.failure {
             if !self.state.has_changed_weights {
                 self.host.note_common_failure();
             }
             return Err(self.state.failure.take().unwrap_or(Error::Data(message)));
         }
-        if let Some(buffers) = &self.updater.shared_buffers {
+        if let Some(buffers) =
+            self.updater.shared_buffers.as_ref().filter(|_| !facts.statistics.is_empty())
+        {
+            // They go to a GPU in one piece.
+            let all = facts.statistics.iter().flat_map(|one| one.values.iter().copied()).collect();
+            let all = flat::from_host(all, self.updater.store.device())?;
+            let mut start = 0;
             let receive = |SentStatistic { position, values, momentum, .. }| {
                 let running =
                     buffers.at(position).expect("all ranks have the same buffers").clone();
-                let batch = Tensor::new(values, &Device::Cpu)?.to_dtype(running.dtype())?;
+                let batch = all.narrow(0, start, values.len())?.to_dtype(running.dtype())?;
+                start += values.len();
                 Ok(BatchStatistic { running, batch, momentum })
             };
             buffers

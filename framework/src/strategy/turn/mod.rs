@@ -11,11 +11,16 @@ mod two_passes;
 
 pub(crate) use facts::{is_of_one_batch, word_of_failure};
 
+use std::ops::Range;
+
 use super::call::{Host, TurnResult, TurnStart};
 use super::exchange::{Facts, SentStatistic};
+use super::updater::Pool;
 use super::{Chaining, Executor, Outcome, Updater};
+use crate::nn::internal::device::Readings;
+use crate::nn::internal::flat::Norm;
 use crate::optim::ScheduledOptimizer;
-use crate::optim::reduce::GradientNorm;
+use crate::optim::reduce::clip;
 use crate::{Error, Result};
 
 /// One optimizer's part of an update.
@@ -36,26 +41,33 @@ pub(super) struct TurnState {
     trained: Vec<usize>,
     has_accumulated: bool,
     outcomes: Vec<Outcome>,
-    /// Those of this process's micro batches, until the exchange.
-    statistics: Vec<SentStatistic>,
+    /// Those of this process's micro batches, until the exchange. A GPU's have no values before that has read them.
+    statistics: Vec<(SentStatistic, Option<Readings>)>,
     /// What went wrong with them. It waits for the exchange, so that all processes end together and can save.
     failure: Option<Error>,
     /// Known once the processes have exchanged their outcomes.
     facts: Option<Facts>,
-    /// The sets of gradients that have been reduced and are fit to apply.
+    /// The gradients that have been reduced and are fit to apply.
     means: Vec<MeanGradient>,
-    is_per_replica: bool,
     /// Whether reducing has found nothing that is fit to apply.
     is_rejected: bool,
-    /// Whether the executor will change the weights only by [`Turn::apply`], which a GPU can hold back.
-    will_apply: bool,
     has_changed_weights: bool,
 }
 
 struct MeanGradient {
-    /// Its index among the executor's sets of gradients.
-    set: usize,
-    norm: GradientNorm,
+    /// The position of its pool among the updater's.
+    pool: usize,
+    /// How many of the pool's devices have it, or a share of it, in their first set.
+    devices: usize,
+    norm: Norm,
+}
+
+impl MeanGradient {
+    /// Where it is among the executor's sets of gradients.
+    fn sets(&self, pools: &[Pool]) -> Range<usize> {
+        let first = pools[self.pool].sets.start;
+        first..first + self.devices
+    }
 }
 
 impl TurnState {
@@ -72,9 +84,7 @@ impl TurnState {
             failure: None,
             facts: None,
             means: Vec::new(),
-            is_per_replica: false,
             is_rejected: false,
-            will_apply: false,
             has_changed_weights: false,
         }
     }
@@ -116,13 +126,13 @@ impl<'a> Turn<'a> {
 
     /// The total weight of the micro batches that a replica of this process has accumulated.
     pub fn weight_of(&self, replica: usize) -> f64 {
-        self.total_of(replica).weight
+        self.total_of(replica..replica + 1).weight
     }
 
-    /// For [independent replicas](super::Options::independent_replicas): whether hooks or a
-    /// checkpoint may have changed the model's weights since this was last asked.
+    /// For replicas that train [alone](super::Team::alone): whether hooks or a checkpoint may have changed the model's
+    /// weights since this was last asked.
     pub fn take_weight_changes(&mut self) -> bool {
-        self.updater.rules.options.independent_replicas && self.host.take_weight_changes()
+        !self.updater.rules.trains_model() && self.host.take_weight_changes()
     }
 
     /// Empties the executor's gradients, and has it [run](Executor::run) this process's micro batches.
@@ -134,45 +144,59 @@ impl<'a> Turn<'a> {
     /// Leaves the mean gradient over all replicas and processes in the executor's first set, checks
     /// it, and shows it to the hooks. Returns false if there is nothing to apply: no micro batch
     /// counted, or the update is skipped because it is not finite.
+    ///
+    /// A GPU may not have shown that yet. If its gradient turns out not to be finite, [`Self::apply`] has changed nothing
+    /// from then on, and the call ends with an error.
+    ///
+    /// If the sets are [of shares](crate::nn::Gradients::of_share), each gets its share of the mean.
     pub fn reduce(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<bool> {
-        self.reduce_together(executor.gradients())
+        self.reduce_pools(0..1, executor.gradients())
     }
 
-    /// [`Self::accumulate`] and [`Self::reduce`]. Between processes it is faster than the two apart,
+    /// [`Self::accumulate`] and [`Self::reduce`]. Between devices it is faster than the two apart,
     /// since the first gradients leave while the backward pass computes the rest.
     pub fn accumulate_and_reduce(
         &mut self,
         executor: &mut (impl Executor + ?Sized),
     ) -> Result<bool> {
         self.prepare(executor.gradients())?;
-        // Several sets must be summed here first, when the backward passes are over. And nothing may be
+        // Several sets of one device must be summed there first, when the backward passes are over. And nothing may be
         // under way while the processes exchange features.
-        if let [only] = executor.gradients()
-            && self.updater.instances.count() > 1
-            && !self.updater.rules.takes_two_passes()
-        {
-            self.updater.gradient_sums[self.state.start.optimizer_idx].send_early(only);
+        let sets = executor.gradients();
+        let may_send = sets[0].share().is_none() && !self.updater.rules.takes_two_passes();
+        let Pool { group, sums, .. } = &mut self.updater.pools[0];
+        if may_send && group.size() > 1 && sets.len() == group.devices().len() {
+            sums[self.state.start.optimizer_idx].send_early(sets, &self.state.trained);
         }
         self.run_tasks(executor)?;
-        self.reduce_together(executor.gradients())
+        self.reduce_pools(0..1, executor.gradients())
     }
 
-    /// [`Self::reduce`] for [independent replicas](super::Options::independent_replicas): each set
+    /// [`Self::reduce`] for replicas that train [alone](super::Team::alone): each set
     /// gets the mean of its own replica's micro batches, and the hooks see each in turn. Processes
     /// exchange only what they have logged. If one replica is not finite, none is updated.
     ///
     /// A replica without a micro batch has no gradient to show, so `on_before_optimizer_step` may run
     /// more often in one process than in another.
     pub fn reduce_per_replica(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<bool> {
-        self.reduce_apart(executor.gradients())
+        let (sets, pools) = (executor.gradients(), 1..self.updater.pools.len());
+        if pools.len() != sets.len() {
+            return Err(Error::other(
+                "reduce_per_replica needs each replica to be a team of its own, with a set of gradients",
+            ));
+        }
+        self.reduce_pools(pools, sets)
     }
 
     /// Limits each reduced gradient by `trainer.gradient_clip_val`, going by the norm that reducing found.
     pub fn clip(&mut self, executor: &mut (impl Executor + ?Sized)) -> Result<()> {
-        let Some(clipping) = self.updater.rules.clipping else { return Ok(()) };
+        let Updater { rules, pools, stopwatch, .. } = &mut *self.updater;
+        let Some(limit) = rules.clipping else { return Ok(()) };
         for mean in &self.state.means {
-            let gradients = &mut executor.gradients()[mean.set];
-            self.updater.stopwatch.time("clipping", || clipping.apply(gradients, &mean.norm))?;
+            let sets = &mut executor.gradients()[mean.sets(pools)];
+            for (set, device) in sets.iter_mut().zip(pools[mean.pool].group.devices()) {
+                stopwatch.time("clipping", || clip(set, device, limit, &mean.norm))?;
+            }
         }
         Ok(())
     }
@@ -186,11 +210,6 @@ impl<'a> Turn<'a> {
     /// In place of [`Self::apply`], says that the executor has changed the weights itself.
     pub fn mark_applied(&mut self) {
         self.state.has_changed_weights = true;
-    }
-
-    /// Lets reducing answer before a GPU has shown that the gradient is finite.
-    pub(super) fn promise_to_apply(&mut self) {
-        self.state.will_apply = true;
     }
 
     /// Hands the results to the Trainer.

@@ -1,89 +1,36 @@
-//! From the sums of all replicas and processes to the mean gradient.
+//! From the sums of some replicas, in any number of processes, to their mean gradient.
+
+use std::ops::Range;
 
 use super::{MeanGradient, Turn};
-use crate::distributed::hash_positions;
+use crate::Result;
+use crate::distributed::{Group, hash_positions};
 use crate::nn::Gradients;
-use crate::nn::internal::gradients;
-use crate::optim::reduce::{GradientNorm, reduce, rescale};
-use crate::strategy::exchange::{self, Facts};
+use crate::nn::flat::{Blend, Exchange};
+use crate::nn::internal::flat::{self, Norm};
+use crate::optim::reduce::{reduce_on_devices, reduce_on_host};
+use crate::strategy::exchange::Facts;
 use crate::strategy::outcome::TotalWeight;
 use crate::strategy::{Reduction, Updater};
-use crate::{Error, Result};
 
 impl Turn<'_> {
-    pub(super) fn reduce_together(&mut self, sets: &mut [Gradients]) -> Result<bool> {
-        let norm = if self.updater.instances.count() == 1 {
-            self.exchange_facts(Facts::default())?;
-            let factor = self.mean_factor(TotalWeight::of(&self.state.outcomes));
-            self.sum_sets(sets, |gradients| factor * gradients.weight())?
-        } else {
-            self.sum_over_processes(sets)?
-        };
-        self.state.means = vec![MeanGradient { set: 0, norm }];
-        self.check(sets)
-    }
-
-    /// The total weight is known only after the exchange, so the sums travel in a unit that all
-    /// processes know beforehand.
-    fn sum_over_processes(&mut self, sets: &mut [Gradients]) -> Result<GradientNorm> {
-        let unit = self.unit_weight() / self.state.loss_scale;
-        if !matches!(sets, [only] if only.weight() == unit) {
-            self.sum_sets(sets, |gradients| gradients.weight() / unit)?;
-        }
-        let own = self.own_facts(Facts::default());
-        let message = exchange::write_message(&self.state.outcomes, own)?;
-        let Updater { gradient_sums, instances, stopwatch, .. } = &mut *self.updater;
-        let sum = &mut gradient_sums[self.state.start.optimizer_idx];
-        let messages = stopwatch.time("all-reduce", || sum.sum(&mut sets[0], &message))?;
-        let facts = exchange::read_messages(&messages, instances, &mut self.state.outcomes)?;
-        self.accept_facts(facts)?;
-        let factor = self.mean_factor(TotalWeight::of(&self.state.outcomes));
-        self.updater.stopwatch.time("reduction", || rescale(&mut sets[0], factor * unit, None))
-    }
-
-    /// Leaves in the first set the sum of all, each times its factor, and returns the norm of that.
-    fn sum_sets(
+    /// Finds the mean of each of these `pools`, and tells the other processes what came of the turn. That is the only time
+    /// that a GPU is waited for.
+    pub(super) fn reduce_pools(
         &mut self,
+        pools: Range<usize>,
         sets: &mut [Gradients],
-        factor_of: impl Fn(&Gradients) -> f64,
-    ) -> Result<GradientNorm> {
-        let factors: Vec<_> = sets.iter().map(factor_of).collect();
-        let Updater { parameters, rules, stopwatch, unchecked, .. } = &mut *self.updater;
-        if gradients::is_on_cuda(&sets[0]) {
-            let on_cuda = || gradients::reduce_on_cuda(sets, &factors, unchecked.latest_norm());
-            return Ok(GradientNorm::OnCuda(stopwatch.time("reduction", on_cuda)?));
+    ) -> Result<bool> {
+        for pool in pools {
+            let own_sets = &mut sets[self.updater.pools[pool].sets.clone()];
+            let mean = self.mean_of(pool, own_sets)?;
+            self.state.means.extend(mean);
         }
-        let at_once = if rules.options.reduces_separately { 1 } else { parameters.len() };
-        let mut squares = 0.;
-        for first in (0..parameters.len()).step_by(at_once) {
-            squares +=
-                stopwatch.time("reduction", || reduce(sets, &factors, first..first + at_once))?;
+        let mut own = Facts::default();
+        if self.updater.instances.count() > 1 {
+            own.has_non_finite_gradient = self.first_non_finite_set().is_some();
+            own.trained = Some(hash_positions(&self.state.trained));
         }
-        Ok(GradientNorm::Known(squares.sqrt()))
-    }
-
-    pub(super) fn reduce_apart(&mut self, sets: &mut [Gradients]) -> Result<bool> {
-        let rules = &self.updater.rules;
-        if !rules.options.independent_replicas || sets.len() != rules.batching.replicas() {
-            return Err(Error::other(
-                "reduce_per_replica needs independent replicas, and a set of gradients for each",
-            ));
-        }
-        self.state.is_per_replica = true;
-        for (replica, gradients) in sets.iter_mut().enumerate() {
-            let total = self.total_of(replica);
-            if total.weight > 0. {
-                let factor = self.mean_factor(total) * gradients.weight();
-                let norm = self
-                    .updater
-                    .stopwatch
-                    .time("reduction", || rescale(gradients, factor, None))?;
-                self.state.means.push(MeanGradient { set: replica, norm });
-            }
-        }
-        let has_non_finite_gradient = self.first_non_finite_set().is_some();
-        let trained = Some(hash_positions(&self.state.trained));
-        let mut own = Facts { has_non_finite_gradient, trained, ..Facts::default() };
         if self.updater.first_update_checks.is_due(self.optimizer_idx()) {
             let has_gradient = |position| sets.iter().any(|gradients| gradients.has(position));
             own.has_gradient = (0..self.updater.parameters.len()).map(has_gradient).collect();
@@ -92,12 +39,83 @@ impl Turn<'_> {
         self.check(sets)
     }
 
-    /// What turns Σ wᵢ·gᵢ into the gradient.
-    fn mean_factor(&self, total: TotalWeight) -> f64 {
-        match self.updater.rules.options.reduction {
-            _ if total.weight == 0. => 0.,
+    /// `None` if none of the pool's micro batches counts.
+    fn mean_of(&mut self, pool: usize, sets: &mut [Gradients]) -> Result<Option<MeanGradient>> {
+        let group = self.updater.pools[pool].group.clone();
+        let devices = group.devices().len();
+        let mut total = self.total_of(self.updater.pools[pool].replicas.clone());
+        let mut factors: Vec<_> = sets.iter().map(Gradients::weight).collect();
+        if sets[0].share().is_some() {
+            // The executor has summed them over the group.
+            total = TotalWeight::sum(group.processes().gather_packed(total)?);
+        } else if group.size() > 1 {
+            // The total weight is known only after the exchange, so the sums travel in a unit that all know beforehand.
+            let unit = self.unit_weight() / self.state.loss_scale;
+            if sets.len() > devices || factors.iter().any(|&weight| weight != unit) {
+                self.sum_sets(sets, &Vec::from_iter(factors.iter().map(|one| one / unit)), &group)?;
+            }
+            let Updater { pools, stopwatch, .. } = &mut *self.updater;
+            let sum = &mut pools[pool].sums[self.state.start.optimizer_idx];
+            let sum = || sum.sum(&mut sets[..devices], &self.state.trained, total);
+            total = TotalWeight::sum(stopwatch.time("all-reduce", sum)?);
+            factors = vec![unit; devices];
+        }
+        if total.weight == 0. {
+            return Ok(None);
+        }
+        let to_mean = match self.updater.rules.options.reduction {
             Reduction::Mean => 1. / total.weight,
             Reduction::Sum => total.batches as f64 / total.weight,
+        };
+        let factors: Vec<_> = factors.iter().map(|weight| to_mean * weight).collect();
+        let norm = self.sum_and_measure(&mut sets[..factors.len()], &factors, &group)?;
+        Ok(Some(MeanGradient { pool, devices, norm }))
+    }
+
+    /// [`Self::sum_sets`], and the norm of the whole gradient.
+    pub(super) fn sum_and_measure(
+        &mut self,
+        sets: &mut [Gradients],
+        factors: &[f64],
+        group: &Group,
+    ) -> Result<Norm> {
+        let mut norms = self.sum_sets(sets, factors, group)?;
+        if sets[0].share().is_none() {
+            return Ok(norms.swap_remove(0));
         }
+        // The norm of the members' norms, which stay on their devices.
+        let row_len = crate::nn::sharding::Member::share_len(1, 1);
+        let own = |local: usize| {
+            Ok(Some(norms[local].to_buffer(&group.devices()[local])?.pad_with_zeros(
+                0,
+                0,
+                row_len - 1,
+            )?))
+        };
+        let all = group.exchange_vector(Exchange::AllGather, row_len * group.size(), own)?;
+        Ok(flat::blend_and_measure(&[Blend::scale(&all[0], 1.)], None, &group.devices()[0])?)
+    }
+
+    /// Leaves in the first set of each device the sum of that device's `sets` times their `factors`, and returns the norms of
+    /// those.
+    fn sum_sets(
+        &mut self,
+        sets: &mut [Gradients],
+        factors: &[f64],
+        group: &Group,
+    ) -> Result<Vec<Norm>> {
+        let Updater { parameters, rules, stopwatch, unchecked, .. } = &mut *self.updater;
+        if sets[0].is_on_device() {
+            let devices = &group.devices()[..sets.len().min(group.devices().len())];
+            let reduce = || reduce_on_devices(sets, factors, devices, unchecked.latest_norm());
+            return stopwatch.time("reduction", reduce);
+        }
+        let at_once = if rules.options.reduces_separately { 1 } else { parameters.len() };
+        let mut squares = 0.;
+        for first in (0..parameters.len()).step_by(at_once) {
+            squares += stopwatch
+                .time("reduction", || reduce_on_host(sets, factors, first..first + at_once));
+        }
+        Ok(vec![Norm::Known(squares.sqrt())])
     }
 }

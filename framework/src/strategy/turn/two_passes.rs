@@ -55,9 +55,9 @@ pub(super) fn run(updater: &Updater, tasks: Vec<Task>, run: RunTasks) -> Result<
         });
     }
 
-    // Independent replicas make updates of their own, so each has a loss of its own.
-    let are_independent = updater.rules.options.independent_replicas;
-    let instances = if are_independent { Instances::default() } else { updater.instances.clone() };
+    // Each team makes an update of its own, and so has a loss of its own.
+    let teams = &updater.rules.teams;
+    let instances = &teams[0].processes;
     let has_features = batches.iter().any(|batch| batch.features.is_some());
     let [has_features] = instances.any([has_features])?;
     if !has_features {
@@ -72,13 +72,13 @@ pub(super) fn run(updater: &Updater, tasks: Vec<Task>, run: RunTasks) -> Result<
     buffers.restore()?;
     let mut groups = BTreeMap::from([(0, Vec::new())]);
     for batch in batches.iter_mut().filter(|batch| batch.features.is_some()) {
-        let group = if are_independent { batch.task.replica() } else { 0 };
-        groups.entry(group).or_default().push(batch);
+        let team = teams.partition_point(|team| team.replicas.end <= batch.task.replica());
+        groups.entry(team).or_default().push(batch);
     }
     for group in groups.into_values() {
         // The loss may use parameters, which are to be those of the replica that computes it.
         let replica = group.first().map_or(0, |first| first.task.replica());
-        updater.rules.seating.seated(replica, || share_out_gradient(group, &instances))?;
+        updater.rules.seating.seated(replica, || share_out_gradient(group, instances))?;
     }
 
     let (tasks, loss_steps): (Vec<_>, Vec<_>) =

@@ -10,7 +10,9 @@ use crate::nn::parallel::ThreadPool;
 use crate::nn::precision::Half;
 use crate::nn::{ParamStore, context};
 use crate::run::Arithmetic;
-use crate::strategy::{Accelerator, Batching, Numerics, Options};
+use crate::strategy::{
+    Accelerator, Batching, Numerics, Options, Site, Strategy, Team, check_teams,
+};
 use crate::values::Seed;
 use crate::{Error, Result, console, ensure_config};
 
@@ -25,11 +27,14 @@ pub(crate) struct Layout {
     /// Over all instances.
     pub inference_batching: Batching,
     pub options: Options,
-    pub numerics: Numerics,
+    /// Those of this process's replicas.
+    pub teams: Vec<Team>,
     /// Whether the model may have other weights in training than the strategy publishes.
     pub publishes_weights: bool,
+    pub numerics: Numerics,
     /// Those of this process, which its replicas take in turn.
     pub gpus: Vec<Device>,
+    strategy: Box<dyn Strategy>,
     allows_tf32: bool,
     seed: Seed,
     threads: Option<usize>,
@@ -53,8 +58,9 @@ impl Layout {
             _ => Vec::new(),
         };
         let layout = Self {
-            publishes_weights: options.independent_replicas
-                || !config.strategy.algorithm().is_null(),
+            strategy: config.strategy.clone(),
+            teams: Vec::new(),
+            publishes_weights: false,
             accelerator,
             gpus,
             allows_tf32: config.trainer.tf32,
@@ -67,17 +73,34 @@ impl Layout {
             instances,
         };
         layout.check_tensor_cores()?;
-        Ok(layout)
+        layout.with_teams()
+    }
+
+    fn with_teams(self) -> Result<Self> {
+        let teams = self.strategy.teams(&self.site());
+        check_teams(&teams, &self.site())?;
+        let publishes_weights = !teams[0].trains_model() || !self.strategy.algorithm().is_null();
+        Ok(Self { teams, publishes_weights, ..self })
+    }
+
+    pub fn site(&self) -> Site {
+        Site {
+            processes: self.instances.clone(),
+            replicas: self.batching.replicas(),
+            devices: (0..self.gpus.len().max(1)).map(|replica| self.device(replica)).collect(),
+            simulates_devices: self.accelerator == Accelerator::Generic,
+        }
     }
 
     /// The same devices and threads, for a run with this `batching` that knows of no other process.
-    pub fn alone(&self, batching: Batching) -> Self {
+    pub fn alone(&self, batching: Batching) -> Result<Self> {
         Self {
             instances: Instances::default(),
             batching,
             inference_batching: self.inference_batching.over_instances(1),
             ..self.clone()
         }
+        .with_teams()
     }
 
     /// Of the products.
@@ -106,32 +129,9 @@ impl Layout {
         Ok(())
     }
 
-    /// Which copy of the parameters a replica of this process trains. The model's own is the first.
-    pub fn parameter_copy_of(&self, replica: usize) -> usize {
-        if self.options.independent_replicas {
-            replica + 1
-        } else if self.options.own_parameters || self.accelerator == Accelerator::Generic {
-            replica
-        } else {
-            replica % self.gpus.len().max(1)
-        }
-    }
-
-    /// How many copies of the parameters this process holds.
-    pub fn parameter_copies(&self) -> usize {
-        (0..self.batching.replicas())
-            .map(|replica| self.parameter_copy_of(replica))
-            .max()
-            .unwrap_or(0)
-            + 1
-    }
-
-    /// Whether some replica trains other parameters than the model's own, or is meant to seem to.
-    pub fn has_own_parameters(&self) -> bool {
-        self.options.own_parameters
-            || self.options.independent_replicas
-            || self.accelerator == Accelerator::Generic
-            || self.gpus.len() > 1
+    /// For each replica of this process, which copy of the parameters it trains. The model's own is the first.
+    pub fn parameter_copies(&self) -> Vec<usize> {
+        self.teams.iter().flat_map(|team| team.copies.clone()).collect()
     }
 
     pub fn device(&self, replica: usize) -> Device {
@@ -148,8 +148,10 @@ impl Layout {
             .map_err(|fault| Error::Data(fault.to_string()))
     }
 
-    pub fn new_store(&self, seed: u64) -> ParamStore {
-        ParamStore::new(seed).with_device(self.device(0))
+    /// All processes must call it.
+    pub fn new_store(&self, seed: u64) -> Result<ParamStore> {
+        let sharder = self.strategy.sharder(&self.site())?;
+        Ok(ParamStore::new(seed).with_device(self.device(0)).with_sharder(sharder))
     }
 
     /// The same on all ranks.

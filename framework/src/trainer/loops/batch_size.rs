@@ -62,6 +62,10 @@ impl BatchSearch {
         let share = self.share_of_replica(layout)?;
         // A strategy that cannot accumulate is refused before any data is read.
         drop(with_accumulation(config, 1)?);
+        ensure_config!(
+            layout.instances.count() == 1 || layout.new_store(0)?.sharder().is_none(),
+            "scale_batch_size tries each size in every process alone, which says nothing of a model that they shard"
+        );
         layout.instances.once_per_machine(|| data_for(share)?.prepare_data())?;
         // A GPU that is full gives an error, but a process that is too large is killed.
         let is_on_cpu = layout.gpus.is_empty();
@@ -144,7 +148,7 @@ fn trial<M: LightningModule>(
         .profiler(false)
         .handle_signals(false)
         .enable_progress_bar(false);
-    let layout = layout.alone(config.strategy.batching()?);
+    let layout = layout.alone(config.strategy.batching()?)?;
     fit::<M>(&config, &layout, hparams, data).map(drop)
 }
 
@@ -196,14 +200,15 @@ fn estimate<M: LightningModule, D: DataModule<Batch = M::Batch>>(
     for (_, constant) in model.store.constants() {
         fixed += constant.elem_count() * constant.dtype().size_in_bytes();
     }
+    let weight_copies = 1 + layout.parameter_copies().into_iter().max().unwrap_or(0);
     for (position, parameter) in parameters.iter().enumerate() {
-        let mut copies = layout.parameter_copies();
+        let mut copies = weight_copies;
         if parameter.is_trainable() {
             let rules = rates.optimizers().iter().filter_map(|one| one.rule_of(position));
             copies *= 1 + rules.map(|rule| rule.state_names_for(parameter).len()).sum::<usize>();
-            copies += at_once.max(layout.parameter_copies());
+            copies += at_once.max(weight_copies);
         }
-        fixed += copies * parameter.tensor().elem_count() * size_of::<f32>();
+        fixed += copies * parameter.shape().elem_count() * size_of::<f32>();
     }
     Ok(Estimate { fixed, per_sample })
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::evaluate::{Evaluation, start_feeds};
 use super::update::{Caller, Course};
 use super::votes::Votes;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::Archive;
 use crate::data::Batch;
 use crate::data::loader::{Feed, Loader, Position};
 use crate::nn::context;
@@ -113,7 +113,7 @@ fn vote(plan: &Plan, session: &mut Session, is_time_to_validate: bool) -> Result
 
 impl Fit<'_> {
     /// Trains to the end, from the checkpoint that is `resumed` if there is one.
-    pub fn run(mut self, resumed: Option<(Checkpoint, Continuity)>) -> Result<Report> {
+    pub fn run(mut self, resumed: Option<(Archive, Continuity)>) -> Result<Report> {
         let first_sample = self.session.run.samples();
         let first_step = self.session.run.global_step();
         let result = self.start(resumed).and_then(|()| self.train_and_close());
@@ -131,7 +131,7 @@ impl Fit<'_> {
         let result = self.session.finish(result);
         if self.session.has_common_failure {
             // The first process to fail ends the others, so all wait until the files are written.
-            self.session.run.instances().gather(())?;
+            self.session.run.instances().barrier()?;
         }
         result?;
         let last_model_path = self.saver.newest().map(Into::into);
@@ -160,7 +160,7 @@ impl Fit<'_> {
         Ok(())
     }
 
-    fn start(&mut self, resumed: Option<(Checkpoint, Continuity)>) -> Result<()> {
+    fn start(&mut self, resumed: Option<(Archive, Continuity)>) -> Result<()> {
         self.session.fire(Hook::setup)?;
         self.session.fire(Hook::on_fit_start)?;
         // Monitors learn their goals there. A file without a record of its data is of a release that did not ask for those.

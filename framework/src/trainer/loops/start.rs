@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::evaluate::{Evaluation, start_feeds};
 use super::fit::{Fit, TrainingData, ValidationData};
 use super::update::Caller;
-use crate::checkpoint::{Checkpoint, FrozenReference};
+use crate::checkpoint::{Archive, FrozenReference};
 use crate::data::loader::Loader;
 use crate::data::{Batch, DataLoader, DataModule};
 use crate::model::Model;
@@ -19,6 +19,7 @@ use crate::step::Stage;
 use crate::trainer::config::{Layout, Plan, Settings, TrainerBuilder, loaders};
 use crate::trainer::persist::{
     Continuity, Description, PlannedOutputs, Saver, initial_model, origin_for_export,
+    require_shared_disk,
 };
 use crate::trainer::report::predictions::Sink;
 use crate::trainer::report::{Fitted, Report, say_what_is_evaluated, say_what_was_read};
@@ -57,7 +58,7 @@ pub fn fit<M: LightningModule>(
     let model = match &mut resumed {
         Some((saved, _)) => Model {
             origin: origin_for_export::<M>(config, hparams, saved),
-            ..Model::for_resuming(hparams, saved, layout.new_store(seed), instances)?
+            ..Model::for_resuming(hparams, saved, layout.new_store(seed)?, instances)?
         },
         None => initial_model::<M>(config, layout, hparams, seed)?,
     };
@@ -65,7 +66,10 @@ pub fn fit<M: LightningModule>(
     let outputs = PlannedOutputs::new(config, layout, &model, data, true)?;
     let replicas =
         Replicas::for_evaluation(settings, layout, &model, seed).replicate::<M>(hparams)?;
-    if settings.is_trial() && settings.check_gradients {
+    let is_sharded = model.store.sharder().is_some();
+    if settings.is_trial() && settings.check_gradients && is_sharded {
+        console::info("The gradients are not checked, since that takes a whole model in f64.");
+    } else if settings.is_trial() && settings.check_gradients {
         check_first_batch::<M>(hparams, &optimizers, loader.clone(), settings.check_forward)?;
     }
 
@@ -100,11 +104,15 @@ pub fn fit<M: LightningModule>(
         let saved = resumed.as_ref().map(|(saved, _)| &saved.header);
         description.data.probe_early(&model.store, saved)?;
     }
-    let mut saver = Saver::new(description, resolved, frozen_reference(settings, &model)?);
+    let frozen = frozen_reference(settings, &model)?;
+    let mut saver = Saver::new(description, resolved, frozen, settings.instance_timeout.0);
     let has_files =
         settings.enable_checkpointing || settings.profiler || !settings.loggers.is_empty();
     if has_files && !settings.is_trial() && instances.is_first() {
         saver.open_folder(config, &mut session, resumed.as_ref())?;
+    }
+    if is_sharded {
+        require_shared_disk(config, &session)?;
     }
     if let Some(dir) = session.run.log_dir() {
         data.save_beside_run(dir)?;
@@ -161,7 +169,7 @@ fn planned_run(
     store: &ParamStore,
     optimizers: &Optimizers,
     train: &Loader,
-    resumed: Option<&(Checkpoint, Continuity)>,
+    resumed: Option<&(Archive, Continuity)>,
 ) -> Result<Run> {
     let outline = Outline {
         global_batch_size: train.batch_size * layout.batching.batches_per_update(),

@@ -21,7 +21,7 @@ use crate::tensors::SavedBuffers;
 use crate::trainer::config::Settings;
 use crate::trainer::session::{Learner, Session};
 use crate::values::NonFinite;
-use crate::{Error, Result, console};
+use crate::{Error, Result, console, ensure_config};
 
 /// What a loop decides for a call: where its data comes from, and whether it must end early.
 pub(super) trait Course {
@@ -266,11 +266,16 @@ impl Host for CallHost<'_> {
         self.count_skipped(Some(what))
     }
 
-    fn show_gradients(&mut self, gradients: &mut Gradients, norm: Number) -> Result<bool> {
-        self.session.run.lend_gradients(std::mem::take(gradients), norm);
+    fn show_gradients(&mut self, sets: &mut [Gradients], norm: Number) -> Result<bool> {
+        self.session.run.lend_gradients(sets.iter_mut().map(std::mem::take).collect(), norm);
         let result = self.session.fire(Hook::on_before_optimizer_step);
-        let lent = self.session.run.take_back_gradients();
-        *gradients = lent.gradients;
+        let mut lent = self.session.run.take_back_gradients();
+        sets.swap_with_slice(&mut lent.sets);
+        ensure_config!(
+            !lent.were_wanted_whole,
+            "a hook has called run.gradients(), but no process has whole gradients where they are sharded; call \
+             run.gradient_shares() for this one's part"
+        );
         result.map(|()| lent.were_borrowed)
     }
 

@@ -7,11 +7,10 @@ use serde_json::Value;
 
 use crate::checkpoint::file::read_header;
 use crate::checkpoint::search::{self, Suitability};
-use crate::checkpoint::{Checkpoint, Header, savers_in};
+use crate::checkpoint::{Archive, Header, savers_in};
 use crate::distributed::Instances;
 use crate::metrics::Goal;
 use crate::run::versions;
-use crate::tensors::Tensors;
 use crate::trainer::config::TrainerBuilder;
 use crate::values::Resume;
 use crate::{Error, Result, ensure_config};
@@ -28,24 +27,23 @@ pub(crate) fn find_checkpoint(
     config: &TrainerBuilder,
     instances: &Instances,
     objection: impl Fn(&Header) -> Option<String>,
-) -> Result<Option<Checkpoint>> {
+) -> Result<Option<Archive>> {
     find_for(config, instances, |saved| {
         Ok(objection(saved).map_or(Suitability::Best, Suitability::NotThisFile))
     })
 }
 
-/// The checkpoint that `resume` names. A search goes by each one's `suitability`.
+/// The checkpoint that `resume` names. A search goes by each one's `suitability`. Only the first rank gets its tensors.
 pub(super) fn find_for(
     config: &TrainerBuilder,
     instances: &Instances,
     suitability: impl Fn(&Header) -> Result<Suitability>,
-) -> Result<Option<Checkpoint>> {
+) -> Result<Option<Archive>> {
     let Some(resume) = &config.resume else { return Ok(None) };
     let newest = || search::newest(&checkpoint_folders(config), &suitability);
-    // Only the first rank reads it, so the others need no shared disk.
     let found = match resume {
         _ if !instances.is_first() => None,
-        Resume::Path(path) => Some(Checkpoint::read(path)?),
+        Resume::Path(path) => Some(Archive::open(path)?),
         Resume::Last => newest()?,
         Resume::Best => newest()?.map(|newest| best_of_run(&newest)).transpose()?,
     };
@@ -65,8 +63,8 @@ pub(crate) fn configs_to_resume(config: &TrainerBuilder) -> Result<Vec<Value>> {
     Ok(by_version.into_values().rev().collect())
 }
 
-fn send_from_first(found: Option<Checkpoint>, instances: &Instances) -> Result<Option<Checkpoint>> {
-    let mut tensors = Tensors::new();
+fn send_from_first(found: Option<Archive>, instances: &Instances) -> Result<Option<Archive>> {
+    let mut tensors = Default::default();
     let path_and_header = found.map(|checkpoint| {
         tensors = checkpoint.tensors;
         (checkpoint.path, checkpoint.header)
@@ -74,10 +72,10 @@ fn send_from_first(found: Option<Checkpoint>, instances: &Instances) -> Result<O
     let Some((path, header)) = instances.from_first(|| Ok(path_and_header))? else {
         return Ok(None);
     };
-    Ok(Some(Checkpoint { path, header, tensors: instances.tensors_from_first(tensors)? }))
+    Ok(Some(Archive { path, header, tensors }))
 }
 
-fn best_of_run(newest: &Checkpoint) -> Result<Checkpoint> {
+fn best_of_run(newest: &Archive) -> Result<Archive> {
     let savers = || savers_in(&newest.header.config);
     let monitors: Vec<_> = savers().filter_map(|saver| saver["monitor"].as_str()).collect();
     // Before checkpoints recorded their data, `min` was the mode of whoever gave none.
@@ -102,5 +100,5 @@ fn best_of_run(newest: &Checkpoint) -> Result<Checkpoint> {
         )));
     };
     let beside = newest.path.with_file_name(best.file_name().unwrap_or_default());
-    Checkpoint::read(if beside.exists() { &beside } else { best })
+    Archive::open(if beside.exists() { &beside } else { best })
 }

@@ -16,5 +16,5 @@ mod tentative;
 pub(crate) use finding::{configs_to_resume, find_checkpoint};
 pub(super) use outputs::PlannedOutputs;
 pub(super) use resume::{Continuity, Description};
-pub(super) use saving::{Saver, Writing};
+pub(super) use saving::{Saver, Writing, require_shared_disk};
 pub(crate) use start_weights::{hparams_to_evaluate, initial_model, origin_for_export};

@@ -9,15 +9,16 @@ use candle_core::DType;
 use serde_json::{Map, Value};
 
 use super::paths::{check_paths, check_replaceable};
-use crate::checkpoint::{Checkpoint, WEIGHTS};
+use crate::checkpoint::{Archive, WEIGHTS};
 use crate::data::DataModule;
-use crate::model::{Model, constants_of, weights_of};
+use crate::model::Model;
 use crate::module::LightningModule;
 use crate::nn::ParamStore;
 use crate::nn::internal::lora;
 use crate::nn::precision::Half;
+use crate::nn::sharding::Access;
 use crate::run::versions;
-use crate::tensors::{Tensors, take_group};
+use crate::tensors::{DeferredTensors, constants_of, take_group, weights_of};
 use crate::trainer::config::{Layout, TrainerBuilder};
 use crate::trainer::report::{Report, predictions};
 use crate::values::{ExportDtype, ExportFrom, Resume};
@@ -79,12 +80,7 @@ impl PlannedOutputs {
             is_fitting || !wants_best || config.resume == Some(Resume::Best),
             "outside `fit`, export_from=best needs resume=best; or give export=null and export_from=last"
         );
-        content.prepare(
-            path,
-            &weights_of(&model.store),
-            &constants_of(&model.store),
-            &model.frozen,
-        )?;
+        model.prepare_export(&mut content, path)?;
         outputs.export = Some(PlannedExport {
             path: path.clone(),
             content,
@@ -132,11 +128,12 @@ impl PlannedExport {
         // Buffers stay in f32 whatever the precision.
         let buffers: HashSet<_> = store.buffers(0).into_iter().map(|(name, _)| name).collect();
         let dtype_of = |name: &str| self.dtype.filter(|_| !buffers.contains(name));
-        self.content.write(&self.path, weights, constants_of(store), dtype_of)
+        let write = || self.content.write(&self.path, weights, constants_of(store), dtype_of);
+        store.leased(Access::Read, write)?
     }
 }
 
-fn best_weights(report: &Report) -> Result<Tensors> {
+fn best_weights(report: &Report) -> Result<DeferredTensors> {
     let Report {
         best_model_path: Some(path),
         best_model_score: Some(score),
@@ -149,5 +146,5 @@ fn best_weights(report: &Report) -> Result<Tensors> {
         ));
     };
     console::info(format_args!("Exporting the weights of {path:?}, with {merit}, {score:.4}"));
-    Ok(take_group(&mut Checkpoint::read(path)?.tensors, WEIGHTS))
+    Ok(take_group(&mut Archive::open(path)?.tensors, WEIGHTS))
 }

@@ -12,7 +12,7 @@ use super::sections::{DataSection, FILE_HASH};
 use super::stand_in::StandIn;
 use super::start_weights::ModelDescription;
 use crate::checkpoint::search::Suitability;
-use crate::checkpoint::{Checkpoint, Header};
+use crate::checkpoint::{Archive, Header};
 use crate::data::loader::Loader;
 use crate::distributed::Instances;
 use crate::json::Keys;
@@ -119,7 +119,7 @@ impl Description {
         config: &TrainerBuilder,
         plan: &Plan,
         instances: &Instances,
-    ) -> Result<Option<(Checkpoint, Continuity)>> {
+    ) -> Result<Option<(Archive, Continuity)>> {
         let is_last = config.resume == Some(Resume::Last);
         // The search has as a rule judged the checkpoint that it finds.
         let judged = RefCell::new(HashMap::new());
@@ -164,7 +164,7 @@ impl Description {
     }
 
     /// The seed of the run that is `resumed`, or else a new one. It becomes part of the identity.
-    pub fn settle_seed(&mut self, layout: &Layout, resumed: Option<&Checkpoint>) -> Result<u64> {
+    pub fn settle_seed(&mut self, layout: &Layout, resumed: Option<&Archive>) -> Result<u64> {
         let saved = resumed.and_then(|saved| saved.header.identity["trainer"]["seed"].as_u64());
         let seed = match saved {
             Some(seed) => seed,
@@ -176,7 +176,7 @@ impl Description {
 
     fn continuity(
         &self,
-        Checkpoint { path, header: saved, .. }: &Checkpoint,
+        Archive { path, header: saved, .. }: &Archive,
         relation: Relation,
     ) -> Result<Continuity> {
         let refuse = |why: &str| Err(Error::Config(format!("cannot resume from {path:?}: {why}")));

@@ -6,14 +6,17 @@ use candle_core::Var;
 use serde_json::Value;
 
 use super::resume::Continuity;
-use crate::callbacks::{CallbackState, is_checkpoint};
+use crate::callbacks::{CallbackState, is_average, is_checkpoint};
 use crate::checkpoint::{Header, SavedOptimizer, TrainingState, WEIGHTS};
 use crate::error::catch;
 use crate::metrics::Metrics;
-use crate::model::weights_of;
 use crate::nn::internal::{BufferKind, Replicated};
 use crate::optim::state::{Counts, SavedState};
-use crate::tensors::{Tensors, put_group, set_all, take_group, values_of};
+use crate::strategy::Team;
+use crate::tensors::{
+    DeferredTensors, Tensors, kept_weights, put_group, read_all, read_kept, set_all, take_group,
+    values_of,
+};
 use crate::trainer::session::{Learner, Session};
 use crate::{Error, Result};
 
@@ -25,7 +28,7 @@ const STATISTICS: &str = "statistics";
 /// The group that holds the module's own state, by rank.
 pub(super) const MODULE: &str = "module";
 
-/// It is complete only on the first rank.
+/// The first rank has all of it but the pieces of sharded tensors, of which each process has its own.
 pub(super) struct Snapshot {
     pub training: TrainingState,
     pub tensors: Tensors,
@@ -34,6 +37,19 @@ pub(super) struct Snapshot {
 /// The number, over all processes, of this one's first replica.
 fn first_replica(session: &Session) -> usize {
     session.run.instances().rank() * session.layout().batching.replicas()
+}
+
+/// The number of the replica under which a team's optimizer state is saved: its first in the job.
+fn first_replica_of(team: &Team, session: &Session) -> usize {
+    if spans_job(team, session) {
+        team.replicas.start
+    } else {
+        first_replica(session) + team.replicas.start
+    }
+}
+
+fn spans_job(team: &Team, session: &Session) -> bool {
+    team.processes.count() == session.run.instances().count()
 }
 
 fn buffers_group(replica: usize) -> String {
@@ -90,7 +106,7 @@ fn save_weights_and_callbacks(
     session: &mut Session,
     tensors: &mut Tensors,
 ) -> Result<BTreeMap<String, Value>> {
-    let mut weights = weights_of(session.run.store());
+    let mut weights = values_of(kept_weights(session.run.store()));
     let mut values = BTreeMap::new();
     for (name, callback) in session.callbacks.named_mut() {
         let mut state =
@@ -106,8 +122,8 @@ fn save_weights_and_callbacks(
 /// The buffers in which a replica of this process may differ from the job's first, whose are among the weights.
 fn own_buffers(session: &Session, local: usize) -> Vec<(String, Var)> {
     let store = session.run.store();
-    // The processes of independent replicas share no buffers.
-    if session.layout().options.independent_replicas && local == 0 {
+    // Processes share their buffers only within a team.
+    if !spans_job(&session.layout().teams[0], session) && local == 0 {
         store.buffers(local)
     } else {
         Replicated(store).buffers_of_kind(local, BufferKind::PerReplica)
@@ -130,26 +146,27 @@ fn save_module(session: &Session, own: &mut Tensors) -> Result<()> {
     Ok(())
 }
 
-/// Returns the counts by replica and then by optimizer. State that all replicas share counts as the
-/// first one's and goes into `shared`, and that of independent replicas into `own`.
+/// Returns the counts by replica and then by optimizer. The state of a team that all processes are in goes
+/// into `shared`, and any other into `own`.
 fn save_optimizers(
     session: &Session,
     learner: &mut Learner,
     shared: &mut Tensors,
     own: &mut Tensors,
 ) -> Result<BTreeMap<usize, Vec<Counts>>> {
-    let are_independent = session.layout().options.independent_replicas;
+    let must_be_whole = session.run.store().sharder().is_none();
+    let teams = &session.layout().teams;
     let mut counts = BTreeMap::<usize, Vec<Counts>>::new();
-    for (local, states) in learner.optimizer_states().iter().enumerate() {
-        let replica = if are_independent { first_replica(session) + local } else { 0 };
-        let tensors = if are_independent { &mut *own } else { &mut *shared };
+    for (team, states) in teams.iter().zip(learner.optimizer_states()) {
+        let replica = first_replica_of(team, session);
+        let tensors = if spans_job(team, session) { &mut *shared } else { &mut *own };
         for (optimizer_idx, state) in states.iter().enumerate() {
-            let saved = state.save()?;
+            let saved = state.save(must_be_whole)?;
             put_group(tensors, &optimizer_group(replica, optimizer_idx), saved.tensors);
             counts.entry(replica).or_default().push(saved.counts);
         }
     }
-    if are_independent {
+    if !spans_job(&teams[0], session) {
         counts = session.run.instances().gather(counts)?.into_iter().flatten().collect();
     }
     Ok(counts)
@@ -159,16 +176,17 @@ pub(super) fn restore(
     session: &mut Session,
     learner: &mut Learner,
     header: Header,
-    mut tensors: Tensors,
+    mut tensors: DeferredTensors,
     continuity: &Continuity,
 ) -> Result<()> {
     let mut training = header.training.ok_or_else(|| Error::other("it holds only weights"))?;
     let weights = load_callbacks(session, &mut training, &mut tensors, continuity)?;
-    set_all(session.run.store().named_tensors(), &weights)?;
+    set_all(kept_weights(session.run.store()), &weights)?;
     load_buffers(session, &weights, &mut tensors)?;
+    drop(weights);
     load_module(session, &mut tensors)?;
     if continuity.is_same_strategy {
-        learner.executor().load_state(take_group(&mut tensors, STRATEGY))?;
+        learner.executor().load_state(read_group(&mut tensors, STRATEGY)?)?;
     } else {
         training.replica_counts.clear();
     }
@@ -180,7 +198,7 @@ pub(super) fn restore(
             parameter.set_trainable(!training.frozen.iter().any(|name| name == parameter.name()));
         }
     }
-    training.epoch_metrics.restore_statistics(take_group(&mut tensors, STATISTICS))?;
+    training.epoch_metrics.restore_statistics(read_group(&mut tensors, STATISTICS)?)?;
     if continuity.is_same_validation {
         run.logs.restore(header.metrics, training.epoch_metrics);
     } else {
@@ -190,14 +208,19 @@ pub(super) fn restore(
     run.schedule_rates()
 }
 
-/// Returns the weights to train on. Each callback may replace them, so they go in the reverse order.
+fn read_group(tensors: &mut DeferredTensors, group: &str) -> Result<Tensors> {
+    read_all(&take_group(tensors, group))
+}
+
+/// Returns what this process keeps of the weights to train on. Each callback may replace them, so they go in the reverse order.
 fn load_callbacks(
     session: &mut Session,
     training: &mut TrainingState,
-    tensors: &mut Tensors,
+    tensors: &mut DeferredTensors,
     continuity: &Continuity,
 ) -> Result<Tensors> {
-    let mut weights = take_group(tensors, WEIGHTS);
+    let store = session.run.store();
+    let mut weights = read_kept(store, &take_group(tensors, WEIGHTS))?;
     for (name, callback) in session.callbacks.named_mut().into_iter().rev() {
         // Other settings deserve new patience, while the best file so far stays the best of the same data.
         let keeps_scores = continuity.is_same_validation
@@ -206,7 +229,9 @@ fn load_callbacks(
             continue;
         }
         let Some(value) = training.callbacks.remove(&name) else { continue };
-        let tensors = take_group(tensors, &format!("callbacks/{name}"));
+        let own = take_group(tensors, &format!("callbacks/{name}"));
+        let tensors =
+            if is_average(&**callback) { read_kept(store, &own) } else { read_all(&own) }?;
         let mut state = CallbackState { value, tensors, weights: &mut weights };
         catch(|| callback.on_load_checkpoint(&mut state))?;
     }
@@ -215,7 +240,7 @@ fn load_callbacks(
 
 /// All get the first replica's buffers, which are among the `weights`. Then they get their own, unless the number
 /// of replicas has changed.
-fn load_buffers(session: &Session, weights: &Tensors, tensors: &mut Tensors) -> Result<()> {
+fn load_buffers(session: &Session, weights: &Tensors, tensors: &mut DeferredTensors) -> Result<()> {
     let batching = session.layout().batching;
     let store = session.run.store();
     let mut saved: Vec<_> = (0..=batching.all_replicas())
@@ -223,10 +248,10 @@ fn load_buffers(session: &Session, weights: &Tensors, tensors: &mut Tensors) -> 
         .collect();
     let were_more = saved.pop().is_some_and(|group| !group.is_empty());
     let has_buffer_each = !Replicated(store).buffers_of_kind(0, BufferKind::PerReplica).is_empty();
-    let were_fewer = has_buffer_each && saved.last().is_some_and(Tensors::is_empty);
+    let were_fewer = has_buffer_each && saved.last().is_some_and(DeferredTensors::is_empty);
     for local in 0..batching.replicas() {
         set_all(store.buffers(local), weights)?;
-        let saved = &saved[first_replica(session) + local];
+        let saved = &read_all(&saved[first_replica(session) + local])?;
         let mut own = own_buffers(session, local);
         own.retain(|(name, _)| !were_more && !were_fewer && saved.contains_key(name));
         set_all(own, saved)?;
@@ -234,10 +259,10 @@ fn load_buffers(session: &Session, weights: &Tensors, tensors: &mut Tensors) -> 
     Ok(())
 }
 
-fn load_module(session: &Session, tensors: &mut Tensors) -> Result<()> {
-    let mut state = take_group(tensors, &module_group(session.run.instances().rank()));
+fn load_module(session: &Session, tensors: &mut DeferredTensors) -> Result<()> {
+    let mut state = read_group(tensors, &module_group(session.run.instances().rank()))?;
     if state.is_empty() {
-        state = take_group(tensors, &module_group(0));
+        state = read_group(tensors, &module_group(0))?;
     }
     if state.is_empty() {
         return Ok(());
@@ -247,14 +272,13 @@ fn load_module(session: &Session, tensors: &mut Tensors) -> Result<()> {
     })
 }
 
-/// A replica for which no state of its own was saved gets the first one's.
+/// A team for which no state of its own was saved gets the first one's.
 fn load_optimizers(
     session: &mut Session,
     learner: &mut Learner,
     training: &TrainingState,
-    tensors: &mut Tensors,
+    tensors: &mut DeferredTensors,
 ) -> Result<()> {
-    let first_replica = first_replica(session);
     let optimizers = session.run.rates.optimizers().len();
     for (optimizer_idx, first) in training.optimizers.iter().enumerate().take(optimizers) {
         session.run.rates.load_schedules(optimizer_idx, &first.schedules)?;
@@ -262,8 +286,8 @@ fn load_optimizers(
             counts: first.counts.clone(),
             tensors: take_group(tensors, &optimizer_group(0, optimizer_idx)),
         };
-        for (local, states) in learner.optimizer_states().iter_mut().enumerate() {
-            let replica = first_replica + local;
+        for (team, states) in session.layout().teams.iter().zip(learner.optimizer_states()) {
+            let replica = first_replica_of(team, session);
             let counts =
                 training.replica_counts.get(&replica).and_then(|all| all.get(optimizer_idx));
             let saved = match counts {

@@ -4,15 +4,20 @@ use candle_core::{Device, Tensor};
 use safetensors::View;
 
 use crate::Result;
-use crate::checkpoint::writer::{NewFile, Writer};
+use crate::checkpoint::writer::{Changes, Writer};
 use crate::nn::memory;
 use crate::tensors::Tensors;
 
-/// Gives the `files`, which are of one state of the run, one copy of their tensors on the CPU. Returns false, and leaves
-/// them as they are, if the memory cannot be spared even when the `writer` has let go of earlier copies.
-pub(super) fn copy_tensors(files: &mut [NewFile], writer: &mut Writer) -> Result<bool> {
-    let mut all: Tensors = files.iter().flat_map(|file| file.tensors.clone()).collect();
-    let bytes = all.values().map(|tensor| tensor.data_len()).sum();
+/// Gives the `changes` one copy of their tensors on the CPU. Returns false, and leaves them as they are, if the memory cannot
+/// be spared even when the `writer` has let go of earlier copies. This many `rivals` on the machine make such a copy at once.
+pub(super) fn copy_tensors(
+    changes: &mut Changes,
+    writer: &mut Writer,
+    rivals: usize,
+) -> Result<bool> {
+    let mut all: Tensors =
+        changes.tensors_mut().map(|(name, one)| (name.clone(), one.clone())).collect();
+    let bytes = rivals * all.values().map(|tensor| tensor.data_len()).sum::<usize>();
     writer.make_room()?;
     if !memory::can_spare(bytes) {
         writer.wait()?;
@@ -23,7 +28,7 @@ pub(super) fn copy_tensors(files: &mut [NewFile], writer: &mut Writer) -> Result
     for tensor in all.values_mut() {
         *tensor = copy_on_cpu(&tensor.detach())?;
     }
-    for (name, tensor) in files.iter_mut().flat_map(|file| &mut file.tensors) {
+    for (name, tensor) in changes.tensors_mut() {
         *tensor = all[name].clone();
     }
     Ok(true)

@@ -34,7 +34,7 @@ impl StandIn {
     pub fn is_affordable(store: &ParamStore) -> bool {
         let variables = store.named_tensors().into_iter().map(|(_, tensor)| tensor.elem_count());
         let constants = store.constants().into_iter().map(|(_, tensor)| tensor.elem_count());
-        variables.chain(constants).sum::<usize>() <= MAX_ELEMENTS
+        store.sharder().is_none() && variables.chain(constants).sum::<usize>() <= MAX_ELEMENTS
     }
 
     /// A loader that gives a new module's training losses, one for each optimizer, in place of each batch.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::paths::is_tuned_in_place;
 use super::sections::section_changes;
-use crate::checkpoint::{Checkpoint, Header};
+use crate::checkpoint::{Archive, Header};
 use crate::json::{self, Keys};
 use crate::model::Model;
 use crate::module::LightningModule;
@@ -98,7 +98,7 @@ pub(crate) fn initial_model<M: LightningModule>(
     hparams: &M::Config,
     seed: u64,
 ) -> Result<Model<M>> {
-    let store = layout.new_store(seed);
+    let store = layout.new_store(seed)?;
     let choice = Choice::of(config);
     if let Some(earlier) = &config.handover {
         let rules = choice.with_rules(Weights::new("the earlier model"));
@@ -124,7 +124,7 @@ pub(crate) fn initial_model<M: LightningModule>(
 pub(crate) fn origin_for_export<M: LightningModule>(
     config: &TrainerBuilder,
     hparams: &M::Config,
-    saved: &Checkpoint,
+    saved: &Archive,
 ) -> Option<Weights> {
     config.export.as_ref()?;
     match &config.handover {

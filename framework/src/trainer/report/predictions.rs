@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 use super::table::{Cell, Table, is_own_header};
 use crate::checkpoint;
 use crate::tensors::Tensors;
+use crate::tensors::defer_all;
 use crate::{Error, Result, files};
 
 /// Takes the number of a loader and the predictions for one of its batches.
@@ -71,7 +72,7 @@ fn write_safetensors<T>(
         };
         tensors.insert(name, Tensor::cat(batches, 0)?);
     }
-    checkpoint::file::write_plain(path, Default::default(), &tensors)?;
+    checkpoint::file::write_plain(path, Default::default(), defer_all(tensors))?;
     Ok(result)
 }
 

@@ -7,6 +7,7 @@ use super::replicas::Replicas;
 use crate::Result;
 use crate::callbacks::{self, Callback, ModelCheckpoint, ModelSummary, is_checkpoint, of_type};
 use crate::error::catch;
+use crate::nn::sharding::Access;
 use crate::run::{Hook, Run};
 use crate::tensors::unique_names;
 use crate::trainer::config::TrainerBuilder;
@@ -90,9 +91,9 @@ impl Callbacks {
     fn call_all(&mut self, hook: Hook, replicas: &Replicas, run: &mut Run) -> Result<()> {
         let first_monitor = self.all.partition_point(|callback| !callback.is_monitor());
         let mut has_weights = self.call_some(0..first_monitor, hook, run)?;
-        if self.may_use_weights(hook)
-            && replicas.spreading_own_buffers(|| replicas.model().hook(hook, run))?
-        {
+        let store = run.store().clone();
+        let on_module = || store.leased(Access::Change, || replicas.model().hook(hook, run))?;
+        if self.may_use_weights(hook) && replicas.spreading_own_buffers(on_module)? {
             has_weights = true;
             self.has_start_hooks |=
                 matches!(hook, Hook::setup | Hook::on_fit_start | Hook::on_train_start);
@@ -112,9 +113,11 @@ impl Callbacks {
     /// Returns whether any of them implements the hook and may deal with the weights.
     fn call_some(&mut self, which: Range<usize>, hook: Hook, run: &mut Run) -> Result<bool> {
         let mut has_weights = false;
+        let store = run.store().clone();
         for callback in &mut self.all[which] {
-            has_weights |=
-                callbacks::call_hook(&mut **callback, hook, run)? && callback.changes_weights();
+            let access = if callback.changes_weights() { Access::Change } else { Access::Read };
+            let call = || callbacks::call_hook(&mut **callback, hook, run);
+            has_weights |= store.leased(access, call)?? && access == Access::Change;
         }
         Ok(has_weights)
     }

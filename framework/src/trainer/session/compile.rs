@@ -13,7 +13,7 @@ use crate::step::{Place, Stage};
 use crate::strategy::{
     Accelerator, Executor, Footprint, MemoryPlan, Numerics, Probe, Setup, Task, element_bytes,
 };
-use crate::tensors::SavedBuffers;
+use crate::tensors::{SavedBuffers, kept_of};
 use crate::trainer::config::TrainerBuilder;
 use crate::{Error, Result, console};
 
@@ -50,7 +50,7 @@ pub fn compile(
     let footprints: Vec<_> =
         positions.map(|at| footprint(run, numerics, at, is_training)).collect();
     if layout.accelerator == Accelerator::Cpu && is_training {
-        check_memory(run, layout.options.shard_state_from.is_some())?;
+        check_memory(run, layout.teams[0].min_sharded_elements.is_some())?;
     }
     let probe = ModelProbe { target, run, replicas, sample: OnceCell::new() };
     let has_tensor_cores = layout.accelerator == Accelerator::Cuda && numerics.compute.is_some();
@@ -60,8 +60,10 @@ pub fn compile(
     {
         replicas.use_half_activations();
     }
+    let has_copies = layout.parameter_copies().into_iter().any(|copy| copy > 0);
     let executor = config.strategy.start(&Setup {
         parameters: run.parameters(),
+        sharder: run.store().sharder(),
         footprints,
         buffer_bytes,
         activation_bytes: element_bytes(numerics.compute),
@@ -71,7 +73,7 @@ pub fn compile(
         is_on_cpu: layout.accelerator == Accelerator::Cpu,
         gpus: layout.gpus.len(),
         is_profiling: config.trainer.profiler,
-        needs_own_gradients: layout.has_own_parameters() || numerics.accumulators.is_some(),
+        needs_own_gradients: has_copies || numerics.accumulators.is_some(),
         probe: &probe,
     })?;
     let time = started.elapsed();
@@ -95,16 +97,17 @@ fn check_memory(run: &Run, is_state_sharded: bool) -> Result<()> {
             copies +=
                 optimizer.rule_of(position).map_or(0, |rule| rule.state_names_for(parameter).len());
         }
-        elements += copies * parameter.tensor().elem_count();
+        let kept = kept_of(run.store(), parameter.name(), parameter.variable());
+        elements += copies * kept.iter().map(|(_, values)| values.elem_count()).sum::<usize>();
     }
     let bytes = elements * size_of::<f32>();
-    let largest = run.parameters().iter().max_by_key(|parameter| parameter.tensor().elem_count());
+    let largest = run.parameters().iter().max_by_key(|parameter| parameter.shape().elem_count());
     match largest.filter(|_| !memory::fits(bytes)) {
         Some(largest) => Err(Error::Training(format!(
             "{}; the largest parameter is {} of {:?}",
             memory::refusal("keeping the gradients and the optimizer state", bytes),
             largest.name(),
-            largest.tensor().dims()
+            largest.shape().dims()
         ))),
         None => Ok(()),
     }

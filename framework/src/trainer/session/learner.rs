@@ -3,10 +3,10 @@
 use candle_core::DType;
 
 use super::replicas::Replicas;
-use crate::optim::reduce::Clipping;
 use crate::optim::state::OptimizerState;
 use crate::run::Run;
 use crate::strategy::{Call, Executor, Host, UpdateRules, Updater};
+use crate::tensors::kept_of;
 use crate::trainer::config::Settings;
 use crate::{Result, ensure_config};
 
@@ -22,7 +22,7 @@ impl Learner {
         settings: &Settings,
         run: &Run,
         replicas: &Replicas,
-        executor: Box<dyn Executor>,
+        mut executor: Box<dyn Executor>,
         batch_size: usize,
     ) -> Result<Self> {
         let optimizers = run.rates.optimizers();
@@ -37,12 +37,14 @@ impl Learner {
         let algorithm = settings.gradient_clip_algorithm;
         let limit = settings.gradient_clip_val.filter(|&limit| limit > 0.);
         let rules = UpdateRules {
+            site: layout.site(),
+            teams: layout.teams.clone(),
             batching: layout.batching,
             options: layout.options.clone(),
             seating: replicas.seating(),
             numerics: layout.numerics.clone(),
             batch_size,
-            clipping: limit.map(|limit| Clipping { algorithm, limit }),
+            clipping: limit.map(|limit| algorithm.at(limit)),
             allows_unused_parameters: settings.allow_unused_parameters,
             checks_first_update: run.global_step() == 0,
             total_steps: run.progress.total_steps,
@@ -50,7 +52,7 @@ impl Learner {
             is_profiling: settings.profiler,
             seed: replicas.seed(),
         };
-        let updater = Updater::new(rules, optimizers, run.store(), &layout.instances)?;
+        let updater = Updater::new(rules, optimizers, run.store(), executor.gradients().len())?;
         Ok(Self { executor, updater, has_published_weights: false })
     }
 
@@ -58,7 +60,7 @@ impl Learner {
         &mut *self.executor
     }
 
-    /// By replica of this process, and then by optimizer; one list unless the replicas are independent.
+    /// By team, and then by optimizer.
     pub fn optimizer_states(&mut self) -> &mut [Vec<OptimizerState>] {
         self.updater.states_mut()
     }
@@ -97,8 +99,9 @@ impl Learner {
 /// Before the first update, rounds the weights to their format if that has 16 bits.
 pub fn round_weights(run: &Run, replicas: &Replicas) -> Result<()> {
     let Some(format) = replicas.layout().numerics.weights else { return Ok(()) };
-    for parameter in run.parameters() {
-        let weights = parameter.tensor();
+    let parameters = run.parameters().iter();
+    for (_, weights) in parameters.flat_map(|one| kept_of(run.store(), one.name(), one.variable()))
+    {
         weights.set(&weights.detach().to_dtype(format.dtype())?.to_dtype(DType::F32)?)?;
     }
     Ok(())

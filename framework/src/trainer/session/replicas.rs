@@ -12,6 +12,7 @@ use crate::error::catch;
 use crate::model::Model;
 use crate::module::{AnyModule, LightningModule};
 use crate::nn::internal::{BufferKind, Replicated};
+use crate::nn::sharding::Access;
 use crate::nn::{ParamStore, Rng};
 use crate::run::Hook;
 use crate::step::{Place, Stage};
@@ -62,11 +63,11 @@ impl Replicas {
         let Self { layout, store, modules, own_tensors, .. } = &mut self;
         let devices = layout.gpus.len().max(1);
         own_tensors.clear();
-        for replica in 0..layout.batching.replicas() {
+        let copies = layout.parameter_copies();
+        for (replica, &copy) in copies.iter().enumerate() {
             let device = layout.device(replica);
             let module = replica % devices;
-            let copy = layout.parameter_copy_of(replica);
-            let copy_in_module = if module == 0 { 0 } else { layout.parameter_copy_of(module) };
+            let copy_in_module = if module == 0 { 0 } else { copies[module] };
             Replicated(store).make_copy(copy, &device)?;
             let mut own = Vec::new();
             if replica >= devices {
@@ -74,10 +75,9 @@ impl Replicas {
                 let copies = Replicated(store).add_replica(&in_module)?.into_iter().zip(in_module);
                 own.extend(copies.map(|((_, own), (_, in_module))| OwnTensor { own, in_module }));
             } else if replica > 0 {
-                modules.push(Arc::new(
-                    Replicated(store)
-                        .build_sharing(copy, &device, |vb| catch(|| M::new(hparams, vb)))?,
-                ));
+                let new = |vb| catch(|| M::new(hparams, vb));
+                let build = || Replicated(store).build_sharing(copy, &device, new);
+                modules.push(Arc::new(store.leased(Access::Read, build)??));
             }
             if copy != copy_in_module {
                 let pair = |copies: Vec<Var>| OwnTensor {

@@ -9,9 +9,10 @@ use crate::error::catch;
 use crate::module::{AnyModule, LightningModule};
 use crate::nn::ParamStore;
 use crate::nn::internal::Replicated;
+use crate::nn::sharding::Access;
 use crate::run::Hook;
 use crate::strategy::Task;
-use crate::tensors::SavedBuffers;
+use crate::tensors::{SavedBuffers, kept_weights};
 use crate::{Result, console, ensure_config};
 
 pub struct Twin {
@@ -21,8 +22,9 @@ pub struct Twin {
 impl Twin {
     pub fn new<M: LightningModule>(hparams: &M::Config, store: &ParamStore) -> Result<Self> {
         // A constructor may set the tensors that it gets.
-        let weights = SavedBuffers::of(store.named_tensors())?;
-        let module = Replicated(store).build_twin(|vb| catch(|| M::new(hparams, vb)));
+        let weights = SavedBuffers::of(kept_weights(store))?;
+        let build = || Replicated(store).build_twin(|vb| catch(|| M::new(hparams, vb)));
+        let module = store.leased(Access::Read, build)?;
         weights.restore()?;
         Ok(Self { module: Arc::new(module?) })
     }

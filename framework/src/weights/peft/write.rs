@@ -9,12 +9,12 @@ use serde_json::{Map, Value, json};
 use super::{IDS, PREFIX, ROWS, SCALE, factors, layer_of};
 use crate::nn::internal::lora;
 use crate::nn::internal::lora::Layout;
-use crate::tensors::Tensors;
+use crate::tensors::DeferredTensors;
 use crate::{Error, Result, ensure_config};
 
 /// A model with adapters.
 pub struct Trained<'a> {
-    pub weights: &'a Tensors,
+    pub weights: &'a DeferredTensors,
     /// Of the adapted layers, by their prefixes. Any that is missing is a plain linear one.
     pub layouts: &'a BTreeMap<String, Layout>,
     /// The names of the `weights` that its base does not have as they are.
@@ -43,9 +43,13 @@ impl Trained<'_> {
         for prefix in lora::adapted_layers(self.weights) {
             let layer = prefix.trim_end_matches('.').to_owned();
             if let Some(ids) = self.weights.get(&format!("{prefix}{IDS}")) {
-                rows.insert(layer, json!(lora::ids_in(ids)?));
+                rows.insert(layer, json!(lora::ids_in(&ids.read()?)?));
                 let name = format!("{prefix}{}", ROWS.ours);
-                exported.add(format!("{prefix}{}", ROWS.theirs), &name, &self.weights[&name]);
+                exported.add(
+                    format!("{prefix}{}", ROWS.theirs),
+                    &name,
+                    &self.weights[&name].read()?,
+                );
             } else {
                 self.add_factors(&prefix, &mut exported)?;
                 targets.push(layer);
@@ -65,7 +69,7 @@ impl Trained<'_> {
             let layer = layer_of(name);
             if changed_layers.contains(layer) {
                 let (prefix, last) = name.split_at(name.rfind('.').map_or(0, |dot| dot + 1));
-                exported.add(format!("{prefix}{}{last}", wrapper_of(layer)), name, values);
+                exported.add(format!("{prefix}{}{last}", wrapper_of(layer)), name, &values.read()?);
             }
         }
         let plain_layers = changed_layers.into_iter().filter(|layer| wrapper_of(layer).is_empty());
@@ -94,8 +98,8 @@ impl Trained<'_> {
         let layout = self.layouts.get(prefix).copied().unwrap_or(Layout::Linear);
         let [down, _] = factors(layout);
         let down = &self.weights[&format!("{prefix}{}", down.ours)];
-        let rank = down.dim(usize::from(layout.is_transposed()))?;
-        let scale = self.weights[&format!("{prefix}{SCALE}")].to_dtype(DType::F32)?;
+        let rank = down.shape.dim(usize::from(layout.is_transposed()))?;
+        let scale = self.weights[&format!("{prefix}{SCALE}")].read()?.to_dtype(DType::F32)?;
         let settings = json!({ "r": rank, "lora_alpha": scale.to_vec1::<f32>()?[0] * rank as f32 });
         ensure_config!(
             exported.config.is_null() || exported.config == settings,
@@ -104,7 +108,7 @@ impl Trained<'_> {
         exported.config = settings;
         for factor in factors(layout) {
             let name = format!("{prefix}{}", factor.ours);
-            let values = &self.weights[&name];
+            let values = &self.weights[&name].read()?;
             let values = if layout.is_transposed() { &values.t()?.contiguous()? } else { values };
             exported.add(format!("{prefix}{}", factor.theirs), &name, values);
         }

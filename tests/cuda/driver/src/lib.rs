@@ -1,4 +1,4 @@
-//! A stand-in for libcuda, cuBLAS and cuRAND that runs a CUDA program on the CPU and checks it.
+//! A stand-in for libcuda, cuBLAS, cuRAND and NCCL that runs a CUDA program on the CPU and checks it.
 //!
 //! Work is done at once, in the order in which it is asked for. What a real device might reorder is
 //! found by bookkeeping instead. A fault, or anything that the stand-in does not know, ends the process

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::memory::{Memory, POISON};
 use crate::order::{Clock, Operation, Stamp, Stream};
 
-const DEFAULT_DEVICES: usize = 2;
+const DEFAULT_GPUS: [u8; 2] = [0, 1];
 const DEFAULT_CAPACITY: usize = 64 << 30;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD_STREAM: usize = 2;
@@ -43,14 +43,25 @@ pub struct Pinned {
     pub last_upload: Option<Stamp>,
 }
 
+/// A copy into pinned memory, whose bytes arrive only when the host has waited for it.
+pub struct Download {
+    pub stamp: Stamp,
+    /// The pinned buffer's address, and the place in it.
+    pub to: (usize, usize),
+    pub bytes: Vec<u8>,
+}
+
 #[derive(Default)]
 pub struct Machine {
+    /// By device, which of the machine's GPUs it is.
+    pub gpus: Vec<u8>,
     /// By device.
     pub used_bytes: Vec<usize>,
     pub capacity: usize,
     pub memory: Memory,
     /// By address.
     pub pinned: BTreeMap<usize, Pinned>,
+    pub downloads: Vec<Download>,
     pub streams: Vec<Stream>,
     /// What any thread has waited for.
     pub host: Clock,
@@ -72,9 +83,9 @@ pub fn current_device() -> usize {
 impl Machine {
     fn from_environment() -> Self {
         let variable = |name| std::env::var(name).ok();
-        let devices = variable("CUDA_VISIBLE_DEVICES").map_or(DEFAULT_DEVICES, |list| {
+        let gpus: Vec<u8> = variable("CUDA_VISIBLE_DEVICES").map_or(DEFAULT_GPUS.into(), |list| {
             // As in CUDA, the list ends at its first invalid entry.
-            list.split(',').take_while(|entry| entry.parse::<usize>().is_ok()).count()
+            list.split(',').map_while(|entry| entry.parse().ok()).collect()
         });
         let capacity = variable("STAND_IN_BYTES").map_or(DEFAULT_CAPACITY, |bytes| {
             bytes.parse().unwrap_or_else(|_| fault!("STAND_IN_BYTES is {bytes:?}, not a number"))
@@ -83,7 +94,14 @@ impl Machine {
             File::create(&path).unwrap_or_else(|error| fault!("cannot create {path}: {error}"))
         });
         let is_dry_run = variable("STAND_IN_DRY_RUN").is_some();
-        Self { used_bytes: vec![0; devices], capacity, is_dry_run, trace, ..Self::default() }
+        Self {
+            used_bytes: vec![0; gpus.len()],
+            gpus,
+            capacity,
+            is_dry_run,
+            trace,
+            ..Self::default()
+        }
     }
 
     /// Returns the stream's index.
@@ -130,6 +148,14 @@ impl Machine {
         self.counts.waits += 1;
         self.note("wait", "");
         self.host.join(clock);
+        for Download { to: (buffer, offset), bytes, .. } in
+            self.downloads.extract_if(.., |one| self.host.is_after(one.stamp))
+        {
+            let Some(pinned) = self.pinned.get_mut(&buffer) else {
+                fault!("a pinned buffer was freed during a download")
+            };
+            pinned.bytes[offset..][..bytes.len()].copy_from_slice(&bytes);
+        }
     }
 
     pub fn note(&mut self, name: &str, details: &str) {

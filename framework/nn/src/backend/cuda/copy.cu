@@ -112,6 +112,7 @@ KERNEL add(const T* a, const T* b, T* y, int rows, int cols) {
 }
 
 // Keeps a number for the host to fetch later.
-KERNEL note(const float* value, double* for_host) {
-    *for_host = *value;
+KERNEL note(const float* values, double* for_host, int len) {
+    int at = thread_number();
+    if (at < len) for_host[at] = values[at];
 }

@@ -1,11 +1,10 @@
-//! All calls into NVIDIA's libraries.
+//! All calls into NVIDIA's driver and cuBLAS.
 //!
-//! A device has one stream for all its work, so nothing on it needs an event. Kernels get raw addresses,
+//! A device has one stream for all its computing, so nothing on it needs an event. Kernels get raw addresses,
 //! and rely on the functions that launch them for their types and sizes.
 
 #![allow(unsafe_code, reason = "it calls a C interface")]
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ffi::{CString, c_void};
@@ -20,13 +19,12 @@ use candle_core::cuda::cudarc::driver::{
 };
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{
-    CpuStorage, CudaDevice, CudaStorage, DType, Device, InplaceOp1, Layout, Result, Storage,
-    Tensor, bail,
+    CpuStorage, CudaDevice, CudaStorage, DType, Device, Result, Storage, Tensor, bail,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::work::{Grid, KernelName, Matrices, MemoryUse, Product, Properties};
+use super::work::{Grid, KernelName, Matrices, MemoryUse, Product, Properties, Stream};
 
 /// With more pinned memory under way than this, an upload waits for an earlier one.
 const MAX_STAGING_BYTES: usize = 1 << 30;
@@ -142,6 +140,7 @@ pub(super) struct Driver {
     stream: Arc<CudaStream>,
     /// Uploads have a stream of their own, so that they overlap the work on earlier batches.
     upload_stream: Arc<CudaStream>,
+    exchange_stream: Arc<CudaStream>,
     properties: Properties,
     loaded: Mutex<Loaded>,
     /// From the least recently used.
@@ -165,6 +164,7 @@ impl Driver {
         };
         Ok(Self {
             upload_stream: stream.context().new_stream().w()?,
+            exchange_stream: stream.context().new_stream().w()?,
             device,
             stream,
             properties,
@@ -178,7 +178,14 @@ impl Driver {
         self.properties
     }
 
-    fn make_current(&self) -> Result<()> {
+    pub fn stream(&self, stream: Stream) -> &CudaStream {
+        match stream {
+            Stream::Main => &self.stream,
+            Stream::Exchanges => &self.exchange_stream,
+        }
+    }
+
+    pub fn make_current(&self) -> Result<()> {
         self.stream.context().bind_to_thread().w()
     }
 
@@ -206,13 +213,10 @@ impl Driver {
         unsafe { self.device.alloc_uninit(&len.into(), dtype) }.map(Storage::Cuda)
     }
 
-    /// Leaves `tensor`, and all its views, without elements.
-    pub fn take_storage(&self, tensor: &Tensor) -> Result<Storage> {
-        let nothing = CudaStorageSlice::U8(self.stream.null().w()?);
-        let swap =
-            Swap(Cell::new(Some(CudaStorage { slice: nothing, device: self.device.clone() })));
-        tensor.inplace_op1(&swap)?;
-        Ok(Storage::Cuda(swap.0.into_inner().expect("the swap leaves a storage")))
+    /// A storage without elements, of a type that no op takes.
+    pub fn nothing(&self) -> Result<Storage> {
+        let slice = CudaStorageSlice::F4(self.stream.null().w()?);
+        Ok(Storage::Cuda(CudaStorage { slice, device: self.device.clone() }))
     }
 
     fn function(&self, kernel: KernelName, shared_bytes: usize) -> Result<sys::CUfunction> {
@@ -247,20 +251,27 @@ impl Driver {
     }
 
     /// `arguments` has the bytes of each of the kernel's parameters.
-    pub fn launch(&self, kernel: KernelName, grid: Grid, arguments: &[&[u8]]) -> Result<()> {
+    pub fn launch(
+        &self,
+        stream: Stream,
+        kernel: KernelName,
+        grid: Grid,
+        arguments: &[&[u8]],
+    ) -> Result<()> {
         self.make_current()?;
         let function = self.function(kernel, grid.shared_bytes)?;
         let mut pointers: Vec<_> =
             arguments.iter().map(|bytes| bytes.as_ptr() as *mut c_void).collect();
         let dimensions = |[x, y]: [usize; 2]| (x as u32, y as u32, 1);
-        // SAFETY: the driver only copies the arguments. Their tensors are freed on this same stream.
+        // SAFETY: the driver only copies the arguments. Their tensors are freed on the main stream, which
+        // waits for an exchange before that.
         unsafe {
             result::launch_kernel(
                 function,
                 dimensions(grid.blocks),
                 dimensions(grid.threads),
                 grid.shared_bytes as u32,
-                self.stream.cu_stream(),
+                self.stream(stream).cu_stream(),
                 &mut pointers,
             )
         }
@@ -392,6 +403,34 @@ impl Driver {
         Ok(values)
     }
 
+    /// Waits for a contiguous f32 tensor. Through pinned memory, a large one takes a fraction of the time.
+    pub fn download_pinned(&self, tensor: &Tensor) -> Result<Vec<f32>> {
+        let len = tensor.elem_count();
+        self.make_current()?;
+        let staging = self.take_staging(len * size_of::<f32>())?;
+        // SAFETY: the buffer is long enough and idle, and is read only after the copy has ended.
+        let values = unsafe {
+            let pinned = std::slice::from_raw_parts_mut(staging.address as *mut f32, len);
+            result::memcpy_dtoh_async(pinned, address(tensor), self.stream.cu_stream()).w()?;
+            self.stream.synchronize().w()?;
+            pinned.to_vec()
+        };
+        self.staging.lock().push(staging);
+        Ok(values)
+    }
+
+    /// Copies between contiguous tensors on this device, until one of them ends.
+    pub fn copy_bytes(&self, from: &Tensor, to: &Tensor) -> Result<()> {
+        let bytes = |tensor: &Tensor| tensor.elem_count() * tensor.dtype().size_in_bytes();
+        let len = bytes(from).min(bytes(to));
+        self.make_current()?;
+        // SAFETY: both tensors are that long.
+        unsafe {
+            result::memcpy_dtod_async(address(to), address(from), len, self.stream.cu_stream())
+        }
+        .w()
+    }
+
     /// Has the work that is asked of this device from now on wait for what `leader` has been asked so far.
     pub fn follow(&self, leader: &Self) -> Result<()> {
         self.stream.wait(&leader.stream.record_event(None).w()?).w()
@@ -412,24 +451,5 @@ impl Driver {
             )
         }
         .w()
-    }
-}
-
-/// Trades its storage for a tensor's.
-struct Swap(Cell<Option<CudaStorage>>);
-
-impl InplaceOp1 for Swap {
-    fn name(&self) -> &'static str {
-        "swap_storage"
-    }
-
-    fn cpu_fwd(&self, _: &mut CpuStorage, _: &Layout) -> Result<()> {
-        unreachable!("the tensor is on a GPU")
-    }
-
-    fn cuda_fwd(&self, storage: &mut CudaStorage, _: &Layout) -> Result<()> {
-        let own = self.0.take().expect("the op is applied once");
-        self.0.set(Some(std::mem::replace(storage, own)));
-        Ok(())
     }
 }

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
 use super::driver::Driver;
+use crate::backend::replace_storage;
 
 pub use super::work::{MemoryUse, Properties};
 
@@ -137,7 +138,22 @@ pub(crate) fn empty_like(like: &Tensor) -> Result<Tensor> {
 
 /// The memory of a fresh tensor, of which no view may be used afterwards.
 pub(crate) fn into_storage(tensor: Tensor) -> Result<Storage> {
-    Gpu::of(tensor.device())?.driver.take_storage(&tensor)
+    replace_storage(&tensor, nothing(tensor.device())?)
+}
+
+/// The storage of a tensor that has been released.
+pub(crate) fn nothing(device: &Device) -> Result<Storage> {
+    Gpu::of(device)?.driver.nothing()
+}
+
+/// Copies the bytes of one contiguous tensor into another on its device, until one of them ends.
+pub(crate) fn copy_bytes(from: &Tensor, to: &Tensor) -> Result<()> {
+    Gpu::of(to.device())?.driver.copy_bytes(from, to)
+}
+
+/// Waits for the values of a large, contiguous f32 tensor.
+pub(crate) fn download(tensor: &Tensor) -> Result<Vec<f32>> {
+    Gpu::of(tensor.device())?.driver.download_pinned(tensor)
 }
 
 /// A contiguous tensor on a CUDA `device`. The host does not wait for the copy, if one is needed.

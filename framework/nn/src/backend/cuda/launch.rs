@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::driver;
 use super::gpu::{self, Gpu};
-use super::work::{Grid, KernelName, Source};
+use super::work::{Grid, KernelName, Source, Stream};
 
 pub(crate) const WARP: usize = 32;
 
@@ -102,6 +102,17 @@ impl Source {
         grid: Grid,
         arguments: Arguments,
     ) -> Result<()> {
+        self.launch_on(Stream::Main, name, like, grid, arguments)
+    }
+
+    pub(super) fn launch_on(
+        &'static self,
+        stream: Stream,
+        name: &'static str,
+        like: &Tensor,
+        grid: Grid,
+        arguments: Arguments,
+    ) -> Result<()> {
         if grid.blocks.contains(&0) {
             return Ok(());
         }
@@ -116,7 +127,7 @@ impl Source {
         }
         let arguments: Vec<_> = starts.into_iter().map(|start| &bytes[start..]).collect();
         let kernel = KernelName { source: self, name, dtype: like.dtype() };
-        Gpu::of(like.device())?.driver.launch(kernel, grid, &arguments)
+        Gpu::of(like.device())?.driver.launch(stream, kernel, grid, &arguments)
     }
 }
 

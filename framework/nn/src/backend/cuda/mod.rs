@@ -9,6 +9,8 @@ mod driver;
 pub(crate) mod gpu;
 mod indices;
 mod launch;
+#[cfg_attr(not(feature = "cuda"), path = "no_nccl.rs")]
+pub(crate) mod nccl;
 pub(crate) mod product;
 pub(crate) mod readings;
 mod resizing;

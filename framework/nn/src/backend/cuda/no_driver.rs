@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Error, Result, Storage, Tensor};
 
-use super::work::{Grid, KernelName, MemoryUse, Product, Properties};
+use super::work::{Grid, KernelName, MemoryUse, Product, Properties, Stream};
 
 pub(crate) fn device_count() -> usize {
     0
@@ -39,11 +39,11 @@ impl Driver {
         match *self {}
     }
 
-    pub fn take_storage(&self, _: &Tensor) -> Result<Storage> {
+    pub fn nothing(&self) -> Result<Storage> {
         match *self {}
     }
 
-    pub fn launch(&self, _: KernelName, _: Grid, _: &[&[u8]]) -> Result<()> {
+    pub fn launch(&self, _: Stream, _: KernelName, _: Grid, _: &[&[u8]]) -> Result<()> {
         match *self {}
     }
 
@@ -56,6 +56,14 @@ impl Driver {
     }
 
     pub fn download(&self, _: &Tensor) -> Result<Vec<f64>> {
+        match *self {}
+    }
+
+    pub fn download_pinned(&self, _: &Tensor) -> Result<Vec<f32>> {
+        match *self {}
+    }
+
+    pub fn copy_bytes(&self, _: &Tensor, _: &Tensor) -> Result<()> {
         match *self {}
     }
 

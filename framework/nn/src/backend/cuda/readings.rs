@@ -31,11 +31,7 @@ pub struct Reading {
 impl Reading {
     /// The value that a float tensor of one element has now.
     pub fn of(tensor: &Tensor) -> Result<Self> {
-        let value = copy::dense(tensor, DType::F32)?;
-        let [reading] = Self::written_by(tensor.device(), |slots| {
-            copy::KERNELS.launch("note", &value, Grid::new(1, [1, 1]), &[&value, &slots.values])
-        })?;
-        Ok(reading)
+        Readings::of(tensor).map(|all| all.first)
     }
 
     /// Has `launch` start a kernel that fills `N` slots.
@@ -43,22 +39,31 @@ impl Reading {
         device: &Device,
         launch: impl FnOnce(Slots) -> Result<()>,
     ) -> Result<[Self; N]> {
+        let first = Self::first_of(N, device, launch)?;
+        Ok(std::array::from_fn(|index| Self { slot: first.slot + index, ..first.clone() }))
+    }
+
+    fn first_of(
+        len: usize,
+        device: &Device,
+        launch: impl FnOnce(Slots) -> Result<()>,
+    ) -> Result<Self> {
         let gpu = Gpu::of(device)?;
         // The lock is held until the kernel is on the stream, so that no fetch can overtake it.
         let inbox = &mut *gpu.inbox.lock();
-        if inbox.used + N > PAGE_SLOTS {
+        if inbox.used + len > PAGE_SLOTS {
             fetch(gpu, inbox)?;
         }
         if inbox.page.is_none() {
-            let slots = Tensor::zeros(PAGE_SLOTS, DType::F64, device)?;
+            let slots = Tensor::zeros(PAGE_SLOTS.max(FAULT_SLOTS + len), DType::F64, device)?;
             inbox.page = Some(Arc::new(Page { slots, fetched: OnceLock::new() }));
             inbox.used = FAULT_SLOTS;
         }
         let page = inbox.page.clone().expect("there is a page by now");
         let first = inbox.used;
-        launch(Slots { values: page.slots.narrow(0, first, N)?, fault: page.slots.clone() })?;
-        inbox.used += N;
-        Ok(std::array::from_fn(|index| Self { page: page.clone(), slot: first + index }))
+        launch(Slots { values: page.slots.narrow(0, first, len)?, fault: page.slots.clone() })?;
+        inbox.used += len;
+        Ok(Self { page, slot: first })
     }
 
     /// The number, if that takes no waiting.
@@ -74,6 +79,36 @@ impl Reading {
         let gpu = Gpu::of(self.page.slots.device())?;
         fetch(gpu, &mut gpu.inbox.lock())?;
         Ok(self.if_fetched().expect("a page is being filled until it is fetched"))
+    }
+}
+
+/// A [`Reading`] of each element of a small tensor.
+#[derive(Clone, Debug)]
+pub struct Readings {
+    first: Reading,
+    len: usize,
+}
+
+impl Readings {
+    /// The values that a float tensor has now.
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        let (values, len) = (copy::dense(tensor, DType::F32)?, tensor.elem_count());
+        let first = Reading::first_of(len, tensor.device(), |slots| {
+            copy::KERNELS.launch(
+                "note",
+                &values,
+                Grid::of_threads(len),
+                &[&values, &slots.values, &len],
+            )
+        })?;
+        Ok(Self { first, len })
+    }
+
+    /// The numbers, which the host waits for if it has to.
+    pub fn get(&self) -> Result<Vec<f32>> {
+        self.first.get()?;
+        let page = self.first.page.fetched.get().expect("it has been fetched");
+        Ok(page[self.first.slot..][..self.len].iter().map(|&value| value as f32).collect())
     }
 }
 

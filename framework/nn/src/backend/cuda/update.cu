@@ -82,6 +82,18 @@ KERNEL finish_norm(const double* squares, int count, const float* earlier, float
     }
 }
 
+KERNEL add_rows(const float* rows, float* sum, int count, int len) {
+    int at = QUAD * thread_number();
+    if (at >= len) {
+        return;
+    }
+    Quad values = load(rows + at, len - at);
+    for (int row = 1; row < count; row++) {
+        add_to(values, load(rows + row * len + at, len - at));
+    }
+    store(sum + at, values, len - at);
+}
+
 // With PyTorch's formulas.
 KERNEL clip(PARTS, const float* norm, float limit, int is_by_value) {
     float scale = limit / (*norm + 1e-6f);

@@ -91,24 +91,31 @@ impl Blend {
         Self { sum: to.clone(), kept: 0., term: Some(from.clone()), share: 1. }
     }
 
+    /// Multiplies `sum` by `factor`, or with 0 clears it.
+    pub fn scale(sum: &Tensor, factor: f64) -> Self {
+        Self { sum: sum.clone(), kept: factor, term: None, share: 0. }
+    }
+
+    /// Adds `term` to `sum`.
+    pub fn add(term: &Tensor, sum: &Tensor) -> Self {
+        Self { kept: 1., ..Self::copy(term, sum) }
+    }
+
     fn part(&self) -> Part<'_> {
         Part::new(&[Some(&self.sum), self.term.as_ref()], &[self.kept, self.share])
     }
 }
 
-/// Makes all the `blends`, each of which is on one device.
-pub fn blend_all(blends: &[Blend]) -> Result<()> {
-    for together in blends.chunk_by(|one, next| one.sum.device().same_device(next.sum.device())) {
-        let parts: Vec<_> = together.iter().map(Blend::part).collect();
-        launch_all("combine", &parts, &[&None::<&Tensor>])?;
-    }
-    Ok(())
+/// Makes all the `blends`, which are on one device.
+pub(crate) fn blend_all(blends: &[Blend]) -> Result<()> {
+    let parts: Vec<_> = blends.iter().map(Blend::part).collect();
+    launch_all("combine", &parts, &[&None::<&Tensor>])
 }
 
 /// The Euclidean norm of a gradient. While it is not finite, optimizers leave everything as it is.
 #[derive(Clone, Debug)]
 pub struct Norm {
-    on_device: Tensor,
+    pub(crate) on_device: Tensor,
     /// The same, for the host.
     pub reading: Reading,
 }
@@ -128,7 +135,8 @@ pub(crate) fn blend_and_measure(
         done += parts.blocks();
     }
     let on_device = empty((), DType::F32, device)?;
-    let earlier = earlier.map(|norm| &norm.on_device);
+    let earlier = earlier.map(|norm| gpu::bring(&norm.on_device, device)).transpose()?;
+    let earlier = earlier.as_ref();
     let [reading] = Reading::written_by(device, |slots| {
         let grid = Grid::new(1, [1024, 1]);
         let arguments: Arguments = &[&squares, &blocks, &earlier, &on_device, &slots.values];
@@ -139,42 +147,20 @@ pub(crate) fn blend_and_measure(
 
 /// Scales the `gradients` down to a `norm` of `limit`, or else clamps their elements to it.
 pub(crate) fn clip(gradients: &[Tensor], norm: &Norm, limit: f64, is_by_value: bool) -> Result<()> {
+    let Some(first) = gradients.first() else { return Ok(()) };
+    let norm = gpu::bring(&norm.on_device, first.device())?;
     let parts: Vec<_> =
         gradients.iter().map(|gradient| Part::new(&[Some(gradient)], &[])).collect();
-    launch_all("clip", &parts, &[&norm.on_device, &limit, &is_by_value])
+    launch_all("clip", &parts, &[&norm, &limit, &is_by_value])
 }
 
-/// Copies of the `tensors` on another device, which travel in one piece.
-pub(crate) fn bring_all(tensors: &[Tensor], device: &Device) -> Result<Vec<Tensor>> {
-    // Every piece starts where vector loads may.
-    const ALIGNMENT: usize = 4;
-    /// Well below the limit of a tensor.
-    const MAX_PACKED: usize = 1 << 28;
-    let room = |tensor: &Tensor| tensor.elem_count().next_multiple_of(ALIGNMENT);
-    let len: usize = tensors.iter().map(room).sum();
-    match tensors {
-        [] => return Ok(Vec::new()),
-        [first, ..] if first.device().same_device(device) => return Ok(tensors.to_vec()),
-        [_, _, ..] if len > MAX_PACKED => {
-            let (front, back) = tensors.split_at(tensors.len() / 2);
-            return Ok([bring_all(front, device)?, bring_all(back, device)?].concat());
-        }
-        _ => {}
-    }
-    let pieces = |packed: &Tensor| {
-        let mut start = 0;
-        let piece = |tensor: &Tensor| {
-            let piece = packed.narrow(0, start, tensor.elem_count())?.reshape(tensor.shape());
-            start += room(tensor);
-            piece
-        };
-        tensors.iter().map(piece).collect::<Result<Vec<_>>>()
-    };
-    let packed = empty(len, DType::F32, tensors[0].device())?;
-    let copies: Vec<_> =
-        tensors.iter().zip(pieces(&packed)?).map(|(from, to)| Blend::copy(from, &to)).collect();
-    blend_all(&copies)?;
-    pieces(&gpu::bring(&packed, device)?)
+/// On the stream of exchanges, writes the sum of the `rows` of a matrix, in their order, to `sum`.
+#[cfg(feature = "cuda")]
+pub(super) fn add_rows(rows: &Tensor, sum: &Tensor) -> Result<()> {
+    let len = sum.elem_count();
+    let arguments: Arguments = &[rows, sum, &(rows.elem_count() / len), &len];
+    let stream = super::work::Stream::Exchanges;
+    KERNELS.launch_on(stream, "add_rows", sum, Grid::of_cells(1, len), arguments)
 }
 
 /// The gradient of `scale · loss` with respect to an f32 `loss`, or NaN if that is not finite.

@@ -85,3 +85,11 @@ pub struct MemoryUse {
     /// What the device has.
     pub total: usize,
 }
+
+/// Where on a device some work is queued.
+#[derive(Clone, Copy)]
+pub(crate) enum Stream {
+    Main,
+    /// Exchanges with other devices go on beside the main stream's work.
+    Exchanges,
+}

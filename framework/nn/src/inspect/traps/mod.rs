@@ -99,7 +99,7 @@ fn note_chains(graph: &Graph, is_traced: bool, bytes: &mut FxHashMap<Moment, usi
     most
 }
 
-fn is_view(op: &Op) -> bool {
+pub(crate) fn is_view(op: &Op) -> bool {
     matches!(
         op,
         Op::Broadcast(_) | Op::Narrow(..) | Op::Transpose(..) | Op::Permute(..) | Op::Reshape(_)

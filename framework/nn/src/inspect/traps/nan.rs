@@ -10,7 +10,7 @@ use crate::backend::cpu::elementwise;
 use crate::backend::host::with_slice;
 use crate::graph::{Edge, Graph, op_of, operands_of};
 use crate::inspect::names::describe;
-use crate::runtime::context::{CheckLog, Context};
+use crate::runtime::context::{CheckLog, Context, lease};
 
 /// In PyTorch the NaN would reach the loss. So in a training step it is noted, for the Trainer to treat
 /// the loss as NaN, and elsewhere it is an error.
@@ -103,6 +103,7 @@ fn has_nan(x: &Tensor) -> Result<bool> {
     if !x.dtype().is_float() || x.elem_count() == 0 {
         return Ok(false);
     }
+    lease::need([x])?;
     let x = in_memory_order(x)?;
     match x.dtype() {
         DType::F32 if x.device().is_cpu() => with_slice(&x, elementwise::has_nan::<f32>),

@@ -7,6 +7,7 @@ use super::{any, refusal};
 use crate::backend::widen;
 use crate::graph::op_of;
 use crate::inspect::replay::replay;
+use crate::runtime::context::lease;
 
 pub(super) fn check(result: &Tensor, op: &Op) -> Result<()> {
     match op {
@@ -28,6 +29,7 @@ fn check_sum(x: &Tensor, sum: &Tensor, op: &Op) -> Result<()> {
     if x.elem_count() / sum.elem_count() <= safe_terms {
         return Ok(());
     }
+    lease::need([x])?;
     let axes: Vec<_> = (0..x.rank()).filter(|&axis| sum.dims()[axis] != x.dims()[axis]).collect();
     let terms = in_f64(x)?;
     let error = (in_f64(sum)? - terms.sum_keepdim(&axes[..])?)?.abs()?;
@@ -44,6 +46,7 @@ fn check_power(product: &Tensor, op: &Op) -> Result<()> {
         return Ok(());
     };
     let Some(Op::Unary(base, UnaryOp::Log)) = op_of(logarithm) else { return Ok(()) };
+    lease::need([exponent, base])?;
     let exponent = exponent.detach();
     if any(&(base.detach().lt(0.)? * exponent.eq(&exponent.round()?)?)?)? {
         let what = "is part of a Tensor::pow that is NaN for a negative base";

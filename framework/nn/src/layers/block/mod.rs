@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use candle_core::{Module, ModuleT, Result, Tensor};
 
+use crate::params::sharding;
 use crate::runtime::context::schedule::{Boundary, Entry, Scheduler, scheduler, with_scheduler};
-use crate::runtime::context::{Context, Moment, Observer, Survey, Visit};
+use crate::runtime::context::{Context, Moment, Observer, Survey, Visit, lease};
 use crate::runtime::parallel;
 
 /// Runs `forward`, which returns its loss if it has one, and measures its blocks in the order in
@@ -31,12 +32,22 @@ pub fn survey<E>(
 pub struct Block<L> {
     name: Arc<str>,
     layer: Arc<L>,
+    /// Those of its weights that are sharded.
+    sharded: Arc<[Tensor]>,
 }
 
 impl<L: Send + Sync + 'static> Block<L> {
-    /// Names `layer`.
+    /// Names `layer`. Give it the name of the layer's `VarBuilder`, or the end of that, so that a strategy can tell which
+    /// weights are the block's.
+    ///
+    /// # Panics
+    ///
+    /// If those weights are to be sharded, and a device has no room for its shards.
     pub fn new(name: impl AsRef<str>, layer: L) -> Self {
-        Self { name: name.as_ref().into(), layer: Arc::new(layer) }
+        let name = name.as_ref();
+        let sharded = sharding::shard_block(name)
+            .unwrap_or_else(|error| panic!("cannot shard the block {name:?}: {error}"));
+        Self { name: name.into(), layer: Arc::new(layer), sharded: sharded.into() }
     }
 
     /// Runs a layer of any number of tensors. `forward` may be run again for the backward pass, with
@@ -47,11 +58,12 @@ impl<L: Send + Sync + 'static> Block<L> {
         forward: impl Fn(&L, [&Tensor; N]) -> Result<[Tensor; M]> + Send + Sync + 'static,
     ) -> Result<[Tensor; M]> {
         let Some(scheduler) = scheduler() else {
-            return forward(&self.layer, inputs);
+            return lease::holding(&self.sharded, || forward(&self.layer, inputs));
         };
-        let layer = self.layer.clone();
+        let Self { layer, sharded, .. } = self.clone();
         let forward = move |inputs: &[Tensor]| {
-            forward(&layer, std::array::from_fn(|i| &inputs[i])).map(Vec::from)
+            let inputs = std::array::from_fn(|i| &inputs[i]);
+            lease::holding(&sharded, || forward(&layer, inputs)).map(Vec::from)
         };
         let outputs = run_scheduled(&*scheduler, &self.name, &inputs, Box::new(forward))?;
         Ok(std::array::from_fn(|i| outputs[i].clone()))
@@ -85,7 +97,7 @@ fn run_scheduled(
 
 impl<L> Clone for Block<L> {
     fn clone(&self) -> Self {
-        Self { name: self.name.clone(), layer: self.layer.clone() }
+        Self { name: self.name.clone(), layer: self.layer.clone(), sharded: self.sharded.clone() }
     }
 }
 
@@ -93,6 +105,8 @@ impl<L> Deref for Block<L> {
     type Target = L;
 
     fn deref(&self) -> &L {
+        // If the weights cannot be had, their use fails and says why.
+        let _ = lease::need(&*self.sharded);
         &self.layer
     }
 }

@@ -18,13 +18,20 @@ pub(crate) struct Composed;
 pub(crate) struct Backward<'a, B> {
     own: &'a Origin,
     kept: &'a Kept,
+    /// The kept inputs, of which none is sharded.
+    operands: &'a [KeptInput],
     inputs: &'a mut dyn Inputs,
     backend: PhantomData<B>,
 }
 
 impl<'a, B> Backward<'a, B> {
-    pub(super) fn new(own: &'a Origin, kept: &'a Kept, inputs: &'a mut dyn Inputs) -> Self {
-        Self { own, kept, inputs, backend: PhantomData }
+    pub(super) fn new(
+        own: &'a Origin,
+        kept: &'a Kept,
+        operands: &'a [KeptInput],
+        inputs: &'a mut dyn Inputs,
+    ) -> Self {
+        Self { own, kept, operands, inputs, backend: PhantomData }
     }
 
     pub fn wants(&self, input: usize) -> bool {
@@ -32,16 +39,16 @@ impl<'a, B> Backward<'a, B> {
     }
 
     pub fn shape(&self, input: usize) -> &'a Shape {
-        match &self.kept.inputs[input] {
-            KeptInput::Values(values) => values.shape(),
+        match &self.operands[input] {
+            KeptInput::Values(values) | KeptInput::Sharded { weight: values, .. } => values.shape(),
             KeptInput::Shape(shape) => shape,
         }
     }
 
     /// An input that the op [keeps](super::Op::keeps), as the forward pass read it.
     pub fn tensor(&self, input: usize) -> &'a Tensor {
-        match &self.kept.inputs[input] {
-            KeptInput::Values(values) => values,
+        match &self.operands[input] {
+            KeptInput::Values(values) | KeptInput::Sharded { weight: values, .. } => values,
             KeptInput::Shape(_) => {
                 unreachable!("{} does not keep input {input}", self.own.node.name)
             }
@@ -50,7 +57,7 @@ impl<'a, B> Backward<'a, B> {
 
     /// [`Self::tensor`] for an input that the call may not have had.
     pub fn optional(&self, input: usize) -> Option<&'a Tensor> {
-        (input < self.kept.inputs.len()).then(|| self.tensor(input))
+        (input < self.operands.len()).then(|| self.tensor(input))
     }
 
     /// The result, if the forward pass has [kept](super::Call::keep_output) it.
@@ -136,8 +143,10 @@ impl Backward<'_, Composed> {
     /// An input with its history, in at least f32. No gradient depends on the values of one that was not kept,
     /// so zeros stand in for those.
     pub fn input(&self, input: usize) -> Result<Tensor> {
-        let values = || match &self.kept.inputs[input] {
-            KeptInput::Values(values) => Ok(values.clone()),
+        let values = || match &self.operands[input] {
+            KeptInput::Values(values) | KeptInput::Sharded { weight: values, .. } => {
+                Ok(values.clone())
+            }
             KeptInput::Shape(shape) => {
                 Tensor::zeros(shape, widened(self.kept.storage), &self.own.description().device)
             }
@@ -180,7 +189,7 @@ impl Backward<'_, Composed> {
         dy: &Tensor,
         composed: impl FnOnce(&[&Tensor]) -> Result<Tensor>,
     ) -> Result<()> {
-        let inputs = (0..self.kept.inputs.len()).map(|input| self.input(input));
+        let inputs = (0..self.operands.len()).map(|input| self.input(input));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let tensor = composed(&inputs.iter().collect::<Vec<_>>())?;
         self.inputs.pull_back(vec![Seed { tensor, gradient: Gradient::shared(dy.clone()) }])

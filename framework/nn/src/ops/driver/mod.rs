@@ -16,7 +16,7 @@ use self::recorded::{Kept, Recorded};
 use crate::backend::{self, cuda, dense, widen, widened};
 use crate::graph::{operand, traced};
 use crate::inspect::traps;
-use crate::runtime::context::Observer;
+use crate::runtime::context::{Observer, lease};
 use crate::runtime::{memory, precision};
 
 pub(crate) use backward::{Backward, Composed};
@@ -37,6 +37,7 @@ pub(crate) fn run<'a, O: HasKernels>(
 ) -> Result<Tensor> {
     let given: Vec<_> = inputs.into_iter().collect();
     checks::check_operands(name, &given)?;
+    lease::need(given.iter().copied())?;
     let rounded = rounding::round_operands(&given, O::ONLY_MOVES)?;
     let inputs = rounded.as_ref().map_or(given.clone(), |rounded| rounded.iter().collect());
     let types = Types::choose(&op, &given, &inputs);

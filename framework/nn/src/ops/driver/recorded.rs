@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{DType, Result, Shape, Tensor};
 
 use super::{Backend, Backward, Call, Kernel, rounding};
-use crate::backend::widen;
+use crate::backend::{dense, widen};
 use crate::graph::{Incoming, Inputs, Origin, Rule};
-use crate::runtime::context::{Observer, Watch};
+use crate::runtime::context::{Observer, Watch, lease};
 use crate::runtime::{Precision, precision};
 
 /// The tensors of a call that its backward pass reads.
@@ -22,10 +22,26 @@ pub(super) struct Kept {
     _watches: Vec<Watch>,
 }
 
+#[derive(Clone)]
 pub(super) enum KeptInput {
     Values(Tensor),
     /// No gradient depends on its values.
     Shape(Shape),
+    /// A sharded weight, which the kernel has read as `dtype`. That copy is made again, since keeping those of all blocks
+    /// would keep the whole model.
+    Sharded {
+        weight: Tensor,
+        dtype: DType,
+    },
+}
+
+impl KeptInput {
+    fn sharded(&self) -> Option<&Tensor> {
+        match self {
+            Self::Sharded { weight, .. } => Some(weight),
+            _ => None,
+        }
+    }
 }
 
 impl Kept {
@@ -40,7 +56,12 @@ impl Kept {
             if !keeps(position) {
                 return KeptInput::Shape(given.shape().clone());
             }
-            let Some(prepared) = call.prepared[position].get() else {
+            let prepared = call.prepared[position].get();
+            if lease::is_sharded(given) {
+                let dtype = prepared.unwrap_or(given).dtype();
+                return KeptInput::Sharded { weight: given.detach(), dtype };
+            }
+            let Some(prepared) = prepared else {
                 return KeptInput::Values(given.detach());
             };
             // What an op has computed is rarely changed in place, and would take long to fetch from a GPU.
@@ -55,6 +76,20 @@ impl Kept {
             storage: call.dtype(),
             _watches: watches,
         }
+    }
+
+    /// The inputs as the forward pass read them, if any is sharded.
+    fn with_whole_weights(&self) -> Result<Option<Vec<KeptInput>>> {
+        let mut weights = self.inputs.iter().filter_map(KeptInput::sharded).peekable();
+        if weights.peek().is_none() {
+            return Ok(None);
+        }
+        lease::need(weights)?;
+        let whole = |input: &KeptInput| match input {
+            KeptInput::Sharded { weight, dtype } => dense(weight, *dtype).map(KeptInput::Values),
+            other => Ok(other.clone()),
+        };
+        self.inputs.iter().map(whole).collect::<Result<_>>().map(Some)
     }
 
     pub fn set_output(&self, output: Tensor) {
@@ -81,18 +116,22 @@ impl<B: Backend, O: Kernel<B>> Rule for Recorded<B, O> {
     fn backward(&self, own: &Origin, gradients: Incoming, inputs: &mut dyn Inputs) -> Result<()> {
         let Self { op, saved, kept, precision } = self;
         let dy = gradients[0].take().expect("the only result has a gradient");
+        let whole = kept.with_whole_weights()?;
+        let operands = whole.as_ref().unwrap_or(&kept.inputs);
         if inputs.creates_graph() {
             let dy = widen(&dy.into_tensor())?;
             // Emulated rounding is a kernel's own, and has no counterpart in these ops.
             return precision::set(precision.filter(|half| half.is_native_on_cpu()), || {
-                op.second_order_from(saved, &dy, &mut Backward::new(own, kept, inputs))
+                op.second_order_from(saved, &dy, &mut Backward::new(own, kept, operands, inputs))
             });
         }
         let mut dy = rounding::round_gradient(dy.into_dtype(kept.output_dtype)?, *precision)?;
         if dy.peek().device().is_cuda() {
             dy = dy.contiguous()?;
         }
-        precision::set(*precision, || op.backward(saved, dy, &mut Backward::new(own, kept, inputs)))
+        precision::set(*precision, || {
+            op.backward(saved, dy, &mut Backward::new(own, kept, operands, inputs))
+        })
     }
 
     fn has_rounded_results(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The sums of a model's gradients over the micro batches of an update.
 
-pub(crate) mod on_cuda;
+pub(crate) mod on_device;
+pub(crate) mod packing;
 mod sum;
 
 use std::fmt::Debug;
@@ -14,6 +15,7 @@ use rustc_hash::FxHashMap;
 
 use self::sum::{Factors, Sum};
 use super::parameter::Parameter;
+use super::sharding::Member;
 use crate::autograd::{Arrival, BackwardPass};
 use crate::backend::cpu::{self, elementwise, strided};
 use crate::backend::cuda;
@@ -43,11 +45,11 @@ impl Default for Accumulation {
 
 /// Sees the sums of [`Gradients`] grow, so that it can send them on during the backward pass.
 pub trait SumWatcher: Debug + Send + Sync {
-    /// The backward pass has added to the sum at `position`, which is locked meanwhile.
-    fn added(&self, position: usize, sum: &[f32]);
+    /// The backward pass has added to the sum at `position` of these `gradients`.
+    fn added(&self, gradients: &Gradients, position: usize);
 }
 
-/// Shows `watcher` what the backward pass adds to `gradients` in place, which it does for f32 on the CPU.
+/// Shows `watcher` what the backward pass adds to `gradients` as it goes. Sums that are rounded get nothing until it ends.
 pub fn watch(gradients: &mut Gradients, watcher: Arc<dyn SumWatcher>) {
     gradients.watcher = Some(watcher);
 }
@@ -69,38 +71,52 @@ pub struct Gradients {
     sums: Vec<Mutex<Sum>>,
     rule: Accumulation,
     is_on_device: bool,
-    is_on_cuda: bool,
+    /// Whose share of each parameter the sums are of, unless they are whole.
+    share: Option<Member>,
     /// The total weight so far, under a running mean.
     total_weight: Mutex<f64>,
     /// Removed by every `&mut self` method that may change the sums, since it would miss that change.
     watcher: Option<Arc<dyn SumWatcher>>,
 }
 
-/// Adds gradients to the sums on the host, by their positions.
-struct InPlace<'a> {
+/// Adds each gradient to its sum as it arises, so that it is freed at once.
+struct Summing<'a> {
     gradients: &'a Gradients,
+    factor: f64,
 }
 
-impl InPlace<'_> {
-    fn write(&self, position: usize, write: impl FnOnce(&mut [f32], bool)) {
-        let mut sum = self.gradients.sums[position].lock();
-        sum.write(write);
+impl Summing<'_> {
+    fn change(&self, position: usize, change: impl FnOnce(&mut Sum) -> Result<()>) -> Result<()> {
+        change(&mut self.gradients.sums[position].lock())?;
         if let Some(watcher) = &self.gradients.watcher {
-            watcher.added(position, &sum.values);
+            watcher.added(self.gradients, position);
         }
+        Ok(())
     }
 }
 
-impl Sink for InPlace<'_> {
+impl Sink for Summing<'_> {
     fn add(&mut self, position: usize, gradient: Gradient) -> Result<()> {
-        host::with_strided(gradient.peek(), |term| {
-            self.write(position, |sum, accumulate| strided::write_dense(sum, term, accumulate));
+        self.change(position, |sum| match self.factor {
+            factor if self.gradients.is_on_device => sum.add_on_device(gradient, factor),
+            1. => host::with_strided(gradient.peek(), |term| {
+                sum.write(|sum, accumulate| strided::write_dense(sum, term, accumulate));
+            }),
+            factor => host::with_slice(gradient.peek(), |term| {
+                sum.add_on_host(Some(term), Factors { sum: 1., gradient: factor }, None);
+            }),
         })
     }
 
     fn write_bytes(&mut self, position: usize, write: WriteBytes) -> Result<()> {
-        self.write(position, |sum, accumulate| write(bytemuck::cast_slice_mut(sum), accumulate));
-        Ok(())
+        if self.factor != 1. || self.gradients.is_on_device {
+            let shape = self.gradients.parameters[position].shape();
+            return self.add(position, Gradient::write_bytes(None, (shape, DType::F32), write)?);
+        }
+        self.change(position, |sum| {
+            sum.write(|sum, accumulate| write(bytemuck::cast_slice_mut(sum), accumulate));
+            Ok(())
+        })
     }
 }
 
@@ -109,7 +125,7 @@ impl Gradients {
     pub fn new(parameters: &[Parameter]) -> Result<Self> {
         let mut gradients = Self { parameters: parameters.to_vec(), ..Self::default() };
         for (position, parameter) in parameters.iter().enumerate() {
-            let tensor = parameter.tensor();
+            let tensor = parameter.variable();
             if tensor.dtype() != DType::F32 {
                 bail!(
                     "parameter {} is {:?}; build the model in f32, and choose a precision for the run",
@@ -118,13 +134,37 @@ impl Gradients {
                 )
             }
             gradients.is_on_device |= !cpu::has_kernels(tensor.device());
-            gradients.is_on_cuda |= cuda::has_kernels(tensor.device());
             for copy in parameter.copies() {
                 gradients.positions.insert(copy.id(), position);
             }
-            gradients.sums.push(Mutex::new(Sum::empty(parameter.clone())));
+            gradients.sums.push(Mutex::new(Sum::empty(parameter.shape().clone())));
         }
         Ok(gradients)
+    }
+
+    /// Empty sums for a `member`'s share of each of the `parameters`, as vectors. No backward pass adds to those: they
+    /// [get](Self::add_packed) the sums over the member's whole group.
+    pub fn of_share(parameters: &[Parameter], member: Member) -> Result<Self> {
+        let mut gradients = Self { share: Some(member), ..Self::new(parameters)? };
+        for sum in gradients.sums_mut() {
+            sum.shape = member.share(sum.shape.elem_count()).len().into();
+        }
+        Ok(gradients)
+    }
+
+    /// Empty sums for the whole parameters, which weigh micro batches as these do.
+    pub fn whole(&self) -> Result<Self> {
+        Ok(Self { rule: self.rule, ..Self::new(&self.parameters)? })
+    }
+
+    /// Whose share of each parameter the sums are of, unless they are whole.
+    pub fn share(&self) -> Option<Member> {
+        self.share
+    }
+
+    /// The elements of the parameter at `position` that its sum is of.
+    pub fn elements(&self, position: usize) -> Range<usize> {
+        self.share.unwrap_or(Member::SOLE).share(self.parameters[position].shape().elem_count())
     }
 
     /// Adds the gradients of `loss`, with this `weight`, to the sums of the trainable parameters.
@@ -139,29 +179,27 @@ impl Gradients {
 
     /// `is_borrowed` says that the caller keeps the loss, and so the graph must stay whole.
     fn add_gradients(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
-        if self.is_on_cuda {
-            return self.add_on_cuda(loss, weight, is_borrowed);
+        let is_plain_sum = self.rule.unit.is_some() && self.rule.rounding.is_none();
+        if !is_plain_sum && !self.is_on_device {
+            return self.add_after_backward(loss, weight, is_borrowed);
         }
-        // Where gradients are rounded, the weight must not reach the backward pass, whose range it would shift.
-        let is_f32 = self.rule.rounding.is_none()
-            && precision::current().is_none_or(Precision::is_native_on_cpu);
-        match self.rule.unit {
-            Some(unit) if is_f32 && !self.is_on_device => {
-                self.add_during_backward(loss, weight / unit, is_borrowed)
+        let factors = self.factors(weight, &mut self.total_weight.lock());
+        for sum in self.sums.iter().filter(|_| factors.sum != 1.) {
+            let mut sum = sum.lock();
+            if sum.is_filled {
+                sum.on_device(loss.device())?;
             }
-            _ => self.add_after_backward(loss, weight, is_borrowed),
+            sum.scale *= factors.sum;
         }
-    }
-
-    /// Scales the loss by `factor`, so that the backward pass can add straight to the sums.
-    fn add_during_backward(&self, loss: Tensor, factor: f64, is_borrowed: bool) -> Result<()> {
-        let seed = scaled_seed(loss, self.rule.loss_scale * factor)?;
-        self.add_to(&mut InPlace { gradients: self }, seed, is_borrowed)
-    }
-
-    /// Runs the backward pass, and adds all of the parameters' gradients to `sums`.
-    fn add_to(&self, sums: &mut dyn Sink, seed: Seed, is_borrowed: bool) -> Result<()> {
-        let remaining = self.differentiate(seed, Some(sums), is_borrowed)?;
+        // With the weight in its seed, the backward pass can write straight into the sums. But where it rounds its
+        // gradients, that would shift their range.
+        let is_in_f32 =
+            !self.is_on_device && precision::current().is_none_or(Precision::is_native_on_cpu);
+        let (in_seed, factor) =
+            if is_in_f32 { (factors.gradient, 1.) } else { (1., factors.gradient) };
+        let seed = scaled_seed(loss, self.rule.loss_scale * in_seed)?;
+        let mut sums = Summing { gradients: self, factor };
+        let remaining = self.differentiate(seed, Some(&mut sums), is_borrowed)?;
         remaining
             .into_iter()
             .try_for_each(|Arrival { target, gradient }| sums.add(target, gradient))
@@ -240,9 +278,7 @@ impl Gradients {
         for (position, gradient) in gradients.into_iter().enumerate() {
             let gradient = gradient.map(Gradient::into_tensor);
             let mut sum = self.sums[position].lock();
-            if self.is_on_device {
-                sum.add_on_device(gradient, factors)?;
-            } else if gradient.is_some() || sum.is_filled {
+            if gradient.is_some() || sum.is_filled {
                 let values = gradient.as_ref().map(elements).transpose()?;
                 let rounding = rounding.map(|rounding| rounding.forked(position as u64));
                 sum.add_on_host(values.as_deref(), factors, rounding);
@@ -279,44 +315,41 @@ impl Gradients {
 
     /// Whether a gradient has reached the parameter at `position`.
     pub fn has(&self, position: usize) -> bool {
-        let sum = self.sums[position].lock();
-        sum.is_filled || sum.tensor.is_some()
+        self.sums[position].lock().exists()
     }
 
     /// The sum at `position` as a tensor on `device`.
     pub fn tensor(&self, position: usize, device: &Device) -> Result<Option<Tensor>> {
         let sum = self.sums[position].lock();
         match &sum.tensor {
-            // A sum on CUDA is changed in place later, so the caller gets a copy.
-            Some(tensor) if tensor.device().is_cuda() => {
-                return moved(&tensor.affine(sum.scale, 0.)?, device).map(Some);
-            }
-            Some(tensor) => return tensor.to_device(device).map(Some),
-            None => {}
+            // The sum is changed in place later, so the caller gets a copy.
+            Some(tensor) => moved(&tensor.affine(sum.scale, 0.)?, device).map(Some),
+            None if sum.is_filled => Tensor::from_slice(&sum.values, &sum.shape, device).map(Some),
+            None => Ok(None),
         }
-        if !sum.is_filled {
-            return Ok(None);
-        }
-        Tensor::from_slice(&sum.values, sum.parameter.tensor().shape(), device).map(Some)
     }
 
     /// Replaces the sum at `position`.
     pub fn set(&mut self, position: usize, values: &Tensor) -> Result<()> {
         self.watcher = None;
         let sum = self.sums[position].get_mut();
-        if values.shape() != sum.parameter.tensor().shape() || values.dtype() != DType::F32 {
+        if *values.shape() != sum.shape || values.dtype() != DType::F32 {
             bail!(
                 "{:?} of {:?} is no gradient of {}",
                 values.dims(),
                 values.dtype(),
-                sum.parameter.name()
+                self.parameters[position].name()
             )
         }
-        let values = values.detach();
-        let values = if self.is_on_cuda { values.force_contiguous()? } else { values };
         sum.clear();
-        sum.tensor = Some(values);
-        Ok(())
+        if self.is_on_device {
+            sum.tensor = Some(values.detach().force_contiguous()?);
+            return Ok(());
+        }
+        let values = moved(values, &Device::Cpu)?;
+        host::with_slice::<f32, _>(&values, |values| {
+            sum.write(|own, _| elementwise::assign(own, values))
+        })
     }
 
     /// Each parameter's sum, or `None` if no gradient has reached it since [`Self::restart`].
@@ -341,7 +374,7 @@ impl Gradients {
         for position in positions {
             let here = self.sums[position].get_mut();
             let there = other.sums[position].get_mut();
-            if there.is_filled && !here.is_filled {
+            if there.exists() && !here.exists() {
                 std::mem::swap(here, there);
             }
         }
@@ -365,8 +398,12 @@ impl Gradients {
     }
 }
 
-/// Where the backward pass of `scale · loss` starts.
+/// Where the backward pass of `scale · loss` starts. A GPU makes that NaN if the loss is not finite.
 fn scaled_seed(loss: Tensor, scale: f64) -> Result<Seed> {
-    let gradient = Gradient::fresh(loss.ones_like()?.affine(scale, 0.)?);
-    Ok(Seed { tensor: loss, gradient })
+    let has_kernel = cuda::takes(&loss) && loss.dtype() == DType::F32 && loss.elem_count() == 1;
+    let gradient = match has_kernel {
+        true => cuda::update::seed(&loss, scale)?,
+        false => loss.ones_like()?.affine(scale, 0.)?,
+    };
+    Ok(Seed { tensor: loss, gradient: Gradient::fresh(gradient) })
 }

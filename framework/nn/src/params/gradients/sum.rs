@@ -1,23 +1,24 @@
 //! One parameter's sum of gradients, on the host or on a device.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 
 use crate::backend::cpu::{unfilled, update};
-use crate::backend::cuda::{copy, gpu};
+use crate::backend::cuda::{self, copy};
+use crate::backend::device::moved;
+use crate::backend::flat::{self, Blend};
 use crate::graph::Gradient;
-use crate::params::parameter::Parameter;
 use crate::runtime::{Rounding, parallel};
 
 #[derive(Debug)]
 pub(super) struct Sum {
-    pub parameter: Parameter,
+    pub shape: Shape,
     /// Allocated at the first gradient, so frozen parameters cost nothing.
     pub values: Vec<f32>,
     /// Whether `values` holds a sum. If not, it is only memory to reuse.
     pub is_filled: bool,
-    /// Holds the sum instead of `values`, while it is on a device.
+    /// Holds the sum instead of `values`, while it is on a device. It is contiguous, and changed in place.
     pub tensor: Option<Tensor>,
-    /// What `tensor` has yet to be multiplied by. On CUDA that waits for a pass over all parameters.
+    /// What `tensor` has yet to be multiplied by. That waits for a pass over all parameters.
     pub scale: f64,
 }
 
@@ -29,8 +30,12 @@ pub(super) struct Factors {
 }
 
 impl Sum {
-    pub fn empty(parameter: Parameter) -> Self {
-        Self { parameter, values: Vec::new(), is_filled: false, tensor: None, scale: 1. }
+    pub fn empty(shape: Shape) -> Self {
+        Self { shape, values: Vec::new(), is_filled: false, tensor: None, scale: 1. }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.is_filled || self.tensor.is_some()
     }
 
     /// Forgets the sum, and keeps its memory on the host.
@@ -41,7 +46,7 @@ impl Sum {
     /// Lends `write` the values. Its flag says whether to add to them, or else to overwrite them.
     pub fn write(&mut self, write: impl FnOnce(&mut [f32], bool)) {
         if self.values.is_empty() {
-            self.values = unfilled(self.parameter.tensor().elem_count());
+            self.values = unfilled(self.shape.elem_count());
         }
         write(&mut self.values, self.is_filled);
         self.is_filled = true;
@@ -58,50 +63,43 @@ impl Sum {
         self.is_filled.then_some(&mut self.values[..])
     }
 
-    /// Puts the sum on a `device`, if it is on the host or on another.
-    pub fn move_to(&mut self, device: &Device) -> Result<()> {
+    /// The sum without its scale, which is put on `device` if it is on the host or on another.
+    pub fn on_device(&mut self, device: &Device) -> Result<Option<Tensor>> {
         if std::mem::take(&mut self.is_filled) {
-            let shape = self.parameter.tensor().shape();
-            self.tensor = Some(Tensor::from_slice(&self.values, shape, device)?);
+            self.tensor = Some(Tensor::from_slice(&self.values, &self.shape, device)?);
         }
-        if let Some(tensor) = &mut self.tensor {
-            *tensor = gpu::bring(tensor, device)?;
+        self.tensor = self.tensor.as_ref().map(|tensor| moved(tensor, device)).transpose()?;
+        Ok(self.tensor.clone())
+    }
+
+    /// [`Self::on_device`], with memory that holds anything if there is no sum yet.
+    pub fn allocated_on(&mut self, device: &Device) -> Result<Tensor> {
+        if let Some(sum) = self.on_device(device)? {
+            return Ok(sum);
         }
-        Ok(())
+        let fresh =
+            flat::empty(self.shape.elem_count(), DType::F32, device)?.reshape(&self.shape)?;
+        Ok(self.tensor.insert(fresh).clone())
     }
 
     /// Adds `factor · gradient` in place. The first gradient becomes the sum, if no one else has it.
-    pub fn add_on_cuda(&mut self, gradient: Gradient, factor: f64) -> Result<()> {
-        let device = gradient.peek().device().clone();
-        if self.is_filled
-            || self.tensor.as_ref().is_some_and(|sum| !sum.device().same_device(&device))
-        {
-            self.move_to(&device)?;
-        }
-        match &self.tensor {
-            Some(sum) if self.scale != 0. => {
-                return copy::write(gradient.peek(), sum, factor / self.scale, copy::Write::Add);
+    pub fn add_on_device(&mut self, gradient: Gradient, factor: f64) -> Result<()> {
+        let term = gradient.peek();
+        match self.on_device(term.device())?.filter(|_| self.scale != 0.) {
+            Some(sum) if cuda::takes(term) => {
+                return copy::write(term, &sum, factor / self.scale, copy::Write::Add);
             }
-            _ if gradient.is_exclusive() => {
+            Some(sum) => {
+                let share = factor / self.scale;
+                return flat::blend_all(&[Blend { share, ..Blend::add(term, &sum) }]);
+            }
+            None if gradient.is_exclusive() => {
                 self.tensor = Some(gradient.contiguous()?.into_tensor())
             }
-            _ => self.tensor = Some(copy::scaled(gradient.peek(), 1., DType::F32)?),
+            None if cuda::takes(term) => self.tensor = Some(copy::scaled(term, 1., DType::F32)?),
+            None => self.tensor = Some(term.detach().force_contiguous()?),
         }
         self.scale = factor;
-        Ok(())
-    }
-
-    pub fn add_on_device(&mut self, gradient: Option<Tensor>, factors: Factors) -> Result<()> {
-        let scale = |tensor: Option<Tensor>, factor: f64| match tensor {
-            Some(tensor) if factor != 1. => (tensor * factor).map(Some),
-            unchanged => Ok(unchanged),
-        };
-        let sum = scale(self.tensor.take(), factors.sum)?;
-        let gradient = scale(gradient, factors.gradient)?;
-        self.tensor = match (sum, gradient) {
-            (Some(sum), Some(gradient)) => Some((sum + gradient)?),
-            (sum, gradient) => sum.or(gradient),
-        };
         Ok(())
     }
 

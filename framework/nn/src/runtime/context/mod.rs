@@ -1,6 +1,7 @@
 //! What a thread knows of the step that it is running, since Candle's signatures carry no context.
 
 mod checks;
+pub(crate) mod lease;
 mod mode;
 mod observer;
 mod returned;
@@ -85,6 +86,8 @@ pub(crate) struct StepSettings {
     pub is_recomputing: bool,
     /// Whether this is one of several tasks of a step, where blocks are plain calls.
     pub is_side_task: bool,
+    /// Set where sharded weights can be used. A task of a step has none, since only one thread may ask for them.
+    pub lease: Option<Arc<dyn lease::Lease>>,
     pub observer: Observer,
 }
 
@@ -126,6 +129,7 @@ impl Default for StepSettings {
             statistics: None,
             is_recomputing: false,
             is_side_task: false,
+            lease: None,
             observer: Observer::default(),
         }
     }

@@ -22,7 +22,7 @@ impl Inheritance {
     pub fn capture() -> Self {
         let step = Context::read(|context| context.step.clone());
         Self {
-            step: StepSettings { is_side_task: true, ..step },
+            step: StepSettings { is_side_task: true, lease: None, ..step },
             rng: context::current_rng().fork(),
             precision: precision::current(),
             has_drawn: AtomicBool::new(false),

@@ -51,6 +51,10 @@ export! {
         value.write(attribute(number));
     }
 
+    fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) {
+        uuid.write([machine().gpus[device as usize]; 16]);
+    }
+
     fn cuDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) {
         can.write(i32::from(device != peer));
     }

@@ -21,6 +21,7 @@ macro_rules! export {
 mod blas;
 mod devices;
 mod kernels;
+mod nccl;
 mod random;
 mod streams;
 mod transfers;

@@ -1,7 +1,7 @@
 //! Allocating, filling and copying.
 
 use super::{ERROR_OUT_OF_MEMORY, Out};
-use crate::machine::{Machine, Pinned, machine};
+use crate::machine::{Download, Machine, Pinned, machine};
 use crate::memory::{Access, POISON};
 use crate::order::Stamp;
 
@@ -78,10 +78,13 @@ export! {
     /// A download into pageable memory returns only when it is over.
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, len: usize, stream: usize) {
         let mut machine = machine();
-        if pinned_at(&mut machine, to.addr()).is_some() {
-            fault!("downloads into pinned memory are unknown")
-        }
         let operation = machine.enqueue(stream, "a download");
+        if let Some(pinned) = pinned_at(&mut machine, to.addr()) {
+            let buffer = pinned.bytes.as_ptr().addr();
+            let bytes = machine.memory.bytes(from, len, Access::Read, &operation).to_vec();
+            machine.downloads.push(Download { stamp: operation.stamp, to: (buffer, to.addr() - buffer), bytes });
+            return 0;
+        }
         let from = machine.memory.bytes(from, len, Access::Read, &operation);
         // SAFETY: the caller has room for `len` bytes there, and device memory is apart from its own.
         unsafe { to.copy_from_nonoverlapping(from.as_ptr(), len) };

@@ -1,5 +1,7 @@
 //! Jobs of several processes, under a real `mpirun`.
 
+mod shards;
+
 use std::fs;
 use std::process::Command;
 
@@ -101,10 +103,10 @@ fn a_stopped_job_resumes_bit_for_bit_without_a_shared_disk_and_also_as_one_proce
     assert_eq!(fs::read_dir(elsewhere.path("")).unwrap().count(), 0);
 }
 
-/// The process of the last rank.
-fn last_rank(job: &Running) -> u32 {
+/// The process of each rank.
+fn ranks_of(job: &Running) -> Vec<u32> {
     let children = Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap();
-    String::from_utf8(children.stdout).unwrap().lines().last().unwrap().parse().unwrap()
+    String::from_utf8(children.stdout).unwrap().lines().map(|line| line.parse().unwrap()).collect()
 }
 
 #[test]
@@ -116,7 +118,7 @@ fn a_dead_or_stalled_rank_ends_the_job_and_leaves_a_checkpoint() {
             format!("{RECIPE} --resume=last --trainer.max_epochs=-1 --trainer.instance_timeout=3s");
         let job = mpirun(&folder, 2, FASHION_MNIST, &arguments);
         wait_until(|| !folder.checkpoints().is_empty());
-        send(signal, last_rank(&job));
+        send(signal, ranks_of(&job)[1]);
         job.expect(if signal == "KILL" { 137 } else { 1 }, causes);
         let further =
             format!("{arguments} --trainer.max_steps={}", folder.newest().global_step() + 1);

@@ -1,9 +1,18 @@
 //! Tensors by name, as checkpoints, exports and exchanges between processes hold them.
 
+mod deferred;
+mod pieces;
+
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
 use candle_core::{DType, Tensor, Var};
+pub(crate) use deferred::{
+    Deferred, DeferredTensors, constants_of, defer_all, read_all, weights_of,
+};
+pub(crate) use pieces::{
+    join_pieces, kept_constants, kept_of, kept_weights, name_of_piece, read_kept, take_pieces,
+};
 use safetensors::View;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -15,7 +24,7 @@ use crate::{Error, Result};
 pub type Tensors = BTreeMap<String, Tensor>;
 
 /// Removes and returns the tensors named `GROUP/NAME`, under `NAME`.
-pub(crate) fn take_group(tensors: &mut Tensors, group: &str) -> Tensors {
+pub(crate) fn take_group<T>(tensors: &mut BTreeMap<String, T>, group: &str) -> BTreeMap<String, T> {
     // '0' is the character after '/', so this range holds exactly the names with the prefix.
     let names = format!("{group}/")..format!("{group}0");
     let prefix_len = names.start.len();
@@ -48,12 +57,12 @@ pub(crate) fn values_of(variables: Vec<(String, Var)>) -> Tensors {
 }
 
 /// A hash of the tensors' values.
-pub(crate) fn hash_values(tensors: &Tensors) -> u64 {
+pub(crate) fn hash_values(tensors: &DeferredTensors) -> Result<u64> {
     let mut hash = Xxh3::new();
     for tensor in tensors.values() {
-        hash.update(&tensor.data());
+        hash.update(&tensor.read()?.data());
     }
-    hash.digest()
+    Ok(hash.digest())
 }
 
 /// A hash of a tensor's shape and values.
@@ -69,15 +78,15 @@ pub(crate) fn set_all(variables: Vec<(String, Var)>, saved: &Tensors) -> Result<
     for (name, variable) in variables {
         let found = saved.get(&name);
         let Some(values) = found.filter(|values| values.dims() == variable.dims()) else {
-            return Err(Error::other(format!(
-                "{name} was {:?} and is now {:?}",
-                found.map(Tensor::dims),
-                variable.dims()
-            )));
+            return Err(misfit(&name, found.map(Tensor::dims), &variable));
         };
         variable.set(&device::moved(&values.to_dtype(variable.dtype())?, variable.device())?)?;
     }
     Ok(())
+}
+
+fn misfit(name: &str, saved: Option<&[usize]>, variable: &Var) -> Error {
+    Error::other(format!("{name} was {saved:?} and is now {:?}", variable.dims()))
 }
 
 /// A copy of some replicas' buffers, to undo what steps do to them.
