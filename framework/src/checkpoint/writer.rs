@@ -6,6 +6,8 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Duration;
 
+use candle_core::Tensor;
+
 use super::{Header, RunId, Tensors, file, shards};
 use crate::error::catch;
 use crate::files::Partial;
@@ -80,7 +82,7 @@ impl Changes {
     }
 
     /// All that are to be written, some more than once.
-    pub fn tensors_mut(&mut self) -> impl Iterator<Item = (&String, &mut candle_core::Tensor)> {
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = (&String, &mut Tensor)> {
         let of_shards = self.shards.iter_mut().flat_map(|shard| &mut shard.pieces);
         of_shards.chain(self.files.iter_mut().flat_map(|file| &mut file.tensors))
     }

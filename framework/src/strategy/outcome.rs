@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
 
 use super::global_loss::Features;
 use crate::Result;
@@ -79,7 +80,7 @@ impl Outcome {
 }
 
 /// The weights of those of some micro batches that count.
-#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct TotalWeight {
     pub weight: f64,
     pub batches: usize,

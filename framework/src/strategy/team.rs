@@ -61,7 +61,7 @@ impl Team {
     pub fn copies(self, count: usize) -> Self {
         let first = self.copies[0];
         Self {
-            copies: (0..self.replicas.len()).map(|local| first + local % count).collect(),
+            copies: (0..self.replicas.len()).map(|local| first + local % count.max(1)).collect(),
             ..self
         }
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{DType, Device, Shape, Tensor, Var};
 
 use super::Tensors;
 use crate::Result;
@@ -107,7 +107,7 @@ pub(crate) fn read_all(tensors: &DeferredTensors) -> Result<Tensors> {
 
 /// The parameters and the first replica's buffers.
 pub(crate) fn weights_of(store: &ParamStore) -> DeferredTensors {
-    let defer = |(name, variable): (String, candle_core::Var)| {
+    let defer = |(name, variable): (String, Var)| {
         let values = Deferred::in_store(store, &name, &variable);
         (name, values)
     };

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, Shape};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -448,7 +448,7 @@ impl Export {
     }
 }
 
-fn shape_of_values(tensor: &Deferred) -> candle_core::Shape {
+fn shape_of_values(tensor: &Deferred) -> Shape {
     frozen::quantized_shape(tensor.dtype, tensor.shape.dims())
         .unwrap_or_else(|| tensor.shape.clone())
 }

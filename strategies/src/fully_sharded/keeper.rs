@@ -4,7 +4,6 @@
 //! and every worker that is still running have asked for one.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::{fmt, thread};
@@ -16,10 +15,9 @@ use candle_lightning::strategy::Group;
 use candle_lightning::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::blocks::{BlockSet, Blocks};
-use super::lease::{History, Holdings};
+use super::lease::Holdings;
 use super::rounds::{self, Server, Wish};
-use super::sums::Sums;
+use super::state::State;
 
 thread_local! {
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
@@ -30,39 +28,13 @@ pub(super) struct Keeper {
     /// The number of its model in the job.
     model: usize,
     state: Mutex<State>,
-    /// Announces a change in the [`Workers`].
+    /// Announces a change among the workers.
     changed: Condvar,
-}
-
-struct State {
-    blocks: Blocks,
-    sums: Sums,
-    /// By the number of the lease.
-    leases: BTreeMap<usize, Holdings>,
-    history: History,
-    workers: Workers,
-    /// Why a round has failed, after which the processes are out of step.
-    failure: Option<String>,
-}
-
-#[derive(Default)]
-struct Workers {
-    running: usize,
-    /// Those that have asked for the next round.
-    waiting: usize,
-    rounds: u64,
 }
 
 impl Keeper {
     pub fn new(group: Group) -> Arc<Self> {
-        let state = Mutex::new(State {
-            blocks: Blocks::new(group.clone()),
-            sums: Sums::new(group.clone()),
-            leases: BTreeMap::new(),
-            history: History::new(),
-            workers: Workers::default(),
-            failure: None,
-        });
+        let state = Mutex::new(State::new(&group));
         Arc::new_cyclic(|keeper: &Weak<Self>| {
             let processes = group.processes();
             let model =
@@ -179,51 +151,6 @@ impl Keeper {
         state.workers.waiting = 0;
         state.workers.rounds += 1;
         self.changed.notify_all();
-    }
-}
-
-impl State {
-    fn held(&self) -> BlockSet {
-        self.leases.values().flat_map(Holdings::held).collect()
-    }
-
-    fn expected(&self) -> BlockSet {
-        self.leases.values().flat_map(|lease| lease.expected(&self.history)).collect()
-    }
-
-    fn wanted(&self) -> BlockSet {
-        &self.held() | &self.expected()
-    }
-
-    /// Starts the exchanges of a round, the most urgent first. Those of the round before have had their time, and are finished.
-    fn grant(&mut self, Wish { needed, expected, gradients }: Wish) -> Result<()> {
-        self.blocks.finish_unwanted()?;
-        self.sums.finish()?;
-        let wanted = self.wanted();
-        for &block in needed.iter().chain(expected.difference(&needed)) {
-            self.blocks.start_gathering(block, wanted.contains(&block))?;
-        }
-        self.sums.start(gradients)
-    }
-
-    fn settle(&mut self) -> Result<()> {
-        self.guarded(|state| state.blocks.finish_unwanted().and_then(|()| state.sums.finish()));
-        self.check()
-    }
-
-    /// Makes `exchanges` unless earlier ones have failed, and notes if these do.
-    fn guarded(&mut self, exchanges: impl FnOnce(&mut Self) -> Result<()>) {
-        if self.failure.is_none() {
-            self.failure = match catch_unwind(AssertUnwindSafe(|| exchanges(self))) {
-                Ok(result) => result.err().map(|error| error.to_string()),
-                Err(_) => Some("it has panicked".into()),
-            };
-        }
-    }
-
-    fn check(&self) -> Result<()> {
-        let failed = |why| Err(Error::Training(format!("an exchange of shards has failed: {why}")));
-        self.failure.as_ref().map_or(Ok(()), failed)
     }
 }
 

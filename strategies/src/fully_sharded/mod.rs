@@ -8,6 +8,7 @@ mod blocks;
 mod keeper;
 mod lease;
 mod rounds;
+mod state;
 mod sums;
 
 use std::any::Any;

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor, bail};
 use super::rules;
 use crate::backend;
 use crate::graph::{Incoming, Inputs, Origin, Rule, UserOp, edges_of, record, revive};
-use crate::runtime::context::Observer;
+use crate::runtime::context::{Observer, lease};
 use crate::runtime::precision;
 
 /// An op with a forward pass and a backward rule of your own, on any number of inputs and on any
@@ -64,6 +64,7 @@ pub fn apply(function: impl Function, inputs: &[&Tensor]) -> Result<Tensor> {
 }
 
 fn apply_shared(function: Arc<dyn Function>, inputs: &[&Tensor]) -> Result<Tensor> {
+    lease::need(inputs.iter().copied())?;
     let constants: Vec<_> = inputs.iter().map(|input| input.detach()).collect();
     let output =
         Observer::timed(function.name(), || precision::full(|| function.forward(&constants)))?
@@ -87,6 +88,7 @@ struct Call {
 impl Rule for Call {
     fn backward(&self, own: &Origin, gradients: Incoming, inputs: &mut dyn Inputs) -> Result<()> {
         let name = self.function.name();
+        lease::need(&self.inputs)?;
         let gradient = gradients[0].take().expect("the only result has a gradient");
         let gradient = gradient.contiguous()?.into_tensor();
         let found = if !inputs.creates_graph() {

@@ -1,6 +1,8 @@
 //! Contiguous buffers, with one interface on every device. On CUDA no call waits for the device unless it says so,
 //! and a call with many buffers takes few launches.
 
+use std::ops::Range;
+
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, InplaceOp2, Layout, Result, Storage, Tensor, bail};
 
@@ -23,7 +25,7 @@ pub fn empty(len: usize, dtype: DType, device: &Device) -> Result<Tensor> {
 }
 
 /// Some `elements` of a contiguous tensor, in its memory and without its history.
-pub fn view(tensor: &Tensor, elements: std::ops::Range<usize>) -> Result<Tensor> {
+pub fn view(tensor: &Tensor, elements: Range<usize>) -> Result<Tensor> {
     tensor.detach().flatten_all()?.narrow(0, elements.start, elements.len())
 }
 

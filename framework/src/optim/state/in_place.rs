@@ -1,5 +1,7 @@
 //! An update on the CPU: the tensors are locked, and split into pieces for all threads.
 
+use std::ops::Range;
+
 use candle_core::Tensor;
 
 use super::slot::{Part, Slot};
@@ -76,7 +78,7 @@ fn gradients_in_order<'a>(jobs: &[Job], sets: &'a mut [Gradients]) -> Vec<&'a mu
         wanted.extend(parts_of(job).map(place));
     }
     let mut sums: Vec<_> = sets.iter_mut().map(|set| set.iter_mut().enumerate()).collect();
-    let take = |(local, position, elements): (usize, usize, std::ops::Range<usize>)| {
+    let take = |(local, position, elements): (usize, usize, Range<usize>)| {
         let sum = sums[local].find(|(at, _)| *at == position).and_then(|(_, sum)| sum);
         &mut sum.expect("every copy has the gradients of the first")[elements]
     };

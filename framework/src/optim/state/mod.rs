@@ -9,6 +9,7 @@ mod with_tensors;
 
 use std::collections::BTreeMap;
 
+use candle_core::Device;
 use in_place::Job;
 use slot::Slot;
 pub(crate) use storage::{Sharding, Storage};
@@ -119,9 +120,9 @@ impl OptimizerState {
                 {
                     let processes = sharding.group.processes();
                     let all = processes.gather_tensors(state)?.into_iter().flatten();
-                    let pieces = all.filter(|_| processes.is_first()).map(|(name, piece)| {
-                        Ok((name, piece.to_device(&candle_core::Device::Cpu)?))
-                    });
+                    let pieces = all
+                        .filter(|_| processes.is_first())
+                        .map(|(name, piece)| Ok((name, piece.to_device(&Device::Cpu)?)));
                     state = read_all(&join_pieces(defer_all(pieces.collect::<Result<_>>()?))?)?;
                 }
                 saved.counts.insert(parameter.name().to_owned(), count);

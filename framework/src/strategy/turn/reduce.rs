@@ -8,6 +8,7 @@ use crate::distributed::{Group, hash_positions};
 use crate::nn::Gradients;
 use crate::nn::flat::{Blend, Exchange};
 use crate::nn::internal::flat::{self, Norm};
+use crate::nn::sharding::Member;
 use crate::optim::reduce::{reduce_on_devices, reduce_on_host};
 use crate::strategy::exchange::Facts;
 use crate::strategy::outcome::TotalWeight;
@@ -84,7 +85,7 @@ impl Turn<'_> {
             return Ok(norms.swap_remove(0));
         }
         // The norm of the members' norms, which stay on their devices.
-        let row_len = crate::nn::sharding::Member::share_len(1, 1);
+        let row_len = Member::share_len(1, 1);
         let own = |local: usize| {
             Ok(Some(norms[local].to_buffer(&group.devices()[local])?.pad_with_zeros(
                 0,

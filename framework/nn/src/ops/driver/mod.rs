@@ -37,7 +37,7 @@ pub(crate) fn run<'a, O: HasKernels>(
 ) -> Result<Tensor> {
     let given: Vec<_> = inputs.into_iter().collect();
     checks::check_operands(name, &given)?;
-    lease::need(given.iter().copied())?;
+    lease::need(given.iter().copied().chain(op.constant()))?;
     let rounded = rounding::round_operands(&given, O::ONLY_MOVES)?;
     let inputs = rounded.as_ref().map_or(given.clone(), |rounded| rounded.iter().collect());
     let types = Types::choose(&op, &given, &inputs);

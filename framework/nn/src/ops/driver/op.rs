@@ -38,6 +38,11 @@ pub(crate) trait Op: Sized + Send + Sync + 'static {
         true
     }
 
+    /// A frozen weight that both passes read, and that is not among the inputs.
+    fn constant(&self) -> Option<&Tensor> {
+        None
+    }
+
     /// The backward pass for gradients that are differentiated again. An op needs one of its own if it reads
     /// its result in place of an input, or if its composed form is slow.
     fn second_order(&self, dy: &Tensor, back: &mut Backward<Composed>) -> Result<()> {

@@ -78,13 +78,14 @@ impl Kept {
         }
     }
 
-    /// The inputs as the forward pass read them, if any is sharded.
-    fn with_whole_weights(&self) -> Result<Option<Vec<KeptInput>>> {
-        let mut weights = self.inputs.iter().filter_map(KeptInput::sharded).peekable();
-        if weights.peek().is_none() {
+    /// Asks for any sharded weights among the inputs, along with the op's `constant`. Returns the inputs as the forward pass
+    /// read them, if there are such.
+    fn with_whole_weights(&self, constant: Option<&Tensor>) -> Result<Option<Vec<KeptInput>>> {
+        let weights = || self.inputs.iter().filter_map(KeptInput::sharded);
+        lease::need(weights().chain(constant))?;
+        if weights().next().is_none() {
             return Ok(None);
         }
-        lease::need(weights)?;
         let whole = |input: &KeptInput| match input {
             KeptInput::Sharded { weight, dtype } => dense(weight, *dtype).map(KeptInput::Values),
             other => Ok(other.clone()),
@@ -116,7 +117,7 @@ impl<B: Backend, O: Kernel<B>> Rule for Recorded<B, O> {
     fn backward(&self, own: &Origin, gradients: Incoming, inputs: &mut dyn Inputs) -> Result<()> {
         let Self { op, saved, kept, precision } = self;
         let dy = gradients[0].take().expect("the only result has a gradient");
-        let whole = kept.with_whole_weights()?;
+        let whole = kept.with_whole_weights(op.constant())?;
         let operands = whole.as_ref().unwrap_or(&kept.inputs);
         if inputs.creates_graph() {
             let dy = widen(&dy.into_tensor())?;

@@ -158,6 +158,10 @@ impl Op for LinearOp {
         Casting::Product
     }
 
+    fn constant(&self) -> Option<&Tensor> {
+        self.narrow_weight.as_ref()
+    }
+
     /// Only the weight's gradient needs `x`, which a frozen layer therefore does not keep.
     fn keeps(&self, input: usize, wanted: &Wanted) -> bool {
         let is_factor =

@@ -130,6 +130,10 @@ impl Recurrence {
 }
 
 impl Op for Unrolled {
+    fn constant(&self) -> Option<&Tensor> {
+        self.projection.constant()
+    }
+
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let affine = |weight: usize, bias| Affine {
             weight: inputs[weight],

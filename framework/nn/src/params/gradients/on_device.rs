@@ -3,6 +3,7 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::Gradients;
+use crate::backend::device::moved;
 use crate::backend::flat::{self, Blend, Limit, Norm};
 
 /// Adds the `other` sums to those of `gradients` on `device`, each set times its factor, and empties the other.
@@ -64,7 +65,7 @@ pub fn reduced_on(
 ) -> Result<Option<Tensor>> {
     let sum = gradients.sums[position].lock();
     match &sum.tensor {
-        Some(tensor) if sum.scale == 1. => crate::backend::device::moved(tensor, device).map(Some),
+        Some(tensor) if sum.scale == 1. => moved(tensor, device).map(Some),
         _ => {
             drop(sum);
             gradients.tensor(position, device)
