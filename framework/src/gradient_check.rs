@@ -105,7 +105,8 @@ fn compare<M: LightningModule>(
     dtype: DType,
     checks: Checks,
 ) -> Result<Findings> {
-    let model = Model::<M>::build(config, ParamStore::new(0).with_dtype(dtype))?;
+    let model =
+        Model::<M>::build(config, ParamStore::new(0).with_dtype(dtype), &Default::default())?;
     let (parameters, mut rng) = (model.store.parameters(), Rng::new(0));
     let mut noise = |like: &Tensor| rng.randn(like.shape(), &Device::Cpu)?.to_dtype(like.dtype());
     // Layers that start at zero would hide whatever is wrong behind them.

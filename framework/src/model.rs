@@ -40,6 +40,8 @@ pub struct Model<M> {
     pub(crate) frozen: Contents,
     /// What it was built with, for building it on another device.
     pub(crate) resources: Resources,
+    /// The processes that have its shards, or this one alone if it is whole.
+    pub(crate) holders: Instances,
 }
 
 /// A model's weights, for another run to start from.
@@ -96,7 +98,7 @@ impl<M: LightningModule> Model<M> {
             Some(weights) => {
                 Self::from_weights(config, &weights, ParamStore::new(seed), &Instances::default())
             }
-            None => Self::build(config, ParamStore::new(seed)),
+            None => Self::build(config, ParamStore::new(seed), &Instances::default()),
         }
     }
 
@@ -328,7 +330,7 @@ impl<M: LightningModule> Model<M> {
             contents.tensors.clear();
         }
         Replicated(&store).load(stored);
-        let mut model = Self::build(config, store).map_err(|error| {
+        let mut model = Self::build(config, store, instances).map_err(|error| {
             if matches!(error, Error::Candle(_)) { Error::checkpoint(path, error) } else { error }
         })?;
         let constants = constants_of(&model.store);
@@ -351,7 +353,11 @@ impl<M: LightningModule> Model<M> {
         Ok((model, report))
     }
 
-    pub(crate) fn build(config: &M::Config, store: ParamStore) -> Result<Self> {
+    pub(crate) fn build(
+        config: &M::Config,
+        store: ParamStore,
+        instances: &Instances,
+    ) -> Result<Self> {
         let module = Arc::new(
             store.leased(Access::Change, || store.build(|vb| catch(|| M::new(config, vb))))??,
         );
@@ -359,6 +365,7 @@ impl<M: LightningModule> Model<M> {
         let hparams = json::to_value(config)?;
         Ok(Self {
             module,
+            holders: store.sharder().map_or_else(Instances::default, |_| instances.clone()),
             store,
             hparams,
             origin: None,
@@ -405,7 +412,7 @@ impl<M: LightningModule> Model<M> {
     }
 
     /// Writes the parameters and buffers to a safetensors file under PyTorch's names, as an [`Export`]. A
-    /// name that ends in `.gguf` gets that format. If the model is sharded, all processes must call this.
+    /// name that ends in `.gguf` gets that format. If the model is sharded, all processes must call this, and the first writes.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
         self.export_as(path, ExportAs::Merged)
     }
@@ -413,10 +420,12 @@ impl<M: LightningModule> Model<M> {
     /// [`Self::export`] in any format.
     pub fn export_as(&self, path: impl AsRef<Path>, format: ExportAs) -> Result<()> {
         let path = path.as_ref();
-        let mut export = self.resources.provide(|| self.start_export(path, format))?;
-        self.resources.provide(|| self.prepare_export(&mut export, path))?;
-        let (trained, constants) = (weights_of(&self.store), constants_of(&self.store));
-        self.store.leased(Access::Read, || export.write(path, trained, constants, |_| None))?
+        self.holders.from_first(|| {
+            let mut export = self.resources.provide(|| self.start_export(path, format))?;
+            self.resources.provide(|| self.prepare_export(&mut export, path))?;
+            let (trained, constants) = (weights_of(&self.store), constants_of(&self.store));
+            self.store.leased(Access::Read, || export.write(path, trained, constants, |_| None))?
+        })
     }
 
     pub(crate) fn prepare_export(&self, export: &mut Export, path: &Path) -> Result<()> {

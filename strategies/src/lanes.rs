@@ -45,7 +45,8 @@ struct Queue {
 impl Lanes {
     pub fn new(replicas: usize, devices_each: usize, setup: &Setup) -> Self {
         let at_once = if setup.gpus > 0 { setup.gpus } else { parallel::threads() / devices_each };
-        let count = at_once.clamp(1, replicas);
+        // Only the calling thread can gather the weights of a sharded model.
+        let count = if setup.sharder.is_some() { 1 } else { at_once.clamp(1, replicas) };
         Self { count, replicas, devices_each, threads: parallel::threads() }
     }
 

@@ -22,9 +22,9 @@ pub enum Habit {
     SkipsBlocks,
     /// The loss has a penalty on the gradient of the input, and one on a weight outside its block.
     HasPenalties,
-    /// After each update, a hook clamps the weights of all blocks and has one block follow another.
+    /// After each update, a hook normalises the weights of all blocks and has one block follow another.
     ChangesWeights,
-    /// A hook of the first process runs the model, and the others go on without it.
+    /// Before each update, a hook of the first process runs the model, and the others go on without it.
     RunsAlone,
     /// It takes a weight out of its block when it is built, and applies a `Tensor` method to that later.
     Smuggles,
@@ -109,13 +109,19 @@ impl LightningModule for Tower {
         if self.habit == Habit::ChangesWeights {
             for parameter in run.store().parameters().iter().filter(|one| one.shape().rank() == 2) {
                 let weights: &Var = parameter.tensor();
-                weights.set(&weights.detach().clamp(-0.3, 0.3)?)?;
+                let norm = weights.detach().sqr()?.sum_all()?.sqrt()?;
+                weights.set(&weights.detach().broadcast_div(&norm)?)?;
             }
             follow(&self.bare[3].weight, &self.bare[0].weight, 0.9)?;
         }
+        Ok(())
+    }
+
+    fn on_train_batch_start(&self, run: &mut Run) -> Result<()> {
         if self.habit == Habit::RunsAlone && run.instances().is_first() {
             let ones = Tensor::ones((1, 3), DType::F32, self.scale.device())?;
-            run.log("probe", values(&self.forward(&ones, None)?)[0])?;
+            let twice = (self.forward(&ones, None)? + self.forward(&ones, Some(1))?)?;
+            run.log("probe", values(&twice)[0])?;
         }
         Ok(())
     }

@@ -108,7 +108,8 @@ pub struct CallbackState<'a> {
     pub(crate) value: Value,
     /// Its own tensors.
     pub tensors: Tensors,
-    /// The weights being saved or restored.
+    /// The weights being saved or restored. Of a sharded one it has this process's pieces, which are vectors with names like
+    /// `fc.weight@256[32, 16]`. A whole tensor under the plain name replaces those.
     pub weights: &'a mut Tensors,
 }
 

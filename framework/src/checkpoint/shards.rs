@@ -10,11 +10,13 @@ use std::{fs, thread};
 use serde::{Deserialize, Serialize};
 
 use super::file::{self, Verify};
-use super::{RunId, Tensors};
+use super::{Header, RunId, Tensors};
 use crate::tensors::{DeferredTensors, join_pieces};
 use crate::{Error, Result, console};
 
 const EXTENSION: &str = "shards";
+/// An empty file in a folder whose checkpoint is about to go. A folder that has merely lost its checkpoint may be the user's to keep.
+const SURPLUS: &str = "surplus";
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// What a checkpoint says of its shards.
@@ -39,6 +41,11 @@ impl Shards {
         real.with_file_name(
             Path::new(&self.folder).with_extension(EXTENSION).file_name().unwrap_or_default(),
         )
+    }
+
+    pub fn make_folder(&self, checkpoint: &Path) -> Result<()> {
+        let folder = self.folder_of(checkpoint);
+        fs::create_dir_all(&folder).map_err(Error::io("create", &folder))
     }
 
     /// The file of this `rank`, for the `checkpoint` at that path.
@@ -79,43 +86,69 @@ impl Shards {
             thread::sleep(POLL_INTERVAL);
         }
     }
+}
 
-    /// Removes the shards of a `checkpoint` that is gone or replaced, unless a copy of it in its folder still needs them.
-    pub(super) fn remove(&self, checkpoint: &Path) {
-        remove_unless_needed(&self.folder_of(checkpoint));
-    }
+/// Has `job` remove or replace a `checkpoint`, and then removes any shards of that, unless a copy of it in its folder needs them.
+pub(super) fn removing(checkpoint: &Path, job: impl FnOnce() -> Result<()>) -> Result<()> {
+    let shards = file::read_header(checkpoint).ok().flatten().and_then(|header| header.shards);
+    let folder = shards.map(|shards| shards.folder_of(checkpoint));
+    let folder = folder.filter(|folder| folder.exists());
+    // The mark only helps the next run if this one is killed, so it may fail.
+    folder.iter().for_each(|folder| drop(fs::File::create(folder.join(SURPLUS))));
+    let result = job();
+    folder.as_deref().into_iter().for_each(remove_unless_needed);
+    result
 }
 
 pub(super) fn write(path: &Path, pieces: Tensors) -> Result<()> {
     file::write_with_checksum(path, Default::default(), pieces)
 }
 
-/// Removes from `folder` the shards of the saves that a killed `run` began after its last whole one.
-pub(crate) fn remove_unfinished(folder: &Path, run: &RunId, last_sequence: u64) {
+/// Removes from `folder` the shards that a killed `run` has left: of saves after its last whole one, and of checkpoints that it was removing.
+pub(crate) fn remove_leftovers(folder: &Path, run: &RunId, last_sequence: u64) {
     let sequence_of = |path: &Path| {
         let name = path.file_name()?.to_str()?.strip_suffix(EXTENSION)?.strip_prefix(&run.id)?;
         name.split('-').nth(1)?.parse::<u64>().ok()
     };
     for path in list(folder).unwrap_or_default() {
-        if sequence_of(&path).is_some_and(|sequence| sequence > last_sequence) {
+        let is_left = |sequence| sequence > last_sequence || path.join(SURPLUS).exists();
+        if sequence_of(&path).is_some_and(is_left) {
             remove_unless_needed(&path);
         }
     }
 }
 
 fn remove_unless_needed(shards: &Path) {
-    let may_need = |path: &PathBuf| match file::read_header(path) {
-        Ok(header) => {
-            header.and_then(|own| own.shards).is_some_and(|own| shards.ends_with(own.folder))
-        }
-        Err(error) => matches!(error, Error::Io { .. }),
-    };
-    let removal = list(&shards.with_file_name(".")).and_then(|neighbours| {
-        if neighbours.iter().any(may_need) { Ok(()) } else { fs::remove_dir_all(shards) }
+    let removal = is_needed(shards).and_then(|is_needed| {
+        let mark = shards.join(SURPLUS);
+        let remove = || {
+            if is_needed {
+                return if mark.exists() { fs::remove_file(&mark) } else { Ok(()) };
+            }
+            list(shards)?.iter().filter(|&path| *path != mark).try_for_each(fs::remove_file)?;
+            fs::remove_dir_all(shards)
+        };
+        remove().map_err(Error::io("remove", shards))
     });
     if let Err(error) = removal {
-        console::warn(Error::io("remove", shards)(error));
+        console::warn(format_args!("{shards:?} stays: {error}"));
     }
+}
+
+/// Whether any file beside these `shards` is a checkpoint that refers to them.
+fn is_needed(shards: &Path) -> Result<bool> {
+    let folder = shards.with_file_name(".");
+    for path in list(&folder).map_err(Error::io("list", &folder))? {
+        match file::read_header(&path) {
+            Ok(Some(Header { shards: Some(own), .. })) if shards.ends_with(&own.folder) => {
+                return Ok(true);
+            }
+            // A link may lead nowhere, and another run's file may have gone meanwhile.
+            Err(error @ Error::Io { .. }) if path.is_file() => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(false)
 }
 
 fn list(folder: &Path) -> std::io::Result<Vec<PathBuf>> {

@@ -57,26 +57,24 @@ impl Changes {
         for NewShard { path, pieces } in self.shards {
             shards::write(&path, pieces)?;
         }
-        let own_header = |path: &Path| {
-            file::read_header(path).ok().flatten().filter(|header| header.run.id == self.run.id)
-        };
         for NewFile { save, header, tensors } in self.files {
             if let Some(shards) = &header.shards {
                 shards.await_all(&save.path, self.timeout)?;
             }
-            let replaced = own_header(&save.path).and_then(|header| header.shards);
-            file::write(&save.path, &header, tensors)?;
-            replaced.inspect(|shards| shards.remove(&save.path));
+            shards::removing(&save.path, || file::write(&save.path, &header, tensors))?;
             if save.is_announced {
                 console::info(format_args!("Saved {:?}", save.path));
             }
         }
-        for path in self.removals {
-            let Some(header) = own_header(&path) else { continue };
-            match std::fs::remove_file(&path) {
-                Ok(()) => header.shards.into_iter().for_each(|shards| shards.remove(&path)),
-                Err(error) => console::warn(Error::io("remove", &path)(error)),
-            }
+        let is_own = |path: &&PathBuf| {
+            file::read_header(path)
+                .ok()
+                .flatten()
+                .is_some_and(|header| header.run.id == self.run.id)
+        };
+        for path in self.removals.iter().filter(is_own) {
+            let remove = || std::fs::remove_file(path).map_err(Error::io("remove", path));
+            shards::removing(path, remove).unwrap_or_else(console::warn);
         }
         Ok(())
     }

@@ -93,6 +93,16 @@ macro_rules! define_enum {
                 (Self::on_train_batch_start as usize..=Self::on_train_batch_end as usize).contains(&(self as usize))
             }
 
+            /// Whether all processes run it together. Their numbers of evaluation batches differ, and an error may be one's own.
+            pub fn is_of_all_processes(self) -> bool {
+                use Hook::*;
+                !matches!(
+                    self,
+                    on_validation_batch_start | on_validation_batch_end | on_test_batch_start | on_test_batch_end
+                        | on_predict_batch_start | on_predict_batch_end | on_exception | teardown
+                )
+            }
+
             /// Whether it belongs to validation, testing or prediction.
             pub fn is_of_evaluation(self) -> bool {
                 let name = match self {

@@ -21,6 +21,8 @@ pub(crate) type DeferredTensors = BTreeMap<String, Deferred>;
 pub(crate) struct Deferred {
     pub dtype: DType,
     pub shape: Shape,
+    /// Whether it was saved in pieces.
+    pub is_joined: bool,
     /// Gives some of its elements, as a vector.
     read: Arc<dyn Fn(Range<usize>) -> Result<Tensor> + Send + Sync>,
 }
@@ -41,7 +43,7 @@ impl Deferred {
         shape: Shape,
         read: impl Fn(Range<usize>) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        Self { dtype, shape, read: Arc::new(read) }
+        Self { dtype, shape, is_joined: false, read: Arc::new(read) }
     }
 
     /// The tensor of this `name` in `store`. If it is sharded, reading gathers it.

@@ -11,7 +11,8 @@ pub(crate) use deferred::{
     Deferred, DeferredTensors, constants_of, defer_all, read_all, weights_of,
 };
 pub(crate) use pieces::{
-    join_pieces, kept_constants, kept_of, kept_weights, name_of_piece, read_kept, take_pieces,
+    cut_into_pieces, join_pieces, kept_constants, kept_of, kept_weights, name_of_piece, read_kept,
+    take_pieces,
 };
 use safetensors::View;
 use xxhash_rust::xxh3::Xxh3;

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use candle_core::{Shape, Tensor, Var};
 
-use super::deferred::{Deferred, DeferredTensors};
+use super::deferred::{Deferred, DeferredTensors, defer_all};
 use super::{Tensors, misfit};
 use crate::nn::ParamStore;
 use crate::nn::sharding::Shard;
@@ -92,6 +92,13 @@ pub(crate) fn read_kept(store: &ParamStore, saved: &DeferredTensors) -> Result<T
     Ok(kept)
 }
 
+/// Where `weights` has a whole tensor that is sharded in `store`, puts this process's pieces of that in its place.
+pub(crate) fn cut_into_pieces(store: &ParamStore, weights: &mut Tensors) -> Result<()> {
+    let whole = weights.extract_if(.., |name, _| !store.shards(name).is_empty()).collect();
+    weights.extend(read_kept(store, &defer_all(whole))?);
+    Ok(())
+}
+
 /// The tensors that the `pieces` make up, unless some are missing.
 pub(crate) fn join_pieces(pieces: DeferredTensors) -> Result<DeferredTensors> {
     let mut by_tensor = BTreeMap::<String, (Shape, BTreeMap<usize, Deferred>)>::new();
@@ -109,8 +116,9 @@ pub(crate) fn join_pieces(pieces: DeferredTensors) -> Result<DeferredTensors> {
             return Err(Error::other(format!("the pieces of {name:?} do not make it up")));
         }
         let dtype = by_start[&0].dtype;
-        let joined =
+        let mut joined =
             Deferred::in_ranges(dtype, shape, move |elements| read_across(&by_start, elements));
+        joined.is_joined = true;
         tensors.insert(name, joined);
     }
     Ok(tensors)

@@ -1,39 +1,55 @@
 //! What an update asks of the device, as the stand-in counts it.
 
+use std::sync::Mutex;
+
 use candle_lightning::callbacks::Ema;
 use candle_lightning::nn::Gradients;
 use candle_lightning::prelude::*;
 use candle_lightning::strategy::{Batching, Call, Executor, Outcome, Setup, Strategy, Task};
 use candle_lightning::trainer::Precision;
-use candle_lightning::{TrainerBuilder, typetag};
+use candle_lightning::{Callback, TrainerBuilder, typetag};
 use candle_lightning_examples::models::{Arch, Classifier, Hparams};
 use candle_lightning_strategies::{DataParallel, FullySharded, Ipu};
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::{Counts, apart, gpu, is_stand_in, stderr_of_success, take_counts};
-use crate::support::{Notes, Spy, temp_dir};
+use crate::support::temp_dir;
 use crate::workloads::{on_cuda, pictures};
 
 pub const CALL: usize = 5;
 pub const BATCH: usize = 32;
 
+static NOTED: Mutex<Vec<Counts>> = Mutex::new(Vec::new());
+
+/// Notes the counts before each call.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Counting;
+
+#[typetag::serde(name = "counting")]
+impl Callback for Counting {
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
+    fn on_train_batch_start(&mut self, run: &mut Run) -> Result<()> {
+        if run.global_step().is_multiple_of(CALL) {
+            NOTED.lock().unwrap().push(take_counts().unwrap());
+        }
+        Ok(())
+    }
+}
+
 /// The counts of the second call of a run with Adam and the default logging. Kernels are not run.
 pub fn second_call(arch: Arch, change: impl FnOnce(TrainerBuilder) -> TrainerBuilder) -> Counts {
     let root = temp_dir();
-    let noted = Notes::default();
-    let notes = noted.clone();
-    let counting = Spy::new(false, move |hook, run| {
-        if hook == "on_train_batch_start" && run.global_step().is_multiple_of(CALL) {
-            notes.push(take_counts().unwrap());
-        }
-        Ok(())
-    });
     let builder =
-        Trainer::builder().root_dir(root.path()).max_steps(2 * CALL + 1).callback(counting);
+        Trainer::builder().root_dir(root.path()).max_steps(2 * CALL + 1).callback(Counting);
     let builder = change(on_cuda(builder).strategy(SingleDevice::new().device_iterations(CALL)));
     let hparams = Hparams { arch, ..Hparams::default() };
     builder.build().unwrap().fit::<Classifier>(&hparams, &pictures(50 * BATCH, BATCH)).unwrap();
-    let [_, start, end] = noted.take()[..] else { panic!("there are three calls") };
+    let [_, start, end] = std::mem::take(&mut *NOTED.lock().unwrap())[..] else {
+        panic!("there are three calls")
+    };
     Counts {
         launches: end.launches - start.launches,
         uploads: end.uploads - start.uploads,

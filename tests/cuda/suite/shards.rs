@@ -81,6 +81,17 @@ fn devices_exchange_without_nccl_too() {
     output.as_ref().map(stderr_of_success);
 }
 
+/// A quantized weight travels as floats, among which are these.
+#[test]
+fn a_copy_between_buffers_keeps_every_bit() {
+    let gpu = gpu();
+    let words = [0x8000_0000, 0x7f80_0001, 0xffc1_2345, 1];
+    let from = Tensor::new(&words.map(f32::from_bits), &gpu.device).unwrap();
+    let to = nn::flat::empty(words.len(), DType::F32, &gpu.device).unwrap();
+    nn::flat::copy_all(&[(from, to.clone())]).unwrap();
+    assert_eq!(Vec::from_iter(to.to_vec1().unwrap().into_iter().map(f32::to_bits)), words);
+}
+
 /// Weights, gradients and two moments take 16 bytes for each parameter, and a copy in 16 bits that is kept takes two more.
 #[test]
 fn a_device_holds_its_share_and_a_few_blocks() {
@@ -90,6 +101,7 @@ fn a_device_holds_its_share_and_a_few_blocks() {
         let block = 12. * 256. * 256.;
         take_counts();
         let builder = on_two_devices(quiet()).precision(Precision::Bf16Mixed).max_steps(3);
+        let builder = builder.strategy(FullySharded::new().replicas(2).recompute(true));
         builder.build().unwrap().fit::<Classifier>(&hparams, &pictures(6, 1)).unwrap();
         let bytes_each = take_counts().unwrap().peak_bytes as f64 / (40. * block);
         println!("{bytes_each} bytes for each parameter");

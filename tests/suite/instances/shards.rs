@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 
-use candle_lightning::callbacks::{Ema, GradientNorms, ModelCheckpoint, Swa};
+use candle_lightning::callbacks::{CallbackState, Ema, GradientNorms, ModelCheckpoint, Swa};
+use candle_lightning::checkpoint::Checkpoint;
 use candle_lightning::optim::{ClipAlgorithm, Lamb, Muon};
 use candle_lightning::prelude::*;
 use candle_lightning::strategy::Instances;
 use candle_lightning::trainer::{Accelerator, Precision};
-use candle_lightning::{TrainerBuilder, candle};
+use candle_lightning::{Callback, TrainerBuilder, candle, typetag};
 use candle_lightning_strategies::{DataParallel, FullySharded};
+use serde::{Deserialize, Serialize};
 
 use super::{launch, on_ranks};
 use crate::sharded::*;
@@ -42,6 +44,18 @@ fn a_model_may_use_its_blocks_in_any_way() {
         for habit in [None, SkipsBlocks, HasPenalties, ChangesWeights, RunsAlone] {
             assert_same(habit, quiet());
         }
+        let reading_alone = Spy::new(false, |hook, run| {
+            if hook == "on_train_batch_end" && run.instances().is_first() {
+                let sums = run
+                    .store()
+                    .parameters()
+                    .into_iter()
+                    .map(|one| values(one.tensor()).into_iter().sum::<f64>());
+                run.log("sum", sums.sum::<f64>())?;
+            }
+            Ok(())
+        });
+        assert_same(ChangesWeights, quiet().callback(reading_alone));
         let two = || DataParallel::new().gradient_accumulation(2);
         let in_turns = FullySharded::new().replicas(2).recompute(true).device_iterations(3);
         assert_same_training(SkipsBlocks, quiet().strategy(two()), quiet().strategy(in_turns));
@@ -107,26 +121,24 @@ fn a_sharded_model_is_evaluated_exported_and_trained_on() {
         let fitted = fit(sharded(), Habit::None)?;
         let whole = fitted.model.to_device(&Habit::None, CPU)?;
         let parallel = || quiet().strategy(DataParallel::new());
-        for builder in [sharded(), parallel()] {
+        let on_threads = quiet().strategy(DataParallel::new().replicas(2)).threads(2);
+        for builder in [sharded(), parallel(), on_threads] {
             for model in [&fitted.model, &whole] {
                 let report = builder.clone().build()?.validate(model, &points(5))?;
-                assert_eq!(report.metrics["val_loss"], fitted.report.metrics["val_loss"]);
+                let [found, expected] =
+                    [&report, &fitted.report].map(|one| one.metrics["val_loss"]);
+                assert_close("val_loss", &[found], &[expected], 1e-9);
             }
         }
 
-        let own = temp_dir();
-        let [exported, expected] = ["exported", "expected"].map(|name| own.path().join(name));
+        let (shared, own) = shared_folder(&instances)?;
+        let (exported, expected) = (shared.join("exported"), own.path().join("expected"));
         fitted.model.export(&exported)?;
         whole.export(&expected)?;
         assert!(std::fs::read(&exported).unwrap() == std::fs::read(expected).unwrap());
         let loaded = fit(sharded().weights(&exported).max_steps(0), Habit::None);
         assert_eq!(weights(&loaded?), weights(&fitted));
-        assert_eq!(
-            candle::safetensors::load(exported, CPU)?.len(),
-            13,
-            "on rank {}",
-            instances.rank()
-        );
+        assert_eq!(candle::safetensors::load(exported, CPU)?.len(), 13);
 
         let next = |builder: TrainerBuilder, earlier| {
             builder.build()?.fit_from::<Tower>(earlier, &Habit::None, &points(6))
@@ -167,6 +179,41 @@ fn a_run_resumes_bit_for_bit_at_any_update() {
             instances.barrier()?;
         }
         Ok(())
+    });
+}
+
+/// Saves one weight as ones, and keeps the true weights to go on from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Swapping;
+
+#[typetag::serde(name = "swapping")]
+impl Callback for Swapping {
+    fn on_save_checkpoint(&self, state: &mut CallbackState) -> Result<()> {
+        state.tensors = state.weights.clone();
+        state.weights.insert("layers.2.weight".into(), Tensor::ones((7, 7), DType::F32, CPU)?);
+        Ok(())
+    }
+
+    fn on_load_checkpoint(&mut self, state: &mut CallbackState) -> Result<()> {
+        state.weights.iter_mut().for_each(|(name, weight)| *weight = state.tensors[name].clone());
+        Ok(())
+    }
+}
+
+#[test]
+fn a_callback_may_replace_the_weights_that_are_saved() {
+    on_ranks("shards::a_callback_may_replace_the_weights_that_are_saved", 2, |instances| {
+        let (root, _kept) = shared_folder(&instances)?;
+        let run = |steps: usize| {
+            let builder = writing_to(&root).strategy(FullySharded::new()).callback(Swapping);
+            fit(builder.max_steps(steps).resume("last"), Habit::None)
+        };
+        run(2)?;
+        let folder = root.join("lightning_logs/version_0/checkpoints");
+        let saved = Checkpoint::read(folder.join("epoch=0-step=2.ckpt"))?;
+        assert_eq!(values(&saved.tensors()["state_dict/layers.2.weight"]), [1.; 49]);
+        assert!(weights(&run(4)?) == weights(&fit(sharded().max_steps(4), Habit::None)?));
+        instances.barrier()
     });
 }
 

@@ -124,6 +124,7 @@ fn signals_and_kills_of_any_rank_change_nothing() {
         vit(folder, "fully_sharded", 3, &to_the_end).expect(0, &[]);
     }
     assert!(broken.state() == unbroken.state());
+    assert_eq!(shard_folders(&broken).len(), broken.checkpoints().len());
     assert_eq!(broken.column("train_loss"), unbroken.column("train_loss"));
 }
 
@@ -148,6 +149,7 @@ fn a_checkpoint_is_whole_only_with_all_of_its_shards() {
     // A copy that the user has made keeps its shards when the run removes the original.
     let kept = saved.checkpoints()[0].with_file_name("kept.bin");
     fs::copy(&saved.checkpoints()[0], &kept).unwrap();
+    std::os::unix::fs::symlink("nowhere", kept.with_file_name("link")).unwrap();
     vit(&saved, "fully_sharded", 2, "--trainer.max_steps=5 --checkpoint.every_n_steps=1")
         .expect(0, &[]);
     assert_eq!(

@@ -14,6 +14,7 @@ use crate::callbacks::best_checkpoint;
 use crate::checkpoint::shards::{self, Shards};
 use crate::checkpoint::writer::{Changes, NewFile, NewShard, Save};
 use crate::checkpoint::{self, Archive, FROZEN, FrozenReference, Header, WEIGHTS};
+use crate::distributed::Instances;
 use crate::files::Partial;
 use crate::progress::Progress;
 use crate::run::{FileChanges, LogPositions, RunFolder, Stop};
@@ -103,7 +104,7 @@ impl Saver {
                 } else {
                     self.sequence = history.last_sequence;
                     for checkpoints in &history.folders {
-                        shards::remove_unfinished(checkpoints, &header.run, self.sequence);
+                        shards::remove_leftovers(checkpoints, &header.run, self.sequence);
                     }
                     return session.open_logs(loggers, folder, &self.config, &training.loggers);
                 }
@@ -174,7 +175,9 @@ impl Saver {
                 let path =
                     std::path::absolute(&save.path).map_err(Error::io("find", &save.path))?;
                 let id = run.id().cloned().unwrap_or_default();
-                shards = Some((path, Shards::new(&id, sequence, run.instances().count())));
+                let planned = Shards::new(&id, sequence, run.instances().count());
+                planned.make_folder(&path)?;
+                shards = Some((path, planned));
             }
             let Save { is_weights_only, is_awaited, .. } = *save;
             let holds_constants = self.frozen.is_none();
@@ -208,6 +211,7 @@ impl Saver {
             }
             if let Some((checkpoint, shards)) = &plan.shards {
                 let path = shards.path_of(checkpoint, run.instances().rank());
+                require_shared(run.instances(), path.parent().filter(|own| !own.exists()))?;
                 changes.shards.push(NewShard { path, pieces: take_pieces(&mut tensors) });
             }
             if let Some(save) = saves.next() {
@@ -278,12 +282,17 @@ pub fn require_shared_disk(config: &TrainerBuilder, session: &Session) -> Result
     }
     let paths = instances
         .from_first(|| Ok(Vec::from_iter(probes.iter().map(|one| one.path().to_owned()))))?;
-    let unseen = paths.iter().find(|path| !path.exists()).and_then(|path| path.parent());
+    require_shared(instances, paths.iter().map(PathBuf::as_path).find(|path| !path.exists()))
+}
+
+/// Each process gives a path that the first has made, if it cannot see that.
+fn require_shared(instances: &Instances, unseen: Option<&Path>) -> Result<()> {
+    let unseen = unseen.and_then(Path::parent);
     for (rank, unseen) in instances.gather(unseen.map(Path::to_owned))?.into_iter().enumerate() {
         ensure_config!(
             unseen.is_none(),
             "each process of a sharded run writes a part of its checkpoints, but rank {rank} does not share {:?} with rank 0; \
-             put trainer.root_dir and checkpoint.dirpath on a disk that all have, or turn checkpoints off",
+             save to a disk that all have, as with trainer.root_dir and checkpoint.dirpath, or turn checkpoints off",
             unseen.unwrap_or_default()
         );
     }

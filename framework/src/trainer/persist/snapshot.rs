@@ -14,8 +14,8 @@ use crate::nn::internal::{BufferKind, Replicated};
 use crate::optim::state::{Counts, SavedState};
 use crate::strategy::Team;
 use crate::tensors::{
-    DeferredTensors, Tensors, kept_weights, put_group, read_all, read_kept, set_all, take_group,
-    values_of,
+    DeferredTensors, Tensors, cut_into_pieces, kept_weights, put_group, read_all, read_kept,
+    set_all, take_group, values_of,
 };
 use crate::trainer::session::{Learner, Session};
 use crate::{Error, Result};
@@ -114,6 +114,7 @@ fn save_weights_and_callbacks(
         catch(|| callback.on_save_checkpoint(&mut state))?;
         put_group(tensors, &format!("callbacks/{name}"), state.tensors);
         values.insert(name, state.value);
+        cut_into_pieces(session.run.store(), &mut weights)?;
     }
     put_group(tensors, WEIGHTS, weights);
     Ok(values)
@@ -229,11 +230,15 @@ fn load_callbacks(
             continue;
         }
         let Some(value) = training.callbacks.remove(&name) else { continue };
-        let own = take_group(tensors, &format!("callbacks/{name}"));
-        let tensors =
-            if is_average(&**callback) { read_kept(store, &own) } else { read_all(&own) }?;
+        // It gets pieces where it has saved those, and an average gets them from a checkpoint of any layout.
+        let (like_weights, whole) = take_group(tensors, &format!("callbacks/{name}"))
+            .into_iter()
+            .partition(|(_, saved)| saved.is_joined || is_average(&**callback));
+        let mut tensors = read_kept(store, &like_weights)?;
+        tensors.extend(read_all(&whole)?);
         let mut state = CallbackState { value, tensors, weights: &mut weights };
         catch(|| callback.on_load_checkpoint(&mut state))?;
+        cut_into_pieces(store, &mut weights)?;
     }
     Ok(weights)
 }

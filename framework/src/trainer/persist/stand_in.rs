@@ -43,7 +43,11 @@ impl StandIn {
     }
 
     fn losses_under<M: LightningModule>(&self, loader: &Loader) -> Result<Loader> {
-        let model = Model::<M>::build(&json::from_value(&self.hparams)?, ParamStore::new(0))?;
+        let model = Model::<M>::build(
+            &json::from_value(&self.hparams)?,
+            ParamStore::new(0),
+            &Default::default(),
+        )?;
         let mut rng = Rng::new(0);
         // A layer that starts at zero would hide the input.
         for weights in model.store.parameters().iter().map(Parameter::tensor) {

@@ -117,7 +117,7 @@ pub(crate) fn initial_model<M: LightningModule>(
             ));
         }
     }
-    Model::build(hparams, store)
+    Model::build(hparams, store, &layout.instances)
 }
 
 /// What a model from a checkpoint once started from. Only an export needs it, and it may be gone.

@@ -91,8 +91,8 @@ impl Callbacks {
     fn call_all(&mut self, hook: Hook, replicas: &Replicas, run: &mut Run) -> Result<()> {
         let first_monitor = self.all.partition_point(|callback| !callback.is_monitor());
         let mut has_weights = self.call_some(0..first_monitor, hook, run)?;
-        let store = run.store().clone();
-        let on_module = || store.leased(Access::Change, || replicas.model().hook(hook, run))?;
+        let on_module =
+            || with_weights(Access::Change, hook, run, |run| replicas.model().hook(hook, run));
         if self.may_use_weights(hook) && replicas.spreading_own_buffers(on_module)? {
             has_weights = true;
             self.has_start_hooks |=
@@ -113,11 +113,10 @@ impl Callbacks {
     /// Returns whether any of them implements the hook and may deal with the weights.
     fn call_some(&mut self, which: Range<usize>, hook: Hook, run: &mut Run) -> Result<bool> {
         let mut has_weights = false;
-        let store = run.store().clone();
         for callback in &mut self.all[which] {
             let access = if callback.changes_weights() { Access::Change } else { Access::Read };
-            let call = || callbacks::call_hook(&mut **callback, hook, run);
-            has_weights |= store.leased(access, call)?? && access == Access::Change;
+            let call = |run: &mut Run| callbacks::call_hook(&mut **callback, hook, run);
+            has_weights |= with_weights(access, hook, run, call)? && access == Access::Change;
         }
         Ok(has_weights)
     }
@@ -141,4 +140,20 @@ impl Callbacks {
     pub fn take_weight_changes(&mut self) -> bool {
         std::mem::take(&mut self.may_have_changed_weights)
     }
+}
+
+/// Lends the weights to one `call` of a hook, which returns whether that is implemented.
+fn with_weights(
+    access: Access,
+    hook: Hook,
+    run: &mut Run,
+    call: impl FnOnce(&mut Run) -> Result<bool>,
+) -> Result<bool> {
+    let store = run.store().clone();
+    let is_implemented = store.leased(access, || call(run))??;
+    // Another process may still be reading this one's shards, which the next hook or update would change under it.
+    if is_implemented && store.sharder().is_some() && hook.is_of_all_processes() {
+        run.instances().barrier()?;
+    }
+    Ok(is_implemented)
 }

@@ -58,7 +58,12 @@ KERNEL combine(PARTS, double* squares) {
     for_own_quads(part, [&](int at, int count) {
         Quad values = splat(0);
         if (kept != 0) add_to(values, load(sum + at, count), kept);
-        if (term) add_to(values, load(term + at, count), share);
+        if (term && kept == 0 && share == 1) {
+            // A copy keeps every bit, since a buffer may hold the bytes of another type. Arithmetic would change a NaN's.
+            values = load(term + at, count);
+        } else if (term) {
+            add_to(values, load(term + at, count), share);
+        }
         if (term || kept != 1) store(sum + at, values, count);
         if (squares) UNROLLED(i, QUAD) own_squares += double(values.at[i]) * values.at[i];
     });
