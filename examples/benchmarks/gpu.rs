@@ -1,35 +1,27 @@
-//! Trains one workload on a GPU, and prints its rate and its memory as JSON. gpu.py runs it beside PyTorch.
+//! Trains one workload on a GPU, and prints its figures as JSON. gpu.py runs it beside PyTorch.
 
+mod gpu_workloads;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use candle_lightning::data::{Collate, Normalize, Sequence};
-use candle_lightning::nn::Rng;
-use candle_lightning::nn::internal::device;
+use candle_lightning::candle::safetensors;
+use candle_lightning::nn::internal::device::{Gpu, open_cuda};
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::{Accelerator, Precision};
-use candle_lightning::{Callback, TrainerBuilder, typetag};
-use candle_lightning_examples::gpt2::UntrainedGpt2;
-use candle_lightning_examples::image_classifier::{ImageClassifier, ImageHparams};
-use candle_lightning_examples::models::{Arch, Classifier, Hparams};
-use clap::{Parser, ValueEnum};
-use rand::Rng as _;
+use candle_lightning::{Callback, typetag};
+use clap::Parser;
+use gpu_workloads::{Sizes, Workload};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 /// The first has the checks of a first update, and both load kernels and fill the memory pool.
 const WARM_UP_CALLS: usize = 2;
-const VOCABULARY: u32 = 50_257;
-const CONTEXT: usize = 1024;
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Workload {
-    Mlp,
-    Cnn,
-    Vit,
-    Resnet18,
-    Gpt2,
-}
+/// Those whose losses are compared with PyTorch's.
+const COMPARED_UPDATES: usize = 3;
 
 #[derive(Parser)]
 struct Arguments {
@@ -42,18 +34,34 @@ struct Arguments {
     /// The calls that are timed.
     #[arg(long)]
     calls: usize,
+    /// Of the model, as JSON.
+    #[arg(long, value_parser = |text: &str| serde_json::from_str::<Sizes>(text))]
+    sizes: Sizes,
     #[arg(long)]
     bf16: bool,
+    /// A file for the first weights and the batch.
+    #[arg(long)]
+    start: Option<PathBuf>,
+    /// Makes one more call, in which each kernel is timed.
+    #[arg(long)]
+    time_kernels: bool,
     /// `cargo bench` passes this.
     #[arg(long, hide = true)]
     bench: bool,
 }
 
-/// When each call ended.
-static ENDS: Mutex<Vec<Instant>> = Mutex::new(Vec::new());
+/// When each call ended, and the first losses.
+static NOTED: Mutex<(Vec<Instant>, Vec<Option<f64>>)> = Mutex::new((Vec::new(), Vec::new()));
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Stopwatch {}
+struct Stopwatch {
+    start: Option<PathBuf>,
+    /// The inputs and the labels, under those names.
+    #[serde(skip)]
+    batch: HashMap<String, Tensor>,
+    /// The update after which kernels are timed.
+    last_untimed: usize,
+}
 
 #[typetag::serde(name = "stopwatch")]
 impl Callback for Stopwatch {
@@ -61,79 +69,77 @@ impl Callback for Stopwatch {
         false
     }
 
+    fn on_train_start(&mut self, run: &mut Run) -> Result<()> {
+        let Some(path) = &self.start else { return Ok(()) };
+        let mut tensors = self.batch.clone();
+        tensors.extend(
+            run.store().named_tensors().into_iter().map(|(name, one)| (name, one.detach())),
+        );
+        tensors.extend(run.store().constants());
+        Ok(safetensors::save(&tensors, path)?)
+    }
+
     /// The last update of a call has waited for the device.
     fn on_train_batch_end(&mut self, run: &mut Run) -> Result<()> {
+        let (ends, losses) = &mut *NOTED.lock().expect("nothing panics with it");
+        if run.global_step() <= COMPARED_UPDATES {
+            losses.push(run.loss());
+        }
         if run.global_step().is_multiple_of(run.device_iterations()) {
-            ENDS.lock().expect("nothing panics with it").push(Instant::now());
+            ends.push(Instant::now());
+        }
+        if run.global_step() == self.last_untimed {
+            Gpu::of(&open_cuda(0)?)?.start_timing()?;
         }
         Ok(())
     }
 }
 
-/// One batch of u8 noise, which is uploaded anew for each update.
-fn pictures(dims: [usize; 4], classes: u32) -> Result<DataLoader<(Tensor, Tensor)>> {
-    let mut rng = Rng::new(0);
-    let pixels: Vec<u8> = (0..dims.iter().product()).map(|_| rng.random()).collect();
-    let labels =
-        Tensor::from_iter((0..dims[0]).map(|_| rng.random_range(0..classes)), &Device::Cpu)?;
-    Ok(DataLoader::repeating((Tensor::from_vec(pixels, &dims, &Device::Cpu)?, labels), 1 << 30))
-}
-
-fn train(builder: TrainerBuilder, workload: Workload, batch_size: usize) -> Result<()> {
-    let trainer = builder.build()?;
-    let classify = |arch| {
-        let data = pictures([batch_size, 1, 28, 28], 10)?
-            .map_on_device(|(images, labels)| Ok((Normalize::unit().forward(&images)?, labels)));
-        trainer.fit::<Classifier>(&Hparams { arch, ..Hparams::default() }, &data).map(drop)
-    };
-    match workload {
-        Workload::Mlp => classify(Arch::Mlp),
-        Workload::Cnn => classify(Arch::Cnn),
-        Workload::Vit => classify(Arch::Vit),
-        Workload::Resnet18 => {
-            let classes = (0..1000).map(|class| class.to_string()).collect();
-            let hparams = ImageHparams { classes, ..ImageHparams::default() };
-            trainer
-                .fit::<ImageClassifier>(&hparams, &pictures([batch_size, 3, 224, 224], 1000)?)
-                .map(drop)
-        }
-        Workload::Gpt2 => {
-            let architecture = json!({
-                "vocab_size": VOCABULARY, "n_positions": CONTEXT, "eos_token_id": 0, "n_embd": 768,
-                "n_layer": 12, "n_head": 12, "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5,
-                "embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0,
-            });
-            let hparams = serde_json::from_value(json!({ "architecture": architecture }))
-                .map_err(Error::other)?;
-            let mut rng = Rng::new(0);
-            let text = |_| {
-                Sequence::new((0..=CONTEXT).map(|_| rng.random_range(0..VOCABULARY)).collect(), 0)
-            };
-            let batch = Sequence::collate((0..batch_size).map(text).collect())?;
-            trainer.fit::<UntrainedGpt2>(&hparams, &DataLoader::repeating(batch, 1 << 30)).map(drop)
-        }
-    }
-}
-
 fn main() -> Result<()> {
-    let Arguments { workload, batch_size, device_iterations, calls, bf16, .. } = Arguments::parse();
+    let Arguments {
+        workload,
+        batch_size,
+        device_iterations,
+        calls,
+        sizes,
+        bf16,
+        start,
+        time_kernels,
+        ..
+    } = Arguments::parse();
     let root = tempfile::tempdir().map_err(Error::other)?;
+    let last_untimed = (WARM_UP_CALLS + calls) * device_iterations;
+    let [inputs, labels] = workload.batch(batch_size, sizes)?;
+    let batch =
+        HashMap::from([("inputs".into(), inputs.clone()), ("labels".into(), labels.clone())]);
     let builder = Trainer::builder()
         .root_dir(root.path())
         .accelerator(Accelerator::Cuda)
+        .devices(1)
         .precision(if bf16 { Precision::Bf16Mixed } else { Precision::Full })
         .strategy(SingleDevice::new().device_iterations(device_iterations))
-        .optimizers(AdamW::new(1e-4))
-        .max_steps((WARM_UP_CALLS + calls) * device_iterations)
-        .callback(Stopwatch {})
+        .max_steps(last_untimed + usize::from(time_kernels) * device_iterations)
+        .callback(Stopwatch { start, batch, last_untimed })
         .enable_checkpointing(false)
         .enable_model_summary(false)
         .enable_progress_bar(false);
-    train(builder, workload, batch_size)?;
-    let ends = ENDS.lock().expect("nothing panics with it");
-    let seconds = (ends[ends.len() - 1] - ends[WARM_UP_CALLS - 1]).as_secs_f64();
-    let samples_per_s = (calls * device_iterations * batch_size) as f64 / seconds;
-    let peak_bytes = device::Gpu::of(&device::open_cuda(0)?)?.memory()?.peak;
-    println!("{}", json!({ "samples_per_s": samples_per_s, "peak_bytes": peak_bytes }));
+    workload.train(builder, sizes, [inputs, labels], root.path())?;
+
+    let gpu = Gpu::of(&open_cuda(0)?)?;
+    let mut kernel_ms = BTreeMap::<String, f32>::new();
+    for (name, milliseconds) in gpu.stop_timing()? {
+        *kernel_ms.entry(name).or_default() += milliseconds / device_iterations as f32;
+    }
+    let (ends, losses) = &*NOTED.lock().expect("nothing panics with it");
+    let elapsed = ends[WARM_UP_CALLS + calls - 1] - ends[WARM_UP_CALLS - 1];
+    let seconds = elapsed.as_secs_f64() / (calls * device_iterations) as f64;
+    let figures = json!({
+        "samples_per_s": batch_size as f64 / seconds,
+        "update_ms": 1e3 * seconds,
+        "peak_bytes": gpu.memory()?.peak,
+        "losses": losses,
+        "kernel_ms": kernel_ms,
+    });
+    println!("{figures}");
     Ok(())
 }

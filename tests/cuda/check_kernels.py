@@ -1,4 +1,5 @@
-"""Checks that no kernel spills registers, and that none leaves most of an H100 idle in the GPU benchmark.
+"""Checks that no kernel spills registers, and that in the GPU benchmark none leaves most of an H100 idle, and every
+product in 16 bits is aligned.
 
 Usage: check_kernels.py PTXAS PTX_FOLDER BENCHMARK, on the stand-in driver.
 """
@@ -7,13 +8,13 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples" / "benchmarks"))
 
 from gpu_cases import CASES, Case  # noqa: E402
+from gpu_traffic import traced_update  # noqa: E402
 
 MULTIPROCESSORS = 132
 # A kernel with no larger buffer takes about as long as its launch, however it is spread.
@@ -29,13 +30,17 @@ def spills(ptxas: str, ptx: Path) -> list[str]:
     return [f"{name} in {ptx.name} spills" for name, stack, spilled in kernels if int(stack) or int(spilled)]
 
 
-def idle_launches(benchmark: str, case: Case) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder) / "trace"
-        variables = {**os.environ, "STAND_IN_DRY_RUN": "1", "STAND_IN_TRACE": str(trace)}
-        subprocess.run([benchmark, *case.arguments(1, 1)], env=variables, capture_output=True, check=True)
-        # Each update after the first ends in the one wait of its call.
-        last_update = trace.read_text().split("wait \n")[-2]
+def problems_of(benchmark: str, case: Case) -> list[str]:
+    # Further layers would launch the same.
+    update = traced_update(benchmark, case.resized(layers=1))
+    products = re.findall(r"a product (.*) bits=16 aligned=(\w+)", update)
+    if case.is_bf16 and not products:
+        return [f"{case.name} has no product in 16 bits"]
+    unaligned = {f"{sizes} in {case.name} is not aligned" for sizes, is_aligned in products if is_aligned != "true"}
+    return sorted(unaligned) + idle_launches(update, case)
+
+
+def idle_launches(last_update: str, case: Case) -> list[str]:
     launches = re.findall(r"(\w+) blocks=(\d+) threads=\d+ largest_buffer=(\d+)", last_update)
     if not launches:
         return [f"{case.name} launches nothing"]
@@ -53,11 +58,11 @@ def main() -> None:
     modules = sorted(Path(ptx_folder).glob("*.ptx"))
     with ThreadPoolExecutor(2) as pool:
         found = [*pool.map(lambda ptx: spills(ptxas, ptx), modules)]
-    found += [idle_launches(benchmark, case) for case in CASES]
+        found += pool.map(lambda case: problems_of(benchmark, case), CASES)
     problems = [problem for problems in found for problem in problems]
     if problems or not modules:
         sys.exit("\n".join(problems) or f"{ptx_folder} has no PTX")
-    print(f"No spills in {len(modules)} modules, and no idle launch in {len(CASES)} workloads.")
+    print(f"No spills in {len(modules)} modules, and no idle launch or unaligned product in {len(CASES)} workloads.")
 
 
 if __name__ == "__main__":

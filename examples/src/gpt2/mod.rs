@@ -77,9 +77,8 @@ impl Gpt2 {
         let next = batch.ids.narrow(1, 1, len)?;
         // Choosing the positions that count would make the host wait for a GPU.
         if batch.tokens == batch.ids.elem_count() && !next.device().is_cpu() {
-            let logits =
-                nn::ops::reshape(&self.net.logits(&inputs, train)?, (next.elem_count(), ()))?;
-            return Ok(nn::loss::cross_entropy(&logits, &next.flatten_all()?)?);
+            let (hidden, head) = (self.net.hidden(&inputs, train)?, self.net.head());
+            return Ok(nn::loss::linear_cross_entropy_by(usize::MAX, &hidden, head, &next)?);
         }
         let ignored = Tensor::full(u32::MAX, next.shape(), next.device())?;
         let counted = batch.mask.narrow(1, 1, len)?.where_cond(&next, &ignored)?;

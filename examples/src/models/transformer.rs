@@ -60,8 +60,8 @@ struct Layer {
 
 impl Module for Layer {
     fn forward(&self, x: &Tensor) -> candle::Result<Tensor> {
-        let [q, k, v] = ops::split_heads(&x.apply(&self.ln1)?.apply(&self.qkv)?, self.heads)?;
-        let attended = ops::merge_heads(&self.attention.forward(&q, &k, &v)?)?;
+        let attended =
+            self.attention.forward_qkv(&x.apply(&self.ln1)?.apply(&self.qkv)?, self.heads)?;
         let x = ops::add(x, &attended.apply(&self.proj)?)?;
         let hidden = ops::gelu_erf(&x.apply(&self.ln2)?.apply(&self.fc1)?)?;
         ops::add(&x, &hidden.apply(&self.fc2)?)

@@ -273,8 +273,9 @@ fn a_huge_row_takes_the_memory_of_what_is_kept() {
     }
 }
 
+/// A mask of their pairs of tokens would take 4 GB.
 #[test]
-fn a_mask_that_cannot_fit_is_named() {
+fn long_rows_that_are_packed_or_have_a_window_train_in_little_memory() {
     let folder = stocked();
     let line = json!({ "text": "the film was good ".repeat(100) }).to_string() + "\n";
     fs::write(folder.path("texts.jsonl"), line.repeat(90)).unwrap();
@@ -284,11 +285,8 @@ fn a_mask_that_cannot_fit_is_named() {
     mistral["max_position_embeddings"] = json!(32_768);
     fs::write(folder.path("mistral/config.json"), mistral.to_string()).unwrap();
     let long = "--model.pretrained=mistral --model.tokenizer=llama --model.from_scratch --data.max_length=32768 \
-        --data.val_fraction=0 --data.batch_size=1 --data.shuffle=false";
+        --data.val_fraction=0 --data.batch_size=1 --data.shuffle=false --trainer.max_steps=1";
     for data in ["--data.file=texts.jsonl --data.pack", "--data.file=text.txt"] {
-        assert_refused(
-            confined(&folder, LANGUAGE, &format!("{long} {data}")),
-            &["attention mask", "GB"],
-        );
+        assert_eq!(confined(&folder, LANGUAGE, &format!("{long} {data}")), Ok(()));
     }
 }

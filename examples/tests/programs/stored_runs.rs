@@ -1,4 +1,4 @@
-//! Run folders of `text-classifier` whose checkpoints, of format 2, have no record of their batches.
+//! Run folders of earlier versions. Those of `text-classifier` have checkpoints of format 2, with no record of their batches.
 
 use std::fs;
 
@@ -56,4 +56,18 @@ fn a_stored_run_that_has_kept_its_worst_checkpoint_does_not_pass_it_off_as_its_b
     let ranking = "--checkpoint.monitor=val_acc --export_from=best --export=best";
     let command = format!("{COMMAND} {arguments} {ranking} --trainer.max_steps=2");
     folder.run_program(TEXTS, &command, 0, &["step=2", "the highest val_acc"]);
+}
+
+/// Three ranks of `fully_sharded` have made its two updates, without accumulation.
+#[test]
+fn a_sharded_run_of_format_3_goes_on_on_one_device() {
+    let command = "--data.sample --data.batch_size=2 --model.arch=vit --model.width=4 --model.depth=2 --model.heads=2 \
+        --optimizer.type=sgd --optimizer.lr=0.02 --optimizer.momentum=0.9 --trainer.limit_val_batches=0 --trainer.loggers=[] \
+        --strategy.type=single_device --strategy.gradient_accumulation=3 --export=weights --resume=last";
+    let [start, unbroken, resumed] = [Folder::new(), Folder::new(), with_run("sharded")];
+    start.run(&format!("{command} --trainer.max_steps=0"), 0, &[]);
+    unbroken.run(&format!("{command} --trainer.max_steps=4"), 0, &[]);
+    resumed.run(&format!("{command} --trainer.max_steps=4"), 0, &["at step 2"]);
+    let drift = resumed.drift(&unbroken, &start);
+    assert!(drift < 1e-3, "it drifts by {drift}");
 }

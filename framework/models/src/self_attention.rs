@@ -21,12 +21,6 @@ pub(crate) struct AttentionConfig {
     pub names: [&'static str; 4],
 }
 
-/// From (batch, tokens, width) to (batch, heads, tokens, depth).
-pub(crate) fn project(x: &Tensor, layer: &Linear, heads: usize) -> Result<Tensor> {
-    let [split] = ops::split_heads(&x.apply(layer)?, heads)?;
-    Ok(split)
-}
-
 impl SelfAttention {
     pub fn new(config: AttentionConfig, vb: &VarBuilder) -> Result<Self> {
         let AttentionConfig { width, heads, dropout, qkv_bias, names } = config;
@@ -44,13 +38,12 @@ impl SelfAttention {
 
     /// `mask` is (batch, tokens), and zero at padding.
     pub fn forward(&self, x: &Tensor, mask: Option<&Tensor>, train: bool) -> Result<Tensor> {
-        let queries = project(x, &self.query, self.heads)?;
-        let keys = project(x, &self.key, self.heads)?;
-        let values = project(x, &self.value, self.heads)?;
+        let (queries, keys, values) =
+            (x.apply(&self.query)?, x.apply(&self.key)?, x.apply(&self.value)?);
         let mut attention = ops::Attention::new().dropout(if train { self.dropout } else { 0. });
         if let Some(mask) = mask {
             attention = attention.key_padding(mask);
         }
-        ops::merge_heads(&attention.forward(&queries, &keys, &values)?)?.apply(&self.output)
+        attention.forward_merged(&queries, &keys, &values, self.heads)?.apply(&self.output)
     }
 }

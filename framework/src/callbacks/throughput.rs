@@ -145,5 +145,8 @@ fn peak_operations(device: &Device, arithmetic: Arithmetic) -> Result<Option<f64
         Arithmetic::Tf32 => tf32,
         Arithmetic::Half(_) => half,
     };
-    Ok(Some((per_clock * properties.multiprocessors) as f64 * properties.clock_hz))
+    // An H100's tensor cores are rated at a lower clock than its highest: 1,830 MHz of 1,980 in the SXM form.
+    let is_derated = properties.compute_capability == 90 && !matches!(arithmetic, Arithmetic::F32);
+    let clock_hz = properties.clock_hz * if is_derated { 1830. / 1980. } else { 1. };
+    Ok(Some((per_clock * properties.multiprocessors) as f64 * clock_hz))
 }

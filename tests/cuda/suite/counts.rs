@@ -12,7 +12,7 @@ use candle_lightning_examples::models::{Arch, Classifier, Hparams};
 use candle_lightning_strategies::{DataParallel, FullySharded, Ipu};
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::{Counts, apart, gpu, is_stand_in, stderr_of_success, take_counts};
+use crate::gpu::{Counts, apart, gpu, needs_stand_in, stderr_of_success, take_counts};
 use crate::support::temp_dir;
 use crate::workloads::{on_cuda, pictures};
 
@@ -62,7 +62,7 @@ pub fn second_call(arch: Arch, change: impl FnOnce(TrainerBuilder) -> TrainerBui
 /// Runs `test` in a dry run of the stand-in, if that is the driver.
 pub fn dry(test: impl FnOnce()) {
     let _gpu = gpu();
-    if is_stand_in()
+    if needs_stand_in()
         && let Some(output) = apart("dry", &[("STAND_IN_DRY_RUN", "1")], test)
     {
         let stderr = stderr_of_success(&output);

@@ -35,7 +35,7 @@ fn an_update_that_is_not_finite_is_held_back_with_all_after_it() {
             let strategy = DataParallel::new().replicas(replicas).device_iterations(iterations);
             let data = numbers((1..7).flat_map(|number| vec![number; replicas]), 1);
             let result = spoiled_at_step_two(spoiled).fit(builder.strategy(strategy), &data);
-            assert_fails(result, &[what, "at step 2", "has not changed the weights"]);
+            assert_fails(result, &[what, "at step 2", "weights", "not changed"]);
             let store: ParamStore = stores.take().remove(0);
             let copies = store.parameters()[0].copies();
             assert_eq!(flat(copies.iter().map(|copy| copy.as_tensor())), vec![-3.; copies.len()]);

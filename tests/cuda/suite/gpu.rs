@@ -59,6 +59,15 @@ pub fn is_stand_in() -> bool {
     swap_capacity(0).and_then(swap_capacity).is_some()
 }
 
+/// Whether a test that only the stand-in can make is to go on. If not, that is said in the words that the bundle looks for.
+pub fn needs_stand_in() -> bool {
+    let is_there = is_stand_in();
+    if !is_there {
+        println!("skipped: only the stand-in can check this");
+    }
+    is_there
+}
+
 /// Gives the stand-in's devices room for this many bytes, and returns what they had.
 pub fn swap_capacity(mut bytes: usize) -> Option<usize> {
     call(c"standInSwapCapacity", &mut bytes).map(|()| bytes)

@@ -11,7 +11,7 @@ use candle_lightning_examples::models::Arch;
 use candle_lightning_strategies::{DataParallel, FullySharded, connect};
 
 use crate::counts::{BATCH, CALL, second_call};
-use crate::gpu::{gpu, is_stand_in, own_test, path_without_nccl};
+use crate::gpu::{gpu, is_stand_in, needs_stand_in, own_test, path_without_nccl};
 use crate::models::base;
 use crate::sharded::{Habit, assert_same_training};
 use crate::support::{drift, quiet, temp_dir, writing_to};
@@ -115,7 +115,7 @@ fn shards_travel_through_nccl_or_the_host() {
 fn an_update_waits_once_and_its_gradients_stay_on_the_devices() {
     if Instances::launched() == 1 {
         let _gpu = gpu();
-        if is_stand_in() {
+        if needs_stand_in() {
             println!("{}", assert_passes(on_two_ranks(&[("STAND_IN_DRY_RUN", "1")])));
         }
         return;
@@ -142,7 +142,7 @@ fn the_stand_in_faults_on_calls_that_do_not_match() {
         return drop(group.start(exchange, vec![group.buffer(0, 8).unwrap()]));
     }
     let _gpu = gpu();
-    if is_stand_in() {
+    if needs_stand_in() {
         let output = on_two_ranks(&[]);
         let text = text_of(&output);
         assert!(

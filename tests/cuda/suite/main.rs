@@ -1,5 +1,6 @@
 //! Tests that need a CUDA device. They pass on a real one and on the stand-in, where some check more.
 
+mod capabilities;
 mod counts;
 mod devices;
 mod failures;

@@ -412,6 +412,71 @@ fn attention() {
 }
 
 #[test]
+fn attention_to_packed_samples_where_their_heads_lie() {
+    for_cases(|case| {
+        let [batch, kv_heads, group] = [(); 3].map(|()| case.size(1..=2));
+        let (keys, depth) = (case.choose(&[5, 90, 300]), case.choose(&[3, 16]));
+        let mut starts = vec![vec![0; keys]; batch];
+        for (row, token) in (0..batch).flat_map(|row| (1..keys).map(move |token| (row, token))) {
+            starts[row][token] =
+                if case.size(0..=70) == 0 { token } else { starts[row][token - 1] };
+        }
+        let plain = ops::Attention::new().causal(case.flag()).window(case.choose(&[4, 70, 1000]));
+        let plain = plain.dropout(case.choose(&[0., 0.2]));
+        let packed = |x: &Tensor| {
+            candle::Result::Ok(plain.clone().starts(&ops::Starts::new(&starts, x.device())?))
+        };
+        let (heads, queries) = (kv_heads * group, case.size(1..=keys));
+        let shapes: &[&[usize]] = &[
+            &[batch, queries, heads, depth],
+            &[batch, keys, kv_heads * depth],
+            &[batch, keys, kv_heads * 8],
+        ];
+        case.check("merged heads", shapes, &|x| {
+            packed(&x[0])?.forward_merged(&x[0], &x[1], &x[2], heads)
+        });
+        let qkv: &[&[usize]] = &[&[batch, keys, 3 * kv_heads * depth]];
+        case.check("one projection", qkv, &|x| packed(&x[0])?.forward_qkv(&x[0], kv_heads));
+        case.check("a window", qkv, &|x| plain.forward_qkv(&x[0], kv_heads));
+        case.check("a cap", &[&[batch, 4, 3 * kv_heads * depth]], &|x| {
+            plain.clone().softcap(3.).forward_qkv(&x[0], kv_heads)
+        });
+    });
+}
+
+#[test]
+fn an_output_layer_with_any_number_of_classes_and_its_loss() {
+    for_cases(|case| {
+        let (rows, width, classes) = (case.size(2..=20), case.choose(&[7, 16]), case.size(2..=40));
+        let (labels, at_a_time) = (case.indices(&[rows], classes), case.choose(&[3, 99]));
+        case.check(
+            "linear_cross_entropy",
+            &[&[rows, width], &[classes, width], &[classes]],
+            &|x| {
+                let head = nn::Linear::new((&x[1] / 4.)?, Some(x[2].clone()));
+                nn::loss::linear_cross_entropy_by(
+                    at_a_time,
+                    &x[0],
+                    &head,
+                    &beside(&labels, &x[0])?,
+                )?
+                .to_dtype(x[0].dtype())
+            },
+        );
+    });
+}
+
+/// The patches of each of the two pictures take 69 MB, which is more than half of what is unfolded at a time.
+#[test]
+fn a_convolution_in_several_slices() {
+    let gpu = gpu();
+    let mut case = Case { rng: Rng::new(0), device: gpu.device.clone(), types: &TYPES[..1] };
+    case.check("conv2d", &[&[2, 4, 153, 153], &[2, 4, 15, 15]], &|x| {
+        nn::Conv2d::new(x[1].clone(), None, Default::default()).forward(&x[0])
+    });
+}
+
+#[test]
 fn gradients_of_tensor_methods() {
     for_cases(|case| {
         case.types = &TYPES[..1];

@@ -8,7 +8,7 @@ use candle_lightning::candle::cuda::cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result,
 };
 
-use crate::gpu::{apart, gpu, is_stand_in, stderr_of_success};
+use crate::gpu::{apart, gpu, needs_stand_in, stderr_of_success};
 
 /// Reverses 64 numbers in place through shared memory, reading them from `skew` bytes further on.
 const REVERSE: &str = "
@@ -60,7 +60,7 @@ fn reverse(stream: &Arc<CudaStream>, ptx: &str, values: &CudaSlice<u32>, skew: u
 
 /// `job` is told whether to have its bug, and must then end with this `message`.
 fn assert_caught(message: &str, job: impl Fn(bool)) {
-    if !is_stand_in() {
+    if !needs_stand_in() {
         return;
     }
     if let Some(sound) = apart("sound", &[], || job(false)) {
@@ -180,7 +180,7 @@ fn a_pinned_buffer_that_is_filled_again_too_soon() {
 #[test]
 fn fresh_memory_is_poisoned() {
     let _gpu = gpu();
-    if is_stand_in() {
+    if needs_stand_in() {
         let stream = new_stream(0);
         // SAFETY: any bits are a float.
         let fresh = unsafe { stream.alloc::<f32>(9) }.unwrap();

@@ -7,7 +7,7 @@ use candle_lightning::trainer::{BatchSearch, Precision};
 use candle_lightning_examples::models::{Arch, Classifier};
 use candle_lightning_strategies::DataParallel;
 
-use crate::gpu::{gpu, several_devices, swap_capacity};
+use crate::gpu::{gpu, needs_stand_in, several_devices, swap_capacity};
 use crate::portable;
 use crate::support::{assert_close, clothes, quiet, tiny};
 use crate::twins::{self, GLOBAL_BATCH, Twins};
@@ -62,7 +62,10 @@ fn a_batch_size_is_found_that_the_device_has_room_for() -> Result<()> {
     let data = |batch_size| Ok(clothes(48, batch_size, 0.));
     let trainer = on_cuda(quiet()).build()?;
     let used = device::Gpu::of(&gpu.device)?.memory()?.allocated;
-    let Some(capacity) = swap_capacity(used + (2 << 20)) else { return Ok(()) };
+    if !needs_stand_in() {
+        return Ok(());
+    }
+    let capacity = swap_capacity(used + (2 << 20)).unwrap();
     let found = trainer.scale_batch_size::<Classifier, _>(&hparams, data, BatchSearch::new(48));
     swap_capacity(capacity);
     let found = found?;

@@ -7,10 +7,11 @@ use candle_lightning::prelude::*;
 use candle_lightning::trainer::Precision;
 use candle_lightning_models::decoder::Generation;
 use candle_lightning_models::language_model::{LanguageHparams, LanguageModel};
-use candle_lightning_models::text::{Corpus, Formatter};
+use candle_lightning_models::text::{Corpus, Formatter, Sample, TokenBatch};
 use candle_lightning_strategies::DataParallel;
 
-use crate::gpu::gpu;
+use crate::counts::dry;
+use crate::gpu::{gpu, take_counts};
 use crate::networks::*;
 use crate::support::{assert_close, drift, quiet, temp_dir, writing_to};
 use crate::workloads::{Trained, on_cpu, on_cuda, with_sgd};
@@ -53,6 +54,25 @@ fn adapters_on_packed_chats_give_the_cpus_weights_over_frozen_weights_of_every_f
         assert_close("loss in bf16", &loss(&in_16_bits), &loss(&expected), 1e-2);
     }
     Ok(())
+}
+
+#[test]
+fn a_packed_row_trains_in_memory_that_is_linear_in_its_length() {
+    dry(|| {
+        let [short, long] = [8_192, 32_768].map(|tokens| {
+            let row = vec![Sample::whole(vec![1; 33]); tokens / 32];
+            let data = DataLoader::repeating(TokenBatch::new(vec![row]).unwrap(), 2);
+            take_counts();
+            on_cuda(quiet())
+                .build()
+                .unwrap()
+                .fit::<LanguageModel>(&adapted(Format::Auto), &data)
+                .unwrap();
+            take_counts().unwrap().peak_bytes
+        });
+        println!("peak bytes: {short} and {long}");
+        assert!(long <= 4 * short, "{long} and {short}");
+    });
 }
 
 #[test]

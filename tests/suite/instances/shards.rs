@@ -246,14 +246,16 @@ fn a_hook_that_wants_whole_gradients_is_refused() {
 }
 
 #[test]
-fn a_rank_that_exports_after_the_others_have_left_is_told_so() {
-    let name = "a_rank_that_exports_after_the_others_have_left_is_told_so";
+fn a_rank_that_exports_what_the_others_have_dropped_is_told_so() {
+    let name = "a_rank_that_exports_what_the_others_have_dropped_is_told_so";
     assert_refused(name, 1, "a sharded model that this one has dropped", |instances| {
         let fitted = fit(sharded(), Habit::None)?;
         if instances.is_first() {
-            fitted.model.export(temp_dir().path().join("weights"))
-        } else {
-            Ok(())
+            return fitted.model.export(temp_dir().path().join("weights"));
         }
+        drop(fitted);
+        let failure = instances.barrier().unwrap_err();
+        eprintln!("{failure}");
+        std::process::exit(1)
     });
 }

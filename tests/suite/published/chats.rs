@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use candle_lightning::nn::autograd::Grad;
 use candle_lightning::prelude::*;
+use candle_lightning_models::Tokens;
 use candle_lightning_models::text::{
     ChatTemplate, Corpus, Formatter, Overlong, Reading, Sample, TokenBatch, encode_long,
 };
@@ -221,6 +222,23 @@ fn packing_fills_the_fullest_row_that_has_room() -> Result<()> {
     let corpus = Corpus::new([6, 7, 3, 4, 2, 10].map(|len| Ok(Sample::whole(vec![1; len]))))?;
     assert_eq!(corpus.packed(10).lengths(), [6 + 4, 7 + 3, 2, 10]);
     assert_ne!(corpus.packed(10).fingerprint(), corpus.fingerprint());
+    Ok(())
+}
+
+/// Some of these decoders have a window, which counts tokens and not places.
+#[test]
+fn padding_within_a_text_changes_nothing() -> Result<()> {
+    let segments = [0u32, 1, 1, 0, 0, 1, 1, 1, 0, 1, 1, 1, 0];
+    let places = Tensor::from_iter((0..13u32).filter(|&at| segments[at as usize] == 1), CPU)?;
+    let ids = Tensor::arange(3u32, 16, CPU)?.unsqueeze(0)?;
+    let padded = Tokens::new(&ids).with_segments(&Tensor::new(&[segments], CPU)?);
+    let plain = Tokens::new(&ids.index_select(&places, 1)?);
+    for name in DECODERS {
+        let model = Model::<Network>::new(&name.into(), 0)?;
+        let Network::Decoder(decoder) = &*model else { unreachable!("{name} is a decoder") };
+        let found = decoder.logits(&padded, false)?.index_select(&places, 1)?;
+        assert_close(name, &values(&found), &values(&decoder.logits(&plain, false)?), 1e-5);
+    }
     Ok(())
 }
 

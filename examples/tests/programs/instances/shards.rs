@@ -17,7 +17,7 @@ use crate::support::*;
 /// Twelve micro batches to an update, with a last one in each epoch that leaves some ranks without a batch.
 const VIT: &str = "--data.sample --model.arch=vit --model.width=12 --model.depth=3 --model.heads=3 --model.dropout=0.2 \
     --data.batch_size=2 --trainer.limit_train_batches=37 --trainer.limit_val_batches=7 --trainer.max_epochs=-1 \
-    --optimizer.type=sgd --optimizer.lr=0.02 --optimizer.momentum=0.9 --trainer.gradient_clip_val=1 --trainer.threads=1 \
+    --trainer.gradient_clip_val=1 --trainer.threads=1 \
     --export=weights --resume=last";
 
 fn layout(strategy: &str, ranks: usize) -> String {
@@ -25,7 +25,14 @@ fn layout(strategy: &str, ranks: usize) -> String {
 }
 
 fn vit(folder: &Folder, strategy: &str, ranks: usize, more: &str) -> Running {
-    mpirun(folder, ranks, FASHION_MNIST, &format!("{VIT} {} {more}", layout(strategy, ranks)))
+    let sgd = "--optimizer.type=sgd --optimizer.lr=0.02 --optimizer.momentum=0.9";
+    let optimizer = if more.contains("--optimizer") { "" } else { sgd };
+    mpirun(
+        folder,
+        ranks,
+        FASHION_MNIST,
+        &format!("{VIT} {optimizer} {} {more}", layout(strategy, ranks)),
+    )
 }
 
 fn single_device(steps: usize) -> Folder {

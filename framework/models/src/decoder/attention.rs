@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use candle_lightning::candle::{self, Shape};
+use candle_lightning::candle;
 use candle_lightning::ensure_config;
-use candle_lightning::nn::{Block, device, memory, ops};
+use candle_lightning::nn::{Block, device, ops};
 use candle_lightning::prelude::*;
 
 use super::rope::Angles;
@@ -22,9 +22,9 @@ pub struct Cache {
 pub(super) struct LayerCache(Option<KeysAndValues>);
 
 #[derive(Clone, Debug)]
-pub(super) struct KeysAndValues {
-    pub keys: Tensor,
-    pub values: Tensor,
+struct KeysAndValues {
+    keys: Tensor,
+    values: Tensor,
 }
 
 impl LayerCache {
@@ -43,40 +43,26 @@ impl LayerCache {
     }
 }
 
-/// Where a token is.
-#[derive(Clone, Copy, PartialEq)]
-struct Place {
-    document: usize,
-    position: usize,
-}
-
-/// The places of a batch's tokens, after those of any cached ones. Padding has none.
+/// The positions of a batch's tokens in their documents, after those of any cached ones. Padding has none.
 pub(super) struct Layout {
-    rows: Vec<Vec<Option<Place>>>,
+    rows: Vec<Vec<Option<usize>>>,
     cached: usize,
     new: usize,
     /// Whether each row is one document and then any padding. No token sees what follows it, so such
-    /// rows need no mask.
+    /// rows need no starts.
     is_plain: bool,
 }
 
-fn places_of(segments: &[u32]) -> Vec<Option<Place>> {
-    let mut current = 0;
-    let mut next = Place { document: 0, position: 0 };
-    let mut places = Vec::with_capacity(segments.len());
-    for &segment in segments {
-        if segment == 0 {
-            places.push(None);
-            continue;
-        }
-        if current != 0 && segment != current {
-            next = Place { document: next.document + 1, position: 0 };
-        }
-        current = segment;
-        places.push(Some(next));
-        next.position += 1;
-    }
-    places
+fn positions_of(segments: &[u32]) -> Vec<Option<usize>> {
+    let (mut document, mut count) = (0, 0);
+    let position = |&segment: &u32| {
+        (segment != 0).then(|| {
+            count =
+                if std::mem::replace(&mut document, segment) == segment { count + 1 } else { 1 };
+            count - 1
+        })
+    };
+    segments.iter().map(position).collect()
 }
 
 impl Layout {
@@ -104,9 +90,9 @@ impl Layout {
             }
             segments.clone_from(cached);
         }
-        let rows: Vec<_> = segments.iter().map(|row| places_of(row)).collect();
-        let is_in_order = |(index, place): (usize, &Option<Place>)| {
-            place.is_none_or(|place| place.position == index)
+        let rows: Vec<_> = segments.iter().map(|row| positions_of(row)).collect();
+        let is_in_order = |(index, position): (usize, &Option<usize>)| {
+            position.is_none_or(|position| position == index)
         };
         let is_plain = rows.iter().all(|row| row.iter().enumerate().all(is_in_order));
         Ok(Self { cached: rows[0].len() - new, rows, new, is_plain })
@@ -121,51 +107,63 @@ impl Layout {
                 &Device::Cpu,
             );
         }
-        let places = self.rows.iter().flat_map(|row| &row[self.cached..]);
-        let positions = places.map(|place| place.map_or(0, |place| place.position as u32));
+        let positions = self.rows.iter().flat_map(|row| &row[self.cached..]);
+        let positions = positions.map(|position| position.unwrap_or(0) as u32);
         Tensor::from_iter(positions, &Device::Cpu)?.reshape((self.rows.len(), self.new))
     }
 
-    /// What to add to the scores of causal attention that sees `window` tokens, if anything.
-    fn mask(&self, window: usize, device: &Device) -> Result<Option<Tensor>> {
-        let keys = self.cached + self.new;
-        if self.is_plain && window >= keys {
-            return Ok(None);
+    /// Causal attention in which a token sees the latest `window` of its own document, or all of them.
+    fn attention(&self, window: Option<usize>, device: &Device) -> Result<ops::Attention> {
+        let causal = ops::Attention::new().causal(true);
+        if self.is_plain {
+            return Ok(window.into_iter().fold(causal, ops::Attention::window));
         }
-        let shape = Shape::from((self.rows.len(), 1, self.new, keys));
-        let bytes = shape.elem_count().saturating_mul(size_of::<f32>());
-        ensure_config!(
-            memory::fits(bytes),
-            "{}; use shorter or fewer rows, and no packing",
-            memory::refusal(format_args!("the attention mask of {shape:?}"), bytes)
-        );
-        let mut mask = Vec::with_capacity(shape.elem_count());
-        for row in &self.rows {
-            for query in &row[self.cached..] {
-                let sees = |key: &Option<Place>| {
-                    query.zip(*key).is_some_and(|(query, key)| {
-                        key.document == query.document
-                            && query.position.abs_diff(key.position) < window
-                    })
-                };
-                mask.extend(row.iter().map(|key| if sees(key) { 0. } else { f32::NEG_INFINITY }));
-            }
+        let starts: Vec<_> = self.rows.iter().map(|row| starts_of(row, window)).collect();
+        let attention = causal.starts(&ops::Starts::new(&starts, device)?);
+        let is_within_document = |(row, starts): (&Vec<Option<usize>>, &Vec<usize>)| {
+            (0..row.len()).any(|index| row[index].is_none() && starts[index] < index)
+        };
+        if !self.rows.iter().zip(&starts).any(is_within_document) {
+            return Ok(attention);
         }
-        Ok(Some(device::moved(&Tensor::from_vec(mask, shape, &Device::Cpu)?, device)?))
+        let is_token = self.rows.iter().flatten().map(|position| u8::from(position.is_some()));
+        let is_token = Tensor::from_iter(is_token, &Device::Cpu)?.reshape((self.rows.len(), ()))?;
+        Ok(attention.key_padding(&device::moved(&is_token, device)?))
     }
+}
+
+/// The index of the first token that each sees. Padding sees itself alone, unless a later token sees past it.
+fn starts_of(row: &[Option<usize>], window: Option<usize>) -> Vec<usize> {
+    let mut starts = vec![usize::MAX; row.len()];
+    let mut document = Vec::new();
+    for (index, &position) in row.iter().enumerate() {
+        let Some(position) = position else { continue };
+        document.truncate(position);
+        document.push(index);
+        starts[index] =
+            document[window.map_or(0, |window| document.len().saturating_sub(window.max(1)))];
+    }
+    let mut next = usize::MAX;
+    for (index, start) in starts.iter_mut().enumerate().rev() {
+        next = next.min(index).min(*start);
+        *start = next;
+    }
+    starts
 }
 
 /// What the layers of one forward pass share.
 pub(super) struct Pass {
     pub train: bool,
     pub angles: Option<Angles>,
-    full_mask: Option<Tensor>,
-    windowed_mask: Option<Tensor>,
+    full: ops::Attention,
+    windowed: ops::Attention,
 }
 
 /// How one layer attends.
 #[derive(Clone, Copy)]
 pub(super) struct Attend {
+    /// Of the queries.
+    pub heads: usize,
     pub scale: f64,
     pub dropout: f32,
     pub is_windowed: bool,
@@ -178,32 +176,28 @@ impl Pass {
         train: bool,
         device: &Device,
     ) -> Result<Self> {
-        let full_mask = layout.mask(usize::MAX, device)?;
-        let windowed_mask = match window.filter(|&window| window < layout.cached + layout.new) {
-            Some(window) => layout.mask(window, device)?,
-            None => full_mask.clone(),
+        let full = layout.attention(None, device)?;
+        let windowed = match window.filter(|&window| window < layout.cached + layout.new) {
+            Some(window) => layout.attention(Some(window), device)?,
+            None => full.clone(),
         };
-        Ok(Self { train, angles: None, full_mask, windowed_mask })
+        Ok(Self { train, angles: None, full, windowed })
     }
 
-    /// From heads of (rows, heads, tokens, depth) to (rows, tokens, width).
-    pub fn attend(
+    pub fn attention(&self, how: Attend) -> ops::Attention {
+        let attention = if how.is_windowed { &self.windowed } else { &self.full };
+        attention.clone().scale(how.scale).dropout(if self.train { how.dropout } else { 0. })
+    }
+
+    /// Attention to the tokens in the `cache` too, from (rows, heads, tokens, depth) to (rows, tokens, width).
+    pub fn attend_after(
         &self,
         how: Attend,
-        queries: &Tensor,
-        new: KeysAndValues,
-        cache: Option<&mut LayerCache>,
+        [queries, keys, values]: [Tensor; 3],
+        cache: &mut LayerCache,
     ) -> candle::Result<Tensor> {
-        let KeysAndValues { keys, values } = match cache {
-            Some(cache) => cache.extend(new)?,
-            None => new,
-        };
-        let dropout = if self.train { how.dropout } else { 0. };
-        let mut attention = ops::Attention::new().causal(true).scale(how.scale).dropout(dropout);
-        if let Some(mask) = if how.is_windowed { &self.windowed_mask } else { &self.full_mask } {
-            attention = attention.mask(mask);
-        }
-        ops::merge_heads(&attention.forward(queries, &keys, &values)?)
+        let KeysAndValues { keys, values } = cache.extend(KeysAndValues { keys, values })?;
+        ops::merge_heads(&self.attention(how).forward(&queries, &keys, &values)?)
     }
 }
 

@@ -10,7 +10,7 @@ use candle_lightning::nn::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::attention::{Attend, Cache, KeysAndValues, Layer, LayerCache, Layout, Pass, run_layers};
+use super::attention::{Attend, Cache, Layer, LayerCache, Layout, Pass, run_layers};
 use crate::config::{self, Keys};
 
 /// The keys of GPT-2.
@@ -88,7 +88,6 @@ pub(super) struct Gpt2 {
 struct Gpt2Layer {
     norm: LayerNorm,
     qkv: Linear,
-    heads: usize,
     how: Attend,
     output: SequentialT,
     mlp: SequentialT,
@@ -146,8 +145,8 @@ impl Gpt2Layer {
         Ok(Self {
             norm: norm("ln_1")?,
             qkv: linear(width, 3 * width, stdev, "attn.c_attn")?,
-            heads: config.n_head,
             how: Attend {
+                heads: config.n_head,
                 scale: config.attention_scale(index),
                 dropout: config.attn_pdrop,
                 is_windowed: false,
@@ -168,8 +167,12 @@ impl Gpt2Layer {
 impl Layer for Gpt2Layer {
     fn forward(&self, x: &Tensor, pass: &Pass, cache: Option<&mut LayerCache>) -> Result<Tensor> {
         let qkv = x.apply(&self.norm)?.apply(&self.qkv)?;
-        let [queries, keys, values] = ops::split_heads(&qkv, self.heads)?;
-        let attended = pass.attend(self.how, &queries, KeysAndValues { keys, values }, cache)?;
+        let attended = match cache {
+            None => pass.attention(self.how).forward_qkv(&qkv, self.how.heads)?,
+            Some(cache) => {
+                pass.attend_after(self.how, ops::split_heads(&qkv, self.how.heads)?, cache)?
+            }
+        };
         let x = ops::add(x, &attended.apply_t(&self.output, pass.train)?)?;
         ops::add(&x, &x.apply_t(&self.mlp, pass.train)?)
     }

@@ -7,10 +7,9 @@ use candle_lightning::nn::{
     self, Activation, Block, Embedding, Init, Linear, LinearConfig, RmsNorm, VarBuilder, ops,
 };
 
-use super::attention::{Attend, Cache, KeysAndValues, Layer, LayerCache, Layout, Pass, run_layers};
+use super::attention::{Attend, Cache, Layer, LayerCache, Layout, Pass, run_layers};
 use super::llama_config::{Family, LlamaConfig};
 use super::rope::Angles;
-use crate::self_attention::project;
 
 pub(super) struct Llama {
     pub words: Embedding,
@@ -130,6 +129,7 @@ impl Attention {
             value: projection("v", config.kv_heads())?,
             output: nn::linear_with(heads * depth, width, output_options, vb.pp("o_proj"))?,
             how: Attend {
+                heads,
                 scale: (depth as f64).powf(-0.5),
                 dropout: config.attention_dropout,
                 is_windowed: config.is_windowed(layer),
@@ -141,14 +141,36 @@ impl Attention {
         let angles = pass.angles.as_ref().expect("a pass through Llama has angles");
         let queries = angles.rotate(&self.query.forward(x)?)?;
         let keys = angles.rotate(&self.key.forward(x)?)?;
-        let new = KeysAndValues { keys, values: self.value.forward(x)? };
-        pass.attend(self.how, &queries, new, cache)?.apply(&self.output)
+        let values = self.value.forward(x)?;
+        let attended = match cache {
+            None => {
+                pass.attention(self.how).forward_merged(&queries, &keys, &values, self.how.heads)?
+            }
+            Some(cache) => {
+                let heads = [
+                    self.query.split(&queries)?,
+                    self.key.split(&keys)?,
+                    self.value.split(&values)?,
+                ];
+                pass.attend_after(self.how, heads, cache)?
+            }
+        };
+        attended.apply(&self.output)
     }
 }
 
 impl Projection {
+    /// The heads of each token are side by side, with an axis of their own if they are normalised.
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        project(x, &self.linear, self.heads)?.apply(&self.norm.as_ref())
+        let y = x.apply(&self.linear)?;
+        let Some(norm) = &self.norm else { return Ok(y) };
+        ops::reshape(&y, (x.dim(0)?, x.dim(1)?, self.heads, ()))?.apply(norm)
+    }
+
+    /// From there to (rows, heads, tokens, depth).
+    fn split(&self, y: &Tensor) -> Result<Tensor> {
+        let [heads] = ops::split_heads(&ops::flatten_from(y, 2)?, self.heads)?;
+        Ok(heads)
     }
 }
 

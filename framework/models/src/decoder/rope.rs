@@ -190,9 +190,10 @@ pub(super) struct Angles {
 }
 
 impl Angles {
+    /// The `heads` of each token are side by side.
     pub fn rotate(&self, heads: &Tensor) -> candle::Result<Tensor> {
         // Gradient checks run in f64.
         let dtype = if heads.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        rotary_emb::rope(heads, &self.cos.to_dtype(dtype)?, &self.sin.to_dtype(dtype)?)
+        rotary_emb::rope_thd(heads, &self.cos.to_dtype(dtype)?, &self.sin.to_dtype(dtype)?)
     }
 }

@@ -200,6 +200,9 @@ impl Limit {
                 blend_all(&Vec::from_iter(buffers.iter().map(scaled)))
             }
             (Norm::Known(_), Self::Value(limit)) => buffers.iter().try_for_each(|buffer| {
+                if buffer.elem_count() == 0 {
+                    return Ok(());
+                }
                 let buffer = buffer.flatten_all()?;
                 let limit = Tensor::new(limit as f32, buffer.device())?;
                 let clamped = buffer.broadcast_maximum(&limit.neg()?)?.broadcast_minimum(&limit)?;

@@ -40,7 +40,7 @@ pub(crate) mod sum;
 mod window;
 
 pub use activation::functions::*;
-pub use attention::{Attention, sdpa};
+pub use attention::{Attention, Starts, sdpa};
 pub use binary::{add, div, maximum, minimum, mul, sub};
 pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
 pub use dropout::{Dropout, dropout};

@@ -114,6 +114,11 @@ impl Callbacks {
     fn call_some(&mut self, which: Range<usize>, hook: Hook, run: &mut Run) -> Result<bool> {
         let mut has_weights = false;
         for callback in &mut self.all[which] {
+            if is_checkpoint(&**callback) {
+                // Only the first process has it, and it only asks for saves.
+                callbacks::call_hook(&mut **callback, hook, run)?;
+                continue;
+            }
             let access = if callback.changes_weights() { Access::Change } else { Access::Read };
             let call = |run: &mut Run| callbacks::call_hook(&mut **callback, hook, run);
             has_weights |= with_weights(access, hook, run, call)? && access == Access::Change;

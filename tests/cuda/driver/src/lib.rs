@@ -16,6 +16,7 @@ macro_rules! fault {
 mod api;
 mod machine;
 mod memory;
+mod model;
 mod order;
 mod ptx;
 

@@ -127,16 +127,15 @@ impl Machine {
         self.streams[index].enqueue(index, &self.host, name)
     }
 
-    /// [`Self::enqueue`] for work that counts as a launch. The trace gets its name and `details`.
-    pub fn enqueue_counted(&mut self, stream: usize, name: &str, details: &str) -> Operation {
+    /// [`Self::enqueue`] for work that counts as a launch.
+    pub fn enqueue_counted(&mut self, stream: usize, name: &str) -> Operation {
         self.counts.launches += 1;
-        self.note(name, details);
         self.enqueue(stream, name)
     }
 
     /// Unlike a copy, a kernel needs its stream's device to be the current one.
-    pub fn launch(&mut self, stream: usize, name: &str, details: &str) -> Operation {
-        let operation = self.enqueue_counted(stream, name, details);
+    pub fn launch(&mut self, stream: usize, name: &str) -> Operation {
+        let operation = self.enqueue_counted(stream, name);
         if operation.device != current_device() {
             fault!("{name} is on a stream of another device than the current one")
         }
@@ -156,6 +155,10 @@ impl Machine {
             };
             pinned.bytes[offset..][..bytes.len()].copy_from_slice(&bytes);
         }
+    }
+
+    pub fn is_traced(&self) -> bool {
+        self.trace.is_some()
     }
 
     pub fn note(&mut self, name: &str, details: &str) {

@@ -22,6 +22,20 @@ impl Clock {
         }
     }
 
+    /// Whether it knows all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        other
+            .0
+            .iter()
+            .enumerate()
+            .all(|(stream, &tick)| tick <= self.0.get(stream).copied().unwrap_or(0))
+    }
+
+    /// How many operations it knows of.
+    pub fn ticks(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
     pub fn is_after(&self, stamp: Stamp) -> bool {
         self.0.get(stamp.stream).is_some_and(|&tick| tick >= stamp.tick)
     }

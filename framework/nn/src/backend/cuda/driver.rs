@@ -46,6 +46,13 @@ pub(crate) fn open(ordinal: usize) -> Result<Device> {
     }
     // `Device::new_cuda` would give each thread a stream of its own, with nothing to order them.
     let device = CudaDevice::new_with_stream(ordinal)?;
+    check_driver(&device)?;
+    // cuBLAS would otherwise add up the parts of a split product in the 16 bits of its result.
+    let mode = cublas::sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    // SAFETY: the handle is live, and no other thread has it yet.
+    unsafe { cublas::sys::cublasSetMathMode(*device.cublas_handle().handle(), mode) }
+        .result()
+        .w()?;
     // SAFETY: all its work is on that one stream, and our copies from elsewhere make their own events.
     unsafe { device.disable_event_tracking() };
     // By default the pool hands its free memory back at every wait, and must then map it again.
@@ -59,6 +66,25 @@ pub(crate) fn open(ordinal: usize) -> Result<Device> {
         allow_access(other.as_cuda_device()?, &device)?;
     }
     Ok(opened.entry(ordinal).or_insert(Device::Cuda(device)).clone())
+}
+
+/// Refuses by name what would otherwise fail at the first allocation or launch.
+fn check_driver(device: &CudaDevice) -> Result<()> {
+    if !device.cuda_stream().context().has_async_alloc() {
+        bail!(
+            "this GPU has no memory pools, which training needs; a virtual GPU may have them once its unified memory is turned on"
+        )
+    }
+    let smallest = concat!(include_str!(concat!(env!("OUT_DIR"), "/dropout_f32.ptx")), "\0");
+    // SAFETY: it is PTX that ends in a zero byte.
+    match unsafe { result::module::load_data(smallest.as_ptr().cast()) } {
+        // SAFETY: nothing of it has been used.
+        Ok(module) => unsafe { result::module::unload(module) }.w(),
+        Err(error) => bail!(
+            "the driver cannot load this program's kernels ({error}); it must be no older than the CUDA toolkit that \
+             built them, and the GPU no older than that build's CUDA_COMPUTE_CAP"
+        ),
+    }
 }
 
 fn pool_of(context: &CudaContext) -> Result<sys::CUmemoryPool> {
@@ -135,6 +161,12 @@ struct Staging {
     is_read: CudaEvent,
 }
 
+struct TimedLaunch {
+    name: String,
+    start: CudaEvent,
+    end: CudaEvent,
+}
+
 pub(super) struct Driver {
     device: CudaDevice,
     stream: Arc<CudaStream>,
@@ -147,6 +179,8 @@ pub(super) struct Driver {
     staging: Mutex<Vec<Staging>>,
     /// One product may be several kernels that share the workspace of cuBLAS's handle.
     product_lock: Mutex<()>,
+    /// Present while kernels are timed.
+    timed: Mutex<Option<Vec<TimedLaunch>>>,
 }
 
 impl Driver {
@@ -171,6 +205,7 @@ impl Driver {
             loaded: Mutex::default(),
             staging: Mutex::default(),
             product_lock: Mutex::default(),
+            timed: Mutex::default(),
         })
     }
 
@@ -205,6 +240,32 @@ impl Driver {
             peak: bytes(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?,
             total,
         })
+    }
+
+    /// Waits for the launches since the previous call, and returns the name and the milliseconds of each if that call has asked
+    /// to `go_on` timing.
+    pub fn take_times(&self, go_on: bool) -> Result<Vec<(String, f32)>> {
+        let timed = std::mem::replace(&mut *self.timed.lock(), go_on.then(Vec::new));
+        let time = |TimedLaunch { name, start, end }| Ok((name, start.elapsed_ms(&end).w()?));
+        timed.into_iter().flatten().map(time).collect()
+    }
+
+    fn timing(
+        &self,
+        stream: Stream,
+        name: impl Fn() -> String,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if self.timed.lock().is_none() {
+            return launch();
+        }
+        let event =
+            || self.stream(stream).record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).w();
+        let start = event()?;
+        launch()?;
+        let entry = TimedLaunch { name: name(), start, end: event()? };
+        self.timed.lock().get_or_insert_default().push(entry);
+        Ok(())
     }
 
     /// Room for `len` elements, which hold anything.
@@ -265,7 +326,7 @@ impl Driver {
         let dimensions = |[x, y]: [usize; 2]| (x as u32, y as u32, 1);
         // SAFETY: the driver only copies the arguments. Their tensors are freed on the main stream, which
         // waits for an exchange before that.
-        unsafe {
+        let launch = || unsafe {
             result::launch_kernel(
                 function,
                 dimensions(grid.blocks),
@@ -274,8 +335,9 @@ impl Driver {
                 self.stream(stream).cu_stream(),
                 &mut pointers,
             )
-        }
-        .w()
+            .w()
+        };
+        self.timing(stream, || kernel.name.into(), launch)
     }
 
     pub fn multiply(&self, product: &Product) -> Result<()> {
@@ -301,7 +363,7 @@ impl Driver {
         let _alone = self.product_lock.lock();
         // cuBLAS is column-major, so it is asked for resultᵀ = rightᵀ · leftᵀ.
         // SAFETY: the matrices lie within tensors, which are freed on the handle's stream.
-        unsafe {
+        let launch = || unsafe {
             cublas::result::gemm_strided_batched_ex(
                 *self.device.cublas_handle().handle(),
                 operation(right),
@@ -327,8 +389,14 @@ impl Driver {
                 compute_type,
                 cublas::sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )
-        }
-        .w()
+            .w()
+        };
+        let Product { batch, rows, terms, cols, .. } = product;
+        self.timing(
+            Stream::Main,
+            || format!("{batch} products of {rows} x {terms} x {cols}"),
+            launch,
+        )
     }
 
     /// A buffer of at least `len` bytes that no upload is reading.

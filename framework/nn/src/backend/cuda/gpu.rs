@@ -82,6 +82,16 @@ impl Gpu {
         self.driver.memory()
     }
 
+    /// Times each of this crate's kernels and products from now on.
+    pub fn start_timing(&self) -> Result<()> {
+        self.driver.take_times(true).map(drop)
+    }
+
+    /// Waits for the launches since [`Self::start_timing`], and returns the name and the milliseconds of each.
+    pub fn stop_timing(&self) -> Result<Vec<(String, f32)>> {
+        self.driver.take_times(false)
+    }
+
     /// The floating-point operations that this crate's products have asked of it so far.
     pub fn operations(&self) -> u64 {
         self.operations.load(Ordering::Relaxed)

@@ -35,6 +35,10 @@ impl Driver {
         match *self {}
     }
 
+    pub fn take_times(&self, _: bool) -> Result<Vec<(String, f32)>> {
+        match *self {}
+    }
+
     pub fn allocate(&self, _: usize, _: DType) -> Result<Storage> {
         match *self {}
     }

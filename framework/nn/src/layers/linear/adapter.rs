@@ -6,6 +6,7 @@ use candle_nn::{Init, VarBuilder};
 use super::Linear;
 use crate::backend::host;
 use crate::ops;
+use crate::ops::linear::Affine;
 use crate::params::adapters::LoraConfig;
 use crate::params::{Layout, Request, buffer, frozen, init};
 
@@ -71,8 +72,18 @@ impl Adapter {
 
     /// Adds the correction for the input `x` to the base's result `y`.
     pub fn correct(&self, y: &Tensor, x: &Tensor, train: bool) -> Result<Tensor> {
-        let x = ops::dropout(x, if train { self.dropout } else { 0. })?;
-        self.add_lifted(y, x.apply(&self.down)?)
+        self.add_lifted(y, self.lowered(x, train)?)
+    }
+
+    /// The corrected result of the `base`, to which the second factor's product adds in place.
+    pub fn beside(&self, base: Affine, x: &Tensor, train: bool) -> Result<Tensor> {
+        let low = (self.lowered(x, train)? * self.scale)?;
+        self.up.applied.note();
+        base.apply_with_low_rank(x, &low, self.up.affine())
+    }
+
+    fn lowered(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        ops::dropout(x, if train { self.dropout } else { 0. })?.apply(&self.down)
     }
 
     /// The first factor, which for an embedding is a table too.

@@ -19,12 +19,15 @@ use candle_nn::{Init, VarBuilder};
 
 use self::adapter::Adapter;
 use self::rows::TrainedRows;
+use crate::backend::cuda;
+use crate::backend::formats::is_quantized;
+use crate::graph::operand;
 use crate::ops::activation::{self, Pointwise};
 use crate::ops::linear::Affine;
 use crate::params::adapters::{self, Additions};
 use crate::params::ties::{self, UseFlag};
 use crate::params::{Request, init};
-use crate::runtime::context;
+use crate::runtime::context::{self, lease};
 
 /// `y = x · weightᵀ + bias` over the last axis of an input of any rank.
 #[derive(Clone, Debug)]
@@ -116,6 +119,19 @@ impl Linear {
         [&self.weight].into_iter().chain(self.bias()).chain(factors).chain(rows).collect()
     }
 
+    /// A layer with `count` outputs of zero after these, unless this one has an adapter or is quantized. It holds a copy of
+    /// the weight as that is now.
+    pub(crate) fn with_more_outputs(&self, count: usize) -> Result<Option<Self>> {
+        if self.adapter.is_some() || self.trained_rows.is_some() || is_quantized(&self.weight) {
+            return Ok(None);
+        }
+        lease::need(self.tensors())?;
+        let weight =
+            operand(&self.weight).pad_with_zeros(usize::from(self.is_transposed), 0, count)?;
+        let bias = self.bias().map(|bias| operand(bias).pad_with_zeros(0, 0, count)).transpose()?;
+        Ok(Some(Self { weight, bias, ..self.clone() }))
+    }
+
     /// This layer and then `function`, as one op where nothing comes between them.
     pub(crate) fn activated(&self, x: &Tensor, function: Pointwise) -> Result<Tensor> {
         // The one op keeps `x`, which a frozen layer otherwise frees.
@@ -130,6 +146,11 @@ impl Linear {
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.applied.note();
+        if let Some(adapter) =
+            self.adapter.as_ref().filter(|_| cuda::takes(x) && self.trained_rows.is_none())
+        {
+            return adapter.beside(self.affine(), x, context::is_training_step());
+        }
         let mut y = self.affine().apply(x, None)?;
         if let Some(rows) = &self.trained_rows {
             let change = x.apply(&Self::owning(rows.difference(&self.weight)?, None))?;

@@ -1,11 +1,13 @@
 //! An output layer and its cross-entropy together, for vocabularies whose logits would fill memory.
 
 use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
+use half::bf16;
 
-use super::{CrossEntropy, Reduction, cross_entropy};
+use super::{CrossEntropy, Reduction};
 use crate::autograd::{Grad, requires_grad};
+use crate::backend::cuda::product::ALIGNMENT;
 use crate::backend::host::to_indices;
-use crate::backend::{self, widen};
+use crate::backend::{self, cuda, widen};
 use crate::graph::{
     Gradient, Incoming, Inputs, Origin, Rule, Seed, edges_of, needs_gradient, record,
 };
@@ -55,7 +57,8 @@ pub fn linear_cross_entropy_with(
     in_parts((logits / classes.max(1)).max(min_rows), hidden, head, labels, &mut inspect)
 }
 
-/// [`linear_cross_entropy`] with the logits of at most `max_rows` positions at a time.
+/// [`linear_cross_entropy`] with the logits of at most `max_rows` positions at a time. If that covers all, labels that are on a
+/// GPU stay there.
 pub fn linear_cross_entropy_by(
     max_rows: usize,
     hidden: &Tensor,
@@ -81,16 +84,19 @@ fn in_parts(
             labels.dims()
         )
     }
-    let (rows, labels) = counted_rows(hidden, labels)?;
-    let count = labels.elem_count();
+    let rows = ops::reshape(hidden, (labels.elem_count(), hidden.dim(D::Minus1)?))?;
+    let (rows, labels) = match labels.device().is_cuda() && labels.elem_count() <= max_rows {
+        true => (rows, labels.flatten_all()?),
+        false => counted_rows(rows, labels)?,
+    };
+    let (count, head) = (labels.elem_count(), Head::new(head, &rows)?);
     if count <= max_rows {
-        let logits = head.forward(&rows)?;
-        inspect(&logits.detach(), &labels)?;
-        return cross_entropy(&logits, &labels);
+        return head.loss(&rows, &labels, Reduction::Mean, inspect);
     }
     let part_len = count.div_ceil(count.div_ceil(max_rows.max(1)));
     let parts = Parts { rows, labels, part_len, head: head.clone(), rng: context::current_rng() };
-    let parameters: Vec<_> = head.tensors().into_iter().filter(|one| needs_gradient(one)).collect();
+    let parameters: Vec<_> =
+        head.layer.tensors().into_iter().filter(|one| needs_gradient(one)).collect();
     let mut total = Total::default();
     for (first, len) in parts.ranges() {
         let mut part = parts.rows.detach().narrow(0, first, len)?;
@@ -102,12 +108,48 @@ fn in_parts(
     total.into_mean(parts, &parameters)
 }
 
+#[derive(Clone)]
+struct Head {
+    layer: Linear,
+    /// The outputs at its end that are no classes.
+    padding: usize,
+}
+
+impl Head {
+    /// A product in 16 bits on a GPU would copy the logits to align their rows. The weight is much smaller.
+    fn new(layer: &Linear, rows: &Tensor) -> Result<Self> {
+        let (_, classes) = layer.affine().features()?;
+        let is_half =
+            cuda::takes(rows) && (precision::current().is_some() || rows.dtype() != DType::F32);
+        let padding =
+            classes.next_multiple_of(if is_half { ALIGNMENT / size_of::<bf16>() } else { 1 })
+                - classes;
+        let padded = (padding > 0).then(|| layer.with_more_outputs(padding)).transpose()?.flatten();
+        Ok(padded.map_or_else(
+            || Self { layer: layer.clone(), padding: 0 },
+            |layer| Self { layer, padding },
+        ))
+    }
+
+    fn loss(
+        &self,
+        rows: &Tensor,
+        labels: &Tensor,
+        reduction: Reduction,
+        inspect: Inspect,
+    ) -> Result<Tensor> {
+        let logits = self.layer.forward(rows)?;
+        inspect(&logits.detach().narrow(1, 0, logits.dim(1)? - self.padding)?, labels)?;
+        CrossEntropy::new().reduction(reduction).padding(self.padding).forward(&logits, labels)
+    }
+}
+
 /// The positions that count, which the head takes `part_len` at a time.
 struct Parts {
     rows: Tensor,
     labels: Tensor,
     part_len: usize,
-    head: Linear,
+    head: Head,
     /// As it was before the first part, for the dropout of an adapter.
     rng: Rng,
 }
@@ -122,20 +164,16 @@ impl Parts {
 
     /// The sum of the losses of a `part` that starts at the row `first`.
     fn loss(&self, part: &Tensor, first: usize, inspect: Inspect) -> Result<Tensor> {
-        let (logits, labels) =
-            (self.head.forward(part)?, self.labels.narrow(0, first, part.dim(0)?)?);
-        inspect(&logits.detach(), &labels)?;
-        CrossEntropy::new().reduction(Reduction::Sum).forward(&logits, &labels)
+        self.head.loss(part, &self.labels.narrow(0, first, part.dim(0)?)?, Reduction::Sum, inspect)
     }
 }
 
-/// The vectors of the positions that count, as a matrix, and their labels.
-fn counted_rows(hidden: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor)> {
+/// Those of the `rows` that count, and their labels.
+fn counted_rows(mut rows: Tensor, labels: &Tensor) -> Result<(Tensor, Tensor)> {
     let ignored = if labels.dtype() == DType::U32 { u32::MAX.into() } else { IGNORED };
     let all = (0u32..).zip(to_indices("linear_cross_entropy", labels)?);
     let (places, counted): (Vec<_>, Vec<_>) = all.filter(|&(_, label)| label != ignored).unzip();
-    let width = hidden.dim(D::Minus1)?;
-    let mut rows = ops::reshape(hidden, (labels.elem_count(), width))?;
+    let width = rows.dim(1)?;
     if places.len() < labels.elem_count() {
         rows = Embedding::new(rows, width).forward(&Tensor::new(places, &Device::Cpu)?)?;
     }

@@ -6,7 +6,7 @@
 use std::cell::LazyCell;
 use std::ops::Range;
 
-use super::{Attend, BIAS, Sizes, bias_strides};
+use super::{Attend, Layout, Sizes, bias_strides};
 use crate::backend::cpu::{Packed, has_ipu_rules};
 use crate::ops::prelude::cpu::*;
 use crate::ops::softmax::cpu::{softmax, softmax_backward};
@@ -21,12 +21,12 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Attend {
     type Saved = Option<Vec<T>>;
 
     fn supports(&self, call: &Call<Cpu<E>>) -> bool {
-        self.has_kernels(&call.wanted)
+        self.layout == Layout::ByHead && self.has_kernels(&call.wanted)
     }
 
     fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, Self::Saved)> {
         let qkv = [call.tensor(0)?, call.tensor(1)?, call.tensor(2)?];
-        self.with_operands(qkv, call.wide_tensor(BIAS)?, |operands: Operands<E>| {
+        self.with_operands(qkv, call.wide_tensor(self.bias())?, |operands: Operands<E>| {
             operands.forward(operands.weights_worth_keeping().filter(|_| call.wanted.any()))
         })
     }
@@ -34,17 +34,21 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Attend {
     fn backward(&self, few: &Self::Saved, dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
         let dy = dy.into_vec::<T>()?;
         let qkv = [0, 1, 2].map(|input| back.tensor(input));
-        let gradients = self.with_operands(qkv, back.optional(BIAS), |operands: Operands<E>| {
-            operands.backward(&dy, few.as_deref())
-        })?;
+        let gradients =
+            self.with_operands(qkv, back.optional(self.bias()), |operands: Operands<E>| {
+                operands.backward(&dy, few.as_deref())
+            })?;
         (0..).zip(gradients).try_for_each(|(input, gradient)| back.give(input, || gradient))
     }
 
     fn footprint(&self, weights: &Self::Saved) -> Footprint {
         let Sizes { batch, heads, queries, keys, depth, value_depth, .. } = self.sizes;
         // A causal mask spares each block of queries the keys that come after its last.
-        let hidden =
-            if self.causal { queries.saturating_sub(QUERY_BLOCK).min(keys) / 2 } else { 0 };
+        let hidden = if self.visibility.ahead == 0 {
+            queries.saturating_sub(QUERY_BLOCK).min(keys) / 2
+        } else {
+            0
+        };
         Footprint {
             saved_bytes: weights.as_deref().map_or(0, size_of_val),
             ..product_footprint::<T>([batch * heads * queries, depth + value_depth, keys - hidden])
@@ -78,7 +82,7 @@ impl Attend {
 struct Block {
     head: usize,
     queries: Range<usize>,
-    keys: usize,
+    keys: Range<usize>,
     /// Of the scores: padded to whole vectors.
     stride: usize,
 }
@@ -86,19 +90,23 @@ struct Block {
 /// The keys or the values of one head, or their transpose, as the right operand of its blocks' products.
 struct Keyed<'a, T: Real> {
     matrix: Matrix<'a, T>,
+    is_transposed: bool,
     /// If there are enough blocks to repay that.
     packed: Option<Packed<T>>,
 }
 
 impl<T: Real> Keyed<'_, T> {
-    /// Writes to `out` the product of `left` with as many of its rows as that takes, and its first `cols` columns.
-    fn multiply(&self, left: Matrix<T>, cols: usize, out: (&mut [T], usize)) {
-        match &self.packed {
-            Some(packed) => packed.multiply_corner(left, cols, out, Start::Zero),
-            None => {
-                let right = self.matrix.row_range(0..left.cols().len()).col_range(0..cols);
-                gemm(left, right, out, Start::Zero)
-            }
+    /// Writes to `out` the product of `left` with the part that belongs to these `keys`.
+    fn multiply(&self, left: Matrix<T>, keys: Range<usize>, out: (&mut [T], usize)) {
+        let packed = self.packed.as_ref().filter(|_| keys.start == 0);
+        let right = if self.is_transposed {
+            self.matrix.col_range(keys)
+        } else {
+            self.matrix.row_range(keys)
+        };
+        match packed {
+            Some(packed) => packed.multiply_corner(left, right.cols().len(), out, Start::Zero),
+            None => gemm(left, right, out, Start::Zero),
         }
     }
 }
@@ -120,17 +128,16 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         first..first + block.queries.len() * block.stride
     }
 
-    /// A causal mask lines the last query up with the last key, as a key-value cache needs.
-    fn visible_keys(&self, query: usize) -> usize {
-        let Sizes { queries, keys, .. } = self.op.sizes;
-        if self.op.causal { (keys + query + 1).saturating_sub(queries) } else { keys }
+    fn visible_keys(&self, head: usize, query: usize) -> Range<usize> {
+        self.op.visibility.keys_of(head / self.op.sizes.heads, query)
     }
 
     fn blocks(&self, head: usize) -> impl Iterator<Item = Block> {
         (0..self.op.sizes.queries).step_by(QUERY_BLOCK).map(move |first| {
             let queries = first..self.op.sizes.queries.min(first + QUERY_BLOCK);
-            let keys = self.visible_keys(queries.end - 1).max(1);
-            Block { head, queries, keys, stride: keys.next_multiple_of(16) }
+            let start = self.visible_keys(head, first).start;
+            let keys = start..self.visible_keys(head, queries.end - 1).end.max(start + 1);
+            Block { head, queries, stride: keys.len().next_multiple_of(16), keys }
         })
     }
 
@@ -157,20 +164,21 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         let matrix = if is_transposed { matrix.t() } else { matrix };
         let is_reused = self.group() * queries > 2 * QUERY_BLOCK && len <= MOST_PACKED;
         let packed = (is_reused && !has_ipu_rules()).then(|| Packed::new(matrix));
-        Keyed { matrix, packed }
+        Keyed { matrix, is_transposed, packed }
     }
 
     /// Writes the block's attention weights, before dropout, with zeros in the padding.
     fn probabilities(&self, block: &Block, keys: &Keyed<T>, scores: &mut [T]) {
         let Sizes { heads, depth, .. } = self.op.sizes;
         let q = self.query_rows(block, self.q, depth);
-        keys.multiply(q, block.keys, (scores, block.stride));
+        keys.multiply(q, block.keys.clone(), (scores, block.stride));
         let (sample, head) = (block.head / heads, block.head % heads);
         simd!(T, |s| for (query, row) in block.rows(scores) {
-            let visible = self.visible_keys(query);
+            let own = self.visible_keys(block.head, query);
+            let [hidden, visible] = [own.start, own.end].map(|key| key - block.keys.start);
             let scale = Vector::splat(s, T::from_f64(self.op.scale));
             let bias = self.bias.map(|(bias, [by_batch, by_head, by_query])| {
-                &bias[sample * by_batch + head * by_head + query * by_query..]
+                &bias[sample * by_batch + head * by_head + query * by_query + block.keys.start..]
             });
             // Whole vectors are stored, since reading one back after a partial store would stall.
             spans!(s, T, row.len(), |at| {
@@ -182,6 +190,7 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
                 };
                 at.store(row, seen.pad(score, f64::NEG_INFINITY));
             });
+            row[..hidden].fill(T::from_f64(f64::NEG_INFINITY));
             softmax(s, row, T::zero());
         });
     }
@@ -190,7 +199,8 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
         let Some(mask) = self.op.dropout else { return };
         let Sizes { queries, keys, .. } = self.op.sizes;
         for (query, row) in block.rows(scores) {
-            mask.apply_serial(&mut row[..block.keys], (block.head * queries + query) * keys);
+            let first = (block.head * queries + query) * keys + block.keys.start;
+            mask.apply_serial(&mut row[..block.keys.len()], first);
         }
     }
 
@@ -228,7 +238,7 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
                     }
                     self.drop_out(&block, &mut scores);
                     let out = (&mut y[block.queries.start * value_depth..], value_depth);
-                    values.multiply(block.matrix(&scores), value_depth, out);
+                    values.multiply(block.matrix(&scores), block.keys.clone(), out);
                 }
             }
         });
@@ -283,17 +293,20 @@ impl<T: Real, E: Element<Sum = T>> Operands<'_, E> {
     ) {
         let Sizes { depth, value_depth, .. } = self.op.sizes;
         let dy = self.query_rows(block, dy, value_depth);
-        transposed_values.multiply(dy, block.keys, (d_scores, block.stride));
+        transposed_values.multiply(dy, block.keys.clone(), (d_scores, block.stride));
         self.drop_out(block, d_scores);
         let rows = weights.chunks_exact(block.stride).zip(block.rows(d_scores));
         simd!(T, |s| for (weights, (_, row)) in rows {
-            spans!(s, T, row.len(), |at| at.store(row, at.up_to(block.keys).pad(at.load(row), 0.)));
+            spans!(s, T, row.len(), |at| at
+                .store(row, at.up_to(block.keys.len()).pad(at.load(row), 0.)));
             softmax_backward(s, weights, row, T::from_f64(self.op.scale));
         });
         self.drop_out(block, weights);
+        let (dk, dv) =
+            (&mut dk[block.keys.start * depth..], &mut dv[block.keys.start * value_depth..]);
         gemm(block.matrix(weights).t(), dy, (dv, value_depth), Start::Output);
         let d_scores = block.matrix(d_scores);
-        keys.multiply(d_scores, depth, (dq, depth));
+        keys.multiply(d_scores, block.keys.clone(), (dq, depth));
         gemm(d_scores.t(), self.query_rows(block, self.q, depth), (dk, depth), Start::Output);
     }
 }
@@ -306,6 +319,6 @@ impl Block {
     }
 
     fn matrix<'a, T: Real>(&self, scores: &'a [T]) -> Matrix<'a, T> {
-        Matrix::with_stride(scores, self.queries.len(), self.keys, self.stride)
+        Matrix::with_stride(scores, self.queries.len(), self.keys.len(), self.stride)
     }
 }

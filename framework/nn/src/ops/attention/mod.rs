@@ -2,13 +2,21 @@
 
 mod cpu;
 mod cuda;
+mod layout;
 #[cfg(test)]
 mod tests;
+mod visibility;
 
+pub use visibility::Starts;
+
+use self::layout::{Layout, Sizes};
+use self::visibility::Visibility;
 use super::activation::functions::tanh;
 use super::dropout::DropMask;
 use super::matmul::matmul;
+use super::permute::{heads_of, merge_heads, split_heads};
 use super::softmax::softmax_last_dim;
+use crate::backend;
 use crate::ops::prelude::*;
 
 /// Scaled dot-product attention: softmax(q · kᵀ · scale + masks) · v.
@@ -19,15 +27,16 @@ use crate::ops::prelude::*;
 /// use candle_lightning_nn::{Rng, candle::*, ops};
 ///
 /// let qkv = Rng::new(0).randn((2, 5, 3 * 16), &Device::Cpu)?;
-/// let [q, k, v] = ops::split_heads(&qkv, 4)?;
-/// let attended = ops::Attention::new().causal(true).forward(&q, &k, &v)?;
-/// assert_eq!(ops::merge_heads(&attended)?.dims(), [2, 5, 16]);
+/// let attended = ops::Attention::new().causal(true).forward_qkv(&qkv, 4)?;
+/// assert_eq!(attended.dims(), [2, 5, 16]);
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Attention {
     scale: Option<f64>,
     causal: bool,
+    window: Option<usize>,
+    starts: Option<Starts>,
     mask: Option<Tensor>,
     key_padding: Option<Tensor>,
     dropout: f32,
@@ -49,6 +58,16 @@ impl Attention {
     /// cache needs; PyTorch lines up the first, which differs only if the lengths do.
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
+    }
+
+    /// Lets each query see only the keys that are less than `window` tokens from its own place. The others cost nothing.
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    /// Keeps apart the samples that are packed into a row of keys, which then cost what they do alone.
+    pub fn starts(self, starts: &Starts) -> Self {
+        Self { starts: Some(starts.clone()), ..self }
     }
 
     /// A mask that broadcasts to (batch, heads, queries, keys). Floats are added to the scores;
@@ -75,12 +94,71 @@ impl Attention {
     /// Attends from `q` of (batch, heads, queries, depth) to `k` and `v` of (batch, kv heads, keys,
     /// depth). The heads of `q` may be a multiple of theirs, and `v` may have another depth.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        let sizes = sizes(q.dims(), k.dims(), v.dims())?;
-        let bias = self.bias(sizes, widened(q.dtype()))?;
-        let scale = self.scale.unwrap_or(1. / (sizes.depth as f64).sqrt());
-        let dropout = DropMask::draw("attention", self.dropout)?;
-        let attend = Attend { sizes, scale, causal: self.causal, softcap: self.softcap, dropout };
-        driver::run("attention", attend, [q, k, v].into_iter().chain(&bias))
+        self.run(Layout::ByHead, Sizes::by_head(q.dims(), k.dims(), v.dims())?, &[q, k, v])
+    }
+
+    /// [`Self::forward`] between [`split_heads`] and [`merge_heads`], which on a GPU copies nothing. The inputs are
+    /// (batch, tokens, heads · depth) or (batch, tokens, heads, depth), and `q` has these `heads`.
+    pub fn forward_merged(
+        &self,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        heads: usize,
+    ) -> Result<Tensor> {
+        let sizes = Sizes::merged(q.dims(), k.dims(), v.dims(), heads)?;
+        if backend::cuda::takes(q) {
+            return self.run(Layout::Merged, sizes, &[q, k, v]);
+        }
+        let [k, v] = [k, v].map(|x| heads_of(x, sizes.kv_heads));
+        merge_heads(&self.forward(&heads_of(q, heads)?, &k?, &v?)?)
+    }
+
+    /// [`Self::forward_merged`] for one projection of (batch, tokens, 3 · heads · depth).
+    pub fn forward_qkv(&self, qkv: &Tensor, heads: usize) -> Result<Tensor> {
+        if let &[batch, tokens, width] = qkv.dims()
+            && width.is_multiple_of(3)
+            && backend::cuda::takes(qkv)
+        {
+            let part = [batch, tokens, width / 3];
+            return self.run(Layout::Qkv, Sizes::merged(&part, &part, &part, heads)?, &[qkv]);
+        }
+        let [q, k, v] = split_heads(qkv, heads)?;
+        merge_heads(&self.forward(&q, &k, &v)?)
+    }
+
+    fn run(&self, layout: Layout, sizes: Sizes, inputs: &[&Tensor]) -> Result<Tensor> {
+        let bias = self.bias(sizes, widened(inputs[0].dtype()))?;
+        let attend = Attend {
+            layout,
+            sizes,
+            visibility: self.visibility(sizes, inputs[0].device())?,
+            scale: self.scale.unwrap_or(1. / (sizes.depth as f64).sqrt()),
+            softcap: self.softcap,
+            dropout: DropMask::draw("attention", self.dropout)?,
+        };
+        driver::run("attention", attend, inputs.iter().copied().chain(&bias))
+    }
+
+    fn visibility(
+        &self,
+        Sizes { batch, queries, keys, .. }: Sizes,
+        device: &Device,
+    ) -> Result<Visibility> {
+        if self.window == Some(0) {
+            bail!("attention: a window must have at least one token")
+        }
+        if let Some(Starts { dims, on_device, .. }) = &self.starts {
+            if *dims != [batch, keys] || queries > keys {
+                bail!(
+                    "attention: starts {dims:?} do not fit {batch} rows of {queries} queries and {keys} keys"
+                )
+            }
+            if !on_device.device().same_device(device) {
+                bail!("attention: the starts and the queries are on different devices")
+            }
+        }
+        Ok(Visibility::new([queries, keys], self.causal, self.window, self.starts.clone()))
     }
 
     /// Both masks as one term to add to the scores, of rank 4 and with a column for every key.
@@ -132,50 +210,24 @@ fn hide_zeros(mask: &Tensor, dtype: DType) -> Result<Tensor> {
     mask.ne(&mask.zeros_like()?)?.to_dtype(dtype)?.log()
 }
 
-fn sizes(q: &[usize], k: &[usize], v: &[usize]) -> Result<Sizes> {
-    if let (&[batch, heads, queries, depth], &[_, kv_heads, keys, value_depth]) = (q, v)
-        && !q[1..].contains(&0)
-        && !v[1..].contains(&0)
-        && v[0] == batch
-        && k == [batch, kv_heads, keys, depth]
-        && heads.is_multiple_of(kv_heads)
-    {
-        return Ok(Sizes { batch, heads, kv_heads, queries, keys, depth, value_depth });
-    }
-    bail!(
-        "attention: queries {q:?}, keys {k:?} and values {v:?} do not fit; each must be \
-         (batch, heads, tokens, depth), and the queries' heads a multiple of the others'"
-    )
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Sizes {
-    batch: usize,
-    heads: usize,
-    /// Heads of the keys and values; each serves `heads / kv_heads` heads of the queries.
-    kv_heads: usize,
-    queries: usize,
-    keys: usize,
-    depth: usize,
-    value_depth: usize,
-}
-
-/// The position of the masks among the inputs, after the queries, keys and values.
-const BIAS: usize = 3;
-
-#[derive(Clone, Copy)]
 struct Attend {
+    layout: Layout,
     sizes: Sizes,
+    visibility: Visibility,
     scale: f64,
-    causal: bool,
     softcap: Option<f64>,
     dropout: Option<DropMask>,
 }
 
 impl Attend {
+    /// The position of the masks among the inputs.
+    fn bias(&self) -> usize {
+        self.layout.inputs()
+    }
+
     /// The kernels have no cap, and no gradient for a learned bias.
     fn has_kernels(&self, wanted: &Wanted) -> bool {
-        self.softcap.is_none() && !wanted.has(BIAS)
+        self.softcap.is_none() && !wanted.has(self.bias())
     }
 }
 
@@ -186,8 +238,8 @@ fn bias_strides(bias: &Tensor) -> [usize; 3] {
 
 impl Op for Attend {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let Sizes { batch, heads, kv_heads, queries, keys, depth, .. } = self.sizes;
-        let (q, k, v) = (inputs[0], inputs[1], inputs[2]);
+        let Sizes { batch, heads, kv_heads, queries, keys, depth, value_depth } = self.sizes;
+        let [q, k, v] = &self.layout.heads_in(inputs, self.sizes)?;
         // The queries of the heads that share keys are simply more queries.
         let rows = heads / kv_heads * queries;
         let scores = (matmul(&q.reshape((batch, kv_heads, rows, depth))?, &k.t()?)? * self.scale)?;
@@ -195,13 +247,11 @@ impl Op for Attend {
         if let Some(cap) = self.softcap {
             scores = (tanh(&(scores / cap)?)? * cap)?;
         }
-        if let Some(bias) = inputs.get(BIAS) {
+        if let Some(bias) = inputs.get(self.bias()) {
             scores = scores.broadcast_add(bias)?;
         }
-        if self.causal {
-            let is_visible =
-                (0..queries * keys).map(|i| u8::from(i % keys + queries <= i / keys + keys));
-            let is_visible = Tensor::from_iter(is_visible, q.device())?.reshape((queries, keys))?;
+        if !self.visibility.hides_nothing() {
+            let is_visible = self.visibility.to_mask(q.device())?;
             scores = scores.broadcast_add(&hide_zeros(&is_visible, q.dtype())?)?;
         }
         let highest = scores.detach().max_keepdim(D::Minus1)?;
@@ -212,12 +262,17 @@ impl Op for Attend {
         if let Some(mask) = self.dropout {
             weights = driver::run("attention", mask, [&weights])?;
         }
-        matmul(&weights.reshape((batch, kv_heads, rows, keys))?, v)?.reshape(self.shape(inputs))
+        let y = matmul(&weights.reshape((batch, kv_heads, rows, keys))?, v)?;
+        let y = y.reshape((batch, heads, queries, value_depth))?;
+        if self.layout == Layout::ByHead {
+            Ok(y)
+        } else {
+            y.transpose(1, 2)?.reshape(self.shape(inputs))
+        }
     }
 
     fn shape(&self, _: &[&Tensor]) -> Shape {
-        let Sizes { batch, heads, queries, value_depth, .. } = self.sizes;
-        (batch, heads, queries, value_depth).into()
+        self.layout.result_shape(self.sizes)
     }
 
     fn casting(&self) -> Casting {

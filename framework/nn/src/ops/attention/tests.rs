@@ -24,6 +24,53 @@ proptest! {
     }
 }
 
+/// The mask says by arithmetic what the starts and the window mean.
+#[test]
+fn starts_and_a_window_hide_what_their_mask_does() -> Result<()> {
+    let rows = [vec![130, 1, 99], vec![7, 223]];
+    let starts = rows.map(|lengths| {
+        let ends =
+            lengths.into_iter().scan(0, |end, len| Some((std::mem::replace(end, *end + len), len)));
+        Vec::from_iter(ends.flat_map(|(start, len)| vec![start; len]))
+    });
+    let mut rng = Rng::new(0);
+    let mut draw =
+        |tokens, width| autograd::requires_grad(&rng.randn((2, tokens, width), &Device::Cpu)?);
+    for (queries, causal, window, is_packed) in [
+        (230, true, 999, true),
+        (230, false, 40, true),
+        (3, true, 110, true),
+        (200, true, 17, false),
+    ] {
+        let [q, k, v] = [draw(queries, 4 * 9)?, draw(230, 2 * 9)?, draw(230, 2 * 5)?];
+        let is_seen = |at: usize| {
+            let (row, place, key) =
+                (at / (queries * 230), at / 230 % queries + 230 - queries, at % 230);
+            let is_together = !is_packed || starts[row][place] == starts[row][key];
+            u8::from(is_together && place.abs_diff(key) < window && (key <= place || !causal))
+        };
+        let mask = Tensor::from_iter((0..2 * queries * 230).map(is_seen), &Device::Cpu)?;
+        let run = |attention: &ops::Attention| {
+            let y = context::with_rng(Rng::new(1), || {
+                attention.clone().dropout(0.2).forward_merged(&q, &k, &v, 4)
+            })?;
+            let [dq, dk, dv] = autograd::Grad::of(&y.sqr()?).wrt([&q, &k, &v])?;
+            Ok::<_, candle_core::Error>([y, dq, dk, dv].map(|x| values(&x)).concat())
+        };
+        let expected = run(&ops::Attention::new().mask(&mask.reshape((2, 1, queries, 230))?))?;
+        let mut attention = ops::Attention::new().causal(causal).window(window);
+        if is_packed {
+            attention = attention.starts(&ops::Starts::new(&starts, &Device::Cpu)?);
+        }
+        assert_close("the kernel", &run(&attention)?, &expected, 1e-5);
+        assert_close("the composed form", &context::composed(|| run(&attention))?, &expected, 1e-5);
+    }
+    for falling_or_ahead in [vec![0, 1, 0], vec![0, 2, 2]] {
+        assert!(ops::Starts::new(&[falling_or_ahead], &Device::Cpu).is_err());
+    }
+    Ok(())
+}
+
 #[test]
 fn heads_that_share_packed_keys_match_the_composed_form_in_both_precisions() -> Result<()> {
     let mut rng = Rng::new(0);

@@ -11,22 +11,73 @@ constexpr int FRAGMENT_ROWS = 16;
 // The elements in 16 bytes.
 constexpr int CHUNK = 16 / sizeof(T);
 
+#if __CUDA_ARCH__ >= 800 && defined(MMA_TYPE)
+#define HAS_MMA 1
+#else
+#define HAS_MMA 0
+#endif
+
+// Starts to copy a value into shared memory, or zeros unless it `is_there`. The pointer must be valid all the same.
+template <class Value> DEVICE void start_copy(Value* to, const Value* from, bool is_there) {
+#if __CUDA_ARCH__ >= 800
+    unsigned place = __cvta_generic_to_shared(to);
+    size_t source = __cvta_generic_to_global(from);
+    int bytes = is_there ? sizeof(Value) : 0;
+    // Only copies of 16 bytes can go past the L1 cache.
+    if constexpr (sizeof(Value) == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place), "l"(source), "r"(bytes) : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(place), "l"(source), "n"(sizeof(Value)), "r"(bytes)
+                     : "memory");
+    }
+#else
+    *to = is_there ? *from : Value{};
+#endif
+}
+
+// Waits for the copies that the threads of the block have started.
+DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+    __syncthreads();
+}
+
+// Calls `use(step, buffer)` for each step, while `fetch(step, buffer)` fills the other of two buffers for the next.
+template <class Fetch, class Use> DEVICE void double_buffered(int steps, Fetch fetch, Use use) {
+#pragma unroll 1
+    for (int step = -1; step < steps; step++) {
+        if (step + 1 < steps) fetch(step + 1, (step + 1) & 1);
+        if (step >= 0) use(step, step & 1);
+        await_copies();
+    }
+}
+
+// A matrix in global memory.
+struct Rows {
+    T* first;
+    int stride;
+    int rows;
+    int cols;
+};
+
 template <int ROWS, int COLS> struct Tile {
     // The spare chunk puts eight rows into different banks.
     T at[ROWS][COLS + CHUNK];
 
-    // The whole block copies a matrix in, and fills the rest with zeros.
-    DEVICE void fill(const T* from, int rows, int cols) {
-        bool is_aligned = cols % CHUNK == 0 && size_t(from) % 16 == 0;
+    // The whole block starts to copy a matrix in, and fills the rest with zeros.
+    DEVICE void start_filling(Rows from) {
+        bool is_aligned = (from.cols | from.stride) % CHUNK == 0 && size_t(from.first) % 16 == 0;
+#pragma unroll 1
         for (int chunk = threadIdx.x; chunk < ROWS * COLS / CHUNK; chunk += blockDim.x) {
             int row = chunk / (COLS / CHUNK);
             int col = chunk % (COLS / CHUNK) * CHUNK;
-            bool is_inside = row < rows && col < cols;
-            if (is_aligned || !is_inside) {
-                const uint4* source = reinterpret_cast<const uint4*>(from + row * cols + col);
-                *reinterpret_cast<uint4*>(&at[row][col]) = is_inside ? *source : uint4{};
+            bool is_inside = row < from.rows && col < from.cols;
+            const T* source = from.first + (is_inside ? row * from.stride + col : 0);
+            if (is_aligned) {
+                start_copy(reinterpret_cast<uint4*>(&at[row][col]), reinterpret_cast<const uint4*>(source), is_inside);
             } else {
-                UNROLLED(i, CHUNK) at[row][col + i] = col + i < cols ? from[row * cols + col + i] : T(0.f);
+                UNROLLED(i, CHUNK) at[row][col + i] = is_inside && col + i < from.cols ? source[i] : T(0.f);
             }
         }
     }
@@ -58,11 +109,11 @@ template <int COLS> struct Fragment {
         zip(*this, [&](float& value, float, int side, int col) { visit(value, side, col); });
     }
 
-    // Writes the part of the block's matrix that lies within `rows` and `cols`.
-    DEVICE void write(T* to, int rows, int cols) {
+    // Writes the part of the block's matrix that lies within `to`.
+    DEVICE void write(Rows to) {
         for_each([&](float value, int side, int col) {
-            if (fragment_row(side) < rows && col < cols) {
-                to[fragment_row(side) * cols + col] = value;
+            if (fragment_row(side) < to.rows && col < to.cols) {
+                to.first[fragment_row(side) * to.stride + col] = value;
             }
         });
     }
@@ -74,7 +125,7 @@ template <class Combine> DEVICE float over_fragment_row(float value, Combine com
     return combine(value, __shfl_xor_sync(WHOLE_WARP, value, 2));
 }
 
-#if __CUDA_ARCH__ >= 800 && defined(MMA_TYPE)
+#if HAS_MMA
 
 // Four matrices of 8 by 8, whose rows each eight lanes point to.
 struct Matrices {

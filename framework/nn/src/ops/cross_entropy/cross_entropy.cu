@@ -10,7 +10,8 @@ struct Labels {
     int type;
     int samples;
     int classes;
-    int unused;
+    // Of the scores.
+    int row_stride;
 };
 
 constexpr int IGNORED = -1;
@@ -49,7 +50,7 @@ KERNEL cross_entropy(
         return;
     }
     int classes = labels.classes;
-    const T* row = x + sample * classes;
+    const T* row = x + sample * labels.row_stride;
     Sample own = {{0, 0}, 0, class_of(labels, sample)};
     float loss = own.label == IGNORED ? 0 : CUDART_NAN_F;
     float weight = loss;
@@ -101,12 +102,13 @@ KERNEL sum_samples(const float* values, const float* weights, float* total, floa
     }
 }
 
-// `dy_stride` is 0 for the gradient of a sum, and `divisor` is present for that of a mean.
+// `dy_stride` is 0 for the gradient of a sum, and `divisor` is present for that of a mean. The `cols` after
+// the `classes` get zeros.
 KERNEL cross_entropy_backward(
     const T* x, const float* class_weights, const Sample* kept, const float* dy, int dy_stride, const float* divisor,
-    T* dx, float smoothing, int from_logits, int samples, int classes
+    T* dx, float smoothing, int from_logits, int samples, int classes, int cols
 ) {
-    Cell cell = own_cell(classes);
+    Cell cell = own_cell(cols);
     if (cell.row >= samples) {
         return;
     }
@@ -115,12 +117,12 @@ KERNEL cross_entropy_backward(
     if (own.label >= 0) {
         float factor = dy[cell.row * dy_stride] / (divisor ? *divisor : 1);
         Quad values = load(x + cell.at, cell.count);
-        Quad weights = load_or(1, class_weights, cell.col, cell.count);
+        Quad weights = load_or(1, class_weights, cell.col, classes - cell.col);
         UNROLLED(i, QUAD) {
             float peak = cell.col + i == own.label ? 1 - smoothing : 0;
             float target = weights.at[i] * (peak + smoothing / classes);
             float probability = from_logits ? expf(own.normaliser.log_probability(values.at[i])) : 0;
-            gradients.at[i] = factor * (probability * own.target_sum - target);
+            gradients.at[i] = cell.col + i < classes ? factor * (probability * own.target_sum - target) : 0;
         }
     }
     store(dx + cell.at, gradients, cell.count);
@@ -132,7 +134,7 @@ KERNEL top_k_hits(const T* scores, float* hits, float* weights, Labels labels, i
     if (sample >= labels.samples) {
         return;
     }
-    const T* row = scores + sample * labels.classes;
+    const T* row = scores + sample * labels.row_stride;
     int label = class_of(labels, sample);
     float own = label >= 0 ? float(row[label]) : CUDART_NAN_F;
     int ahead = 0;

@@ -19,6 +19,7 @@ struct Labels<'a> {
     labels: &'a Indices,
     fault: &'a Tensor,
     ignore_index: i64,
+    /// Its rows may have gaps between them.
     scores: &'a Tensor,
 }
 
@@ -27,6 +28,7 @@ impl Argument for Labels<'_> {
         let Indices { values, type_number } = self.labels;
         Struct(&[values, self.fault, &self.ignore_index, type_number, &self.scores.dims()])
             .write(bytes);
+        self.scores.stride()[0].write(bytes);
     }
 }
 
@@ -43,9 +45,10 @@ impl Kernel<Cuda> for Loss {
     type Saved = Scored;
 
     fn forward(&self, call: &Call<Cuda>) -> Result<(Tensor, Scored)> {
-        let CrossEntropy { ignore_index, label_smoothing, ref class_weights, reduction } =
+        let CrossEntropy { ignore_index, label_smoothing, ref class_weights, reduction, padding } =
             self.options;
-        let scores = call.tensor(0)?;
+        let padded = call.tensor(0)?;
+        let scores = &padded.narrow(1, 0, padded.dim(1)? - padding)?;
         let device = scores.device();
         let on_device = |weights: &Tensor| gpu::bring(&weights.to_dtype(DType::F32)?, device);
         let class_weights = class_weights.as_ref().map(on_device).transpose()?;
@@ -82,10 +85,10 @@ impl Kernel<Cuda> for Loss {
 
     fn backward(&self, saved: &Scored, dy: Gradient, back: &mut Backward<Cuda>) -> Result<()> {
         let scores = back.tensor(0);
-        let (count, classes) = scores.dims2()?;
+        let (count, cols) = scores.dims2()?;
         let dy_stride = usize::from(self.options.reduction == Reduction::None);
         let dx = empty_like(scores)?;
-        let grid = Grid::of_cells(count, classes);
+        let grid = Grid::of_cells(count, cols);
         let arguments: Arguments = &[
             scores,
             &saved.class_weights.as_ref(),
@@ -97,7 +100,8 @@ impl Kernel<Cuda> for Loss {
             &self.options.label_smoothing,
             &self.from_logits,
             &count,
-            &classes,
+            &(cols - self.options.padding),
+            &cols,
         ];
         KERNELS.launch("cross_entropy_backward", scores, grid, arguments)?;
         back.give(0, || Ok(dx))
@@ -111,7 +115,9 @@ pub fn top_k_hits(
     k: usize,
     ignore_index: i64,
 ) -> Result<[Reading; 2]> {
-    let scores = &copy::dense(scores, scores.dtype())?;
+    let has_dense_rows = scores.stride().last() == Some(&1);
+    let scores =
+        &if has_dense_rows { scores.detach() } else { copy::dense(scores, scores.dtype())? };
     let labels = &Indices::new("accuracy", labels, scores)?;
     let (count, classes) = scores.dims2()?;
     let hits = empty(count, DType::F32, scores.device())?;

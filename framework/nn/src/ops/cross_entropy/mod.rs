@@ -42,6 +42,8 @@ pub struct CrossEntropy {
     label_smoothing: f64,
     class_weights: Option<Tensor>,
     reduction: Reduction,
+    /// The columns at the end of a GPU's logits that are no classes.
+    padding: usize,
 }
 
 impl Default for CrossEntropy {
@@ -51,6 +53,7 @@ impl Default for CrossEntropy {
             label_smoothing: 0.,
             class_weights: None,
             reduction: Reduction::Mean,
+            padding: 0,
         }
     }
 }
@@ -79,6 +82,10 @@ impl CrossEntropy {
     /// Chooses what becomes of the samples' losses.
     pub fn reduction(self, reduction: Reduction) -> Self {
         Self { reduction, ..self }
+    }
+
+    pub(crate) fn padding(self, padding: usize) -> Self {
+        Self { padding, ..self }
     }
 
     /// The loss of (samples, classes) logits against (samples) labels, with any further axes in both.
@@ -181,7 +188,7 @@ pub(crate) struct Targets {
 
 impl Op for Loss {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let x = inputs[0];
+        let x = &inputs[0].narrow(1, 0, inputs[0].dim(1)? - self.options.padding)?;
         let targets = self.targets(x)?;
         let log_probabilities =
             if targets.from_logits { log_softmax(x, D::Minus1)? } else { x.contiguous()? };

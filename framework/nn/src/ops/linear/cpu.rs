@@ -6,7 +6,7 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for LinearOp {
     type Saved = ();
 
     fn supports(&self, _: &Call<Cpu<E>>) -> bool {
-        self.activation.is_none()
+        self.activation.is_none() && self.low_rank.is_none()
     }
 
     fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, ())> {
@@ -16,7 +16,7 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for LinearOp {
         }
         let bias = call.read_optional(self.bias())?;
         let mut y = unfilled(self.rows * self.outputs);
-        multiply(self.factors(call)?, &mut y, Start::bias(bias.as_deref()))?;
+        multiply(self.factors(call, 0)?, &mut y, Start::bias(bias.as_deref()))?;
         Ok((y, ()))
     }
 

@@ -1,6 +1,6 @@
 use super::LinearOp;
 use crate::ops::activation::cuda::{activate, activate_backward, with_bias};
-use crate::ops::matmul::cuda::multiply;
+use crate::ops::matmul::cuda::{add_product, multiply};
 use crate::ops::prelude::cuda::*;
 
 /// What an activation's slope is computed from, unless its result tells that.
@@ -13,7 +13,10 @@ impl Kernel<Cuda> for LinearOp {
     type Saved = Option<BeforeActivation>;
 
     fn forward(&self, call: &Call<Cuda>) -> Result<(Tensor, Self::Saved)> {
-        let product = multiply(self.factors(call)?, call.dtype())?;
+        let product = multiply(self.factors(call, 0)?, call.dtype())?;
+        if let Some(second) = &self.low_rank {
+            add_product(&product, second.factors(call, self.own_factors())?)?;
+        }
         let bias = call.wide_tensor(self.bias())?;
         let Some(function) = self.activation else { return Ok((with_bias(product, bias)?, None)) };
         let y = activate(&product, bias, function)?;

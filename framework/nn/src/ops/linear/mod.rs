@@ -1,4 +1,4 @@
-//! The product with a weight, the bias, and on CUDA the activation that follows them.
+//! The product with a weight, the bias, and on CUDA an adapter's term or the activation that follows them.
 
 mod cpu;
 mod cuda;
@@ -40,6 +40,18 @@ impl Affine<'_> {
         driver::run("linear", op, [x].into_iter().chain(weight).chain(self.bias))
     }
 
+    /// The sum of this layer's result for `x`, and of that of `up`, which has no bias, for `low`.
+    pub fn apply_with_low_rank(self, x: &Tensor, low: &Tensor, up: Affine) -> Result<Tensor> {
+        let second = LinearOp { narrow_weight: None, ..up.plan(low, None)? };
+        let op = LinearOp { low_rank: Some(Box::new(second)), ..self.plan(x, None)? };
+        let weight = op.narrow_weight.is_none().then_some(self.weight);
+        driver::run(
+            "linear",
+            op,
+            [x].into_iter().chain(weight).chain([low, up.weight]).chain(self.bias),
+        )
+    }
+
     /// Checks `x`, and makes the op for it.
     pub(super) fn plan(self, x: &Tensor, activation: Option<Pointwise>) -> Result<LinearOp> {
         let Self { weight, bias, is_transposed } = self;
@@ -66,6 +78,7 @@ impl Affine<'_> {
             outputs,
             is_transposed,
             narrow_weight: is_narrow.then(|| weight.contiguous()).transpose()?,
+            low_rank: None,
             activation,
             shape: [leading, &[outputs]].concat().into(),
         })
@@ -82,15 +95,29 @@ pub(super) struct LinearOp {
     is_transposed: bool,
     /// A frozen weight in 16 bits or quantized, which the product widens as it reads it. It is not among the inputs.
     narrow_weight: Option<Tensor>,
+    /// A second product, whose two factors follow the first one's among the inputs.
+    low_rank: Option<Box<LinearOp>>,
     activation: Option<Pointwise>,
     /// Of the result.
     shape: Shape,
 }
 
 impl LinearOp {
+    /// How many inputs its own product has.
+    fn own_factors(&self) -> usize {
+        if self.narrow_weight.is_some() { 1 } else { 2 }
+    }
+
+    /// Its products, each with the position of its first input.
+    fn products(&self) -> impl Iterator<Item = (&Self, usize)> {
+        [(self, 0)]
+            .into_iter()
+            .chain(self.low_rank.as_deref().map(|second| (second, self.own_factors())))
+    }
+
     /// The position of the bias among the inputs.
     fn bias(&self) -> usize {
-        if self.narrow_weight.is_some() { WEIGHT } else { WEIGHT + 1 }
+        self.own_factors() + if self.low_rank.is_some() { 2 } else { 0 }
     }
 
     /// `x` as (rows, inputs).
@@ -106,27 +133,37 @@ impl LinearOp {
         }
     }
 
-    /// What a kernel multiplies.
-    fn factors<'a, B>(&'a self, call: &'a Call<B>) -> Result<[Factor<'a>; 2]> {
-        let weight = self.narrow_weight.as_ref().map_or_else(|| call.tensor(WEIGHT), Ok)?;
-        Ok([self.left(call.tensor(X)?), self.right(weight)])
+    /// What a kernel multiplies, if its inputs begin at the position `first`.
+    fn factors<'a, B>(&'a self, call: &'a Call<B>, first: usize) -> Result<[Factor<'a>; 2]> {
+        let weight = self.narrow_weight.as_ref().map_or_else(|| call.tensor(first + WEIGHT), Ok)?;
+        Ok([self.left(call.tensor(first + X)?), self.right(weight)])
     }
 
     /// The backward pass of any order and on any device, from the gradient before the activation.
     fn derivative<B: Products>(&self, dy: &Tensor, back: &mut Backward<B>) -> Result<()> {
-        let gradient = Factor::new(dy, [1, self.rows, self.outputs]);
         if back.wants(self.bias()) {
             B::give_row_sum(back, self.bias(), dy)?;
         }
-        if self.narrow_weight.is_none() && back.wants(WEIGHT) {
-            let x = B::operand(back, X)?;
+        self.products().try_for_each(|(product, first)| product.give_factors(dy, back, first))
+    }
+
+    fn give_factors<B: Products>(
+        &self,
+        dy: &Tensor,
+        back: &mut Backward<B>,
+        first: usize,
+    ) -> Result<()> {
+        let gradient = Factor::new(dy, [1, self.rows, self.outputs]);
+        if self.narrow_weight.is_none() && back.wants(first + WEIGHT) {
+            let x = B::operand(back, first + X)?;
             let x = self.left(&x);
             let factors = if self.is_transposed { [x.t(), gradient] } else { [gradient.t(), x] };
-            B::give_product(back, WEIGHT, factors, dy)?;
+            B::give_product(back, first + WEIGHT, factors, dy)?;
         }
-        if back.wants(X) {
-            let weight = self.narrow_weight.clone().map_or_else(|| B::operand(back, WEIGHT), Ok)?;
-            B::give_product(back, X, [gradient, self.right(&weight).t()], dy)?;
+        if back.wants(first + X) {
+            let weight =
+                self.narrow_weight.clone().map_or_else(|| B::operand(back, first + WEIGHT), Ok)?;
+            B::give_product(back, first + X, [gradient, self.right(&weight).t()], dy)?;
         }
         Ok(())
     }
@@ -141,6 +178,12 @@ impl Op for LinearOp {
         // Candle's matmul misreads some strided batches, so it gets one contiguous matrix.
         let x = inputs[X].reshape((self.rows, self.inputs))?;
         let mut y = x.matmul(&if self.is_transposed { weight } else { weight.t()? })?;
+        if let Some(second) = &self.low_rank {
+            y = (&y
+                + second
+                    .composed(&inputs[self.own_factors()..self.bias()])?
+                    .reshape(y.shape())?)?;
+        }
         if let Some(bias) = inputs.get(self.bias()) {
             y = y.broadcast_add(bias)?;
         }
@@ -164,8 +207,11 @@ impl Op for LinearOp {
 
     /// Only the weight's gradient needs `x`, which a frozen layer therefore does not keep.
     fn keeps(&self, input: usize, wanted: &Wanted) -> bool {
-        let is_factor =
-            self.narrow_weight.is_none() && (input == WEIGHT || (input == X && wanted.has(WEIGHT)));
+        let is_factor = self.products().any(|(product, first)| {
+            let (x, weight) = (first + X, first + WEIGHT);
+            product.narrow_weight.is_none()
+                && (input == weight || (input == x && wanted.has(weight)))
+        });
         is_factor || self.activation.is_some()
     }
 

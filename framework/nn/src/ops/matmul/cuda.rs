@@ -44,3 +44,8 @@ impl Products for Cuda {
 pub(in crate::ops) fn multiply([left, right]: [Factor; 2], dtype: DType) -> Result<Tensor> {
     product::multiply(&left.view(dtype)?, &right.view(dtype)?, dtype)
 }
+
+/// Adds `left · right` in place to what [`multiply`] has given.
+pub(in crate::ops) fn add_product(sum: &Tensor, [left, right]: [Factor; 2]) -> Result<()> {
+    product::multiply_into(sum, &left.view(sum.dtype())?, &right.view(sum.dtype())?, Write::Add)
+}

@@ -45,22 +45,28 @@ const BY_HEAD: [usize; 4] = [0, 2, 1, 3];
 
 fn split_into(x: &Tensor, parts: usize, heads: usize) -> Result<Vec<Tensor>> {
     let pieces = parts.saturating_mul(heads);
-    let (batch, tokens, depth) = match *x.dims() {
-        [batch, tokens, width] if width > 0 && width.is_multiple_of(pieces) => {
-            (batch, tokens, width / pieces)
-        }
+    match *x.dims() {
+        [_, _, width] if width > 0 && width.is_multiple_of(pieces) => {}
         _ => bail!(
             "split_heads: input {:?} is not (batch, tokens, {parts} × {heads} heads × depth)",
             x.dims()
         ),
-    };
-    let split = |index| {
-        let dims = vec![batch, tokens, pieces, depth];
-        let part = Part { dims, axis: 2, start: index * heads, len: heads };
-        Permute { part, order: BY_HEAD.into(), shape: (batch, heads, tokens, depth).into() }
-            .run("split_heads", x)
-    };
-    (0..parts).map(split).collect()
+    }
+    (0..parts).map(|index| part_by_head(x, index, parts, heads)).collect()
+}
+
+/// [`split_heads`] for one tensor, whose axes after the tokens are known to hold these `heads`.
+pub(super) fn heads_of(x: &Tensor, heads: usize) -> Result<Tensor> {
+    part_by_head(x, 0, 1, heads)
+}
+
+fn part_by_head(x: &Tensor, index: usize, parts: usize, heads: usize) -> Result<Tensor> {
+    let (batch, tokens) = (x.dim(0)?, x.dim(1)?);
+    let depth = x.dims()[2..].iter().product::<usize>() / (parts * heads);
+    let dims = vec![batch, tokens, parts * heads, depth];
+    let part = Part { dims, axis: 2, start: index * heads, len: heads };
+    Permute { part, order: BY_HEAD.into(), shape: (batch, heads, tokens, depth).into() }
+        .run("split_heads", x)
 }
 
 /// Joins (batch, heads, tokens, depth) into (batch, tokens, heads · depth).

@@ -11,20 +11,20 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Rotation {
     fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, ())> {
         let mut y = elementwise::copy(&call.read(0)?);
         let (cos, sin) = (call.read_wide(COS)?, call.read_wide(SIN)?);
-        self.rotate(&mut y, call.inputs[0].dims4()?.into(), [&cos, &sin], T::one());
+        self.rotate(&mut y, [&cos, &sin], T::one());
         Ok((y, ()))
     }
 
     fn backward(&self, _: &(), dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
         let (cos, sin) = (back.read_wide(COS)?, back.read_wide(SIN)?);
-        let dims = dy.shape().dims4()?.into();
-        back.pass_on(0, || dy.update(|dy| self.rotate(dy, dims, [&cos, &sin], -T::one())))
+        back.pass_on(0, || dy.update(|dy| self.rotate(dy, [&cos, &sin], -T::one())))
     }
 }
 
 impl Rotation {
     /// In place; a `direction` of -1 undoes one of 1.
-    fn rotate<T: Real>(self, x: &mut [T], dims: [usize; 4], [cos, sin]: [&[T]; 2], direction: T) {
+    fn rotate<T: Real>(self, x: &mut [T], [cos, sin]: [&[T]; 2], direction: T) {
+        let dims = self.dims;
         let depth = dims[3];
         let half = dims[3] / 2;
         let tokens = dims[self.token_axis];

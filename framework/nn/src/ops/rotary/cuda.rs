@@ -25,7 +25,7 @@ impl Kernel<Cuda> for Rotation {
 impl Rotation {
     /// A `direction` of -1 undoes one of 1.
     fn launch(&self, x: &Tensor, [cos, sin]: [&Tensor; 2], direction: i32) -> Result<Tensor> {
-        let (_, outer, inner, depth) = x.dims4()?;
+        let [_, outer, inner, depth] = self.dims;
         let pairs = x.elem_count() / 2;
         let rows_per_token = if self.token_axis == 1 { inner } else { 1 };
         let y = empty_like(x)?;
@@ -34,7 +34,7 @@ impl Rotation {
             &(depth / 2),
             &(outer * inner),
             &rows_per_token,
-            &x.dims()[self.token_axis],
+            &self.dims[self.token_axis],
             &cos.elem_count(),
             &self.interleaved,
             &direction,

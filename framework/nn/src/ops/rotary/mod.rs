@@ -9,17 +9,17 @@ use crate::ops::prelude::*;
 
 /// Rotates (batch, heads, tokens, depth), pairing element i with i + depth / 2.
 pub fn rope(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-    Rotation { token_axis: 2, interleaved: false }.run("rope", x, cos, sin)
+    run("rope", [x, cos, sin], 2, false)
 }
 
 /// Rotates (batch, heads, tokens, depth), pairing neighbouring elements.
 pub fn rope_i(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-    Rotation { token_axis: 2, interleaved: true }.run("rope_i", x, cos, sin)
+    run("rope_i", [x, cos, sin], 2, true)
 }
 
-/// [`rope`] for (batch, tokens, heads, depth).
+/// [`rope`] for (batch, tokens, heads, depth), or for (batch, tokens, heads · depth).
 pub fn rope_thd(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-    Rotation { token_axis: 1, interleaved: false }.run("rope_thd", x, cos, sin)
+    run("rope_thd", [x, cos, sin], 1, false)
 }
 
 const COS: usize = 1;
@@ -27,27 +27,47 @@ const SIN: usize = 2;
 
 #[derive(Clone, Copy)]
 struct Rotation {
+    /// Of the input, with an axis for its heads.
+    dims: [usize; 4],
     token_axis: usize,
     interleaved: bool,
 }
 
-impl Rotation {
-    fn run(self, name: &'static str, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-        let trim = |table: &Tensor| {
-            if let (&[batch, _, _, depth], [table_batch @ .., positions, pairs]) =
-                (x.dims(), table.dims())
-                && (table_batch.is_empty() || table_batch == [batch])
-                && *positions >= x.dims()[self.token_axis]
-                && 2 * pairs == depth
-                && cos.rank() == sin.rank()
-            {
-                return table.narrow(D::Minus2, 0, x.dims()[self.token_axis]);
-            }
-            let [cos, sin, x] = [cos, sin, x].map(Tensor::dims);
-            bail!("{name}: cos {cos:?} and sin {sin:?} do not fit input {x:?}")
-        };
-        driver::run(name, self, [x, &trim(cos)?, &trim(sin)?])
-    }
+fn run(
+    name: &'static str,
+    [x, cos, sin]: [&Tensor; 3],
+    token_axis: usize,
+    interleaved: bool,
+) -> Result<Tensor> {
+    let refuse = || {
+        bail!(
+            "{name}: cos {:?} and sin {:?} do not fit input {:?}",
+            cos.dims(),
+            sin.dims(),
+            x.dims()
+        )
+    };
+    let dims = match (x.dims(), cos.dims().last().map(|pairs| 2 * pairs)) {
+        (&[batch, outer, inner, depth], _) => [batch, outer, inner, depth],
+        (&[batch, tokens, width], Some(depth @ 1..))
+            if token_axis == 1 && width.is_multiple_of(depth) =>
+        {
+            [batch, tokens, width / depth, depth]
+        }
+        _ => return refuse(),
+    };
+    let trim = |table: &Tensor| match table.dims() {
+        [table_batch @ .., positions, pairs]
+            if (table_batch.is_empty() || table_batch == [dims[0]])
+                && *positions >= dims[token_axis]
+                && 2 * pairs == dims[3]
+                && cos.rank() == sin.rank() =>
+        {
+            table.narrow(D::Minus2, 0, dims[token_axis])
+        }
+        _ => refuse(),
+    };
+    driver::run(name, Rotation { dims, token_axis, interleaved }, [x, &trim(cos)?, &trim(sin)?])
 }
 
 /// The kernels have no gradient for learned angles.
@@ -58,7 +78,7 @@ fn has_fixed_angles(wanted: &Wanted) -> bool {
 impl Op for Rotation {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let x = inputs[0];
-        let (batch, outer, inner, depth) = inputs[0].dims4()?;
+        let [batch, outer, inner, depth] = self.dims;
         let pair_axis = if self.interleaved { 4 } else { 3 };
         let mut paired = vec![batch, outer, inner, depth / 2];
         paired.insert(pair_axis, 2);

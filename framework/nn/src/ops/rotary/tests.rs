@@ -12,6 +12,8 @@ proptest! {
         for rope in [rotary_emb::rope, rotary_emb::rope_i] {
             check(seed, &[&[batch, heads, tokens, 2 * half]], |x| rope(&x[0], &table("cos", &x[0])?, &table("sin", &x[0])?));
         }
-        check(seed, &[&[batch, tokens, heads, 2 * half]], |x| rotary_emb::rope_thd(&x[0], &table("cos", &x[0])?, &table("sin", &x[0])?));
+        for dims in [&[batch, tokens, heads, 2 * half][..], &[batch, tokens, heads * 2 * half]] {
+            check(seed, &[dims], |x| rotary_emb::rope_thd(&x[0], &table("cos", &x[0])?, &table("sin", &x[0])?));
+        }
     }
 }

@@ -18,8 +18,12 @@ const COMPUTE_F32: i32 = 68;
 const COMPUTE_F64: i32 = 70;
 const COMPUTE_TF32: i32 = 77;
 
+// `cublasMath_t`.
+const DISALLOW_REDUCED_PRECISION_REDUCTION: i32 = 16;
+
 struct Handle {
     stream: usize,
+    math_mode: i32,
 }
 
 /// A batch of matrices of `rows` and `cols`, after any transposition.
@@ -40,6 +44,15 @@ impl Matrices {
             F32 => 4,
             _ => 2,
         }
+    }
+
+    /// Whether it meets the manual's conditions for the fastest use of the tensor cores.
+    fn is_aligned(&self, batch: i32) -> bool {
+        let contiguous = if self.is_transposed { self.cols } else { self.rows };
+        let between = if batch > 1 { self.batch_stride as usize } else { 0 };
+        let distances =
+            [contiguous, self.leading, between].map(|elements| elements * self.element_bytes());
+        self.address.is_multiple_of(16) && distances.iter().all(|bytes| bytes.is_multiple_of(16))
     }
 
     /// Shows `visit` the bytes of each element of one matrix, column by column.
@@ -135,9 +148,17 @@ impl Product {
         if !is_known {
             fault!("compute type {compute} of {} and {} into {} is unknown", a.kind, b.kind, c.kind)
         }
+        if c.element_bytes() == 2 && handle.math_mode & DISALLOW_REDUCED_PRECISION_REDUCTION == 0 {
+            fault!("a product may sum in 16 bits, which its handle's math mode does not forbid")
+        }
         let mut machine = machine();
-        let details = format!("{} of {}x{}x{} type {}", self.batch, a.rows, a.cols, b.cols, a.kind);
-        let operation = machine.launch(handle.stream, "a product", &details);
+        let operation = machine.launch(handle.stream, "a product");
+        let is_aligned = [a, b, c].iter().all(|matrices| matrices.is_aligned(self.batch));
+        let sizes = format!("{} of {}x{}x{}", self.batch, a.rows, a.cols, b.cols);
+        machine.note(
+            "a product",
+            &format!("{sizes} bits={} aligned={is_aligned}", 8 * a.element_bytes()),
+        );
         if machine.is_dry_run {
             return;
         }
@@ -172,7 +193,7 @@ fn multiply(left: &[f64], right: &[f64], rows: usize, cols: usize) -> Vec<f64> {
 
 export! {
     fn cublasCreate_v2(handle: Out<Box<Handle>>) {
-        handle.write(Box::new(Handle { stream: 0 }));
+        handle.write(Box::new(Handle { stream: 0, math_mode: 0 }));
     }
 
     fn cublasDestroy_v2(handle: Box<Handle>) {
@@ -181,6 +202,10 @@ export! {
 
     fn cublasSetStream_v2(handle: &mut Handle, stream: usize) {
         handle.stream = stream;
+    }
+
+    fn cublasSetMathMode(handle: &mut Handle, mode: i32) {
+        handle.math_mode = mode;
     }
 
     fn cublasGemmStridedBatchedEx(

@@ -4,9 +4,9 @@ use std::ffi::c_char;
 
 use super::{ERROR_INVALID_DEVICE, ERROR_NO_DEVICE, ERROR_NOT_FOUND, ERROR_OUT_OF_MEMORY, Out};
 use crate::machine::{CURRENT_DEVICE, Counts, current_device, machine};
-use crate::ptx::MAX_SHARED_BYTES;
+use crate::model::MODEL;
 
-/// The values of an H100 SXM, by `CUdevice_attribute`.
+/// By `CUdevice_attribute`.
 fn attribute(number: i32) -> i32 {
     const CLOCK_RATE: i32 = 13;
     const MULTIPROCESSOR_COUNT: i32 = 16;
@@ -15,12 +15,12 @@ fn attribute(number: i32) -> i32 {
     const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: i32 = 97;
     const MEMORY_POOLS_SUPPORTED: i32 = 115;
     match number {
-        CLOCK_RATE => 1_980_000,
-        MULTIPROCESSOR_COUNT => 132,
-        COMPUTE_CAPABILITY_MAJOR => 9,
-        COMPUTE_CAPABILITY_MINOR => 0,
-        MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => MAX_SHARED_BYTES as i32,
-        MEMORY_POOLS_SUPPORTED => 1,
+        CLOCK_RATE => MODEL.clock_khz,
+        MULTIPROCESSOR_COUNT => MODEL.multiprocessors,
+        COMPUTE_CAPABILITY_MAJOR => MODEL.capability / 10,
+        COMPUTE_CAPABILITY_MINOR => MODEL.capability % 10,
+        MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => MODEL.shared_bytes as i32,
+        MEMORY_POOLS_SUPPORTED => std::env::var_os("STAND_IN_WITHOUT_POOLS").is_none().into(),
         _ => fault!("device attribute {number} is unknown"),
     }
 }

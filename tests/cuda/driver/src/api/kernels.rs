@@ -7,6 +7,8 @@ use parking_lot::Mutex;
 
 use super::{ERROR_NOT_FOUND, Out};
 use crate::machine::{current_device, machine};
+use crate::memory::number_of;
+use crate::model::MODEL;
 use crate::ptx::{self, Kernel, Launch};
 
 /// What a kernel may have without asking for more.
@@ -78,7 +80,7 @@ export! {
 
     fn cuFuncSetAttribute(function: &Function, number: i32, value: i32) {
         let total = value as usize + function.kernel.static_shared_bytes;
-        if number != MAX_DYNAMIC_SHARED_SIZE_BYTES || total > ptx::MAX_SHARED_BYTES {
+        if number != MAX_DYNAMIC_SHARED_SIZE_BYTES || total > MODEL.shared_bytes {
             fault!("function attribute {number} is unknown, or cannot be {value}")
         }
         *function.max_dynamic_shared_bytes.lock() = value as usize;
@@ -119,11 +121,17 @@ export! {
         let threads: u32 = launch.block.iter().product();
         let mut machine = machine();
         let words = launch.parameters.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
-        let largest = words.filter_map(|word| machine.memory.size_at(word)).max().unwrap_or(0);
-        let details = format!("blocks={blocks} threads={threads} largest_buffer={largest}");
-        let operation = machine.launch(stream, &kernel.name, &details);
+        let buffers: HashMap<_, _> =
+            words.filter_map(|word| Some((number_of(word), machine.memory.size_at(word)?))).collect();
+        let largest = buffers.values().max().unwrap_or(&0);
+        let operation = machine.launch(stream, &kernel.name);
+        let mut details = format!("blocks={blocks} threads={threads} largest_buffer={largest}");
         if !machine.is_dry_run {
             ptx::run(kernel, launch, &mut machine.memory, &operation);
+        } else if machine.is_traced() {
+            let traffic = ptx::sample(kernel, launch, &mut machine.memory, &operation);
+            details += &format!(" bytes={}", traffic.bytes(blocks as usize, buffers.values().sum()));
         }
+        machine.note(&kernel.name, &details);
     }
 }

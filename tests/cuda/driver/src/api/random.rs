@@ -30,7 +30,8 @@ impl Generator {
         draw: impl Fn(&mut Self) -> [u8; N],
     ) {
         let mut machine = machine();
-        let operation = machine.launch(self.stream, "random numbers", "");
+        let operation = machine.launch(self.stream, "random numbers");
+        machine.note("random numbers", "");
         let bytes = machine.memory.bytes(address, len * N, Access::Write, &operation);
         bytes.as_chunks_mut().0.fill_with(|| draw(self));
     }

@@ -21,7 +21,8 @@ fn note_pinned_upload(machine: &mut Machine, address: usize, upload: Stamp) {
 
 fn copy_between_buffers(to: u64, from: u64, from_device: Option<usize>, len: usize, stream: usize) {
     let mut machine = machine();
-    let operation = machine.enqueue_counted(stream, "a copy", "");
+    let operation = machine.enqueue_counted(stream, "a copy");
+    machine.note("a copy", &format!("bytes={}", 2 * len));
     let from_device = from_device.unwrap_or(operation.device);
     let bytes = machine.memory.bytes_on(from_device, from, len, Access::Read, &operation).to_vec();
     machine.memory.bytes(to, len, Access::Write, &operation).copy_from_slice(&bytes);
@@ -59,7 +60,8 @@ export! {
 
     fn cuMemsetD8Async(address: u64, value: u8, len: usize, stream: usize) {
         let mut machine = machine();
-        let operation = machine.launch(stream, "a fill", "");
+        let operation = machine.launch(stream, "a fill");
+        machine.note("a fill", &format!("bytes={len}"));
         machine.memory.bytes(address, len, Access::Write, &operation).fill(value);
     }
 

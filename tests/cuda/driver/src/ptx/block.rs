@@ -3,6 +3,7 @@
 use super::kernel::Kernel;
 use super::shared::Shared;
 use super::spaces::Spaces;
+use super::traffic::Traffic;
 use super::value::LANES;
 use super::warp::Warp;
 use crate::memory::{Memory, POISON};
@@ -47,6 +48,33 @@ fn new_warp(kernel: &Kernel, launch: &Launch, number: usize) -> Warp {
 }
 
 pub fn run(kernel: &Kernel, launch: Launch, global: &mut Memory, operation: &Operation) {
+    // Backwards, since a kernel that counts on an order most likely counts on the other one.
+    let blocks = (0..count(launch.grid)).rev();
+    run_blocks(blocks, kernel, launch, (global, None), operation);
+}
+
+/// Runs a few blocks from all over the grid, and changes nothing.
+pub fn sample(
+    kernel: &Kernel,
+    launch: Launch,
+    global: &mut Memory,
+    operation: &Operation,
+) -> Traffic {
+    const SAMPLES: usize = 5;
+    let (all, mut traffic) = (count(launch.grid), Traffic::default());
+    let samples = SAMPLES.min(all);
+    let blocks = (0..samples).map(|index| (2 * index + 1) * all / (2 * samples));
+    run_blocks(blocks, kernel, launch, (global, Some(&mut traffic)), operation);
+    traffic
+}
+
+fn run_blocks(
+    blocks: impl Iterator<Item = usize>,
+    kernel: &Kernel,
+    launch: Launch,
+    (global, traffic): (&mut Memory, Option<&mut Traffic>),
+    operation: &Operation,
+) {
     let threads = count(launch.block);
     let mut warps: Vec<_> =
         (0..threads.div_ceil(LANES)).map(|number| new_warp(kernel, &launch, number)).collect();
@@ -57,9 +85,11 @@ pub fn run(kernel: &Kernel, launch: Launch, global: &mut Memory, operation: &Ope
         parameters: launch.parameters,
         data: kernel.data.clone(),
         operation,
+        copies: (0..threads).map(|_| Vec::new()).collect(),
+        traffic,
     };
-    // Backwards, since a kernel that counts on an order most likely counts on the other one.
-    for block in (0..count(launch.grid)).rev() {
+    for block in blocks {
+        spaces.traffic.iter_mut().for_each(|traffic| traffic.start_block());
         spaces.shared.start_block();
         for (number, warp) in warps.iter_mut().enumerate() {
             for (axis, index) in coordinates(block, launch.grid).into_iter().enumerate() {
@@ -72,6 +102,9 @@ pub fn run(kernel: &Kernel, launch: Launch, global: &mut Memory, operation: &Ope
                 warp.run(&kernel.instructions, &mut spaces);
             }
             spaces.shared.pass_barrier();
+        }
+        if spaces.copies.iter().any(|copies| !copies.is_empty()) {
+            fault!("{} ends without waiting for its copies", operation.name)
         }
     }
 }

@@ -60,6 +60,14 @@ pub enum Action {
         bytes: usize,
         function: Function,
     },
+    /// Of `len` bytes into shared memory, of which those after the first `read` are zeros.
+    StartCopy {
+        to: Address,
+        from: Address,
+        len: usize,
+        read: Register,
+    },
+    AwaitCopies,
     /// The threads in `members` wait for each other.
     Together {
         collective: Collective,
@@ -185,6 +193,15 @@ fn action(opcode: &[&str], operands: &[&str], register: Registers) -> Option<Act
         // The only call that is known is that of a failed assertion, so its arguments are not needed.
         (["st", "param", ..], _) => Action::Nothing,
         (["call", ..], ["__assertfail", ..]) => Action::Fault("an assertion has failed".into()),
+        (["cp", "async", "wait_all"], []) => Action::AwaitCopies,
+        (["cp", "async", "ca" | "cg", "shared", "global"], [to, from, len, read]) => {
+            Action::StartCopy {
+                to: address(opcode, to, register)?,
+                from: address(&[], from, register)?,
+                len: len.parse().ok()?,
+                read: register(read),
+            }
+        }
         (["ld", ..], [values, at]) => Action::Load {
             at: address(opcode, at, register)?,
             values: vector(values, register),

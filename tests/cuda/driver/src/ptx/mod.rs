@@ -7,11 +7,9 @@ mod instruction;
 mod kernel;
 mod shared;
 mod spaces;
+mod traffic;
 mod value;
 mod warp;
 
-pub use block::{Launch, run};
+pub use block::{Launch, run, sample};
 pub use kernel::Kernel;
-
-/// What a block can ask for on an H100.
-pub const MAX_SHARED_BYTES: usize = 227 << 10;

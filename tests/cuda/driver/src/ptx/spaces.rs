@@ -2,6 +2,7 @@
 
 use super::instruction::{LOCAL, MODULE_DATA, PARAMETERS, SHARED};
 use super::shared::{Misuse, Shared};
+use super::traffic::Traffic;
 use crate::memory::{Access, Memory, number_of, offset_of};
 use crate::order::Operation;
 
@@ -13,6 +14,16 @@ pub struct Spaces<'a> {
     pub parameters: Vec<u8>,
     pub data: Vec<u8>,
     pub operation: &'a Operation,
+    /// By thread, its copies that have not been waited for.
+    pub copies: Vec<Vec<AsyncCopy>>,
+    /// If the launch is only sampled.
+    pub traffic: Option<&'a mut Traffic>,
+}
+
+/// Bytes on their way into shared memory.
+pub struct AsyncCopy {
+    pub to: u64,
+    pub bytes: Vec<u8>,
 }
 
 impl Spaces<'_> {
@@ -38,7 +49,15 @@ impl Spaces<'_> {
             (LOCAL, _) => &mut self.local[thread],
             (PARAMETERS, Access::Read) => &mut self.parameters,
             (MODULE_DATA, Access::Read) => &mut self.data,
-            _ => return self.global.bytes(address, len, access, self.operation),
+            _ => {
+                if let Some(traffic) = &mut self.traffic {
+                    traffic.note(address, access, self.global);
+                    if access == Access::Write {
+                        return &mut traffic.scratch[..len];
+                    }
+                }
+                return self.global.bytes(address, len, access, self.operation);
+            }
         };
         match space.get_mut(offset..offset + len) {
             Some(bytes) => bytes,

@@ -5,9 +5,9 @@
 
 use super::collective;
 use super::instruction::{Action, Guard, Instruction, Register};
-use super::spaces::{Spaces, read_number, write_number};
+use super::spaces::{AsyncCopy, Spaces, read_number, write_number};
 use super::value::{LANES, Row, lanes_of};
-use crate::memory::Access;
+use crate::memory::{Access, POISON};
 
 /// Lanes that are at the same instruction.
 #[derive(Clone, Copy)]
@@ -196,6 +196,27 @@ impl Warp {
                     function(&mut row, [&before, &self.rows[first], &self.rows[second], &before]);
                     write_number(bytes, row[lane]);
                     self.rows[old][lane] = before[lane];
+                }
+            }
+            // The bytes arrive as late as they may, and until then their place holds no numbers.
+            Action::StartCopy { to, from, len, read } => {
+                for lane in lanes_of(mask) {
+                    let [to, from] = [to, from].map(|at| at.resolve(self.rows[at.base][lane]));
+                    let (thread, read) =
+                        (first_thread + lane, self.rows[read][lane] as u32 as usize);
+                    let mut bytes = spaces.bytes(from, len, Access::Read, thread).to_vec();
+                    bytes[read..].fill(0);
+                    spaces.bytes(to, len, Access::Write, thread).fill(POISON);
+                    spaces.copies[thread].push(AsyncCopy { to, bytes });
+                }
+            }
+            Action::AwaitCopies => {
+                for thread in lanes_of(mask).map(|lane| first_thread + lane) {
+                    for AsyncCopy { to, bytes } in std::mem::take(&mut spaces.copies[thread]) {
+                        spaces
+                            .bytes(to, bytes.len(), Access::Write, thread)
+                            .copy_from_slice(&bytes);
+                    }
                 }
             }
             Action::Fault(ref why) => fault!("{} cannot go on: {why}", spaces.operation.name),
