@@ -46,13 +46,15 @@ def speed(programs: Path, sizes: dict[str, int], batch: int, seconds: float, rou
 
 def memory(programs: Path) -> None:
     print("\n| Peak MiB in one of 4 processes | Saving at the end | And in the background |\n|---|---:|---:|")
-    for strategy in STRATEGIES:
+    for strategy, has_sample in [("data_parallel", False), ("fully_sharded", False), ("fully_sharded", True)]:
         flags = [f"--strategy.type={strategy}", "--data.batch_size=8", "--trainer.max_steps=6", "--export=weights"]
+        flags += ["--data.dir=null", "--data.sample"] * has_sample
         peaks = [
             on_ranks(programs, 4, 600, LARGE, *flags, *saving).alone().peak_mib
             for saving in ([], ["--checkpoint.every_n_steps=2"])
         ]
-        print(f"| `{strategy}` | {peaks[0]:,.0f} | {peaks[1]:,.0f} |", flush=True)
+        name = f"`{strategy}`" + ", with `data.sample`" * has_sample
+        print(f"| {name} | {peaks[0]:,.0f} | {peaks[1]:,.0f} |", flush=True)
 
 
 def main() -> None:
