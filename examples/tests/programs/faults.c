@@ -34,7 +34,8 @@ static int is_spoilt(const char *call) {
         errno = ENOSPC;
         return 1;
     }
-    if (REAL(rename)(kind, "aside") != 0 || mknod(kind, S_IFREG | 0644, 0) != 0) {
+    /* In one step, since another thread of the program would make a missing folder anew. */
+    if (mknod("aside", S_IFREG | 0644, 0) != 0 || renameat2(AT_FDCWD, kind, AT_FDCWD, "aside", RENAME_EXCHANGE) != 0) {
         abort();
     }
     return 0;

@@ -38,6 +38,7 @@ pub(super) trait Server {
 
 /// The models that have been sharded over the job. All processes number them alike.
 struct Models {
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code, reason = "only MPI serves peers"))]
     processes: Instances,
     servers: Vec<Weak<dyn Server>>,
 }
