@@ -17,7 +17,7 @@ from gpu_cases import CASES, Case  # noqa: E402
 from gpu_traffic import traced_update  # noqa: E402
 
 MULTIPROCESSORS = 132
-# A kernel with no larger buffer takes about as long as its launch, however it is spread.
+# A kernel that uses no more of any buffer takes about as long as its launch, however it is spread.
 SMALL_BYTES = 1 << 20
 
 
@@ -41,14 +41,14 @@ def problems_of(benchmark: str, case: Case) -> list[str]:
 
 
 def idle_launches(last_update: str, case: Case) -> list[str]:
-    launches = re.findall(r"(\w+) blocks=(\d+) threads=\d+ largest_buffer=(\d+)", last_update)
+    launches = re.findall(r"(\w+) blocks=(\d+) threads=\d+ largest_buffer=(\d+) bytes=(\d+)", last_update)
     if not launches:
         return [f"{case.name} launches nothing"]
     return sorted(
         {
             f"{name} in {case.name} has {blocks} blocks for {int(size):,} bytes"
-            for name, blocks, size in launches
-            if 2 * int(blocks) < MULTIPROCESSORS and int(size) > SMALL_BYTES
+            for name, blocks, size, moved in launches
+            if 2 * int(blocks) < MULTIPROCESSORS and min(int(size), int(moved)) > SMALL_BYTES
         }
     )
 
