@@ -8,12 +8,12 @@ use candle_lightning::trainer::Precision;
 use candle_lightning_models::decoder::Generation;
 use candle_lightning_models::language_model::{LanguageHparams, LanguageModel};
 use candle_lightning_models::text::{Corpus, Formatter, Sample, TokenBatch};
-use candle_lightning_strategies::DataParallel;
+use candle_lightning_strategies::{DataParallel, FullySharded};
 
 use crate::counts::dry;
-use crate::gpu::{gpu, take_counts};
+use crate::gpu::{gpu, several_devices, take_counts};
 use crate::networks::*;
-use crate::support::{assert_close, drift, quiet, temp_dir, writing_to};
+use crate::support::{CPU, assert_close, drift, flat_parameters, quiet, temp_dir, writing_to};
 use crate::workloads::{Trained, on_cpu, on_cuda, with_sgd};
 
 #[test]
@@ -52,6 +52,29 @@ fn adapters_on_packed_chats_give_the_cpus_weights_over_frozen_weights_of_every_f
         let in_16_bits = tune(format, on_cuda(two()).precision(Precision::Bf16Mixed))?;
         let loss = |trained: &Trained| [trained.report.metrics["train_loss"]];
         assert_close("loss in bf16", &loss(&in_16_bits), &loss(&expected), 1e-2);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sharded_llama_gets_the_cpus_weights_with_and_without_adapters() -> Result<()> {
+    let _gpu = gpu();
+    let chats = Corpus::read(folder("chats.jsonl"), &Formatter::of(folder("llama"))?, 104)?;
+    for hparams in
+        [LanguageHparams::new(folder("llama")), adapted(Format::Auto), adapted(Format::Q4)]
+    {
+        let weights = |builder: TrainerBuilder| -> Result<_> {
+            let fitted = with_sgd(builder)
+                .build()?
+                .fit::<LanguageModel>(&hparams, &chats.packed(104).loader(1))?;
+            Ok(flat_parameters(fitted.model.to_device(&hparams, CPU)?.store()))
+        };
+        let single = on_cpu(quiet()).strategy(SingleDevice::new().gradient_accumulation(2));
+        let sharded =
+            on_cuda(quiet()).strategy(FullySharded::new().replicas(2)).devices(several_devices());
+        let [start, expected] = [0, 2].map(|steps| weights(single.clone().max_steps(steps)));
+        let drift = drift(&weights(sharded.max_steps(2))?, &expected?, &start?);
+        assert!(drift < 1e-3, "{:?} drifts by {drift}", hparams.lora);
     }
     Ok(())
 }
