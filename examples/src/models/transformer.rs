@@ -62,9 +62,9 @@ impl Module for Layer {
     fn forward(&self, x: &Tensor) -> candle::Result<Tensor> {
         let attended =
             self.attention.forward_qkv(&x.apply(&self.ln1)?.apply(&self.qkv)?, self.heads)?;
-        let x = ops::add(x, &attended.apply(&self.proj)?)?;
+        let x = self.proj.forward_residual(&attended, x)?;
         let hidden = ops::gelu_erf(&x.apply(&self.ln2)?.apply(&self.fc1)?)?;
-        ops::add(&x, &hidden.apply(&self.fc2)?)
+        self.fc2.forward_residual(&hidden, &x)
     }
 }
 

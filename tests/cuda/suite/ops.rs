@@ -172,6 +172,15 @@ fn softmax_and_norms_over_rows() {
                 ops::add(&x[0], &ops::layer_norm(&x[0], &x[1], &x[2], 1e-5)?)
             });
         }
+        // Blocks of many rows, of which the last is not full.
+        let dims = [case.choose(&[1030, 2100]), case.size(3..=12)];
+        case.check("layer_norm in bands", &[&dims, &dims[1..], &dims[1..]], &|x| {
+            ops::layer_norm(&x[0], &x[1], &x[2], 1e-5)
+        });
+        let constant = case.rng.randn(&dims, CPU).unwrap().to_dtype(DType::BF16).unwrap();
+        case.check("rms_norm of a constant", &[&dims[1..]], &|x| {
+            ops::rms_norm(&beside(&constant, &x[0])?, &x[0], 1e-5)
+        });
         case.check("softmax of channels", &[&[2, 5, 3]], &|x| ops::softmax(&x[0], 1));
     });
 }
@@ -186,6 +195,14 @@ fn products() {
         case.check("linear twice", &[&[m, k], &[k, k]], &|x| {
             let layer = nn::Linear::transposed(x[1].clone(), None);
             ops::add(&x[0], &layer.forward(&x[0])?)
+        });
+        case.check("linear and a residual", &[&[batch, m, k], &[k, k], &[k]], &|x| {
+            let layer = nn::Linear::new(x[1].clone(), Some(x[2].clone()));
+            nn::seq_t().add(layer).add(nn::Dropout::new(0.)).forward_residual(&x[0], &x[0], true)
+        });
+        case.check("linear and a sigmoid", &[&[batch, m, k], &[n, k], &[n]], &|x| {
+            let layer = nn::Linear::new((&x[1] / 8.)?, Some(x[2].clone()));
+            nn::seq().add(layer).add(Activation::Sigmoid).forward(&x[0])
         });
         case.check("linear and GELU", &[&[m, k], &[n, k], &[n]], &|x| {
             nn::seq()
@@ -362,7 +379,11 @@ fn embeddings_and_rotations() {
         case.check("embedding", &[&table], &|x| {
             nn::Embedding::new(x[0].clone(), table[1]).forward(&beside(&ids, &x[0])?)
         });
-        let dims = [2, case.size(1..=5), case.size(1..=5), 2 * case.size(1..=9)];
+        case.check("embedding with padding and a tied head", &[&table], &|x| {
+            let words = nn::Embedding::new(x[0].clone(), table[1]).padding_idx(Some(0));
+            words.forward(&beside(&ids, &x[0])?)?.apply(&words.tied_head(None))
+        });
+        let dims = [2, case.size(1..=5), case.size(1..=5), 2 * case.choose(&[1, 5, 9, 16])];
         let angles_dims = [2, 6, dims[3] / 2];
         let first_axis = case.size(0..=1);
         let angles = case.rng.randn(&angles_dims[first_axis..], CPU).unwrap();
@@ -449,11 +470,16 @@ fn an_output_layer_with_any_number_of_classes_and_its_loss() {
     for_cases(|case| {
         let (rows, width, classes) = (case.size(2..=20), case.choose(&[7, 16]), case.size(2..=40));
         let (labels, at_a_time) = (case.indices(&[rows], classes), case.choose(&[3, 99]));
+        let is_transposed = case.flag();
         case.check(
             "linear_cross_entropy",
             &[&[rows, width], &[classes, width], &[classes]],
             &|x| {
-                let head = nn::Linear::new((&x[1] / 4.)?, Some(x[2].clone()));
+                let (weight, bias) = ((&x[1] / 4.)?, Some(x[2].clone()));
+                let head = match is_transposed {
+                    true => nn::Linear::transposed(weight.t()?, bias),
+                    false => nn::Linear::new(weight, bias),
+                };
                 nn::loss::linear_cross_entropy_by(
                     at_a_time,
                     &x[0],

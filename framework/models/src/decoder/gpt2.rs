@@ -173,7 +173,7 @@ impl Layer for Gpt2Layer {
                 pass.attend_after(self.how, ops::split_heads(&qkv, self.how.heads)?, cache)?
             }
         };
-        let x = ops::add(x, &attended.apply_t(&self.output, pass.train)?)?;
-        ops::add(&x, &x.apply_t(&self.mlp, pass.train)?)
+        let x = self.output.forward_residual(&attended, x, pass.train)?;
+        self.mlp.forward_residual(&x, &x, pass.train)
     }
 }

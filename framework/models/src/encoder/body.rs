@@ -94,7 +94,7 @@ impl Layer {
         let attended = self.attention.forward(x, mask, train)?;
         let x = ops::add(x, &self.attention_dropout.forward(&attended, train)?)?;
         let x = x.apply(&self.attention_norm)?;
-        ops::add(&x, &x.apply_t(&self.mlp, train)?)?.apply(&self.output_norm)
+        self.mlp.forward_residual(&x, &x, train)?.apply(&self.output_norm)
     }
 }
 

@@ -297,6 +297,14 @@ impl Sink for Wiring<'_, '_> {
         self.engine.slot_mut(port).sum = Some(sum);
         Ok(())
     }
+
+    fn take_sum(&mut self, input: usize) -> Option<Gradient> {
+        let port = self.port(input);
+        match self.engine.sink_of(port) {
+            Some((sink, target)) => sink.take_sum(target),
+            None => self.engine.slot_mut(port).sum.take(),
+        }
+    }
 }
 
 impl Inputs for Wiring<'_, '_> {
@@ -306,11 +314,6 @@ impl Inputs for Wiring<'_, '_> {
 
     fn creates_graph(&self) -> bool {
         self.engine.creates_graph
-    }
-
-    fn take_sum(&mut self, input: usize) -> Option<Gradient> {
-        let port = self.port(input);
-        self.engine.slot_mut(port).sum.take()
     }
 
     fn pull_back(&mut self, seeds: Vec<Seed>) -> Result<()> {

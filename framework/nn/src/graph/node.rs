@@ -118,6 +118,11 @@ pub(crate) trait Sink {
 
     /// Lends `write` the bytes of a sum of f32 or f64 on the CPU.
     fn write_bytes(&mut self, index: usize, write: WriteBytes) -> Result<()>;
+
+    /// Takes away a sum on a GPU, if it is at hand, for a kernel to add to in place. It is then added back.
+    fn take_sum(&mut self, _index: usize) -> Option<Gradient> {
+        None
+    }
 }
 
 /// Where a rule puts the gradients of its op's inputs, by their positions. Only those that are
@@ -127,11 +132,6 @@ pub(crate) trait Inputs: Sink {
 
     /// Whether the gradients must have a history, to be differentiated again.
     fn creates_graph(&self) -> bool;
-
-    /// Takes away what has reached a wanted `input` so far, if that is at hand, for the rule to add to.
-    fn take_sum(&mut self, _input: usize) -> Option<Gradient> {
-        None
-    }
 
     /// For a rule that has computed its results again from its inputs: sends their
     /// gradients back through that graph.

@@ -38,6 +38,7 @@ use super::group_norm::GroupNorm;
 use super::linear::Linear;
 use crate::backend::cuda;
 use crate::ops;
+use crate::ops::Dropout;
 use crate::ops::image::Image;
 use crate::ops::max_pool::{AdaptiveMaxPool2d, MaxPool2d};
 use crate::ops::resample::{AdaptiveAvgPool2d, AvgPool2d, Upsample2d};
@@ -172,8 +173,25 @@ impl SequentialT {
         self.layers.is_empty()
     }
 
-    fn run(&self, mut x: Image, train: bool) -> Result<Image> {
-        let mut layers = self.layers.iter().map(Arc::as_ref).peekable();
+    /// `residual + self.forward_t(x, train)`, which a linear layer at the end [does itself](Linear::forward_residual).
+    pub fn forward_residual(&self, x: &Tensor, residual: &Tensor, train: bool) -> Result<Tensor> {
+        let acts =
+            |layer: &Arc<dyn Layer>| layer.downcast::<Dropout>().is_none_or(|one| one.drops(train));
+        if let Some(last) = self.layers.iter().rposition(acts)
+            && let Some(linear) = self.layers[last].downcast::<Linear>()
+        {
+            let x = Self::run_layers(&self.layers[..last], x.into(), train)?;
+            return linear.forward_residual(&x.into_channels_first()?, residual);
+        }
+        ops::add(residual, &self.forward_t(x, train)?)
+    }
+
+    fn run(&self, x: Image, train: bool) -> Result<Image> {
+        Self::run_layers(&self.layers, x, train)
+    }
+
+    fn run_layers(layers: &[Arc<dyn Layer>], mut x: Image, train: bool) -> Result<Image> {
+        let mut layers = layers.iter().map(Arc::as_ref).peekable();
         while let Some(layer) = layers.next() {
             let next = layers.peek().and_then(|next| next.downcast::<Activation>());
             x = if let Some(norm) = layer.downcast::<BatchNorm>() {

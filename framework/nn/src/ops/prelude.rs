@@ -25,8 +25,8 @@ pub(super) mod cpu {
 pub(super) mod cuda {
     pub(in crate::ops) use super::*;
     pub(in crate::ops) use crate::backend::cuda::{
-        Argument, Arguments, Gpu, Grid, Source, Struct, bias_gradient, copy, empty, empty_like,
-        rows_and_cols, source,
+        ABSENT, Argument, Arguments, Gpu, Grid, Source, Struct, bias_gradient, copy, empty,
+        empty_like, rows_and_cols, source,
     };
     pub(in crate::ops) use crate::ops::driver::Cuda;
 }

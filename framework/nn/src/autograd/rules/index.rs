@@ -8,7 +8,7 @@ use crate::backend::cuda::{self, Indices};
 use crate::backend::host::{self, elements, with_slice};
 use crate::backend::{widen, widened};
 use crate::graph::Gradient;
-use crate::ops::embedding::cuda::table_gradient;
+use crate::ops::embedding;
 use crate::ops::extremum::first_equal;
 
 /// The positions that `indices` name. Candle skips the largest value of their type, so that becomes
@@ -46,7 +46,8 @@ pub fn select(x: &Tensor, indices: &Tensor, dim: usize, Flow { dy, inputs }: Flo
     if dim == 0 && indices.dtype() != DType::U8 && cuda::takes(x) && !inputs.creates_graph() {
         let Lanes { len, inner, .. } = lanes(x, dim, 0);
         let ids = Indices::new("backward", indices, x)?;
-        let dx = table_gradient(dy.contiguous()?.peek(), &ids, len, inner)?;
+        let dx = wide_zeros(&[len, inner], x)?;
+        embedding::cuda::add_rows(&dx, dy.contiguous()?.peek(), &ids, None)?;
         return inputs.add(0, Gradient::fresh(dx.reshape(x.shape())?));
     }
     let dy = widen(&dy.into_tensor())?.contiguous()?;

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::gpu::{self, Gpu, empty};
-use super::launch::{Argument, QUAD, Struct, THREADS, WARP};
+use super::launch::{Argument, Struct, THREADS, WARP, pack_len};
 use super::source;
 use super::work::{Grid, Source};
 
@@ -40,16 +40,17 @@ impl Columns {
     /// The most sums that a kernel makes of a column.
     const SUMS: usize = 2;
 
-    /// For matrices on the device of `like`, with dimensions of (matrices, rows, cols).
+    /// For matrices of the type and on the device of `like`, with dimensions of (matrices, rows, cols).
     pub fn new(like: &Tensor, [matrices, rows, cols]: [usize; 3]) -> Result<Self> {
         let gpu = Gpu::of(like.device())?;
         let wanted_blocks = Self::BLOCKS_PER_MULTIPROCESSOR * gpu.properties().multiprocessors;
-        let across = cols.div_ceil(QUAD).next_power_of_two().min(WARP);
+        let pack = pack_len(like.dtype());
+        let across = cols.div_ceil(pack).next_power_of_two().min(WARP);
         let down = rows.next_power_of_two().min(THREADS / across);
-        let strips = matrices * cols.div_ceil(QUAD * across);
+        let strips = matrices * cols.div_ceil(pack * across);
         let worthwhile = rows / (down * Self::MIN_ROWS_PER_THREAD);
         let splits = (wanted_blocks / strips.max(1)).min(worthwhile).max(1);
-        let partials = strips * splits * across * QUAD * Self::SUMS;
+        let partials = strips * splits * across * pack * Self::SUMS;
         if gpu.arrivals.get().is_none() {
             let zeros = Tensor::zeros(wanted_blocks, DType::U32, &gpu.device)?;
             gpu.arrivals.get_or_init(|| zeros);

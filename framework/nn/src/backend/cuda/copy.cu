@@ -25,8 +25,8 @@ template <class From> DEVICE void copy(const From* from, T* to, const Walk& walk
     if (rest > 0) {
         return;
     }
-    Quad values = load(from, cell.count, walk.from_strides[0]);
-    UNROLLED(i, QUAD) values.at[i] *= factor;
+    Pack values = load(from, cell.count, walk.from_strides[0]);
+    UNROLLED(i, PACK) values.at[i] *= factor;
     if (adds) {
         add_to(values, load(to, cell.count, walk.to_strides[0]));
     }
@@ -70,8 +70,8 @@ KERNEL scale_pixels(const unsigned char* pixels, const float2* constants, T* y, 
         return;
     }
     float2 own = constants[cell.row % channels];
-    Quad values = load(pixels + cell.at, cell.count);
-    UNROLLED(i, QUAD) values.at[i] = values.at[i] / own.x - own.y;
+    Pack values = load(pixels + cell.at, cell.count);
+    UNROLLED(i, PACK) values.at[i] = values.at[i] / own.x - own.y;
     store(y + cell.at, values, cell.count);
 }
 
@@ -85,8 +85,8 @@ KERNEL dequantize(const unsigned char* blocks, T* y, int block_bytes, int rows, 
     const unsigned char* block = blocks + size_t(cell.at / BLOCK_LEN) * block_bytes;
     float scale = *reinterpret_cast<const __half*>(block);
     const unsigned char* levels = block + sizeof(__half);
-    Quad values;
-    UNROLLED(i, QUAD) {
+    Pack values;
+    UNROLLED(i, PACK) {
         int index = cell.col % BLOCK_LEN + i;
         int level;
         if (block_bytes > BLOCK_LEN) {
@@ -106,7 +106,7 @@ KERNEL add(const T* a, const T* b, T* y, int rows, int cols) {
     if (cell.row >= rows) {
         return;
     }
-    Quad sums = load(a + cell.at, cell.count);
+    Pack sums = load(a + cell.at, cell.count);
     add_to(sums, load(b + cell.col, cell.count));
     store(y + cell.at, sums, cell.count);
 }

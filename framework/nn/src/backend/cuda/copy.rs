@@ -47,7 +47,7 @@ pub(crate) fn write(from: &Tensor, to: &Tensor, factor: f64, mode: Write) -> Res
         DType::BF16 => "copy_from_bf16",
         _ => "copy_from_f32",
     };
-    let grid = Grid::of_cells(to.elem_count() / axes[0].len, axes[0].len);
+    let grid = Grid::of_cells(to, to.elem_count() / axes[0].len, axes[0].len);
     axes.resize(MAX_AXES, Axis::default());
     let of_axes = |field: fn(&Axis) -> usize| axes.iter().map(field).collect::<Vec<_>>();
     let walk =
@@ -83,12 +83,22 @@ pub(crate) fn dense(x: &Tensor, dtype: DType) -> Result<Tensor> {
     if x.is_contiguous() && x.dtype() == dtype { Ok(x.detach()) } else { scaled(x, 1., dtype) }
 }
 
+/// A matrix with `count` rows of zeros after its own, or a vector with as many zeros, in `dtype`.
+pub(crate) fn lengthened(x: &Tensor, count: usize, dtype: DType) -> Result<Tensor> {
+    let (len, mut dims) = (x.dim(0)?, x.dims().to_vec());
+    dims[0] += count;
+    let y = gpu::empty(dims, dtype, x.device())?;
+    write(&x.detach(), &y.narrow(0, 0, len)?, 1., Write::Replace)?;
+    y.narrow(0, len, count)?.zero_set()?;
+    Ok(y)
+}
+
 /// The numbers in a [quantized](crate::backend::formats) matrix.
 pub(crate) fn dequantize(blocks: &Tensor, dtype: DType) -> Result<Tensor> {
     let (rows, blocks_in_row, block_bytes) = blocks.dims3()?;
     let cols = blocks_in_row * BLOCK_LEN;
     let y = gpu::empty((rows, cols), dtype, blocks.device())?;
-    let grid = Grid::of_cells(rows, cols);
+    let grid = Grid::of_cells(&y, rows, cols);
     KERNELS.launch("dequantize", &y, grid, &[blocks, &y, &block_bytes, &rows, &cols])?;
     Ok(y)
 }
@@ -103,7 +113,7 @@ pub fn scale_pixels(pixels: &Tensor, divisors_and_shifts: &[[f32; 2]]) -> Result
     let y = gpu::empty(pixels.shape(), DType::F32, pixels.device())?;
     let rows = samples * channels;
     let cols = height * width;
-    let grid = Grid::of_cells(rows, cols);
+    let grid = Grid::of_cells(&y, rows, cols);
     let arguments: Arguments = &[&pixels, &constants, &y, &rows, &cols, &divisors_and_shifts.len()];
     KERNELS.launch("scale_pixels", &y, grid, arguments)?;
     Ok(y)
@@ -114,6 +124,6 @@ pub(crate) fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let cols = b.elem_count();
     let rows = a.elem_count().checked_div(cols).unwrap_or(0);
     let y = empty_like(a)?;
-    KERNELS.launch("add", a, Grid::of_cells(rows, cols), &[a, b, &y, &rows, &cols])?;
+    KERNELS.launch("add", a, Grid::of_cells(a, rows, cols), &[a, b, &y, &rows, &cols])?;
     Ok(y)
 }

@@ -1,6 +1,6 @@
 //! Launching a kernel: its arguments as C lays them out, and the usual ways to divide its work.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::driver;
 use super::gpu::{self, Gpu};
@@ -8,8 +8,10 @@ use super::work::{Grid, KernelName, Source, Stream};
 
 pub(crate) const WARP: usize = 32;
 
-/// The elements that a thread takes at a time.
-pub(crate) const QUAD: usize = 4;
+/// The elements that a thread takes at a time, in a kernel for `dtype`.
+pub(crate) fn pack_len(dtype: DType) -> usize {
+    16 / dtype.size_in_bytes()
+}
 
 pub(super) const THREADS: usize = 256;
 
@@ -43,6 +45,9 @@ pub(crate) trait Argument {
 }
 
 pub(crate) type Arguments<'a> = &'a [&'a dyn Argument];
+
+/// A null pointer, for a tensor that a kernel can do without.
+pub(crate) const ABSENT: Option<&Tensor> = None;
 
 /// A C struct of these fields.
 pub(crate) struct Struct<'a>(pub Arguments<'a>);
@@ -143,9 +148,9 @@ impl Grid {
         Self::new(count.div_ceil(threads), [threads, 1])
     }
 
-    /// A thread for each quad of each row.
-    pub(crate) fn of_cells(rows: usize, cols: usize) -> Self {
-        Self::of_threads(rows * cols.div_ceil(QUAD))
+    /// A thread for each pack of each row, in a kernel for the type of `like`.
+    pub(crate) fn of_cells(like: &Tensor, rows: usize, cols: usize) -> Self {
+        Self::of_threads(rows * cols.div_ceil(pack_len(like.dtype())))
     }
 
     /// A warp for each short row, or a block for each long one.

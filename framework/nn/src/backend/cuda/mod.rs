@@ -25,7 +25,9 @@ pub(crate) use columns::{Columns, bias_gradient, column_sums};
 pub(crate) use driver::{device_count, open, set_tf32};
 pub(crate) use gpu::{Gpu, empty, empty_like};
 pub(crate) use indices::Indices;
-pub(crate) use launch::{Argument, Arguments, QUAD, Struct, WARP, ptx, rows_and_cols, source};
+pub(crate) use launch::{
+    ABSENT, Argument, Arguments, Struct, WARP, pack_len, ptx, rows_and_cols, source,
+};
 pub(crate) use resizing::Resizing;
 pub(crate) use work::{Grid, Source};
 

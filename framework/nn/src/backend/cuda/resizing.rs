@@ -44,7 +44,7 @@ impl<'a> Resizing<'a> {
         rest: [&dyn Argument; 2],
     ) -> Result<Tensor> {
         let channels = self.sizes[1];
-        let grid = Grid::of_cells(self.to.elem_count() / channels, channels);
+        let grid = Grid::of_cells(&self.to, self.to.elem_count() / channels, channels);
         let arguments: Arguments =
             &[self.from, &self.down, &self.across, rest[0], rest[1], &&self.sizes[..]];
         source.launch(kernel, &self.to, grid, arguments)?;

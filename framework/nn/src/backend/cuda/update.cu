@@ -5,7 +5,7 @@
 #include "row_sums.cuh"
 
 constexpr int THREADS = 256;
-constexpr int BLOCK_ELEMENTS = 2 * QUAD * THREADS;
+constexpr int BLOCK_ELEMENTS = 2 * PACK * THREADS;
 // As many as fit into the 4 KiB of a kernel's parameters.
 constexpr int MAX_PARTS = 48;
 
@@ -33,11 +33,11 @@ DEVICE const Part& own_part(const Parts& parts) {
     return parts.at[low];
 }
 
-// Calls `visit(at, count)` for this thread's quads of its block's part.
-template <class Visit> DEVICE void for_own_quads(const Part& part, Visit visit) {
+// Calls `visit(at, count)` for this thread's packs of its block's part.
+template <class Visit> DEVICE void for_own_packs(const Part& part, Visit visit) {
     int start = (blockIdx.x - part.first_block) * BLOCK_ELEMENTS;
     int end = min(part.len, start + BLOCK_ELEMENTS);
-    for (int at = start + QUAD * threadIdx.x; at < end; at += QUAD * THREADS) {
+    for (int at = start + PACK * threadIdx.x; at < end; at += PACK * THREADS) {
         visit(at, end - at);
     }
 }
@@ -55,8 +55,8 @@ KERNEL combine(PARTS, double* squares) {
     float kept = part.numbers[0];
     float share = part.numbers[1];
     double own_squares = 0;
-    for_own_quads(part, [&](int at, int count) {
-        Quad values = splat(0);
+    for_own_packs(part, [&](int at, int count) {
+        Pack values = splat(0);
         if (kept != 0) add_to(values, load(sum + at, count), kept);
         if (term && kept == 0 && share == 1) {
             // A copy keeps every bit, since a buffer may hold the bytes of another type. Arithmetic would change a NaN's.
@@ -65,7 +65,7 @@ KERNEL combine(PARTS, double* squares) {
             add_to(values, load(term + at, count), share);
         }
         if (term || kept != 1) store(sum + at, values, count);
-        if (squares) UNROLLED(i, QUAD) own_squares += double(values.at[i]) * values.at[i];
+        if (squares) UNROLLED(i, PACK) own_squares += double(values.at[i]) * values.at[i];
     });
     if (squares) {
         own_squares = row_sum(own_squares);
@@ -88,11 +88,11 @@ KERNEL finish_norm(const double* squares, int count, const float* earlier, float
 }
 
 KERNEL add_rows(const float* rows, float* sum, int count, int len) {
-    int at = QUAD * thread_number();
+    int at = PACK * thread_number();
     if (at >= len) {
         return;
     }
-    Quad values = load(rows + at, len - at);
+    Pack values = load(rows + at, len - at);
     for (int row = 1; row < count; row++) {
         add_to(values, load(rows + row * len + at, len - at));
     }
@@ -106,9 +106,9 @@ KERNEL clip(PARTS, const float* norm, float limit, int is_by_value) {
         return;
     }
     const Part& part = own_part(parts);
-    for_own_quads(part, [&](int at, int count) {
-        Quad values = load(part.tensors[0] + at, count);
-        UNROLLED(i, QUAD) values.at[i] = is_by_value ? fminf(fmaxf(values.at[i], -limit), limit) : values.at[i] * scale;
+    for_own_packs(part, [&](int at, int count) {
+        Pack values = load(part.tensors[0] + at, count);
+        UNROLLED(i, PACK) values.at[i] = is_by_value ? fminf(fmaxf(values.at[i], -limit), limit) : values.at[i] * scale;
         store(part.tensors[0] + at, values, count);
     });
 }
@@ -130,12 +130,12 @@ template <class Step> DEVICE void optimize(const Part& part, const float* norm, 
     if (is_held_back(norm)) {
         return;
     }
-    for_own_quads(part, [&](int at, int count) {
-        Quad weights = load(part.tensors[0] + at, count);
-        Quad gradients = load(part.tensors[1] + at, count);
-        Quad state[STATES];
+    for_own_packs(part, [&](int at, int count) {
+        Pack weights = load(part.tensors[0] + at, count);
+        Pack gradients = load(part.tensors[1] + at, count);
+        Pack state[STATES];
         UNROLLED(n, STATES) state[n] = load_or(0, part.tensors[2 + n], at, count);
-        UNROLLED(i, QUAD) {
+        UNROLLED(i, PACK) {
             float& weight = weights.at[i];
             step(Weight{weight, gradients.at[i], state[0].at[i], state[1].at[i], state[2].at[i]});
             if (format == F16) weight = __half(weight);

@@ -160,7 +160,7 @@ pub(super) fn add_rows(rows: &Tensor, sum: &Tensor) -> Result<()> {
     let len = sum.elem_count();
     let arguments: Arguments = &[rows, sum, &(rows.elem_count() / len), &len];
     let stream = super::work::Stream::Exchanges;
-    KERNELS.launch_on(stream, "add_rows", sum, Grid::of_cells(1, len), arguments)
+    KERNELS.launch_on(stream, "add_rows", sum, Grid::of_cells(sum, 1, len), arguments)
 }
 
 /// The gradient of `scale · loss` with respect to an f32 `loss`, or NaN if that is not finite.

@@ -20,14 +20,13 @@ use candle_nn::{Init, VarBuilder};
 use self::adapter::Adapter;
 use self::rows::TrainedRows;
 use crate::backend::cuda;
-use crate::backend::formats::is_quantized;
-use crate::graph::operand;
+use crate::ops;
 use crate::ops::activation::{self, Pointwise};
 use crate::ops::linear::Affine;
 use crate::params::adapters::{self, Additions};
 use crate::params::ties::{self, UseFlag};
 use crate::params::{Request, init};
-use crate::runtime::context::{self, lease};
+use crate::runtime::{context, precision};
 
 /// `y = x · weightᵀ + bias` over the last axis of an input of any rank.
 #[derive(Clone, Debug)]
@@ -119,23 +118,43 @@ impl Linear {
         [&self.weight].into_iter().chain(self.bias()).chain(factors).chain(rows).collect()
     }
 
-    /// A layer with `count` outputs of zero after these, unless this one has an adapter or is quantized. It holds a copy of
-    /// the weight as that is now.
-    pub(crate) fn with_more_outputs(&self, count: usize) -> Result<Option<Self>> {
-        if self.adapter.is_some() || self.trained_rows.is_some() || is_quantized(&self.weight) {
-            return Ok(None);
+    /// Whether its result is that of its weight and its bias alone.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.adapter.is_none() && self.trained_rows.is_none()
+    }
+
+    /// Its result for a matrix, with `padding` columns of zeros after it. Only a [plain](Self::is_plain) layer can have any.
+    pub(crate) fn padded(&self, x: &Tensor, padding: usize) -> Result<Tensor> {
+        if padding == 0 {
+            return self.forward(x);
         }
-        lease::need(self.tensors())?;
-        let weight =
-            operand(&self.weight).pad_with_zeros(usize::from(self.is_transposed), 0, count)?;
-        let bias = self.bias().map(|bias| operand(bias).pad_with_zeros(0, 0, count)).transpose()?;
-        Ok(Some(Self { weight, bias, ..self.clone() }))
+        self.applied.note();
+        self.affine().apply_padded(x, padding)
+    }
+
+    /// `residual + self.forward(x)`. A GPU adds the residual in the pass that adds the bias.
+    pub fn forward_residual(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+        let (_, outputs) = self.affine().features()?;
+        let leading = x.dims().split_last().map(|(_, leading)| (&outputs, leading));
+        // That pass is in the type of the product, which must not have fewer bits than the residual.
+        let keeps_its_bits = residual.dtype() == x.dtype()
+            && (precision::current().is_none() || precision::half_activations() == Some(x.dtype()));
+        let is_fused = cuda::takes(x)
+            && self.is_plain()
+            && self.bias.is_some()
+            && keeps_its_bits
+            && residual.dims().split_last() == leading;
+        if !is_fused {
+            return ops::add(residual, &self.forward(x)?);
+        }
+        self.applied.note();
+        self.affine().apply_with_residual(x, residual)
     }
 
     /// This layer and then `function`, as one op where nothing comes between them.
     pub(crate) fn activated(&self, x: &Tensor, function: Pointwise) -> Result<Tensor> {
         // The one op keeps `x`, which a frozen layer otherwise frees.
-        if self.adapter.is_some() || self.trained_rows.is_some() || self.affine().is_narrow_for(x) {
+        if !self.is_plain() || self.affine().is_narrow_for(x) {
             return activation::apply("linear", function, &self.forward(x)?);
         }
         self.applied.note();

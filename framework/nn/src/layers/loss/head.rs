@@ -121,14 +121,8 @@ impl Head {
         let (_, classes) = layer.affine().features()?;
         let is_half =
             cuda::takes(rows) && (precision::current().is_some() || rows.dtype() != DType::F32);
-        let padding =
-            classes.next_multiple_of(if is_half { ALIGNMENT / size_of::<bf16>() } else { 1 })
-                - classes;
-        let padded = (padding > 0).then(|| layer.with_more_outputs(padding)).transpose()?.flatten();
-        Ok(padded.map_or_else(
-            || Self { layer: layer.clone(), padding: 0 },
-            |layer| Self { layer, padding },
-        ))
+        let multiple = if is_half && layer.is_plain() { ALIGNMENT / size_of::<bf16>() } else { 1 };
+        Ok(Self { layer: layer.clone(), padding: classes.next_multiple_of(multiple) - classes })
     }
 
     fn loss(
@@ -138,9 +132,9 @@ impl Head {
         reduction: Reduction,
         inspect: Inspect,
     ) -> Result<Tensor> {
-        let logits = self.layer.forward(rows)?;
+        let logits = self.layer.padded(rows, self.padding)?;
         inspect(&logits.detach().narrow(1, 0, logits.dim(1)? - self.padding)?, labels)?;
-        CrossEntropy::new().reduction(reduction).padding(self.padding).forward(&logits, labels)
+        CrossEntropy::new().reduction(reduction).of_head(self.padding).forward(&logits, labels)
     }
 }
 

@@ -1,30 +1,55 @@
+#include "column_sums.cuh"
 #include "function.cuh"
 
-// y = function(x + bias). The bias may be absent, and `y` may be `x`.
-KERNEL activate(const T* x, const float* bias, T* y, Function function, int rows, int cols) {
+// y = function(x + bias) + residual. The bias and the residual may be absent, and `y` may be `x`.
+KERNEL activate(const T* x, const float* bias, const T* residual, T* y, Function function, int rows, int cols) {
     Cell cell = own_cell(cols);
     if (cell.row >= rows) {
         return;
     }
-    Quad values = load(x + cell.at, cell.count);
+    Pack values = load(x + cell.at, cell.count);
     add_to(values, load_or(0, bias, cell.col, cell.count));
-    UNROLLED(i, QUAD) values.at[i] = evaluate(function, values.at[i]).value;
+    UNROLLED(i, PACK) values.at[i] = evaluate(function, values.at[i]).value;
+    if (residual) add_to(values, load(residual + cell.at, cell.count));
     store(y + cell.at, values, cell.count);
 }
 
-// `x` is the result for a function whose slope comes from that.
-KERNEL activate_backward(const T* x, const float* bias, const T* dy, T* dx, Function function, int rows, int cols) {
+struct Backward {
+    // The result, for a function whose slope comes from that.
+    const T* x;
+    const float* bias;
+    const T* dy;
+    T* dx;
+    Function function;
+
+    // Writes a pack of `dx`, and returns it.
+    DEVICE Pack run(int at, int col, int count) const {
+        Pack inputs = load(x + at, count);
+        add_to(inputs, load_or(0, bias, col, count));
+        Pack gradients = load(dy + at, count);
+        UNROLLED(i, PACK) {
+            float slope = slope_from(function, inputs.at[i]);
+            // As in PyTorch, a ReLU that is off stops an infinite gradient too.
+            gradients.at[i] = function.kind == RELU && slope == 0 ? 0 : gradients.at[i] * slope;
+        }
+        store(dx + at, gradients, count);
+        return gradients;
+    }
+};
+
+KERNEL activate_backward(Backward backward, int rows, int cols) {
     Cell cell = own_cell(cols);
-    if (cell.row >= rows) {
-        return;
+    if (cell.row < rows) {
+        backward.run(cell.at, cell.col, cell.count);
     }
-    Quad inputs = load(x + cell.at, cell.count);
-    add_to(inputs, load_or(0, bias, cell.col, cell.count));
-    Quad gradients = load(dy + cell.at, cell.count);
-    UNROLLED(i, QUAD) {
-        float slope = slope_from(function, inputs.at[i]);
-        // As in PyTorch, a ReLU that is off stops an infinite gradient too.
-        gradients.at[i] = function.kind == RELU && slope == 0 ? 0 : gradients.at[i] * slope;
+}
+
+// It also sums the columns of `dx`, which is the gradient of a bias.
+KERNEL activate_and_bias_backward(Backward backward, float* d_bias, Columns columns) {
+    Strip strip = own_strip(columns.cols);
+    Pack sums[1];
+    auto add_row = [&](int, int at) { add_to(sums[0], backward.run(at, strip.col, strip.count)); };
+    if (sum_columns(columns, strip, sums, add_row)) {
+        store(d_bias + strip.col, sums[0], strip.count);
     }
-    store(dx + cell.at, gradients, cell.count);
 }

@@ -1,6 +1,7 @@
-//! The activations on CUDA, where they can add a bias in the same pass.
+//! The activations on CUDA, where they can add a bias and a residual in the same pass.
 
 use super::Pointwise;
+use crate::backend::cuda::Columns;
 use crate::ops::prelude::cuda::*;
 
 static KERNELS: Source = source!("activation");
@@ -22,7 +23,7 @@ impl Kernel<Cuda> for Pointwise {
 
     fn backward(&self, _: &(), dy: Gradient, back: &mut Backward<Cuda>) -> Result<()> {
         let values = if self.reads_result() { back.output() } else { back.tensor(0) };
-        back.give(0, || activate_backward(values, None, *self, dy.peek()))
+        back.give(0, || Activated { values, bias: None, function: *self }.backward(dy.peek()))
     }
 }
 
@@ -63,41 +64,60 @@ impl Argument for Option<Pointwise> {
     }
 }
 
-/// Without a bias a tensor is one long row, in which every quad is whole.
+/// Without a bias a tensor is one long row, in which every pack is whole.
 fn matrix(x: &Tensor, bias: Option<&Tensor>) -> (usize, usize) {
     if bias.is_some() { rows_and_cols(x) } else { (1, x.elem_count()) }
 }
 
-/// Writes `f(x + bias)` to `y`, which may be `x`. The bias is f32, and is along the last axis.
-fn write(y: &Tensor, f: Option<Pointwise>, x: &Tensor, bias: Option<&Tensor>) -> Result<()> {
-    let (rows, cols) = matrix(x, bias);
-    KERNELS.launch("activate", x, Grid::of_cells(rows, cols), &[x, &bias, y, &f, &rows, &cols])
-}
-
+/// The bias is f32, and is along the last axis.
 pub(crate) fn activate(x: &Tensor, bias: Option<&Tensor>, function: Pointwise) -> Result<Tensor> {
-    let y = empty_like(x)?;
-    write(&y, Some(function), x, bias)?;
+    let (y, (rows, cols)) = (empty_like(x)?, matrix(x, bias));
+    let arguments: Arguments = &[x, &bias, &ABSENT, &y, &Some(function), &rows, &cols];
+    KERNELS.launch("activate", x, Grid::of_cells(x, rows, cols), arguments)?;
     Ok(y)
 }
 
-/// Adds any `bias` in place.
-pub(crate) fn with_bias(x: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    if bias.is_some() {
-        write(&x, None, &x, bias)?;
-    }
-    Ok(x)
+/// Adds the `bias`, and any `residual` of its own size, to `x` in place.
+pub(crate) fn add_bias(x: &Tensor, bias: &Tensor, residual: Option<&Tensor>) -> Result<()> {
+    let (rows, cols) = rows_and_cols(x);
+    let arguments: Arguments = &[x, bias, &residual, x, &None::<Pointwise>, &rows, &cols];
+    KERNELS.launch("activate", x, Grid::of_cells(x, rows, cols), arguments)
 }
 
-pub(crate) fn activate_backward(
-    x: &Tensor,
-    bias: Option<&Tensor>,
-    function: Pointwise,
-    dy: &Tensor,
-) -> Result<Tensor> {
-    let (rows, cols) = matrix(x, bias);
-    let dx = empty_like(x)?;
-    let grid = Grid::of_cells(rows, cols);
-    let arguments: Arguments = &[x, &bias, dy, &dx, &Some(function), &rows, &cols];
-    KERNELS.launch("activate_backward", x, grid, arguments)?;
-    Ok(dx)
+/// What the slope of a function is computed from: its input before the bias, or its result if it
+/// [reads](Pointwise::reads_result) that.
+pub(crate) struct Activated<'a> {
+    pub values: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+    pub function: Pointwise,
+}
+
+impl Activated<'_> {
+    pub fn backward(&self, dy: &Tensor) -> Result<Tensor> {
+        let (rows, cols) = matrix(self.values, self.bias);
+        self.launch("activate_backward", Grid::of_cells(dy, rows, cols), dy, [&rows, &cols])
+    }
+
+    /// [`Self::backward`], and the sum of its rows in f32.
+    pub fn backward_to_bias(&self, dy: &Tensor) -> Result<(Tensor, Tensor)> {
+        let (rows, cols) = rows_and_cols(self.values);
+        let columns = Columns::new(dy, [1, rows, cols])?;
+        let d_bias = empty(cols, DType::F32, dy.device())?;
+        let dx =
+            self.launch("activate_and_bias_backward", columns.grid, dy, [&d_bias, &columns])?;
+        Ok((dx, d_bias))
+    }
+
+    fn launch(
+        &self,
+        kernel: &'static str,
+        grid: Grid,
+        dy: &Tensor,
+        rest: [&dyn Argument; 2],
+    ) -> Result<Tensor> {
+        let dx = empty_like(self.values)?;
+        let backward = Struct(&[self.values, &self.bias, dy, &dx, &Some(self.function)]);
+        KERNELS.launch(kernel, dy, grid, &[&backward, rest[0], rest[1]])?;
+        Ok(dx)
+    }
 }

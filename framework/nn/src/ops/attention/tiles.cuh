@@ -197,11 +197,11 @@ template <int A_ROWS, int B_ROWS, int DEPTH>
 DEVICE Fragment<B_ROWS> times_transposed(const Tile<A_ROWS, DEPTH>& a, const Tile<B_ROWS, DEPTH>& b) {
     Fragment<B_ROWS> sums;
 #pragma unroll 1
-    for (int k = 0; k < DEPTH; k += QUAD) {
+    for (int k = 0; k < DEPTH; k += PACK) {
         sums.for_each([&](float& sum, int side, int col) {
-            Four<T> left = reinterpret_cast<const Four<T>&>(a.at[fragment_row(side)][k]);
-            Four<T> right = reinterpret_cast<const Four<T>&>(b.at[col][k]);
-            UNROLLED(i, QUAD) sum += float(left.at[i]) * float(right.at[i]);
+            Packed<T> left = reinterpret_cast<const Packed<T>&>(a.at[fragment_row(side)][k]);
+            Packed<T> right = reinterpret_cast<const Packed<T>&>(b.at[col][k]);
+            UNROLLED(i, PACK) sum += float(left.at[i]) * float(right.at[i]);
         });
     }
     return sums;

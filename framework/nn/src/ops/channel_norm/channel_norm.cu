@@ -7,22 +7,22 @@ KERNEL channel_moments(const T* x, float* means, float* variances, Columns colum
     constexpr int SAMPLED_ROWS = 8;
     Strip strip = own_strip(columns.cols);
     // Measuring from near the mean keeps the variance from being a small difference of large sums.
-    Quad origin = splat(0);
+    Pack origin = splat(0);
     for (int sample = 0; sample < SAMPLED_ROWS; sample++) {
         int row = strip.matrix * columns.rows + (2 * sample + 1) * size_t(columns.rows) / (2 * SAMPLED_ROWS);
         add_to(origin, load(x + row * columns.cols + strip.col, strip.count), 1.f / SAMPLED_ROWS);
     }
-    Quad sums[2];
+    Pack sums[2];
     auto add_row = [&](int, int at) {
-        Quad distances = load(x + at, strip.count);
+        Pack distances = load(x + at, strip.count);
         add_to(distances, origin, -1);
         add_to(sums[0], distances);
-        UNROLLED(i, QUAD) sums[1].at[i] += distances.at[i] * distances.at[i];
+        UNROLLED(i, PACK) sums[1].at[i] += distances.at[i] * distances.at[i];
     };
     if (!sum_columns(columns, strip, sums, add_row)) {
         return;
     }
-    UNROLLED(i, QUAD) if (i < strip.count) {
+    UNROLLED(i, PACK) if (i < strip.count) {
         int at = strip.matrix * columns.cols + strip.col + i;
         float offset = sums[0].at[i] / columns.rows;
         float variance = sums[1].at[i] / columns.rows - offset * offset;
@@ -82,10 +82,10 @@ struct Tables {
 
 // What a norm does to four channels.
 struct Mapping {
-    Quad mean;
-    Quad inverse_std;
-    Quad gain;
-    Quad shift;
+    Pack mean;
+    Pack inverse_std;
+    Pack gain;
+    Pack shift;
 
     DEVICE Mapping(Tables tables, Norm norm, int matrix, int col) {
         int count = norm.channels - col;
@@ -95,17 +95,17 @@ struct Mapping {
         shift = load_or(0, tables.shift, col, count);
     }
 
-    DEVICE float standardised(Quad x, int i) const {
+    DEVICE float standardised(Pack x, int i) const {
         return (x.at[i] - mean.at[i]) * inverse_std.at[i];
     }
 
     // Fused by hand, so that both passes agree on where the ReLU is off.
-    DEVICE float normalised(Quad x, int i) const {
+    DEVICE float normalised(Pack x, int i) const {
         return fmaf(standardised(x, i), gain.at[i], shift.at[i]);
     }
 
-    DEVICE Quad before_relu(Norm norm, Quad x, Quad gradients) const {
-        UNROLLED(i, QUAD) if (norm.has_relu && normalised(x, i) <= 0) gradients.at[i] = 0;
+    DEVICE Pack before_relu(Norm norm, Pack x, Pack gradients) const {
+        UNROLLED(i, PACK) if (norm.has_relu && normalised(x, i) <= 0) gradients.at[i] = 0;
         return gradients;
     }
 };
@@ -116,8 +116,8 @@ KERNEL normalise(const T* x, T* y, Tables tables, Norm norm) {
         return;
     }
     Mapping mapping(tables, norm, cell.row / norm.rows, cell.col);
-    Quad values = load(x + cell.at, cell.count);
-    UNROLLED(i, QUAD) {
+    Pack values = load(x + cell.at, cell.count);
+    UNROLLED(i, PACK) {
         float value = mapping.normalised(values, i);
         values.at[i] = norm.has_relu && value <= 0 ? 0 : value;
     }
@@ -130,12 +130,12 @@ KERNEL channel_gradients(
 ) {
     Strip strip = own_strip(columns.cols);
     Mapping mapping(tables, norm, strip.matrix, strip.col);
-    Quad sums[2];
+    Pack sums[2];
     auto add_row = [&](int, int at) {
-        Quad values = load(x + at, strip.count);
-        Quad gradients = mapping.before_relu(norm, values, load(dy + at, strip.count));
+        Pack values = load(x + at, strip.count);
+        Pack gradients = mapping.before_relu(norm, values, load(dy + at, strip.count));
         add_to(sums[0], gradients);
-        UNROLLED(i, QUAD) sums[1].at[i] += gradients.at[i] * mapping.standardised(values, i);
+        UNROLLED(i, PACK) sums[1].at[i] += gradients.at[i] * mapping.standardised(values, i);
     };
     if (sum_columns(columns, strip, sums, add_row)) {
         store(totals + strip.matrix * columns.cols + strip.col, sums[0], strip.count);
@@ -174,11 +174,11 @@ KERNEL normalise_backward(
     }
     int matrix = cell.row / norm.rows;
     Mapping mapping(tables, norm, matrix, cell.col);
-    Quad offset = load_or(0, offsets, matrix * norm.channels + cell.col, cell.count);
-    Quad slope = load_or(0, slopes, matrix * norm.channels + cell.col, cell.count);
-    Quad values = load(x + cell.at, cell.count);
-    Quad gradients = mapping.before_relu(norm, values, load(dy + cell.at, cell.count));
-    UNROLLED(i, QUAD) {
+    Pack offset = load_or(0, offsets, matrix * norm.channels + cell.col, cell.count);
+    Pack slope = load_or(0, slopes, matrix * norm.channels + cell.col, cell.count);
+    Pack values = load(x + cell.at, cell.count);
+    Pack gradients = mapping.before_relu(norm, values, load(dy + cell.at, cell.count));
+    UNROLLED(i, PACK) {
         float through_statistics = offset.at[i] + slope.at[i] * mapping.standardised(values, i);
         gradients.at[i] = mapping.inverse_std.at[i] * (mapping.gain.at[i] * gradients.at[i] - through_statistics);
     }

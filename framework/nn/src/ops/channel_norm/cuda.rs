@@ -162,8 +162,8 @@ impl ChannelNorm {
         Grid::of_threads(self.matrices * self.channels)
     }
 
-    fn over_elements(&self) -> Grid {
-        Grid::of_cells(self.matrices * self.rows, self.channels)
+    fn over_elements(&self, like: &Tensor) -> Grid {
+        Grid::of_cells(like, self.matrices * self.rows, self.channels)
     }
 
     fn moments(&self, x: &Tensor) -> Result<Moments> {
@@ -193,7 +193,7 @@ impl ChannelNorm {
         KERNELS.launch("group_statistics", &x, self.over_tables(), arguments)?;
         let y = empty_like(&x)?;
         let kept = Normalised { norm, x, means, inverse_stds, gain, shift, has_own_statistics };
-        KERNELS.launch("normalise", &y, self.over_elements(), &[&kept.x, &y, &kept, &norm])?;
+        KERNELS.launch("normalise", &y, self.over_elements(&y), &[&kept.x, &y, &kept, &norm])?;
         Ok((y, kept))
     }
 }
@@ -231,7 +231,7 @@ impl Normalised {
             KERNELS.launch("group_gradients", dy, grid, arguments)?;
         }
         let dx = empty_like(dy)?;
-        let grid = norm.over_elements();
+        let grid = norm.over_elements(&dx);
         let arguments: Arguments =
             &[&self.x, dy, &offsets.as_ref(), &slopes.as_ref(), &dx, self, norm];
         KERNELS.launch("normalise_backward", dy, grid, arguments)?;

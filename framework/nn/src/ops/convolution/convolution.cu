@@ -59,7 +59,7 @@ KERNEL fold(const T* matrix, T* x, Patches patches) {
     if (sample >= patches.samples) {
         return;
     }
-    Quad sums = splat(0);
+    Pack sums = splat(0);
     for (int tap_row = 0; tap_row < patches.down.size; tap_row++) {
         int output_row = patches.down.place(row, tap_row);
         for (int tap_col = 0; output_row >= 0 && tap_col < patches.across.size; tap_col++) {

@@ -3,7 +3,7 @@
 use super::{BIAS, Conv, Convolution, WEIGHT, WeightGradient, X};
 use crate::backend::cuda::copy::Write;
 use crate::backend::cuda::product::multiply_into;
-use crate::ops::activation::cuda::with_bias;
+use crate::ops::activation::cuda::add_bias;
 use crate::ops::prelude::cuda::*;
 use crate::ops::window::Window;
 
@@ -17,7 +17,10 @@ impl Kernel<Cuda> for Convolution {
         let filters = filters(self.conv, call.inputs[WEIGHT], call.dtype())?;
         let convolve = if self.is_transposed { input_gradient } else { forward };
         let y = convolve(self.conv, call.tensor(X)?, &filters)?;
-        Ok((with_bias(y, call.wide_tensor(BIAS)?)?, filters))
+        if let Some(bias) = call.wide_tensor(BIAS)? {
+            add_bias(&y, bias, None)?;
+        }
+        Ok((y, filters))
     }
 
     fn backward(&self, filters: &Tensor, dy: Gradient, back: &mut Backward<Cuda>) -> Result<()> {
@@ -111,7 +114,7 @@ impl Slice {
             [sweep.input[axis], sweep.output[axis], size, stride, padding, dilation]
         });
         let channels = in_channels / groups;
-        let grid = Grid::of_cells(to.elem_count() / channels, channels);
+        let grid = Grid::of_cells(to, to.elem_count() / channels, channels);
         let arguments: Arguments =
             &[from, to, &Struct(&[&&down[..], &&across[..], &self.samples, &groups, &channels])];
         KERNELS.launch(kernel, to, grid, arguments)

@@ -40,16 +40,52 @@ DEVICE float weight_of(const float* class_weights, int label) {
     return class_weights ? class_weights[label] : 1;
 }
 
-// A label that is out of range gives NaN, so that nothing is learned from its batch.
-KERNEL cross_entropy(
-    const T* x, const float* class_weights, float* losses, float* weights, Sample* kept, Labels labels,
-    float smoothing, int from_logits
+struct Options {
+    const float* class_weights;
+    float smoothing;
+    int from_logits;
+    int classes;
+    // Of a row of scores. Those after the classes are padding, whose gradient is zero.
+    int cols;
+};
+
+// The gradient of `factor` times a sample's loss, for the pack of its `row` at `col`.
+DEVICE Pack gradient_of(Sample own, const T* row, int col, float factor, Options options) {
+    if (own.label < 0) {
+        return splat(own.label == IGNORED ? 0 : CUDART_NAN_F);
+    }
+    Pack values = load(row + col, options.cols - col);
+    Pack weights = load_or(1, options.class_weights, col, options.classes - col);
+    UNROLLED(i, PACK) {
+        float peak = col + i == own.label ? 1 - options.smoothing : 0;
+        float target = weights.at[i] * (peak + options.smoothing / options.classes);
+        float probability = options.from_logits ? expf(own.normaliser.log_probability(values.at[i])) : 0;
+        values.at[i] = col + i < options.classes ? factor * (probability * own.target_sum - target) : 0;
+    }
+    return values;
+}
+
+// One block adds up the weights of the labels that count.
+KERNEL weigh_labels(const float* class_weights, float* total, Labels labels) {
+    double sum = 0;
+    for (int sample = threadIdx.x; sample < labels.samples; sample += blockDim.x) {
+        int label = class_of(labels, sample);
+        sum += label >= 0 ? weight_of(class_weights, label) : 0;
+    }
+    sum = row_sum(sum);
+    if (threadIdx.x == 0) *total = sum;
+}
+
+// A label that is out of range gives NaN, so that nothing is learned from its batch. `dx`, if present, gets the
+// gradient of the sum of the losses over any `divisor`, while the row is still in the cache.
+ROW_KERNEL cross_entropy(
+    const T* x, float* losses, float* weights, Sample* kept, T* dx, const float* divisor, Labels labels, Options options
 ) {
     int sample = own_row();
     if (sample >= labels.samples) {
         return;
     }
-    int classes = labels.classes;
+    auto [class_weights, smoothing, from_logits, classes, cols] = options;
     const T* row = x + sample * labels.row_stride;
     Sample own = {{0, 0}, 0, class_of(labels, sample)};
     float loss = own.label == IGNORED ? 0 : CUDART_NAN_F;
@@ -78,6 +114,10 @@ KERNEL cross_entropy(
         weights[sample] = weight;
         kept[sample] = own;
     }
+    if (dx) {
+        float factor = 1 / (divisor ? *divisor : 1);
+        OWN_PACKS(col, cols) store(dx + sample * cols + col, gradient_of(own, row, col, factor, options), cols - col);
+    }
 }
 
 // One block adds up the samples' values and weights. `total` may be their quotient instead, and
@@ -102,34 +142,22 @@ KERNEL sum_samples(const float* values, const float* weights, float* total, floa
     }
 }
 
-// `dy_stride` is 0 for the gradient of a sum, and `divisor` is present for that of a mean. The `cols` after
-// the `classes` get zeros.
+// `dy_stride` is 0 for the gradient of a sum, and `divisor` is present for that of a mean. `is_written` says
+// that `dx` is right already if `dy` is 1.
 KERNEL cross_entropy_backward(
-    const T* x, const float* class_weights, const Sample* kept, const float* dy, int dy_stride, const float* divisor,
-    T* dx, float smoothing, int from_logits, int samples, int classes, int cols
+    const T* x, const Sample* kept, const float* dy, int dy_stride, const float* divisor, T* dx, int is_written,
+    int samples, Options options
 ) {
-    Cell cell = own_cell(cols);
-    if (cell.row >= samples) {
+    Cell cell = own_cell(options.cols);
+    if (cell.row >= samples || (is_written && *dy == 1)) {
         return;
     }
-    Sample own = kept[cell.row];
-    Quad gradients = splat(own.label == IGNORED ? 0 : CUDART_NAN_F);
-    if (own.label >= 0) {
-        float factor = dy[cell.row * dy_stride] / (divisor ? *divisor : 1);
-        Quad values = load(x + cell.at, cell.count);
-        Quad weights = load_or(1, class_weights, cell.col, classes - cell.col);
-        UNROLLED(i, QUAD) {
-            float peak = cell.col + i == own.label ? 1 - smoothing : 0;
-            float target = weights.at[i] * (peak + smoothing / classes);
-            float probability = from_logits ? expf(own.normaliser.log_probability(values.at[i])) : 0;
-            gradients.at[i] = cell.col + i < classes ? factor * (probability * own.target_sum - target) : 0;
-        }
-    }
-    store(dx + cell.at, gradients, cell.count);
+    float factor = dy[cell.row * dy_stride] / (divisor ? *divisor : 1);
+    store(dx + cell.at, gradient_of(kept[cell.row], x + cell.row * options.cols, cell.col, factor, options), cell.count);
 }
 
 // Whether each sample's label has one of the `k` highest scores. Ties go to the lower class.
-KERNEL top_k_hits(const T* scores, float* hits, float* weights, Labels labels, int k) {
+ROW_KERNEL top_k_hits(const T* scores, float* hits, float* weights, Labels labels, int k) {
     int sample = own_row();
     if (sample >= labels.samples) {
         return;
@@ -138,9 +166,11 @@ KERNEL top_k_hits(const T* scores, float* hits, float* weights, Labels labels, i
     int label = class_of(labels, sample);
     float own = label >= 0 ? float(row[label]) : CUDART_NAN_F;
     int ahead = 0;
-    for (int col = threadIdx.x; col < labels.classes; col += blockDim.x) {
-        float score = row[col];
-        ahead += score > own || (score == own && col < label);
+    OWN_PACKS(col, labels.classes) {
+        Pack others = load(row + col, labels.classes - col);
+        UNROLLED(i, PACK) if (col + i < labels.classes) {
+            ahead += others.at[i] > own || (others.at[i] == own && col + i < label);
+        }
     }
     ahead = row_sum(ahead);
     if (threadIdx.x == 0) {

@@ -1,6 +1,8 @@
 //! Cross-entropy and accuracy of (samples, classes) scores.
 
-use super::{CrossEntropy, Loss, Reduction};
+use parking_lot::Mutex;
+
+use super::{Loss, Reduction};
 use crate::backend::cuda::readings::{Reading, with_fault_check};
 use crate::backend::cuda::{Indices, gpu};
 use crate::ops::prelude::cuda::*;
@@ -9,8 +11,6 @@ static KERNELS: Source = source!("cross_entropy");
 
 /// The size of the kernels' `Sample`.
 const SAMPLE_WORDS: usize = 4;
-
-const ABSENT: Option<&Tensor> = None;
 
 const ONE_BLOCK: Grid = Grid::new(1, [256, 1]);
 
@@ -32,77 +32,107 @@ impl Argument for Labels<'_> {
     }
 }
 
+/// The kernels' `Options`.
+struct Options {
+    /// In f32.
+    class_weights: Option<Tensor>,
+    smoothing: f64,
+    from_logits: bool,
+    classes: usize,
+    cols: usize,
+}
+
+impl Argument for Options {
+    fn write(&self, bytes: &mut Vec<u8>) {
+        let Self { class_weights, smoothing, from_logits, classes, cols } = self;
+        Struct(&[&class_weights.as_ref(), smoothing, from_logits, classes, cols]).write(bytes);
+    }
+}
+
 /// What the backward pass needs.
 pub(crate) struct Scored {
     samples: Tensor,
-    /// In f32.
-    class_weights: Option<Tensor>,
+    options: Options,
     /// Of a mean.
     divisor: Option<Tensor>,
+    /// The gradient for a `dy` of 1, if the forward pass has made it. The first backward pass takes it.
+    gradient: Mutex<Option<Tensor>>,
+}
+
+impl Loss {
+    /// A head's logits are too many for the cache, and the backward pass follows at once. In f16 the loss is scaled,
+    /// so its `dy` is not 1.
+    fn makes_gradient_early(&self, call: &Call<Cuda>) -> bool {
+        self.options.head_padding.is_some()
+            && self.options.reduction != Reduction::None
+            && call.wanted.any()
+            && call.dtype() != DType::F16
+    }
 }
 
 impl Kernel<Cuda> for Loss {
     type Saved = Scored;
 
     fn forward(&self, call: &Call<Cuda>) -> Result<(Tensor, Scored)> {
-        let CrossEntropy { ignore_index, label_smoothing, ref class_weights, reduction, padding } =
-            self.options;
         let padded = call.tensor(0)?;
-        let scores = &padded.narrow(1, 0, padded.dim(1)? - padding)?;
-        let device = scores.device();
+        let (device, (count, cols)) = (padded.device(), padded.dims2()?);
         let on_device = |weights: &Tensor| gpu::bring(&weights.to_dtype(DType::F32)?, device);
-        let class_weights = class_weights.as_ref().map(on_device).transpose()?;
+        let options = Options {
+            class_weights: self.options.class_weights.as_ref().map(on_device).transpose()?,
+            smoothing: self.options.label_smoothing,
+            from_logits: self.from_logits,
+            classes: cols - self.options.head_padding.unwrap_or(0),
+            cols,
+        };
+        let scores = &padded.narrow(1, 0, options.classes)?;
         let labels = &Indices::new(self.name, &self.labels, scores)?;
-        let (count, classes) = scores.dims2()?;
         let losses = empty(count, DType::F32, device)?;
         let weights = empty_like(&losses)?;
         let samples = empty((count, SAMPLE_WORDS), DType::F32, device)?;
-        let (by_class, smoothing, from_logits) =
-            (class_weights.as_ref(), label_smoothing, self.from_logits);
+        let is_mean = self.options.reduction == Reduction::Mean;
+        let divisor = is_mean.then(|| empty((), DType::F32, device)).transpose()?;
+        let dx = self.makes_gradient_early(call).then(|| empty_like(padded)).transpose()?;
         with_fault_check(device, |fault| {
-            let labels = Labels { labels, fault, ignore_index, scores };
-            let arguments: Arguments = &[
-                scores,
-                &by_class,
-                &losses,
-                &weights,
-                &samples,
-                &labels,
-                &smoothing,
-                &from_logits,
-            ];
-            KERNELS.launch("cross_entropy", scores, Grid::of_rows(count, classes), arguments)
+            let labels = Labels { labels, fault, ignore_index: self.options.ignore_index, scores };
+            if let (Some(_), Some(divisor)) = (&dx, &divisor) {
+                let arguments: Arguments = &[&options.class_weights.as_ref(), divisor, &labels];
+                KERNELS.launch("weigh_labels", scores, ONE_BLOCK, arguments)?;
+            }
+            let (dx, divisor) = (dx.as_ref(), divisor.as_ref());
+            let arguments: Arguments =
+                &[scores, &losses, &weights, &samples, &dx, &divisor, &labels, &options];
+            KERNELS.launch("cross_entropy", scores, Grid::of_rows(count, cols), arguments)
         })?;
-        if reduction == Reduction::None {
-            return Ok((losses, Scored { samples, class_weights, divisor: None }));
+        let saved = Scored { samples, options, divisor, gradient: Mutex::new(dx) };
+        if self.options.reduction == Reduction::None {
+            return Ok((losses, saved));
         }
         let total = empty((), DType::F32, device)?;
-        let divisor = (reduction == Reduction::Mean).then(|| empty_like(&total)).transpose()?;
-        let arguments: Arguments = &[&losses, &weights, &total, &divisor.as_ref(), &ABSENT, &count];
+        let arguments: Arguments =
+            &[&losses, &weights, &total, &saved.divisor.as_ref(), &ABSENT, &count];
         KERNELS.launch("sum_samples", scores, ONE_BLOCK, arguments)?;
-        Ok((total, Scored { samples, class_weights, divisor }))
+        Ok((total, saved))
     }
 
     fn backward(&self, saved: &Scored, dy: Gradient, back: &mut Backward<Cuda>) -> Result<()> {
         let scores = back.tensor(0);
         let (count, cols) = scores.dims2()?;
         let dy_stride = usize::from(self.options.reduction == Reduction::None);
-        let dx = empty_like(scores)?;
-        let grid = Grid::of_cells(count, cols);
+        let early = saved.gradient.lock().take();
+        let is_written = early.is_some();
+        let dx = early.map_or_else(|| empty_like(scores), Ok)?;
         let arguments: Arguments = &[
             scores,
-            &saved.class_weights.as_ref(),
             &saved.samples,
             dy.peek(),
             &dy_stride,
             &saved.divisor.as_ref(),
             &dx,
-            &self.options.label_smoothing,
-            &self.from_logits,
+            &is_written,
             &count,
-            &(cols - self.options.padding),
-            &cols,
+            &saved.options,
         ];
+        let grid = Grid::of_cells(scores, count, cols);
         KERNELS.launch("cross_entropy_backward", scores, grid, arguments)?;
         back.give(0, || Ok(dx))
     }

@@ -42,8 +42,8 @@ pub struct CrossEntropy {
     label_smoothing: f64,
     class_weights: Option<Tensor>,
     reduction: Reduction,
-    /// The columns at the end of a GPU's logits that are no classes.
-    padding: usize,
+    /// Set for the logits of a fused head: the columns at their end that are no classes.
+    head_padding: Option<usize>,
 }
 
 impl Default for CrossEntropy {
@@ -53,7 +53,7 @@ impl Default for CrossEntropy {
             label_smoothing: 0.,
             class_weights: None,
             reduction: Reduction::Mean,
-            padding: 0,
+            head_padding: None,
         }
     }
 }
@@ -84,8 +84,8 @@ impl CrossEntropy {
         Self { reduction, ..self }
     }
 
-    pub(crate) fn padding(self, padding: usize) -> Self {
-        Self { padding, ..self }
+    pub(crate) fn of_head(self, padding: usize) -> Self {
+        Self { head_padding: Some(padding), ..self }
     }
 
     /// The loss of (samples, classes) logits against (samples) labels, with any further axes in both.
@@ -188,7 +188,8 @@ pub(crate) struct Targets {
 
 impl Op for Loss {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let x = &inputs[0].narrow(1, 0, inputs[0].dim(1)? - self.options.padding)?;
+        let classes = inputs[0].dim(1)? - self.options.head_padding.unwrap_or(0);
+        let x = &inputs[0].narrow(1, 0, classes)?;
         let targets = self.targets(x)?;
         let log_probabilities =
             if targets.from_logits { log_softmax(x, D::Minus1)? } else { x.contiguous()? };

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use candle_core::{Result, Shape, Tensor};
+use candle_core::{DType, Result, Shape, Tensor};
 
 use super::recorded::{Kept, KeptInput};
 use super::{Cpu, Cuda};
@@ -129,10 +129,10 @@ impl Backward<'_, Cuda> {
         self.edge(input).dtype() == self.kept.storage
     }
 
-    /// Takes what has reached a wanted `input` so far, contiguous and in the kernel's type. The pass must give it
+    /// Takes what has reached a wanted `input` so far, contiguous, if that is in `dtype`. The pass must give it
     /// back as part of its own gradient.
-    pub fn take_sum(&mut self, input: usize) -> Result<Option<Gradient>> {
-        if !self.has_storage_type(input) {
+    pub fn take_sum(&mut self, input: usize, dtype: DType) -> Result<Option<Gradient>> {
+        if self.edge(input).dtype() != dtype {
             return Ok(None);
         }
         self.inputs.take_sum(input).map(Gradient::contiguous).transpose()

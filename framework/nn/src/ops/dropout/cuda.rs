@@ -18,7 +18,7 @@ impl Kernel<Cuda> for DropMask {
 fn drop_out(x: &Tensor, mask: DropMask) -> Result<Tensor> {
     let len = x.elem_count();
     let y = empty_like(x)?;
-    KERNELS.launch("drop_out", x, Grid::of_cells(1, len), &[x, &y, &mask, &len])?;
+    KERNELS.launch("drop_out", x, Grid::of_cells(x, 1, len), &[x, &y, &mask, &len])?;
     Ok(y)
 }
 

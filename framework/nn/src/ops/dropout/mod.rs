@@ -32,6 +32,11 @@ impl Dropout {
         Self { drop_p }
     }
 
+    /// Whether it changes its input in this mode.
+    pub(crate) fn drops(&self, train: bool) -> bool {
+        train && self.drop_p != 0.
+    }
+
     /// The same as `forward_t`.
     pub fn forward(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         if train { dropout(x, self.drop_p) } else { Ok(x.clone()) }

@@ -1,6 +1,6 @@
 use super::Lookup;
 use crate::backend::cuda::readings::with_fault_check;
-use crate::backend::cuda::{Indices, QUAD, WARP};
+use crate::backend::cuda::{Indices, WARP, pack_len};
 use crate::ops::prelude::cuda::*;
 
 static KERNELS: Source = source!("embedding");
@@ -21,12 +21,13 @@ impl Kernel<Cuda> for Lookup {
     }
 
     fn backward(&self, ids: &Indices, dy: Gradient, back: &mut Backward<Cuda>) -> Result<()> {
-        let (rows, width) = back.shape(0).dims2()?;
-        let gradient = table_gradient(dy.peek(), ids, rows, width)?;
-        if let Some(row) = self.padding_idx {
-            gradient.narrow(0, row, 1)?.zero_set()?;
-        }
-        back.give(0, || Ok(gradient))
+        // A head that shares the table has left its gradient there.
+        let sum = match back.take_sum(0, DType::F32)? {
+            Some(sum) => sum.into_writable()?,
+            None => Gradient::fresh(Tensor::zeros(back.shape(0), DType::F32, dy.peek().device())?),
+        };
+        add_rows(sum.peek(), dy.peek(), ids, self.padding_idx)?;
+        back.pass_on(0, || Ok(sum))
     }
 }
 
@@ -53,29 +54,32 @@ pub(crate) fn look_up(table: &Tensor, ids: &Indices, dtype: DType) -> Result<Ten
     let kernel = if table.dtype() == DType::F32 { "look_up_in_f32" } else { "look_up_in_same" };
     with_fault_check(table.device(), |fault| {
         let ids = Ids { ids, fault: Some(fault), table };
-        KERNELS.launch(kernel, &y, Grid::of_cells(count, width), &[table, &y, &ids])
+        KERNELS.launch(kernel, &y, Grid::of_cells(&y, count, width), &[table, &y, &ids])
     })?;
     Ok(y)
 }
 
-/// The f32 gradient of a table of (`rows`, `width`). Ids outside it are skipped.
-pub(crate) fn table_gradient(
+/// Adds each row of `dy` to the row of an f32 `table` that its id names. Ids outside the table are skipped too.
+pub(crate) fn add_rows(
+    table: &Tensor,
     dy: &Tensor,
     ids: &Indices,
-    rows: usize,
-    width: usize,
-) -> Result<Tensor> {
-    let table = Tensor::zeros((rows, width), DType::F32, dy.device())?;
+    skipped: Option<usize>,
+) -> Result<()> {
+    let (width, skipped) = (table.dim(1)?, skipped.map_or(-1, |id| id as i64));
     let count = ids.values.elem_count();
     for start in (0..count).step_by(POSITIONS_PER_LAUNCH) {
         let end = count.min(start + POSITIONS_PER_LAUNCH);
         let grid = Grid {
-            blocks: [(end - start).div_ceil(POSITIONS_PER_BLOCK), width.div_ceil(QUAD * WARP)],
+            blocks: [
+                (end - start).div_ceil(POSITIONS_PER_BLOCK),
+                width.div_ceil(pack_len(dy.dtype()) * WARP),
+            ],
             threads: [WARP, POSITIONS_PER_BLOCK],
             shared_bytes: 0,
         };
-        let ids = Ids { ids, fault: None, table: &table };
-        KERNELS.launch("add_rows", dy, grid, &[dy, &table, &ids, &start, &end])?;
+        let ids = Ids { ids, fault: None, table };
+        KERNELS.launch("add_rows", dy, grid, &[dy, table, &ids, &skipped, &start, &end])?;
     }
-    Ok(table)
+    Ok(())
 }

@@ -18,7 +18,7 @@ template <class Stored> DEVICE void look_up(const Stored* table, T* y, Ids ids) 
         return;
     }
     long long id = index_at(ids.ids, ids.type, cell.row);
-    Quad values = splat(CUDART_NAN_F);
+    Pack values = splat(CUDART_NAN_F);
     if (0 <= id && id < ids.table_rows) {
         values = load(table + id * ids.width + cell.col, cell.count);
     } else {
@@ -36,19 +36,19 @@ KERNEL look_up_in_same(const T* table, T* y, Ids ids) {
 }
 
 // Adds the gradients of the positions `start..end` to the table's. Each position has a warp for each
-// 128 columns, and the first position with an id adds up all that have it, in their order.
-KERNEL add_rows(const T* dy, float* table, Ids ids, int start, int end) {
+// 32 packs, and the first position with an id adds up all that have it, in their order.
+KERNEL add_rows(const T* dy, float* table, Ids ids, long long skipped_id, int start, int end) {
     int position = start + blockIdx.x * blockDim.y + threadIdx.y;
     if (position >= end) {
         return;
     }
     long long id = index_at(ids.ids, ids.type, position);
-    if (id < 0 || id >= ids.table_rows) {
+    if (id < 0 || id >= ids.table_rows || id == skipped_id) {
         return;
     }
-    int col = QUAD * (blockIdx.y * WARP + threadIdx.x);
+    int col = PACK * (blockIdx.y * WARP + threadIdx.x);
     int count = ids.width - col;
-    Quad sums = splat(0);
+    Pack sums = splat(0);
     for (int first = start; first < end; first += WARP) {
         int candidate = first + threadIdx.x;
         unsigned matches = __ballot_sync(WHOLE_WARP, candidate < end && index_at(ids.ids, ids.type, candidate) == id);

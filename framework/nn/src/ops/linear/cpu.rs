@@ -6,7 +6,7 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for LinearOp {
     type Saved = ();
 
     fn supports(&self, _: &Call<Cpu<E>>) -> bool {
-        self.activation.is_none() && self.low_rank.is_none()
+        self.activation.is_none() && self.low_rank.is_none() && !self.has_residual
     }
 
     fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, ())> {

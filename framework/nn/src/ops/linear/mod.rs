@@ -1,10 +1,12 @@
-//! The product with a weight, the bias, and on CUDA an adapter's term or the activation that follows them.
+//! The product with a weight, the bias, and on CUDA an adapter's term, a residual or the activation that follows them.
 
 mod cpu;
 mod cuda;
+mod padded;
 #[cfg(test)]
 mod tests;
 
+use self::padded::Padded;
 use super::activation::Pointwise;
 use super::matmul::{Factor, Products};
 use crate::backend::formats::{is_quantized, shape_of, values_of};
@@ -36,20 +38,35 @@ impl Affine<'_> {
     /// `activation(x · weightᵀ + bias)` over the last axis of `x`.
     pub fn apply(self, x: &Tensor, activation: Option<Pointwise>) -> Result<Tensor> {
         let op = self.plan(x, activation)?;
-        let weight = op.narrow_weight.is_none().then_some(self.weight);
-        driver::run("linear", op, [x].into_iter().chain(weight).chain(self.bias))
+        driver::run("linear", op, self.inputs(x, &[]))
+    }
+
+    /// The sum of this layer's result for `x`, and of a `residual` of that shape. The layer has a bias.
+    pub fn apply_with_residual(self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+        let op = LinearOp { has_residual: true, ..self.plan(x, None)? };
+        driver::run("linear", op, self.inputs(x, &[residual]))
+    }
+
+    /// The result for a matrix `x`, with `padding` columns of zeros after it.
+    pub fn apply_padded(self, x: &Tensor, padding: usize) -> Result<Tensor> {
+        driver::run("linear", Padded { layer: self.plan(x, None)?, padding }, self.inputs(x, &[]))
     }
 
     /// The sum of this layer's result for `x`, and of that of `up`, which has no bias, for `low`.
     pub fn apply_with_low_rank(self, x: &Tensor, low: &Tensor, up: Affine) -> Result<Tensor> {
         let second = LinearOp { narrow_weight: None, ..up.plan(low, None)? };
         let op = LinearOp { low_rank: Some(Box::new(second)), ..self.plan(x, None)? };
-        let weight = op.narrow_weight.is_none().then_some(self.weight);
-        driver::run(
-            "linear",
-            op,
-            [x].into_iter().chain(weight).chain([low, up.weight]).chain(self.bias),
-        )
+        driver::run("linear", op, self.inputs(x, &[low, up.weight]))
+    }
+
+    /// The inputs of an op, with its `others` between the weight and the bias.
+    fn inputs<'b>(
+        &'b self,
+        x: &'b Tensor,
+        others: &[&'b Tensor],
+    ) -> impl Iterator<Item = &'b Tensor> {
+        let weight = (!self.is_narrow_for(x)).then_some(self.weight);
+        [x].into_iter().chain(weight).chain(others.iter().copied()).chain(self.bias)
     }
 
     /// Checks `x`, and makes the op for it.
@@ -79,6 +96,7 @@ impl Affine<'_> {
             is_transposed,
             narrow_weight: is_narrow.then(|| weight.contiguous()).transpose()?,
             low_rank: None,
+            has_residual: false,
             activation,
             shape: [leading, &[outputs]].concat().into(),
         })
@@ -97,6 +115,8 @@ pub(super) struct LinearOp {
     narrow_weight: Option<Tensor>,
     /// A second product, whose two factors follow the first one's among the inputs.
     low_rank: Option<Box<LinearOp>>,
+    /// Whether the input after the factors is added to the result.
+    has_residual: bool,
     activation: Option<Pointwise>,
     /// Of the result.
     shape: Shape,
@@ -117,7 +137,13 @@ impl LinearOp {
 
     /// The position of the bias among the inputs.
     fn bias(&self) -> usize {
-        self.own_factors() + if self.low_rank.is_some() { 2 } else { 0 }
+        let second_factors = if self.low_rank.is_some() { 2 } else { 0 };
+        self.own_factors() + second_factors + usize::from(self.has_residual)
+    }
+
+    /// That of the residual.
+    fn residual(&self) -> Option<usize> {
+        self.has_residual.then(|| self.bias() - 1)
     }
 
     /// `x` as (rows, inputs).
@@ -144,10 +170,14 @@ impl LinearOp {
         if back.wants(self.bias()) {
             B::give_row_sum(back, self.bias(), dy)?;
         }
-        self.products().try_for_each(|(product, first)| product.give_factors(dy, back, first))
+        self.give_factors(dy, back)
     }
 
-    fn give_factors<B: Products>(
+    fn give_factors<B: Products>(&self, dy: &Tensor, back: &mut Backward<B>) -> Result<()> {
+        self.products().try_for_each(|(product, first)| product.give_own_factors(dy, back, first))
+    }
+
+    fn give_own_factors<B: Products>(
         &self,
         dy: &Tensor,
         back: &mut Backward<B>,
@@ -190,7 +220,8 @@ impl Op for LinearOp {
         if let Some(activation) = self.activation {
             y = activation.composed(&[&y])?;
         }
-        y.reshape(&self.shape)
+        y = y.reshape(&self.shape)?;
+        self.residual().map_or(Ok(y.clone()), |residual| y + inputs[residual])
     }
 
     fn shape(&self, _: &[&Tensor]) -> Shape {
@@ -216,9 +247,10 @@ impl Op for LinearOp {
     }
 
     fn second_order(&self, dy: &Tensor, back: &mut Backward<Composed>) -> Result<()> {
-        match self.activation {
-            Some(_) => back.differentiate(dy, |inputs| self.composed(inputs)),
-            None => self.derivative(dy, back),
+        if self.activation.is_some() {
+            return back.differentiate(dy, |inputs| self.composed(inputs));
         }
+        self.derivative(dy, back)?;
+        self.residual().map_or(Ok(()), |residual| back.give(residual, |_| Ok(dy.clone())))
     }
 }

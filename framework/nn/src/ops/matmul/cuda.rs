@@ -23,9 +23,9 @@ impl Products for Cuda {
         dy: &Tensor,
     ) -> Result<()> {
         let (left, right) = (left.view(dy.dtype())?, right.view(dy.dtype())?);
-        let Some(sum) = back.take_sum(input)? else {
-            // An f32 weight gets an f32 gradient straight from a product in 16 bits.
-            let dtype = if back.has_storage_type(input) { dy.dtype() } else { DType::F32 };
+        // An f32 weight gets an f32 gradient straight from a product in 16 bits.
+        let dtype = if back.has_storage_type(input) { dy.dtype() } else { DType::F32 };
+        let Some(sum) = back.take_sum(input, dtype)? else {
             return back.give(input, || product::multiply(&left, &right, dtype));
         };
         let sum = sum.into_writable()?;
@@ -43,6 +43,18 @@ impl Products for Cuda {
 /// `left · right`, with operands and a result of `dtype`.
 pub(in crate::ops) fn multiply([left, right]: [Factor; 2], dtype: DType) -> Result<Tensor> {
     product::multiply(&left.view(dtype)?, &right.view(dtype)?, dtype)
+}
+
+/// [`multiply`] with a `bias` added to each row. The product starts from it, which spares a pass that reads the result.
+pub(in crate::ops) fn multiply_onto_bias(
+    [left, right]: [Factor; 2],
+    bias: &Tensor,
+    dtype: DType,
+) -> Result<Tensor> {
+    let (left, right) = (left.view(dtype)?, right.view(dtype)?);
+    let sum = copy::scaled(&bias.broadcast_as((1, left.dim(1)?, right.dim(2)?))?, 1., dtype)?;
+    product::multiply_into(&sum, &left, &right, Write::Add)?;
+    Ok(sum)
 }
 
 /// Adds `left · right` in place to what [`multiply`] has given.

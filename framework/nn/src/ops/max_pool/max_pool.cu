@@ -9,20 +9,20 @@ KERNEL max_pool(const T* x, const Range* down, const Range* across, T* y, int* w
     }
     Range rows = down[own.row];
     Range cols = across[own.col];
-    Quad best = splat(-CUDART_INF_F);
-    int winner[QUAD];
-    UNROLLED(i, QUAD) winner[i] = rows.start * sizes.from_width + cols.start;
+    Pack best = splat(-CUDART_INF_F);
+    int winner[PACK];
+    UNROLLED(i, PACK) winner[i] = rows.start * sizes.from_width + cols.start;
     for (int row = rows.start; row < rows.end; row++) {
         for (int col = cols.start; col < cols.end; col++) {
-            Quad values = load(x + own.source(sizes, row, col), own.cell.count);
-            UNROLLED(i, QUAD) if (values.at[i] > best.at[i] || isnan(values.at[i])) {
+            Pack values = load(x + own.source(sizes, row, col), own.cell.count);
+            UNROLLED(i, PACK) if (values.at[i] > best.at[i] || isnan(values.at[i])) {
                 best.at[i] = values.at[i];
                 winner[i] = row * sizes.from_width + col;
             }
         }
     }
     store(y + own.cell.at, best, own.cell.count);
-    UNROLLED(i, QUAD) if (i < own.cell.count) winners[own.cell.at + i] = winner[i];
+    UNROLLED(i, PACK) if (i < own.cell.count) winners[own.cell.at + i] = winner[i];
 }
 
 // `down` and `across` have the windows that cover each position of the input.
@@ -33,12 +33,12 @@ KERNEL max_pool_backward(const T* dy, const Range* down, const Range* across, co
     }
     Range rows = down[own.row];
     Range cols = across[own.col];
-    Quad sums = splat(0);
+    Pack sums = splat(0);
     for (int row = rows.start; row < rows.end; row++) {
         for (int col = cols.start; col < cols.end; col++) {
             int at = own.source(sizes, row, col);
-            Quad gradients = load(dy + at, own.cell.count);
-            UNROLLED(i, QUAD) if (i < own.cell.count && winners[at + i] == own.row * sizes.to_width + own.col) {
+            Pack gradients = load(dy + at, own.cell.count);
+            UNROLLED(i, PACK) if (i < own.cell.count && winners[at + i] == own.row * sizes.to_width + own.col) {
                 sums.at[i] += gradients.at[i];
             }
         }

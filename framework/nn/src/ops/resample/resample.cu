@@ -13,7 +13,7 @@ KERNEL resample(const T* x, const Range* down, const Range* across, const Term* 
     }
     Range rows = down[own.row];
     Range cols = across[own.col];
-    Quad sums = splat(0);
+    Pack sums = splat(0);
     for (int row = rows.start; row < rows.end; row++) {
         for (int col = cols.start; col < cols.end; col++) {
             int at = own.source(sizes, terms[row].position, terms[col].position);

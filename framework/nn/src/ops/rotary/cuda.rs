@@ -25,12 +25,12 @@ impl Kernel<Cuda> for Rotation {
 impl Rotation {
     /// A `direction` of -1 undoes one of 1.
     fn launch(&self, x: &Tensor, [cos, sin]: [&Tensor; 2], direction: i32) -> Result<Tensor> {
-        let [_, outer, inner, depth] = self.dims;
-        let pairs = x.elem_count() / 2;
+        let [batch, outer, inner, depth] = self.dims;
+        let rows = batch * outer * inner;
         let rows_per_token = if self.token_axis == 1 { inner } else { 1 };
         let y = empty_like(x)?;
         let rotation: [&dyn Argument; _] = [
-            &pairs,
+            &rows,
             &(depth / 2),
             &(outer * inner),
             &rows_per_token,
@@ -39,7 +39,7 @@ impl Rotation {
             &self.interleaved,
             &direction,
         ];
-        let grid = Grid::of_threads(pairs);
+        let grid = Grid::of_cells(x, rows, depth / 2);
         KERNELS.launch("rotate", x, grid, &[x, cos, sin, &y, &Struct(&rotation)])?;
         Ok(y)
     }

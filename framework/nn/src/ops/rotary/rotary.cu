@@ -1,7 +1,7 @@
 #include "common.cuh"
 
 struct Rotation {
-    int pairs;
+    int rows;
     int pairs_per_row;
     int rows_per_sample;
     int rows_per_token;
@@ -12,24 +12,30 @@ struct Rotation {
     int direction;
 };
 
-// Rotary embedding, with a thread for each pair.
+// Rotary embedding, with a thread for each pack of pairs.
 KERNEL rotate(const T* x, const float* cosines, const float* sines, T* y, Rotation rotation) {
-    int row = thread_number();
-    if (row >= rotation.pairs) {
+    int half = rotation.pairs_per_row;
+    Cell cell = own_cell(half);
+    if (cell.row >= rotation.rows) {
         return;
     }
-    int half = rotation.pairs_per_row;
-    int pair = take_digit(row, half);
-    int sample = row / rotation.rows_per_sample;
-    int token = row / rotation.rows_per_token % rotation.tokens;
+    int sample = cell.row / rotation.rows_per_sample;
+    int token = cell.row / rotation.rows_per_token % rotation.tokens;
     // A table without a batch axis wraps round.
-    int angle = (sample * rotation.tokens + token) * half % rotation.table_len + pair;
-    int first = 2 * half * row + (rotation.is_interleaved ? 2 * pair : pair);
+    int angle = (sample * rotation.tokens + token) * half % rotation.table_len + cell.col;
+    int stride = rotation.is_interleaved ? 2 : 1;
+    int first = 2 * half * cell.row + stride * cell.col;
     int second = first + (rotation.is_interleaved ? 1 : half);
-    float cos = cosines[angle];
-    float sin = sines[angle] * rotation.direction;
-    float a = x[first];
-    float b = x[second];
-    y[first] = a * cos - b * sin;
-    y[second] = b * cos + a * sin;
+    Pack cos = load(cosines + angle, cell.count);
+    Pack sin = load(sines + angle, cell.count);
+    Pack a = load(x + first, cell.count, stride);
+    Pack b = load(x + second, cell.count, stride);
+    UNROLLED(i, PACK) {
+        float turn = sin.at[i] * rotation.direction;
+        float turned_a = a.at[i] * cos.at[i] - b.at[i] * turn;
+        b.at[i] = b.at[i] * cos.at[i] + a.at[i] * turn;
+        a.at[i] = turned_a;
+    }
+    store(y + first, a, cell.count, stride);
+    store(y + second, b, cell.count, stride);
 }

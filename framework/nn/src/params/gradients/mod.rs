@@ -118,6 +118,13 @@ impl Sink for Summing<'_> {
             Ok(())
         })
     }
+
+    fn take_sum(&mut self, position: usize) -> Option<Gradient> {
+        let mut sum = self.gradients.sums[position].lock();
+        // What is added in place gets the sum's pending scale.
+        let weighs_the_same = sum.scale == self.factor;
+        sum.tensor.take_if(|_| weighs_the_same).map(Gradient::fresh)
+    }
 }
 
 impl Gradients {

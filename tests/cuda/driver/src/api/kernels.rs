@@ -129,6 +129,10 @@ export! {
         if !machine.is_dry_run {
             ptx::run(kernel, launch, &mut machine.memory, &operation);
         } else if machine.is_traced() {
+            // A single number may decide what later kernels do, as the gradient of a loss does.
+            if *largest <= size_of::<f32>() {
+                ptx::run(kernel, launch.clone(), &mut machine.memory, &operation);
+            }
             let traffic = ptx::sample(kernel, launch, &mut machine.memory, &operation);
             details += &format!(" bytes={}", traffic.bytes(blocks as usize, buffers.values().sum()));
         }

@@ -15,6 +15,7 @@ const BLOCK_INDEX: usize = 3;
 const BLOCK_SIZE: usize = 6;
 const GRID_SIZE: usize = 9;
 
+#[derive(Clone)]
 pub struct Launch {
     pub grid: [u32; 3],
     pub block: [u32; 3],

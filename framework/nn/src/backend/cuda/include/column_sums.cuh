@@ -1,6 +1,6 @@
 // Sums down the columns of a stack of matrices, in one launch and in a fixed order.
 //
-// A block has a quad of columns for each of its x, and deals the rows out to its y and to the blocks
+// A block has a pack of columns for each of its x, and deals the rows out to its y and to the blocks
 // along the grid's y. Whichever of those ends last adds up what all of them found.
 
 #pragma once
@@ -11,7 +11,7 @@ constexpr int MAX_COLUMN_THREADS = 256;
 
 struct Columns {
     // Room for every block's sums.
-    Quad* partials;
+    Pack* partials;
     // A zero for each x of the grid, which is zero again afterwards.
     unsigned* arrivals;
     int rows;
@@ -27,15 +27,15 @@ struct Strip {
 };
 
 DEVICE Strip own_strip(int cols) {
-    int width = QUAD * blockDim.x;
+    int width = PACK * blockDim.x;
     int matrix = blockIdx.x;
-    int col = width * take_digit(matrix, (cols + width - 1) / width) + QUAD * threadIdx.x;
+    int col = width * take_digit(matrix, (cols + width - 1) / width) + PACK * threadIdx.x;
     return {matrix, col, cols - col};
 }
 
 // Leaves the sums over a block's y in the threads whose y is zero.
-template <int N> DEVICE void sum_over_block(Quad (&sums)[N]) {
-    __shared__ Quad handed[N][MAX_COLUMN_THREADS];
+template <int N> DEVICE void sum_over_block(Pack (&sums)[N]) {
+    __shared__ Pack handed[N][MAX_COLUMN_THREADS];
     int own = threadIdx.y * blockDim.x + threadIdx.x;
     for (int half = blockDim.y / 2; half > 0; half /= 2) {
         if (half <= threadIdx.y && threadIdx.y < 2 * half) {
@@ -60,10 +60,19 @@ DEVICE bool arrives_last(unsigned* arrivals) {
     return is_last;
 }
 
-// Calls `add_row(row, at)`, which adds to `sums`, for this thread's rows; `at` is where its quad is in
+// The writes of other blocks do not reach the L1 cache.
+DEVICE Pack load_past_l1(const Pack* from) {
+    Pack values;
+    UNROLLED(i, PACK / 4) {
+        reinterpret_cast<float4*>(values.at)[i] = __ldcg(reinterpret_cast<const float4*>(from) + i);
+    }
+    return values;
+}
+
+// Calls `add_row(row, at)`, which adds to `sums`, for this thread's rows; `at` is where its pack is in
 // the stack. Returns whether this thread ends up with the totals of its strip.
 template <int N, class AddRow>
-DEVICE bool sum_columns(Columns columns, Strip strip, Quad (&sums)[N], AddRow add_row) {
+DEVICE bool sum_columns(Columns columns, Strip strip, Pack (&sums)[N], AddRow add_row) {
     UNROLLED(n, N) sums[n] = splat(0);
     int first_row = blockIdx.y * blockDim.y + threadIdx.y;
     for (int row = first_row; strip.count > 0 && row < columns.rows; row += gridDim.y * blockDim.y) {
@@ -82,11 +91,7 @@ DEVICE bool sum_columns(Columns columns, Strip strip, Quad (&sums)[N], AddRow ad
         }
         UNROLLED(n, N) sums[n] = splat(0);
         for (int block = threadIdx.y; block < gridDim.y; block += blockDim.y) {
-            UNROLLED(n, N) {
-                // Past the L1 cache, which other blocks' writes do not reach.
-                float4 partial = __ldcg(reinterpret_cast<float4*>(partials_of(block) + n));
-                add_to(sums[n], {partial.x, partial.y, partial.z, partial.w});
-            }
+            UNROLLED(n, N) add_to(sums[n], load_past_l1(partials_of(block) + n));
         }
         sum_over_block(sums);
     }

@@ -4,13 +4,16 @@
 
 #include "common.cuh"
 
+// It may be launched with the largest block, and must leave that enough registers.
+#define ROW_KERNEL KERNEL __launch_bounds__(1024, 1)
+
 DEVICE int own_row() {
     return blockIdx.x * blockDim.y + threadIdx.y;
 }
 
-// Runs over this thread's quads of a row.
-#define OWN_QUADS(col, cols) \
-    _Pragma("unroll 1") for (int col = QUAD * threadIdx.x; col < (cols); col += QUAD * blockDim.x)
+// Runs over this thread's packs of a row.
+#define OWN_PACKS(col, cols) \
+    _Pragma("unroll 1") for (int col = PACK * threadIdx.x; col < (cols); col += PACK * blockDim.x)
 
 template <class Number, class Combine> DEVICE Number over_warp(Number value, Combine combine) {
     for (int distance = WARP / 2; distance > 0; distance /= 2) {
@@ -52,15 +55,15 @@ struct Normaliser {
 
 DEVICE Normaliser normaliser_of(const T* row, int cols) {
     float max = -CUDART_INF_F;
-    OWN_QUADS(col, cols) {
-        Quad x = load(row + col, cols - col);
-        UNROLLED(i, QUAD) if (col + i < cols) max = fmaxf(max, x.at[i]);
+    OWN_PACKS(col, cols) {
+        Pack x = load(row + col, cols - col);
+        UNROLLED(i, PACK) if (col + i < cols) max = fmaxf(max, x.at[i]);
     }
     max = over_row(max, -CUDART_INF_F, [](float a, float b) { return fmaxf(a, b); });
     float sum = 0;
-    OWN_QUADS(col, cols) {
-        Quad x = load(row + col, cols - col);
-        UNROLLED(i, QUAD) if (col + i < cols) sum += expf(x.at[i] - max);
+    OWN_PACKS(col, cols) {
+        Pack x = load(row + col, cols - col);
+        UNROLLED(i, PACK) if (col + i < cols) sum += expf(x.at[i] - max);
     }
     return {max, logf(row_sum(sum))};
 }
