@@ -11,6 +11,7 @@ use crate::nn::internal::{autograd, context};
 use crate::nn::parallel::{ThreadPool, threads};
 use crate::nn::{ParamStore, Parameter, Rng};
 use crate::optim::{Optimizers, ScheduledOptimizer};
+use crate::rollouts::RolloutSlot;
 use crate::step::Place;
 use crate::tensors::SavedBuffers;
 use crate::{Error, LightningModule, Model, Result, Step, console, metrics};
@@ -118,11 +119,13 @@ fn compare<M: LightningModule>(
     let optimizers = optimizers.0.iter().map(schedule).collect::<Result<Vec<_>>>()?;
 
     let mut findings = Findings::default();
+    let rollout = RolloutSlot::default();
     for (optimizer_idx, optimizer) in optimizers.iter().enumerate() {
         let loss = || {
             buffers.restore()?;
             let mut step =
                 Step::new(Place { optimizer_idx, ..Place::default() }, batch.size(), true);
+            step.rollout = Some(rollout.clone());
             context::with_rng(Rng::new(0), || {
                 let loss = model.training_step(batch, &mut step)?;
                 match step.features.take() {

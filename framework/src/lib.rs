@@ -55,6 +55,7 @@ mod module;
 pub mod optim;
 mod progress;
 mod resources;
+mod rollouts;
 mod run;
 mod settings;
 mod step;

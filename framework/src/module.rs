@@ -40,6 +40,12 @@ pub trait LightningModule: Send + Sync + Sized + 'static {
         Ok(None)
     }
 
+    /// How many updates in a row train on the same micro batches, and so on the same [rollouts](Step::rollout). With more than
+    /// one, an epoch leaves out what does not fill its last update.
+    fn updates_per_rollout(_config: &Self::Config) -> usize {
+        1
+    }
+
     /// What checkpoints and exports know the module by: the type's name, unless this keeps an older one.
     fn name() -> &'static str {
         let path = std::any::type_name::<Self>().split('<').next().unwrap_or_default();

@@ -6,6 +6,8 @@ use crate::data::Batch;
 use crate::loggers::Media;
 use crate::metrics::{Entry, Goal, Metric, Number, Reduce, Statistic};
 use crate::nn::{self, Rng};
+use crate::rollouts::RolloutSlot;
+use crate::tensors::Tensors;
 use crate::{Error, Result};
 
 /// The context of one micro batch.
@@ -16,6 +18,8 @@ pub struct Step {
     pub(crate) tokens: usize,
     pub(crate) is_skipped: bool,
     pub(crate) features: Option<Vec<Tensor>>,
+    /// `None` if nothing is kept beyond this step.
+    pub(crate) rollout: Option<RolloutSlot>,
     is_training: bool,
     logs: Vec<Logged>,
     pub(crate) outputs: Vec<(String, Tensor)>,
@@ -73,6 +77,7 @@ impl Step {
             tokens: 0,
             is_skipped: false,
             features: None,
+            rollout: None,
             is_training,
             logs: Vec::new(),
             outputs: Vec::new(),
@@ -156,6 +161,28 @@ impl Step {
         }
         self.features = Some(features.to_vec());
         Ok(Tensor::new(0f32, &Device::Cpu)?)
+    }
+
+    /// Data that the model makes of this micro batch itself, such as answers to its prompts with their rewards.
+    ///
+    /// `make` runs without gradients, and only in the first of the [updates](crate::LightningModule::updates_per_rollout) that
+    /// share the micro batch. The others get the same tensors, which are on the CPU, and checkpoints between them hold those.
+    /// A step has one rollout.
+    pub fn rollout(&mut self, make: impl FnOnce(Rng) -> Result<Tensors>) -> Result<Tensors> {
+        // The step's later draws do not depend on whether it makes the rollout.
+        let (rng, of_layers) = (self.rng(), self.rng());
+        if let Some(kept) = self.rollout.as_ref().and_then(RolloutSlot::get) {
+            return Ok(kept);
+        }
+        let make = || nn::block::unscheduled(|| nn::context::no_grad(|| make(rng)));
+        let mut rollout = nn::context::with_rng(of_layers, make)?;
+        for tensor in rollout.values_mut() {
+            nn::internal::context::leave_for_checks(tensor);
+            // It may be a view of a weight or of a large activation.
+            *tensor = tensor.detach().to_device(&Device::Cpu)?.force_contiguous()?;
+        }
+        self.rollout.get_or_insert_default().set(rollout.clone());
+        Ok(rollout)
     }
 
     /// A new random generator, which depends on the seed and on the micro batch's place in the run

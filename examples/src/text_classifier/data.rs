@@ -11,9 +11,9 @@ use candle_lightning::weights::Export;
 use candle_lightning_models::adapters::continue_adapter;
 use candle_lightning_models::encoder::EncoderConfig;
 use candle_lightning_models::folder;
-use candle_lightning_models::text::{self, Division, Inputs, ModelFiles, Roles, Sources};
+use candle_lightning_models::text::{Division, Inputs, ModelFiles, Roles, Sources, enough_of};
 use serde_json::json;
-use tokenizers::{EncodeInput, Tokenizer, TruncationParams};
+use tokenizers::{EncodeInput, TruncationParams};
 
 use super::sample::{Sample, Target};
 use super::{HEAD, Task, TextHparams};
@@ -182,7 +182,9 @@ impl TextData {
         let listed = table::listed_classes(rows, &self.label_column);
         let labels = Labels::new(&model.classes).or_numbered(&listed);
         let encode = |row: &Entry| {
-            let start = |column, what| start_of(row.filled(column, what)?, &whole, max_length);
+            let start = |column, what| {
+                enough_of(&whole, &row.filled(column, what)?, max_length).map(String::from)
+            };
             let first = start(&self.text_column, "text")?;
             let input: EncodeInput = match &self.pair_column {
                 Some(column) => (first, start(column, "second text")?).into(),
@@ -239,18 +241,6 @@ impl TextData {
     fn batches(&self, rows: &[usize]) -> Result<Loader> {
         Ok(self.loader(InMemory::hashed(self.samples.clone()).subset(rows.iter().copied())?))
     }
-}
-
-/// Enough of `text` for more than `count` tokens. Tokenizing all of a huge one would take gigabytes.
-fn start_of(mut text: String, tokenizer: &Tokenizer, count: usize) -> Result<String> {
-    const SHORT_BYTES: usize = 1 << 16;
-    if text.len() > SHORT_BYTES {
-        let start = text::encode_start(tokenizer, &text, false, count)?;
-        if let Some(&(_, end)) = start.get_offsets().last().filter(|_| start.len() > count) {
-            text.truncate(text.ceil_char_boundary(end));
-        }
-    }
-    Ok(text)
 }
 
 impl DataModule for TextData {

@@ -1,4 +1,4 @@
-//! BERT, RoBERTa or DistilBERT for a table of texts and labels.
+//! An encoder for a table of texts and labels.
 
 mod data;
 mod sample;
@@ -105,12 +105,18 @@ impl LightningModule for TextClassifier {
         if folder::published_labels(source, HEAD)? == hparams.classes {
             return Ok(Some(weights));
         }
-        // A BERT that was saved for masked words or for tokens has no pooler.
-        let has_pooler =
-            Pretrained::open(source)?.names()?.iter().any(|name| name.contains("pooler."));
-        let is_bert = architecture.class(Head::None) == "BertModel";
+        // A model that was saved for another task may lack the layer before the head.
+        let names = Pretrained::open(source)?.names()?;
+        let is_missing = |layer: &&str| {
+            let own = format!("{}.", layer.rsplit('.').next().unwrap_or(layer));
+            !names
+                .iter()
+                .any(|name| name.starts_with(&own) || name.starts_with(&format!("{layer}.")))
+        };
         let head = architecture.head_layers(Head::Sequence).iter().copied();
-        Ok(Some(weights.fresh(head).fresh((is_bert && !has_pooler).then_some("bert.pooler"))))
+        Ok(Some(
+            weights.fresh(head).fresh(architecture.layer_before(Head::Sequence).filter(is_missing)),
+        ))
     }
 
     fn training_step(&self, (texts, targets): &Self::Batch, step: &mut Step) -> Result<Tensor> {

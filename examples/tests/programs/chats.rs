@@ -25,7 +25,7 @@ fn messages([question, answer]: [&str; 2]) -> Value {
     json!([{ "role": "user", "content": question }, { "role": "assistant", "content": answer }])
 }
 
-fn write_rows(folder: &Folder, name: &str, rows: impl IntoIterator<Item = Value>) {
+pub fn write_rows(folder: &Folder, name: &str, rows: impl IntoIterator<Item = Value>) {
     fs::write(folder.path(name), String::from_iter(rows.into_iter().map(|row| format!("{row}\n"))))
         .unwrap();
 }
@@ -37,7 +37,7 @@ fn with_chats() -> Folder {
 }
 
 #[track_caller]
-fn metric(folder: &Folder, arguments: &str, parts: &[&str], name: &str) -> f32 {
+pub fn metric(folder: &Folder, arguments: &str, parts: &[&str], name: &str) -> f32 {
     folder.run_program(LANGUAGE, &format!("{arguments} --summary=summary.json"), 0, parts);
     folder.json("summary.json")["metrics"][name].as_f64().unwrap() as f32
 }
@@ -131,7 +131,7 @@ fn rows_that_must_not_be_learnt_are_left_out_aloud_or_refused() {
 
     let refused = [
         (json!({ "prompt": "2+2?", "completion": "5", "label": false }), "", "\"label\" is false"),
-        (json!({ "prompt": "2+2?", "chosen": "4", "rejected": "5" }), "", "no \"completion\""),
+        (json!({ "prompt": "2+2?", "chosen": "4", "rejected": "5" }), "", "model.objective=dpo"),
         (
             json!({ "q": "2+2?", "a": "4" }),
             "--data.columns.user=q --data.columns.assistant=b",

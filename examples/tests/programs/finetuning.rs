@@ -310,7 +310,7 @@ fn bad_data_and_bad_models_are_named() {
             "x",
             b"",
             2,
-            &["\"gpt2\"", "bert, roberta and distilbert"],
+            &["\"gpt2\"", "bert, roberta, xlm-roberta"],
         ),
         (GPT2, SMALL_GPT2, "lines.txt", b" \r\n", 1, &["lines.txt", "is empty"]),
         (GPT2, SMALL_GPT2, "lines.txt", b"fine\ncaf\xe9", 1, &["line 2", "not UTF-8"]),

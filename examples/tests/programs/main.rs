@@ -19,6 +19,7 @@ mod instances;
 mod interruptions;
 mod language;
 mod own_files;
+mod post_training;
 mod provenance;
 mod saved_data;
 mod sharing;

@@ -216,7 +216,7 @@ fn config_yaml_repeats_a_run_of_every_model() {
         }
         models += 1;
     }
-    assert_eq!(models, 18);
+    assert_eq!(models, 32);
     assert_repeats(&with_models(), LANGUAGE, &format!("--model.pretrained=adapter {CHATS}"));
 }
 

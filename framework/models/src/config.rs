@@ -4,8 +4,8 @@ use std::path::Path;
 
 use candle_lightning::weights::Pretrained;
 use candle_lightning::{Error, Result, check_count, ensure_config};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 pub(crate) const FILE: &str = "config.json";
@@ -13,6 +13,15 @@ const MAX_LAYERS: usize = 1024;
 pub(crate) const MAX_SIZE: usize = 1 << 24;
 
 pub(crate) type Keys = Map<String, Value>;
+
+/// An entry of `layer_types`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum LayerType {
+    #[serde(alias = "attention")]
+    FullAttention,
+    SlidingAttention,
+}
 
 /// A model that can have a `config.json`.
 pub(crate) fn open(source: &Path) -> Result<Pretrained> {
@@ -65,11 +74,51 @@ pub(crate) fn parse<T: DeserializeOwned>(mut keys: Keys, defaults: Value) -> Res
         keys.get("quantization_config").is_none_or(Value::is_null),
         "it has a quantization_config; start from the model's unquantized weights"
     );
+    fill_in(&mut keys, defaults);
+    serde_path_to_error::deserialize(Value::from(keys))
+        .map_err(|error| Error::Config(error.to_string()))
+}
+
+/// Moves the value under the first of each pair of `names`, if there is one, to the second.
+pub(crate) fn rename<'a>(keys: &mut Keys, names: impl IntoIterator<Item = (&'a str, &'a str)>) {
+    for (from, to) in names {
+        if let Some(value) = keys.remove(from) {
+            keys.insert(to.into(), value);
+        }
+    }
+}
+
+/// Gives the `keys` those of the `defaults` that they lack.
+pub(crate) fn fill_in(keys: &mut Keys, defaults: Value) {
     for (key, default) in defaults.as_object().into_iter().flatten() {
         keys.entry(key).or_insert(default.clone());
     }
-    serde_path_to_error::deserialize(Value::from(keys))
-        .map_err(|error| Error::Config(error.to_string()))
+}
+
+/// Gives a key that is absent or null a value for each of the model's layers.
+pub(crate) fn fill_in_by_layer<T: Serialize>(
+    keys: &mut Keys,
+    key: &str,
+    of_layer: impl Fn(u64) -> T,
+) {
+    if keys.get(key).is_none_or(Value::is_null) {
+        let layers = keys.get("num_hidden_layers").and_then(Value::as_u64).unwrap_or(0);
+        let values = (0..layers.min(MAX_LAYERS as u64)).map(|layer| json!(of_layer(layer)));
+        keys.insert(key.into(), values.collect());
+    }
+}
+
+/// A key that says at which interval some layers differ, or else the `usual` one.
+pub(crate) fn interval(keys: &Keys, key: &str, usual: u64) -> Result<u64> {
+    let Some(given) = keys.get(key).filter(|given| !given.is_null()) else { return Ok(usual) };
+    let refusal = || Error::Config(format!("{key} must be a whole number from 1, got {given}"));
+    given.as_u64().filter(|&interval| interval > 0).ok_or_else(refusal)
+}
+
+impl LayerType {
+    pub fn of(is_windowed: bool) -> Self {
+        if is_windowed { Self::SlidingAttention } else { Self::FullAttention }
+    }
 }
 
 /// Refuses keys that would change the arithmetic, unless they are absent or have the `supported` values.

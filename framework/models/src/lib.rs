@@ -42,9 +42,13 @@ pub mod folder;
 pub mod gguf;
 #[cfg(feature = "text")]
 pub mod language_model;
+mod projections;
+mod rope;
 mod self_attention;
 #[cfg(feature = "text")]
 pub mod text;
+#[cfg(feature = "text")]
+pub mod text_embedder;
 mod tokens;
 pub mod vision;
 

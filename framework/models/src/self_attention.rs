@@ -1,12 +1,13 @@
 //! Attention in both directions, as in BERT and ViT.
 
 use candle_lightning::candle::{Result, Tensor};
-use candle_lightning::nn::{self, Linear, VarBuilder, ops};
+use candle_lightning::nn::{self, Linear, LinearConfig, VarBuilder, ops};
+
+use crate::projections::Projections;
+use crate::rope::Angles;
 
 pub(crate) struct SelfAttention {
-    query: Linear,
-    key: Linear,
-    value: Linear,
+    qkv: Projections<3>,
     output: Linear,
     heads: usize,
     dropout: f32,
@@ -17,33 +18,37 @@ pub(crate) struct AttentionConfig {
     pub heads: usize,
     pub dropout: f32,
     pub qkv_bias: bool,
-    /// Of the layers for queries, keys, values and the output.
-    pub names: [&'static str; 4],
+    pub output_bias: bool,
+    /// Of the layers for queries, keys and values, which may be one, and then of that for the output.
+    pub names: &'static [&'static str],
+}
+
+/// Which tokens see which, and how they turn if that is what tells their positions.
+#[derive(Clone, Default)]
+pub(crate) struct Sight {
+    pub attention: ops::Attention,
+    pub angles: Option<Angles>,
 }
 
 impl SelfAttention {
     pub fn new(config: AttentionConfig, vb: &VarBuilder) -> Result<Self> {
-        let AttentionConfig { width, heads, dropout, qkv_bias, names } = config;
-        let [query, key, value, output] = names;
-        let square = |name, bias| nn::linear_b(width, width, bias, vb.pp(name));
+        let AttentionConfig { width, heads, dropout, qkv_bias, output_bias, names } = config;
+        let (output, qkv) = names.split_last().expect("it has names");
+        let options = LinearConfig { bias: qkv_bias, ..Default::default() };
         Ok(Self {
-            query: square(query, qkv_bias)?,
-            key: square(key, qkv_bias)?,
-            value: square(value, qkv_bias)?,
-            output: square(output, true)?,
+            qkv: Projections::new(width, [width; 3], qkv, options, vb)?,
+            output: nn::linear_b(width, width, output_bias, vb.pp(output))?,
             heads,
             dropout,
         })
     }
 
-    /// `mask` is (batch, tokens), and zero at padding.
-    pub fn forward(&self, x: &Tensor, mask: Option<&Tensor>, train: bool) -> Result<Tensor> {
-        let (queries, keys, values) =
-            (x.apply(&self.query)?, x.apply(&self.key)?, x.apply(&self.value)?);
-        let mut attention = ops::Attention::new().dropout(if train { self.dropout } else { 0. });
-        if let Some(mask) = mask {
-            attention = attention.key_padding(mask);
+    pub fn forward(&self, x: &Tensor, sight: &Sight, train: bool) -> Result<Tensor> {
+        let [mut queries, mut keys, values] = self.qkv.forward(x)?;
+        if let Some(angles) = &sight.angles {
+            (queries, keys) = (angles.rotate(&queries)?, angles.rotate(&keys)?);
         }
+        let attention = sight.attention.clone().dropout(if train { self.dropout } else { 0. });
         attention.forward_merged(&queries, &keys, &values, self.heads)?.apply(&self.output)
     }
 }

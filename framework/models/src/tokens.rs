@@ -1,5 +1,7 @@
-use candle_lightning::candle::Tensor;
+use candle_lightning::Result;
+use candle_lightning::candle::{self, D, DType, Device, Tensor};
 use candle_lightning::data::Padded;
+use candle_lightning::nn::{Embedding, device, ops};
 
 /// A batch of token ids, as encoders and decoders take it.
 #[derive(Clone, Debug)]
@@ -25,10 +27,27 @@ impl Tokens {
     pub fn with_segments(self, segments: &Tensor) -> Self {
         Self { segments: Some(segments.clone()), ..self }
     }
+
+    /// Adds up a number for each token over each text of a row: from (rows, tokens) to (rows, texts).
+    pub fn sums_by_document(&self, numbers: &Tensor) -> Result<Tensor> {
+        let Some(segments) = &self.segments else { return Ok(numbers.sum_keepdim(1)?) };
+        let segments = segments.to_device(&Device::Cpu)?.to_dtype(DType::U32)?;
+        let documents =
+            Tensor::arange(1, segments.max_all()?.to_scalar::<u32>()? + 1, &Device::Cpu)?;
+        let belongs = segments.unsqueeze(1)?.broadcast_eq(&documents.unsqueeze(1)?)?;
+        let belongs = device::moved(&belongs.to_dtype(numbers.dtype())?, numbers.device())?;
+        Ok(numbers.unsqueeze(1)?.broadcast_mul(&belongs)?.sum(2)?)
+    }
 }
 
 impl From<&Padded> for Tokens {
     fn from(padded: &Padded) -> Self {
         Self::new(&padded.ids).with_segments(&padded.mask)
     }
+}
+
+/// For each of the `indices`, which may be on the host, a vector along the last axis of `x`. They count through all other axes.
+pub(crate) fn rows_at(x: &Tensor, indices: &Tensor) -> candle::Result<Tensor> {
+    let width = x.dim(D::Minus1)?;
+    indices.apply(&Embedding::new(ops::reshape(x, ((), width))?, width))
 }

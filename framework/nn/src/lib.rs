@@ -92,7 +92,7 @@ pub mod block {
     //! # Ok::<(), Error>(())
     //! ```
 
-    pub use crate::layers::block::{Block, BlockT, survey};
+    pub use crate::layers::block::{Block, BlockT, survey, unscheduled};
     pub use crate::runtime::context::Visit;
     pub use crate::runtime::context::schedule::{
         Entry, RecomputeAll, Scheduler, is_recomputing, limit_scratch, with_scheduler,
@@ -159,7 +159,9 @@ pub mod lora {
     //! # Ok::<(), nn::candle::Error>(())
     //! ```
 
-    pub use crate::layers::lora::{Lora, PARAMETERS, is_adapter, lora, merge};
+    pub use crate::layers::lora::{
+        Lora, PARAMETERS, is_adapter, lora, merge, with_adapters, without_adapters,
+    };
     pub use crate::params::adapters::{Adapters, LoraConfig};
 }
 

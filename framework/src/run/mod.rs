@@ -57,6 +57,7 @@ pub(crate) struct Outline {
     pub steps_per_epoch: Option<usize>,
     pub max_epochs: Option<usize>,
     pub has_validation: bool,
+    pub has_given_weights: bool,
     /// Of the products.
     pub arithmetic: Arithmetic,
 }
@@ -149,6 +150,7 @@ impl Run {
                 steps_per_epoch: None,
                 max_epochs: None,
                 has_validation: false,
+                has_given_weights: false,
                 arithmetic: Arithmetic::F32,
             },
             store: store.clone(),
@@ -243,6 +245,12 @@ impl Run {
     /// Whether this is `fit`.
     pub fn is_fitting(&self) -> bool {
         self.activity != Activity::Evaluating
+    }
+
+    /// Whether this `fit` started from weights that the Trainer was given, and so not from the module's
+    /// [own choice](crate::LightningModule::pretrained).
+    pub fn has_given_weights(&self) -> bool {
+        self.outline.has_given_weights
     }
 
     /// Whether this is the sanity check, whose metrics go nowhere.

@@ -18,6 +18,7 @@ use crate::nn::internal::precision::{GradientSizes, Precision};
 use crate::nn::internal::{BufferKind, Replicated, autograd, context, device, precision};
 use crate::nn::sharding::Access;
 use crate::nn::{Gradients, ParamStore, Rng};
+use crate::rollouts::RolloutSlot;
 use crate::step::{Place, Stage, Step, Steps};
 use crate::tensors::SavedBuffers;
 use crate::{Error, Result, ensure_config};
@@ -31,6 +32,8 @@ pub struct Task {
     pub(crate) place: Place,
     pub(crate) replica: usize,
     pub(crate) rng: Rng,
+    /// `None` for a step that is not part of an update.
+    pub(crate) rollout: Option<RolloutSlot>,
     pub(crate) precision: Option<Precision>,
     /// Whether layers on CUDA hand each other 16 bits.
     pub(crate) has_half_activations: bool,
@@ -142,6 +145,7 @@ impl Task {
             store: self.store.clone(),
             batch: self.batch.clone(),
             rng: self.rng.clone(),
+            rollout: self.rollout.clone(),
             scheduler: None,
             pass,
             ..*self
@@ -293,7 +297,9 @@ impl Task {
     }
 
     fn new_step(&self) -> Step {
-        Step::new(self.place, self.batch.size(), self.is_training())
+        let mut step = Step::new(self.place, self.batch.size(), self.is_training());
+        step.rollout.clone_from(&self.rollout);
+        step
     }
 
     fn forward(&self, step: &mut Step) -> Result<Option<Tensor>> {

@@ -111,6 +111,13 @@ impl Weights {
         self.contents()?.read(name)
     }
 
+    /// [`Self::tensor`] for all names that are `wanted`.
+    pub fn tensors(&self, wanted: impl Fn(&str) -> bool) -> Result<Tensors> {
+        let mut contents = self.contents()?;
+        contents.tensors.retain(|name, _| wanted(name));
+        contents.read_all()
+    }
+
     /// Whether the published model has both of these tensors, after renaming, and they differ.
     pub fn differ(&self, first: &str, second: &str) -> Result<bool> {
         let base = self.rename_all(Pretrained::open(&self.source)?.parts()?.base)?;

@@ -10,6 +10,8 @@ mod instances;
 mod models;
 #[path = "../../suite/published/networks.rs"]
 mod networks;
+#[path = "../../suite/published/objectives.rs"]
+mod objectives;
 mod ops;
 mod optimizers;
 #[path = "../../../examples/benchmarks/ordinary/models.rs"]

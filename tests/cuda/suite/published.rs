@@ -13,6 +13,7 @@ use candle_lightning_strategies::{DataParallel, FullySharded};
 use crate::counts::dry;
 use crate::gpu::{gpu, several_devices, take_counts};
 use crate::networks::*;
+use crate::objectives::{assert_dpo_matches, assert_embedder_matches, assert_grpo_matches};
 use crate::support::{CPU, assert_close, drift, flat_parameters, quiet, temp_dir, writing_to};
 use crate::workloads::{Trained, on_cpu, on_cuda, with_sgd};
 
@@ -121,4 +122,26 @@ fn a_decoder_writes_what_transformers_does() -> Result<()> {
         model.decoder().generate(&[&text[..3], &text[..5]], &Generation::new(3).stop_tokens([]))?;
     assert_eq!(written, [&text[3..6], &text[5..]]);
     Ok(())
+}
+
+fn on_two_devices(builder: TrainerBuilder) -> TrainerBuilder {
+    on_cuda(builder).strategy(DataParallel::new().replicas(2)).devices(several_devices())
+}
+
+#[test]
+fn dpo_has_the_losses_of_trl() -> Result<()> {
+    let _gpu = gpu();
+    assert_dpo_matches(&on_two_devices)
+}
+
+#[test]
+fn grpo_has_the_losses_of_trl() -> Result<()> {
+    let _gpu = gpu();
+    assert_grpo_matches(&on_two_devices)
+}
+
+#[test]
+fn the_embedder_has_the_losses_of_sentence_transformers() -> Result<()> {
+    let _gpu = gpu();
+    assert_embedder_matches(&on_two_devices)
 }

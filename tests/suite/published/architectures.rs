@@ -95,13 +95,24 @@ fn read_with(name: &str, changes: &Value) -> Result<Value> {
 fn keys_that_ask_for_other_arithmetic_are_refused_by_name() {
     let cases = [
         ("llama", json!({ "model_type": "gemma" }), "\"gemma\""),
-        ("llama", json!({ "rope_parameters": { "rope_type": "longrope" } }), "longrope"),
+        ("llama", json!({ "rope_parameters": { "rope_type": "proportional" } }), "proportional"),
         ("llama", json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         ("llama", json!({ "quantization_config": { "bits": 4 } }), "quantization_config"),
         ("llama", json!({ "hidden_act": "xielu" }), "xielu"),
         ("llama", json!({ "num_key_value_heads": 3 }), "3 heads"),
         ("llama", json!({ "num_hidden_layers": 1 << 20 }), "layers"),
         ("qwen2", json!({ "layer_types": ["full_attention"] }), "layer_types"),
+        ("gemma3", json!({ "final_logit_softcapping": 30. }), "final_logit_softcapping"),
+        ("gemma3", json!({ "use_bidirectional_attention": true }), "use_bidirectional_attention"),
+        ("gemma3", json!({ "rope_parameters": { "rope_theta": 9. } }), "rope_parameters"),
+        ("phi3", json!({ "head_dim": 16 }), "short_factor"),
+        ("smollm3", json!({ "no_rope_layers": [1] }), "no_rope_layers"),
+        ("granite4", json!({ "num_local_experts": 4 }), "num_local_experts"),
+        ("granite4", json!({ "layer_types": ["mamba", "attention"] }), "mamba"),
+        ("qwen3-moe", json!({ "output_router_logits": true }), "output_router_logits"),
+        ("qwen3-moe", json!({ "num_experts_per_tok": 17 }), "num_experts_per_tok"),
+        ("modernbert-masked", json!({ "rope_scaling": { "rope_type": "linear" } }), "rope_type"),
+        ("modernbert-masked", json!({ "layer_types": ["sliding_attention"] }), "layer_types"),
         ("gpt2", json!({ "add_cross_attention": true }), "add_cross_attention"),
         ("bert-masked", json!({ "is_decoder": true }), "is_decoder"),
         ("bert-masked", json!({ "position_embedding_type": "relative_key" }), "relative_key"),
@@ -120,5 +131,35 @@ fn the_older_keys_for_rope_mean_the_same() -> Result<()> {
         "rope_scaling": { "type": "linear", "factor": 4 },
     });
     assert_eq!(read_with("llama-biased", &older)?, read_with("llama-biased", &json!({}))?);
+    Ok(())
+}
+
+#[test]
+fn the_keys_that_gemma_and_modernbert_were_published_with_mean_the_same() -> Result<()> {
+    let gemma = json!({
+        "rope_theta": 100., "rope_local_base_freq": 30., "rope_scaling": { "rope_type": "linear", "factor": 4 },
+        "sliding_window_pattern": 2,
+    });
+    let modernbert = json!({ "global_rope_theta": 100., "local_rope_theta": 10., "global_attn_every_n_layers": 2 });
+    for (name, mut older) in [("gemma3", gemma), ("modernbert-masked", modernbert)] {
+        (older["rope_parameters"], older["layer_types"]) = (Value::Null, Value::Null);
+        assert_eq!(read_with(name, &older)?, read_with(name, &json!({}))?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_configuration_is_read_back_as_a_checkpoint_saves_it() -> Result<()> {
+    for name in DECODERS {
+        let config = DecoderConfig::read(folder(name))?;
+        assert_eq!(
+            json!(serde_json::from_value::<DecoderConfig>(json!(config)).unwrap()),
+            json!(config)
+        );
+    }
+    for name in ENCODERS {
+        let config = EncoderConfig::read(folder(name))?.with_dropout(Some(0.3));
+        assert_eq!(serde_json::from_value::<EncoderConfig>(json!(config)).unwrap(), config);
+    }
     Ok(())
 }

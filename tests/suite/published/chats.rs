@@ -248,7 +248,8 @@ fn a_packed_batch_has_the_loss_and_the_gradients_of_its_samples_one_by_one() -> 
         ids: (0..len).map(|place| (7 * place + len) % 24).collect(),
         counts: (0..len).map(|place| place % 3 != 2).collect(),
     };
-    for name in DECODERS {
+    // Under longrope, as in `transformers`, the longest sample of a batch decides how all of them turn.
+    for name in DECODERS.into_iter().filter(|&name| name != "phi3") {
         let model = Model::<Network>::new(&name.into(), 0)?;
         let Network::Decoder(decoder) = &*model else { unreachable!("{name} is a decoder") };
         let parameters = model.store().parameters();

@@ -6,5 +6,7 @@ mod files;
 mod frozen;
 mod generation;
 mod networks;
+mod objectives;
+mod post_training;
 mod records;
 mod templates;

@@ -15,8 +15,22 @@ use candle_lightning_models::vision::VisionConfig;
 
 use crate::support::{assert_close, fixture, fixture_path, values};
 
-pub const DECODERS: [&str; 6] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "gpt2"];
-pub const ENCODERS: [&str; 9] = [
+pub const DECODERS: [&str; 13] = [
+    "llama",
+    "llama-biased",
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "gemma3",
+    "phi3",
+    "smollm3",
+    "granite",
+    "granite4",
+    "gpt2",
+];
+pub const ENCODERS: [&str; 15] = [
     "bert-sequence",
     "bert-tokens",
     "bert-masked",
@@ -26,6 +40,12 @@ pub const ENCODERS: [&str; 9] = [
     "distilbert-sequence",
     "distilbert-tokens",
     "distilbert-masked",
+    "xlm-roberta-sequence",
+    "xlm-roberta-tokens",
+    "xlm-roberta-masked",
+    "modernbert-sequence",
+    "modernbert-tokens",
+    "modernbert-masked",
 ];
 pub const PICTURES: [&str; 3] = ["resnet-basic", "resnet-bottleneck", "vit"];
 const CLASSES: usize = 3;

@@ -5,16 +5,18 @@ use candle_lightning::nn::Init;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::family::Family;
 use super::gpt2::Gpt2Config;
-use super::llama_config::{Family, LlamaConfig};
+use super::llama_config::LlamaConfig;
 use crate::config::{self, Keys, deserialize_from_keys};
 
 /// The keys of a decoder's `config.json` that shape it. Without a `model_type` they are GPT-2's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a program has few of them")]
 pub enum DecoderConfig {
-    /// Llama, Mistral, Qwen2 or Qwen3.
+    /// Llama, or one of the many that differ from it only in details.
     Llama(LlamaConfig),
     /// GPT-2.
     Gpt2(Gpt2Config),
@@ -63,25 +65,17 @@ impl DecoderConfig {
 
     fn from_keys(keys: Keys) -> Result<Self> {
         config::refuse_other_than(&keys, json!({ "is_causal": true }))?;
-        let family = match keys.get("model_type").and_then(Value::as_str).unwrap_or("gpt2") {
-            "gpt2" => return Gpt2Config::from_keys(keys).map(Self::Gpt2),
-            "llama" => Family::Llama,
-            "mistral" => Family::Mistral,
-            "qwen2" => Family::Qwen2,
-            "qwen3" => Family::Qwen3,
-            other => {
-                let known = "llama, mistral, qwen2, qwen3 and gpt2";
-                return Err(config::unknown_type(other, "a decoder's", known));
-            }
-        };
-        LlamaConfig::from_keys(family, keys).map(Self::Llama)
+        match keys.get("model_type").and_then(Value::as_str).unwrap_or("gpt2").to_owned().as_str() {
+            "gpt2" => Gpt2Config::from_keys(keys).map(Self::Gpt2),
+            other => LlamaConfig::from_keys(other, keys).map(Self::Llama),
+        }
     }
 
     /// With `rate` in place of every dropout rate, if it is given.
     pub fn with_dropout(mut self, rate: Option<f32>) -> Self {
         match (&mut self, rate) {
             (_, None) => {}
-            (Self::Llama(config), Some(rate)) => config.attention_dropout = rate,
+            (Self::Llama(config), Some(rate)) => config.set_dropout(rate),
             (Self::Gpt2(config), Some(rate)) => config.set_dropout(rate),
         }
         self
@@ -115,12 +109,7 @@ impl DecoderConfig {
     /// The name of its class in `transformers`.
     pub fn class(&self) -> &'static str {
         match self {
-            Self::Llama(config) => match config.model_type {
-                Family::Llama => "LlamaForCausalLM",
-                Family::Mistral => "MistralForCausalLM",
-                Family::Qwen2 => "Qwen2ForCausalLM",
-                Family::Qwen3 => "Qwen3ForCausalLM",
-            },
+            Self::Llama(config) => config.family.class(),
             Self::Gpt2(_) => "GPT2LMHeadModel",
         }
     }
@@ -128,17 +117,23 @@ impl DecoderConfig {
     /// The layers that PEFT adapts by default.
     pub fn usual_lora_targets(&self) -> &'static [&'static str] {
         match self {
+            Self::Llama(LlamaConfig { family: Family::Phi3 { .. }, .. }) => &["qkv_proj"],
             Self::Llama(_) => &["q_proj", "v_proj"],
             Self::Gpt2(_) => &["c_attn"],
         }
     }
 
-    /// Those that it means by `all-linear`: all but the output layer.
+    /// Those that it means by `all-linear`: all but the output layer, and any experts.
     pub fn all_lora_targets(&self) -> &'static [&'static str] {
         match self {
-            Self::Llama(_) => {
-                &["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-            }
+            Self::Llama(config) => match config.family {
+                Family::Phi3 { .. } => &["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
+                Family::Qwen3Moe(_) => &["q_proj", "k_proj", "v_proj", "o_proj"],
+                Family::Granite4 { .. } => {
+                    &["q_proj", "k_proj", "v_proj", "o_proj", "input_linear", "output_linear"]
+                }
+                _ => &["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+            },
             Self::Gpt2(_) => &["c_attn", "c_proj", "c_fc"],
         }
     }
@@ -211,6 +206,11 @@ impl DecoderConfig {
             Self::Gpt2(config) => config.initializer_range,
         };
         Init::Randn { mean: 0., stdev }
+    }
+
+    /// Whether texts of so many `tokens` turn at other frequencies than short ones, which a cache of those does not fit.
+    pub(super) fn is_long(&self, tokens: usize) -> bool {
+        matches!(self, Self::Llama(config) if config.rope_parameters.is_long(tokens))
     }
 
     /// How far back some of its layers see, if that is limited.

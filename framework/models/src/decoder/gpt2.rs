@@ -10,7 +10,8 @@ use candle_lightning::nn::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::attention::{Attend, Cache, Layer, LayerCache, Layout, Pass, run_layers};
+use super::attention::{Attend, Layer, Pass, run_layers};
+use super::cache::{Cache, LayerCache};
 use crate::config::{self, Keys};
 
 /// The keys of GPT-2.
@@ -114,11 +115,10 @@ impl Gpt2 {
     pub fn forward(
         &self,
         ids: &Tensor,
-        layout: &Layout,
+        positions: &Tensor,
         pass: &Arc<Pass>,
         cache: Option<&mut Cache>,
     ) -> Result<Tensor> {
-        let positions = layout.positions()?;
         let longest = 1 + positions.max_all()?.to_scalar::<u32>()? as usize;
         if longest > self.max_positions {
             bail!("a text has {longest} tokens, but the model has {} positions", self.max_positions)
@@ -167,12 +167,7 @@ impl Gpt2Layer {
 impl Layer for Gpt2Layer {
     fn forward(&self, x: &Tensor, pass: &Pass, cache: Option<&mut LayerCache>) -> Result<Tensor> {
         let qkv = x.apply(&self.norm)?.apply(&self.qkv)?;
-        let attended = match cache {
-            None => pass.attention(self.how).forward_qkv(&qkv, self.how.heads)?,
-            Some(cache) => {
-                pass.attend_after(self.how, ops::split_heads(&qkv, self.how.heads)?, cache)?
-            }
-        };
+        let attended = pass.attend_joined(self.how, &qkv, cache)?;
         let x = self.output.forward_residual(&attended, x, pass.train)?;
         self.mlp.forward_residual(&x, &x, pass.train)
     }

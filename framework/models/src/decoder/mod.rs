@@ -1,30 +1,37 @@
-//! Models that predict the next token: Llama, Mistral, Qwen2, Qwen3 and GPT-2.
+//! Models that predict the next token: the Llama family and GPT-2.
 
 mod attention;
+mod cache;
 mod config;
+mod family;
+mod feed_forward;
 mod generate;
 mod gpt2;
+mod layout;
 mod llama;
 mod llama_config;
 mod published;
-mod rope;
+mod sampling;
+mod sharing;
 
 use std::sync::Arc;
 
-pub use attention::Cache;
-use attention::{Layout, Pass};
+use attention::Pass;
+pub use cache::Cache;
 use candle_lightning::metrics::Metric;
 use candle_lightning::nn::{Linear, LinearConfig};
 use candle_lightning::prelude::*;
 pub use config::DecoderConfig;
 pub(crate) use config::{HEAD, Vocabulary};
-pub use generate::Generation;
+#[cfg(feature = "text")]
+pub(crate) use family::Family;
 use gpt2::Gpt2;
 pub use gpt2::Gpt2Config;
+use layout::Layout;
 use llama::Llama;
 pub use llama_config::LlamaConfig;
-#[cfg(feature = "text")]
-pub(crate) use {llama_config::Family, rope::Scaling};
+pub use sampling::Generation;
+use sharing::Sharing;
 
 use crate::Tokens;
 
@@ -76,12 +83,17 @@ impl Decoder {
         &self.config
     }
 
+    /// Where its weights are.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// The output layer, from a hidden state to logits.
     pub fn head(&self) -> &Linear {
         &self.head
     }
 
-    /// The last hidden states, of (rows, tokens, width).
+    /// The last hidden states as the head takes them, of (rows, tokens, width).
     pub fn hidden(&self, tokens: &Tokens, train: bool) -> Result<Tensor> {
         self.run(tokens, train, None)
     }
@@ -120,15 +132,69 @@ impl Decoder {
         Ok((loss, parts.into_iter().collect::<Result<_>>()?))
     }
 
+    /// [`Self::hidden`] for documents that begin alike, such as several answers to one prompt. What they have in common is
+    /// computed once, and padding not at all. So they also have the same dropout there.
+    pub fn hidden_shared(&self, tokens: &Tokens, train: bool) -> Result<Tensor> {
+        let layout = Layout::new(tokens, None)?;
+        if layout.longest() == 0 {
+            return self.hidden(tokens, train);
+        }
+        let sharing = Sharing::new(&tokens.ids, &layout, &self.device)?;
+        let (ids, positions) = (sharing.ids.clone(), sharing.positions.clone());
+        let mut pass = self.pass(&layout, &positions, train)?;
+        pass.sharing = Some(sharing);
+        let pass = Arc::new(pass);
+        let distinct = self.body.forward(&ids, &positions, &pass, None)?;
+        Ok(pass.sharing.as_ref().expect("it has just been set").spread(&distinct)?)
+    }
+
+    /// The log-probability of the `next` token after each, of (rows, tokens), and 0 where that is -100. It runs
+    /// [`Self::hidden_shared`], and never holds all the logits.
+    pub fn log_probabilities(&self, tokens: &Tokens, next: &Tensor, train: bool) -> Result<Tensor> {
+        Ok(nn::loss::linear_log_probabilities(
+            &self.hidden_shared(tokens, train)?,
+            &self.head,
+            next,
+        )?)
+    }
+
+    /// The sums of [`Self::log_probabilities`] over each of the documents in a row, of (rows, documents).
+    pub fn document_log_probabilities(
+        &self,
+        tokens: &Tokens,
+        next: &Tensor,
+        train: bool,
+    ) -> Result<Tensor> {
+        tokens.sums_by_document(&self.log_probabilities(tokens, next, train)?)
+    }
+
     fn run(&self, tokens: &Tokens, train: bool, mut cache: Option<&mut Cache>) -> Result<Tensor> {
         let layout = Layout::new(tokens, cache.as_deref_mut())?;
-        let mut pass = Pass::new(&layout, self.config.window(), train, &self.device)?;
-        Ok(match &self.body {
-            Body::Llama(llama) => {
-                pass.angles = Some(llama.angles(&layout)?);
-                llama.forward(&tokens.ids, &Arc::new(pass), cache)?
-            }
-            Body::Gpt2(gpt2) => gpt2.forward(&tokens.ids, &layout, &Arc::new(pass), cache)?,
+        let positions = layout.positions()?;
+        let pass = Arc::new(self.pass(&layout, &positions, train)?);
+        self.body.forward(&tokens.ids, &positions, &pass, cache)
+    }
+
+    fn pass(&self, layout: &Layout, positions: &Tensor, train: bool) -> Result<Pass> {
+        let mut pass = Pass::new(layout, self.config.window(), train, &self.device)?;
+        if let Body::Llama(llama) = &self.body {
+            pass.angles = Some(llama.angles(positions, layout.longest())?);
+        }
+        Ok(pass)
+    }
+}
+
+impl Body {
+    fn forward(
+        &self,
+        ids: &Tensor,
+        positions: &Tensor,
+        pass: &Arc<Pass>,
+        cache: Option<&mut Cache>,
+    ) -> Result<Tensor> {
+        Ok(match self {
+            Self::Llama(llama) => llama.forward(ids, pass, cache)?,
+            Self::Gpt2(gpt2) => gpt2.forward(ids, positions, pass, cache)?,
         })
     }
 }

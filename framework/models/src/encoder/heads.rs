@@ -5,12 +5,26 @@ use candle_lightning::nn::{Activation, Dropout, Linear, SequentialT, init, ops};
 use candle_lightning::prelude::*;
 
 use super::body::{Encoder, Pooling};
-use super::config::{EncoderConfig, Kind};
+use super::config::{EncoderConfig, Kind, Settings};
+use super::modern::ClassifierPooling;
 use crate::Tokens;
+
+/// What ModernBERT has before each of its heads. It is empty for the others.
+fn modern_transform(settings: &Settings, vb: &VarBuilder) -> Result<nn::Sequential> {
+    let (Some(modern), width) = (settings.modern, settings.hidden_size) else {
+        return Ok(nn::seq());
+    };
+    let dense = nn::linear_b(width, width, modern.classifier_bias, vb.pp("head.dense"))?;
+    Ok(nn::seq()
+        .add(dense)
+        .add(modern.classifier_activation)
+        .add(settings.norm(vb.pp("head.norm"))?))
+}
 
 /// Logits or scores for a whole text or a pair: `AutoModelForSequenceClassification`.
 pub struct SequenceClassifier {
     encoder: Encoder,
+    pooling: Pooling,
     head: SequentialT,
 }
 
@@ -27,7 +41,8 @@ impl SequenceClassifier {
             Kind::Bert => {
                 (nn::seq_t().add(square("bert.pooler.dense")?).add_fn(ops::tanh), "classifier")
             }
-            Kind::Roberta => {
+            Kind::ModernBert => (nn::seq_t().add(modern_transform(settings, &vb)?), "classifier"),
+            Kind::Roberta | Kind::XlmRoberta => {
                 let pooler = nn::seq_t().add(dropout.clone()).add(square("classifier.dense")?);
                 (pooler.add_fn(ops::tanh), "classifier.out_proj")
             }
@@ -36,12 +51,15 @@ impl SequenceClassifier {
             }
         };
         let head = pooler.add(dropout).add(nn::linear(width, outputs, vb.pp(last))?);
-        Ok(Self { encoder, head })
+        let is_mean = settings
+            .modern
+            .is_some_and(|modern| modern.classifier_pooling == ClassifierPooling::Mean);
+        Ok(Self { encoder, pooling: if is_mean { Pooling::Mean } else { Pooling::First }, head })
     }
 
     /// Of (rows, outputs).
     pub fn logits(&self, tokens: &Tokens, train: bool) -> Result<Tensor> {
-        Ok(self.encoder.pooled(tokens, Pooling::First, train)?.apply_t(&self.head, train)?)
+        Ok(self.encoder.pooled(tokens, self.pooling, train)?.apply_t(&self.head, train)?)
     }
 }
 
@@ -60,6 +78,7 @@ impl TokenClassifier {
         Ok(Self {
             encoder: Encoder::new(config, vb.clone())?,
             head: nn::seq_t()
+                .add(modern_transform(settings, &vb)?)
                 .add(Dropout::new(own_rate.unwrap_or(settings.hidden_dropout_prob)))
                 .add(nn::linear(settings.hidden_size, classes, vb.pp("classifier"))?),
         })
@@ -84,23 +103,37 @@ impl MaskedWords {
         let settings = &config.0;
         ensure_config!(settings.tie_word_embeddings, "masked words need tie_word_embeddings");
         let width = settings.hidden_size;
-        let [dense, norm, bias] = match settings.model_type {
-            Kind::Bert => [
-                "cls.predictions.transform.dense",
-                "cls.predictions.transform.LayerNorm",
-                "cls.predictions.bias",
-            ],
-            Kind::Roberta => ["lm_head.dense", "lm_head.layer_norm", "lm_head.bias"],
-            Kind::DistilBert => ["vocab_transform", "vocab_layer_norm", "vocab_projector.bias"],
-        };
-        let is_roberta = settings.model_type == Kind::Roberta;
         let encoder = Encoder::new(config, vb.clone())?;
-        let transform = nn::seq()
-            .add(nn::linear(width, width, vb.pp(dense))?)
-            .add(if is_roberta { Activation::Gelu } else { settings.hidden_act })
-            .add(nn::layer_norm(width, settings.layer_norm_eps, vb.pp(norm))?);
-        let bias = vb.get_with_hints(settings.vocab_size, bias, init::ZERO)?;
-        let output = encoder.words.tied_head(Some(bias));
+        let transform = |dense, activation, norm| -> Result<_> {
+            Ok(nn::seq()
+                .add(nn::linear(width, width, vb.pp(dense))?)
+                .add(activation)
+                .add(settings.norm(vb.pp(norm))?))
+        };
+        let (transform, bias) = match settings.model_type {
+            Kind::Bert => (
+                transform(
+                    "cls.predictions.transform.dense",
+                    settings.hidden_act,
+                    "cls.predictions.transform.LayerNorm",
+                )?,
+                "cls.predictions.bias",
+            ),
+            Kind::Roberta | Kind::XlmRoberta => (
+                transform("lm_head.dense", Activation::Gelu, "lm_head.layer_norm")?,
+                "lm_head.bias",
+            ),
+            Kind::DistilBert => (
+                transform("vocab_transform", settings.hidden_act, "vocab_layer_norm")?,
+                "vocab_projector.bias",
+            ),
+            Kind::ModernBert => (modern_transform(settings, &vb)?, "decoder.bias"),
+        };
+        let has_bias = settings.modern.is_none_or(|modern| modern.decoder_bias);
+        let bias = has_bias
+            .then(|| vb.get_with_hints(settings.vocab_size, bias, init::ZERO))
+            .transpose()?;
+        let output = encoder.words.tied_head(bias);
         Ok(Self { encoder, transform, output })
     }
 

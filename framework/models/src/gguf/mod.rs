@@ -12,7 +12,8 @@ use candle_lightning::nn::Activation;
 use candle_lightning::prelude::*;
 use candle_lightning::{ensure_config, files};
 
-use crate::decoder::{DecoderConfig, Family, LlamaConfig, Scaling};
+use crate::decoder::{DecoderConfig, Family, LlamaConfig};
+use crate::rope::Scaling;
 use crate::text::Formatter;
 
 /// The description of a model and its tokenizer, ready for the weights.
@@ -34,11 +35,7 @@ impl Metadata {
 impl Gguf {
     /// Refuses a model or a tokenizer that llama.cpp would run differently.
     pub fn new(config: &DecoderConfig, formatter: &Formatter) -> Result<Self> {
-        let DecoderConfig::Llama(llama) = config else {
-            return Err(Error::Config(
-                "GGUF is written for Llama, Mistral, Qwen2 and Qwen3 only".into(),
-            ));
-        };
+        let DecoderConfig::Llama(llama) = config else { return Err(other_family()) };
         let mut metadata = describe(llama)?;
         vocabulary::describe(formatter, llama.vocab_size, &mut metadata)?;
         Ok(Self { config: llama.clone(), metadata })
@@ -57,20 +54,25 @@ impl Gguf {
     }
 }
 
+fn other_family() -> Error {
+    Error::Config("GGUF is written for Llama, Mistral, Qwen2 and Qwen3 only".into())
+}
+
 fn describe(config: &LlamaConfig) -> Result<Metadata> {
+    let architecture = match config.family {
+        Family::Llama | Family::Mistral | Family::Ministral => "llama",
+        Family::Qwen2 => "qwen2",
+        Family::Qwen3 => "qwen3",
+        _ => return Err(other_family()),
+    };
     ensure_config!(
         matches!(config.hidden_act, Activation::Silu | Activation::Swish),
         "GGUF needs a hidden_act of silu"
     );
     ensure_config!(
-        config.model_type != Family::Qwen3 || !config.has_output_bias(),
+        config.family != Family::Qwen3 || !config.has_output_bias(),
         "GGUF has no attention_bias for Qwen3"
     );
-    let architecture = match config.model_type {
-        Family::Llama | Family::Mistral => "llama",
-        Family::Qwen2 => "qwen2",
-        Family::Qwen3 => "qwen3",
-    };
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::String(architecture.into()));
     let mut set = |key: &str, value| metadata.set(format!("{architecture}.{key}"), value);
@@ -101,6 +103,9 @@ fn describe(config: &LlamaConfig) -> Result<Metadata> {
                 "GGUF has Llama 3's rope scaling only for Llama"
             );
             None
+        }
+        Scaling::Longrope(_) => {
+            return Err(Error::Config("GGUF is not written with longrope".into()));
         }
         Scaling::Linear { .. } => Some("linear"),
         Scaling::Yarn(yarn) => {

@@ -6,7 +6,8 @@ use candle_lightning::candle::quantized::{GgmlDType, QTensor};
 use candle_lightning::checkpoint::Tensors;
 use candle_lightning::prelude::*;
 
-use crate::decoder::{Family, LlamaConfig, Scaling};
+use crate::decoder::{Family, LlamaConfig};
+use crate::rope::{Reach, Rope, Scaling};
 
 fn layer_name(ours: &str) -> Option<&'static str> {
     Some(match ours {
@@ -45,16 +46,16 @@ fn interleave_halves(rows: &Tensor, depth: usize) -> Result<Tensor> {
 
 /// What llama.cpp divides each plain frequency by.
 fn frequency_factors(config: &LlamaConfig) -> Result<Tensor> {
-    let scaled = config.rope_parameters;
-    let mut plain = scaled;
-    plain.scaling = Scaling::Default;
-    let depth = config.depth();
-    let pairs = plain.frequencies(depth, 0.).into_iter().zip(scaled.frequencies(depth, 0.));
+    let scaled = &config.rope_parameters;
+    let plain = Rope { scaling: Scaling::Default, ..scaled.clone() };
+    let [plain, scaled] =
+        [&plain, scaled].map(|rope| rope.frequencies(config.depth(), Reach::default()));
+    let pairs = plain.into_iter().zip(scaled);
     Ok(Tensor::from_iter(pairs.map(|(plain, scaled)| (plain / scaled) as f32), &Device::Cpu)?)
 }
 
 pub(super) fn convert(config: &LlamaConfig, weights: Tensors) -> Result<BTreeMap<String, QTensor>> {
-    let is_llama = matches!(config.model_type, Family::Llama | Family::Mistral);
+    let is_llama = matches!(config.family, Family::Llama | Family::Mistral | Family::Ministral);
     let mut converted = BTreeMap::new();
     for (ours, mut tensor) in weights {
         let name = tensor_name(&ours)

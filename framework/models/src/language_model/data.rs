@@ -10,10 +10,11 @@ use candle_lightning::weights::Export;
 use candle_lightning::{console, ensure_config};
 use serde_json::{Value, json};
 
-use super::LanguageHparams;
+use super::prompts::Prompting;
 use super::samples::{Samples, Split};
 use super::showing::what_counts;
 use super::writer::{Writer, stop_tokens};
+use super::{LanguageHparams, Objective, RewardKeys};
 use crate::decoder::Generation;
 use crate::text::{
     Asking, Cache, Columns, Corpus, Formatter, ModelFiles, Overlong, Question, Reading, Sample,
@@ -30,7 +31,7 @@ candle_lightning::data_config! {
     /// answers `prompt` or else the file's rows.
     #[derive(Debug)]
     pub struct LanguageData {
-        /// Text, or JSON Lines, Parquet or CSV with chats or texts: a file, a folder, a pattern or a list.
+        /// Text, or JSON Lines, Parquet or CSV with chats, texts, preferences or prompts: a file, a folder, a pattern or a list.
         pub file: Option<FileSet> = None,
         /// Validation data, all of which counts. Nothing of `file` is then held out.
         pub val_file: Option<FileSet> = None,
@@ -44,6 +45,8 @@ candle_lightning::data_config! {
         pub allow_dropped_text: bool = false,
         /// Whether to put several samples in a row. They do not see each other.
         pub pack: bool = false,
+        /// For `model.objective=grpo`.
+        pub reward: RewardKeys = RewardKeys::default(),
         /// The share of the samples that `fit` validates on.
         pub val_fraction: f64 = USUAL_VAL_FRACTION,
         /// The system message of every chat that has none.
@@ -89,7 +92,9 @@ impl LanguageData {
         invocation: Invocation,
     ) -> Result<()> {
         let is_predict = invocation.command == Command::Predict;
-        data.check(invocation.command)?;
+        hparams.rewards.extend(data.reward.rewards()?);
+        let objective = hparams.objective;
+        data.check(invocation.command, hparams)?;
         let files = Arc::new(hparams.resolve(invocation)?);
         let formatter = data.formatter(&files, invocation)?;
         hparams.fit_to(&formatter, invocation)?;
@@ -102,7 +107,8 @@ impl LanguageData {
         );
 
         let pretrained = (!hparams.from_scratch).then_some(hparams.pretrained.as_path());
-        let asking = Asking { formatter: &formatter, is_chat: data.chat, positions };
+        let asking =
+            Asking { formatter: &formatter, is_chat: data.chat, positions, keeps_records: false };
         let questions = match (&data.prompt, &data.file) {
             (Some(prompt), _) => vec![asking.prompt(prompt)?],
             (None, Some(files)) if is_predict => asking.files(files, &data.columns)?,
@@ -112,13 +118,21 @@ impl LanguageData {
             (None, invocation.seen(pretrained)?)
         } else {
             let cache = data.cache(&files, invocation);
-            let reading = data.reading(max_length, invocation.command);
-            let read = |files: &FileSet| cache.read(&reading, files, &formatter);
+            let reading = data.reading(max_length, objective, invocation.command);
+            let prompting = Prompting {
+                asking: &asking,
+                reading: &reading,
+                answer: data.reward.answer.as_deref(),
+            };
+            let read = |files: &FileSet| match objective {
+                Objective::Grpo => prompting.read(files),
+                _ => cache.read(&reading, files, &formatter),
+            };
             let (samples, seen) = data.split().samples(read, pretrained, invocation)?;
             (Some(samples), seen)
         };
         let training = samples.as_ref().filter(|_| invocation.command == Command::Fit);
-        if let Some(samples) = training {
+        if let Some(samples) = training.filter(|_| objective != Objective::Grpo) {
             console::info(what_counts(&samples.train, &formatter)?);
         }
 
@@ -142,7 +156,20 @@ impl LanguageData {
     }
 
     /// What can be refused before anything is fetched.
-    fn check(&self, command: Command) -> Result<()> {
+    fn check(&self, command: Command, hparams: &LanguageHparams) -> Result<()> {
+        let is_grpo = hparams.objective == Objective::Grpo;
+        ensure_config!(
+            is_grpo || self.reward == RewardKeys::default(),
+            "data.reward is for model.objective=grpo"
+        );
+        ensure_config!(
+            !is_grpo || command == Command::Predict || !hparams.rewards.is_empty(),
+            "model.objective=grpo needs data.reward.answer, data.reward.pattern or data.reward.program"
+        );
+        ensure_config!(
+            !self.pack || hparams.objective == Objective::Sft,
+            "data.pack is for model.objective=sft; the others compute no padding anyway"
+        );
         let &Self { val_fraction, temperature, top_p, .. } = self;
         ensure_config!(
             (0.0..1.).contains(&val_fraction),
@@ -164,8 +191,8 @@ impl LanguageData {
         let has_prompts =
             self.prompt.is_some() || (command == Command::Predict && self.file.is_some());
         ensure_config!(
-            has_prompts || self.chat.is_none(),
-            "data.chat is for data.prompt and for `predict`"
+            has_prompts || is_grpo || self.chat.is_none(),
+            "data.chat is for data.prompt, for `predict` and for model.objective=grpo"
         );
         ensure_config!(
             command != Command::Predict || (has_prompts && self.max_new_tokens > 0),
@@ -230,11 +257,12 @@ impl LanguageData {
         })
     }
 
-    fn reading(&self, max_length: usize, command: Command) -> Reading {
+    fn reading(&self, max_length: usize, objective: Objective, command: Command) -> Reading {
         Reading {
             max_length,
             overlong: self.overlong,
             columns: self.columns.clone(),
+            has_pairs: objective == Objective::Dpo,
             is_for_training: command == Command::Fit,
         }
     }
@@ -326,7 +354,11 @@ impl DataModule for LanguageData {
             let row = Vec::from_iter(
                 rows.row(longest)?.into_iter().map(|sample| Sample::whole(sample.ids)),
             );
-            let batch = TokenBatch::new(vec![row; self.batch_size.min(rows.len())])?;
+            let count = self.batch_size.min(rows.len());
+            let mut batch = TokenBatch::new(vec![row; count])?;
+            batch.records = Vec::from_iter(
+                rows.record(longest).into_iter().flat_map(|record| vec![record.clone(); count]),
+            );
             largest = largest.into_iter().chain([batch]).max_by_key(|batch| batch.tokens);
         }
         Ok(largest)

@@ -16,7 +16,19 @@ use crate::folder::{self, GENERATION_FILE};
 use crate::gguf::Gguf;
 use crate::text::{Formatter, ModelFiles};
 
-pub(super) fn describe(
+impl LanguageHparams {
+    /// For [`on_export`](candle_lightning::LightningModule::on_export): makes the `export` one that `transformers`, PEFT or
+    /// llama.cpp loads, with the tokenizer and the chat template.
+    pub fn describe_export(&self, export: &mut Export) -> Result<()> {
+        if let Some(writer) = &self.writer {
+            return describe(export, self, &writer.files, &writer.formatter);
+        }
+        let files = ModelFiles::for_export(self.sources(), self.files_hash.as_deref(), export)?;
+        describe(export, self, &files, &files.formatter()?)
+    }
+}
+
+fn describe(
     export: &mut Export,
     hparams: &LanguageHparams,
     files: &ModelFiles,

@@ -12,14 +12,20 @@
 //! ```
 
 mod data;
+mod dpo;
 mod export;
+mod grpo;
 mod hparams;
+mod judge;
 mod module;
 mod network;
+mod prompts;
+mod reward;
 mod samples;
 mod showing;
 mod writer;
 
 pub use data::LanguageData;
-pub use hparams::LanguageHparams;
+pub use hparams::{Grpo, LanguageHparams, Objective};
 pub use module::LanguageModel;
+pub use reward::{Answer, Program, Reward, RewardKeys};

@@ -1,20 +1,22 @@
-//! Training a decoder to predict the tokens that count.
+//! The module, which trains a decoder for any of the objectives.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use candle_lightning::console;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
+use candle_lightning::{console, ensure_config};
 
+use super::judge::Judge;
 use super::showing::abridged;
-use super::{LanguageHparams, export, network};
+use super::{LanguageHparams, Objective};
 use crate::decoder::Decoder;
-use crate::text::{ModelFiles, TokenBatch};
+use crate::text::TokenBatch;
 
 /// Any [`Decoder`], trained in full or through adapters.
 pub struct LanguageModel {
-    decoder: Decoder,
-    hparams: LanguageHparams,
+    pub(super) decoder: Decoder,
+    pub(super) hparams: LanguageHparams,
+    pub(super) judge: Option<Judge>,
     /// The update after which the latest sample was written, or the run was resumed.
     sampled_at: AtomicUsize,
 }
@@ -23,6 +25,14 @@ impl LanguageModel {
     /// The network, to [`generate`](Decoder::generate) with.
     pub fn decoder(&self) -> &Decoder {
         &self.decoder
+    }
+
+    fn evaluate(&self, stage: &str, batch: &TokenBatch, step: &mut Step) -> Result<()> {
+        match self.hparams.objective {
+            Objective::Sft => self.loss(stage, batch, step).map(drop),
+            Objective::Dpo => self.preference_loss(stage, batch, step).map(drop),
+            Objective::Grpo => self.log_reward(stage, batch, step),
+        }
     }
 
     /// The step is weighted by the tokens that count, so the loss is their mean however they are batched.
@@ -67,24 +77,37 @@ impl LightningModule for LanguageModel {
     type Batch = TokenBatch;
 
     fn new(hparams: &LanguageHparams, vb: VarBuilder) -> Result<Self> {
-        let decoder = network::build(hparams, vb)?;
-        Ok(Self { decoder, hparams: hparams.clone(), sampled_at: AtomicUsize::new(usize::MAX) })
+        hparams.check_objective()?;
+        Ok(Self {
+            decoder: hparams.build(vb)?,
+            judge: Judge::of(hparams)?,
+            hparams: hparams.clone(),
+            sampled_at: AtomicUsize::new(usize::MAX),
+        })
     }
 
     fn pretrained(hparams: &LanguageHparams) -> Result<Option<Weights>> {
-        network::published_weights(hparams)
+        hparams.weights()
+    }
+
+    fn updates_per_rollout(hparams: &LanguageHparams) -> usize {
+        hparams.grpo.num_iterations
     }
 
     fn training_step(&self, batch: &TokenBatch, step: &mut Step) -> Result<Tensor> {
-        self.loss("train", batch, step)
+        match self.hparams.objective {
+            Objective::Sft => self.loss("train", batch, step),
+            Objective::Dpo => self.preference_loss("train", batch, step),
+            Objective::Grpo => self.train_on_own_answers(batch, step),
+        }
     }
 
     fn validation_step(&self, batch: &TokenBatch, step: &mut Step) -> Result<()> {
-        self.loss("val", batch, step).map(drop)
+        self.evaluate("val", batch, step)
     }
 
     fn test_step(&self, batch: &TokenBatch, step: &mut Step) -> Result<()> {
-        self.loss("test", batch, step).map(drop)
+        self.evaluate("test", batch, step)
     }
 
     /// The tokens that the model writes after each prompt.
@@ -98,7 +121,16 @@ impl LightningModule for LanguageModel {
     }
 
     fn configure_optimizers(hparams: &LanguageHparams) -> Optimizers {
-        network::optimizers(hparams)
+        hparams.optimizers()
+    }
+
+    fn on_fit_start(&self, run: &mut Run) -> Result<()> {
+        ensure_config!(
+            !(self.hparams.needs_reference() && run.has_given_weights())
+                || self.hparams.reference.is_some(),
+            "the run starts from other weights than model.pretrained, so name the model to compare with as model.reference"
+        );
+        Ok(())
     }
 
     fn on_validation_epoch_end(&self, run: &mut Run) -> Result<()> {
@@ -125,12 +157,6 @@ impl LightningModule for LanguageModel {
     }
 
     fn on_export(&self, export: &mut Export) -> Result<()> {
-        let hparams = &self.hparams;
-        if let Some(writer) = &hparams.writer {
-            return export::describe(export, hparams, &writer.files, &writer.formatter);
-        }
-        let files =
-            ModelFiles::for_export(hparams.sources(), hparams.files_hash.as_deref(), export)?;
-        export::describe(export, hparams, &files, &files.formatter()?)
+        self.hparams.describe_export(export)
     }
 }

@@ -6,39 +6,51 @@ use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Pretrained, Weights};
 
-use super::LanguageHparams;
+use super::{LanguageHparams, Objective};
 use crate::adapters::train_only;
 use crate::decoder::{Decoder, HEAD};
 
-pub(super) fn build(hparams: &LanguageHparams, vb: VarBuilder) -> Result<Decoder> {
-    let architecture = hparams.architecture()?.with_dropout(hparams.dropout);
-    let build =
-        || architecture.spelled_out(&hparams.lora).add_to(|| Decoder::new(&architecture, vb));
-    if hparams.has_frozen_base() { frozen::hold(hparams.base_format, build) } else { build() }
-}
-
-pub(super) fn published_weights(hparams: &LanguageHparams) -> Result<Option<Weights>> {
-    if hparams.from_scratch {
-        return Ok(None);
+impl LanguageHparams {
+    /// The decoder with any adapters, for [`LightningModule::new`].
+    pub fn build(&self, vb: VarBuilder) -> Result<Decoder> {
+        let architecture = self.architecture()?.with_dropout(self.dropout);
+        let build =
+            || architecture.spelled_out(&self.lora).add_to(|| Decoder::new(&architecture, vb));
+        if self.has_frozen_base() { frozen::hold(self.base_format, build) } else { build() }
     }
-    let source = &hparams.pretrained;
-    ensure_config!(
-        hparams.has_frozen_base() || !source.is_dir() || Pretrained::open(source)?.has_weights()?,
-        "{source:?} has neither safetensors nor pytorch_model.bin; to start from random weights, give \
-         model.from_scratch"
-    );
-    Ok(Some(hparams.architecture()?.weights(source)))
-}
 
-pub(super) fn optimizers(hparams: &LanguageHparams) -> Optimizers {
-    let adamw =
-        |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
-    if hparams.lora.rank > 0 {
-        let trained = [lora::PARAMETERS.into()].into_iter().chain(whole_layers(hparams));
-        return train_only(adamw(2e-4), trained);
+    /// For [`LightningModule::pretrained`].
+    pub fn weights(&self) -> Result<Option<Weights>> {
+        if self.from_scratch {
+            return Ok(None);
+        }
+        let source = &self.pretrained;
+        ensure_config!(
+            self.has_frozen_base()
+                || !source.is_dir()
+                || Pretrained::open(source)?.has_weights()?,
+            "{source:?} has neither safetensors nor pytorch_model.bin; to start from random weights, give \
+             model.from_scratch"
+        );
+        Ok(Some(self.architecture()?.weights(source)))
     }
-    let lr = if hparams.from_scratch { 1e-3 } else { 2e-5 };
-    adamw(lr).group(ParamGroup::max_rank(1).weight_decay(0.)).into()
+
+    /// For [`LightningModule::configure_optimizers`].
+    pub fn optimizers(&self) -> Optimizers {
+        let adamw =
+            |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
+        let is_sft = self.objective == Objective::Sft;
+        if self.lora.rank > 0 {
+            let trained = [lora::PARAMETERS.into()].into_iter().chain(whole_layers(self));
+            return train_only(adamw(if is_sft { 2e-4 } else { 2e-5 }), trained);
+        }
+        let lr = match (self.from_scratch, is_sft) {
+            (true, _) => 1e-3,
+            (false, true) => 2e-5,
+            (false, false) => 1e-6,
+        };
+        adamw(lr).group(ParamGroup::max_rank(1).weight_decay(0.)).into()
+    }
 }
 
 /// The patterns of the layers that are trained in full beside the adapters.

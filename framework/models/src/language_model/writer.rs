@@ -50,13 +50,20 @@ impl Writer {
         rows.to_vec2()?.into_iter().map(|row| self.completion(&without_padding(row))).collect()
     }
 
-    /// Special tokens stay in the text, since they may mark reasoning or a call, but the one that ends it does not.
     pub fn completion(&self, written: &[u32]) -> Result<Completion> {
-        let has_stopped = written.last().is_some_and(|&last| self.generation.stops_at(last));
-        let text =
-            self.formatter.decode_all(&written[..written.len() - usize::from(has_stopped)])?;
-        Ok(Completion { text, has_stopped })
+        completion(&self.formatter, written, |id| self.generation.stops_at(id))
     }
+}
+
+/// Special tokens stay in the text, since they may mark reasoning or a call, but the one that ends it does not.
+pub(super) fn completion(
+    formatter: &Formatter,
+    written: &[u32],
+    is_stop: impl Fn(u32) -> bool,
+) -> Result<Completion> {
+    let has_stopped = written.last().is_some_and(|&last| is_stop(last));
+    let text = formatter.decode_all(&written[..written.len() - usize::from(has_stopped)])?;
+    Ok(Completion { text, has_stopped })
 }
 
 /// The tokens that the model was published to stop at, and those that it is trained to.

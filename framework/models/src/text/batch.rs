@@ -2,10 +2,11 @@
 
 use candle_lightning::data::{Batch, Collate};
 use candle_lightning::prelude::*;
+use serde_json::Value;
 
 use crate::Tokens;
 
-const IGNORED: i64 = -100;
+pub(crate) const IGNORED: i64 = -100;
 
 /// A text as tokens, and which of them the model is to learn.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,6 +21,17 @@ impl Sample {
     /// One in which every token counts.
     pub fn whole(ids: Vec<u32>) -> Self {
         Self { counts: vec![true; ids.len()], ids }
+    }
+
+    /// The `answer` to a `prompt`, of which only the former counts.
+    pub fn answering(prompt: &[u32], answer: &[u32]) -> Self {
+        let counts = (0..prompt.len() + answer.len()).map(|index| index >= prompt.len());
+        Self { ids: [prompt, answer].concat(), counts: counts.collect() }
+    }
+
+    /// One whose inputs are the `prompt`, since those are all of a sample but its last token.
+    pub(super) fn of_prompt(prompt: Vec<u32>) -> Self {
+        Self::answering(&prompt, &[0])
     }
 
     /// The number of predictions that count.
@@ -55,6 +67,8 @@ pub struct TokenBatch {
     pub counted: usize,
     /// The number of inputs that are not padding.
     pub tokens: usize,
+    /// For [prompts](super::Corpus::of_prompts), the row of the file that each is from. Rewards read those.
+    pub records: Vec<Value>,
 }
 
 impl TokenBatch {
@@ -89,14 +103,18 @@ impl TokenBatch {
             next: Tensor::from_vec(next, shape, &Device::Cpu)?,
             counted: rows.iter().flatten().map(Sample::counted).sum(),
             tokens: lengths.iter().sum(),
+            records: Vec::new(),
         })
     }
 
     /// A batch whose inputs are these `prompts`, one in a row.
     pub fn of_prompts(prompts: Vec<Vec<u32>>) -> Result<Self> {
-        // The inputs are all of a sample but its last token.
-        let row = |prompt: Vec<u32>| vec![Sample::whole([prompt, vec![0]].concat())];
-        Self::new(prompts.into_iter().map(row).collect())
+        Self::new(prompts.into_iter().map(|prompt| vec![Sample::of_prompt(prompt)]).collect())
+    }
+
+    /// How many predictions count in each sample, as (rows, samples in a row) of f32.
+    pub fn counted_by_sample(&self) -> Result<Tensor> {
+        self.inputs.sums_by_document(&self.next.ne(IGNORED)?.to_dtype(DType::F32)?)
     }
 
     /// The inputs of each row, without padding.

@@ -66,7 +66,7 @@ impl Cache {
                 (corpus, findings)
             }
         };
-        Ok((corpus, reading.accept(findings, formatter)?))
+        reading.accept(corpus, findings, formatter)
     }
 
     /// `None` for what is not worth keeping, or cannot be read twice.

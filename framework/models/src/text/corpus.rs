@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use candle_lightning::data::Seen;
 use candle_lightning::nn::Rng;
 use candle_lightning::prelude::*;
+use serde_json::Value;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::{Sample, TokenBatch};
@@ -24,6 +25,8 @@ pub struct Corpus {
     places: Arc<[Place]>,
     /// Where each row starts among them, and where the last ends.
     starts: Arc<[usize]>,
+    /// For each row, what its batches carry along; or none at all.
+    records: Arc<[Value]>,
 }
 
 /// Where a sample is in the file.
@@ -80,7 +83,12 @@ impl CorpusWriter {
     pub fn finish(self) -> Result<Corpus> {
         let file = self.file.into_inner().map_err(|error| spill_error(error.into_error()))?;
         let starts = (0..=self.places.len()).collect();
-        Ok(Corpus { file: Arc::new(Mutex::new(file)), places: self.places.into(), starts })
+        Ok(Corpus {
+            file: Arc::new(Mutex::new(file)),
+            places: self.places.into(),
+            starts,
+            records: Arc::default(),
+        })
     }
 }
 
@@ -104,7 +112,12 @@ impl Corpus {
             places.extend_from_slice(row);
             starts.push(places.len());
         }
-        Self { file: self.file.clone(), places: places.into(), starts: starts.into() }
+        Self {
+            file: self.file.clone(),
+            places: places.into(),
+            starts: starts.into(),
+            records: Arc::default(),
+        }
     }
 
     fn places_of(&self, row: usize) -> &[Place] {
@@ -120,7 +133,21 @@ impl Corpus {
     /// # Panics
     /// If there is no such row.
     pub fn select(&self, indices: &[usize]) -> Self {
-        self.with_rows(indices.iter().map(|&index| self.places_of(index)))
+        let records = indices.iter().filter_map(|&index| self.record(index).cloned()).collect();
+        Self { records, ..self.with_rows(indices.iter().map(|&index| self.places_of(index))) }
+    }
+
+    /// The same samples, with each `count` of them in a row.
+    pub(super) fn in_rows_of(&self, count: usize) -> Self {
+        self.with_rows(self.places.chunks(count))
+    }
+
+    /// With a row for each prompt, whose batches [have](TokenBatch::records) the JSON object that comes with it. That is
+    /// kept in memory.
+    pub fn of_prompts(prompts: impl IntoIterator<Item = (Vec<u32>, Value)>) -> Result<Self> {
+        let (samples, records): (Vec<_>, Vec<_>) =
+            prompts.into_iter().map(|(ids, record)| (Ok(Sample::of_prompt(ids)), record)).unzip();
+        Ok(Self { records: records.into(), ..Self::new(samples)? })
     }
 
     /// The same samples in fewer rows of at most `max_length` tokens. No sample is cut: each goes, in
@@ -164,6 +191,11 @@ impl Corpus {
         self.places_of(index).iter().map(sample).collect()
     }
 
+    /// What comes with a row, if that is a [prompt](Self::of_prompts).
+    pub fn record(&self, index: usize) -> Option<&Value> {
+        self.records.get(index)
+    }
+
     fn bytes_at(&self, place: &Place) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; place.bytes()];
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
@@ -193,7 +225,32 @@ impl Corpus {
 
     /// Batches of `batch_size` rows.
     pub fn loader(&self, batch_size: usize) -> DataLoader<TokenBatch> {
-        DataLoader::with_collate(self.clone(), batch_size, TokenBatch::new)
+        let collate = |rows: Vec<(_, Option<Value>)>| {
+            let (rows, records): (_, Vec<_>) = rows.into_iter().unzip();
+            Ok(TokenBatch {
+                records: records.into_iter().flatten().collect(),
+                ..TokenBatch::new(rows)?
+            })
+        };
+        DataLoader::with_collate(WithRecords(self.clone()), batch_size, collate)
+    }
+}
+
+struct WithRecords(Corpus);
+
+impl Dataset for WithRecords {
+    type Item = (Vec<Sample>, Option<Value>);
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn get(&self, index: usize, _: &mut Rng) -> Result<Self::Item> {
+        Ok((self.0.row(index)?, self.0.record(index).cloned()))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.0.fingerprint()
     }
 }
 
@@ -220,6 +277,7 @@ impl Dataset for Corpus {
             hash.update(&(row.len() as u64).to_le_bytes());
             row.iter().for_each(|place| hash.update(&place.hash.to_le_bytes()));
         }
+        self.records.iter().for_each(|record| hash.update(record.to_string().as_bytes()));
         hash.digest()
     }
 }

@@ -203,7 +203,12 @@ impl Formatter {
         }
     }
 
-    fn completion_within(&self, prompt: &str, completion: &str, max_length: usize) -> Result<Kept> {
+    pub(super) fn completion_within(
+        &self,
+        prompt: &str,
+        completion: &str,
+        max_length: usize,
+    ) -> Result<Kept> {
         let text = [prompt, completion].concat();
         let encoded = encode_start(&self.tokenizer, &text, true, max_length.saturating_add(1))?;
         let first = tokens_in(encoded.get_offsets(), 0, &(prompt.len()..text.len())).start;
@@ -225,6 +230,11 @@ impl Formatter {
             return Err(Error::Data("it has no message of the assistant to learn".into()));
         }
         self.tokenize(&transcript, max_length)
+    }
+
+    /// The first `max_length` tokens of a chat.
+    pub(super) fn chat_ids(&self, chat: Chat, max_length: usize) -> Result<Vec<u32>> {
+        Ok(self.tokenize(&self.transcribe(chat, false)?, max_length)?.sample.ids)
     }
 
     fn transcriber(&self) -> Result<Transcriber<'_>> {

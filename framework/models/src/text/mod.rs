@@ -9,6 +9,7 @@
 //! # Ok::<(), candle_lightning::Error>(())
 //! ```
 
+mod answers;
 mod batch;
 mod cache;
 mod chat;
@@ -22,6 +23,7 @@ mod rows;
 mod template;
 mod tokenizer;
 
+pub(crate) use batch::IGNORED;
 pub use batch::{Sample, TokenBatch};
 pub(crate) use cache::Cache;
 pub use chat::Chat;
@@ -34,4 +36,4 @@ pub use reading::{Overlong, Reading};
 pub use rows::Columns;
 pub use template::ChatTemplate;
 pub(crate) use template::USUAL_DATE;
-pub use tokenizer::{encode_long, encode_start, read_tokenizer, tokenizer_of};
+pub use tokenizer::{encode_long, encode_start, enough_of, read_tokenizer, tokenizer_of};

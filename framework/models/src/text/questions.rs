@@ -1,8 +1,8 @@
 //! What a model is asked.
 
-use candle_lightning::data::{FileSet, Records};
+use candle_lightning::data::{FileSet, Record, Records, Seen};
 use candle_lightning::{Error, Result, ensure_config, files};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::reading::are_records;
 use super::rows::{Columns, Row};
@@ -14,6 +14,10 @@ pub(crate) struct Question {
     /// The prompt, or the last message of a chat.
     pub text: String,
     pub ids: Vec<u32>,
+    /// What it is known by from one run to the next.
+    pub identity: u64,
+    /// All columns of its row, if they were asked for.
+    pub record: Value,
 }
 
 /// How to make questions of prompts and chats.
@@ -23,11 +27,13 @@ pub(crate) struct Asking<'a> {
     pub is_chat: Option<bool>,
     /// The most tokens that the model takes.
     pub positions: usize,
+    pub keeps_records: bool,
 }
 
 impl Asking<'_> {
     pub fn prompt(&self, text: &str) -> Result<Question> {
-        self.row(Row::Prompt(text.into()))
+        let record = json!(self.keeps_records.then(|| json!({ "prompt": text })));
+        Ok(Question { record, ..self.row(Row::Prompt(text.into()))? })
     }
 
     /// One for each record, or for each line of a plain text that is not blank. Answers that a row has are left out.
@@ -35,7 +41,14 @@ impl Asking<'_> {
         columns.check()?;
         let paths = files.paths()?;
         if are_records(&paths)? {
-            let ask = |record| self.row(columns.row(&record)?).map_err(|error| record.error(error));
+            let ask = |record: Record| {
+                let mut question =
+                    self.row(columns.row(&record)?).map_err(|error| record.error(error))?;
+                for name in record.names().into_iter().filter(|_| self.keeps_records) {
+                    question.record[name] = json!(record.get(name));
+                }
+                Ok(question)
+            };
             return Records::open_all(files)?.iter().map(|record| ask(record?)).collect();
         }
         let mut questions = Vec::new();
@@ -62,7 +75,12 @@ impl Asking<'_> {
             }
             Row::Chat(chat) => self.chat(chat.into_question())?,
             Row::Prompt(text) | Row::Text(text) | Row::Completion { prompt: text, .. } => {
-                Question { ids: self.formatter.prompt(&text)?, text }
+                Question {
+                    ids: self.formatter.prompt(&text)?,
+                    identity: Seen::hash_of(&text),
+                    text,
+                    record: Value::Null,
+                }
             }
         };
         ensure_config!(
@@ -77,7 +95,12 @@ impl Asking<'_> {
     fn chat(&self, chat: Chat) -> Result<Question> {
         let content = chat.messages.last().map_or(json!(""), |last| last["content"].clone());
         let text = content.as_str().map_or_else(|| content.to_string(), String::from);
-        Ok(Question { text, ids: self.formatter.question(chat)? })
+        Ok(Question {
+            text,
+            identity: chat.identity(),
+            ids: self.formatter.question(chat)?,
+            record: Value::Null,
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::corpus::CorpusWriter;
 use super::formatter::Kept;
-use super::rows::{Columns, Row};
+use super::rows::{Answers, Columns, Row};
 use super::{Corpus, Formatter, Inputs, Sample, encode_long};
 
 /// The threads take this many rows at a time between them.
@@ -43,6 +43,8 @@ pub struct Reading {
     pub overlong: Option<Overlong>,
     /// For rows in no layout that is known.
     pub columns: Columns,
+    /// Whether each row is a [preference](Formatter::preference). Its two samples then make a row of the corpus.
+    pub has_pairs: bool,
     /// Whether to refuse chats from which a model cannot learn to stop.
     #[serde(skip)]
     pub is_for_training: bool,
@@ -61,7 +63,7 @@ pub(super) struct Findings {
 
 /// What becomes of a row.
 enum Outcome {
-    Sample { kept: Kept, input: u64, is_chat: bool },
+    Samples { kept: Vec<Kept>, input: u64, is_chat: bool },
     TooLong,
     Empty,
 }
@@ -109,18 +111,33 @@ impl Corpus {
     pub fn read(path: impl AsRef<Path>, formatter: &Formatter, max_length: usize) -> Result<Self> {
         Ok(Reading::new(max_length).read(&path.into(), formatter)?.0)
     }
+
+    /// [`Self::read`] for preferences: each row has the chosen answer, and then the rejected one.
+    pub fn read_pairs(
+        path: impl AsRef<Path>,
+        formatter: &Formatter,
+        max_length: usize,
+    ) -> Result<Self> {
+        Ok(Reading { has_pairs: true, ..Reading::new(max_length) }.read(&path.into(), formatter)?.0)
+    }
 }
 
 impl Reading {
     /// For training on samples of at most `max_length` tokens.
     pub fn new(max_length: usize) -> Self {
-        Self { max_length, overlong: None, columns: Columns::default(), is_for_training: true }
+        Self {
+            max_length,
+            overlong: None,
+            columns: Columns::default(),
+            has_pairs: false,
+            is_for_training: true,
+        }
     }
 
     /// The samples of the `files`, and what they are known by.
     pub fn read(&self, files: &FileSet, formatter: &Formatter) -> Result<(Corpus, Inputs)> {
         let (corpus, findings) = self.tokenize(files, formatter)?;
-        Ok((corpus, self.accept(findings, formatter)?))
+        self.accept(corpus, findings, formatter)
     }
 
     pub(super) fn tokenize(
@@ -131,6 +148,10 @@ impl Reading {
         let max_length = self.max_length;
         ensure_config!(max_length >= 2, "max_length must be at least 2, got {max_length}");
         self.columns.check()?;
+        ensure_config!(
+            !self.has_pairs || self.columns == Columns::default(),
+            "preferences are read from \"prompt\", \"chosen\" and \"rejected\", so leave out data.columns"
+        );
         let paths = files.paths()?;
         if are_records(&paths)? {
             let records = Records::open_all(files)?;
@@ -149,11 +170,21 @@ impl Reading {
             "{:?} is plain text, and so has none of data.columns",
             files.name()
         );
+        ensure_config!(
+            !self.has_pairs,
+            "{:?} is plain text, and so has no preferences",
+            files.name()
+        );
         self.read_texts(&paths, formatter)
     }
 
     /// Says what was found, or refuses it.
-    pub(super) fn accept(&self, findings: Findings, formatter: &Formatter) -> Result<Inputs> {
+    pub(super) fn accept(
+        &self,
+        samples: Corpus,
+        findings: Findings,
+        formatter: &Formatter,
+    ) -> Result<(Corpus, Inputs)> {
         if let Some(template) = formatter.template().filter(|_| self.is_for_training) {
             ensure_config!(
                 findings.has_chats || !formatter.is_set_for_chats(),
@@ -167,7 +198,7 @@ impl Reading {
             );
         }
         findings.warnings.iter().for_each(console::warn_on_first_rank);
-        Ok(findings.inputs)
+        Ok((if self.has_pairs { samples.in_rows_of(2) } else { samples }, findings.inputs))
     }
 
     /// The texts follow each other, with the end-of-text token between them.
@@ -213,13 +244,15 @@ impl Reading {
                 match outcome? {
                     Outcome::Empty => empty.add(records, index)?,
                     Outcome::TooLong => overlong.add(records, index)?,
-                    Outcome::Sample { kept: Kept { sample, is_cut }, input, is_chat } => {
-                        if is_cut {
+                    Outcome::Samples { kept, input, is_chat } => {
+                        if kept.iter().any(|one| one.is_cut) {
                             overlong.add(records, index)?;
                         }
                         has_chats |= is_chat;
-                        has_stop = has_stop || (is_chat && formatter.has_stop(&sample));
-                        corpus.push(&sample)?;
+                        for Kept { sample, .. } in &kept {
+                            has_stop = has_stop || (is_chat && formatter.has_stop(sample));
+                            corpus.push(sample)?;
+                        }
                         inputs.push(input);
                     }
                 }
@@ -249,16 +282,26 @@ impl Reading {
     }
 
     fn outcome(&self, record: &Record, formatter: &Formatter) -> Result<Outcome> {
-        let Some(row) = self.columns.row_to_learn(record)? else { return Ok(Outcome::Empty) };
-        let input = row.identity();
-        let (is_text, is_chat) = (matches!(row, Row::Text(_)), matches!(row, Row::Chat(_)));
-        let kept =
-            formatter.row_within(row, self.max_length).map_err(|error| record.error(error))?;
-        let usual = if is_text { Overlong::Truncate } else { Overlong::Error };
         let max_length = self.max_length;
+        let (input, is_text, is_chat, kept) = if self.has_pairs {
+            let answers = Answers::of_preference(record)?;
+            let is_chat = matches!(answers, Answers::Messages { .. });
+            (answers.identity(), false, is_chat, formatter.answers_within(answers, max_length))
+        } else {
+            let Some(row) = self.columns.row_to_learn(record)? else { return Ok(Outcome::Empty) };
+            let (is_text, is_chat) = (matches!(row, Row::Text(_)), matches!(row, Row::Chat(_)));
+            (
+                row.identity(),
+                is_text,
+                is_chat,
+                formatter.row_within(row, max_length).map(|one| vec![one]),
+            )
+        };
+        let kept = kept.map_err(|error| record.error(error))?;
+        let usual = if is_text { Overlong::Truncate } else { Overlong::Error };
         let problem = match (
-            kept.is_cut.then_some(self.overlong.unwrap_or(usual)),
-            kept.sample.counted(),
+            kept.iter().any(|one| one.is_cut).then_some(self.overlong.unwrap_or(usual)),
+            kept.iter().map(|one| one.sample.counted()).min().unwrap_or(0),
         ) {
             (Some(Overlong::Drop), _) => return Ok(Outcome::TooLong),
             (None, 0) => "it has no token to predict".into(),
@@ -270,7 +313,7 @@ impl Reading {
                 "it is longer than the max_length of {max_length} tokens, so its end would not be learnt; raise that, \
                  or set data.overlong to truncate or drop"
             ),
-            _ => return Ok(Outcome::Sample { kept, input, is_chat }),
+            _ => return Ok(Outcome::Samples { kept, input, is_chat }),
         };
         Err(record.error(problem))
     }

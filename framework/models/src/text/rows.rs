@@ -10,6 +10,8 @@ use super::Chat;
 const LAYOUTS: &str = "it needs \"messages\", \"conversations\", \"prompt\" and \"completion\", \"text\", \
     \"instruction\" and \"output\", or the columns that data.columns names";
 
+const PREFERENCE: [&str; 2] = ["chosen", "rejected"];
+
 /// The columns to make a chat or a text of, for rows in no layout that is known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -36,6 +38,19 @@ pub(super) enum Row {
     /// A question without an answer.
     Prompt(String),
     Chat(Chat),
+}
+
+/// Several answers to one prompt.
+pub(super) enum Answers {
+    /// Without a prompt, that is what they begin with alike.
+    Texts {
+        prompt: Option<String>,
+        answers: Vec<String>,
+    },
+    Messages {
+        prompt: Chat,
+        answers: Vec<Vec<Value>>,
+    },
 }
 
 fn message(role: &str, content: impl Into<Value>) -> Value {
@@ -109,7 +124,13 @@ impl Columns {
         } else {
             return Err(record.error(format!("{}, but has {:?}", LAYOUTS, record.names())));
         };
-        let system = self.system.as_deref().or(has("system").then_some("system"));
+        self.add_context(record, &mut chat)?;
+        Ok(Row::Chat(chat))
+    }
+
+    /// Gives a `chat` what its row has beside the messages.
+    fn add_context(&self, record: &Record, chat: &mut Chat) -> Result<()> {
+        let system = self.system.as_deref().or(record.get("system").map(|_| "system"));
         let system = system.map_or(Ok(String::new()), |column| text_in(record, column))?;
         chat.add_system(&system);
         chat.tools = json_in(record, "tools")?;
@@ -119,7 +140,7 @@ impl Columns {
             _ => return Err(record.error("its \"chat_template_kwargs\" is not an object")),
         };
         chat.variables.retain(|_, value| !value.is_null());
-        Ok(Row::Chat(chat))
+        Ok(())
     }
 
     /// `None` if the row has a text or answers, but they are empty or not to be learnt.
@@ -129,7 +150,15 @@ impl Columns {
             let text = label.as_str().map_or_else(|| label.to_string(), str::to_lowercase);
             text == "false" || (text == "0" && record.has_field("completion"))
         };
-        let row = self.row(record)?;
+        let is_preference = PREFERENCE.iter().all(|column| record.has_field(column));
+        let row = match self.row(record) {
+            Ok(Row::Prompt(_)) | Err(_) if is_preference => {
+                return Err(
+                    record.error("it has a chosen and a rejected answer; set model.objective=dpo")
+                );
+            }
+            row => row?,
+        };
         // Preference data marks a bad answer so. Beside a text, a label is a class.
         if record.get("label").is_some_and(is_false) && !matches!(row, Row::Text(_)) {
             return Err(record.error(
@@ -158,6 +187,82 @@ impl Row {
     }
 }
 
+impl Answers {
+    /// The chosen answer, and then the rejected one.
+    pub fn of_preference(record: &Record) -> Result<Self> {
+        if let Some(column) = PREFERENCE.iter().find(|column| !record.has_field(column)) {
+            return Err(record
+                .error(format!("a preference needs {column:?}, but it has {:?}", record.names())));
+        }
+        let has_messages =
+            ["prompt", "chosen", "rejected"].iter().any(|column| holds_messages(record, column));
+        if !has_messages {
+            let prompt = record.get("prompt").map(|_| text_in(record, "prompt")).transpose()?;
+            let answers =
+                PREFERENCE.iter().map(|column| text_in(record, column)).collect::<Result<_>>()?;
+            return Ok(Self::Texts { prompt, answers });
+        }
+        let [chosen, rejected] = PREFERENCE.map(|column| turns_in(record, column, "assistant"));
+        let mut answers = vec![chosen?, rejected?];
+        // Many datasets have the prompt at the start of both, whether or not it has a column too.
+        let is_shared = |(chosen, rejected): &(&Value, &Value)| chosen == rejected;
+        let shared = answers[0].iter().zip(&answers[1]).take_while(is_shared).count();
+        let shared = answers[0][..shared]
+            .iter()
+            .rposition(|turn| turn["role"] != "assistant")
+            .map_or(0, |last| last + 1);
+        let begins_with_question = shared > 0 && answers[0][0]["role"] != "assistant";
+        let mut prompt = Chat::new(if begins_with_question {
+            answers[1].drain(..shared);
+            answers[0].drain(..shared).collect()
+        } else {
+            turns_in(record, "prompt", "user")?
+        });
+        if prompt.messages.is_empty() || answers.iter().any(Vec::is_empty) {
+            return Err(record.error(
+                "a preference needs a prompt, and a chosen and a rejected answer after it",
+            ));
+        }
+        Columns::default().add_context(record, &mut prompt)?;
+        Ok(Self::Messages { prompt, answers })
+    }
+
+    /// See [`Row::identity`].
+    pub fn identity(&self) -> u64 {
+        match self {
+            Self::Texts { prompt, answers } => Seen::hash_of(&(prompt, answers)),
+            Self::Messages { prompt, answers } => {
+                let chats =
+                    answers.iter().map(|answer| Chat::new([&prompt.messages[..], answer].concat()));
+                Seen::hash_of(&Vec::from_iter(chats.map(|chat| chat.identity())))
+            }
+        }
+    }
+}
+
+/// A table holds messages as JSON text, or as Python's, which is refused when it is read.
+fn holds_messages(record: &Record, column: &str) -> bool {
+    match record.get(column) {
+        Some(Value::String(text)) => {
+            let is_message = |turn: &Value| turn.get("role").or(turn.get("from")).is_some();
+            let parsed = serde_json::from_str::<Vec<Value>>(text);
+            parsed.is_ok_and(|turns| turns.first().is_some_and(is_message))
+                || (text.starts_with("[{'") && text.contains("'role': "))
+        }
+        other => other.is_some_and(|value| value.is_array() || value.is_object()),
+    }
+}
+
+/// The messages in a `column`. A text there is one by this `role`.
+fn turns_in(record: &Record, column: &str, role: &str) -> Result<Vec<Value>> {
+    match record.get(column) {
+        None => Ok(Vec::new()),
+        Some(turn @ Value::Object(_)) => Ok(vec![from_sharegpt(turn.clone())]),
+        Some(_) if holds_messages(record, column) => messages_in(record, column),
+        Some(_) => Ok(vec![message(role, text_in(record, column)?)]),
+    }
+}
+
 fn exchange(question: String, answer: Option<String>) -> Chat {
     // An empty cell is an answer that is missing, and not one to learn.
     let answer = answer.map(|text| match text.trim() {
@@ -168,14 +273,12 @@ fn exchange(question: String, answer: Option<String>) -> Chat {
 }
 
 fn prompt_and_completion(record: &Record) -> Result<Chat> {
-    let side = |column: &str, role: &str| match record.get(column) {
-        None => Ok(Vec::new()),
-        Some(Value::String(text)) => Ok(vec![message(role, text.as_str())]),
-        Some(_) => messages_in(record, column),
-    };
-    let prompt = side("prompt", "user")?;
+    let prompt = turns_in(record, "prompt", "user")?;
     let prompt_len = prompt.len();
-    Ok(Chat { prompt_len, ..Chat::new([prompt, side("completion", "assistant")?].concat()) })
+    Ok(Chat {
+        prompt_len,
+        ..Chat::new([prompt, turns_in(record, "completion", "assistant")?].concat())
+    })
 }
 
 /// With the `history` that LLaMA-Factory adds to it.

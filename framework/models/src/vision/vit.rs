@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::config::{self, Keys};
-use crate::self_attention::{AttentionConfig, SelfAttention};
+use crate::self_attention::{AttentionConfig, SelfAttention, Sight};
 
 /// The keys of a vision transformer, for square pictures and patches.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,7 +109,8 @@ impl Layer {
             heads: config.num_attention_heads,
             dropout: config.attention_probs_dropout_prob,
             qkv_bias: config.qkv_bias,
-            names: ["attention.query", "attention.key", "attention.value", "output.dense"],
+            output_bias: true,
+            names: &["attention.query", "attention.key", "attention.value", "output.dense"],
         };
         Ok(Self {
             norm: norm("layernorm_before")?,
@@ -127,7 +128,7 @@ impl Layer {
 
 impl ModuleT for Layer {
     fn forward_t(&self, x: &Tensor, train: bool) -> candle::Result<Tensor> {
-        let attended = self.attention.forward(&x.apply(&self.norm)?, None, train)?;
+        let attended = self.attention.forward(&x.apply(&self.norm)?, &Sight::default(), train)?;
         let x = ops::add(x, &self.dropout.forward(&attended, train)?)?;
         ops::add(&x, &x.apply_t(&self.mlp, train)?)
     }

@@ -108,10 +108,12 @@ impl Module for Embedding {
             Some(dtype) => lookup.widened(&self.embeddings, dtype)?,
             None => driver::run("embedding", lookup, [&self.embeddings])?,
         };
-        if let Some(rows) = &self.trained_rows {
-            y = ops::add(&y, &self.change_by(rows, ids)?)?;
+        if let Some(rows) = self.trained_rows.as_deref().map_or(Ok(None), TrainedRows::in_effect)? {
+            y = ops::add(&y, &self.change_by(&rows, ids)?)?;
         }
-        let Some(adapter) = &self.adapter else { return Ok(y) };
+        let Some(adapter) = self.adapter.as_deref().map_or(Ok(None), Adapter::in_effect)? else {
+            return Ok(y);
+        };
         let down = adapter.down_weight();
         let down = Self::new(down.clone(), down.dim(1)?).padding_idx(padding_idx);
         adapter.add_lifted(&y, ids.apply(&down)?)

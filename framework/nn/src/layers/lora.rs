@@ -42,11 +42,22 @@ impl Lora {
 impl ModuleT for Lora {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         let y = self.base.forward(x)?;
-        match &self.adapter {
+        match self.adapter.as_deref().map_or(Ok(None), Adapter::in_effect)? {
             Some(adapter) => adapter.correct(&y, x, train),
             None => Ok(y),
         }
     }
+}
+
+/// Runs `f` as if no layer had an adapter or trained rows: PEFT's `disable_adapter`. Layers that train in full stay as they are.
+pub fn without_adapters<R>(f: impl FnOnce() -> R) -> R {
+    with_adapters(Arc::default(), f)
+}
+
+/// Runs `f` with other values for the adapters and the trained rows, such as those that a run started from. The `tensors`
+/// are on the model's device, under the names of the parameters. A layer that they lack runs without its own.
+pub fn with_adapters<R>(tensors: Arc<BTreeMap<String, Tensor>>, f: impl FnOnce() -> R) -> R {
+    context::with_other_adapters(Some(tensors), f)
 }
 
 /// Whether this is the name of one of an adapter's tensors, which published weights do not have.

@@ -21,8 +21,8 @@ use crate::nn::{Rng, memory};
 use crate::{Error, Result, check_count, ensure_config};
 pub use feed::{Batches, LoaderState};
 pub(crate) use feed::{Feed, Position};
-pub(crate) use order::Order;
 use order::Ticket;
+pub(crate) use order::{Order, Repetition};
 pub(crate) use probe::Probe;
 
 const MAX_BATCH_SIZE: usize = 1 << 20;
@@ -102,6 +102,7 @@ pub(crate) struct Loader {
     pub limit: usize,
     /// An epoch is cut down to a multiple of this many batches.
     pub multiple: usize,
+    pub repetition: Repetition,
     /// Whether every epoch is the first again, as for evaluation.
     pub repeats_first_epoch: bool,
     /// Whether nothing of an epoch is read before its first batch is asked for. A hook may change
@@ -133,7 +134,7 @@ impl Loader {
     pub fn len(&self) -> Option<usize> {
         let (samples, size) = (self.samples()?, self.batch_size.max(1));
         let batches = if self.drop_last { samples / size } else { samples.div_ceil(size) };
-        Some(batches.min(self.limit) / self.multiple * self.multiple)
+        Some(batches.min(self.limit) / self.multiple * self.multiple * self.repetition.times)
     }
 
     pub fn validate(&self) -> Result<()> {
@@ -182,6 +183,7 @@ impl Loader {
             order: Order::Sequential,
             limit: usize::MAX,
             multiple: 1,
+            repetition: Repetition::NONE,
             shard: (0, 1),
             ..self.clone()
         };
@@ -223,13 +225,17 @@ impl Loader {
             Source::Indexed { fingerprint, .. } => fingerprint,
             Source::Stream(_) => 0,
         };
-        json!({
+        let mut identity = json!({
             "samples": self.samples(),
             "fingerprint": format!("{fingerprint:016x}"),
             "batch_size": self.batch_size,
             "order": self.order.describe(self.samples().is_none()),
             "shard": format!("{} of {}", self.shard.0, self.shard.1),
-        })
+        });
+        if let Repetition { batches, times: times @ 2.. } = self.repetition {
+            identity["repetition"] = json!(format!("{times} updates on each {batches} batches"));
+        }
+        identity
     }
 }
 
@@ -347,6 +353,7 @@ impl<B: Batch> DataLoader<B> {
             prefetch: None,
             limit: usize::MAX,
             multiple: 1,
+            repetition: Repetition::NONE,
             repeats_first_epoch: false,
             waits_for_epoch: false,
             content_hashes: Arc::new(Vec::new),

@@ -82,6 +82,22 @@ impl Order {
     }
 }
 
+/// Each run of so many `batches` is given this many `times` in a row.
+#[derive(Clone, Copy)]
+pub(crate) struct Repetition {
+    pub batches: usize,
+    pub times: usize,
+}
+
+impl Repetition {
+    pub const NONE: Self = Self { batches: 1, times: 1 };
+
+    /// The number that the batch with this `number` would have without it.
+    fn original(self, number: usize) -> usize {
+        number / (self.batches * self.times) * self.batches + number % self.batches
+    }
+}
+
 /// A batch to load, and its number.
 pub(super) type Numbered = (usize, Vec<Ticket>);
 
@@ -131,7 +147,9 @@ impl Loader {
         let (order, shuffled) = (self.order.clone(), Permutation::new(samples, rng("shuffle", 0)));
         let mut pool = (usize::MAX, Vec::new());
         let numbers = (first..self.len().unwrap_or(0)).filter(move |number| is_wanted(*number));
-        Box::new(numbers.map(move |number| {
+        let repetition = self.repetition;
+        Box::new(numbers.map(move |in_epoch| {
+            let number = repetition.original(in_epoch);
             let positions = number * size..samples.min((number + 1) * size);
             let tickets = match &order {
                 Order::Sequential => positions.map(Ticket::at).collect(),
@@ -158,7 +176,7 @@ impl Loader {
                     positions.map(|position| Ticket::at(pool.1[position - start])).collect()
                 }
             };
-            Ok((number, tickets))
+            Ok((in_epoch, tickets))
         }))
     }
 

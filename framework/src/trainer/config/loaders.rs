@@ -2,12 +2,14 @@
 
 use super::builder::Settings;
 use super::layout::Layout;
-use crate::data::loader::{Loader, Order};
+use crate::data::loader::{Loader, Order, Repetition};
 use crate::data::{Batch, DataLoader};
 use crate::step::Stage;
 use crate::strategy::{Batching, OutputMode};
 use crate::values::Limit;
-use crate::{Error, Result, console, ensure_config};
+use crate::{Error, Result, check_count, console, ensure_config};
+
+const MAX_UPDATES_PER_ROLLOUT: usize = 1 << 16;
 
 /// A stage's limit, and the key of the `trainer` section that it comes from.
 #[derive(Clone, Copy)]
@@ -78,9 +80,20 @@ pub(super) fn share_of(count: usize, share: f64) -> usize {
 }
 
 /// The training loader of the whole job.
-pub fn for_training(settings: &Settings, layout: &Layout, mut loader: Loader) -> Result<Loader> {
+pub fn for_training(
+    settings: &Settings,
+    layout: &Layout,
+    mut loader: Loader,
+    updates_per_rollout: usize,
+) -> Result<Loader> {
     let batching = layout.batching;
     loader.validate()?;
+    check_count(
+        "the number of updates on one rollout",
+        updates_per_rollout,
+        MAX_UPDATES_PER_ROLLOUT,
+    )?;
+    loader.whole_updates |= updates_per_rollout > 1;
     loader.waits_for_epoch = true;
     loader.is_for_gpu = !layout.gpus.is_empty();
     loader.drop_last |= batching.is_strict() || loader.whole_updates;
@@ -96,6 +109,14 @@ pub fn for_training(settings: &Settings, layout: &Layout, mut loader: Loader) ->
     }
     if batching.is_strict() && !settings.is_trial() && loader.limit > 0 {
         keep_whole_calls(&mut loader, batching)?;
+    }
+    if updates_per_rollout > 1 {
+        let batches = batching.batches_per_update();
+        ensure_config!(
+            loader.samples().is_some() && !(1..batches).contains(&loader.limit),
+            "several updates on one rollout need a dataset, not a stream, and an epoch of at least one whole update"
+        );
+        loader.repetition = Repetition { batches, times: updates_per_rollout };
     }
     if layout.options.training.synthetic_data { loader.synthetic() } else { Ok(loader) }
 }

@@ -41,7 +41,12 @@ pub fn fit<M: LightningModule>(
     // The data, and how long the run will take.
     instances.once_per_machine(|| data.prepare_data())?;
     let loader = data.train_dataloader()?;
-    let mut train = loaders::for_training(settings, layout, loader.inner.clone())?;
+    let mut train = loaders::for_training(
+        settings,
+        layout,
+        loader.inner.clone(),
+        M::updates_per_rollout(hparams),
+    )?;
     let val = loaders::for_evaluation(settings, layout, Stage::Validate, || data.val_dataloader())?;
     let plan = Plan::new(settings, &train, layout.batching, !val.is_empty())?;
 
@@ -78,7 +83,8 @@ pub fn fit<M: LightningModule>(
     }
 
     // The strategy.
-    let mut run = planned_run(layout, &plan, &model.store, &optimizers, &train, resumed.as_ref())?;
+    let mut run =
+        planned_run(config, layout, &plan, &model.store, &optimizers, &train, resumed.as_ref())?;
     run.stop_signal = signals.stop_flag();
     let largest_batch = || -> Result<Box<dyn Batch>> {
         match data.largest_batch()? {
@@ -164,6 +170,7 @@ fn shapes(store: &ParamStore) -> Value {
 
 /// A run at its start or at the checkpoint that is `resumed`, with the rates of that update.
 fn planned_run(
+    config: &TrainerBuilder,
     layout: &Layout,
     plan: &Plan,
     store: &ParamStore,
@@ -177,6 +184,7 @@ fn planned_run(
         steps_per_epoch: plan.steps_per_epoch,
         max_epochs: plan.max_epochs,
         has_validation: plan.has_validation(),
+        has_given_weights: config.weights.is_some() || config.handover.is_some(),
         arithmetic: layout.arithmetic(),
     };
     let mut progress = match resumed {

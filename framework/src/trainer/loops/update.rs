@@ -355,6 +355,8 @@ impl CallHost<'_> {
 
         let is_undoable = self.caller.on_non_finite == NonFinite::Skip || self.session.may_save();
         self.update.is_under_way = true;
+        // An update that has failed may have left some.
+        self.session.replicas.drop_spent_rollouts(self.session.run.progress.epoch_steps);
         let run = &mut self.session.run;
         let blend = run.requests.take_blend();
         let starts_call = run.progress.enter_call(batching.device_iterations());
@@ -412,6 +414,7 @@ impl CallHost<'_> {
         let update = std::mem::take(&mut self.update);
         let run = &mut self.session.run;
         run.progress.count_update(update.batches);
+        self.session.replicas.drop_spent_rollouts(run.progress.epoch_steps);
         if !has_more_data {
             run.progress.phase = Phase::Exhausted;
         }

@@ -117,6 +117,10 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
     /// clipping. Settings that need the Trainer's loop are refused.
     pub fn with_settings(hparams: &M::Config, settings: TrainerBuilder) -> Result<Self> {
         refuse_idle_settings(&settings)?;
+        ensure_config!(
+            M::updates_per_rollout(hparams) == 1,
+            "several updates on one rollout need the Trainer's loop, which repeats their batches"
+        );
         settings.resources.clone().provide(|| Self::build(hparams, settings))
     }
 
@@ -247,6 +251,7 @@ impl<M: LightningModule<Batch: Clone>> Wrapped<M> {
             steps_per_epoch: None,
             max_epochs: None,
             has_validation: false,
+            has_given_weights: self.config.weights.is_some(),
             arithmetic: layout.arithmetic(),
         };
         let rates = Rates::new(&self.optimizers, &store.parameters(), outline.global_batch_size)?;

@@ -22,6 +22,8 @@ use crate::{Error, Result};
 
 /// The group of tensors that holds the executor's state.
 const STRATEGY: &str = "strategy";
+/// The group that holds the rollouts that further updates train on.
+const ROLLOUTS: &str = "rollouts";
 /// The group that holds the statistics of the epoch so far.
 const STATISTICS: &str = "statistics";
 
@@ -76,6 +78,7 @@ pub(super) fn take(session: &mut Session, learner: &mut Learner) -> Result<Snaps
     let mut own = Tensors::new();
     save_buffers(session, &mut own);
     save_module(session, &mut own)?;
+    put_group(&mut own, ROLLOUTS, session.replicas.rollouts.save());
     put_group(&mut own, STRATEGY, learner.executor().save_state()?);
     let mut counts = save_optimizers(session, learner, &mut tensors, &mut own)?;
     let run = &session.run;
@@ -186,6 +189,7 @@ pub(super) fn restore(
     load_buffers(session, &weights, &mut tensors)?;
     drop(weights);
     load_module(session, &mut tensors)?;
+    session.replicas.rollouts.load(read_group(&mut tensors, ROLLOUTS)?);
     if continuity.is_same_strategy {
         learner.executor().load_state(read_group(&mut tensors, STRATEGY)?)?;
     } else {

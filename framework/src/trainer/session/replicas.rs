@@ -14,6 +14,7 @@ use crate::module::{AnyModule, LightningModule};
 use crate::nn::internal::{BufferKind, Replicated};
 use crate::nn::sharding::Access;
 use crate::nn::{ParamStore, Rng};
+use crate::rollouts::Rollouts;
 use crate::run::Hook;
 use crate::step::{Place, Stage};
 use crate::strategy::{CheckPolicy, OwnTensor, Pass, Seating, Task};
@@ -32,6 +33,8 @@ pub struct Replicas {
     /// By replica.
     own_tensors: Vec<Vec<OwnTensor>>,
     seed: u64,
+    pub rollouts: Rollouts,
+    updates_per_rollout: usize,
     has_half_activations: Arc<AtomicBool>,
     checks: CheckPolicy,
     is_profiled: bool,
@@ -52,6 +55,8 @@ impl Replicas {
             twin: None,
             own_tensors: vec![Vec::new()],
             seed,
+            rollouts: Rollouts::default(),
+            updates_per_rollout: 1,
             has_half_activations: Arc::default(),
             checks: CheckPolicy::new(settings.check_forward),
             is_profiled: settings.profiler,
@@ -60,6 +65,7 @@ impl Replicas {
 
     /// Builds what training needs besides: a module for each further device, and the replicas' own tensors.
     pub fn replicate<M: LightningModule>(mut self, hparams: &M::Config) -> Result<Self> {
+        self.updates_per_rollout = M::updates_per_rollout(hparams);
         let Self { layout, store, modules, own_tensors, .. } = &mut self;
         let devices = layout.gpus.len().max(1);
         own_tensors.clear();
@@ -160,6 +166,13 @@ impl Replicas {
         self.has_half_activations.store(true, Ordering::Relaxed);
     }
 
+    /// Forgets the rollouts, unless the update that follows this many of an epoch trains on them again.
+    pub fn drop_spent_rollouts(&self, epoch_steps: usize) {
+        if epoch_steps.is_multiple_of(self.updates_per_rollout) {
+            self.rollouts.clear();
+        }
+    }
+
     /// `position` is the micro batch's number within its update, over all replicas.
     pub fn training_task(&self, place: Place, position: usize, batch: Arc<dyn Batch>) -> Task {
         let replica = place.replica % self.own_tensors.len();
@@ -174,6 +187,7 @@ impl Replicas {
             place: Place { seed: self.seed, ..place },
             replica,
             rng: Rng::keyed(self.seed, "train", key),
+            rollout: Some(self.rollouts.slot(position)),
             precision: self.layout.numerics.precision(|| Rng::keyed(self.seed, "round", key)),
             has_half_activations: self.has_half_activations.load(Ordering::Relaxed),
             scheduler: None,
@@ -195,6 +209,7 @@ impl Replicas {
     pub fn model_training_task(&self, place: Place, batch: Arc<dyn Batch>) -> Task {
         Task {
             module: self.modules[0].clone(),
+            rollout: None,
             ..self.training_task(place, place.batch_idx, batch)
         }
     }
@@ -210,6 +225,7 @@ impl Replicas {
             place: Place { seed, ..place },
             replica: place.replica % self.layout.inference_batching.replicas(),
             rng: Rng::keyed(seed, "evaluate", key),
+            rollout: None,
             precision: self.layout.numerics.precision(|| Rng::keyed(seed, "round", key)),
             // No trial has shown that this step can take them, and it keeps few activations anyway.
             has_half_activations: false,

@@ -1,5 +1,7 @@
 //! The `model` section, and what it takes from the model's own files.
 
+mod objective;
+mod reference;
 mod vocabulary;
 
 use std::path::{Path, PathBuf};
@@ -12,6 +14,9 @@ use candle_lightning::weights::Pretrained;
 use candle_lightning::{Result, ensure_config};
 use serde::{Deserialize, Serialize};
 
+pub use self::objective::{Grpo, Objective};
+use self::reference::References;
+use super::reward::Reward;
 use super::writer::Writer;
 use crate::adapters::continue_adapter;
 use crate::decoder::DecoderConfig;
@@ -23,6 +28,17 @@ use crate::text::{Formatter, ModelFiles, Sources};
 pub struct LanguageHparams {
     /// A hub id or a folder, of a whole model or of a PEFT adapter.
     pub pretrained: PathBuf,
+    /// `sft`, `dpo` or `grpo`.
+    pub objective: Objective,
+    /// DPO's β, by default 0.1; or the weight of GRPO's KL term, by default 0.
+    pub beta: Option<f64>,
+    /// The model that those compare with; by default the one that the run started from.
+    pub reference: Option<PathBuf>,
+    /// For `grpo`.
+    pub grpo: Grpo,
+    /// For `grpo`, which takes their sum. They are not saved, so give them again to resume.
+    #[serde(skip)]
+    pub rewards: Vec<Reward>,
     /// With a rank above 0, only adapters are trained. Without targets they are where PEFT puts them, and
     /// `all-linear` puts them on every linear layer but the last. Without `trainable_token_indices`, the rows of new
     /// tokens and of the template's untrained ones are trained too.
@@ -45,6 +61,8 @@ pub struct LanguageHparams {
     pub files_hash: Option<String>,
     #[serde(skip)]
     pub(super) writer: Option<Arc<Writer>>,
+    #[serde(skip)]
+    references: References,
 }
 
 impl Default for LanguageHparams {
@@ -58,6 +76,11 @@ impl LanguageHparams {
     pub fn new(pretrained: impl Into<PathBuf>) -> Self {
         Self {
             pretrained: pretrained.into(),
+            objective: Objective::Sft,
+            beta: None,
+            reference: None,
+            grpo: Grpo::default(),
+            rewards: Vec::new(),
             lora: Adapters::default(),
             base_format: Format::Auto,
             dropout: None,
@@ -68,6 +91,7 @@ impl LanguageHparams {
             architecture: None,
             files_hash: None,
             writer: None,
+            references: References::default(),
         }
     }
 
@@ -107,6 +131,7 @@ impl LanguageHparams {
 
     /// Finds the model's files, and fills in what they say.
     pub(super) fn resolve(&mut self, invocation: Invocation) -> Result<ModelFiles> {
+        self.check_objective()?;
         let mut sources = self.sources();
         let files = ModelFiles::for_run(&mut sources, &mut self.files_hash, invocation)?;
         Sources {
@@ -127,6 +152,9 @@ impl LanguageHparams {
         let is_fit = invocation.command == Command::Fit;
         if is_fit || self.architecture.is_none() {
             self.architecture = Some(self.read_architecture()?);
+        }
+        if is_fit && self.needs_reference() && self.reference.is_none() {
+            self.reference = invocation.weights.map(Path::to_owned);
         }
         if continue_adapter(&mut self.lora, &self.pretrained, invocation)? {
             // Adapters that were trained on quantized weights have learnt to make up for them.

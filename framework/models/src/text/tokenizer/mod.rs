@@ -128,6 +128,21 @@ pub fn encode_start(
     }
 }
 
+/// A start of the `text` that has more than `count` tokens, or else all of it. Tokenizing all of a huge one would take gigabytes.
+pub fn enough_of<'a>(tokenizer: &Tokenizer, text: &'a str, count: usize) -> Result<&'a str> {
+    const SHORT_BYTES: usize = 1 << 16;
+    if text.len() <= SHORT_BYTES {
+        return Ok(text);
+    }
+    let start = encode_start(tokenizer, text, false, count)?;
+    let end = start
+        .get_offsets()
+        .last()
+        .filter(|_| start.len() > count)
+        .map_or(text.len(), |&(_, end)| end);
+    Ok(&text[..text.ceil_char_boundary(end)])
+}
+
 /// The ids of a `text` of any length, in little memory. No special tokens are added.
 pub fn encode_long(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
     let mut ids = Vec::new();

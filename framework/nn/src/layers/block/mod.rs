@@ -1,6 +1,6 @@
 //! A layer under a name, which a scheduler is told of.
 
-mod recompute;
+pub(super) mod recompute;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -25,6 +25,12 @@ pub fn survey<E>(
     }
     // On one thread, so that the ops report in the same order in every run.
     Survey::record(|| parallel::with_threads(1, || with_scheduler(Arc::new(RunPlainly), forward)))
+}
+
+/// Runs `f` with its blocks as plain calls, which no strategy places or recomputes. A pipeline takes a step through its stages
+/// once, so this is for a further pass without gradients, such as a teacher's.
+pub fn unscheduled<R>(f: impl FnOnce() -> R) -> R {
+    Context::with(|context| &mut context.own.scheduler, None, f)
 }
 
 /// A layer under a name. It dereferences to the layer, and is a `Module` if the layer is.
@@ -70,7 +76,7 @@ impl<L: Send + Sync + 'static> Block<L> {
     }
 }
 
-type Forward = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+pub(super) type Forward = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 
 fn run_scheduled(
     scheduler: &dyn Scheduler,
@@ -86,9 +92,7 @@ fn run_scheduled(
     }
     let inputs: Vec<_> = inputs.iter().copied().cloned().collect();
     // Blocks inside this one are plain calls.
-    let forward: Forward = Box::new(move |inputs| {
-        Context::with(|context| &mut context.own.scheduler, None, || forward(inputs))
-    });
+    let forward: Forward = Box::new(move |inputs| unscheduled(|| forward(inputs)));
     let outputs =
         if recompute { recompute::run(name, &inputs, forward)? } else { forward(&inputs)? };
     Observer::surveying(|survey| survey.leave_block(&outputs));

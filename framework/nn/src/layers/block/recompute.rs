@@ -29,9 +29,16 @@ struct Replay {
 }
 
 /// Runs a block, and replaces its graph with one node that keeps only the inputs.
-pub(super) fn run(name: &Arc<str>, inputs: &[Tensor], forward: Forward) -> Result<Vec<Tensor>> {
+pub(in crate::layers) fn run(
+    name: &Arc<str>,
+    inputs: &[Tensor],
+    forward: Forward,
+) -> Result<Vec<Tensor>> {
     let rng = context::current_rng();
     let precision = precision::current();
+    let adapters = context::other_adapters();
+    let forward: Forward =
+        Box::new(move |inputs| context::with_other_adapters(adapters.clone(), || forward(inputs)));
     let start = Moment::now();
     // The graph of this run says what the block depends on, and is dropped on return.
     let mut outputs = forward(inputs)?;

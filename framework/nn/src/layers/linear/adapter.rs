@@ -1,5 +1,7 @@
 //! The adapter of one linear layer or embedding.
 
+use std::borrow::Cow;
+
 use candle_core::{Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
@@ -9,14 +11,17 @@ use crate::ops;
 use crate::ops::linear::Affine;
 use crate::params::adapters::LoraConfig;
 use crate::params::{Layout, Request, buffer, frozen, init};
+use crate::runtime::context;
 
 pub(crate) const DOWN: &str = "lora_A";
 pub(crate) const UP: &str = "lora_B";
 pub(crate) const SCALE: &str = "lora_scale";
 
 /// A low-rank correction: `scale · up(down(dropout(x)))`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Adapter {
+    /// Of the parameters that are `down` and `up`.
+    names: [String; 2],
     dropout: f32,
     pub(super) down: Linear,
     pub(super) up: Linear,
@@ -67,7 +72,23 @@ impl Adapter {
                 saved * rank as f64
             )
         }
-        Ok(Self { dropout, down, up, scale })
+        Ok(Self { names: [DOWN, UP].map(|name| vb.pp(name).prefix()), dropout, down, up, scale })
+    }
+
+    /// Itself, unless the model [runs with others](crate::lora::with_adapters) or with none.
+    pub fn in_effect(&self) -> Result<Option<Cow<'_, Self>>> {
+        let Some(others) = context::other_adapters() else { return Ok(Some(Cow::Borrowed(self))) };
+        let [Some(down), Some(up)] = self.names.each_ref().map(|name| others.get(name)) else {
+            return Ok(None);
+        };
+        let replaced = |own: &Linear, other: &Tensor| -> Result<_> {
+            let weight =
+                if other.dims() == own.weight.dims() { other.clone() } else { other.t()? };
+            let weight = weight.to_dtype(own.weight.dtype())?;
+            Ok(Linear { is_transposed: own.is_transposed, ..Linear::new(weight, None) })
+        };
+        let (down, up) = (replaced(&self.down, down)?, replaced(&self.up, up)?);
+        Ok(Some(Cow::Owned(Self { down, up, ..self.clone() })))
     }
 
     /// Adds the correction for the input `x` to the base's result `y`.
@@ -99,6 +120,7 @@ impl Adapter {
     /// An embedding's, for the head that uses its table the other way round.
     pub(super) fn reversed(&self) -> Self {
         let plain = |factor: &Linear| Linear::new(factor.weight.clone(), None);
-        Self { down: plain(&self.up), up: plain(&self.down), ..*self }
+        let [down, up] = self.names.clone();
+        Self { names: [up, down], down: plain(&self.up), up: plain(&self.down), ..*self }
     }
 }

@@ -165,17 +165,18 @@ impl Linear {
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.applied.note();
-        if let Some(adapter) =
-            self.adapter.as_ref().filter(|_| cuda::takes(x) && self.trained_rows.is_none())
+        let adapter = self.adapter.as_deref().map_or(Ok(None), Adapter::in_effect)?;
+        let trained_rows = self.trained_rows.as_deref().map_or(Ok(None), TrainedRows::in_effect)?;
+        if let Some(adapter) = adapter.as_ref().filter(|_| cuda::takes(x) && trained_rows.is_none())
         {
             return adapter.beside(self.affine(), x, context::is_training_step());
         }
         let mut y = self.affine().apply(x, None)?;
-        if let Some(rows) = &self.trained_rows {
+        if let Some(rows) = trained_rows {
             let change = x.apply(&Self::owning(rows.difference(&self.weight)?, None))?;
             y = y.index_add(&rows.ids, &change.to_dtype(y.dtype())?, D::Minus1)?;
         }
-        match &self.adapter {
+        match adapter {
             Some(adapter) => adapter.correct(&y, x, context::is_training_step()),
             None => Ok(y),
         }

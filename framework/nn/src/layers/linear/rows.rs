@@ -8,13 +8,16 @@ use candle_nn::VarBuilder;
 use crate::backend::host::to_f64;
 use crate::params::frozen::{self, shape_of, values_of};
 use crate::params::{Request, buffer, init, starting_from};
+use crate::runtime::context;
 
 pub(crate) const ROWS: &str = "lora_R";
 pub(crate) const IDS: &str = "lora_ids";
 
 /// The `values` that take the place of the rows with these `ids`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct TrainedRows {
+    /// Of the parameter.
+    name: String,
     pub ids: Tensor,
     pub values: Tensor,
 }
@@ -41,7 +44,16 @@ impl TrainedRows {
         let start = values_of(&weight.detach().index_select(&ids, 0)?, vb.dtype())?;
         let get = || vb.get_with_hints((ids.elem_count(), width), ROWS, init::ZERO);
         let values = frozen::except(|| starting_from(start, || Request::LinearPart.make(get)))?;
-        Ok(Self { ids, values })
+        Ok(Self { name: vb.pp(ROWS).prefix(), ids, values })
+    }
+
+    /// These, unless the model [runs with others](crate::lora::with_adapters) or with none.
+    pub fn in_effect(&self) -> Result<Option<Self>> {
+        let Some(others) = context::other_adapters() else { return Ok(Some(self.clone())) };
+        let replaced = |values: &Tensor| {
+            Ok(Self { values: values.to_dtype(self.values.dtype())?, ..self.clone() })
+        };
+        others.get(&self.name).map(replaced).transpose()
     }
 
     /// What must be added to those rows of `weight`.

@@ -10,6 +10,7 @@
 //! ```
 
 mod head;
+mod parts;
 
 use candle_core::{Result, Tensor, bail};
 
@@ -21,7 +22,10 @@ use crate::ops::{self, driver};
 use crate::runtime::precision;
 
 pub use crate::ops::cross_entropy::{CrossEntropy, Reduction, cross_entropy, nll};
-pub use head::{linear_cross_entropy, linear_cross_entropy_by, linear_cross_entropy_with};
+pub use head::{
+    linear_cross_entropy, linear_cross_entropy_by, linear_cross_entropy_with,
+    linear_log_probabilities, linear_log_probabilities_by,
+};
 
 /// The mean squared error.
 pub fn mse(input: &Tensor, target: &Tensor) -> Result<Tensor> {

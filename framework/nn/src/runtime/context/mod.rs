@@ -13,9 +13,10 @@ mod trace;
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use candle_core::TensorId;
+use candle_core::{Tensor, TensorId};
 
 use self::schedule::{Boundary, Scheduler};
 use self::timeline::Timeline;
@@ -78,6 +79,8 @@ pub(crate) struct StepSettings {
     /// For layers that drop out although their callers know nothing of it.
     pub is_training_step: bool,
     pub frozen: Option<Arc<dyn Frozen>>,
+    /// If set, what adapters and trained rows are, by the names of their parameters. Those that it lacks are off.
+    pub adapters: OtherAdapters,
     /// Overrides the momentum of every batch norm.
     pub norm_momentum: Option<f64>,
     /// Set while replicas share the running statistics of batch norms.
@@ -125,6 +128,7 @@ impl Default for StepSettings {
             timeline: Arc::new(Timeline::new(None, true)),
             is_training_step: false,
             frozen: None,
+            adapters: None,
             norm_momentum: None,
             statistics: None,
             is_recomputing: false,
@@ -183,6 +187,17 @@ pub(crate) fn current_rng() -> Rng {
 /// statistics plain averages.
 pub fn with_batch_norm_momentum<R>(momentum: f64, f: impl FnOnce() -> R) -> R {
     Context::with(|context| &mut context.step.norm_momentum, Some(momentum), f)
+}
+
+/// What takes the place of a model's adapters, if anything.
+pub(crate) type OtherAdapters = Option<Arc<BTreeMap<String, Tensor>>>;
+
+pub(crate) fn other_adapters() -> OtherAdapters {
+    Context::read(|context| context.step.adapters.clone())
+}
+
+pub(crate) fn with_other_adapters<R>(adapters: OtherAdapters, f: impl FnOnce() -> R) -> R {
+    Context::with(|context| &mut context.step.adapters, adapters, f)
 }
 
 /// Runs `f` with layers composed of Candle's own ops, as they are on Metal.
