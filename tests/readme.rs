@@ -17,6 +17,10 @@ struct Pretrained;
 struct Models;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/post-training.md")]
+struct PostTraining;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/gradients.md")]
 struct Gradients;
 

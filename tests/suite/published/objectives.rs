@@ -1,4 +1,4 @@
-//! The runs of `tests/fixtures/post_training.py`, which the tests on CUDA make too.
+//! The runs of `tests/fixtures/objectives.py`, which the tests on CUDA make too.
 
 use std::path::PathBuf;
 

@@ -350,7 +350,8 @@ impl Gradients {
         }
         sum.clear();
         if self.is_on_device {
-            sum.tensor = Some(values.detach().force_contiguous()?);
+            let device = self.parameters[position].variable().device();
+            sum.tensor = Some(moved(&values.detach(), device)?.force_contiguous()?);
             return Ok(());
         }
         let values = moved(values, &Device::Cpu)?;
