@@ -179,13 +179,19 @@ class Timing:
         parser.add_argument("--rounds", type=int, default=3)
         parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="of PyTorch")
 
-    def against_pytorch(self, title: str, others: dict[str, Contender], peer: Sequence[object]) -> None:
+    def against_pytorch(
+        self,
+        title: str,
+        others: dict[str, Contender],
+        peer: Sequence[object],
+        malloc: Mapping[str, str] = KEEP_FREED_MEMORY,
+    ) -> None:
         """Reports ratios to PyTorch at its best. The `peer` takes a `--variant`, and ends with `samples_per_s` in JSON.
 
         All variants run in the first round. The fastest one, and the fastest in f32, run in the others too.
         """
         peers = {
-            f"PyTorch, {variant}": Contender([*peer, "--variant", variant], rate_in_last_line, True, KEEP_FREED_MEMORY)
+            f"PyTorch, {variant}": Contender([*peer, "--variant", variant], rate_in_last_line, True, malloc)
             for variant in self.variants
         }
         first = in_turns(others | peers)

@@ -24,13 +24,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import post_training_peer as peer
 from finetuning import require_close
 from language import MODEL, ours, write_chats
-from measure import Contender, Timing, in_both_precisions, rate_in_summary
+from measure import KEEP_FREED_MEMORY, Contender, Timing, in_both_precisions, rate_in_last_line, rate_in_summary
 from process import HERE, build
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 ENCODERS = [EMBEDDER, "answerdotai/ModernBERT-base", "FacebookAI/xlm-roberta-base"]
 DECODERS = ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"]
 LORA = [f"--model.lora.rank={peer.LORA_RANK}", "--data.max_new_tokens=0"]
+# The peers' logits and attention scores are larger than what glibc otherwise keeps, and each new page costs a fault.
+KEEP_ALL_MEMORY = KEEP_FREED_MEMORY | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 Rows = list[dict[str, Any]]
 
 
@@ -116,7 +118,12 @@ def compare_speed(programs: Path, files: dict[str, Path], timing: Timing, names:
         script = [sys.executable, HERE / "post_training_peer.py", objective]
         script += [EMBEDDER if objective == "embedder" else MODEL, files[data]]
         theirs = [*script, "--batch-size", batch_size, "--seconds", timing.seconds]
-        timing.against_pytorch(f"Rows of {objective} on {data}, {batch_size} at a time", contenders, theirs)
+        lean = [*contenders["ours, bf16"].command, "--strategy.recompute"]
+        contenders["ours, bf16, recomputed"] = Contender(lean, rate_in_summary)
+        lean = [*theirs, "--variant", "eager bf16", "--recompute"]
+        contenders["PyTorch, bf16, recomputed, default malloc"] = Contender(lean, rate_in_last_line, warms_up=True)
+        title = f"Rows of {objective} on {data}, {batch_size} at a time"
+        timing.against_pytorch(title, contenders, theirs, KEEP_ALL_MEMORY)
 
 
 def show_learning(programs: Path, folder: Path, files: dict[str, Path], names: list[str]) -> None:

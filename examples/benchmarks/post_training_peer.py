@@ -1,6 +1,6 @@
 """DPO and GRPO with TRL, and an embedder with sentence-transformers, through their own trainers.
 
-It prints one JSON line with the rows that it trains on in a second. Activation checkpointing is off, for speed.
+It prints one JSON line with the rows that it trains on in a second. `--recompute` checkpoints activations.
 """
 
 import argparse
@@ -43,10 +43,7 @@ def language_trainer(objective: str, model: str, rows: Any, batch_size: int, key
     import peft
     import trl
 
-    keys |= {
-        "gradient_checkpointing": False,
-        "model_init_kwargs": {"dtype": torch.bfloat16 if keys["bf16"] else torch.float32},
-    }
+    keys |= {"model_init_kwargs": {"dtype": torch.bfloat16 if keys["bf16"] else torch.float32}}
     parts = {"train_dataset": rows, "peft_config": peft.LoraConfig(r=LORA_RANK)}
     if objective == "dpo":
         config = trl.DPOConfig(**keys, per_device_train_batch_size=batch_size, train_sampling_strategy="sequential")
@@ -77,6 +74,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, required=True)
     parser.add_argument("--seconds", type=float, required=True)
     parser.add_argument("--variant", choices=VARIANTS, required=True)
+    parser.add_argument("--recompute", action="store_true")
     args = parser.parse_args()
     with open(args.file) as file:
         rows = datasets.Dataset.from_list([json.loads(line) for line in file])
@@ -88,6 +86,7 @@ def main() -> None:
             "learning_rate": 2e-5,
             "bf16": args.variant.endswith("bf16"),
             "torch_compile": is_compiled,
+            "gradient_checkpointing": args.recompute,
             "use_cpu": True,
             "save_strategy": "no",
             "report_to": [],

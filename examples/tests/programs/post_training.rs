@@ -55,18 +55,59 @@ fn dpo_from_weights_is_compared_with_those() {
 }
 
 #[test]
+fn dpo_takes_no_dropout_from_the_adapter_that_it_starts_from() {
+    let folder = with_models();
+    let mut keys = folder.json("adapter/adapter_config.json");
+    keys["lora_dropout"] = json!(0.5);
+    fs::write(folder.path("adapter/adapter_config.json"), keys.to_string()).unwrap();
+    let fit = format!(
+        "{DPO} --model.pretrained=adapter --data.file=post-training/texts.jsonl --trainer.max_steps=1"
+    );
+    assert_close(&[metric(&folder, &fit, &[], "train_loss")], &[2f32.ln()]);
+}
+
+#[test]
+fn dpo_is_never_compared_with_another_model_than_its_reference() {
+    let folder = with_models();
+    let data = "--data.file=post-training/chats.jsonl --data.max_new_tokens=0";
+    let tune = |more: &str| {
+        folder.run_program(LANGUAGE, &format!("{DPO} {data} --optimizer.lr=1e-2 {more}"), 0, &[])
+    };
+    tune("--export=tuned");
+    folder.run_program(
+        LANGUAGE,
+        &format!("validate {DPO} {data} --weights=tuned"),
+        2,
+        &["model.reference"],
+    );
+
+    // The adapters lie on the tuned weights, which a named reference must not be taken for.
+    let checkpoint = folder.checkpoints().pop().unwrap();
+    let on_tuned = format!(
+        "{DPO} {data} --weights={} --model.lora.rank=2 --model.reference=llama --trainer.max_steps=1",
+        checkpoint.display()
+    );
+    assert!(metric(&folder, &on_tuned, &[], "train_reward_margin") != 0.);
+
+    tune("--model.reference=tuned");
+    tune("--export=tuned --trainer.max_steps=1 --trainer.enable_checkpointing=false");
+    let validate = format!("validate {data} --resume=last");
+    folder.run_program(LANGUAGE, &validate, 2, &["has changed"]);
+}
+
+#[test]
 fn every_layout_of_a_preference_has_the_same_margin() {
     let folder = with_models();
     let [user, good, bad] = [("user", "a film"), ("assistant", "good"), ("assistant", "not bad")]
         .map(|(role, content)| json!({ "role": role, "content": content }));
-    let margin = |row: Value| {
+    let margin = |row: Value, more: &str| {
         write_rows(&folder, "one.jsonl", [row]);
         let arguments = format!(
-            "test {DPO} --model.pretrained=adapter --model.reference=llama --data.file=one.jsonl"
+            "test {DPO} --model.pretrained=adapter --model.reference=llama --data.file=one.jsonl {more}"
         );
         metric(&folder, &arguments, &[], "test_reward_margin")
     };
-    let expected = margin(json!({ "prompt": [user], "chosen": [good], "rejected": [bad] }));
+    let expected = margin(json!({ "prompt": [user], "chosen": [good], "rejected": [bad] }), "");
     assert!(expected != 0.);
     for row in [
         json!({ "chosen": [user, good], "rejected": [user, bad] }),
@@ -74,8 +115,17 @@ fn every_layout_of_a_preference_has_the_same_margin() {
         json!({ "prompt": [user], "chosen": "good", "rejected": "not bad" }),
         json!({ "prompt": "a film", "chosen": good, "rejected": json!([bad]).to_string() }),
     ] {
-        assert_eq!(margin(row), expected);
+        assert_eq!(margin(row, ""), expected);
     }
+    let asked =
+        json!({ "system": "", "question": "a film", "chosen": "good", "rejected": "not bad" });
+    assert_eq!(margin(asked, "--data.columns.user=question"), expected);
+    folder.run_program(
+        LANGUAGE,
+        &format!("{DPO} --data.file=one.jsonl"),
+        1,
+        &["\"question\" would be left out"],
+    );
 }
 
 #[test]
@@ -150,6 +200,12 @@ fn keys_and_rows_that_do_not_fit_the_objective_are_refused() {
         (format!("--model.pretrained=llama {texts}"), "model.objective=dpo"),
         (format!("--model.pretrained=llama {texts} --model.beta=0.1"), "model.beta"),
         (format!("{DPO} --data.file=prompts.jsonl"), "needs \"chosen\""),
+        (
+            format!(
+                "{DPO} {texts} --model.pretrained=qwen3-moe --model.tokenizer=llama --model.lora.rank=2 --model.lora.targets=[q_proj,up_proj] --export=tuned --export_as=adapter"
+            ),
+            "export_as=merged",
+        ),
         (format!("{DPO} {texts} --data.pack"), "data.pack"),
         (format!("{DPO} {texts} --data.max_length=6"), "data.overlong"),
         (format!("{DPO} {texts} --model.grpo.num_iterations=2"), "model.grpo"),
@@ -210,7 +266,7 @@ fn the_embedder_resumes_and_its_exports_keep_its_pooling() {
 #[test]
 fn the_embedder_refuses_modules_and_columns_that_it_would_misread() {
     let folder = with_models();
-    write_rows(&folder, "scored.jsonl", [json!({ "first": "a", "second": "the", "score": 0.5 })]);
+    write_rows(&folder, "scored.jsonl", [json!({ "query": "a", "passage": "the", "score": 0.5 })]);
     folder.run_program(
         EMBEDDER,
         "--model.pretrained=embedder --data.file=scored.jsonl",

@@ -30,7 +30,7 @@ pub trait DataModule {
         false
     }
 
-    /// The keys of the command line's `data` section that may differ between machines, or when a run is
+    /// The dotted keys of the command line's `data` section that may differ between machines, or when a run is
     /// resumed, since they do not change what is learned. So may `dir`, `download`, `mirror`, `workers`
     /// and `mode` with values of their usual kinds, and a `file` whose content is the same.
     fn local_keys(&self) -> &'static [&'static str] {

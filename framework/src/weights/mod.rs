@@ -157,6 +157,11 @@ impl Weights {
         Ok(tied(base)?.overlaid(tied(replaced)?).overlaid(self.rename_all(trained)?))
     }
 
+    /// A hash of the source's tensors, wherever they are.
+    pub fn hash(&self) -> Result<String> {
+        Ok(self.provenance()?.hash)
+    }
+
     pub(crate) fn provenance(&self) -> Result<Provenance> {
         let model = Pretrained::open(&self.source)?;
         let (hash, base) = match model.as_checkpoint()? {

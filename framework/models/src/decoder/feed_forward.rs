@@ -60,7 +60,7 @@ impl Module for FeedForward {
 }
 
 impl Mlp {
-    const USUAL_NAMES: &[&str] = &["gate_proj", "up_proj", "down_proj"];
+    pub const USUAL_NAMES: &[&str] = &["gate_proj", "up_proj", "down_proj"];
 
     /// The last of the `names` is that of the way down.
     fn new(config: &LlamaConfig, inner: usize, names: &[&str], vb: &VarBuilder) -> Result<Self> {

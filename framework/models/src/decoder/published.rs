@@ -7,6 +7,7 @@ use candle_lightning::weights::{Pretrained, Weights};
 use candle_lightning::{Result, ensure_config};
 
 use super::config::{DecoderConfig, HEAD, Vocabulary};
+use super::feed_forward::Mlp;
 use crate::folder::{ADAPTER_FILE, json_if_any};
 
 const ALL_LINEAR: &str = "all-linear";
@@ -81,6 +82,18 @@ impl DecoderConfig {
             rows.retain(|layer, ids| !(ids.is_empty() || (layer == HEAD && self.has_tied_head())));
         }
         spelled
+    }
+
+    /// Whether these `adapters` change any expert.
+    pub(crate) fn has_adapted_experts(&self, adapters: &Adapters) -> bool {
+        let Self::Llama(config) = self else { return false };
+        let mut layers = (0..config.num_hidden_layers).flat_map(|layer| {
+            let experts = config.experts(layer).map_or(0, |experts| experts.num_experts);
+            (0..experts).map(move |expert| format!("model.layers.{layer}.mlp.experts.{expert}"))
+        });
+        layers.any(|expert| {
+            Mlp::USUAL_NAMES.iter().any(|name| adapters.changes(&format!("{expert}.{name}")))
+        })
     }
 
     fn untied(self) -> Self {

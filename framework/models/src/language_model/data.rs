@@ -326,6 +326,7 @@ impl DataModule for LanguageData {
             "temperature",
             "top_p",
             "top_k",
+            "reward.timeout_seconds",
         ]
     }
 

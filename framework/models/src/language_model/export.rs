@@ -72,6 +72,10 @@ fn describe_adapter(
     source: &Path,
 ) -> Result<()> {
     let mut adapters = architecture.spelled_out(adapters);
+    ensure_config!(
+        !architecture.has_adapted_experts(&adapters),
+        "PEFT holds a layer's experts as one tensor, and would leave out their adapters; use export_as=merged"
+    );
     let embedding = architecture.embedding();
     let Vocabulary { size, resized_from, is_tied } = architecture.vocabulary();
     let rows = adapters.trained_rows(embedding);

@@ -147,15 +147,32 @@ impl LanguageModel {
         Ok((answers.collect(), rewards))
     }
 
+    /// The costliest that [`Self::answers`] may give: all of full length, all different, and all with an advantage.
+    fn longest_answers(&self, batch: &TokenBatch) -> Result<(Vec<Sample>, Vec<f64>)> {
+        let (grpo, config) = (&self.hparams.grpo, self.decoder.config());
+        let prompts = batch.prompts()?;
+        let repeated = prompts.iter().flat_map(|prompt| vec![prompt; grpo.num_generations]);
+        let answer = |(index, prompt): (usize, &Vec<u32>)| {
+            let room = (config.max_positions() + 1).saturating_sub(prompt.len());
+            let ids =
+                vec![(index % config.vocab_size()) as u32; grpo.max_completion_length.min(room)];
+            (Sample::answering(prompt, &ids), (index % 2) as f64)
+        };
+        Ok(repeated.enumerate().map(answer).unzip())
+    }
+
     pub(super) fn train_on_own_answers(
         &self,
         batch: &TokenBatch,
         step: &mut Step,
     ) -> Result<Tensor> {
-        let grpo = &self.hparams.grpo;
+        let (grpo, is_trial) = (&self.hparams.grpo, step.is_compiling());
         let rollout = step.rollout(|mut rng: Rng| {
-            let (answers, rewards) =
-                self.answers(batch, grpo.num_generations, grpo.generation().seed(rng.next_u64()))?;
+            let (answers, rewards) = if is_trial {
+                self.longest_answers(batch)?
+            } else {
+                self.answers(batch, grpo.num_generations, grpo.generation().seed(rng.next_u64()))?
+            };
             self.rollout(answers, &rewards)
         })?;
         self.policy_loss(&rollout, step)

@@ -21,10 +21,8 @@ impl Judge {
         if hparams.rewards.is_empty() {
             return Ok(None);
         }
-        let (formatter, source) = match &hparams.writer {
-            Some(writer) => (writer.formatter.clone(), writer.files.model()),
-            None => (hparams.formatter()?, hparams.pretrained.as_path()),
-        };
+        let formatter = hparams.formatter_in_use()?;
+        let source = hparams.writer.as_ref().map_or(&*hparams.pretrained, |own| own.files.model());
         let stop_tokens = stop_tokens(source, &hparams.architecture()?, &formatter)?;
         Ok(Some(Self { formatter, stop_tokens, rewards: hparams.rewards.clone() }))
     }

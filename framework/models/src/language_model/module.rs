@@ -127,7 +127,8 @@ impl LightningModule for LanguageModel {
     fn on_fit_start(&self, run: &mut Run) -> Result<()> {
         ensure_config!(
             !(self.hparams.needs_reference() && run.has_given_weights())
-                || self.hparams.reference.is_some(),
+                || self.hparams.reference.is_some()
+                || self.hparams.first_weights.is_some(),
             "the run starts from other weights than model.pretrained, so name the model to compare with as model.reference"
         );
         Ok(())

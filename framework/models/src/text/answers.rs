@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::formatter::Kept;
 use super::rows::Answers;
-use super::{Chat, Formatter, Sample};
+use super::{Chat, Columns, Formatter, Sample};
 
 impl Formatter {
     /// A sample for each of the `answers`, joined to the `prompt` as they are and ended by the end-of-text token.
@@ -25,7 +25,8 @@ impl Formatter {
 
     /// The samples of a row's `chosen` and `rejected` answers to its `prompt`, which are texts or messages.
     pub fn preference(&self, record: &Record) -> Result<Vec<Sample>> {
-        self.all_of(Answers::of_preference(record)?).map_err(|error| record.error(error))
+        self.all_of(Answers::of_preference(record, &Columns::default())?)
+            .map_err(|error| record.error(error))
     }
 
     fn all_of(&self, answers: Answers) -> Result<Vec<Sample>> {

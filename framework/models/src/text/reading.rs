@@ -149,8 +149,8 @@ impl Reading {
         ensure_config!(max_length >= 2, "max_length must be at least 2, got {max_length}");
         self.columns.check()?;
         ensure_config!(
-            !self.has_pairs || self.columns == Columns::default(),
-            "preferences are read from \"prompt\", \"chosen\" and \"rejected\", so leave out data.columns"
+            !self.has_pairs || (self.columns.assistant.is_none() && self.columns.text.is_none()),
+            "the answers of preferences are \"chosen\" and \"rejected\", so data.columns takes only user and system"
         );
         let paths = files.paths()?;
         if are_records(&paths)? {
@@ -284,7 +284,7 @@ impl Reading {
     fn outcome(&self, record: &Record, formatter: &Formatter) -> Result<Outcome> {
         let max_length = self.max_length;
         let (input, is_text, is_chat, kept) = if self.has_pairs {
-            let answers = Answers::of_preference(record)?;
+            let answers = Answers::of_preference(record, &self.columns)?;
             let is_chat = matches!(answers, Answers::Messages { .. });
             (answers.identity(), false, is_chat, formatter.answers_within(answers, max_length))
         } else {

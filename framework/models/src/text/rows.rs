@@ -10,6 +10,8 @@ use super::Chat;
 const LAYOUTS: &str = "it needs \"messages\", \"conversations\", \"prompt\" and \"completion\", \"text\", \
     \"instruction\" and \"output\", or the columns that data.columns names";
 
+/// What some preference data calls its prompt.
+const QUESTIONS: [&str; 4] = ["question", "instruction", "input", "query"];
 const PREFERENCE: [&str; 2] = ["chosen", "rejected"];
 
 /// The columns to make a chat or a text of, for rows in no layout that is known.
@@ -188,15 +190,23 @@ impl Row {
 }
 
 impl Answers {
-    /// The chosen answer, and then the rejected one.
-    pub fn of_preference(record: &Record) -> Result<Self> {
+    /// The chosen answer, and then the rejected one. The `columns` may name a question in place of the `prompt`.
+    pub fn of_preference(record: &Record, columns: &Columns) -> Result<Self> {
         if let Some(column) = PREFERENCE.iter().find(|column| !record.has_field(column)) {
             return Err(record
                 .error(format!("a preference needs {column:?}, but it has {:?}", record.names())));
         }
         let has_messages =
             ["prompt", "chosen", "rejected"].iter().any(|column| holds_messages(record, column));
-        if !has_messages {
+        if !has_messages && columns.user.is_none() {
+            let is_filled =
+                |column: &&str| text_in(record, column).is_ok_and(|text| !text.is_empty());
+            let questions = if is_filled(&"prompt") { &[][..] } else { &QUESTIONS };
+            if let Some(column) = questions.iter().copied().chain(["system"]).find(is_filled) {
+                return Err(record.error(format!(
+                    "its {column:?} would be left out; to make a chat, name the question as data.columns.user"
+                )));
+            }
             let prompt = record.get("prompt").map(|_| text_in(record, "prompt")).transpose()?;
             let answers =
                 PREFERENCE.iter().map(|column| text_in(record, column)).collect::<Result<_>>()?;
@@ -216,14 +226,14 @@ impl Answers {
             answers[1].drain(..shared);
             answers[0].drain(..shared).collect()
         } else {
-            turns_in(record, "prompt", "user")?
+            turns_in(record, columns.user.as_deref().unwrap_or("prompt"), "user")?
         });
         if prompt.messages.is_empty() || answers.iter().any(Vec::is_empty) {
             return Err(record.error(
                 "a preference needs a prompt, and a chosen and a rejected answer after it",
             ));
         }
-        Columns::default().add_context(record, &mut prompt)?;
+        columns.add_context(record, &mut prompt)?;
         Ok(Self::Messages { prompt, answers })
     }
 

@@ -49,6 +49,12 @@ struct Rows {
     max_length: usize,
 }
 
+/// As `negative`, `hard_negative` and `neg_2` are, and `negative_score` is not.
+fn is_negative(column: &str) -> bool {
+    let stem = column.trim_end_matches(|last: char| last.is_ascii_digit() || last == '_');
+    matches!(stem.trim_start_matches("hard_"), "negative" | "neg")
+}
+
 fn text_in(record: &Record, column: &str) -> Result<String> {
     let text = match record.get(column) {
         Some(Value::Number(number)) => number.to_string(),
@@ -105,8 +111,10 @@ impl EmbedderData {
             Roles::without_data(Some(&hparams.pretrained), invocation)?
         } else {
             console::info(format_args!(
-                "Each {:?} is to find its {:?}.",
-                rows.columns[0], rows.columns[1]
+                "Each {:?} is to find its {:?} among all {:?}.",
+                rows.columns[0],
+                rows.columns[1],
+                &rows.columns[1..]
             ));
             data.roles(anchors, &hparams.pretrained, invocation)?
         };
@@ -123,25 +131,25 @@ impl EmbedderData {
     fn columns_in(&self, records: &Records, is_predict: bool) -> Result<Vec<String>> {
         let all = Vec::from_iter(records.columns());
         let named = |names: &[&'static str]| names.iter().copied().find(|name| all.contains(name));
+        // Such rows are not all pairs that belong together.
+        let is_labelled = named(&["label", "labels", "score"]).is_some();
         let mut columns = match (named(&ANCHORS), named(&POSITIVES)) {
             _ if !self.columns.is_empty() => self.columns.iter().map(String::as_str).collect(),
             (anchor, _) if is_predict && anchor.or(named(&["text"])).is_some() => {
                 Vec::from_iter(anchor.or(Some("text")))
             }
+            _ if is_labelled => Vec::new(),
             (Some(anchor), Some(positive)) => {
-                let negatives = all.iter().copied().filter(|name| name.starts_with("negative"));
+                let negatives = all.iter().copied().filter(|name| is_negative(name));
                 [anchor, positive].into_iter().chain(negatives).collect()
             }
-            // A table of texts with their classes has two columns too.
-            _ if all.len() <= 2 && named(&["label", "labels", "id", "score"]).is_none() => {
-                all.clone()
-            }
+            _ if all.len() <= 2 && !all.contains(&"id") => all.clone(),
             _ => Vec::new(),
         };
         columns.truncate(if is_predict { 1 } else { usize::MAX });
         ensure_config!(
             columns.len() >= if is_predict { 1 } else { 2 },
-            "{:?} has the columns {all:?}; name the anchor, the positive and any negatives as data.columns",
+            "{:?} has the columns {all:?}; if every row is a pair that belongs together, name the anchor, the positive and any negatives as data.columns",
             self.file()?.name()
         );
         Ok(columns.into_iter().map(String::from).collect())

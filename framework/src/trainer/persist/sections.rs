@@ -121,6 +121,9 @@ impl DataSection {
         if let Value::Object(keys) = &mut section {
             keys.retain(|key, value| !is_local(key, value));
         }
+        for dotted in self.local_keys {
+            json::at_key(&mut section, dotted).map(Value::take);
+        }
         section
     }
 }

@@ -59,6 +59,10 @@ pub struct LanguageHparams {
     pub architecture: Option<DecoderConfig>,
     /// Of the tokenizer and the chat template, so that a checkpoint is never used with others. It is filled in.
     pub files_hash: Option<String>,
+    /// The `weights` that the run started from, if it needs them as its reference. It is filled in.
+    pub first_weights: Option<PathBuf>,
+    /// Of the reference's weights, so that a run is never compared with others. It is filled in.
+    pub reference_hash: Option<String>,
     #[serde(skip)]
     pub(super) writer: Option<Arc<Writer>>,
     #[serde(skip)]
@@ -90,6 +94,8 @@ impl LanguageHparams {
             added_tokens: Vec::new(),
             architecture: None,
             files_hash: None,
+            first_weights: None,
+            reference_hash: None,
             writer: None,
             references: References::default(),
         }
@@ -98,6 +104,11 @@ impl LanguageHparams {
     /// The tokenizer and the chat template that these name.
     pub fn formatter(&self) -> Result<Formatter> {
         self.sources().formatter()
+    }
+
+    /// That of the run's own files, if a command line has read them.
+    pub(super) fn formatter_in_use(&self) -> Result<Formatter> {
+        self.writer.as_ref().map_or_else(|| self.formatter(), |writer| Ok(writer.formatter.clone()))
     }
 
     fn tokenizer_source(&self) -> &Path {
@@ -144,6 +155,7 @@ impl LanguageHparams {
         if !invocation.is_from_checkpoint {
             self.follow_published(invocation)?;
         }
+        self.settle_reference(invocation)?;
         Ok(files)
     }
 
@@ -153,9 +165,6 @@ impl LanguageHparams {
         if is_fit || self.architecture.is_none() {
             self.architecture = Some(self.read_architecture()?);
         }
-        if is_fit && self.needs_reference() && self.reference.is_none() {
-            self.reference = invocation.weights.map(Path::to_owned);
-        }
         if continue_adapter(&mut self.lora, &self.pretrained, invocation)? {
             // Adapters that were trained on quantized weights have learnt to make up for them.
             if let Some(exported) =
@@ -164,6 +173,11 @@ impl LanguageHparams {
             {
                 self.base_format = exported.base_format;
             }
+        }
+        let is_inherited =
+            !invocation.is_given("lora.dropout") || invocation.is_recorded("lora.dropout");
+        if is_fit && self.objective != Objective::Sft && is_inherited {
+            self.lora.dropout = 0.;
         }
         ensure_config!(
             !self.from_scratch || !self.has_frozen_base(),

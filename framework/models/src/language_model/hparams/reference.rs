@@ -4,13 +4,15 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, thread};
 
+use candle_lightning::cli::{Command, Invocation};
 use candle_lightning::nn::{block, context, device, frozen, lora};
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Pretrained, Weights};
 use candle_lightning::{Tensors, ensure_config};
 
-use super::LanguageHparams;
+use super::{LanguageHparams, Objective};
 use crate::decoder::Decoder;
+use crate::text::tokenizer_of;
 
 #[derive(Clone)]
 enum Reference {
@@ -48,6 +50,38 @@ impl LanguageHparams {
         }
     }
 
+    fn reference_source(&self) -> &Path {
+        self.reference.as_ref().or(self.first_weights.as_ref()).unwrap_or(&self.pretrained)
+    }
+
+    /// A `fit` records what its reference is, and a score of its checkpoint holds the reference against that.
+    pub(super) fn settle_reference(&mut self, invocation: Invocation) -> Result<()> {
+        let hash_of = |hparams: &Self| Weights::new(hparams.reference_source()).hash();
+        if invocation.command == Command::Fit {
+            let is_implied = self.needs_reference() && self.reference.is_none();
+            self.first_weights = invocation.weights.filter(|_| is_implied).map(Path::to_owned);
+            let has_one = self.needs_reference() && !(is_implied && self.from_scratch);
+            self.reference_hash = has_one.then(|| hash_of(self)).transpose()?;
+            return Ok(());
+        }
+        if invocation.command == Command::Predict || self.objective != Objective::Dpo {
+            return Ok(());
+        }
+        if invocation.trained_on.is_none() || self.reference_hash.is_none() {
+            ensure_config!(
+                self.reference.is_some(),
+                "give model.reference, the model to compare this one with; only a checkpoint of dpo knows its own"
+            );
+        } else if self.reference.is_none() || invocation.is_recorded("reference") {
+            ensure_config!(
+                self.reference_hash == Some(hash_of(self)?),
+                "the reference at {:?} has changed since the model was trained; put the original back",
+                self.reference_source()
+            );
+        }
+        Ok(())
+    }
+
     fn reference_on(&self, device: &Device) -> Result<Reference> {
         let settings = serde_json::to_string(self).map_err(Error::other)?;
         let mut known = self.references.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -67,9 +101,10 @@ impl LanguageHparams {
             !self.from_scratch || self.reference.is_some(),
             "a model that starts from random weights needs a model.reference"
         );
-        let source = self.reference.as_ref().unwrap_or(&self.pretrained);
-        if *source == self.pretrained && self.lora.rank > 0 && self.lora.modules_to_save.is_empty()
-        {
+        let source = self.reference_source();
+        // A reference that is named may be another model than the one under the adapters.
+        let is_own_base = self.reference.is_none() && source == self.pretrained;
+        if is_own_base && self.lora.rank > 0 && self.lora.modules_to_save.is_empty() {
             let mut first = self.architecture()?.weights(source).tensors(lora::is_adapter)?;
             for tensor in first.values_mut() {
                 *tensor = device::moved(tensor, device)?;
@@ -95,9 +130,25 @@ impl LanguageHparams {
             }
         } else {
             copy.lora = stored.adapters()?.unwrap_or_default();
+            if self.reference.is_some() && stored.find("tokenizer.json")?.is_some() {
+                self.check_tokens_of(source)?;
+            }
         }
         copy.architecture = Some(copy.architecture()?.grown_to(own.vocab_size()));
         Ok(copy)
+    }
+
+    /// The trained model may have further tokens, and other names for special ones.
+    fn check_tokens_of(&self, reference: &Path) -> Result<()> {
+        let own = self.formatter_in_use()?.tokenizer().get_vocab(false);
+        let theirs = tokenizer_of(reference)?.get_vocab(false);
+        let others =
+            theirs.iter().filter(|&(token, id)| own.get(token).is_some_and(|own| own != id));
+        ensure_config!(
+            others.count() == 0,
+            "model.reference {reference:?} has another tokenizer than the model, so their probabilities cannot be compared"
+        );
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use half::bf16;
 use super::{CrossEntropy, Reduction};
 use crate::autograd::{Grad, requires_grad};
 use crate::backend::cuda::product::ALIGNMENT;
+use crate::backend::formats::is_quantized;
 use crate::backend::{self, cuda, widen};
 use crate::graph::{
     Gradient, Incoming, Inputs, Origin, Rule, Seed, edges_of, needs_gradient, record,
@@ -32,7 +33,10 @@ impl Head {
         let (_, classes) = layer.affine().features()?;
         let is_half =
             cuda::takes(rows) && (precision::current().is_some() || rows.dtype() != DType::F32);
-        let multiple = if is_half && layer.is_plain() { ALIGNMENT / size_of::<bf16>() } else { 1 };
+        // A quantized one would be widened and copied for each part.
+        let is_padded =
+            is_half && layer.is_plain() && !layer.tensors().into_iter().any(is_quantized);
+        let multiple = if is_padded { ALIGNMENT / size_of::<bf16>() } else { 1 };
         Ok(Self { layer: layer.clone(), padding: classes.next_multiple_of(multiple) - classes })
     }
 
