@@ -11,12 +11,12 @@ use crate::support::*;
 
 const EMBEDDER: &str = env!("CARGO_BIN_EXE_text-embedder");
 const DPO: &str = "--model.pretrained=llama --model.objective=dpo --data.max_new_tokens=0";
-const GRPO: &str = "--model.pretrained=llama --model.objective=grpo --data.file=prompts.jsonl --data.max_new_tokens=0 \
+pub const GRPO: &str = "--model.pretrained=llama --model.objective=grpo --data.file=prompts.jsonl --data.max_new_tokens=0 \
     --model.grpo.num_generations=4 --model.grpo.max_completion_length=4";
 const TRIPLETS: &str =
     "--model.pretrained=embedder --data.file=post-training/triplets.jsonl --data.batch_size=2";
 
-fn with_prompts() -> Folder {
+pub fn with_prompts() -> Folder {
     let folder = with_models();
     write_rows(
         &folder,
@@ -124,7 +124,7 @@ fn every_layout_of_a_preference_has_the_same_margin() {
         LANGUAGE,
         &format!("{DPO} --data.file=one.jsonl"),
         1,
-        &["\"question\" would be left out"],
+        &["data.columns.user"],
     );
 }
 

@@ -6,6 +6,8 @@ use std::fs;
 use std::process::Command;
 
 use crate::interruptions::{send, wait_until};
+use crate::language::{LANGUAGE, PLAIN_SGD};
+use crate::post_training::{GRPO, with_prompts};
 use crate::support::*;
 
 /// Four micro batches to an update, with a last one that leaves some ranks without a batch.
@@ -104,6 +106,26 @@ fn a_stopped_job_resumes_bit_for_bit_without_a_shared_disk_and_also_as_one_proce
 }
 
 /// The process of each rank.
+#[test]
+fn a_rollout_moves_to_other_processes_by_a_checkpoint() {
+    let train = |legs: &[(usize, usize)]| {
+        let folder = with_prompts();
+        for (ranks, steps) in legs {
+            let arguments = format!(
+                "{GRPO} {PLAIN_SGD} --model.grpo.num_iterations=2 --model.beta=0.1 --data.reward.pattern=[a-e]+ --resume=last \
+                 --strategy.type=data_parallel --strategy.replicas=1 --strategy.gradient_accumulation={} \
+                 --trainer.max_steps={steps} --trainer.threads=1 --export=tuned",
+                2 / ranks
+            );
+            mpirun(&folder, *ranks, LANGUAGE, &arguments).expect(0, &[]);
+        }
+        fs::copy(folder.path("tuned/model.safetensors"), folder.path("weights")).unwrap();
+        folder
+    };
+    let drift = train(&[(2, 1), (1, 3), (2, 4)]).drift(&train(&[(1, 4)]), &train(&[(1, 0)]));
+    assert!(drift < 1e-3, "drifted by {drift}");
+}
+
 fn ranks_of(job: &Running) -> Vec<u32> {
     let children = Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap();
     String::from_utf8(children.stdout).unwrap().lines().map(|line| line.parse().unwrap()).collect()

@@ -10,8 +10,6 @@ use super::Chat;
 const LAYOUTS: &str = "it needs \"messages\", \"conversations\", \"prompt\" and \"completion\", \"text\", \
     \"instruction\" and \"output\", or the columns that data.columns names";
 
-/// What some preference data calls its prompt.
-const QUESTIONS: [&str; 4] = ["question", "instruction", "input", "query"];
 const PREFERENCE: [&str; 2] = ["chosen", "rejected"];
 
 /// The columns to make a chat or a text of, for rows in no layout that is known.
@@ -199,18 +197,7 @@ impl Answers {
         let has_messages =
             ["prompt", "chosen", "rejected"].iter().any(|column| holds_messages(record, column));
         if !has_messages && columns.user.is_none() {
-            let is_filled =
-                |column: &&str| text_in(record, column).is_ok_and(|text| !text.is_empty());
-            let questions = if is_filled(&"prompt") { &[][..] } else { &QUESTIONS };
-            if let Some(column) = questions.iter().copied().chain(["system"]).find(is_filled) {
-                return Err(record.error(format!(
-                    "its {column:?} would be left out; to make a chat, name the question as data.columns.user"
-                )));
-            }
-            let prompt = record.get("prompt").map(|_| text_in(record, "prompt")).transpose()?;
-            let answers =
-                PREFERENCE.iter().map(|column| text_in(record, column)).collect::<Result<_>>()?;
-            return Ok(Self::Texts { prompt, answers });
+            return Self::of_texts(record);
         }
         let [chosen, rejected] = PREFERENCE.map(|column| turns_in(record, column, "assistant"));
         let mut answers = vec![chosen?, rejected?];
@@ -235,6 +222,22 @@ impl Answers {
         }
         columns.add_context(record, &mut prompt)?;
         Ok(Self::Messages { prompt, answers })
+    }
+
+    fn of_texts(record: &Record) -> Result<Self> {
+        let prompt = record.get("prompt").map(|_| text_in(record, "prompt")).transpose()?;
+        let [chosen, rejected] = PREFERENCE.map(|column| text_in(record, column));
+        let answers = vec![chosen?, rejected?];
+        let [first, other] = [0, 1].map(|index| answers[index].chars().next());
+        let problem = if prompt.is_none() && first != other {
+            "it has no \"prompt\", and its answers do not begin with one"
+        } else if text_in(record, "system").is_ok_and(|text| !text.is_empty()) {
+            "its \"system\" would be left out"
+        } else {
+            return Ok(Self::Texts { prompt, answers });
+        };
+        Err(record
+            .error(format!("{problem}; to make a chat, name the question as data.columns.user")))
     }
 
     /// See [`Row::identity`].
