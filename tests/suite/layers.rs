@@ -2,7 +2,7 @@
 
 use candle_lightning::candle::{Module, ModuleT, Result, Tensor, Var};
 use candle_lightning::nn::loss::{CrossEntropy, Reduction};
-use candle_lightning::nn::ops::Attention;
+use candle_lightning::nn::ops::{Attention, Combine};
 use candle_lightning::nn::*;
 
 use crate::support::{CPU, assert_close, fixture, values};
@@ -19,10 +19,32 @@ fn norm_of(x: &[Tensor]) -> Result<BatchNorm> {
     )
 }
 
+const OF_ATTENTION: &str = "in_proj_bias in_proj_weight out_proj.bias out_proj.weight";
+const OF_ENCODER: &str = "linear1.bias linear1.weight linear2.bias linear2.weight norm1.bias norm1.weight norm2.bias \
+    norm2.weight self_attn.in_proj_bias self_attn.in_proj_weight self_attn.out_proj.bias self_attn.out_proj.weight";
+
+fn named(names: &str, weights: &[Tensor]) -> VarBuilder<'static> {
+    let named = names.split(' ').map(String::from).zip(weights.iter().cloned());
+    VarBuilder::from_tensors(named.collect(), weights[0].dtype(), CPU)
+}
+
 fn forward(case: &str, x: &[Tensor]) -> Result<Tensor> {
     let (weight, bias) = (x.get(1).unwrap_or(&x[0]).clone(), x.get(2).cloned());
     let labels = Tensor::new(&[2i64, 0, -100, 4, 2], CPU)?;
     let attend = |options: Attention| options.forward(&x[0], &x[1], &x[2]);
+    let padded =
+        Attention::new().key_padding(&Tensor::new(&[[1u8, 1, 1, 1, 0], [1, 1, 0, 0, 0]], CPU)?);
+    let encoder = TransformerConfig::new(4, 2).dim_feedforward(6);
+    let ids = Tensor::new(&[[3u32, 2], [0, 2], [3, 0], [1, 0], [3, 1]], CPU)?.t()?;
+    let scatter =
+        |combine| ops::scatter_reduce(&x[0], &ids, &x[1], 1, combine, case.ends_with("with self"));
+    let ctc = |reduction| {
+        let labels = Tensor::new(&[[2u32, 2, 1], [3, 0, 0], [1, 3, 0]], CPU)?;
+        let (frames, lengths) =
+            (Tensor::new(&[7u32, 4, 1], CPU)?, Tensor::new(&[3u32, 1, 2], CPU)?);
+        let ctc = loss::Ctc::new().zero_infinity(true).reduction(reduction);
+        ctc.forward(&ops::log_softmax(&x[0], 2)?, &labels, &frames, &lengths)
+    };
     match case {
         "linear" => Linear::new(weight, bias).forward(&x[0]),
         "matmul" => ops::matmul(&x[0], &x[1]),
@@ -92,9 +114,19 @@ fn forward(case: &str, x: &[Tensor]) -> Result<Tensor> {
         "log_softmax" => ops::log_softmax(&x[0], 1),
         "attention" | "attention_grouped" => attend(Attention::new()),
         "attention_causal" => ops::sdpa(&x[0], &x[1], &x[2], None, true, 0.3, 1.),
-        "attention_padded" => attend(
-            Attention::new().key_padding(&Tensor::new(&[[1u8, 1, 1, 1, 0], [1, 1, 0, 0, 0]], CPU)?),
-        ),
+        "attention_padded" => attend(padded),
+        "multihead" => multihead_attention(4, 2, 0.5, named(OF_ATTENTION, &x[3..]))?
+            .forward(&x[0], &x[1], &x[2], &padded, false),
+        "encoder" => transformer_encoder_layer(encoder, named(OF_ENCODER, &x[1..]))?
+            .forward(&x[0], &padded, false),
+        "encoder, norm first" => {
+            let config = encoder.activation(Activation::Gelu).norm_first(true);
+            transformer_encoder_layer(config, named(OF_ENCODER, &x[1..]))?.forward(
+                &x[0],
+                &Attention::new().causal(true),
+                false,
+            )
+        }
         "attention_biased" => attend(Attention::new().mask(&x[3])),
         "rope" => rotary_emb::rope(&x[0], &x[1], &x[2]),
         "rope_i" => rotary_emb::rope_i(&x[0], &x[1], &x[2]),
@@ -121,6 +153,24 @@ fn forward(case: &str, x: &[Tensor]) -> Result<Tensor> {
         "tanh" => ops::tanh(&x[0]),
         "softplus" => ops::softplus(&x[0]),
         "abs" => ops::abs(&x[0]),
+        "cumsum" => ops::cumsum(&x[0], 1),
+        "log_sum_exp" => ops::log_sum_exp(&(&x[0] * 50.)?, 1),
+        "topk" => Ok(ops::topk(&x[0], 3, 1)?.values),
+        "masked_fill" => ops::masked_fill(&x[0], &ids.eq(3u32)?, -2.5),
+        "index_reduce" => ops::scatter_reduce(&x[0], &ids.get(0)?, &x[1], 1, Combine::Max, true),
+        "segment_softmax" => ops::segment_softmax(&x[0], &ids.get(0)?, 4),
+        "kl_div" => loss::kl_div(&x[0], &ops::softmax(&x[1], 1)?),
+        "kl_div_log" => loss::kl_div_with_log_target(&x[0], &x[1]),
+        "ctc mean" => ctc(Reduction::Mean),
+        "ctc sum" => ctc(Reduction::Sum),
+        "ctc none" => ctc(Reduction::None),
+        _ if case.starts_with("scatter sum") => scatter(Combine::Sum),
+        _ if case.starts_with("scatter mean") => scatter(Combine::Mean),
+        _ if case.starts_with("scatter amax") => scatter(Combine::Max),
+        _ if case.starts_with("scatter amin") => scatter(Combine::Min),
+        _ if let Some(equation) = case.strip_prefix("einsum") => {
+            ops::einsum(equation, &Vec::from_iter(x))
+        }
         name => serde_json::from_value::<Activation>(name.replace('_', "").into())
             .expect(name)
             .forward(&x[0]),
@@ -130,7 +180,7 @@ fn forward(case: &str, x: &[Tensor]) -> Result<Tensor> {
 fn assert_all_match() {
     let all = fixture("layers");
     let cases: Vec<_> = all.keys().filter_map(|name| name.strip_suffix("/output")).collect();
-    assert_eq!(cases.len(), 59);
+    assert_eq!(cases.len(), 90);
     for case in cases {
         let get = |part: String| all.get(&format!("{case}/{part}"));
         let inputs: Vec<_> = (0..)

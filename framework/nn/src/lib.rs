@@ -60,9 +60,13 @@ pub use layers::linear::{
 pub use layers::lora::{Lora, lora};
 pub use layers::rnn::{GRU, GRUConfig, LSTM, LSTMConfig, RNN, gru, lstm};
 pub use layers::sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};
+pub use layers::transformer::{
+    MultiheadAttention, TransformerConfig, TransformerEncoderLayer, multihead_attention,
+    transformer_encoder_layer,
+};
 pub use layers::{
     activation, attention, batch_norm, conv, embedding, group_norm, layer_norm, linear, loss, moe,
-    rnn, sequential,
+    rnn, sequential, transformer,
 };
 pub use ops::Dropout;
 pub use params::adapters::LoraConfig;

@@ -557,6 +557,52 @@ fn second_derivatives() {
 }
 
 #[test]
+fn choosing_scattering_and_summing_over_paths() {
+    use ops::Combine::*;
+    for_cases(|case| {
+        let dims @ [rows, len, cols] = [case.size(1..=3), case.size(4..=40), case.size(3..=9)];
+        let (ids, mask) = (case.indices(&[len], 3), case.indices(&[len, 1], 2));
+        let (combine, include_self) = (case.choose(&[Sum, Mean, Max, Min]), case.flag());
+        case.check("cumsum", &[&dims], &|x| ops::cumsum(&x[0], 1));
+        case.check("topk", &[&dims], &|x| Ok(ops::topk(&x[0], 3, 1)?.values));
+        case.check("masked_fill", &[&dims], &|x| ops::masked_fill(&x[0], &mask, 0.5));
+        case.check("einsum", &[&dims, &[len, len]], &|x| {
+            ops::einsum("bij,ii->jb", &[&x[0], &x[1]])
+        });
+        case.check("scatter_reduce", &[&[rows, 4, cols], &dims], &|x| {
+            ops::scatter_reduce(&x[0], &ids, &x[1], 1, combine, include_self)
+        });
+        case.check("segment_softmax", &[&[len, cols]], &|x| ops::segment_softmax(&x[0], &ids, 3));
+        case.check("kl_div", &[&dims, &dims], &|x| nn::loss::kl_div_with_log_target(&x[0], &x[1]));
+        let (labels, frames, lengths) =
+            (case.indices(&[rows, 3], 2), case.indices(&[rows], len), case.indices(&[rows], 4));
+        let ctc = nn::loss::Ctc::new().blank(2).zero_infinity(true);
+        case.check("ctc", &[&dims], &|x| ctc.forward(&x[0], &labels, &frames, &lengths));
+    });
+}
+
+#[test]
+fn multihead_attention_to_itself_and_to_other_tokens() {
+    for_cases(|case| {
+        let (queries, keys, is_self) = (case.size(1..=9), case.size(1..=9), case.flag());
+        let shapes: [&[usize]; 6] =
+            [&[2, queries, 8], &[2, keys, 8], &[24, 8], &[24], &[8, 8], &[8]];
+        case.check("multihead attention", &shapes, &|x| {
+            let names = ["in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"];
+            let scaled = x[2..].iter().map(|weight| (weight * 0.25).unwrap());
+            let vb = VarBuilder::from_tensors(
+                names.map(String::from).into_iter().zip(scaled).collect(),
+                x[0].dtype(),
+                x[0].device(),
+            );
+            let (layer, masks) = (nn::multihead_attention(8, 2, 0.1, vb)?, ops::Attention::new());
+            let query = layer.forward(&x[0], &x[1], &x[1], &masks, true)?;
+            if is_self { layer.forward(&query, &query, &query, &masks, true) } else { Ok(query) }
+        });
+    });
+}
+
+#[test]
 fn empty_batches_give_zeros() {
     for_cases(|case| {
         case.check("linear", &[&[0, 3], &[2, 3], &[2]], &|x| {

@@ -103,26 +103,15 @@ impl Mixture {
         })
     }
 
-    /// The experts of each token, one token after the other. The host reads the `probabilities`.
-    fn choose(&self, probabilities: &Tensor) -> Result<Vec<u32>> {
-        let mut choices = Vec::new();
-        for of_token in probabilities.detach().to_dtype(DType::F32)?.to_vec2::<f32>()? {
-            let mut ranked = Vec::from_iter(0..of_token.len() as u32);
-            ranked.sort_by(|&a, &b| of_token[b as usize].total_cmp(&of_token[a as usize]));
-            choices.extend(&ranked[..self.chosen]);
-        }
-        Ok(choices)
-    }
-
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let rows = ops::reshape(x, ((), x.dim(D::Minus1)?))?;
         let tokens = rows.dim(0)?;
         let logits = rows.apply(&self.router)?;
         let wide = if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let probabilities = ops::softmax_last_dim(&logits.to_dtype(wide)?)?;
-        let choices = self.choose(&probabilities)?;
-
-        let on_host = Tensor::from_slice(&choices, (tokens, self.chosen), &Device::Cpu)?;
+        let on_host =
+            ops::topk(&device::moved(&probabilities, &Device::Cpu)?, self.chosen, 1)?.indices;
+        let choices = on_host.flatten_all()?.to_vec1::<u32>()?;
         let mut weights = probabilities.gather(&device::moved(&on_host, x.device())?, 1)?;
         if self.normalises {
             weights = ops::div(&weights, &ops::sum_keepdim(&weights, 1)?)?;

@@ -14,3 +14,4 @@ pub mod loss;
 pub mod moe;
 pub mod rnn;
 pub mod sequential;
+pub mod transformer;

@@ -19,13 +19,17 @@ pub(crate) mod binary_cross_entropy;
 pub(crate) mod channel_norm;
 pub(crate) mod convolution;
 pub(crate) mod cross_entropy;
+pub(crate) mod ctc;
+mod cumsum;
 pub(crate) mod driver;
 mod dropout;
+mod einsum;
 pub(crate) mod embedding;
 pub(crate) mod extremum;
 pub(crate) mod gated;
 pub(crate) mod image;
 pub(crate) mod linear;
+mod masked_fill;
 mod matmul;
 pub(crate) mod max_pool;
 pub(crate) mod permute;
@@ -35,27 +39,34 @@ pub(crate) mod reductions;
 pub(crate) mod resample;
 pub(crate) mod rotary;
 pub(crate) mod row_norm;
+mod scatter;
 mod softmax;
 pub(crate) mod sum;
+mod topk;
 mod window;
 
 pub use activation::functions::*;
 pub use attention::{Attention, Starts, sdpa};
 pub use binary::{add, div, maximum, minimum, mul, sub};
 pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
+pub use cumsum::cumsum;
 pub use dropout::{Dropout, dropout};
+pub use einsum::einsum;
 pub use embedding::pick_tokens;
 pub use extremum::{max, min};
 pub use gated::swiglu;
+pub use masked_fill::masked_fill;
 pub use matmul::matmul;
 pub use max_pool::{max_pool2d, max_pool2d_with_stride};
 pub use permute::{flatten_from, merge_heads, reshape, split_heads, transpose};
-pub use reductions::{cumsum, log_sum_exp, norm, var};
+pub use reductions::{log_sum_exp, norm, var};
 pub use resample::{
     avg_pool2d, avg_pool2d_with_stride, upsample_bilinear2d, upsample_nearest1d, upsample_nearest2d,
 };
 pub use row_norm::{
     layer_norm, layer_norm as layer_norm_slow, rms_norm, rms_norm as rms_norm_slow,
 };
+pub use scatter::{Combine, scatter_reduce, segment_softmax};
 pub use softmax::{log_softmax, softmax, softmax_last_dim};
 pub use sum::{mean, mean_all, mean_keepdim, sum, sum_all, sum_keepdim};
+pub use topk::{TopK, topk};

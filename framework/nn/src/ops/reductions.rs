@@ -29,22 +29,6 @@ pub fn norm(x: &Tensor) -> Result<Tensor> {
     is_zero.where_cond(&roots.zeros_like()?, &roots)?.to_dtype(x.dtype())
 }
 
-/// The running sums along `dim`. An infinite term changes none of the sums before it.
-pub fn cumsum(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    let dim = dim.to_index(x.shape(), "cumsum")?;
-    let len = x.dims()[dim];
-    let mut sums = widen(&operand(x))?;
-    // Each round doubles the number of terms that a sum covers.
-    let mut covered = 1;
-    while covered < len {
-        let rest = len - covered;
-        let longer = (sums.narrow(dim, covered, rest)? + sums.narrow(dim, 0, rest)?)?;
-        sums = Tensor::cat(&[sums.narrow(dim, 0, covered)?, longer], dim)?;
-        covered *= 2;
-    }
-    sums.to_dtype(x.dtype())
-}
-
 /// ln Σ eˣ along `dim`, which is removed. Of nothing but -∞ it is -∞, with a gradient of zero.
 pub fn log_sum_exp(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "log_sum_exp")?;

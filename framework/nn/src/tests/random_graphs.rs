@@ -249,6 +249,36 @@ const OURS: &[Op] = &[
     |b| b.along(ops::log_softmax),
     |b| b.along(ops::mean),
     |b| b.along(ops::max),
+    |b| b.along(ops::cumsum),
+    |b| Ok(ops::topk(&b.dense(&[3, 4, 3])?, b.size(), b.below(3))?.values),
+    |b| ops::masked_fill(&b.any(&[2, 3, 2])?, &b.ids(&[3, 1], 2)?, 0.5),
+    |b| {
+        ops::einsum(
+            "bii,...jk,bj->kb",
+            &[&b.any(&[2, 3, 3])?, &b.any(&[2, 3, 4])?, &b.any(&[1, 3])?],
+        )
+    },
+    |b| {
+        b.scattering(|x, ids, source, axis| {
+            ops::scatter_reduce(x, ids, source, axis, ops::Combine::Max, true)
+        })
+    },
+    |b| {
+        ops::scatter_reduce(
+            &b.any(&[2, 3])?,
+            &b.ids(&[4], 3)?,
+            &b.any(&[2, 4])?,
+            1,
+            ops::Combine::Mean,
+            false,
+        )
+    },
+    |b| ops::segment_softmax(&b.any(&[5, 2])?, &b.ids(&[5], 3)?, 3),
+    |b| loss::kl_div(&b.any(&[2, 3])?, &ops::softmax(&b.any(&[2, 3])?, 1)?),
+    |b| {
+        let (labels, frames) = (b.ids(&[2, 2], 2)?, Tensor::new(&[4u32, 3], CPU)?);
+        loss::Ctc::new().blank(2).forward(&b.any(&[2, 4, 3])?, &labels, &frames, &b.ids(&[2], 3)?)
+    },
     |b| ops::relu(&b.x()?),
     |b| super::ACTIVATIONS[b.below(13)].forward(&(b.any(&[3, 4])? * 3.)?),
     |b| b.pair(|x, y| (ops::tanh(x)? + ops::softplus(y)?)? + ops::abs(x)?),
@@ -262,6 +292,23 @@ const OURS: &[Op] = &[
     |b| {
         let [q, k, v] = ops::split_heads(&b.any(&[2, 3, 12])?, 2)?;
         ops::merge_heads(&ops::Attention::new().causal(true).dropout(0.2).forward(&q, &k, &v)?)
+    },
+    |b| {
+        let weights = [
+            ("in_proj_weight".to_owned(), b.any(&[6, 2])?),
+            ("in_proj_bias".to_owned(), b.any(&[6])?),
+            ("out_proj.weight".to_owned(), b.any(&[2, 2])?),
+            ("out_proj.bias".to_owned(), b.any(&[2])?),
+        ];
+        let layer = multihead_attention(
+            2,
+            2,
+            0.2,
+            VarBuilder::from_tensors(weights.into(), DType::F64, CPU),
+        )?;
+        let memory = b.any(&[2, 3, 2])?;
+        let query = if b.below(2) == 0 { memory.clone() } else { b.any(&[2, 1, 2])? };
+        layer.forward(&query, &memory, &memory, &ops::Attention::new(), true)
     },
     |b| loss::cross_entropy(&b.any(&[3, 4])?, &b.ids(&[3], 4)?),
     |b| {

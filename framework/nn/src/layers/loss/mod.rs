@@ -22,6 +22,7 @@ use crate::ops::{self, driver};
 use crate::runtime::precision;
 
 pub use crate::ops::cross_entropy::{CrossEntropy, Reduction, cross_entropy, nll};
+pub use crate::ops::ctc::Ctc;
 pub use head::{
     linear_cross_entropy, linear_cross_entropy_by, linear_cross_entropy_with,
     linear_log_probabilities, linear_log_probabilities_by,
@@ -66,6 +67,39 @@ pub fn binary_cross_entropy_with_pos_weight(
         let as_positive = ((ops::softplus(&logit.neg()?)? * target)? * pos_weight)?;
         let as_negative = (ops::softplus(logit)? * target.affine(-1., 1.)?)?;
         as_positive + as_negative
+    })
+}
+
+/// The Kullback-Leibler divergence of `log_probabilities` from `target` probabilities: a sum over all axes but the first, which is
+/// PyTorch's `batchmean`. A target of 0 adds nothing.
+pub fn kl_div(log_probabilities: &Tensor, target: &Tensor) -> Result<Tensor> {
+    divergence("kl_div", log_probabilities, target, |target| {
+        // The logarithm sees no zero, whose gradient would be NaN although it is left out.
+        Ok([target.clone(), ops::log(&ops::masked_fill(target, &target.eq(0.)?, 1.)?)?])
+    })
+}
+
+/// [`kl_div`] for a target of log-probabilities, as a teacher's `log_softmax` gives.
+pub fn kl_div_with_log_target(log_probabilities: &Tensor, target: &Tensor) -> Result<Tensor> {
+    divergence("kl_div_with_log_target", log_probabilities, target, |logs| {
+        Ok([ops::exp(logs)?, logs.clone()])
+    })
+}
+
+/// `both_forms` gives the target's probabilities and their logarithms.
+fn divergence(
+    name: &str,
+    input: &Tensor,
+    target: &Tensor,
+    both_forms: impl Fn(&Tensor) -> Result<[Tensor; 2]>,
+) -> Result<Tensor> {
+    if input.rank() < 2 {
+        bail!("{name}: input {:?} needs an axis of samples before its classes", input.dims())
+    }
+    mean_of(name, input, target, |input, target| {
+        let [probabilities, logs] = both_forms(target)?;
+        let gaps = ops::masked_fill(&ops::sub(&logs, input)?, &probabilities.eq(0.)?, 0.)?;
+        ops::sum(&ops::flatten_from(&ops::mul(&probabilities, &gaps)?, 1)?, 1)
     })
 }
 

@@ -1,0 +1,73 @@
+"""Times the ops that choose, scatter and sum over paths beside eager PyTorch, forward and backward.
+
+An argument names a build of `indexing.rs` to time in place of a new one.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from measure import KEEP_FREED_MEMORY
+from process import build_bench
+
+# As in indexing.rs.
+SIZES = [(2, 16, 24), (32, 200, 300)]
+
+
+def least_seconds(call: Callable[[], Tensor], x: Tensor) -> float:
+    started, least = time.perf_counter(), float("inf")
+    while time.perf_counter() - started < 0.3:
+        start = time.perf_counter()
+        torch.autograd.grad(call().sum(), x)
+        least = min(least, time.perf_counter() - start)
+    return least
+
+
+def times(batch: int, rows: int, cols: int) -> dict[str, float]:
+    x, other = torch.randn(batch, rows, cols, requires_grad=True), torch.rand(batch, rows, cols)
+    mask, ids = torch.rand(rows, cols) < 0.5, torch.randint(rows, (batch * rows,))
+    labels, base = torch.randint(1, cols, (batch, rows // 4)), torch.zeros(rows, cols)
+
+    def scatter(values: Tensor, kind: str) -> Tensor:
+        return base.scatter_reduce(0, ids[:, None].expand(-1, cols), values.view(-1, cols), kind, include_self=False)
+
+    def segment_softmax() -> Tensor:
+        exponentials = (x.view(-1, cols) - scatter(x.detach(), "amax").index_select(0, ids)).exp()
+        return exponentials / base.index_add(0, ids, exponentials).index_select(0, ids)
+
+    calls: dict[str, Callable[[], Tensor]] = {
+        "cumsum": lambda: x.cumsum(2),
+        "cumsum, middle axis": lambda: x.cumsum(1),
+        "log_sum_exp": lambda: x.logsumexp(2),
+        "topk": lambda: x.topk(4).values,
+        "masked_fill": lambda: x.masked_fill(mask, 0),
+        "einsum": lambda: torch.einsum("bqd,bkd->bqk", x, other),
+        "scatter_reduce, mean": lambda: scatter(x, "mean"),
+        "scatter_reduce, max": lambda: scatter(x, "amax"),
+        "segment_softmax": segment_softmax,
+        "kl_div": lambda: F.kl_div(x, other, reduction="batchmean"),
+        "ctc": lambda: F.ctc_loss(x.transpose(0, 1), labels, [rows] * batch, [rows // 4] * batch),
+    }
+    return {name: least_seconds(call, x) for name, call in calls.items()}
+
+
+def main() -> None:
+    # glibc reads them when a process starts.
+    if not KEEP_FREED_MEMORY.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_FREED_MEMORY)
+    ours = json.loads(subprocess.check_output([sys.argv[1] if sys.argv[1:] else build_bench("indexing")]))
+    theirs = [times(*size) for size in SIZES]
+    print(f"| PyTorch's time ÷ ours | {SIZES[0]} | {SIZES[1]} |\n|---|---:|---:|")
+    for name in theirs[0]:
+        print(f"| {name} |", *(f"{peer[name] / own[name]:.2f} |" for own, peer in zip(ours, theirs, strict=True)))
+
+
+if __name__ == "__main__":
+    main()
