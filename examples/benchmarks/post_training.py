@@ -131,7 +131,7 @@ def show_learning(programs: Path, folder: Path, files: dict[str, Path], names: l
     language = [*LORA, "--model.lora.targets=[all-linear]", "--optimizer.lr=3e-4"]
     reward = [
         "--data.reward.answer=answer",
-        r"--data.reward.pattern=^\D*(?<answer>\d+)",
+        r"--data.reward.pattern=(?<answer>\d+)",
         "--model.grpo.max_completion_length=12",
     ]
     runs = {

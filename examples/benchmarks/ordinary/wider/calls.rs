@@ -41,8 +41,16 @@ impl Calls {
         if self.tuned { ops::add(a, b) } else { a.broadcast_add(b) }
     }
 
+    pub fn sub(self, a: &Tensor, b: &Tensor) -> R<Tensor> {
+        if self.tuned { ops::sub(a, b) } else { a.broadcast_sub(b) }
+    }
+
     pub fn mul(self, a: &Tensor, b: &Tensor) -> R<Tensor> {
         if self.tuned { ops::mul(a, b) } else { a.broadcast_mul(b) }
+    }
+
+    pub fn div(self, a: &Tensor, b: &Tensor) -> R<Tensor> {
+        if self.tuned { ops::div(a, b) } else { a.broadcast_div(b) }
     }
 
     pub fn scale(self, x: &Tensor, factor: f64) -> R<Tensor> {
@@ -51,6 +59,14 @@ impl Calls {
 
     pub fn exp(self, x: &Tensor) -> R<Tensor> {
         if self.tuned { ops::exp(x) } else { x.exp() }
+    }
+
+    pub fn max(self, x: &Tensor, dim: usize) -> R<Tensor> {
+        if self.tuned { ops::max(x, dim) } else { x.max(dim) }
+    }
+
+    pub fn log_sum_exp(self, x: &Tensor, dim: usize) -> R<Tensor> {
+        if self.tuned { ops::log_sum_exp(x, dim) } else { x.log_sum_exp(dim) }
     }
 
     pub fn sum(self, x: &Tensor, dim: usize) -> R<Tensor> {

@@ -28,7 +28,10 @@ impl GraphAttention {
             &f.add(&score(&self.att_src, src)?, &score(&self.att_dst, dst)?)?,
             0.2,
         )?;
-        let alpha = ops::segment_softmax(&e, dst, NODES)?;
+        // `Tensor` has no maximum by segment, so the softmax is shifted by that of all edges.
+        let e = f.exp(&f.sub(&e, &f.max(&e.detach(), 0)?)?)?;
+        let totals = Tensor::zeros((NODES, 4), e.dtype(), CPU)?.index_add(dst, &e, 0)?;
+        let alpha = f.div(&e, &totals.index_select(dst, 0)?)?;
         let messages = f.mul(&h.index_select(src, 0)?, &alpha.unsqueeze(2)?)?;
         h.zeros_like()?.index_add(dst, &messages, 0)?.flatten_from(1)
     }

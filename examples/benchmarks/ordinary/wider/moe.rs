@@ -30,7 +30,8 @@ impl Moe {
     pub fn loss(&self, x: &Tensor, y: &Tensor) -> R<Tensor> {
         let (f, x, tokens) = (self.f, x.apply(&self.embed)?, x.dim(0)?);
         let probs = ops::softmax(&x.apply(&self.gate)?, D::Minus1)?;
-        let ops::TopK { values: top, indices: chosen, .. } = ops::topk(&probs, 2, 1)?;
+        let chosen = probs.arg_sort_last_dim(false)?.narrow(1, 0, 2)?.contiguous()?;
+        let top = probs.gather(&chosen, 1)?;
         let weights = top.broadcast_div(&top.sum_keepdim(1)?)?.flatten_all()?;
         let mut slots = vec![Vec::new(); EXPERTS];
         for (slot, expert) in (0u32..).zip(chosen.flatten_all()?.to_vec1::<u32>()?) {
