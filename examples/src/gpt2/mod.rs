@@ -10,11 +10,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use candle_lightning::console;
 use candle_lightning::data::Padded;
 use candle_lightning::nn::{LoraConfig, lora};
-use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Weights};
 use candle_lightning_models::Tokens;
-use candle_lightning_models::adapters::train_only;
+use candle_lightning_models::adapters::{train_all, train_only, warm_adamw};
 use candle_lightning_models::decoder::{Decoder, DecoderConfig};
 use candle_lightning_models::text::ModelFiles;
 pub use data::Corpus;
@@ -148,11 +147,9 @@ impl LightningModule for Gpt2 {
     }
 
     fn configure_optimizers(hparams: &Gpt2Hparams) -> Optimizers {
-        let adamw =
-            |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
         match hparams.lora.rank {
-            0 => adamw(5e-5).group(ParamGroup::max_rank(1).weight_decay(0.)).into(),
-            _ => train_only(adamw(5e-4), [lora::PARAMETERS.into()]),
+            0 => train_all(warm_adamw(5e-5)),
+            _ => train_only(warm_adamw(5e-4), [lora::PARAMETERS.into()]),
         }
     }
 

@@ -10,10 +10,9 @@ use std::sync::Arc;
 use candle_lightning::data::Padded;
 use candle_lightning::nn::frozen::{self, Format};
 use candle_lightning::nn::lora::{self, Adapters};
-use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Export, Pretrained, Weights};
-use candle_lightning_models::adapters::train_only;
+use candle_lightning_models::adapters::{train_all, train_only, warm_adamw};
 use candle_lightning_models::encoder::{EncoderConfig, Head, SequenceClassifier};
 use candle_lightning_models::folder;
 use candle_lightning_models::text::ModelFiles;
@@ -138,14 +137,12 @@ impl LightningModule for TextClassifier {
     }
 
     fn configure_optimizers(hparams: &TextHparams) -> Optimizers {
-        let adamw =
-            |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
         if hparams.lora.rank == 0 {
-            return adamw(5e-5).group(ParamGroup::max_rank(1).weight_decay(0.)).into();
+            return train_all(warm_adamw(5e-5));
         }
         let whole = hparams.lora.modules_to_save.iter().map(|layer| format!("*{layer}"));
         let trained = whole.chain([lora::PARAMETERS.into(), "*classifier".into()]);
-        train_only(adamw(5e-4), trained)
+        train_only(warm_adamw(5e-4), trained)
     }
 
     /// Predictions would be reported with the one likeliest of these.

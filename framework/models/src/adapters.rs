@@ -5,8 +5,19 @@ use std::path::Path;
 use candle_lightning::cli::Invocation;
 use candle_lightning::ensure_config;
 use candle_lightning::nn::lora::Adapters;
+use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::Pretrained;
+
+/// The usual optimizer for fine-tuning: AdamW, whose rate rises for a tenth of an epoch and then falls in a line.
+pub fn warm_adamw(lr: f64) -> OptimizerConfig {
+    OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1))
+}
+
+/// The `optimizer` on all parameters, without weight decay for gains and biases.
+pub fn train_all(optimizer: OptimizerConfig) -> Optimizers {
+    optimizer.group(ParamGroup::max_rank(1).weight_decay(0.)).into()
+}
 
 /// The `optimizer` with all parameters frozen but those that the `patterns` name. Published weights are constants
 /// anyway, but those that come from a checkpoint are parameters.

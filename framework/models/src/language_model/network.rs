@@ -2,12 +2,11 @@
 
 use candle_lightning::ensure_config;
 use candle_lightning::nn::{frozen, lora};
-use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::weights::{Pretrained, Weights};
 
 use super::{LanguageHparams, Objective};
-use crate::adapters::train_only;
+use crate::adapters::{train_all, train_only, warm_adamw};
 use crate::decoder::{Decoder, HEAD};
 
 impl LanguageHparams {
@@ -37,19 +36,17 @@ impl LanguageHparams {
 
     /// For [`LightningModule::configure_optimizers`].
     pub fn optimizers(&self) -> Optimizers {
-        let adamw =
-            |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
         let is_sft = self.objective == Objective::Sft;
         if self.lora.rank > 0 {
             let trained = [lora::PARAMETERS.into()].into_iter().chain(whole_layers(self));
-            return train_only(adamw(if is_sft { 2e-4 } else { 2e-5 }), trained);
+            return train_only(warm_adamw(if is_sft { 2e-4 } else { 2e-5 }), trained);
         }
         let lr = match (self.from_scratch, is_sft) {
             (true, _) => 1e-3,
             (false, true) => 2e-5,
             (false, false) => 1e-6,
         };
-        adamw(lr).group(ParamGroup::max_rank(1).weight_decay(0.)).into()
+        train_all(warm_adamw(lr))
     }
 }
 

@@ -4,7 +4,6 @@ use candle_lightning::data::Batch;
 use candle_lightning::ensure_config;
 use candle_lightning::nn::frozen::{self, Format};
 use candle_lightning::nn::{device, lora, ops};
-use candle_lightning::optim::Linear;
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::ExportAs;
 use candle_lightning::weights::{Export, Weights};
@@ -12,7 +11,7 @@ use serde_json::json;
 
 use super::retrieval::{Retrieval, Score};
 use super::{EmbedderHparams, Recipe, Texts};
-use crate::adapters::train_only;
+use crate::adapters::{train_all, train_only, warm_adamw};
 use crate::encoder::{Encoder, Head};
 use crate::text::ModelFiles;
 
@@ -117,13 +116,11 @@ impl LightningModule for TextEmbedder {
     }
 
     fn configure_optimizers(hparams: &EmbedderHparams) -> Optimizers {
-        let adamw =
-            |lr| OptimizerConfig::new(AdamW::new(lr)).scheduler(Linear::new().warmup_epochs(0.1));
         if hparams.lora.rank == 0 {
-            return adamw(2e-5).group(ParamGroup::max_rank(1).weight_decay(0.)).into();
+            return train_all(warm_adamw(2e-5));
         }
         let whole = hparams.lora.modules_to_save.iter().map(|layer| format!("*{layer}"));
-        train_only(adamw(2e-4), whole.chain([lora::PARAMETERS.into()]))
+        train_only(warm_adamw(2e-4), whole.chain([lora::PARAMETERS.into()]))
     }
 
     /// It has no hooks.

@@ -37,7 +37,7 @@ impl fmt::Debug for References {
 
 impl LanguageHparams {
     /// Runs `f` without gradients on the [reference](Self::reference) of a `decoder` that these have built. Under LoRA that is
-    /// the decoder itself with its first adapters or none, and otherwise a frozen copy.
+    /// the decoder itself with its first adapters or none. Otherwise, and whenever a reference is named, it is a frozen copy.
     pub fn with_reference(
         &self,
         decoder: &Decoder,
