@@ -37,7 +37,14 @@ fn times(dims @ (batch, rows, cols): (usize, usize, usize)) -> Result<serde_json
     let base = Tensor::zeros((rows, cols), DType::F32, CPU)?;
     let flat = || ops::reshape(&x, ((), cols));
     let scatter = |combine| ops::scatter_reduce(&base, &ids, &flat()?, 0, combine, false);
-    let calls: [(&str, Call); 11] = [
+    let bags = |mode| nn::EmbeddingBag::new(flat()?, mode).forward(&ids.reshape((batch * 4, ()))?);
+    let store = nn::ParamStore::new(0);
+    let config = nn::TransformerConfig::new(cols, 4).dim_feedforward(4 * cols);
+    let (attention, encoder) = store.build(|vb| -> candle::Result<_> {
+        let attention = nn::multihead_attention(cols, 4, 0., vb.pp("attention"))?;
+        Ok((attention, nn::transformer_encoder_layer(config, vb.pp("encoder"))?))
+    })?;
+    let calls: [(&str, Call); 17] = [
         ("cumsum", &|| ops::cumsum(&x, 2)),
         ("cumsum, middle axis", &|| ops::cumsum(&x, 1)),
         ("log_sum_exp", &|| ops::log_sum_exp(&x, 2)),
@@ -47,6 +54,12 @@ fn times(dims @ (batch, rows, cols): (usize, usize, usize)) -> Result<serde_json
         ("scatter_reduce, mean", &|| scatter(Combine::Mean)),
         ("scatter_reduce, max", &|| scatter(Combine::Max)),
         ("segment_softmax", &|| ops::segment_softmax(&flat()?, &ids, rows)),
+        ("index_select", &|| ops::index_select(&flat()?, &ids, 0)),
+        ("embedding_bag, mean", &|| bags(nn::BagMode::Mean)),
+        ("embedding_bag, max", &|| bags(nn::BagMode::Max)),
+        ("topk of a quarter", &|| Ok(ops::topk(&x, cols / 4, 2)?.values)),
+        ("multihead_attention", &|| attention.forward(&x, &x, &x, &ops::Attention::new(), true)),
+        ("transformer_encoder_layer", &|| encoder.forward_t(&x, true)),
         ("kl_div", &|| loss::kl_div(&x, &other)),
         ("ctc", &|| loss::Ctc::new().forward(&x, &labels, &lengths[0], &lengths[1])),
     ];

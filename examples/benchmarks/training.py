@@ -51,9 +51,9 @@ def lightning(workload: str, seconds: float, *flags: str) -> Contender:
 
 
 ORDINARY_MODELS = ["unet", "vae", "gpt", "gpt-ops", "lstm", "gru"]
-WIDER_MODELS = ["ddpm", "gnn", "speech", "moe", "mobile", "pinn", "ssm", "recsys"]
+WIDER_MODELS = ["ddpm", "gnn", "speech", "moe", "mobile", "pinn", "ssm", "recsys", "recsys-1m"]
 # `torch.compile` takes no second derivative or sparse gradient, and leaves recurrent layers as they are.
-EAGER_ONLY = ["pinn", "recsys", "lstm", "gru"]
+EAGER_ONLY = ["pinn", "recsys", "recsys-1m", "lstm", "gru"]
 
 WIDE_SIZES = [
     ("mlp", 256, {"hidden": 2048}),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-NODES, EDGES, EXPERTS, ROWS, INNER, STATE = 5_000, 40_000, 8, 200_000, 128, 16
+NODES, EDGES, EXPERTS, INNER, STATE = 5_000, 40_000, 8, 128, 16
 
 
 def attend(qkv: Tensor) -> Tensor:
@@ -137,9 +137,9 @@ class Moe(nn.Module):
 
 
 class Recsys(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
         super().__init__()
-        self.tables = nn.ModuleList(nn.Embedding(ROWS, 32, sparse=True) for _ in range(4))
+        self.tables = nn.ModuleList(nn.Embedding(rows, 32, sparse=True) for _ in range(4))
         self.b1, self.b2 = nn.Linear(13, 128), nn.Linear(128, 32)
         self.t1, self.t2, self.t3 = nn.Linear(42, 256), nn.Linear(256, 128), nn.Linear(128, 1)
         self.rows, self.columns = torch.tril_indices(5, 5, -1)
@@ -249,8 +249,8 @@ def graph() -> Tensor:
     return torch.cat([src, torch.arange(NODES), dst, torch.arange(NODES), torch.randint(7, (NODES,))])
 
 
-def clicks() -> Tensor:
-    return torch.cat([torch.randint(ROWS, (2048, 4)), torch.randint(2, (2048, 1))], 1)
+def clicks(rows: int) -> Tensor:
+    return torch.cat([torch.randint(rows, (2048, 4)), torch.randint(2, (2048, 1))], 1)
 
 
 def make(name: str) -> tuple[nn.Module, Tensor, Tensor]:
@@ -265,8 +265,9 @@ def make(name: str) -> tuple[nn.Module, Tensor, Tensor]:
             return Speech(), randn(8, 80, 400), ids(1, 32, (8, 20))
         case "moe":
             return Moe(), randn(2048, 128), randn(2048, 128)
-        case "recsys":
-            return Recsys(), randn(2048, 13), clicks()
+        case "recsys" | "recsys-1m":
+            rows = 1_000_000 if name == "recsys-1m" else 200_000
+            return Recsys(rows), randn(2048, 13), clicks(rows)
         case "mobile":
             return Mobile(), randn(8, 3, 64, 64), ids(10, (8,))
         case "pinn":

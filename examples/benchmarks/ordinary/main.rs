@@ -5,6 +5,7 @@ mod wider;
 
 use std::time::Duration;
 
+use candle_lightning::optim::SparseAdam;
 use candle_lightning::prelude::*;
 use candle_lightning::trainer::Precision;
 use clap::Parser;
@@ -46,8 +47,12 @@ impl LightningModule for Ordinary {
         Ok(loss)
     }
 
-    fn configure_optimizers(_: &String) -> Optimizers {
-        Adam::new(1e-3).into()
+    fn configure_optimizers(name: &String) -> Optimizers {
+        if name.starts_with("recsys") {
+            SparseAdam::new(1e-3).into()
+        } else {
+            Adam::new(1e-3).into()
+        }
     }
 }
 

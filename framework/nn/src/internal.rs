@@ -40,8 +40,10 @@ pub mod frozen {
 }
 
 pub mod gradients {
+    pub use crate::backend::rows::Rows;
     pub use crate::params::gradients::on_device::*;
-    pub use crate::params::gradients::{Accumulation, SumWatcher, unwatch, watch};
+    pub use crate::params::gradients::sparse::*;
+    pub use crate::params::gradients::{Accumulation, SumWatcher, stored, unwatch, watch};
 }
 
 pub mod lora {

@@ -50,6 +50,7 @@ pub use layers::batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
 pub use layers::block::{Block, BlockT};
 pub use layers::conv::*;
 pub use layers::embedding::{Embedding, embedding, embedding_with, embedding_with_padding};
+pub use layers::embedding_bag::{BagMode, EmbeddingBag, embedding_bag};
 pub use layers::group_norm::{GroupNorm, group_norm};
 pub use layers::layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,

@@ -3,10 +3,14 @@
 use candle_core::Tensor;
 
 use super::on_device::{self, blend};
-use super::{Optimizer, Shard, TensorShard, UpdateStep, check_decay_rate, check_non_negative};
+use super::{
+    Optimizer, Shard, Sparsity, TensorShard, UpdateStep, check_decay_rate, check_non_negative,
+};
 use crate::nn::internal::device::FusedRule;
 use crate::nn::internal::update::{AdamRule, add_scaled, sum_of_squares};
 use crate::{Result, settings};
+
+const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 /// Defines an optimizer with Adam's settings and state. `settings` are those that it has besides, and
 /// `methods` are the rest of its [`Optimizer`].
@@ -74,7 +78,7 @@ macro_rules! adam_family {
             }
 
             fn state_names(&self) -> Vec<&'static str> {
-                vec!["exp_avg", "exp_avg_sq"]
+                MOMENTS.into()
             }
 
             fn momentum_mut(&mut self) -> Option<&mut f64> {
@@ -86,14 +90,9 @@ macro_rules! adam_family {
     };
 }
 
-adam_family! {
-    /// Adam, as in PyTorch: weight decay is added to the gradient. Its type is `adam`.
-    name: Adam,
-    tag: "adam",
-    default_weight_decay: 0.0,
-    decay_mode: DecayMode::Coupled,
-    settings: {},
-    methods: {
+/// The methods of an [`Optimizer`] that steps along the direction of its `rule`.
+macro_rules! one_pass_methods {
+    () => {
         fn validate(&self) -> Result<()> {
             check_settings(self.betas, self.eps)
         }
@@ -117,7 +116,17 @@ adam_family! {
         fn fused_rule(&self, step: &UpdateStep) -> Option<FusedRule> {
             Some(FusedRule::Adam { rule: self.rule(step), lr: step.lr })
         }
-    },
+    };
+}
+
+adam_family! {
+    /// Adam, as in PyTorch: weight decay is added to the gradient. Its type is `adam`.
+    name: Adam,
+    tag: "adam",
+    default_weight_decay: 0.0,
+    decay_mode: DecayMode::Coupled,
+    settings: {},
+    methods: { one_pass_methods!(); },
 }
 
 adam_family! {
@@ -127,31 +136,7 @@ adam_family! {
     default_weight_decay: 0.01,
     decay_mode: DecayMode::Decoupled,
     settings: {},
-    methods: {
-        fn validate(&self) -> Result<()> {
-            check_settings(self.betas, self.eps)
-        }
-
-        fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {
-            let moments = moments(&mut shard.state);
-            self.rule(step).apply(step.lr, shard.weights, shard.gradient, moments);
-            None
-        }
-
-        fn update_tensors(
-            &self,
-            step: &UpdateStep,
-            shard: &mut TensorShard,
-        ) -> Result<Option<[f64; 2]>> {
-            let direction = tensor_direction(self.rule(step), shard)?;
-            shard.descend(&direction, step.lr)?;
-            Ok(None)
-        }
-
-        fn fused_rule(&self, step: &UpdateStep) -> Option<FusedRule> {
-            Some(FusedRule::Adam { rule: self.rule(step), lr: step.lr })
-        }
-    },
+    methods: { one_pass_methods!(); },
 }
 
 adam_family! {
@@ -214,6 +199,59 @@ impl Lamb {
         let direction_norm = direction_squares.sqrt();
         if weight_norm > 0. && direction_norm > 0. { weight_norm / direction_norm } else { 1. }
     }
+}
+
+settings! {
+    /// PyTorch's `SparseAdam`: only those rows of an embedding that were looked up have their moments and weights changed.
+    /// Other parameters change as a whole, so one optimizer serves a model. Its type is `sparse_adam`.
+    pub struct SparseAdam {
+        /// The learning rate.
+        lr: f64 = 1e-3,
+        /// The decay rates of the two moments; (0.9, 0.999) by default.
+        betas: (f64, f64) = (0.9, 0.999),
+        /// What is added to the root of the second moment, before its bias is corrected; 1e-8 by default.
+        eps: f64 = 1e-8,
+    }
+}
+
+impl SparseAdam {
+    /// The optimizer at this rate.
+    pub fn new(lr: f64) -> Self {
+        Self::default().lr(lr)
+    }
+
+    /// Only a [group](super::ParamGroup) can give it a weight decay, which is then AdamW's.
+    fn rule(&self, step: &UpdateStep) -> AdamRule {
+        let corrections = bias_corrections(self.betas, step.count);
+        AdamRule {
+            betas: self.betas,
+            corrections,
+            eps: self.eps / corrections.1.sqrt(),
+            coupled_decay: 0.,
+            decoupled_decay: step.weight_decay,
+        }
+    }
+}
+
+#[typetag::serde(name = "sparse_adam")]
+impl Optimizer for SparseAdam {
+    fn base_lr(&self) -> f64 {
+        self.lr
+    }
+
+    fn state_names(&self) -> Vec<&'static str> {
+        MOMENTS.into()
+    }
+
+    fn momentum_mut(&mut self) -> Option<&mut f64> {
+        Some(&mut self.betas.0)
+    }
+
+    fn sparsity(&self, _: &UpdateStep) -> Sparsity {
+        Sparsity::Lazy
+    }
+
+    one_pass_methods!();
 }
 
 /// Where weight decay enters an update.

@@ -10,6 +10,7 @@
 //!     .into();
 //! ```
 
+mod adagrad;
 mod adam;
 mod config;
 mod muon;
@@ -26,7 +27,8 @@ mod workload;
 
 use std::fmt::Debug;
 
-pub use adam::{Adam, AdamW, Lamb};
+pub use adagrad::Adagrad;
+pub use adam::{Adam, AdamW, Lamb, SparseAdam};
 use candle_core::Tensor;
 pub use config::{OptimizerConfig, Optimizers, ParamGroup};
 pub(crate) use config::{check_patterns, matches_name};
@@ -95,6 +97,12 @@ pub trait Optimizer: Debug + DynClone + Send + Sync {
         Err(Error::other("it needs the whole tensor, but has no update_whole"))
     }
 
+    /// What this `step` does to the rows of an embedding that were not looked up. Unless that is [`Sparsity::Dense`], the
+    /// [`Shard`] of such a table may hold only the other rows.
+    fn sparsity(&self, _step: &UpdateStep) -> Sparsity {
+        Sparsity::Dense
+    }
+
     /// Updates a shard. A rule that needs sums over the whole parameter, such as norms, returns
     /// this shard's share of them instead, and changes the weights in [`Self::finish`].
     ///
@@ -143,6 +151,18 @@ pub trait Optimizer: Debug + DynClone + Send + Sync {
 }
 
 dyn_clone::clone_trait_object!(Optimizer);
+
+/// What an update does to those rows of a table that have no gradient.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Sparsity {
+    /// It changes them or their state, as momentum and weight decay do.
+    Dense,
+    /// A gradient of zero would change nothing, so they may be left out.
+    Exact,
+    /// They must be left out, since a gradient of zero would change them.
+    Lazy,
+}
 
 /// Whether `rule` updates on CUDA by a kernel.
 pub(crate) fn has_kernel(rule: &dyn Optimizer) -> bool {

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::metrics::Number;
 use crate::nn::Gradients;
 use crate::nn::internal::flat::{Limit, Norm};
-use crate::nn::internal::gradients;
+use crate::nn::internal::gradients::{self, stored};
 use crate::nn::internal::update::{sum_and_scale, sum_of_squares};
 
 /// How `gradient_clip_val` limits the gradient.
@@ -103,7 +103,7 @@ pub(crate) fn reduce_on_host(
     let scale = factors.iter().copied().fold(0., f64::max);
     for (set, &factor) in sets.iter_mut().zip(factors) {
         if factor != scale {
-            for sum in set.range_mut(positions.clone()).flatten() {
+            for sum in stored(set, positions.clone()).flatten() {
                 sum_and_scale(sum, &[], factor / scale);
             }
         }
@@ -132,11 +132,10 @@ fn split<'a>(
     others: &'a mut [Gradients],
     positions: Range<usize>,
 ) -> Workload<Piece<'a>> {
-    let elements = first.range_mut(positions.clone()).flatten().map(|sum| sum.len()).sum();
+    let elements = stored(first, positions.clone()).flatten().map(|sum| sum.len()).sum();
     let mut workload = Workload::new(elements);
-    let mut others: Vec<_> =
-        others.iter_mut().map(|set| set.range_mut(positions.clone())).collect();
-    for sum in first.range_mut(positions) {
+    let mut others: Vec<_> = others.iter_mut().map(|set| stored(set, positions.clone())).collect();
+    for sum in stored(first, positions) {
         let mut terms: Vec<&[f32]> = Vec::new();
         for other in &mut others {
             if let Some(term) = other.next().flatten() {

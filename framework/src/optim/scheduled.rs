@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Constant, Optimizer, OptimizerConfig, ParamGroup, Schedule, Timeline, UpdateStep,
-    check_non_negative, check_patterns, matches_name,
+    Constant, Optimizer, OptimizerConfig, ParamGroup, Schedule, Sparsity, Timeline, UpdateStep,
+    check_non_negative, check_patterns, has_kernel, matches_name,
 };
 use crate::nn::Parameter;
 use crate::progress::Blend;
@@ -155,6 +155,20 @@ impl ScheduledOptimizer {
             weight_decay: member.weight_decay * self.decay_factor,
             count,
         })
+    }
+
+    /// Whether the coming update takes only those rows of the `table` at `position` that were looked up.
+    pub fn takes_rows(&self, position: usize, table: &Parameter) -> bool {
+        let Some((rule, step)) = self.rule_of(position).zip(self.step(position, 1)) else {
+            return false;
+        };
+        !rule.needs_whole(table)
+            && match rule.sparsity(&step) {
+                Sparsity::Dense => false,
+                // The host sums the rows, and must wait for a GPU to do so. A kernel on the whole table needs no wait.
+                Sparsity::Exact => !(table.variable().device().is_cuda() && has_kernel(rule)),
+                Sparsity::Lazy => true,
+            }
     }
 
     /// The current rate of the ungrouped parameters, then of each group with its own, with labels.

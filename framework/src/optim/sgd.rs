@@ -1,7 +1,7 @@
 //! Stochastic gradient descent, with or without momentum.
 
 use super::on_device::blend;
-use super::{Optimizer, Shard, TensorShard, UpdateStep, check_non_negative};
+use super::{Optimizer, Shard, Sparsity, TensorShard, UpdateStep, check_non_negative};
 use crate::nn::internal::device::FusedRule;
 use crate::nn::internal::update::SgdRule;
 use crate::{Result, ensure_config, settings};
@@ -70,6 +70,11 @@ impl Optimizer for Sgd {
 
     fn state_names(&self) -> Vec<&'static str> {
         if self.momentum > 0. { vec!["momentum_buffer"] } else { Vec::new() }
+    }
+
+    fn sparsity(&self, step: &UpdateStep) -> Sparsity {
+        let is_plain = self.momentum == 0. && step.weight_decay == 0.;
+        if is_plain { Sparsity::Exact } else { Sparsity::Dense }
     }
 
     fn update(&self, step: &UpdateStep, shard: &mut Shard) -> Option<[f64; 2]> {

@@ -138,10 +138,12 @@ impl Executor for Sharded {
     fn run(&mut self, tasks: &mut dyn Iterator<Item = Task>) -> Result<Vec<Outcome>> {
         let sums = self.shares.iter().map(|share| Ok(Arc::new(share.whole()?)));
         let sums = sums.collect::<Result<Vec<_>>>()?;
-        self.keeper.taking_gradients_from(&sums, || match &sums[..] {
+        let outcomes = self.keeper.taking_gradients_from(&sums, || match &sums[..] {
             [only] => tasks.map(|task| self.run_task(task, only)).collect(),
             several => self.run_on_devices(tasks.collect(), several),
-        })
+        });
+        self.shares.iter_mut().zip(&sums).for_each(|(share, whole)| share.add_sparse(whole));
+        outcomes
     }
 
     fn gradients(&mut self) -> &mut [Gradients] {

@@ -37,10 +37,11 @@ impl Sums {
         self.shares = shares;
     }
 
-    /// The parameters that have a gradient here which has not been sent. More may follow, as for a tied weight.
+    /// The parameters that have a gradient here which has not been sent. More may follow, as for a tied weight. Sparse
+    /// ones are left to the reduction, which sends only their rows.
     pub fn unsent(&self) -> Positions {
         let held = self.sources.iter().flat_map(|set| (0..set.len()).filter(|&at| set.has(at)));
-        held.collect()
+        held.filter(|&at| !self.sources[0].parameter(at).is_sparse()).collect()
     }
 
     /// Starts to sum the gradients at these `positions` over the group, with zeros for any that this process lacks.

@@ -23,9 +23,12 @@ mod portable;
 mod precision;
 mod projects;
 mod published;
+#[path = "../../suite/recommender.rs"]
+mod recommender;
 #[path = "../../suite/sharded.rs"]
 mod sharded;
 mod shards;
+mod sparse;
 mod state;
 #[path = "../../suite/stateful.rs"]
 #[allow(dead_code, reason = "the other suite uses the rest")]

@@ -564,6 +564,7 @@ fn choosing_scattering_and_summing_over_paths() {
         let (ids, mask) = (case.indices(&[len], 3), case.indices(&[len, 1], 2));
         let (combine, include_self) = (case.choose(&[Sum, Mean, Max, Min]), case.flag());
         case.check("cumsum", &[&dims], &|x| ops::cumsum(&x[0], 1));
+        case.check("index_select", &[&dims], &|x| ops::index_select(&x[0], &ids, 2));
         case.check("topk", &[&dims], &|x| Ok(ops::topk(&x[0], 3, 1)?.values));
         case.check("masked_fill", &[&dims], &|x| ops::masked_fill(&x[0], &mask, 0.5));
         case.check("einsum", &[&dims, &[len, len]], &|x| {
@@ -574,6 +575,13 @@ fn choosing_scattering_and_summing_over_paths() {
         });
         case.check("segment_softmax", &[&[len, cols]], &|x| ops::segment_softmax(&x[0], &ids, 3));
         case.check("kl_div", &[&dims, &dims], &|x| nn::loss::kl_div_with_log_target(&x[0], &x[1]));
+        let mode = case.choose(&[nn::BagMode::Sum, nn::BagMode::Mean, nn::BagMode::Max]);
+        let offsets = Tensor::new(&[0u32, 3, 3], CPU).unwrap();
+        let shapes: [&[usize]; 2] = [&[3, cols], &[len]];
+        case.check("embedding_bag", &shapes[..1 + usize::from(mode == nn::BagMode::Sum)], &|x| {
+            let layer = nn::EmbeddingBag::new(x[0].clone(), mode).padding_idx(Some(1));
+            layer.forward_bags(&ids, Some(&offsets), x.get(1))
+        });
         let (labels, frames, lengths) =
             (case.indices(&[rows, 3], 2), case.indices(&[rows], len), case.indices(&[rows], 4));
         let ctc = nn::loss::Ctc::new().blank(2).zero_infinity(true);
@@ -598,6 +606,24 @@ fn multihead_attention_to_itself_and_to_other_tokens() {
             let (layer, masks) = (nn::multihead_attention(8, 2, 0.1, vb)?, ops::Attention::new());
             let query = layer.forward(&x[0], &x[1], &x[1], &masks, true)?;
             if is_self { layer.forward(&query, &query, &query, &masks, true) } else { Ok(query) }
+        });
+    });
+}
+
+#[test]
+fn a_transformer_encoder_layer() {
+    for_cases(|case| {
+        let (tokens, norm_first) = (case.size(1..=9), case.flag());
+        let config =
+            nn::TransformerConfig::new(8, 2).dim_feedforward(12).activation(Activation::Gelu);
+        let config = config.norm_first(norm_first);
+        let store = nn::ParamStore::new(0);
+        store.build(|vb| nn::transformer_encoder_layer(config, vb)).unwrap();
+        case.check("encoder layer", &[&[2, tokens, 8]], &|x| {
+            let named =
+                store.named_tensors().into_iter().map(|(name, weight)| (name, weight.detach()));
+            let vb = VarBuilder::from_tensors(named.collect(), x[0].dtype(), x[0].device());
+            nn::transformer_encoder_layer(config, vb)?.forward_t(&x[0], true)
         });
     });
 }

@@ -6,13 +6,14 @@ use candle_lightning::callbacks::{CallbackState, Ema, GradientNorms, ModelCheckp
 use candle_lightning::checkpoint::Checkpoint;
 use candle_lightning::optim::{ClipAlgorithm, Lamb, Muon};
 use candle_lightning::prelude::*;
-use candle_lightning::strategy::Instances;
+use candle_lightning::strategy::{Instances, Strategy};
 use candle_lightning::trainer::{Accelerator, Precision};
 use candle_lightning::{Callback, TrainerBuilder, candle, typetag};
 use candle_lightning_strategies::{DataParallel, FullySharded};
 use serde::{Deserialize, Serialize};
 
 use super::{launch, on_ranks};
+use crate::recommender::assert_trains_as_pytorch;
 use crate::sharded::*;
 use crate::stateful::points;
 use crate::support::*;
@@ -59,6 +60,27 @@ fn a_model_may_use_its_blocks_in_any_way() {
         let two = || DataParallel::new().gradient_accumulation(2);
         let in_turns = FullySharded::new().replicas(2).recompute(true).device_iterations(3);
         assert_same_training(SkipsBlocks, quiet().strategy(two()), quiet().strategy(in_turns));
+        Ok(())
+    });
+}
+
+#[test]
+fn sparse_gradients_give_pytorchs_weights() {
+    on_ranks("shards::sparse_gradients_give_pytorchs_weights", 2, |_| {
+        let parallel = DataParallel::new().gradient_accumulation(2);
+        let strategies: [Box<dyn Strategy>; 4] = [
+            Box::new(parallel.clone()),
+            Box::new(DataParallel::new().replicas(2)),
+            Box::new(parallel.shard_optimizer_state(true).min_shard_elements(1)),
+            Box::new(FullySharded::new().gradient_accumulation(2)),
+        ];
+        for strategy in strategies {
+            for accelerator in [Accelerator::Cpu, Accelerator::Generic] {
+                assert_trains_as_pytorch(
+                    quiet().strategy(strategy.clone()).accelerator(accelerator),
+                );
+            }
+        }
         Ok(())
     });
 }

@@ -41,16 +41,8 @@ impl Calls {
         if self.tuned { ops::add(a, b) } else { a.broadcast_add(b) }
     }
 
-    pub fn sub(self, a: &Tensor, b: &Tensor) -> R<Tensor> {
-        if self.tuned { ops::sub(a, b) } else { a.broadcast_sub(b) }
-    }
-
     pub fn mul(self, a: &Tensor, b: &Tensor) -> R<Tensor> {
         if self.tuned { ops::mul(a, b) } else { a.broadcast_mul(b) }
-    }
-
-    pub fn div(self, a: &Tensor, b: &Tensor) -> R<Tensor> {
-        if self.tuned { ops::div(a, b) } else { a.broadcast_div(b) }
     }
 
     pub fn scale(self, x: &Tensor, factor: f64) -> R<Tensor> {
@@ -61,12 +53,16 @@ impl Calls {
         if self.tuned { ops::exp(x) } else { x.exp() }
     }
 
-    pub fn max(self, x: &Tensor, dim: usize) -> R<Tensor> {
-        if self.tuned { ops::max(x, dim) } else { x.max(dim) }
+    pub fn rows(self, x: &Tensor, ids: &Tensor) -> R<Tensor> {
+        if self.tuned { ops::index_select(x, ids, 0) } else { x.index_select(ids, 0) }
     }
 
-    pub fn log_sum_exp(self, x: &Tensor, dim: usize) -> R<Tensor> {
-        if self.tuned { ops::log_sum_exp(x, dim) } else { x.log_sum_exp(dim) }
+    pub fn add_rows(self, base: &Tensor, ids: &Tensor, rows: &Tensor) -> R<Tensor> {
+        if self.tuned {
+            ops::scatter_reduce(base, ids, rows, 0, ops::Combine::Sum, true)
+        } else {
+            base.index_add(ids, rows, 0)
+        }
     }
 
     pub fn sum(self, x: &Tensor, dim: usize) -> R<Tensor> {

@@ -23,17 +23,14 @@ impl GraphAttention {
 
     fn forward(&self, f: Calls, x: &Tensor, src: &Tensor, dst: &Tensor) -> R<Tensor> {
         let h = x.apply(&self.lin)?.reshape((NODES, 4, 16))?;
-        let score = |att, ends| f.sum(&f.mul(&h, att)?, 2)?.index_select(ends, 0);
+        let score = |att, ends| f.rows(&f.sum(&f.mul(&h, att)?, 2)?, ends);
         let e = ops::leaky_relu(
             &f.add(&score(&self.att_src, src)?, &score(&self.att_dst, dst)?)?,
             0.2,
         )?;
-        // `Tensor` has no maximum by segment, so the softmax is shifted by that of all edges.
-        let e = f.exp(&f.sub(&e, &f.max(&e.detach(), 0)?)?)?;
-        let totals = Tensor::zeros((NODES, 4), e.dtype(), CPU)?.index_add(dst, &e, 0)?;
-        let alpha = f.div(&e, &totals.index_select(dst, 0)?)?;
-        let messages = f.mul(&h.index_select(src, 0)?, &alpha.unsqueeze(2)?)?;
-        h.zeros_like()?.index_add(dst, &messages, 0)?.flatten_from(1)
+        let alpha = ops::segment_softmax(&e, dst, NODES)?;
+        let messages = f.mul(&f.rows(&h, src)?, &alpha.unsqueeze(2)?)?;
+        f.add_rows(&h.zeros_like()?, dst, &messages)?.flatten_from(1)
     }
 }
 

@@ -18,7 +18,6 @@ use candle_lightning::prelude::*;
 
 use self::calls::Calls;
 use self::gnn::{EDGES, NODES};
-use self::recsys::ROWS;
 use crate::models::Loss;
 
 type R<T> = candle::Result<T>;
@@ -33,7 +32,7 @@ fn padded1d(padding: usize, stride: usize, groups: usize) -> nn::Conv1dConfig {
 }
 
 pub fn has(name: &str) -> bool {
-    let names = ["ddpm", "gnn", "speech", "moe", "recsys", "mobile", "pinn", "ssm"];
+    let names = ["ddpm", "gnn", "speech", "moe", "recsys", "recsys-1m", "mobile", "pinn", "ssm"];
     names.contains(&name.trim_end_matches("-ops"))
 }
 
@@ -50,7 +49,7 @@ pub fn build(name: &str, vb: VarBuilder) -> R<Loss> {
         "gnn" => boxed!(gnn::Gnn::new(f, vb)?),
         "speech" => boxed!(speech::Speech::new(f, vb)?),
         "moe" => boxed!(moe::Moe::new(f, vb)?),
-        "recsys" => boxed!(recsys::Recsys::new(f, vb)?),
+        "recsys" | "recsys-1m" => boxed!(recsys::Recsys::new(f, recsys::rows(name), vb)?),
         "mobile" => boxed!(mobile::Mobile::new(f, vb)?),
         "pinn" => boxed!(pinn::Pinn::new(f, vb)?),
         "ssm" => boxed!(ssm::Ssm::new(f, vb)?),
@@ -80,9 +79,9 @@ pub fn batch(name: &str) -> R<(Tensor, Tensor)> {
         }
         "speech" => (randn(&[8, 80, 400])?, ids(&[8, 20], 1, 32)?),
         "moe" => (randn(&[2048, 128])?, randn(&[2048, 128])?),
-        "recsys" => (
+        "recsys" | "recsys-1m" => (
             randn(&[2048, 13])?,
-            Tensor::cat(&[ids(&[2048, 4], 0, ROWS)?, ids(&[2048, 1], 0, 2)?], 1)?,
+            Tensor::cat(&[ids(&[2048, 4], 0, recsys::rows(name))?, ids(&[2048, 1], 0, 2)?], 1)?,
         ),
         "mobile" => (randn(&[8, 3, 64, 64])?, ids(&[8], 0, 10)?),
         "pinn" => (randn(&[4096, 2])?, randn(&[256, 1])?.pad_with_zeros(1, 0, 1)?),

@@ -30,8 +30,7 @@ impl Moe {
     pub fn loss(&self, x: &Tensor, y: &Tensor) -> R<Tensor> {
         let (f, x, tokens) = (self.f, x.apply(&self.embed)?, x.dim(0)?);
         let probs = ops::softmax(&x.apply(&self.gate)?, D::Minus1)?;
-        let chosen = probs.arg_sort_last_dim(false)?.narrow(1, 0, 2)?.contiguous()?;
-        let top = probs.gather(&chosen, 1)?;
+        let ops::TopK { values: top, indices: chosen, .. } = ops::topk(&probs, 2, 1)?;
         let weights = top.broadcast_div(&top.sum_keepdim(1)?)?.flatten_all()?;
         let mut slots = vec![Vec::new(); EXPERTS];
         for (slot, expert) in (0u32..).zip(chosen.flatten_all()?.to_vec1::<u32>()?) {
@@ -43,9 +42,9 @@ impl Moe {
         {
             let rows = Tensor::from_iter(slots.iter().map(|slot| slot / 2), CPU)?;
             let weights = weights.index_select(&Tensor::new(&slots[..], CPU)?, 0)?.unsqueeze(1)?;
-            let h = x.index_select(&rows, 0)?;
+            let h = f.rows(&x, &rows)?;
             let h = f.mul(&f.silu(&h.apply(w1)?)?, &h.apply(w3)?)?.apply(w2)?;
-            out = out.index_add(&rows, &f.mul(&h, &weights)?, 0)?;
+            out = f.add_rows(&out, &rows, &f.mul(&h, &weights)?)?;
         }
         let shares =
             Tensor::from_iter(slots.iter().map(|slots| slots.len() as f32 / tokens as f32), CPU)?;

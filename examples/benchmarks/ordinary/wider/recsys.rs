@@ -2,7 +2,10 @@
 
 use super::*;
 
-pub const ROWS: usize = 200_000;
+/// Those of each table.
+pub fn rows(name: &str) -> usize {
+    if name.starts_with("recsys-1m") { 1_000_000 } else { 200_000 }
+}
 
 pub struct Recsys {
     f: Calls,
@@ -13,12 +16,12 @@ pub struct Recsys {
 }
 
 impl Recsys {
-    pub fn new(f: Calls, vb: VarBuilder) -> R<Self> {
+    pub fn new(f: Calls, rows: usize, vb: VarBuilder) -> R<Self> {
         let fc = |i, o, name: &str| nn::linear(i, o, vb.pp(name));
         Ok(Self {
             f,
             tables: (0..4)
-                .map(|i| nn::embedding(ROWS, 32, vb.pp("tables").pp(i)))
+                .map(|i| nn::embedding(rows, 32, vb.pp("tables").pp(i)))
                 .collect::<R<_>>()?,
             bottom: [fc(13, 128, "b1")?, fc(128, 32, "b2")?],
             top: [fc(42, 256, "t1")?, fc(256, 128, "t2")?, fc(128, 1, "t3")?],

@@ -2,34 +2,6 @@
 
 use super::*;
 
-/// `F.ctc_loss` with blank 0, for (batch, time, classes) and sequences of one length.
-/// `never` stands for log 0, and must be finite: `log_sum_exp` of -inf alone is NaN.
-fn ctc_loss(f: Calls, log_probs: &Tensor, labels: &Tensor, never: f32) -> R<Tensor> {
-    let ((b, frames, _), length) = (log_probs.dims3()?, labels.dim(1)?);
-    let states = 2 * length + 1;
-    let (mut symbols, mut skips) = (vec![0; b * states], vec![never; b * states]);
-    for (row, labels) in labels.to_vec2::<u32>()?.iter().enumerate() {
-        for (i, &label) in labels.iter().enumerate() {
-            symbols[row * states + 2 * i + 1] = label;
-            if i > 0 && labels[i - 1] != label {
-                skips[row * states + 2 * i + 1] = 0.;
-            }
-        }
-    }
-    let symbols = Tensor::from_vec(symbols, (b, 1, states), CPU)?.expand((b, frames, states))?;
-    let emitted = log_probs.gather(&symbols.contiguous()?, 2)?;
-    let skips = Tensor::from_vec(skips, (b, states), CPU)?.to_dtype(emitted.dtype())?;
-    let wall = |width: usize| Tensor::full(never, (b, width), CPU)?.to_dtype(emitted.dtype());
-    let edge = wall(2)?;
-    let mut alpha = Tensor::cat(&[emitted.i((.., 0, ..2))?, wall(states - 2)?], 1)?;
-    for t in 1..frames {
-        let wide = Tensor::cat(&[&edge, &alpha], 1)?;
-        let ways = [alpha, wide.narrow(1, 1, states)?, (wide.narrow(1, 0, states)? + &skips)?];
-        alpha = (f.log_sum_exp(&Tensor::stack(&ways, 0)?, 0)? + emitted.i((.., t))?)?;
-    }
-    alpha.i((.., states - 2..))?.log_sum_exp(1)?.mean_all()? / -(length as f64)
-}
-
 struct FeedForward(nn::LayerNorm, nn::Linear, nn::Linear);
 
 impl FeedForward {
@@ -95,6 +67,14 @@ impl Speech {
             .apply_t(&self.bn, true)?;
         let x = f.add(&x, &f.silu(&h)?.apply(&self.pw2)?.transpose(1, 2)?)?;
         let logits = self.ff2.forward(f, &x)?.apply(&self.norm)?.apply(&self.head)?;
-        ctc_loss(f, &ops::log_softmax(&logits, D::Minus1)?, labels, -1e30)
+        let (batch, frames, _) = logits.dims3()?;
+        let [frames, lengths] =
+            [frames, labels.dim(1)?].map(|len| Tensor::full(len as u32, batch, CPU));
+        nn::loss::Ctc::new().forward(
+            &ops::log_softmax(&logits, D::Minus1)?,
+            labels,
+            &frames?,
+            &lengths?,
+        )
     }
 }

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::reach;
 use super::rules::{self, Flow};
 use crate::graph::{
-    Edge, Gradient, Graph, Inputs, Port, Seed, Sink, WriteBytes, op_of, operands_of,
+    Edge, Gradient, Graph, Inputs, Port, Seed, Sink, WriteBytes, WriteRows, op_of, operands_of,
 };
 use crate::inspect::names::Label;
 use crate::inspect::traps::values::check_unchanged;
@@ -296,6 +296,11 @@ impl Sink for Wiring<'_, '_> {
         let sum = Gradient::write_bytes(sum, self.engine.shape_and_dtype(port), write)?;
         self.engine.slot_mut(port).sum = Some(sum);
         Ok(())
+    }
+
+    fn write_rows(&mut self, input: usize, write: WriteRows) -> Result<bool> {
+        let sink = self.engine.sink_of(self.port(input));
+        sink.map_or(Ok(false), |(sink, target)| sink.write_rows(target, write))
     }
 
     fn take_sum(&mut self, input: usize) -> Option<Gradient> {

@@ -7,6 +7,7 @@ pub(crate) mod device;
 pub(crate) mod flat;
 pub(crate) mod formats;
 pub(crate) mod host;
+pub(crate) mod rows;
 
 use std::cell::RefCell;
 

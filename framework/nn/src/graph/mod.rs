@@ -14,7 +14,7 @@ mod walk;
 
 pub(crate) use gradient::{Gradient, WriteBytes};
 pub(crate) use link::CANDLE_GRADIENT;
-pub(crate) use node::{Edge, Incoming, Inputs, Origin, Rule, Seed, Sink, UserOp};
+pub(crate) use node::{Edge, Incoming, Inputs, Origin, Rule, Seed, Sink, UserOp, WriteRows};
 pub(crate) use part::Part;
 pub(crate) use read::{edge_of, op_of, require_readable};
 pub(crate) use record::{edges_of, needs_gradient, operand, record, revive, takes_gradient};

@@ -7,6 +7,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 use super::link::InTransit;
 use super::{Gradient, WriteBytes};
 use crate::backend::cpu::Real;
+use crate::backend::rows::RowSums;
 use crate::runtime::context::Moment;
 
 /// One call of one of our ops.
@@ -112,12 +113,20 @@ pub(crate) trait UserOp {
     fn run_on(&self, operands: &[Tensor]) -> Result<Tensor>;
 }
 
+/// Adds to the rows of a sparse gradient, each term times the factor.
+pub(crate) type WriteRows<'a> = &'a mut dyn FnMut(&mut RowSums, f32) -> Result<()>;
+
 /// Numbered sums of gradients.
 pub(crate) trait Sink {
     fn add(&mut self, index: usize, gradient: Gradient) -> Result<()>;
 
     /// Lends `write` the bytes of a sum of f32 or f64 on the CPU.
     fn write_bytes(&mut self, index: usize, write: WriteBytes) -> Result<()>;
+
+    /// Lends `write` the rows of a sum if that is sparse, and returns whether it is.
+    fn write_rows(&mut self, _index: usize, _write: WriteRows) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Takes away a sum on a GPU, if it is at hand, for a kernel to add to in place. It is then added back.
     fn take_sum(&mut self, _index: usize) -> Option<Gradient> {

@@ -40,6 +40,7 @@ pub struct Embedding {
 impl Embedding {
     /// A layer with a table of (ids, `hidden_size`).
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
+        ties::note_table(&embeddings);
         let widened_to = formats::is_quantized(&embeddings).then_some(DType::F32);
         Self {
             embeddings,

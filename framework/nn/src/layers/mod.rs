@@ -6,6 +6,7 @@ pub mod batch_norm;
 pub(crate) mod block;
 pub mod conv;
 pub mod embedding;
+pub(crate) mod embedding_bag;
 pub mod group_norm;
 pub mod layer_norm;
 pub mod linear;

@@ -22,6 +22,8 @@ struct Shared {
     is_trainable: AtomicBool,
     train_bn: AtomicBool,
     provenance: Provenance,
+    is_table: AtomicBool,
+    is_sparse: AtomicBool,
     was_cut_off: AtomicBool,
     has_tracked_statistics: AtomicBool,
     /// One for each replica that does not share `values`.
@@ -47,6 +49,8 @@ impl Parameter {
             is_trainable: AtomicBool::new(true),
             train_bn: AtomicBool::new(true),
             provenance,
+            is_table: AtomicBool::new(provenance == Provenance::Factor(Layout::Embedding)),
+            is_sparse: AtomicBool::new(false),
             was_cut_off: AtomicBool::new(false),
             has_tracked_statistics: AtomicBool::new(false),
             further_copies: Mutex::default(),
@@ -110,6 +114,27 @@ impl Parameter {
     /// between updates.
     pub fn set_train_bn(&self, train_bn: bool) {
         self.0.train_bn.store(train_bn, Ordering::Relaxed);
+    }
+
+    /// Whether an embedding layer that was built with the model looks rows up in it.
+    pub fn is_table(&self) -> bool {
+        self.0.is_table.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn note_table(&self) {
+        let has_rows = self.shape().rank() == 2 && self.shape().elem_count() > 0;
+        self.0.is_table.store(has_rows, Ordering::Relaxed);
+    }
+
+    /// Whether [`Gradients`](crate::Gradients) keeps only those of its rows that have been looked up.
+    pub fn is_sparse(&self) -> bool {
+        self.0.is_sparse.load(Ordering::Relaxed)
+    }
+
+    /// Makes the gradient of a [table](Self::is_table) sparse or dense. The Trainer does so before each update, as suits the
+    /// optimizer.
+    pub fn set_sparse(&self, is_sparse: bool) {
+        self.0.is_sparse.store(is_sparse && self.is_table(), Ordering::Relaxed);
     }
 
     pub(super) fn add_copy(&self, copy: Var) {

@@ -8,7 +8,7 @@ use candle_nn::{Init, VarBuilder};
 
 use super::buffer::BufferKind;
 use super::building::Building;
-use super::parameter::Provenance;
+use super::parameter::{Parameter, Provenance};
 use super::pretrained::Stored;
 use super::request::Request;
 use super::sharding::Unclaimed;
@@ -63,7 +63,10 @@ impl Replicated<'_> {
         let rng = Rng::keyed(self.0.seed, "build", [0, 0]);
         let unclaimed = self.0.sharder.as_ref().map(|_| Arc::new(Unclaimed::new(self.0)));
         let build = || uses.record(|| context::with_rng(rng, || new(vb)));
-        Building::with(|building| &mut building.unclaimed, unclaimed, build)
+        let built = Building::with(|building| &mut building.unclaimed, unclaimed, build);
+        let by_id = self.0.entries.lock().by_id.clone();
+        uses.tables.lock().iter().filter_map(|id| by_id.get(id)).for_each(Parameter::note_table);
+        built
     }
 
     /// Makes this `copy` of each parameter on `device`, unless it is there.

@@ -1,4 +1,4 @@
-//! Noting which weights a model uses in more than one way.
+//! Noting which weights a model uses in more than one way, and which as tables.
 //!
 //! Most of that shows while it is built. A clone of a layer is the same use again, unless only one of the
 //! two is given an adapter and the other is then applied. What the model does with a bare tensor cannot be seen,
@@ -30,6 +30,15 @@ pub(crate) struct Ties {
 pub(crate) struct Uses {
     handed_out: Mutex<FxHashSet<TensorId>>,
     ties: Mutex<Ties>,
+    /// The weights that layers look rows up in.
+    pub(super) tables: Mutex<Vec<TensorId>>,
+}
+
+/// A layer will look rows up in this `table`. This does nothing unless a model is being built on this thread.
+pub(crate) fn note_table(table: &Tensor) {
+    if let Some(uses) = Building::access(|building| building.uses.clone()) {
+        uses.tables.lock().push(table.id());
+    }
 }
 
 /// A layer hands out its `weight`. This does nothing unless a model is being built on this thread.

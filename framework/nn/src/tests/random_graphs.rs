@@ -250,6 +250,7 @@ const OURS: &[Op] = &[
     |b| b.along(ops::mean),
     |b| b.along(ops::max),
     |b| b.along(ops::cumsum),
+    |b| ops::index_select(&b.any(&[3, 4, 2])?, &b.ids(&[5], 2)?, b.below(3)),
     |b| Ok(ops::topk(&b.dense(&[3, 4, 3])?, b.size(), b.below(3))?.values),
     |b| ops::masked_fill(&b.any(&[2, 3, 2])?, &b.ids(&[3, 1], 2)?, 0.5),
     |b| {
@@ -274,6 +275,22 @@ const OURS: &[Op] = &[
         )
     },
     |b| ops::segment_softmax(&b.any(&[5, 2])?, &b.ids(&[5], 3)?, 3),
+    |b| {
+        let mode = [crate::BagMode::Sum, crate::BagMode::Mean, crate::BagMode::Max][b.below(3)];
+        let layer = crate::EmbeddingBag::new(b.dense(&[4, 3])?, mode).padding_idx(Some(0));
+        layer.forward(&b.ids(&[3, 2], 4)?)
+    },
+    |b| {
+        let layer = crate::EmbeddingBag::new(b.any(&[4, 3])?, crate::BagMode::Sum);
+        let offsets = Tensor::new(&[0u32, 2, 2], CPU)?;
+        layer.forward_bags(&b.ids(&[5], 4)?, Some(&offsets), Some(&b.any(&[5])?))
+    },
+    |b| {
+        let x = b.any(&[2, 3, 4])?;
+        let store = crate::ParamStore::new(0).with_dtype(x.dtype());
+        let config = crate::TransformerConfig::new(4, 2).dim_feedforward(3);
+        store.build(|vb| crate::transformer_encoder_layer(config, vb))?.forward_t(&x, false)
+    },
     |b| loss::kl_div(&b.any(&[2, 3])?, &ops::softmax(&b.any(&[2, 3])?, 1)?),
     |b| {
         let (labels, frames) = (b.ids(&[2, 2], 2)?, Tensor::new(&[4u32, 3], CPU)?);

@@ -7,6 +7,7 @@ use candle_core::Tensor;
 use super::slot::{Part, Slot};
 use super::storage::{Storage, Sums, add_sums};
 use crate::Result;
+use crate::nn::internal::gradients::stored;
 use crate::nn::{self, Gradients};
 use crate::optim::workload::Workload;
 use crate::optim::{Optimizer, Shard, UpdateStep};
@@ -65,7 +66,7 @@ fn parts_of<'a>(job: &Job<'a>) -> impl Iterator<Item = (usize, &'a Part)> + use<
 /// For each part of each job, the weights and then the state.
 fn tensors_in_order<'a>(jobs: &[Job<'a>]) -> Vec<&'a Tensor> {
     let parts = jobs.iter().flat_map(parts_of);
-    parts.flat_map(|(_, part)| std::iter::once(&part.weights).chain(&part.state)).collect()
+    parts.flat_map(|(_, part)| part.tensors()).collect()
 }
 
 /// For each part of each job, its gradient. The jobs are in the order of their positions.
@@ -77,7 +78,9 @@ fn gradients_in_order<'a>(jobs: &[Job], sets: &'a mut [Gradients]) -> Vec<&'a mu
         };
         wanted.extend(parts_of(job).map(place));
     }
-    let mut sums: Vec<_> = sets.iter_mut().map(|set| set.iter_mut().enumerate()).collect();
+    let all = 0..sets[0].len();
+    let mut sums: Vec<_> =
+        sets.iter_mut().map(|set| stored(set, all.clone()).enumerate()).collect();
     let take = |(local, position, elements): (usize, usize, Range<usize>)| {
         let sum = sums[local].find(|(at, _)| *at == position).and_then(|(_, sum)| sum);
         &mut sum.expect("every copy has the gradients of the first")[elements]

@@ -1,5 +1,6 @@
 //! What an optimizer remembers of each parameter, and the update that uses it.
 
+mod excerpt;
 mod fused;
 mod in_place;
 mod slot;
@@ -10,6 +11,7 @@ mod with_tensors;
 use std::collections::BTreeMap;
 
 use candle_core::Device;
+use excerpt::Excerpt;
 use in_place::Job;
 use slot::Slot;
 pub(crate) use storage::{Sharding, Storage};
@@ -20,6 +22,7 @@ use crate::Result;
 use crate::distributed::{Bucket, Group};
 use crate::nn::internal::device::has_cuda_kernels;
 use crate::nn::internal::flat::{self, Norm};
+use crate::nn::internal::gradients::rows_of;
 use crate::nn::{Gradients, Parameter};
 use crate::tensors::{
     DeferredTensors, Tensors, defer_all, join_pieces, put_group, read_all, take_group,
@@ -88,12 +91,18 @@ impl OptimizerState {
         let due = whole.iter_mut().filter(|slot| is_due(slot.position)).collect();
         whole::update(due, optimizer, sets, storage, first_stream)?;
 
-        let mut jobs = Vec::with_capacity(positions.len());
+        let mut due = Vec::with_capacity(positions.len());
         for (position, slot) in slots.iter_mut().enumerate().filter(|(at, _)| is_due(*at)) {
             let Some(slot) = slot else { continue };
-            let Some(rule) = optimizer.rule_of(position) else { continue };
-            let Some(step) = optimizer.step(position, slot.count + 1) else { continue };
             slot.advance(&state_names[position])?;
+            let excerpt = rows_of(&sets[0], position).map(|rows| Excerpt::of(slot, rows));
+            due.push((position, slot, excerpt.transpose()?));
+        }
+        let mut jobs = Vec::with_capacity(due.len());
+        for &mut (position, ref mut whole, ref mut excerpt) in &mut due {
+            let slot = excerpt.as_mut().map_or(&mut **whole, |excerpt| &mut excerpt.slot);
+            let Some(rule) = optimizer.rule_of(position) else { continue };
+            let Some(step) = optimizer.step(position, slot.count) else { continue };
             let is_fused = has_cuda_kernels(slot.parts[0].weights.device()) && has_kernel(rule);
             if sets[0].is_on_device() && !is_fused {
                 with_tensors::update((position, slot), rule, &step, sets, storage)?;
@@ -106,7 +115,15 @@ impl OptimizerState {
         } else if jobs.iter().any(|job| has_cuda_kernels(job.slot.parts[0].weights.device())) {
             fused::update(&jobs, sets, unchecked_norm, storage)?;
         }
-        storage.sharding.as_ref().map_or(Ok(()), |sharding| share_updates(&jobs, &sharding.group))
+
+        let mut dense = Vec::new();
+        for (_, slot, excerpt) in due {
+            match excerpt {
+                Some(excerpt) => excerpt.put_back(slot, storage.sharding.as_ref())?,
+                None => dense.extend(slot.is_updated_in_shares().then_some(&*slot)),
+            }
+        }
+        storage.sharding.as_ref().map_or(Ok(()), |sharding| share_updates(&dense, &sharding.group))
     }
 
     /// State that is sharded comes in this process's pieces, unless it `must_be_whole`. Then all processes must call it, and
@@ -158,11 +175,9 @@ impl OptimizerState {
 }
 
 /// Gives every whole copy of a parameter the shares that were updated in the others.
-fn share_updates(jobs: &[Job], group: &Group) -> Result<()> {
-    let is_in_shares = |job: &Job| job.slot.is_sharded && job.slot.parameter.shards().is_empty();
-    let copy = |local: usize, job: usize| jobs[job].slot.parts[local].copy.as_tensor();
-    let updated = (0..jobs.len()).filter(|&job| is_in_shares(&jobs[job]));
-    for bucket in Bucket::of_shares(updated.map(|job| (job, copy(0, job))), group) {
+fn share_updates(slots: &[&Slot], group: &Group) -> Result<()> {
+    let copy = |local: usize, slot: usize| slots[slot].parts[local].copy.as_tensor();
+    for bucket in Bucket::of_shares((0..slots.len()).map(|slot| (slot, copy(0, slot))), group) {
         let pending = bucket.start_gathering(group, |local, piece| {
             Ok(flat::view(copy(local, piece.position), piece.elements.clone())?)
         })?;

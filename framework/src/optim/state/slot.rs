@@ -6,6 +6,7 @@ use candle_core::{DType, Tensor, Var};
 
 use super::storage::Sharding;
 use crate::nn::device::moved;
+use crate::nn::internal::gradients::stored_elements;
 use crate::nn::sharding::Member;
 use crate::nn::{Gradients, Parameter, flat};
 use crate::tensors::{DeferredTensors, Tensors, name_of_piece};
@@ -59,9 +60,14 @@ impl Part {
         Ok(parts)
     }
 
+    /// The weights, and then the state.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        std::iter::once(&self.weights).chain(&self.state)
+    }
+
     /// Where its elements are in the sum of the parameter at `position`.
     pub fn in_sum(&self, gradients: &Gradients, position: usize) -> Range<usize> {
-        let start = self.elements.start - gradients.elements(position).start;
+        let start = self.elements.start - stored_elements(gradients, position).start;
         start..start + self.elements.len()
     }
 }
@@ -82,6 +88,11 @@ impl Slot {
             parts: Part::of_each(parameter, copies, sharding)?,
             is_sharded: sharding.is_some(),
         })
+    }
+
+    /// Whether each copy of the weights is whole, and must get the shares that the others have updated.
+    pub fn is_updated_in_shares(&self) -> bool {
+        self.is_sharded && self.parameter.shards().is_empty()
     }
 
     /// Counts an update, and arranges the state in the order of `names`. New state starts at zero.

@@ -21,6 +21,7 @@ impl Turn<'_> {
             return Ok(());
         }
         self.align_copies()?;
+        self.restore_rows(sets)?;
         self.hand_out_means(sets);
         let trained = std::mem::take(&mut self.state.trained);
         match groups {

@@ -39,6 +39,9 @@ pub(super) struct TurnState {
     loss_scale: f64,
     /// The positions of the parameters that this optimizer trains.
     trained: Vec<usize>,
+    /// Those of them whose gradients are sparse, and the others.
+    sparse: Vec<usize>,
+    dense: Vec<usize>,
     has_accumulated: bool,
     outcomes: Vec<Outcome>,
     /// Those of this process's micro batches, until the exchange. A GPU's have no values before that has read them.
@@ -74,10 +77,17 @@ impl TurnState {
     pub fn new(start: TurnStart, optimizer: &ScheduledOptimizer, updater: &Updater) -> Self {
         let parameters = &updater.parameters;
         let is_trained = |&at: &usize| optimizer.owns(at) && parameters[at].is_trainable();
+        let trained: Vec<_> = (0..parameters.len()).filter(is_trained).collect();
+        for &position in trained.iter().filter(|&&at| parameters[at].is_table()) {
+            parameters[position].set_sparse(optimizer.takes_rows(position, &parameters[position]));
+        }
+        let (sparse, dense) = trained.iter().partition(|&&at| parameters[at].is_sparse());
         Self {
             start,
             loss_scale: updater.rules.numerics.loss_scaling.current(start.loss_scale),
-            trained: (0..parameters.len()).filter(is_trained).collect(),
+            trained,
+            sparse,
+            dense,
             has_accumulated: false,
             outcomes: Vec::new(),
             statistics: Vec::new(),
@@ -166,7 +176,7 @@ impl<'a> Turn<'a> {
         let may_send = sets[0].share().is_none() && !self.updater.rules.takes_two_passes();
         let Pool { group, sums, .. } = &mut self.updater.pools[0];
         if may_send && group.size() > 1 && sets.len() == group.devices().len() {
-            sums[self.state.start.optimizer_idx].send_early(sets, &self.state.trained);
+            sums[self.state.start.optimizer_idx].send_early(sets, &self.state.dense);
         }
         self.run_tasks(executor)?;
         self.reduce_pools(0..1, executor.gradients())

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use super::{MeanGradient, Turn};
 use crate::Result;
-use crate::distributed::{Group, hash_positions};
+use crate::distributed::{Group, TouchedRows, hash_positions};
 use crate::nn::Gradients;
 use crate::nn::flat::{Blend, Exchange};
 use crate::nn::internal::flat::{self, Norm};
+use crate::nn::internal::gradients::rows_of;
 use crate::nn::sharding::Member;
 use crate::optim::reduce::{reduce_on_devices, reduce_on_host};
 use crate::strategy::exchange::Facts;
@@ -46,9 +47,11 @@ impl Turn<'_> {
         let devices = group.devices().len();
         let mut total = self.total_of(self.updater.pools[pool].replicas.clone());
         let mut factors: Vec<_> = sets.iter().map(Gradients::weight).collect();
+        let touched = TouchedRows::align(sets, &self.state.sparse);
         if sets[0].share().is_some() {
-            // The executor has summed them over the group.
-            total = TotalWeight::sum(group.processes().gather_packed(total)?);
+            // The executor has summed the dense ones over the group.
+            let all = group.processes().gather_packed((total, touched))?;
+            total = self.sum_rows_and_weights(all, sets, &group)?;
         } else if group.size() > 1 {
             // The total weight is known only after the exchange, so the sums travel in a unit that all know beforehand.
             let unit = self.unit_weight() / self.state.loss_scale;
@@ -57,8 +60,9 @@ impl Turn<'_> {
             }
             let Updater { pools, stopwatch, .. } = &mut *self.updater;
             let sum = &mut pools[pool].sums[self.state.start.optimizer_idx];
-            let sum = || sum.sum(&mut sets[..devices], &self.state.trained, total);
-            total = TotalWeight::sum(stopwatch.time("all-reduce", sum)?);
+            let sum = || sum.sum(&mut sets[..devices], &self.state.dense, (total, touched));
+            let all = stopwatch.time("all-reduce", sum)?;
+            total = self.sum_rows_and_weights(all, &mut sets[..devices], &group)?;
             factors = vec![unit; devices];
         }
         if total.weight == 0. {
@@ -71,6 +75,42 @@ impl Turn<'_> {
         let factors: Vec<_> = factors.iter().map(|weight| to_mean * weight).collect();
         let norm = self.sum_and_measure(&mut sets[..factors.len()], &factors, &group)?;
         Ok(Some(MeanGradient { pool, devices, norm }))
+    }
+
+    /// Sums the sparse gradients over the `group`, and returns the weight of `all` its processes.
+    fn sum_rows_and_weights(
+        &mut self,
+        all: Vec<(TotalWeight, TouchedRows)>,
+        sets: &mut [Gradients],
+        group: &Group,
+    ) -> Result<TotalWeight> {
+        let (weights, touched): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+        if !touched.iter().all(TouchedRows::is_empty) {
+            self.updater.stopwatch.time("all-reduce", || TouchedRows::sum(touched, sets, group))?;
+        }
+        Ok(TotalWeight::sum(weights))
+    }
+
+    /// Makes the reduced gradients of sparse tables compact again, if a hook or the executor has asked for all their elements.
+    pub(super) fn restore_rows(&self, sets: &mut [Gradients]) -> Result<()> {
+        let tables = &self.state.sparse;
+        for mean in self.state.means.iter().filter(|_| !tables.is_empty()) {
+            let sets = &mut sets[mean.sets(&self.updater.pools)];
+            if sets[0].share().is_none() {
+                TouchedRows::align(sets, tables);
+                continue;
+            }
+            let group = &self.updater.pools[mean.pool].group;
+            let is_spread = |set: &Gradients| {
+                tables.iter().any(|&table| set.has(table) && rows_of(set, table).is_none())
+            };
+            if group.processes().any([sets.iter().any(is_spread)])? == [true] {
+                // The shares do not overlap, so their sum is the same gradient on rows that all agree on.
+                let all = group.processes().gather_packed(TouchedRows::align(sets, tables))?;
+                TouchedRows::sum(all, sets, group)?;
+            }
+        }
+        Ok(())
     }
 
     /// [`Self::sum_sets`], and the norm of the whole gradient.

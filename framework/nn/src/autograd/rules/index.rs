@@ -6,6 +6,7 @@ use super::{Flow, try_kernel};
 use crate::backend::cpu::scatter::{self, Lanes};
 use crate::backend::cuda::{self, Indices};
 use crate::backend::host::{self, elements, with_slice};
+use crate::backend::rows::RowSums;
 use crate::backend::{widen, widened};
 use crate::graph::Gradient;
 use crate::ops::embedding;
@@ -33,6 +34,13 @@ fn wide_zeros(dims: &[usize], like: &Tensor) -> Result<Tensor> {
 }
 
 pub fn select(x: &Tensor, indices: &Tensor, dim: usize, Flow { dy, inputs }: Flow) -> Result<()> {
+    let mut add_rows = |sums: &mut RowSums, factor| {
+        let rows = positions(indices)?.into_iter().map(|row| (row != usize::MAX).then_some(row));
+        sums.add_all(rows, dy.peek(), factor)
+    };
+    if dim == 0 && inputs.wants(0) && inputs.write_rows(0, &mut add_rows)? {
+        return Ok(());
+    }
     try_kernel!(inputs, x, |T| {
         let positions = positions(indices)?;
         let dy = dy.contiguous()?;

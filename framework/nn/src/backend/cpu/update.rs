@@ -221,3 +221,30 @@ impl RmsPropRule {
         }));
     }
 }
+
+/// One step of Adagrad.
+#[derive(Clone, Copy, Debug)]
+pub struct AdagradRule {
+    /// The learning rate.
+    pub lr: f64,
+    /// The multiple of the weight that is added to the gradient.
+    pub weight_decay: f64,
+    /// What the sum of squares counts as having started at. The state itself starts at zero, as all state does.
+    pub initial_sum: f64,
+    /// What is added to the root of that sum.
+    pub eps: f64,
+}
+
+impl AdagradRule {
+    /// Updates the weights, and the sum of the `squares` of their gradients.
+    pub fn apply(self, weights: &mut [f32], gradient: &[f32], squares: &mut [f32]) {
+        simd!(|s| spans!(s, f32, weights.len(), |at| {
+            let weight = at.stream(weights);
+            let gradient = at.stream(gradient) + weight * self.weight_decay;
+            let sum = gradient.mul_add(gradient, at.stream(squares));
+            at.store(squares, sum);
+            let root = (sum + self.initial_sum).sqrt() + self.eps;
+            at.store(weights, weight - gradient / root * self.lr);
+        }));
+    }
+}

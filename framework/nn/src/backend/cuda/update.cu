@@ -99,6 +99,20 @@ KERNEL add_rows(const float* rows, float* sum, int count, int len) {
     store(sum + at, values, len - at);
 }
 
+// Copies between some rows of a table, which begin at `starts`, and the vector that has them side by side from `first_column` on.
+KERNEL copy_rows(float* table, const long long* starts, int width, int first_column, float* values, int len, int is_to_table) {
+    int at = thread_number();
+    if (at >= len) {
+        return;
+    }
+    float* in_table = table + starts[(first_column + at) / width] + (first_column + at) % width;
+    if (is_to_table) {
+        *in_table = values[at];
+    } else {
+        values[at] = *in_table;
+    }
+}
+
 // With PyTorch's formulas.
 KERNEL clip(PARTS, const float* norm, float limit, int is_by_value) {
     float scale = limit / (*norm + 1e-6f);

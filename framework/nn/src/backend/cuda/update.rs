@@ -163,6 +163,27 @@ pub(super) fn add_rows(rows: &Tensor, sum: &Tensor) -> Result<()> {
     KERNELS.launch_on(stream, "add_rows", sum, Grid::of_cells(sum, 1, len), arguments)
 }
 
+/// How a vector is cut into rows.
+pub(crate) struct Columns {
+    pub width: usize,
+    /// That of its first element.
+    pub first: usize,
+}
+
+/// Copies between the rows of a `table` that begin at these i64 `starts`, and the `values` that have them side by side.
+pub(crate) fn copy_rows(
+    table: &Tensor,
+    starts: &Tensor,
+    columns: Columns,
+    values: &Tensor,
+    is_to_table: bool,
+) -> Result<()> {
+    let len = values.elem_count();
+    let arguments: Arguments =
+        &[table, starts, &columns.width, &columns.first, values, &len, &is_to_table];
+    KERNELS.launch("copy_rows", values, Grid::of_threads(len), arguments)
+}
+
 /// The gradient of `scale · loss` with respect to an f32 `loss`, or NaN if that is not finite.
 pub(crate) fn seed(loss: &Tensor, scale: f64) -> Result<Tensor> {
     let gradient = gpu::empty_like(loss)?;

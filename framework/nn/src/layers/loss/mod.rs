@@ -18,6 +18,7 @@ use crate::backend::{widen, widened};
 use crate::graph::operand;
 use crate::ops::activation::Pointwise;
 use crate::ops::binary_cross_entropy::BinaryCrossEntropy;
+use crate::ops::divergence::Divergence;
 use crate::ops::{self, driver};
 use crate::runtime::precision;
 
@@ -73,33 +74,26 @@ pub fn binary_cross_entropy_with_pos_weight(
 /// The Kullback-Leibler divergence of `log_probabilities` from `target` probabilities: a sum over all axes but the first, which is
 /// PyTorch's `batchmean`. A target of 0 adds nothing.
 pub fn kl_div(log_probabilities: &Tensor, target: &Tensor) -> Result<Tensor> {
-    divergence("kl_div", log_probabilities, target, |target| {
-        // The logarithm sees no zero, whose gradient would be NaN although it is left out.
-        Ok([target.clone(), ops::log(&ops::masked_fill(target, &target.eq(0.)?, 1.)?)?])
-    })
+    divergence("kl_div", log_probabilities, target, false)
 }
 
 /// [`kl_div`] for a target of log-probabilities, as a teacher's `log_softmax` gives.
 pub fn kl_div_with_log_target(log_probabilities: &Tensor, target: &Tensor) -> Result<Tensor> {
-    divergence("kl_div_with_log_target", log_probabilities, target, |logs| {
-        Ok([ops::exp(logs)?, logs.clone()])
-    })
+    divergence("kl_div_with_log_target", log_probabilities, target, true)
 }
 
-/// `both_forms` gives the target's probabilities and their logarithms.
 fn divergence(
-    name: &str,
+    name: &'static str,
     input: &Tensor,
     target: &Tensor,
-    both_forms: impl Fn(&Tensor) -> Result<[Tensor; 2]>,
+    has_log_target: bool,
 ) -> Result<Tensor> {
     if input.rank() < 2 {
         bail!("{name}: input {:?} needs an axis of samples before its classes", input.dims())
     }
     mean_of(name, input, target, |input, target| {
-        let [probabilities, logs] = both_forms(target)?;
-        let gaps = ops::masked_fill(&ops::sub(&logs, input)?, &probabilities.eq(0.)?, 0.)?;
-        ops::sum(&ops::flatten_from(&ops::mul(&probabilities, &gaps)?, 1)?, 1)
+        let terms = driver::run(name, Divergence { has_log_target }, [input, target])?;
+        ops::sum(&ops::flatten_from(&terms, 1)?, 1)
     })
 }
 

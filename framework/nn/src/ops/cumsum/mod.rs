@@ -28,17 +28,12 @@ struct Cumsum {
 
 impl Op for Cumsum {
     fn composed(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let (mut sums, dim) = (inputs[0].contiguous()?, self.dim);
-        let len = sums.dims()[dim];
-        // Each round doubles the number of terms that a sum covers.
-        let mut covered = 1;
-        while covered < len {
-            let rest = len - covered;
-            let longer = (sums.narrow(dim, covered, rest)? + sums.narrow(dim, 0, rest)?)?;
-            sums = Tensor::cat(&[sums.narrow(dim, 0, covered)?, longer], dim)?;
-            covered *= 2;
+        let (x, dims) = (inputs[0].contiguous()?, inputs[0].dims());
+        if x.elem_count() == 0 {
+            return Ok(x);
         }
-        sums.contiguous()
+        let outer: usize = dims[..self.dim].iter().product();
+        by_pairs(&x.reshape((outer, dims[self.dim], ()))?)?.reshape(dims)
     }
 
     fn keeps(&self, _: usize, _: &Wanted) -> bool {
@@ -47,3 +42,18 @@ impl Op for Cumsum {
 }
 
 impl ComposedOnCuda for Cumsum {}
+
+/// The running sums along the middle of three axes. Those of the pairs of neighbours give every second one, so each level has half
+/// the work of the one before.
+fn by_pairs(x: &Tensor) -> Result<Tensor> {
+    let (outer, len, inner) = x.dims3()?;
+    if len == 1 {
+        return Ok(x.clone());
+    }
+    let half = len.div_ceil(2);
+    let pairs = x.pad_with_zeros(1, 0, len % 2)?.reshape((outer, half, 2, inner))?;
+    let (firsts, seconds) = (pairs.get_on_dim(2, 0)?, pairs.get_on_dim(2, 1)?);
+    let up_to_seconds = by_pairs(&(&firsts + seconds)?)?;
+    let up_to_firsts = (firsts + up_to_seconds.pad_with_zeros(1, 1, 0)?.narrow(1, 0, half)?)?;
+    Tensor::stack(&[up_to_firsts, up_to_seconds], 2)?.flatten(1, 2)?.narrow(1, 0, len)
+}

@@ -8,6 +8,7 @@ use super::recorded::{Kept, KeptInput};
 use super::{Cpu, Cuda};
 use crate::backend::cpu::{Element, Real, unfilled};
 use crate::backend::host::{Elements, elements};
+use crate::backend::rows::RowSums;
 use crate::backend::{widen, widened};
 use crate::graph::{Edge, Gradient, Inputs, Origin, Part, Seed, revive};
 
@@ -77,6 +78,15 @@ impl<'a, B> Backward<'a, B> {
     /// Hands over the gradient of a `part` of a wanted input, in any layout.
     pub fn add_to_part(&mut self, input: usize, part: &Part, dy: Gradient) -> Result<()> {
         part.add(dy, input, self.edge(input), self.inputs)
+    }
+
+    /// If the gradient of a table is kept by rows, has `write` add to those, each term times the factor. Returns whether it is.
+    pub fn write_rows(
+        &mut self,
+        input: usize,
+        mut write: impl FnMut(&mut RowSums, f32) -> Result<()>,
+    ) -> Result<bool> {
+        Ok(self.wants(input) && self.inputs.write_rows(input, &mut write)?)
     }
 
     fn edge(&self, input: usize) -> &'a Edge {

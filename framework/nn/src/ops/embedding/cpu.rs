@@ -1,5 +1,6 @@
 use super::Lookup;
 use crate::backend::cpu::scatter::{self, Lanes};
+use crate::backend::rows::{ROWS_AHEAD, prefetch_row};
 use crate::ops::prelude::cpu::*;
 
 impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Lookup {
@@ -7,18 +8,26 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Lookup {
     type Saved = Vec<usize>;
 
     fn forward(&self, call: &Call<Cpu<E>>) -> Result<(Vec<T>, Vec<usize>)> {
-        let (rows, width) = (self.rows(call.inputs[0])?, call.inputs[0].dim(1)?);
+        let (rows, width) = (self.rows(call.inputs[0].dims())?, call.inputs[0].dim(1)?);
         let table = &*call.read(0)?;
         let mut y = unfilled(rows.len() * width);
         for_row_runs(&mut y, (width, 1), |first, run| {
-            for (y, &row) in run.chunks_exact_mut(width).zip(&rows[first..]) {
-                elementwise::assign_serial(y, &table[row * width..][..width]);
+            for (at, y) in (first..).zip(run.chunks_exact_mut(width)) {
+                if let Some(&ahead) = rows.get(at + ROWS_AHEAD) {
+                    prefetch_row(table.as_ptr().wrapping_add(ahead * width), width);
+                }
+                elementwise::assign_serial(y, &table[rows[at] * width..][..width]);
             }
         });
         Ok((y, rows))
     }
 
     fn backward(&self, rows: &Vec<usize>, dy: Gradient, back: &mut Backward<Cpu<E>>) -> Result<()> {
+        if back
+            .write_rows(0, |sums, factor| sums.add_all(self.but_padding(rows), dy.peek(), factor))?
+        {
+            return Ok(());
+        }
         let (len, width) = back.shape(0).dims2()?;
         let mut dy = dy.into_vec::<T>()?;
         for (dy, &row) in dy.chunks_exact_mut(width.max(1)).zip(rows) {

@@ -1,6 +1,7 @@
 use super::Lookup;
 use crate::backend::cuda::readings::with_fault_check;
 use crate::backend::cuda::{Indices, WARP, pack_len};
+use crate::backend::rows::RowSums;
 use crate::ops::prelude::cuda::*;
 
 static KERNELS: Source = source!("embedding");
@@ -21,6 +22,13 @@ impl Kernel<Cuda> for Lookup {
     }
 
     fn backward(&self, ids: &Indices, dy: Gradient, back: &mut Backward<Cuda>) -> Result<()> {
+        let table = back.shape(0).dims();
+        let add_on_host = |sums: &mut RowSums, factor| {
+            sums.add_all(self.but_padding(&self.rows(table)?), dy.peek(), factor)
+        };
+        if back.write_rows(0, add_on_host)? {
+            return Ok(());
+        }
         // A head that shares the table has left its gradient there.
         let sum = match back.take_sum(0, DType::F32)? {
             Some(sum) => sum.into_writable()?,

@@ -5,6 +5,8 @@ pub(crate) mod cuda;
 #[cfg(test)]
 mod tests;
 
+use candle_core::shape::Dim;
+
 use super::permute::reshape;
 use crate::backend::cuda::{Indices, copy};
 use crate::backend::host::to_indices;
@@ -31,6 +33,29 @@ pub fn pick_tokens(x: &Tensor, indices: &Tensor) -> Result<Tensor> {
     driver::run("pick_tokens", lookup, [&reshape(x, (batch * tokens, width))?])
 }
 
+/// `Tensor::index_select` for floats, on all threads and with any strides. The `indices` are a vector of any integer type.
+pub fn index_select(x: &Tensor, indices: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    select_along(x, indices, dim.to_index(x.shape(), "index_select")?)
+}
+
+fn select_along(x: &Tensor, indices: &Tensor, dim: usize) -> Result<Tensor> {
+    let &[count] = indices.dims() else {
+        bail!(
+            "index_select: indices {:?} for input {:?} are not a vector",
+            indices.dims(),
+            x.dims()
+        )
+    };
+    let rows = if dim == 0 { x.clone() } else { operand(x).transpose(0, dim)? };
+    let (len, rest) = (rows.dims()[0], &rows.dims()[1..]);
+    let table = reshape(&rows, (len, rest.iter().product::<usize>()))?;
+    let lookup = Lookup { ids: indices.clone(), padding_idx: None };
+    // Unlike an embedding, it keeps its input's type under mixed precision.
+    let picked = precision::full(|| driver::run("index_select", lookup, [&table]))?;
+    let picked = reshape(&picked, [&[count], rest].concat())?;
+    if dim == 0 { Ok(picked) } else { picked.transpose(0, dim)?.contiguous() }
+}
+
 /// Its input is the table.
 pub(crate) struct Lookup {
     pub ids: Tensor,
@@ -39,10 +64,9 @@ pub(crate) struct Lookup {
 }
 
 impl Lookup {
-    /// The ids on the host, each a row of the `table`.
-    fn rows(&self, table: &Tensor) -> Result<Vec<usize>> {
-        let table = formats::shape_of(table);
-        let (table, ids) = (table.dims(), self.ids.dims());
+    /// The ids on the host, each a row of a `table` of this shape.
+    pub fn rows(&self, table: &[usize]) -> Result<Vec<usize>> {
+        let ids = self.ids.dims();
         let row_of = |id: i64| match usize::try_from(id) {
             Ok(row) if row < table[0] => Ok(row),
             _ => bail!("embedding: id {id} among {ids:?} is outside the table {table:?}"),
@@ -67,7 +91,13 @@ impl Lookup {
     }
 
     fn row_tensor(&self, table: &Tensor) -> Result<Tensor> {
-        Tensor::from_iter(self.rows(table)?.into_iter().map(|row| row as u32), table.device())
+        let rows = self.rows(formats::shape_of(table).dims())?;
+        Tensor::from_iter(rows.into_iter().map(|row| row as u32), table.device())
+    }
+
+    /// Those of these `rows` that get a gradient.
+    fn but_padding(&self, rows: &[usize]) -> impl ExactSizeIterator<Item = Option<usize>> {
+        rows.iter().map(|&row| Some(row).filter(|_| Some(row) != self.padding_idx))
     }
 }
 

@@ -36,11 +36,17 @@ impl MaskedFill {
         let mask = &*elements::<u8>(&mask)?;
         for_row_runs(values, (cols, 1), |first, run| {
             simd!(T, |_s| for (row, values) in (first..).zip(run.chunks_exact_mut(cols)) {
-                for (own, &is_masked) in values.iter_mut().zip(&mask[start_of(row)..]) {
-                    *own = if is_masked == 0 { *own } else { value };
-                }
+                fill_row(values, &mask[start_of(row)..], value);
             });
         });
         Ok(())
+    }
+}
+
+/// A mask may be as good as random, so there must be no branch.
+#[inline(always)]
+fn fill_row<T: Real>(values: &mut [T], mask: &[u8], value: T) {
+    for (own, &is_masked) in values.iter_mut().zip(mask) {
+        *own = std::hint::select_unpredictable(is_masked == 0, *own, value);
     }
 }

@@ -8,6 +8,7 @@ use candle_core::shape::Dim;
 
 use super::activation::functions::exp;
 use super::binary::{div, sub};
+use super::embedding::index_select;
 use super::reshape;
 use crate::backend::device::moved;
 use crate::backend::host::{to_f64, to_indices};
@@ -61,10 +62,9 @@ pub fn segment_softmax(x: &Tensor, indices: &Tensor, segments: usize) -> Result<
     let rows = Rows::new("segment_softmax", &dims, indices, x.dims(), 0)?;
     let terms = widen(&operand(x))?;
     let zeros = Tensor::zeros(dims, terms.dtype(), x.device())?;
-    let targets = rows.targets_on(x.device())?;
     let of_own_segment = |combine, values: &Tensor| {
         let op = Scatter { rows: rows.clone(), combine, include_self: false };
-        op.run(&zeros, values)?.index_select(&targets, 0)
+        index_select(&op.run(&zeros, values)?, indices, 0)
     };
     precision::full(|| {
         let exponentials = exp(&sub(&terms, &of_own_segment(Combine::Max, &terms.detach())?)?)?;

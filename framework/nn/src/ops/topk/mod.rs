@@ -51,35 +51,65 @@ fn largest_of_rows<T: WithDType>(rows: &Tensor, k: usize) -> Result<Vec<u32>> {
     let rows = &*elements::<T>(&rows)?;
     let mut positions = vec![0; rows.len() / len.max(1) * k];
     for_row_runs(&mut positions, (k, 4 * len.div_ceil(k.max(1))), |first, run| {
-        let mut candidates = Vec::new();
-        for (positions, row) in run.chunks_exact_mut(k).zip(rows[first * len..].chunks_exact(len)) {
-            choose(row, k, &mut candidates);
+        let (mut leaders, mut candidates) = (Vec::new(), Vec::new());
+        simd!(|_s| for (positions, row) in
+            run.chunks_exact_mut(k).zip(rows[first * len..].chunks_exact(len))
+        {
+            choose(row, k, lower_bound(row, k, &mut leaders), &mut candidates);
             positions.iter_mut().zip(&candidates).for_each(|(own, chosen)| *own = chosen.1);
-        }
+        });
     });
     Ok(positions)
 }
 
-/// Leaves the `k` largest of a `row` in order at the start of the `candidates`, each with its position.
-fn choose<T: WithDType>(row: &[T], k: usize, candidates: &mut Vec<(T, u32)>) {
-    /// How many are compared with the least candidate at a time. Most such runs have none that is larger.
-    const RUN: usize = 16;
+/// How many elements are compared at a time.
+const RUN: usize = 16;
+
+/// From the largest down, with NaN first.
+fn descending<T: WithDType>(a: &T, b: &T) -> Ordering {
     let is_nan = |value: &T| value.partial_cmp(value).is_none();
-    let order = |(a, first): &(T, u32), (b, second): &(T, u32)| {
-        b.partial_cmp(a).unwrap_or_else(|| is_nan(b).cmp(&is_nan(a))).then(first.cmp(second))
-    };
+    b.partial_cmp(a).unwrap_or_else(|| is_nan(b).cmp(&is_nan(a)))
+}
+
+/// A value that at least `k` elements of a `row` reach, and usually few more. The row is dealt into groups, which takes no branch,
+/// and this is the `k`-th largest of their `leaders`.
+#[inline(always)]
+fn lower_bound<T: WithDType>(row: &[T], k: usize, leaders: &mut Vec<T>) -> T {
+    let groups = (2 * k).next_multiple_of(RUN).min(row.len());
+    leaders.clear();
+    leaders.extend(&row[..groups]);
+    for round in row[groups..].chunks_exact(groups) {
+        for (leaders, run) in
+            leaders.as_chunks_mut::<RUN>().0.iter_mut().zip(round.as_chunks::<RUN>().0)
+        {
+            *leaders =
+                std::array::from_fn(|at| if run[at] > leaders[at] { run[at] } else { leaders[at] });
+        }
+    }
+    *leaders.select_nth_unstable_by(k - 1, descending).1
+}
+
+/// Leaves the `k` largest of a `row` in order among the `candidates`, each with its position. None is below the `bound`.
+#[inline(always)]
+fn choose<T: WithDType>(row: &[T], k: usize, bound: T, candidates: &mut Vec<(T, u32)>) {
+    let may_win = |value: &T| value.partial_cmp(&bound).is_none_or(Ordering::is_ge);
     candidates.clear();
-    candidates.extend(row.iter().copied().zip(0..).take(k));
-    let mut least = candidates.select_nth_unstable_by(k - 1, order).1.0;
-    for (run, start) in row[k..].chunks(RUN).zip((k as u32..).step_by(RUN)) {
-        let may_win = |value: &T| value.partial_cmp(&least).is_none_or(Ordering::is_gt);
-        if run.iter().fold(false, |any, value| any | may_win(value)) {
-            candidates.extend(run.iter().copied().zip(start..).filter(|(value, _)| may_win(value)));
+    for (run, start) in row.chunks(u64::BITS as usize).zip((0u32..).step_by(u64::BITS as usize)) {
+        let mut found = run
+            .iter()
+            .enumerate()
+            .fold(0u64, |bits, (at, value)| bits | u64::from(may_win(value)) << at);
+        while found != 0 {
+            let at = found.trailing_zeros();
+            candidates.push((run[at as usize], start + at));
+            found &= found - 1;
         }
-        if candidates.len() >= 2 * k {
-            least = candidates.select_nth_unstable_by(k - 1, order).1.0;
-            candidates.truncate(k);
-        }
+    }
+    let order =
+        |(a, first): &(T, u32), (b, second): &(T, u32)| descending(a, b).then(first.cmp(second));
+    if candidates.len() > 2 * k {
+        candidates.select_nth_unstable_by(k - 1, order);
+        candidates.truncate(k);
     }
     candidates.sort_unstable_by(order);
 }

@@ -2,6 +2,8 @@
 
 pub(crate) mod on_device;
 pub(crate) mod packing;
+mod sinks;
+pub(crate) mod sparse;
 mod sum;
 
 use std::fmt::Debug;
@@ -13,15 +15,16 @@ use parking_lot::Mutex;
 use rand::RngCore;
 use rustc_hash::FxHashMap;
 
+use self::sinks::{MicroBatch, Summing};
 use self::sum::{Factors, Sum};
 use super::parameter::Parameter;
 use super::sharding::Member;
 use crate::autograd::{Arrival, BackwardPass};
-use crate::backend::cpu::{self, elementwise, strided};
+use crate::backend::cpu::{self, elementwise};
 use crate::backend::cuda;
 use crate::backend::device::moved;
 use crate::backend::host::{self, elements};
-use crate::graph::{Edge, Gradient, Seed, Sink, WriteBytes};
+use crate::graph::{Edge, Gradient, Seed, Sink};
 use crate::runtime::context::{self, CheckLog, Context, schedule};
 use crate::runtime::{Half, Precision, Rounding, precision};
 
@@ -59,6 +62,15 @@ pub fn unwatch(gradients: &mut Gradients) -> bool {
     gradients.watcher.take().is_some()
 }
 
+/// The sums at these `positions` as they are stored, and so [compact](sparse) if they are. They are fetched from any device.
+pub fn stored(
+    gradients: &mut Gradients,
+    positions: Range<usize>,
+) -> impl Iterator<Item = Option<&mut [f32]>> {
+    gradients.watcher = None;
+    gradients.sums[positions].iter_mut().map(|sum| sum.get_mut().on_host())
+}
+
 /// A running sum of gradients for each of a model's parameters, in memory that is reused.
 ///
 /// The backward pass adds to it in place, and it never keeps a graph alive, as Candle's own
@@ -77,54 +89,6 @@ pub struct Gradients {
     total_weight: Mutex<f64>,
     /// Removed by every `&mut self` method that may change the sums, since it would miss that change.
     watcher: Option<Arc<dyn SumWatcher>>,
-}
-
-/// Adds each gradient to its sum as it arises, so that it is freed at once.
-struct Summing<'a> {
-    gradients: &'a Gradients,
-    factor: f64,
-}
-
-impl Summing<'_> {
-    fn change(&self, position: usize, change: impl FnOnce(&mut Sum) -> Result<()>) -> Result<()> {
-        change(&mut self.gradients.sums[position].lock())?;
-        if let Some(watcher) = &self.gradients.watcher {
-            watcher.added(self.gradients, position);
-        }
-        Ok(())
-    }
-}
-
-impl Sink for Summing<'_> {
-    fn add(&mut self, position: usize, gradient: Gradient) -> Result<()> {
-        self.change(position, |sum| match self.factor {
-            factor if self.gradients.is_on_device => sum.add_on_device(gradient, factor),
-            1. => host::with_strided(gradient.peek(), |term| {
-                sum.write(|sum, accumulate| strided::write_dense(sum, term, accumulate));
-            }),
-            factor => host::with_slice(gradient.peek(), |term| {
-                sum.add_on_host(Some(term), Factors { sum: 1., gradient: factor }, None);
-            }),
-        })
-    }
-
-    fn write_bytes(&mut self, position: usize, write: WriteBytes) -> Result<()> {
-        if self.factor != 1. || self.gradients.is_on_device {
-            let shape = self.gradients.parameters[position].shape();
-            return self.add(position, Gradient::write_bytes(None, (shape, DType::F32), write)?);
-        }
-        self.change(position, |sum| {
-            sum.write(|sum, accumulate| write(bytemuck::cast_slice_mut(sum), accumulate));
-            Ok(())
-        })
-    }
-
-    fn take_sum(&mut self, position: usize) -> Option<Gradient> {
-        let mut sum = self.gradients.sums[position].lock();
-        // What is added in place gets the sum's pending scale.
-        let weighs_the_same = sum.scale == self.factor;
-        sum.tensor.take_if(|_| weighs_the_same).map(Gradient::fresh)
-    }
 }
 
 impl Gradients {
@@ -154,7 +118,8 @@ impl Gradients {
     pub fn of_share(parameters: &[Parameter], member: Member) -> Result<Self> {
         let mut gradients = Self { share: Some(member), ..Self::new(parameters)? };
         for sum in gradients.sums_mut() {
-            sum.shape = member.share(sum.shape.elem_count()).len().into();
+            let share = member.share(sum.shape.elem_count());
+            (sum.first, sum.shape) = (share.start, share.len().into());
         }
         Ok(gradients)
     }
@@ -197,6 +162,7 @@ impl Gradients {
                 sum.on_device(loss.device())?;
             }
             sum.scale *= factors.sum;
+            sum.scale_lookups(factors.sum);
         }
         // With the weight in its seed, the backward pass can write straight into the sums. But where it rounds its
         // gradients, that would shift their range.
@@ -205,22 +171,15 @@ impl Gradients {
         let (in_seed, factor) =
             if is_in_f32 { (factors.gradient, 1.) } else { (1., factors.gradient) };
         let seed = scaled_seed(loss, self.rule.loss_scale * in_seed)?;
-        let mut sums = Summing { gradients: self, factor };
-        let remaining = self.differentiate(seed, Some(&mut sums), is_borrowed)?;
-        remaining
-            .into_iter()
-            .try_for_each(|Arrival { target, gradient }| sums.add(target, gradient))
+        self.differentiate(seed, &mut Summing { gradients: self, factor }, is_borrowed)
     }
 
     /// Computes each parameter's whole gradient first, and then weighs and adds it.
     fn add_after_backward(&self, loss: Tensor, weight: f64, is_borrowed: bool) -> Result<()> {
         let seed = scaled_seed(loss, self.rule.loss_scale)?;
-        let arrivals = self.differentiate(seed, None, is_borrowed)?;
-        let mut gradients = vec![None; self.sums.len()];
-        for Arrival { target, gradient } in arrivals {
-            Gradient::accumulate(&mut gradients[target], gradient.contiguous()?)?;
-        }
-        self.add_weighted(gradients, weight)
+        let mut batch = MicroBatch::new(&self.parameters);
+        self.differentiate(seed, &mut batch, is_borrowed)?;
+        self.add_weighted(batch, weight)
     }
 
     /// The position of a variable that is a trainable parameter.
@@ -229,14 +188,8 @@ impl Gradients {
         position.filter(|&position| self.parameters[position].is_trainable())
     }
 
-    /// Runs the backward pass, and returns those of the parameters' gradients that it has not
-    /// added to `sink`.
-    fn differentiate(
-        &self,
-        seed: Seed,
-        sink: Option<&mut dyn Sink>,
-        is_borrowed: bool,
-    ) -> Result<Vec<Arrival>> {
+    /// Runs the backward pass, which adds the parameters' gradients to `sink`.
+    fn differentiate(&self, seed: Seed, sink: &mut dyn Sink, is_borrowed: bool) -> Result<()> {
         let mut unreached = CheckLog::current()
             .map(|log| std::mem::take(&mut *log.variables.lock()))
             .unwrap_or_default();
@@ -246,7 +199,7 @@ impl Gradients {
             Some(position)
         };
         let pass = BackwardPass {
-            sink: sink.map(|sink| sink as _),
+            sink: Some(&mut *sink),
             boundaries: Context::write(|context| std::mem::take(&mut context.own.boundaries)),
             is_borrowed,
             ..BackwardPass::to(&mut find_parameter)
@@ -258,7 +211,7 @@ impl Gradients {
         if let Some(scheduler) = schedule::scheduler() {
             scheduler.end_backward();
         }
-        Ok(arrivals)
+        arrivals.into_iter().try_for_each(|Arrival { target, gradient }| sink.add(target, gradient))
     }
 
     /// How a micro batch of this `weight` enters the sums. It is added to their `total_weight`.
@@ -273,8 +226,7 @@ impl Gradients {
         }
     }
 
-    /// Adds one micro batch's gradients, which are in the order of the parameters.
-    fn add_weighted(&self, gradients: Vec<Option<Gradient>>, weight: f64) -> Result<()> {
+    fn add_weighted(&self, batch: MicroBatch, weight: f64) -> Result<()> {
         // The lock is held to the end, so that each step of a running mean is taken whole.
         let mut total_weight = self.total_weight.lock();
         let factors = self.factors(weight, &mut total_weight);
@@ -282,12 +234,14 @@ impl Gradients {
             format,
             key: is_random.then(|| context::fork_rng().next_u64()),
         });
-        for (position, gradient) in gradients.into_iter().enumerate() {
-            let gradient = gradient.map(Gradient::into_tensor);
+        for (position, (dense, lookups)) in batch.dense.into_iter().zip(batch.lookups).enumerate() {
+            let dense = dense.map(Gradient::contiguous).transpose()?.map(Gradient::into_tensor);
+            let rounding = rounding.map(|rounding| rounding.forked(position as u64));
             let mut sum = self.sums[position].lock();
-            if gradient.is_some() || sum.is_filled {
-                let values = gradient.as_ref().map(elements).transpose()?;
-                let rounding = rounding.map(|rounding| rounding.forked(position as u64));
+            sum.undo_compact();
+            sum.add_lookups(lookups.as_ref(), factors, rounding);
+            if dense.is_some() || sum.is_filled {
+                let values = dense.as_ref().map(elements).transpose()?;
                 sum.add_on_host(values.as_deref(), factors, rounding);
             }
         }
@@ -328,18 +282,19 @@ impl Gradients {
     /// The sum at `position` as a tensor on `device`.
     pub fn tensor(&self, position: usize, device: &Device) -> Result<Option<Tensor>> {
         let sum = self.sums[position].lock();
-        match &sum.tensor {
-            // The sum is changed in place later, so the caller gets a copy.
-            Some(tensor) => moved(&tensor.affine(sum.scale, 0.)?, device).map(Some),
-            None if sum.is_filled => Tensor::from_slice(&sum.values, &sum.shape, device).map(Some),
-            None => Ok(None),
+        if sum.lookups.is_none() && sum.compact.is_none() {
+            return sum.to_tensor(device);
         }
+        let mut copy = sum.clone();
+        copy.spread();
+        copy.to_tensor(device)
     }
 
     /// Replaces the sum at `position`.
     pub fn set(&mut self, position: usize, values: &Tensor) -> Result<()> {
         self.watcher = None;
         let sum = self.sums[position].get_mut();
+        sum.spread();
         if *values.shape() != sum.shape || values.dtype() != DType::F32 {
             bail!(
                 "{:?} of {:?} is no gradient of {}",
@@ -348,7 +303,10 @@ impl Gradients {
                 self.parameters[position].name()
             )
         }
+        // The rows that have been looked up stay touched.
+        let lookups = sum.lookups.take();
         sum.clear();
+        sum.lookups = lookups;
         if self.is_on_device {
             let device = self.parameters[position].variable().device();
             sum.tensor = Some(moved(&values.detach(), device)?.force_contiguous()?);
@@ -360,19 +318,13 @@ impl Gradients {
         })
     }
 
-    /// Each parameter's sum, or `None` if no gradient has reached it since [`Self::restart`].
+    /// Each parameter's sum, or `None` if no gradient has reached it since [`Self::restart`]. That of a sparse table has all of its
+    /// elements here too.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = Option<&mut [f32]>> {
-        self.range_mut(0..self.sums.len())
-    }
-
-    /// [`Self::iter_mut`] for the parameters at these positions.
-    pub fn range_mut(
-        &mut self,
-        positions: Range<usize>,
-    ) -> impl Iterator<Item = Option<&mut [f32]>> {
-        self.watcher = None;
-        let sums = self.sums[positions].iter_mut().map(Mutex::get_mut);
-        sums.map(Sum::on_host)
+        self.sums_mut().map(|sum| {
+            sum.spread();
+            sum.on_host()
+        })
     }
 
     /// Takes over those of `other`'s sums at these positions that are empty here.
@@ -390,9 +342,11 @@ impl Gradients {
 
     /// Makes the sums here equal to `other`'s.
     pub fn copy_from(&mut self, other: &mut Self) {
-        for (here, there) in self.sums_mut().zip(other.iter_mut()) {
+        for (here, there) in self.sums_mut().zip(other.sums_mut()) {
             here.clear();
-            if let Some(there) = there {
+            here.shape = there.shape.clone();
+            (here.lookups, here.compact) = (there.lookups.clone(), there.compact.clone());
+            if let Some(there) = there.on_host() {
                 here.write(|values, _| elementwise::assign(values, there));
             }
         }

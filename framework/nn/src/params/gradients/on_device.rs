@@ -66,9 +66,6 @@ pub fn reduced_on(
     let sum = gradients.sums[position].lock();
     match &sum.tensor {
         Some(tensor) if sum.scale == 1. => moved(tensor, device).map(Some),
-        _ => {
-            drop(sum);
-            gradients.tensor(position, device)
-        }
+        _ => sum.to_tensor(device),
     }
 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 
 use super::Gradients;
-use super::sum::Sum;
 use crate::backend::cpu::update::add_scaled;
 use crate::backend::flat::{self, Blend};
 use crate::backend::host;
@@ -22,8 +21,13 @@ pub struct Piece {
 }
 
 impl Gradients {
+    fn spread(&self, pieces: &[Piece]) {
+        pieces.iter().for_each(|piece| self.sums[piece.position].lock().spread());
+    }
+
     /// Copies these `pieces` of the sums into an f32 `buffer`, with zeros for a parameter that has none.
     pub fn pack(&self, pieces: &[Piece], buffer: &Tensor) -> Result<()> {
+        self.spread(pieces);
         if !self.is_on_device {
             return host::with_slices_mut(&[buffer], |mut buffer| {
                 for Piece { position, elements, in_buffer } in pieces {
@@ -53,6 +57,7 @@ impl Gradients {
     /// Undoes [`Self::pack`]. Each sum that it writes to must get all of its pieces before it is read again.
     pub fn unpack(&mut self, pieces: &[Piece], buffer: &Tensor) -> Result<()> {
         self.watcher = None;
+        self.spread(pieces);
         if !self.is_on_device {
             let buffer = host::elements::<f32>(buffer)?;
             for Piece { position, elements, in_buffer } in pieces {
@@ -78,6 +83,7 @@ impl Gradients {
     /// piece, even an empty one.
     pub fn add_packed(&mut self, pieces: &[Piece], buffer: &Tensor) -> Result<()> {
         self.watcher = None;
+        self.spread(pieces);
         let (mut clearings, mut additions) = (Vec::new(), Vec::new());
         for Piece { position, elements, in_buffer } in pieces {
             let start = elements.start - self.elements(*position).start;
@@ -109,6 +115,7 @@ impl Gradients {
     /// Forgets the sum at `position`, and frees its memory.
     pub fn release(&self, position: usize) {
         let mut sum = self.sums[position].lock();
-        *sum = Sum::empty(sum.shape.clone());
+        sum.clear();
+        sum.values = Vec::new();
     }
 }

@@ -2,16 +2,22 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
+use super::sparse::Compact;
 use crate::backend::cpu::{unfilled, update};
 use crate::backend::cuda::{self, copy};
 use crate::backend::device::moved;
 use crate::backend::flat::{self, Blend};
+use crate::backend::rows::RowSums;
 use crate::graph::Gradient;
 use crate::runtime::{Rounding, parallel};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Sum {
     pub shape: Shape,
+    /// Where it starts in its parameter, if it is a share.
+    pub first: usize,
+    /// The length of the parameter's rows.
+    pub width: usize,
     /// Allocated at the first gradient, so frozen parameters cost nothing.
     pub values: Vec<f32>,
     /// Whether `values` holds a sum. If not, it is only memory to reuse.
@@ -20,6 +26,10 @@ pub(super) struct Sum {
     pub tensor: Option<Tensor>,
     /// What `tensor` has yet to be multiplied by. That waits for a pass over all parameters.
     pub scale: f64,
+    /// What lookups in a sparse table have added besides, for all of the table.
+    pub lookups: Option<RowSums>,
+    /// Set while the values are only those of some rows.
+    pub compact: Option<Compact>,
 }
 
 /// How a gradient enters a sum: `sum = self.sum · sum + self.gradient · gradient`.
@@ -31,21 +41,34 @@ pub(super) struct Factors {
 
 impl Sum {
     pub fn empty(shape: Shape) -> Self {
-        Self { shape, values: Vec::new(), is_filled: false, tensor: None, scale: 1. }
+        Self {
+            first: 0,
+            width: shape.dims().last().copied().unwrap_or(1),
+            shape,
+            values: Vec::new(),
+            is_filled: false,
+            tensor: None,
+            scale: 1.,
+            lookups: None,
+            compact: None,
+        }
     }
 
     pub fn exists(&self) -> bool {
-        self.is_filled || self.tensor.is_some()
+        self.is_filled || self.tensor.is_some() || self.lookups.is_some()
     }
 
     /// Forgets the sum, and keeps its memory on the host.
     pub fn clear(&mut self) {
-        (self.is_filled, self.tensor, self.scale) = (false, None, 1.);
+        (self.is_filled, self.tensor, self.scale, self.lookups) = (false, None, 1., None);
+        if let Some(compact) = self.compact.take() {
+            self.shape = compact.spread_shape;
+        }
     }
 
     /// Lends `write` the values. Its flag says whether to add to them, or else to overwrite them.
     pub fn write(&mut self, write: impl FnOnce(&mut [f32], bool)) {
-        if self.values.is_empty() {
+        if self.values.len() != self.shape.elem_count() {
             self.values = unfilled(self.shape.elem_count());
         }
         write(&mut self.values, self.is_filled);
@@ -61,6 +84,17 @@ impl Sum {
             self.is_filled = true;
         }
         self.is_filled.then_some(&mut self.values[..])
+    }
+
+    /// A copy of the values on `device`.
+    pub fn to_tensor(&self, device: &Device) -> Result<Option<Tensor>> {
+        match &self.tensor {
+            Some(tensor) => moved(&tensor.affine(self.scale, 0.)?, device).map(Some),
+            None if self.is_filled => {
+                Tensor::from_slice(&self.values, &self.shape, device).map(Some)
+            }
+            None => Ok(None),
+        }
     }
 
     /// The sum without its scale, which is put on `device` if it is on the host or on another.
