@@ -1,8 +1,8 @@
 //! Adding gradients back to the places that an index picked. Each task owns a part of the sums, so
 //! repeated positions add up in a fixed order.
 
-use super::elementwise::{add_serial, for_row_runs};
-use super::simd::Real;
+use super::elementwise::for_row_runs;
+use super::simd::{Real, simd, spans};
 use crate::runtime::parallel;
 
 /// An array as (outer, `len`, `inner`), from whose middle axis `picked` positions were taken.
@@ -27,14 +27,15 @@ pub(crate) fn add_rows<T: Real>(
             run.fill(T::zero());
         }
         let own = first..first + run.len() / inner;
-        for outer in own.start / len..own.end.div_ceil(len) {
+        simd!(T, |s| for outer in own.start / len..own.end.div_ceil(len) {
             let rows = terms[outer * picked * inner..].chunks_exact(inner);
             for (row, &position) in rows.zip(positions) {
                 if position < len && own.contains(&(outer * len + position)) {
-                    add_serial(&mut run[(outer * len + position - first) * inner..][..inner], row);
+                    let sum = &mut run[(outer * len + position - first) * inner..][..inner];
+                    spans!(s, T, inner, |at| at.add_to(sum, at.load(row)));
                 }
             }
-        }
+        });
     });
 }
 

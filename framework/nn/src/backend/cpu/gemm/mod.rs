@@ -16,6 +16,7 @@ mod packed;
 mod pairs;
 mod stack;
 mod tile;
+mod tiny;
 
 use std::ops::Range;
 

@@ -1,10 +1,11 @@
 //! Products of batches of matrices.
 
 use super::matrix::{Axis, Matrix};
+use super::tiny::Tiny;
 use super::{FMAS_PER_OPERATION, Start, gemm};
 use crate::backend::cpu::element::{Element, Values, with_values};
 use crate::backend::cpu::elementwise::for_row_runs;
-use crate::backend::cpu::simd::Real;
+use crate::backend::cpu::simd::{Real, simd};
 use crate::backend::cpu::strided::Strided;
 
 /// Equally sized matrices, anywhere in one slice.
@@ -52,7 +53,16 @@ impl<'a, T: Real> Stack<'a, T> {
         let cols = other.cols.len();
         let size = self.rows.len() * cols;
         let cost = self.cols.len().div_ceil(FMAS_PER_OPERATION);
+        let tiny = Tiny::choose(self.get(0), other.get(0));
         for_row_runs(out, (size, cost), |first, run| {
+            if let Some(tiny) = tiny {
+                return simd!(
+                    T,
+                    |s| for (index, out) in (first..).zip(run.chunks_exact_mut(size)) {
+                        tiny.multiply(s, [self.get(index), other.get(index)], out, start);
+                    }
+                );
+            }
             for (index, out) in (first..).zip(run.chunks_exact_mut(size)) {
                 gemm(self.get(index), other.get(index), (out, cols), start);
             }
