@@ -15,7 +15,7 @@ Later values win, but flags for a set of files add up. `--KEY VALUE` works too.
 A file is YAML or JSON with the same keys.
 Giving a section another `type` resets its other keys; `--SECTION.type=NAME --help` lists them.
 `--trainer.callbacks+=early_stopping` adds to a list, and `--trainer.callbacks.0.patience=5` reaches into it.
-Exit status: 0 done, 1 failed, 2 bad configuration, 130 or 143 stopped by a signal after saving.";
+Exit status: 0 done, 1 failed, 2 bad configuration, 129, 130 or 143 stopped by a signal after saving.";
 
 const HELP: &[(&str, &str)] = &[
     ("data.batch_size", "The micro batch: what one replica takes at a time."),
