@@ -2,11 +2,12 @@
 //!
 //! A module here has the items of the public one of its name too.
 
+pub use crate::backend::copy;
 pub use crate::backend::cpu::update;
 pub use crate::params::parameter::Usage;
 pub use crate::params::replicas::Replicated;
 pub use crate::params::{BufferKind, Role, Stored};
-pub use crate::runtime::process::{Workload, tune_process_for};
+pub use crate::runtime::process::{Workload, prefer_huge_pages, tune_process_for};
 
 pub mod autograd {
     pub use crate::autograd::diagnosis::{Diagnosis, diagnose, sums_in_half};

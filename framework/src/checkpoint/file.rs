@@ -7,15 +7,18 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use candle_core::safetensors::Load;
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Tensor, WithDType};
+use half::{bf16, f16};
 use parking_lot::Mutex;
-use safetensors::View;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+use safetensors::{Dtype, View};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{FORMAT_VERSION, Header, Tensors, migrate};
-use crate::tensors::{Deferred, DeferredTensors, defer_all};
+use crate::nn::internal::prefer_huge_pages;
+use crate::tensors::{Deferred, DeferredTensors, defer_all, with_bytes};
 use crate::{Error, Result, files, json};
 
 const VERSION_KEY: &str = "format_version";
@@ -97,7 +100,8 @@ pub(crate) fn write_plain(
         put(&(json.len() as u64).to_le_bytes())?;
         put(&json)?;
         for (_, tensor) in ordered {
-            put(&tensor.read().map_err(io::Error::other)?.data())?;
+            let written = tensor.read().and_then(|tensor| with_bytes(&tensor, &mut put));
+            written.map_err(io::Error::other)??;
         }
         let is_blank = metadata.get(CHECKSUM_KEY).is_some_and(|sum| sum == BLANK_CHECKSUM);
         if let Some(offset) = checksum_offset(&json).filter(|_| is_blank) {
@@ -259,14 +263,21 @@ impl Entry {
     pub fn read(&self) -> candle_core::Result<Tensor> {
         let mut file = self.file.lock();
         file.seek(SeekFrom::Start(self.start))?;
-        let bytes = read_bytes(&mut *file, &self.info)?;
-        to_tensor(&self.name, &self.info, &bytes).map_err(candle_core::Error::Msg)
+        match self.info.dtype {
+            Dtype::F32 => read_in_place::<f32>(&mut file, &self.info.shape),
+            Dtype::BF16 => read_in_place::<bf16>(&mut file, &self.info.shape),
+            Dtype::F16 => read_in_place::<f16>(&mut file, &self.info.shape),
+            _ => {
+                let bytes = read_bytes(&mut *file, &self.info)?;
+                to_tensor(&self.name, &self.info, &bytes).map_err(candle_core::Error::Msg)
+            }
+        }
     }
 
     /// Gives `hash` the bytes of the tensor, without the copies that it takes to make one.
     pub fn hash_into(&self, hash: &mut Xxh3) -> candle_core::Result<()> {
         // The one type that Candle converts as it loads.
-        if self.info.dtype == safetensors::Dtype::U16 {
+        if self.info.dtype == Dtype::U16 {
             hash.update(&self.read()?.data());
             return Ok(());
         }
@@ -299,6 +310,17 @@ impl Entry {
 /// The tensors of a file that is no checkpoint, to be read later.
 pub(crate) fn list(path: &Path) -> Result<BTreeMap<String, Entry>> {
     open(path).map(Opened::entries)
+}
+
+/// Reads into the tensor's own memory. Candle's loader would copy the bytes once more.
+fn read_in_place<T: WithDType + Pod>(
+    file: &mut File,
+    dims: &[usize],
+) -> candle_core::Result<Tensor> {
+    let mut values = bytemuck::zeroed_vec::<T>(dims.iter().product());
+    prefer_huge_pages(&mut values);
+    file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+    Tensor::from_vec(values, dims, &Device::Cpu)
 }
 
 fn read_bytes(reader: &mut impl Read, info: &TensorInfo) -> io::Result<Vec<u8>> {

@@ -6,10 +6,12 @@ mod pieces;
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-use candle_core::{DType, Tensor, Var};
+use bytemuck::cast_slice;
+use candle_core::{DType, Device, Tensor, Var};
 pub(crate) use deferred::{
     Deferred, DeferredTensors, constants_of, defer_all, read_all, weights_of,
 };
+use half::{bf16, f16};
 pub(crate) use pieces::{
     cut_into_pieces, join_pieces, kept_constants, kept_of, kept_weights, name_of_piece, read_kept,
     take_pieces,
@@ -57,11 +59,21 @@ pub(crate) fn values_of(variables: Vec<(String, Var)>) -> Tensors {
     variables.into_iter().map(|(name, variable)| (name, variable.detach())).collect()
 }
 
+/// Lends `f` the bytes of `tensor` in row-major order. Those of weights on the CPU are not copied.
+pub(crate) fn with_bytes<R>(tensor: &Tensor, f: impl FnOnce(&[u8]) -> R) -> Result<R> {
+    Ok(match (tensor.device(), tensor.dtype()) {
+        (Device::Cpu, DType::F32) => with_slice::<f32, _>(tensor, |all| f(cast_slice(all)))?,
+        (Device::Cpu, DType::BF16) => with_slice::<bf16, _>(tensor, |all| f(cast_slice(all)))?,
+        (Device::Cpu, DType::F16) => with_slice::<f16, _>(tensor, |all| f(cast_slice(all)))?,
+        _ => f(&tensor.data()),
+    })
+}
+
 /// A hash of the tensors' values.
 pub(crate) fn hash_values(tensors: &DeferredTensors) -> Result<u64> {
     let mut hash = Xxh3::new();
     for tensor in tensors.values() {
-        hash.update(&tensor.read()?.data());
+        with_bytes(&tensor.read()?, |bytes| hash.update(bytes))?;
     }
     Ok(hash.digest())
 }

@@ -6,7 +6,6 @@ use std::time::SystemTime;
 
 use candle_core::{DType, Tensor};
 use parking_lot::Mutex;
-use safetensors::View;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::pickle;
@@ -14,7 +13,7 @@ use crate::checkpoint::FrozenReference;
 use crate::checkpoint::file::{self, Entry};
 use crate::distributed::Instances;
 use crate::nn::internal::{Role, Stored};
-use crate::tensors::{DeferredTensors, Tensors, hash_tensor};
+use crate::tensors::{DeferredTensors, Tensors, hash_tensor, with_bytes};
 use crate::{Error, Result};
 
 /// Tensors by name, which are read one by one, so that no model is in memory twice.
@@ -188,7 +187,7 @@ impl Contents {
         for offer in offers {
             match &offer.entry {
                 Some(entry) => entry.hash_into(&mut hash)?,
-                None => hash.update(&offer.values.read()?.data()),
+                None => with_bytes(&offer.values.read()?, |bytes| hash.update(bytes))?,
             }
         }
         let hash = format!("{:016x}", hash.digest());

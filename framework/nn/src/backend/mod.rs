@@ -54,7 +54,7 @@ pub(crate) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
 }
 
 /// The values of `tensor`, contiguous and in memory of their own.
-pub(crate) fn copy(tensor: &Tensor) -> Result<Tensor> {
+pub fn copy(tensor: &Tensor) -> Result<Tensor> {
     let (has_kernel, shape) = (tensor.device().is_cpu(), tensor.shape());
     match tensor.dtype() {
         DType::F32 if has_kernel => {

@@ -106,7 +106,7 @@ fn size_candle_pools(workload: Workload) -> usize {
 }
 
 /// The allocator maps buffers this large anew each time, and small pages would fault one by one.
-pub(crate) fn prefer_huge_pages<T>(buffer: &mut [T]) {
+pub fn prefer_huge_pages<T>(buffer: &mut [T]) {
     #[cfg(target_os = "linux")]
     if size_of_val(buffer) >= MMAP_THRESHOLD as usize {
         const HUGE_PAGE: usize = 2 << 20;

@@ -5,6 +5,7 @@ use safetensors::View;
 
 use crate::Result;
 use crate::checkpoint::writer::{Changes, Writer};
+use crate::nn::internal::copy;
 use crate::nn::memory;
 use crate::tensors::Tensors;
 
@@ -36,7 +37,7 @@ pub(super) fn copy_tensors(
 
 fn copy_on_cpu(tensor: &Tensor) -> candle_core::Result<Tensor> {
     match tensor.device() {
-        Device::Cpu => tensor.force_contiguous(),
+        Device::Cpu => copy(tensor),
         _ => tensor.to_device(&Device::Cpu),
     }
 }
