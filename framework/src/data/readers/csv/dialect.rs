@@ -1,6 +1,7 @@
 //! Finding a file's header and delimiter, and turning its records into rows.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
@@ -23,7 +24,9 @@ pub(in crate::data::readers) struct Dialect {
     pub text: Text,
     pub delimiter: u8,
     /// As [`column_key`] writes them.
-    pub columns: Vec<String>,
+    columns: Vec<String>,
+    /// Where each of those first occurs.
+    positions: HashMap<String, usize>,
     pub header_line: u64,
     /// Whether a cell may start with a space, as the completion of a prompt does.
     keeps_spaces: bool,
@@ -98,11 +101,18 @@ impl Dialect {
             text: text.clone(),
             delimiter,
             spoiled: vec![OnceLock::new(); columns.len()],
+            positions: columns.iter().cloned().zip(0..columns.len()).rev().collect(),
             columns,
             header_line: header.start.line,
             keeps_spaces: false,
             header_cells: header.cells,
         }
+    }
+
+    /// Of the column that is asked for as `names`. Most are asked for by their key, which then need not be made for each cell.
+    pub(super) fn position(&self, names: &str) -> Option<usize> {
+        let name = names.split('|').next().unwrap_or(names);
+        self.positions.get(name).or_else(|| self.positions.get(&column_key(name))).copied()
     }
 
     /// [`Self::detect`] for a table whose columns are not known; `None` if it is blank. A single column

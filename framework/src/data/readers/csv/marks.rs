@@ -17,8 +17,10 @@ impl Notation {
     }
 
     pub fn number(self, text: &str) -> Result<f64, &'static str> {
-        if let Ok(flag) = text.to_ascii_lowercase().parse::<bool>() {
-            return Ok(f64::from(flag));
+        if let Some(flag) =
+            ["false", "true"].iter().position(|word| text.eq_ignore_ascii_case(word))
+        {
+            return Ok(flag as f64);
         }
         let has_semicolons = self.delimiter == b';';
         let by_point =
@@ -35,7 +37,8 @@ impl Notation {
                  separator; save plain numbers",
             );
         }
-        let number = text.replace(',', ".").replace('\u{2212}', "-").parse::<f64>().ok();
+        let respelled = |_| text.replace(',', ".").replace('\u{2212}', "-").parse();
+        let number = text.parse::<f64>().or_else(respelled).ok();
         number.filter(|number| number.is_finite()).ok_or("is not a plain number, such as -1234.5")
     }
 }

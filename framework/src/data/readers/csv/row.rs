@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::dialect::{Dialect, column_key};
+use super::dialect::Dialect;
 use super::marks::{Marks, Notation};
 use super::records::Position;
 use crate::Result;
@@ -32,8 +32,7 @@ impl Row {
     }
 
     fn position(&self, column: &str) -> Result<usize> {
-        let key = column_key(column.split('|').next().unwrap_or(column));
-        let position = self.dialect.columns.iter().position(|name| *name == key);
+        let position = self.dialect.position(column);
         position.ok_or_else(|| self.error(format!("there is no column {column:?}")))
     }
 

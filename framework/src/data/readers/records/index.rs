@@ -72,7 +72,7 @@ impl Index {
     /// Says which columns all records of this file have.
     pub fn declare(&mut self, columns: Vec<String>) {
         self.store.columns.extend(columns.iter().cloned());
-        self.source().columns = columns;
+        self.source().columns = columns.into_iter().collect();
     }
 
     /// Adds a record whose `json` lies at `offset` in its source's lines.

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use indexmap::IndexSet;
 use serde_json::Value;
 
 use crate::Error;
@@ -23,7 +24,7 @@ pub(super) struct Source {
     /// Its JSON Lines, unless they have been written to the temporary file.
     pub lines: Option<Arc<Bytes>>,
     /// Those of its schema or its header. Every record has them.
-    pub columns: Vec<String>,
+    pub columns: IndexSet<String>,
     pub codes: Vec<Code>,
     /// How a CSV file writes numbers.
     pub notation: Option<Notation>,
@@ -85,7 +86,7 @@ impl Source {
     /// The names in this file for one asked for as `"text|caption"`. A CSV header may have them in any case.
     pub fn spellings<'a>(&'a self, names: &'a str) -> impl Iterator<Item = &'a str> {
         names.split('|').map(|name| {
-            if self.notation.is_none() || self.columns.iter().any(|column| column == name) {
+            if self.notation.is_none() || self.columns.contains(name) {
                 return name;
             }
             let key = column_key(name);
