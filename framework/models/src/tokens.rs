@@ -28,6 +28,23 @@ impl Tokens {
         Self { segments: Some(segments.clone()), ..self }
     }
 
+    /// The ids of each row, if each is one text that only padding follows, and there is any padding.
+    pub(crate) fn without_padding(&self) -> Result<Option<Vec<Vec<u32>>>> {
+        let segments = self.segments.as_ref().filter(|all| all.shape() == self.ids.shape());
+        let Some(segments) = segments.filter(|all| all.rank() == 2) else { return Ok(None) };
+        let rows = |tensor: &Tensor| tensor.to_dtype(DType::U32)?.to_vec2::<u32>();
+        let (mut texts, mut has_padding) = (rows(&self.ids)?, false);
+        for (text, segments) in texts.iter_mut().zip(rows(segments)?) {
+            let len = segments.iter().take_while(|&&segment| segment == 1).count();
+            if len == 0 || segments[len..].iter().any(|&segment| segment != 0) {
+                return Ok(None);
+            }
+            has_padding |= len < text.len();
+            text.truncate(len);
+        }
+        Ok(has_padding.then_some(texts))
+    }
+
     /// Adds up a number for each token over each text of a row: from (rows, tokens) to (rows, texts).
     pub fn sums_by_document(&self, numbers: &Tensor) -> Result<Tensor> {
         let Some(segments) = &self.segments else { return Ok(numbers.sum_keepdim(1)?) };

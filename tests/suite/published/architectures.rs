@@ -77,6 +77,24 @@ fn a_bare_encoder_loads_from_under_any_head_and_pools_without_the_padding() -> R
     Ok(())
 }
 
+#[test]
+fn leaving_the_padding_out_of_an_evaluation_keeps_its_results() -> Result<()> {
+    let ids = Tensor::new(&[[5u32, 6, 7, 8], [9, 6, 4, 4], [7, 5, 8, 4]], &Device::Cpu)?;
+    let after_texts = [[1u8, 1, 1, 1], [1, 1, 0, 0], [1, 1, 1, 0]];
+    let with_a_gap = [[1u8, 1, 1, 1], [1, 0, 1, 0], [1, 1, 1, 0]];
+    let with_a_pair = [[1u8, 1, 2, 2], [1, 1, 0, 0], [1, 1, 1, 0]];
+    for name in ENCODERS {
+        let encoder = &Model::<Embedder>::new(&name.into(), 0)?.0;
+        for segments in [after_texts, with_a_gap, with_a_pair] {
+            let tokens = Tokens::new(&ids).with_segments(&Tensor::new(&segments, &Device::Cpu)?);
+            let pooled = encoder.pooled(&tokens, Pooling::First, false)?;
+            let padded = encoder.hidden(&tokens, false)?.narrow(1, 0, 1)?;
+            assert_close(name, &values(&pooled), &values(&padded), 2e-5);
+        }
+    }
+    Ok(())
+}
+
 /// Reads the model's configuration with these `changes`.
 fn read_with(name: &str, changes: &Value) -> Result<Value> {
     let text = std::fs::read_to_string(folder(name).join("config.json")).unwrap();

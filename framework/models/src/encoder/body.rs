@@ -105,6 +105,13 @@ impl Encoder {
 
     /// An embedding of each text, of (rows, width).
     pub fn pooled(&self, tokens: &Tokens, pooling: Pooling, train: bool) -> Result<Tensor> {
+        // Dropout draws by place, so training keeps the rows as they are. A GPU's host would have to wait for the ids.
+        if !train
+            && self.device.is_cpu()
+            && let Some(texts) = tokens.without_padding()?
+        {
+            return self.embed(&texts, pooling, train);
+        }
         pool(&self.hidden(tokens, train)?, self.segments(tokens)?, pooling)
     }
 
