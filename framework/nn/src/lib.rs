@@ -51,6 +51,9 @@ pub use layers::block::{Block, BlockT};
 pub use layers::conv::*;
 pub use layers::embedding::{Embedding, embedding, embedding_with, embedding_with_padding};
 pub use layers::group_norm::{GroupNorm, group_norm};
+pub use layers::instance_norm::{
+    InstanceNorm, InstanceNormConfig, instance_norm1d, instance_norm2d, instance_norm3d,
+};
 pub use layers::layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
@@ -58,6 +61,9 @@ pub use layers::linear::{
     Linear, LinearConfig, linear, linear_b, linear_no_bias, linear_transposed, linear_with,
 };
 pub use layers::lora::{Lora, lora};
+pub use layers::parametrizations::{
+    SpectralNorm, SpectralNormConfig, WeightNorm, spectral_norm, weight_norm,
+};
 pub use layers::rnn::{GRU, GRUConfig, LSTM, LSTMConfig, RNN, gru, lstm};
 pub use layers::sequential::{Flatten, Residual, Sequential, SequentialT, seq, seq_t};
 pub use layers::transformer::{
@@ -65,10 +71,10 @@ pub use layers::transformer::{
     transformer_encoder_layer,
 };
 pub use layers::{
-    activation, attention, batch_norm, conv, embedding, group_norm, layer_norm, linear, loss, moe,
-    rnn, sequential, transformer,
+    activation, attention, batch_norm, conv, embedding, group_norm, instance_norm, layer_norm,
+    linear, loss, moe, parametrizations, rnn, sequential, transformer,
 };
-pub use ops::Dropout;
+pub use ops::{Dropout, PerAxis};
 pub use params::adapters::LoraConfig;
 pub use params::{
     Gradients, ParamStore, Parameter, buffer, frozen, init, replica_buffer, resizing_vocabulary,
@@ -218,8 +224,13 @@ pub mod pool {
     //! # Ok::<(), Error>(())
     //! ```
 
-    pub use crate::ops::max_pool::{AdaptiveMaxPool2d, MaxPool2d};
-    pub use crate::ops::resample::{AdaptiveAvgPool2d, AvgPool2d, Interpolation, Upsample2d};
+    pub use crate::ops::max_pool::{
+        AdaptiveMaxPool, AdaptiveMaxPool2d, AdaptiveMaxPool3d, MaxPool, MaxPool2d, MaxPool3d,
+    };
+    pub use crate::ops::resample::{
+        AdaptiveAvgPool, AdaptiveAvgPool2d, AdaptiveAvgPool3d, AvgPool, AvgPool2d, AvgPool3d,
+        Interpolation, Upsample2d,
+    };
 }
 
 pub mod precision {

@@ -1,6 +1,6 @@
 //! Steps that run at the same time leave shared buffers as they would one after another.
 //!
-//! Batch norms leave their batch's statistics for later, and those are taken in in the order of the data. Steps
+//! Our norms leave their batch's statistics for later, and those are taken in in the order of the data. Steps
 //! that change a buffer in any other way are *chained*: each reads what the one before has left. They run one
 //! after another where they have one module, and are refused where they have several.
 
@@ -122,7 +122,7 @@ impl SharedBuffers {
         let outcomes = runner.run(&mut tasks.map(|task| {
             may_repeat &= !self.watched.is_empty() || repeats.len() < MAX_KEPT_FOR_NORMS;
             repeats.extend(may_repeat.then(|| task.again(task.pass.clone())));
-            Task { tracking: Some(Tracking::Deferred), ..task }
+            Task { tracking: Tracking::Deferred, ..task }
         }))?;
         let Some(refusal) = self.find_chain(&before, &outcomes)? else { return Ok(outcomes) };
         if !may_repeat {
@@ -144,7 +144,7 @@ impl SharedBuffers {
             if *chaining == Chaining::Unknown { self.copy()? } else { SavedBuffers::default() };
         let mut outcomes = Vec::new();
         for task in tasks {
-            let task = Task { tracking: Some(Tracking::AtOnce), ..task };
+            let task = Task { tracking: Tracking::AtOnce, ..task };
             outcomes.extend(runner.run(&mut std::iter::once(task))?);
             if *chaining == Chaining::Unknown && self.find_chain(&before, &outcomes)?.is_some() {
                 *chaining = Chaining::Chained;

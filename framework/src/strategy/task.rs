@@ -13,7 +13,7 @@ use crate::error::catch;
 use crate::metrics::Number;
 use crate::nn::block::{self, Entry, RecomputeAll, Scheduler, Visit};
 use crate::nn::context::Checks;
-use crate::nn::internal::context::{OpCosts, StatisticsLog, Tracking};
+use crate::nn::internal::context::{BatchStatistic, OpCosts, StatisticsLog, Tracking};
 use crate::nn::internal::precision::{GradientSizes, Precision};
 use crate::nn::internal::{BufferKind, Replicated, autograd, context, device, precision};
 use crate::nn::sharding::Access;
@@ -40,8 +40,8 @@ pub struct Task {
     pub(crate) scheduler: Option<Arc<dyn Scheduler>>,
     pub(crate) pass: Pass,
     pub(crate) checks: Checks,
-    /// How batch norms move the statistics that replicas share; `None` if there is one replica.
-    pub(crate) tracking: Option<Tracking>,
+    /// When norms move their running statistics.
+    pub(crate) tracking: Tracking,
     /// Whether the step and its backward pass are timed.
     pub(crate) is_timed: bool,
     /// Whether each op is timed too.
@@ -54,6 +54,8 @@ pub(super) struct GlobalLoss {
     /// `None` if it has skipped the update.
     pub gradients: Option<GradStore>,
     pub step: Step,
+    /// What its norms have left for later.
+    pub statistics: Vec<BatchStatistic>,
 }
 
 impl Task {
@@ -96,7 +98,7 @@ impl Task {
     /// and leaves all as it was if those would keep too much memory alive.
     fn run_traced(&mut self, gradients: &Gradients) -> Result<Option<Outcome>> {
         let mut buffers = self.store.buffers(0);
-        if self.tracking == Some(Tracking::Deferred) {
+        if self.tracking == Tracking::Deferred {
             let not_ours = Replicated(&self.store).buffers_of_kind(0, BufferKind::Statistic);
             buffers.retain(|(name, _)| not_ours.iter().all(|(other, _)| name != other));
         }
@@ -166,9 +168,11 @@ impl Task {
                 Some(_) => (loss.detach() * f64::NAN)?,
                 None => loss.detach(),
             };
-            Ok(GlobalLoss { loss, gradients, step })
+            Ok(GlobalLoss { loss, gradients, step, statistics: Vec::new() })
         };
-        context::with_checks(self.checks, || self.in_context(differentiate))
+        let checked = || context::with_checks(self.checks, || self.in_context(differentiate));
+        let (taken, log) = context::logging_statistics(Tracking::AtOnce, checked);
+        Ok(GlobalLoss { statistics: log.deferred, ..taken? })
     }
 
     fn global_loss(&self, features: &[Tensor], step: &mut Step) -> Result<Tensor> {

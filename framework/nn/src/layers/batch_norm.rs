@@ -13,12 +13,12 @@ use candle_core::{ModuleT, Result, Tensor, Var, bail};
 use candle_nn::VarBuilder;
 
 use crate::backend::widened;
-use crate::ops::channel_norm::OverBatch;
+use crate::ops::channel_norm::{OverBatch, blend};
 use crate::ops::driver::check_vector;
 use crate::ops::image::Image;
 use crate::ops::max_pool::MaxPool2d;
 use crate::params::{BufferKind, buffer_of_kind, init};
-use crate::runtime::context::{BatchStatistic, Context, StatisticsLogger, Tracking};
+use crate::runtime::context::{BatchStatistic, Context, StatisticsLogger, StepSettings, Tracking};
 
 pub use candle_nn::BatchNormConfig;
 
@@ -133,6 +133,43 @@ impl BatchNorm {
         self.forward_t(x, true)
     }
 
+    /// Whether a call that asks to `train` does, which the model is then told of. Its group may say otherwise.
+    pub(super) fn starts_training(&self, train: bool) -> bool {
+        let model = Context::read(|context| context.step.frozen.clone());
+        let Some((model, (weight, _))) = model.zip(self.weight_and_bias()) else { return train };
+        let train = train && !model.keeps_statistics(weight.id());
+        if train {
+            model.note_tracking(weight.id());
+        }
+        train
+    }
+
+    /// `None` in a recomputed block, whose batch the running statistics have seen before.
+    fn momentum_in(&self, step: &StepSettings) -> Option<f64> {
+        (!step.is_recomputing).then(|| step.norm_momentum.unwrap_or(self.config.momentum))
+    }
+
+    /// Has the running statistics take in the mean and the variance that another layer gets from `measure`.
+    pub(super) fn track(&self, measure: impl FnOnce() -> Result<[Tensor; 2]>) -> Result<()> {
+        let step = Context::read(|context| context.step.clone());
+        let Some(momentum) = self.momentum_in(&step) else { return Ok(()) };
+        let logger = step.statistics.as_deref();
+        if let Some(logger) = logger {
+            logger.log.lock().tracked.push(self.running_var.id());
+        }
+        for (running, batch) in [&self.running_mean, &self.running_var].into_iter().zip(measure()?)
+        {
+            match logger.filter(|logger| logger.tracking == Tracking::Deferred) {
+                Some(logger) => {
+                    let statistic = BatchStatistic { running: running.clone(), batch, momentum };
+                    logger.log.lock().deferred.push(statistic);
+                }
+                None => blend(running, &batch, momentum, 1.)?,
+            }
+        }
+        Ok(())
+    }
+
     /// This layer, then a ReLU and a pooling if given, as one op.
     pub(crate) fn apply(
         &self,
@@ -149,30 +186,21 @@ impl BatchNorm {
             )
         }
         let count = x.tensor().elem_count() / channels;
-        let step = Context::read(|context| context.step.clone());
-        let weight = self.weight_and_bias().map(|(weight, _)| weight.id());
-        let model = step.frozen.as_ref().zip(weight);
         // An empty batch has no statistics to go by or to track.
-        let train = train
-            && count > 0
-            && !model.is_some_and(|(model, weight)| model.keeps_statistics(weight));
+        let train = self.starts_training(train && count > 0);
         if train && count < 2 {
             bail!(
                 "batch_norm: input {dims:?} has too few values per channel for a variance; \
                  use a larger batch, or drop a short last one"
             )
         }
-        if let Some((model, weight)) = model.filter(|_| train) {
-            model.note_tracking(weight);
-        }
-        let BatchNormConfig { eps, momentum, remove_mean, .. } = self.config;
+        let step = Context::read(|context| context.step.clone());
+        let BatchNormConfig { eps, remove_mean, .. } = self.config;
         let norm = OverBatch {
             running_mean: self.running_mean.clone(),
             running_var: self.running_var.clone(),
             train,
-            // The running statistics have seen the batch of a recomputed block before.
-            momentum: (train && !step.is_recomputing)
-                .then(|| step.norm_momentum.unwrap_or(momentum)),
+            momentum: self.momentum_in(&step).filter(|_| train),
             eps,
             remove_mean,
             count,

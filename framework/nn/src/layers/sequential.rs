@@ -33,15 +33,19 @@ use candle_core::{Module, ModuleT, Result, Tensor, bail};
 use super::activation::Activation;
 use super::batch_norm::BatchNorm;
 use super::block::BlockT;
-use super::conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
+use super::conv::*;
 use super::group_norm::GroupNorm;
+use super::instance_norm::InstanceNorm;
 use super::linear::Linear;
+use super::parametrizations::{SpectralNorm, WeightNorm};
 use crate::backend::cuda;
 use crate::ops;
 use crate::ops::Dropout;
 use crate::ops::image::Image;
-use crate::ops::max_pool::{AdaptiveMaxPool2d, MaxPool2d};
-use crate::ops::resample::{AdaptiveAvgPool2d, AvgPool2d, Upsample2d};
+use crate::ops::max_pool::{AdaptiveMaxPool2d, AdaptiveMaxPool3d, MaxPool2d, MaxPool3d};
+use crate::ops::resample::{
+    AdaptiveAvgPool2d, AdaptiveAvgPool3d, AvgPool2d, AvgPool3d, Upsample2d,
+};
 use crate::runtime::context::schedule;
 
 /// Merges every axis after the first.
@@ -116,8 +120,24 @@ impl dyn Layer {
                 }
             )*};
         }
-        keep_channels_last!(Conv2d, Conv1d, ConvTranspose1d, ConvTranspose2d, GroupNorm);
+        macro_rules! convolutions {
+            ($($layer:ty),*) => {$(
+                keep_channels_last!($layer);
+                if let Some(normed) = self.downcast::<WeightNorm<$layer>>() {
+                    return normed.layer()?.apply(x);
+                }
+                if let Some(normed) = self.downcast::<SpectralNorm<$layer>>() {
+                    return normed.layer(train)?.apply(x);
+                }
+            )*};
+        }
+        convolutions!(Conv2d, Conv1d, Conv2dPerAxis, Conv3d);
+        convolutions!(ConvTranspose2d, ConvTranspose1d, ConvTranspose2dPerAxis, ConvTranspose3d);
         keep_channels_last!(MaxPool2d, AvgPool2d, AdaptiveMaxPool2d, AdaptiveAvgPool2d, Upsample2d);
+        keep_channels_last!(MaxPool3d, AvgPool3d, AdaptiveMaxPool3d, AdaptiveAvgPool3d, GroupNorm);
+        if let Some(norm) = self.downcast::<InstanceNorm>() {
+            return norm.apply(x, train);
+        }
         if let Some(BlockT(sequence)) = self.downcast::<BlockT<SequentialT>>()
             && schedule::scheduler().is_none()
         {

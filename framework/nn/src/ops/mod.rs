@@ -28,11 +28,14 @@ pub(crate) mod embedding;
 pub(crate) mod extremum;
 pub(crate) mod gated;
 pub(crate) mod image;
+pub(crate) mod instance_norm;
 pub(crate) mod linear;
 mod masked_fill;
 mod matmul;
 pub(crate) mod max_pool;
+mod per_axis;
 pub(crate) mod permute;
+mod pooling;
 mod prelude;
 pub(crate) mod recurrence;
 pub(crate) mod reductions;
@@ -43,25 +46,30 @@ mod scatter;
 mod softmax;
 pub(crate) mod sum;
 mod topk;
+pub(crate) mod weight_norm;
 mod window;
 
 pub use activation::functions::*;
 pub use attention::{Attention, Starts, sdpa};
 pub use binary::{add, div, maximum, minimum, mul, sub};
 pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
+pub use convolution::config::*;
 pub use cumsum::cumsum;
 pub use dropout::{Dropout, dropout};
 pub use einsum::einsum;
 pub use embedding::pick_tokens;
 pub use extremum::{max, min};
 pub use gated::swiglu;
+pub use instance_norm::instance_norm;
 pub use masked_fill::masked_fill;
 pub use matmul::matmul;
-pub use max_pool::{max_pool2d, max_pool2d_with_stride};
+pub use max_pool::{max_pool2d, max_pool2d_with_stride, max_pool3d, max_pool3d_with_stride};
+pub use per_axis::PerAxis;
 pub use permute::{flatten_from, merge_heads, reshape, split_heads, transpose};
 pub use reductions::{log_sum_exp, norm, var};
 pub use resample::{
-    avg_pool2d, avg_pool2d_with_stride, upsample_bilinear2d, upsample_nearest1d, upsample_nearest2d,
+    avg_pool2d, avg_pool2d_with_stride, avg_pool3d, avg_pool3d_with_stride, upsample_bilinear2d,
+    upsample_nearest1d, upsample_nearest2d,
 };
 pub use row_norm::{
     layer_norm, layer_norm as layer_norm_slow, rms_norm, rms_norm as rms_norm_slow,
@@ -70,3 +78,4 @@ pub use scatter::{Combine, scatter_reduce, segment_softmax};
 pub use softmax::{log_softmax, softmax, softmax_last_dim};
 pub use sum::{mean, mean_all, mean_keepdim, sum, sum_all, sum_keepdim};
 pub use topk::{TopK, topk};
+pub use weight_norm::weight_norm;

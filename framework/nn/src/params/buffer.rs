@@ -10,7 +10,7 @@ use super::request::Request;
 pub enum BufferKind {
     /// One for all of them.
     Shared,
-    /// One for all of them, which only a batch norm of ours moves.
+    /// One for all of them, which only a norm of ours moves.
     Statistic,
     /// One for each.
     PerReplica,

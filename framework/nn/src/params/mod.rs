@@ -21,6 +21,6 @@ pub use gradients::Gradients;
 pub use parameter::Parameter;
 pub use pretrained::{Role, Stored};
 pub use request::Layout;
-pub(crate) use request::{Request, starting_from};
+pub(crate) use request::{Request, get_starting_from, starting_from};
 pub use resize::resizing_vocabulary;
 pub use store::ParamStore;

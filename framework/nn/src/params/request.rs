@@ -1,6 +1,7 @@
 //! What a layer tells the store about a tensor that it asks for.
 
-use candle_core::{Result, Shape, Tensor};
+use candle_core::{Result, Shape, Tensor, Var};
+use candle_nn::VarBuilder;
 
 use super::buffer::BufferKind;
 use super::building::Building;
@@ -43,6 +44,19 @@ impl Layout {
 /// Runs `get`, whose tensor starts from these `values` unless it is loaded.
 pub(crate) fn starting_from<R>(values: Tensor, get: impl FnOnce() -> R) -> R {
     Building::with(|building| &mut building.start, Some(values), get)
+}
+
+/// Gets a tensor that starts from these `values` unless it is loaded, from a store's `vb` or any other.
+pub(crate) fn get_starting_from(vb: &VarBuilder, name: &str, values: Tensor) -> Result<Tensor> {
+    // Only a store looks at the starting values, and a `VarMap` makes what it lacks from the `Init`.
+    let is_ignored =
+        Building::access(|building| building.uses.is_none()) && !vb.contains_tensor(name);
+    let get = || vb.get_with_hints(values.shape(), name, candle_nn::init::ONE);
+    let tensor = starting_from(values.clone(), get)?;
+    if is_ignored {
+        Var::from_tensor(&tensor)?.set(&values)?;
+    }
+    Ok(tensor)
 }
 
 impl Request {

@@ -46,6 +46,20 @@ fn errors_name_the_layer_and_both_shapes() {
             ),
             (ops::layer_norm(&x, &v(5), &v(5), 1e-5), ["layer_norm", "[2, 3, 4, 4]", "[5]"]),
             (ops::max_pool2d(&x, 5), ["max_pool2d", "[2, 3, 4, 4]", "(5, 5)"]),
+            (ops::max_pool3d(&x, 2), ["max_pool3d", "[2, 3, 4, 4]", "depth, height, width"]),
+            (
+                MaxPool2d::new(2).padding(1).dilation(5).forward(&x),
+                ["max_pool2d", "[2, 3, 4, 4]", "dilation (5, 5)"],
+            ),
+            (
+                ops::conv3d(&x, &ones(&[5, 3, 1, 1, 1]), None, ConvConfig::new()),
+                ["conv3d", "[2, 3, 4, 4]", "5 dimensions"],
+            ),
+            (
+                ops::instance_norm(&ones(&[2, 3, 1]), None, 1e-5),
+                ["instance_norm", "[2, 3, 1]", "two values"],
+            ),
+            (ops::weight_norm(&x, &v(2), 0), ["weight_norm", "[2, 1, 1, 1]", "got [2]"]),
             (ops::matmul(&x, &ones(&[5, 2])), ["matmul", "[2, 3, 4, 4]", "[5, 2]"]),
             (
                 ops::Attention::new().forward(&x, &ones(&[2, 3, 4, 5]), &x),
@@ -115,6 +129,25 @@ fn every_layer(x: &Tensor, w: &Tensor, [a, b, c]: [usize; 3]) -> Vec<Result<Tens
         AvgPool2d::new(c).stride(b).padding(a).forward(x),
         AdaptiveMaxPool2d::new((a, b)).forward(x),
         AdaptiveAvgPool2d::new((a, b)).forward(x),
+        MaxPool2d::new(2).stride(b).padding(a).dilation((c, 1)).forward(x),
+        MaxPool3d::new((c, 1, 2)).stride(b).padding((a, 0, 1)).dilation(b).forward(x),
+        AvgPool3d::new((c, c, 1)).stride(b).padding((a, a, 0)).forward(x),
+        AdaptiveMaxPool3d::new((a, b, c)).forward(x),
+        AdaptiveAvgPool3d::new((a, b, c)).forward(x),
+        ops::conv3d(
+            x,
+            w,
+            None,
+            ConvConfig::new().padding((a, 0, 1)).stride((b, c, 1)).dilation((c, 1, b)),
+        ),
+        ops::conv_transpose3d(
+            x,
+            w,
+            None,
+            ConvTransposeConfig::new().padding((a, 0, 0)).stride((b, 1, c)).dilation((c, b, 1)),
+        ),
+        ops::instance_norm(x, None, 1e-5),
+        ops::weight_norm(x, w, a),
         ops::upsample_bilinear2d(x, a, b, true),
         BatchNorm::new_no_bias(channels, per_channel.clone(), per_channel.clone(), 1e-5)
             .and_then(|norm| seq_t().add(norm).add(MaxPool2d::new(c)).forward_t(x, a == 0)),
@@ -143,13 +176,13 @@ fn every_layer(x: &Tensor, w: &Tensor, [a, b, c]: [usize; 3]) -> Vec<Result<Tens
 }
 
 proptest! {
-    #![proptest_config(cases(20_000))]
+    #![proptest_config(cases(30_000))]
 
     /// The kernels check their bounds, so a read outside them would be a panic.
     #[test]
     fn no_shape_or_setting_causes_a_panic(
-        x in prop::collection::vec(prop_oneof![1 => Just(0), 8 => 1..4usize], 0..5),
-        w in prop::collection::vec(prop_oneof![1 => Just(0), 12 => 1..3usize], 0..5),
+        x in prop::collection::vec(prop_oneof![1 => Just(0), 8 => 1..4usize], 0..6),
+        w in prop::collection::vec(prop_oneof![1 => Just(0), 12 => 1..3usize], 0..6),
         settings in prop::array::uniform3(prop_oneof![2 => Just(0), 8 => Just(1), 4 => Just(2), 1 => Just(1 << 40), 1 => Just(usize::MAX)]),
     ) {
         let [x, w] = [x, w].map(|dims| candle_core::Var::ones(dims, DType::F32, &Device::Cpu).unwrap());

@@ -99,6 +99,11 @@ impl Builder<'_> {
         self.any(&dims)
     }
 
+    fn volume(&mut self) -> Result<Tensor> {
+        let dims = [1 + self.below(2), 2, 1 + self.size(), 2, 3];
+        self.any(&dims)
+    }
+
     fn ids(&mut self, dims: &[usize], bound: usize) -> Result<Tensor> {
         let ids: Vec<_> = (0..dims.iter().product()).map(|_| self.below(bound) as u32).collect();
         Tensor::from_vec(ids, dims, CPU)
@@ -353,6 +358,37 @@ const OURS: &[Op] = &[
         let state = rnn::GRUState { h: b.any(&[2, 3])? };
         let steps = b.size();
         gru.states_to_tensor(&gru.seq_init(&b.any(&[2, steps, 2])?, &state)?)
+    },
+    |b| {
+        let config =
+            ConvConfig::new().stride((b.size(), 1)).padding((0, 2)).dilation((1, b.size()));
+        ops::conv2d(&b.image()?, &b.any(&[3, 2, 2, 3])?, None, config)
+    },
+    |b| {
+        let config = ConvConfig::new().stride((b.size(), 1, 2)).padding((1, 0, 1)).groups(2);
+        ops::conv3d(&b.volume()?, &b.any(&[2, 1, 3, 2, 1])?, Some(&b.any(&[2])?), config)
+    },
+    |b| {
+        let config =
+            ConvTransposeConfig::new().stride((2, 1, 1)).output_padding((b.below(2), 0, 0));
+        ops::conv_transpose3d(&b.volume()?, &b.any(&[2, 1, 2, 1, 2])?, None, config)
+    },
+    |b| MaxPool3d::new(2).stride((1, b.size(), 1)).dilation((1, 1, 2)).forward(&b.volume()?),
+    |b| AvgPool3d::new((2, 1, 2)).stride(b.size()).padding((1, 0, 0)).forward(&b.volume()?),
+    |b| AdaptiveAvgPool3d::new(b.size()).forward(&b.volume()?),
+    |b| ops::instance_norm(&b.volume()?, Some((&b.any(&[2])?, &b.any(&[2])?)), 0.1),
+    |b| ops::weight_norm(&b.dense(&[3, 2, 3])?, &b.any(&[1, 2, 1])?, 1),
+    |b| {
+        let weights = [
+            ("original", (b.any(&[2, 3])?.sqr()? + 1.)?),
+            ("0._u", Tensor::new(&[0.6, 0.8], CPU)?),
+            ("0._v", Tensor::new(&[0.6, 0., 0.8], CPU)?),
+        ];
+        let weights =
+            weights.map(|(name, values)| (format!("parametrizations.weight.{name}"), values));
+        let vb = VarBuilder::from_tensors(weights.into(), DType::F64, CPU);
+        spectral_norm(Default::default(), vb, |vb| linear_no_bias(3, 2, vb))?
+            .forward_t(&b.any(&[2, 3])?, false)
     },
 ];
 

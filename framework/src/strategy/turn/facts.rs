@@ -7,14 +7,20 @@ use crate::distributed::Instances;
 use crate::nn::internal::context::BatchStatistic;
 use crate::nn::internal::device::{self, Readings};
 use crate::nn::internal::flat;
+use crate::optim::follow;
 use crate::strategy::Updater;
 use crate::strategy::exchange::{self, Facts, SentStatistic};
 use crate::{Error, Result};
 
 impl Turn<'_> {
-    /// Has batch norms take in the statistics of this process's micro batches, or else keeps those for the exchange.
+    /// Has norms take in the statistics of this process's micro batches, or else keeps those for the exchange.
     pub(super) fn collect_statistics(&mut self) -> Result<()> {
-        let Some(buffers) = &self.updater.shared_buffers else { return Ok(()) };
+        let Some(buffers) = &self.updater.shared_buffers else {
+            let outcomes = self.state.outcomes.iter_mut();
+            return outcomes
+                .flat_map(|outcome| std::mem::take(&mut outcome.statistics.deferred))
+                .try_for_each(|one| follow(&one.running, &one.batch, 1. - one.momentum));
+        };
         let mut own = Vec::new();
         for outcome in &mut self.state.outcomes {
             for statistic in std::mem::take(&mut outcome.statistics.deferred) {

@@ -7,6 +7,7 @@ use candle_core::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::distributed::Instances;
+use crate::nn::internal::context::BatchStatistic;
 use crate::nn::{autograd, device};
 use crate::step::Step;
 use crate::strategy::global_loss::{Features, Pass, Share, Term};
@@ -26,6 +27,8 @@ struct MicroBatch {
     has_own_loss: bool,
     /// The step of the loss, if this micro batch's replica has computed it.
     loss_step: Option<Step>,
+    /// What the norms of that step have left for later.
+    loss_statistics: Vec<BatchStatistic>,
 }
 
 /// What all processes know of a micro batch that has features.
@@ -52,6 +55,7 @@ pub(super) fn run(updater: &Updater, tasks: Vec<Task>, run: RunTasks) -> Result<
             features: outcome.features.take(),
             has_own_loss: outcome.loss.is_some(),
             loss_step: None,
+            loss_statistics: Vec::new(),
         });
     }
 
@@ -81,11 +85,14 @@ pub(super) fn run(updater: &Updater, tasks: Vec<Task>, run: RunTasks) -> Result<
         updater.rules.seating.seated(replica, || share_out_gradient(group, instances))?;
     }
 
-    let (tasks, loss_steps): (Vec<_>, Vec<_>) =
-        batches.into_iter().map(|batch| (batch.task, batch.loss_step)).unzip();
+    let (tasks, loss_steps): (Vec<_>, Vec<_>) = batches
+        .into_iter()
+        .map(|batch| (batch.task, (batch.loss_step, batch.loss_statistics)))
+        .unzip();
     let mut outcomes = run(&mut tasks.into_iter())?;
-    for (outcome, loss_step) in outcomes.iter_mut().zip(loss_steps) {
+    for (outcome, (loss_step, statistics)) in outcomes.iter_mut().zip(loss_steps) {
         let Some(mut step) = loss_step else { continue };
+        outcome.statistics.deferred.extend(statistics);
         outcome.outputs.append(&mut step.outputs);
         outcome.media.append(&mut step.media);
         outcome.logs.extend(step.into_logs());
@@ -160,6 +167,7 @@ fn differentiate(
     }
     let taken = first.task.take_global_loss(&joined, total_weight)?;
     first.loss_step = Some(taken.step);
+    first.loss_statistics = taken.statistics;
     let mut found = Derivatives::default();
     let Some(gradients) = taken.gradients else { return Ok(found) };
 

@@ -11,6 +11,7 @@ use crate::data::{self, Batch};
 use crate::error::catch;
 use crate::model::Model;
 use crate::module::{AnyModule, LightningModule};
+use crate::nn::internal::context::Tracking;
 use crate::nn::internal::{BufferKind, Replicated};
 use crate::nn::sharding::Access;
 use crate::nn::{ParamStore, Rng};
@@ -193,7 +194,7 @@ impl Replicas {
             scheduler: None,
             pass: Pass::Only,
             checks: self.checks.for_training(is_replicas_first),
-            tracking: None,
+            tracking: Tracking::AtOnce,
             is_timed: self.is_profiled,
             times_ops: self.is_profiled && times_ops(place.global_step),
         }
@@ -232,7 +233,7 @@ impl Replicas {
             scheduler: None,
             pass: Pass::Only,
             checks: self.checks.for_evaluation(stage, &place),
-            tracking: None,
+            tracking: Tracking::AtOnce,
             is_timed: self.is_profiled,
             times_ops: false,
         }

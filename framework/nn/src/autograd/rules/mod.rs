@@ -113,15 +113,13 @@ pub(super) fn backward(result: &Tensor, op: &Op, flow: Flow) -> Result<()> {
         Op::Matmul(ref a, ref b) => product::matmul(a, b, flow),
         Op::Conv1D { ref arg, ref kernel, padding, stride, dilation }
         | Op::Conv2D { ref arg, ref kernel, padding, stride, dilation } => {
-            let settings =
-                Settings::new("convolution", arg.rank() - 2, [padding, stride, dilation]);
+            let settings = Settings::uniform(arg.rank() - 2, [padding, stride, dilation], 1);
             product::convolution(arg, kernel, settings, flow)
         }
         Op::ConvTranspose1D { ref arg, ref kernel, padding, output_padding, stride, dilation }
         | Op::ConvTranspose2D { ref arg, ref kernel, padding, output_padding, stride, dilation } => {
-            let plain = Settings::new("convolution", arg.rank() - 2, [padding, stride, dilation]);
-            let settings = Settings { output_padding: Some(output_padding), ..plain };
-            product::convolution(arg, kernel, settings, flow)
+            let plain = Settings::uniform(arg.rank() - 2, [padding, stride, dilation], 1);
+            product::convolution(arg, kernel, plain.transposed(&[output_padding]), flow)
         }
         Op::MaxPool2D { ref arg, kernel_size, stride } => {
             image::max_pool(arg, kernel_size, stride, flow)

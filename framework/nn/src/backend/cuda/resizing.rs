@@ -41,13 +41,13 @@ impl<'a> Resizing<'a> {
         &self,
         source: &'static Source,
         kernel: &'static str,
-        rest: [&dyn Argument; 2],
+        rest: &[&dyn Argument],
     ) -> Result<Tensor> {
         let channels = self.sizes[1];
         let grid = Grid::of_cells(&self.to, self.to.elem_count() / channels, channels);
-        let arguments: Arguments =
-            &[self.from, &self.down, &self.across, rest[0], rest[1], &&self.sizes[..]];
-        source.launch(kernel, &self.to, grid, arguments)?;
+        let (tables, sizes): (Arguments, Arguments) =
+            (&[self.from, &self.down, &self.across], &[&&self.sizes[..]]);
+        source.launch(kernel, &self.to, grid, &[tables, rest, sizes].concat())?;
         Ok(self.to.clone())
     }
 }

@@ -19,6 +19,7 @@ use candle_nn::{Init, VarBuilder};
 
 use self::adapter::Adapter;
 use self::rows::TrainedRows;
+use super::parametrizations::HasWeight;
 use crate::backend::cuda;
 use crate::ops;
 use crate::ops::activation::{self, Pointwise};
@@ -180,6 +181,23 @@ impl Module for Linear {
             Some(adapter) => adapter.correct(&y, x, context::is_training_step()),
             None => Ok(y),
         }
+    }
+}
+
+impl HasWeight for Linear {
+    fn with_weight(&self, weight: Tensor) -> Result<Self> {
+        if !self.is_plain() {
+            bail!(
+                "lora: the layer with a weight of {:?} computes that weight, so no adapter could be merged into it; \
+                 leave it out of the adapters",
+                weight.dims()
+            )
+        }
+        Ok(Self { weight, ..self.clone() })
+    }
+
+    fn output_axis(&self) -> usize {
+        self.is_transposed.into()
     }
 }
 

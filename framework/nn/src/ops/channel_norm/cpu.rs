@@ -158,7 +158,8 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for OverGroups {
         back: &mut Backward<Cpu<E>>,
     ) -> Result<()> {
         let channels = self.channels;
-        let (x, gain) = (back.read(X)?, in_f64(&back.read_wide(GAIN)?));
+        let (x, gain) = (back.read(X)?, back.optional(GAIN).map(to_f64).transpose()?);
+        let gain = gain.unwrap_or_else(|| vec![1.; channels]);
         let sample_len: usize = back.shape(X).dims()[1..].iter().product();
         let pixels = (sample_len / channels) as f64;
         let mut dy = dy.into_vec::<T>()?;

@@ -37,19 +37,20 @@ pub(crate) struct OverBatch {
 /// The mean and the standard deviation of each channel.
 type Given = [Tensor; 2];
 
+/// Gives `factor` times a `batch`'s statistic the share `momentum` in the `running` one.
+pub(crate) fn blend(running: &Var, batch: &Tensor, momentum: f64, factor: f64) -> Result<()> {
+    let kept = (running.detach().to_dtype(batch.dtype())? * (1. - momentum))?;
+    running.set(&(kept + (batch.detach() * (momentum * factor))?)?.to_dtype(running.dtype())?)
+}
+
 impl OverBatch {
     /// Moves the running statistics towards a batch's mean and biased variance.
     fn track(&self, mean: &Tensor, variance: &Tensor) -> Result<()> {
         let Some(momentum) = self.momentum else { return Ok(()) };
-        let blend = |running: &Var, batch: &Tensor, factor: f64| {
-            let kept = (running.detach().to_dtype(batch.dtype())? * (1. - momentum))?;
-            running
-                .set(&(kept + (batch.detach() * (momentum * factor))?)?.to_dtype(running.dtype())?)
-        };
         if self.remove_mean {
-            blend(&self.running_mean, mean, 1.)?;
+            blend(&self.running_mean, mean, momentum, 1.)?;
         }
-        blend(&self.running_var, variance, self.count as f64 / (self.count - 1) as f64)
+        blend(&self.running_var, variance, momentum, self.count as f64 / (self.count - 1) as f64)
     }
 
     /// The composed form, by the `given` statistics or else by the batch's, which are shown to `track`.
@@ -105,7 +106,7 @@ impl Op for OverBatch {
     }
 }
 
-/// A group norm.
+/// A group norm, with or without its gain and shift.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OverGroups {
     pub channels: usize,
@@ -121,8 +122,10 @@ impl Op for OverGroups {
             let by_group = x.reshape((batch, self.channels / self.size, self.size * pixels))?;
             let y =
                 standardise(&by_group, true, self.eps)?.reshape((batch, self.channels, pixels))?;
-            let (gain, shift) = (inputs[GAIN].unsqueeze(1)?, inputs[SHIFT].unsqueeze(1)?);
-            y.broadcast_mul(&gain)?.broadcast_add(&shift)?.reshape(x.shape())
+            let [_, gain, shift] = inputs else { return y.reshape(x.shape()) };
+            y.broadcast_mul(&gain.unsqueeze(1)?)?
+                .broadcast_add(&shift.unsqueeze(1)?)?
+                .reshape(x.shape())
         })
     }
 

@@ -1,17 +1,23 @@
 //! Convolution of channels-last images, as products with the matrix of their patches.
 
+use std::ops::Range;
+
 use super::{BIAS, Conv, Convolution, WEIGHT, WeightGradient, X};
 use crate::backend::cuda::copy::Write;
 use crate::backend::cuda::product::multiply_into;
 use crate::ops::activation::cuda::add_bias;
 use crate::ops::prelude::cuda::*;
-use crate::ops::window::Window;
+use crate::ops::window::{AXES, Window};
 
 static KERNELS: Source = source!("convolution");
 
 impl Kernel<Cuda> for Convolution {
     /// The weight as [`filters`] gives it.
     type Saved = Tensor;
+
+    fn supports(&self, _: &Call<Cuda>) -> bool {
+        has_slices(self.conv)
+    }
 
     fn forward(&self, call: &Call<Cuda>) -> Result<(Tensor, Tensor)> {
         let filters = filters(self.conv, call.inputs[WEIGHT], call.dtype())?;
@@ -39,6 +45,10 @@ impl Kernel<Cuda> for Convolution {
 impl Kernel<Cuda> for WeightGradient {
     type Saved = ();
 
+    fn supports(&self, _: &Call<Cuda>) -> bool {
+        has_slices(self.conv)
+    }
+
     fn forward(&self, call: &Call<Cuda>) -> Result<(Tensor, ())> {
         Ok((weight_gradient(self.conv, call.tensor(0)?, call.tensor(1)?)?, ()))
     }
@@ -51,31 +61,48 @@ impl Kernel<Cuda> for WeightGradient {
     }
 }
 
-/// The patches of as many samples as fit into this are unfolded at a time.
+/// The patches of as many samples as fit into this are unfolded at a time, or else of as many planes.
 const MAX_PATCH_BYTES: usize = 128 << 20;
 
-/// Some consecutive samples of a convolution.
+/// Some consecutive planes of a convolution's output: whole samples, or a part of one.
 struct Slice {
     conv: Conv,
-    first: usize,
-    samples: usize,
+    samples: Range<usize>,
+    /// Of each of those.
+    planes: Range<usize>,
+}
+
+/// Cuts `0..len` into as few ranges of about equal length as leaves none with more than `most`, or than one.
+fn even_parts(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = len.div_ceil(most.max(1));
+    (0..count).map(move |index| index * len / count..(index + 1) * len / count)
+}
+
+/// The elements in the patches of one plane of the output.
+fn plane_len(conv: Conv) -> usize {
+    let [_, height, width] = conv.sweep.output;
+    height * width * conv.sweep.taps() * conv.in_channels
+}
+
+/// The kernels index with an `int`, and a slice has at least one plane.
+fn has_slices(conv: Conv) -> bool {
+    i32::try_from(plane_len(conv)).is_ok()
 }
 
 fn slices(conv: Conv, dtype: DType) -> impl Iterator<Item = Slice> {
-    let batch = conv.sweep.batch;
-    let sample_bytes =
-        conv.sweep.output_pixels() * conv.sweep.taps() * conv.in_channels * dtype.size_in_bytes();
-    let most = if is_pointwise(conv) { batch } else { MAX_PATCH_BYTES / sample_bytes };
-    let count = batch.div_ceil(most.max(1));
-    (0..count).map(move |index| {
-        let first = index * batch / count;
-        Slice { conv, first, samples: (index + 1) * batch / count - first }
+    let depth = conv.sweep.output[0];
+    let most = match is_pointwise(conv) {
+        true => usize::MAX,
+        false => MAX_PATCH_BYTES / (plane_len(conv) * dtype.size_in_bytes()),
+    };
+    even_parts(conv.sweep.batch, most / depth).flat_map(move |samples| {
+        even_parts(depth, most).map(move |planes| Slice { conv, samples: samples.clone(), planes })
     })
 }
 
 /// Whether the input is its own matrix of patches.
 fn is_pointwise(conv: Conv) -> bool {
-    conv.sweep.windows == [Window::IDENTITY; 2]
+    conv.sweep.windows == [Window::IDENTITY; AXES]
 }
 
 /// The weights of one filter.
@@ -84,14 +111,31 @@ fn filter_len(conv: Conv) -> usize {
 }
 
 impl Slice {
-    fn of(&self, images: &Tensor) -> Result<Tensor> {
-        images.narrow(0, self.first, self.samples)
+    /// Its samples among the inputs `x`.
+    fn of(&self, x: &Tensor) -> Result<Tensor> {
+        x.narrow(0, self.samples.start, self.samples.len())
     }
 
-    /// A view of patches or of outputs as (groups, output pixels, values).
+    fn is_part_of_sample(&self) -> bool {
+        self.planes.len() < self.conv.sweep.output[0]
+    }
+
+    /// Its pixels among those of the whole output.
+    fn pixels(&self) -> Range<usize> {
+        let [depth, height, width] = self.conv.sweep.output;
+        let first = self.samples.start * depth + self.planes.start;
+        first * height * width..(first + self.samples.len() * self.planes.len()) * height * width
+    }
+
+    /// A view of its patches or of its outputs as (groups, output pixels, values).
     fn by_group(&self, values: &Tensor) -> Result<Tensor> {
-        let pixels = self.samples * self.conv.sweep.output_pixels();
-        values.reshape((pixels, self.conv.groups, ()))?.transpose(0, 1)
+        values.reshape((self.pixels().len(), self.conv.groups, ()))?.transpose(0, 1)
+    }
+
+    /// Its part of the whole output `y`, [by group](Self::by_group).
+    fn outputs(&self, y: &Tensor) -> Result<Tensor> {
+        let pixels = self.pixels();
+        self.by_group(&y.flatten_to(D::Minus2)?.narrow(0, pixels.start, pixels.len())?)
     }
 
     /// Room for the patches of its images among `x`, which is those images if they need no unfolding.
@@ -99,8 +143,8 @@ impl Slice {
         if is_pointwise(self.conv) {
             return self.of(x);
         }
-        let pixels = self.samples * self.conv.sweep.output_pixels();
-        empty((pixels, self.conv.groups * filter_len(self.conv)), x.dtype(), x.device())
+        let shape = (self.pixels().len(), self.conv.groups * filter_len(self.conv));
+        empty(shape, x.dtype(), x.device())
     }
 
     /// Runs `unfold` or `fold`.
@@ -109,14 +153,16 @@ impl Slice {
         if is_pointwise(self.conv) {
             return Ok(());
         }
-        let [down, across] = [0, 1].map(|axis| {
+        let [deep, down, across] = [0, 1, 2].map(|axis| {
             let Window { size, stride, padding, dilation } = sweep.windows[axis];
-            [sweep.input[axis], sweep.output[axis], size, stride, padding, dilation]
+            let places = if axis == 0 { self.planes.clone() } else { 0..sweep.output[axis] };
+            [sweep.input[axis], places.start, places.len(), size, stride, padding, dilation]
         });
         let channels = in_channels / groups;
         let grid = Grid::of_cells(to, to.elem_count() / channels, channels);
+        let sizes = [self.samples.len(), groups, channels, self.is_part_of_sample().into()];
         let arguments: Arguments =
-            &[from, to, &Struct(&[&&down[..], &&across[..], &self.samples, &groups, &channels])];
+            &[from, to, &Struct(&[&&deep[..], &&down[..], &&across[..], &&sizes[..]])];
         KERNELS.launch(kernel, to, grid, arguments)
     }
 
@@ -134,21 +180,30 @@ fn filters(conv: Conv, weight: &Tensor, dtype: DType) -> Result<Tensor> {
 }
 
 fn forward(conv: Conv, x: &Tensor, filters: &Tensor) -> Result<Tensor> {
-    let [height, width] = conv.sweep.output;
-    let y = empty((conv.sweep.batch, height, width, conv.out_channels), x.dtype(), x.device())?;
+    let y = empty(
+        (conv.sweep.batch, conv.sweep.output_pixels(), conv.out_channels),
+        x.dtype(),
+        x.device(),
+    )?;
     for slice in slices(conv, x.dtype()) {
-        let outputs = slice.by_group(&slice.of(&y)?)?;
+        let outputs = slice.outputs(&y)?;
         multiply_into(&outputs, &slice.patches(x)?, &filters.t()?, Write::Replace)?;
     }
     Ok(y)
 }
 
 fn input_gradient(conv: Conv, dy: &Tensor, filters: &Tensor) -> Result<Tensor> {
-    let [height, width] = conv.sweep.input;
-    let dx = empty((conv.sweep.batch, height, width, conv.in_channels), dy.dtype(), dy.device())?;
+    let dx = empty(
+        (conv.sweep.batch, conv.sweep.input_pixels(), conv.in_channels),
+        dy.dtype(),
+        dy.device(),
+    )?;
+    if slices(conv, dy.dtype()).any(|slice| slice.is_part_of_sample()) {
+        dx.zero_set()?;
+    }
     for slice in slices(conv, dy.dtype()) {
         let patches = slice.room_for_patches(&dx)?;
-        let outputs = slice.by_group(&slice.of(dy)?)?;
+        let outputs = slice.outputs(dy)?;
         multiply_into(&slice.by_group(&patches)?, &outputs, filters, Write::Replace)?;
         slice.launch("fold", &patches, &slice.of(&dx)?)?;
     }
@@ -163,8 +218,8 @@ fn weight_gradient(conv: Conv, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
         sums.zero_set()?;
     }
     for slice in slices(conv, x.dtype()) {
-        let mode = if slice.first == 0 { Write::Replace } else { Write::Add };
-        multiply_into(&sums, &slice.by_group(&slice.of(dy)?)?.t()?, &slice.patches(x)?, mode)?;
+        let mode = if slice.pixels().start == 0 { Write::Replace } else { Write::Add };
+        multiply_into(&sums, &slice.outputs(dy)?.t()?, &slice.patches(x)?, mode)?;
     }
     copy::dense(&sums.reshape((conv.out_channels, conv.sweep.taps(), ()))?.t()?, DType::F32)
 }

@@ -1,9 +1,10 @@
-//! Convolutions in one and two dimensions, and their transposes.
+//! Convolutions in one to three dimensions, and their transposes.
 //!
 //! The two gradients of a convolution are ops too. The three are closed under differentiation, since each is
 //! linear in both of its operands.
 
 mod composed;
+pub(super) mod config;
 mod cpu;
 mod cuda;
 mod settings;
@@ -12,7 +13,7 @@ mod tests;
 
 use super::image::{Image, with_channels_first};
 use super::sum::sum_to;
-use super::window::Sweep;
+use super::window::{AXES, Sweep};
 use crate::ops::prelude::*;
 
 pub(crate) use settings::Settings;
@@ -44,13 +45,13 @@ impl Convolution {
         self.shape[self.shape.len() - 1]
     }
 
-    /// `conv` in either direction, over one or two spatial `axes`.
+    /// `conv` in either direction, over this many spatial `axes`.
     fn along(conv: Conv, axes: usize, is_transposed: bool) -> Self {
         let (size, channels) = match is_transposed {
             true => (conv.sweep.input, conv.in_channels),
             false => (conv.sweep.output, conv.out_channels),
         };
-        let shape = [&[conv.sweep.batch], &size[2 - axes..], &[channels]].concat();
+        let shape = [&[conv.sweep.batch], &size[AXES - axes..], &[channels]].concat();
         Self { conv, is_transposed, shape }
     }
 

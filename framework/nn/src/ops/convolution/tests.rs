@@ -36,6 +36,39 @@ proptest! {
         });
     }
 
+    #[test]
+    fn each_axis_has_its_own_window(
+        seed: u64,
+        (batch, groups, inputs, outputs) in (1..3usize, 1..3usize, 1..3usize, 1..3usize),
+        (size, dilation) in ([1..3usize, 1..4usize, 1..4usize], (1..3usize, 1..3usize, 1..3usize)),
+        (stride, padding) in ((1..3usize, 1..3usize, 1..4usize), (0..2usize, 0..3usize, 0..2usize)),
+    ) {
+        let (all_in, all_out) = (groups * inputs, groups * outputs);
+        let volume = [batch, all_in, 3, 5, 6];
+        let image = [batch, all_in, 5, 6];
+        let filters = |outer: usize, inner: usize, axes: usize| [&[outer, inner], &size[3 - axes..]].concat();
+        let flat = |(_, down, across): (usize, usize, usize)| (down, across);
+        let config = ConvConfig::new().stride(stride).padding(padding).dilation(dilation);
+        check_kernel(seed, &[&volume, &filters(all_out, inputs, 3), &[all_out]], |x| {
+            ops::conv3d(&x[0], &x[1], Some(&x[2]), config.groups(groups))
+        });
+        check_kernel(seed, &[&volume, &filters(all_in, 1, 3)], |x| ops::conv3d(&x[0], &x[1], None, config.groups(all_in)));
+        check_kernel(seed, &[&image, &filters(all_out, inputs, 2)], |x| {
+            let config = ConvConfig::new().stride(flat(stride)).padding(flat(padding)).dilation(flat(dilation));
+            ops::conv2d(&x[0], &x[1], None, config.groups(groups))
+        });
+        let extra = (stride.0 - 1, 0, seed as usize % stride.2);
+        check_kernel(seed, &[&volume, &filters(all_in, outputs, 3), &[all_out]], |x| {
+            let config = ConvTransposeConfig::new().stride(stride).padding(padding).dilation(dilation);
+            ops::conv_transpose3d(&x[0], &x[1], Some(&x[2]), config.output_padding(extra).groups(groups))
+        });
+        check_kernel(seed, &[&image, &filters(all_in, outputs, 2)], |x| {
+            let config = ConvTransposeConfig::new().stride(flat(stride)).padding(flat(padding)).dilation(flat(dilation));
+            ops::conv_transpose2d(&x[0], &x[1], None, config.output_padding(flat(extra)).groups(groups))
+        });
+        check_mixed(seed, &[&[batch, 16, 3, 5, 6], &filters(outputs, 16, 3)], |x| ops::conv3d(&x[0], &x[1], None, config));
+    }
+
     /// They have several vectors of channels, and several blocks of pixels along either axis.
     #[test]
     fn large_depthwise_convolutions(

@@ -37,7 +37,7 @@ pub(crate) struct Winners<T> {
 /// Runs the body with the size of a window, as constants for the common sizes, whose loops then unroll.
 macro_rules! with_size {
     ($rows:expr, $cols:expr, |$height:ident, $width:ident| $body:expr) => {
-        match ($rows.len(), $cols.len()) {
+        match ($rows.count, $cols.count) {
             ($height @ 2, $width @ 2) => $body,
             ($height @ 3, $width @ 3) => $body,
             ($height, $width) => $body,
@@ -48,8 +48,9 @@ macro_rules! with_size {
 impl MaxPooling {
     /// The lengths of an input and an output image, and how many images a task takes.
     fn layout(&self, channels: usize) -> (usize, usize, usize) {
-        let x_image = self.input[0] * self.input[1] * channels;
-        let y_image = self.windows[0].len() * self.windows[1].len() * channels;
+        let [down, across] = &self.axes;
+        let x_image = down.input_len * across.input_len * channels;
+        let y_image = down.windows.len() * across.windows.len() * channels;
         (x_image, y_image, parallel::items_per_task(self.batch, 2 * x_image))
     }
 
@@ -87,10 +88,12 @@ impl MaxPooling {
     ) {
         let channels = signs.len();
         let mut out = 0;
-        let line = self.input[1] * channels;
-        for rows in &self.windows[0] {
-            for cols in &self.windows[1] {
-                let window = &x[rows.start * line + cols.start * channels..];
+        let [down, across] = &self.axes;
+        let line = across.input_len * channels;
+        let (row_step, col_step) = (down.step * line, across.step * channels);
+        for rows in &down.windows {
+            for cols in &across.windows {
+                let window = &x[rows.first * line + cols.first * channels..];
                 with_size!(rows, cols, |height, width| spans!(s, T, channels, |at| {
                     let sign = at.load(signs);
                     let zero = Vector::zero(s);
@@ -101,7 +104,7 @@ impl MaxPooling {
                     let mut size = zero;
                     for row in 0..height {
                         for col in 0..width {
-                            let value = at.shift(row * line + col * channels).load(window);
+                            let value = at.shift(row * row_step + col * col_step).load(window);
                             let wins = best.lt(value * sign);
                             best = best.max(value * sign);
                             picked = wins.select(value, picked);
@@ -127,13 +130,17 @@ impl<T: Real> Winners<T> {
 
     /// For each element of the result, the pixel of its image that it came from.
     fn pixels(&self) -> Result<Tensor> {
-        let MaxPooling { input: [_, width], windows: [down, across], .. } = &self.pooling;
-        let windows = down.iter().flat_map(|rows| across.iter().map(move |cols| (rows, cols)));
+        let [down, across] = &self.pooling.axes;
+        let windows = down
+            .windows
+            .iter()
+            .flat_map(|&rows| across.windows.iter().map(move |&cols| (rows, cols)));
         let by_window = self.numbers.chunks(self.channels).zip(windows.cycle());
         let pixels = by_window.flat_map(|(numbers, (rows, cols))| {
             let numbers = numbers.iter().map(|&number| number.to_f64() as usize);
             numbers.map(move |at| {
-                ((rows.start + at / cols.len()) * width + cols.start + at % cols.len()) as u32
+                let row = down.position(rows, at / cols.count);
+                (row * across.input_len + across.position(cols, at % cols.count)) as u32
             })
         });
         Tensor::from_iter(pixels, &Device::Cpu)
@@ -159,10 +166,12 @@ impl<T: Real> Winners<T> {
     fn scatter<S: Simd>(&self, s: S, dy: &[T], numbers: &[T], dx: &mut [T]) {
         let channels = self.channels;
         let mut out = 0;
-        let line = self.pooling.input[1] * channels;
-        for rows in &self.pooling.windows[0] {
-            for cols in &self.pooling.windows[1] {
-                let window = &mut dx[rows.start * line + cols.start * channels..];
+        let [down, across] = &self.pooling.axes;
+        let line = across.input_len * channels;
+        let (row_step, col_step) = (down.step * line, across.step * channels);
+        for rows in &down.windows {
+            for cols in &across.windows {
+                let window = &mut dx[rows.first * line + cols.first * channels..];
                 with_size!(rows, cols, |height, width| spans!(s, T, channels, |at| {
                     let gradient = at.shift(out).load(dy);
                     let winner = at.shift(out).load(numbers);
@@ -171,7 +180,7 @@ impl<T: Real> Winners<T> {
                     for row in 0..height {
                         for col in 0..width {
                             let term = winner.eq(number).select(gradient, zero);
-                            at.shift(row * line + col * channels).add_to(window, term);
+                            at.shift(row * row_step + col * col_step).add_to(window, term);
                             number = number + 1.;
                         }
                     }

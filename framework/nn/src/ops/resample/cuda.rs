@@ -29,5 +29,5 @@ fn resample(x: &Tensor, maps: &[AxisMap; 2]) -> Result<Tensor> {
     });
     let terms = Gpu::of(x.device())?.table(terms.into_flattened())?;
     let resizing = Resizing::new(x, &ranges)?;
-    resizing.launch(&KERNELS, "resample", [&terms, &resizing.to])
+    resizing.launch(&KERNELS, "resample", &[&terms, &resizing.to])
 }

@@ -10,7 +10,7 @@ mod upsample;
 use super::image::{Image, with_channels_first};
 use crate::ops::prelude::*;
 
-pub use average::{AdaptiveAvgPool2d, AvgPool2d, avg_pool2d, avg_pool2d_with_stride};
+pub use average::*;
 pub use upsample::{
     Interpolation, Upsample2d, upsample_bilinear2d, upsample_nearest1d, upsample_nearest2d,
 };
@@ -33,6 +33,24 @@ impl AxisMap {
             }
         }
         Self { input_len: self.sources.len(), sources }
+    }
+
+    /// The map along this axis and the `inner` one after it, flattened into one.
+    fn merged_with(&self, inner: &Self) -> Self {
+        let mut sources = Vec::with_capacity(self.sources.len() * inner.sources.len());
+        for outer_terms in &self.sources {
+            for inner_terms in &inner.sources {
+                let mut terms = Vec::with_capacity(outer_terms.len() * inner_terms.len());
+                for &(outer, factor) in outer_terms {
+                    let start = outer * inner.input_len;
+                    terms.extend(
+                        inner_terms.iter().map(|&(at, weight)| (start + at, factor * weight)),
+                    );
+                }
+                sources.push(terms);
+            }
+        }
+        Self { input_len: self.input_len * inner.input_len, sources }
     }
 }
 

@@ -5,8 +5,8 @@ use candle_core::{Module, ToUsize2};
 use super::{AxisMap, Resample};
 use crate::ops::image::{Image, image_modules};
 use crate::ops::permute::reshape;
+use crate::ops::pooling::{image_size, resizing};
 use crate::ops::prelude::*;
-use crate::ops::window::{image_size, resizing};
 
 /// Resizes (batch, channels, length) by repeating elements.
 pub fn upsample_nearest1d(x: &Tensor, length: usize) -> Result<Tensor> {
@@ -81,7 +81,7 @@ impl Upsample2d {
             NewSize::Exactly(size) => size,
             NewSize::Times(by) => (height.saturating_mul(by.0), width.saturating_mul(by.1)),
         };
-        let maps = resizing(name, dims, size)?.map(|(input_len, output_len)| {
+        let maps = resizing(name, dims, size.into())?.map(|(input_len, output_len)| {
             let sources =
                 (0..output_len).map(|at| self.interpolation.sources(at, input_len, output_len));
             AxisMap { input_len, sources: sources.collect() }

@@ -5,8 +5,8 @@ use crate::ops::prelude::cpu::*;
 /// What normalises a row: `(x - mean) * inverse_std`.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct RowStatistics<T> {
-    mean: T,
-    inverse_std: T,
+    pub mean: T,
+    pub inverse_std: T,
 }
 
 impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for RowNorm {
@@ -67,12 +67,16 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for RowNorm {
 }
 
 impl RowNorm {
-    fn rows_per_task(&self, len: usize) -> usize {
+    pub(super) fn rows_per_task(&self, len: usize) -> usize {
         parallel::items_per_task(len / self.cols, 3 * self.cols)
     }
 
     #[inline(always)]
-    fn measure<T: Real, S: Simd>(&self, s: S, x: &[impl Element<Sum = T>]) -> RowStatistics<T> {
+    pub(super) fn measure<T: Real, S: Simd>(
+        &self,
+        s: S,
+        x: &[impl Element<Sum = T>],
+    ) -> RowStatistics<T> {
         let per_column = T::from_f64(1. / self.cols as f64);
         let mean = if self.remove_mean { sum_row(s, x) * per_column } else { T::zero() };
         let mut squares = Vector::zero(s);

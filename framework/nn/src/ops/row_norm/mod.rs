@@ -2,10 +2,13 @@
 
 mod cpu;
 mod cuda;
+mod scaled_rows;
 #[cfg(test)]
 mod tests;
 
 use crate::ops::prelude::*;
+
+pub(super) use scaled_rows::ScaledRows;
 
 /// Layer norm with the scale `alpha` and the shift `beta`.
 pub fn layer_norm(x: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {

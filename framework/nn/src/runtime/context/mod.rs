@@ -83,7 +83,7 @@ pub(crate) struct StepSettings {
     pub adapters: OtherAdapters,
     /// Overrides the momentum of every batch norm.
     pub norm_momentum: Option<f64>,
-    /// Set while replicas share the running statistics of batch norms.
+    /// Set in the steps that a strategy runs, which decides when norms change their buffers.
     pub statistics: Option<Arc<StatisticsLogger>>,
     /// Whether this is a block's second run.
     pub is_recomputing: bool,

@@ -1,7 +1,8 @@
-//! What a step does with the running statistics of batch norms.
+//! What a step does with the running statistics of norms.
 //!
 //! Replicas share those and run at the same time, while each micro batch must move them in the order of
-//! the data. So a step can leave its batch's statistics for whoever knows that order.
+//! the data. So a step can leave its batch's statistics for whoever knows that order. A spectral norm always
+//! leaves its singular vectors in that way, so that all micro batches of an update start from the same.
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ pub enum Tracking {
     Deferred,
 }
 
-/// A mean or a variance of one batch, which its running statistic has yet to take in.
+/// A mean or a variance of one batch, or a singular vector, which its running statistic has yet to take in.
 #[derive(Debug)]
 pub struct BatchStatistic {
     /// The running statistic.
@@ -30,7 +31,7 @@ pub struct BatchStatistic {
     pub momentum: f64,
 }
 
-/// What the batch norms of a step have done. A norm is known by its running variance.
+/// What the norms of a step have done. A norm is known by its running variance.
 #[derive(Debug, Default)]
 pub struct StatisticsLog {
     /// The norms that went by their running statistics.
@@ -46,12 +47,8 @@ pub(crate) struct StatisticsLogger {
     pub log: Mutex<StatisticsLog>,
 }
 
-/// Runs `f`, and returns what its batch norms have done. Without a `tracking` they are not watched.
-pub fn logging_statistics<R>(
-    tracking: Option<Tracking>,
-    f: impl FnOnce() -> R,
-) -> (R, StatisticsLog) {
-    let Some(tracking) = tracking else { return (f(), StatisticsLog::default()) };
+/// Runs `f`, and returns what its norms have done.
+pub fn logging_statistics<R>(tracking: Tracking, f: impl FnOnce() -> R) -> (R, StatisticsLog) {
     let logger = Arc::new(StatisticsLogger { tracking, log: Mutex::default() });
     let result = Context::with(|context| &mut context.step.statistics, Some(logger.clone()), f);
     (result, std::mem::take(&mut logger.log.lock()))

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::backend::cpu::element::{Element, Values, with_values};
 use crate::backend::cpu::simd::Real;
 
-/// The offsets of the points of a three-dimensional grid, in order.
+/// The offsets of the points of a four-dimensional grid, in order.
 pub(crate) struct OffsetGrid {
     offsets: Vec<usize>,
     largest: usize,
@@ -20,14 +20,15 @@ pub(crate) struct GridAxis {
 }
 
 impl OffsetGrid {
-    pub fn new(axes @ [outer, middle, inner]: [GridAxis; 3]) -> Self {
-        let mut plane_offsets = Vec::with_capacity(middle.len * inner.len);
-        for j in 0..middle.len {
-            plane_offsets.extend((0..inner.len).map(|k| j * middle.step + k * inner.step));
-        }
-        let mut offsets = Vec::with_capacity(outer.len * plane_offsets.len());
-        for first in (0..outer.len).map(|i| i * outer.step) {
-            offsets.extend(plane_offsets.iter().map(|offset| first + offset));
+    pub fn new(axes: [GridAxis; 4]) -> Self {
+        let inner = axes[3];
+        let mut offsets = Vec::from_iter((0..inner.len).map(|index| index * inner.step));
+        for axis in axes[..3].iter().rev().filter(|axis| axis.len != 1) {
+            let capacity = axis.len * offsets.len();
+            let block = std::mem::replace(&mut offsets, Vec::with_capacity(capacity));
+            for first in (0..axis.len).map(|index| index * axis.step) {
+                offsets.extend(block.iter().map(|offset| first + offset));
+            }
         }
         let reach = axes.map(|axis| axis.len.saturating_sub(1).saturating_mul(axis.step));
         let largest = reach.into_iter().fold(0, usize::saturating_add);

@@ -1,11 +1,12 @@
 //! Convolution with one filter per channel, on channels-last images.
 //!
 //! Each term joins a pixel of the input, a tap of the filter and a pixel of the output. The result and both
-//! gradients group the terms by one of the three, and sum the products of the other two.
+//! gradients group the terms by one of the three, and sum the products of the other two. The rows of all planes count
+//! as one axis.
 
 use crate::backend::cpu::{Span, lanes, transpose_each};
 use crate::ops::prelude::cpu::*;
-use crate::ops::window::Sweep;
+use crate::ops::window::{AXES, Sweep};
 
 /// The vectors of channels that are summed at a time, so that no addition waits for the one before.
 const VECTORS: usize = 4;
@@ -19,6 +20,33 @@ struct Term {
     input: usize,
     tap: usize,
     output: usize,
+}
+
+/// The numbers of rows and of columns.
+fn flattened([depth, height, width]: [usize; AXES]) -> [usize; 2] {
+    [depth * height, width]
+}
+
+/// The terms along the rows of all planes, and along the columns.
+fn terms(sweep: &Sweep) -> [Vec<Term>; 2] {
+    let [deep, down, across] = std::array::from_fn(|axis| {
+        let window = sweep.windows[axis];
+        let mut terms = Vec::with_capacity(sweep.output[axis] * window.size.min(sweep.input[axis]));
+        for output in 0..sweep.output[axis] {
+            let term = |tap| Term { input: window.position(output, tap), tap, output };
+            terms.extend(window.taps_inside(output, sweep.input[axis]).map(term));
+        }
+        terms
+    });
+    let mut rows = Vec::with_capacity(deep.len() * down.len());
+    for plane in deep {
+        rows.extend(down.iter().map(|row| Term {
+            input: plane.input * sweep.input[1] + row.input,
+            tap: plane.tap * sweep.windows[1].size + row.tap,
+            output: plane.output * sweep.output[1] + row.output,
+        }));
+    }
+    [rows, across]
 }
 
 /// For each row of the sums, and for each column, the offsets that its terms have in the two factors.
@@ -35,15 +63,12 @@ impl Groups {
         place: impl Fn(usize, Term) -> (usize, [usize; 2]),
     ) -> Self {
         let steps = [widths.map(|width| width * channels), [channels; 2]];
+        let terms = terms(sweep);
         Self([0, 1].map(|axis| {
-            let window = sweep.windows[axis];
             let mut groups = vec![Vec::new(); sizes[axis]];
-            for output in 0..sweep.output[axis] {
-                for tap in window.taps_inside(output, sweep.input[axis]) {
-                    let input = window.position(output, tap);
-                    let (group, [left, right]) = place(axis, Term { input, tap, output });
-                    groups[group].push([left * steps[axis][0], right * steps[axis][1]]);
-                }
+            for &term in &terms[axis] {
+                let (group, [left, right]) = place(axis, term);
+                groups[group].push([left * steps[axis][0], right * steps[axis][1]]);
             }
             groups
         }))
@@ -122,19 +147,21 @@ pub(super) fn forward<T: Real>(
 ) -> Vec<T> {
     let channels = weight.len() / sweep.taps();
     let by_tap = transpose_each(weight, channels, sweep.taps());
-    let widths = [sweep.windows[1].size, sweep.input[1]];
+    let widths = [sweep.windows[2].size, sweep.input[2]];
     let place = |_, term: Term| (term.output, [term.tap, term.input]);
     let factors = |image| (&by_tap[..], &x[image * sweep.input_pixels() * channels..]);
-    Groups::new(sweep, channels, sweep.output, widths, place).sums(sweep, channels, bias, factors)
+    Groups::new(sweep, channels, flattened(sweep.output), widths, place)
+        .sums(sweep, channels, bias, factors)
 }
 
 pub(super) fn input_gradient<T: Real>(sweep: &Sweep, dy: &[T], weight: &[T]) -> Vec<T> {
     let channels = weight.len() / sweep.taps();
     let by_tap = transpose_each(weight, channels, sweep.taps());
-    let widths = [sweep.windows[1].size, sweep.output[1]];
+    let widths = [sweep.windows[2].size, sweep.output[2]];
     let place = |_, term: Term| (term.input, [term.tap, term.output]);
     let factors = |image| (&by_tap[..], &dy[image * sweep.output_pixels() * channels..]);
-    Groups::new(sweep, channels, sweep.input, widths, place).sums(sweep, channels, None, factors)
+    Groups::new(sweep, channels, flattened(sweep.input), widths, place)
+        .sums(sweep, channels, None, factors)
 }
 
 pub(super) fn weight_gradient<T: Real>(
@@ -143,9 +170,10 @@ pub(super) fn weight_gradient<T: Real>(
     x: &[impl Element<Sum = T>],
     dy: &[T],
 ) -> Vec<T> {
-    let taps = sweep.windows.map(|window| window.size);
-    let block = [BLOCK_PIXELS.div_ceil(sweep.output[1]), BLOCK_PIXELS];
-    let sizes = [0, 1].map(|axis| sweep.output[axis].div_ceil(block[axis]) * taps[axis]);
+    let taps = flattened(sweep.windows.map(|window| window.size));
+    let output = flattened(sweep.output);
+    let block = [BLOCK_PIXELS.div_ceil(output[1]), BLOCK_PIXELS];
+    let sizes = [0, 1].map(|axis| output[axis].div_ceil(block[axis]) * taps[axis]);
     let place = |axis: usize, term: Term| {
         (term.output / block[axis] * taps[axis] + term.tap, [term.output, term.input])
     };
@@ -153,7 +181,7 @@ pub(super) fn weight_gradient<T: Real>(
         let first = image * channels;
         (&dy[first * sweep.output_pixels()..], &x[first * sweep.input_pixels()..])
     };
-    let groups = Groups::new(sweep, channels, sizes, [sweep.output[1], sweep.input[1]], place);
+    let groups = Groups::new(sweep, channels, sizes, [output[1], sweep.input[2]], place);
     let by_block = groups.sums(sweep, channels, None, factors);
     // The images and the blocks down are summed first, and then the blocks across.
     let row_len = sizes[1] * channels;

@@ -1,12 +1,14 @@
 //! Convolution as products with the matrix of its patches.
 
 use std::iter;
+use std::ops::Range;
 
 use super::patches::Patches;
 use crate::backend::cpu::elementwise::{add_or_assign, add_serial};
 use crate::backend::cpu::transpose_each;
 use crate::ops::convolution::Conv;
 use crate::ops::prelude::cpu::*;
+use crate::ops::window::Sweep;
 use crate::runtime::context::Context;
 
 /// The gradients of this many patch elements are held at a time, so that they stay in L2.
@@ -136,7 +138,8 @@ impl Conv {
         let pixels = sweep.output_pixels();
         // With channels last, each tap of a patch's gradient is one run to add to the image.
         let weight = transpose_each(weight, channels, sweep.taps());
-        let table = sweep.tap_table();
+        let inside = |place| sweep.windows[2].taps_inside(place, sweep.input[2]);
+        let columns = Vec::from_iter((0..sweep.output[2]).map(inside));
         let mut dx = unfilled(sweep.batch * x_image);
 
         let scratch = Context::kernels().scratch_limit.unwrap_or(usize::MAX) / parallel::threads();
@@ -160,18 +163,54 @@ impl Conv {
                     let range = first..rows.min(first + block);
                     let dy = self.group_of(dy, rows, group).row_range(range.clone());
                     gemm(dy, weight, (&mut patches, filter_len), Start::Zero);
-                    simd!(T, |s| for (row, patch) in range.zip(patches.chunks(filter_len)) {
-                        let dx = &mut dx[row / pixels * x_image + group * channels..];
-                        for &(tap, pixel) in table.of(row % pixels) {
-                            spans!(s, T, channels, |at| {
-                                let term = at.shift(tap * channels).load(patch);
-                                at.shift(pixel * self.in_channels).add_to(dx, term);
-                            });
-                        }
-                    });
+                    self.add_patches(&columns, range, &patches, &mut dx[group * channels..]);
                 }
             }
         });
         dx
+    }
+
+    /// Adds the `patches` of these output `pixels` to one group's channels of the input pixels under them. `columns`
+    /// has the taps across that are inside the input, for each place.
+    fn add_patches<T: Real>(
+        &self,
+        columns: &[Range<usize>],
+        pixels: Range<usize>,
+        patches: &[T],
+        dx: &mut [T],
+    ) {
+        let Sweep { input, output, windows: [deep, down, across], .. } = self.sweep;
+        let (channels, filter_len, width) = (self.group_inputs(), self.filter_len(), output[2]);
+        // The taps across then lie side by side in the input too.
+        let is_one_run = self.groups == 1 && across.dilation == 1;
+        for line in pixels.start / width..pixels.end.div_ceil(width) {
+            let (plane, y) = (line / output[1], line % output[1]);
+            let (image, z) = (plane / output[0], plane % output[0]);
+            let rows = down.taps_inside(y, input[1]);
+            let inside = pixels.start.max(line * width)..pixels.end.min((line + 1) * width);
+            simd!(T, |s| for depth_tap in deep.taps_inside(z, input[0]) {
+                let x_plane = image * input[0] + deep.position(z, depth_tap);
+                for row in rows.clone() {
+                    let x_line = x_plane * input[1] + down.position(y, row);
+                    let dx = &mut dx[x_line * input[2] * self.in_channels..];
+                    let patches =
+                        &patches[(depth_tap * down.size + row) * across.size * channels..];
+                    for pixel in inside.clone() {
+                        let (x, patch) =
+                            (pixel - line * width, (pixel - pixels.start) * filter_len);
+                        let Range { start: mut tap, end } = columns[x];
+                        let run = if is_one_run { end.saturating_sub(tap) } else { 1 };
+                        while tap < end {
+                            let to = across.position(x, tap) * self.in_channels;
+                            spans!(s, T, run * channels, |at| {
+                                let term = at.shift(patch + tap * channels).load(patches);
+                                at.shift(to).add_to(dx, term);
+                            });
+                            tap += run;
+                        }
+                    }
+                }
+            });
+        }
     }
 }

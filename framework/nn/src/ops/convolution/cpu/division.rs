@@ -5,7 +5,6 @@ use std::ops::Range;
 use crate::backend::cpu::has_ipu_rules;
 use crate::ops::convolution::Conv;
 use crate::ops::prelude::cpu::*;
-use crate::ops::window::Sweep;
 use crate::runtime::context::Context;
 
 /// A batch is convolved in pieces of about this size, so that a piece's padded copy, the offsets of its
@@ -31,8 +30,7 @@ pub(super) struct Run {
 impl Conv {
     /// The bytes of scratch memory for one image: its padded copy, and the offsets of its patches.
     pub(super) fn scratch_per_image<T: Real>(&self) -> usize {
-        let Sweep { input, windows: [down, across], .. } = self.sweep;
-        let padded = (input[0] + 2 * down.padding) * (input[1] + 2 * across.padding);
+        let padded: usize = self.sweep.padded().iter().product();
         let copied = if padded > self.sweep.input_pixels() { padded * self.in_channels } else { 0 };
         copied * size_of::<T>() + self.sweep.output_pixels() * size_of::<usize>()
     }
@@ -102,8 +100,10 @@ impl Conv {
         let y_image = self.sweep.output_pixels() * self.out_channels;
         (0..batch).step_by(images).map(move |first| {
             let end = batch.min(first + images);
+            let mut conv = self;
+            conv.sweep.batch = end - first;
             Run {
-                conv: Self { sweep: Sweep { batch: end - first, ..self.sweep }, ..self },
+                conv,
                 inputs: first * x_image..end * x_image,
                 outputs: first * y_image..end * y_image,
             }

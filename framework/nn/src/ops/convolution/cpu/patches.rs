@@ -18,20 +18,26 @@ pub(super) struct Patches<'a, E: Element> {
 impl<'a, E: Element> Patches<'a, E> {
     /// The columns are in the order of PyTorch's weights, or with `channels_last` tap by tap.
     pub fn new(conv: &Conv, x: &'a [E], channels_last: bool) -> Self {
-        let Sweep { batch, input, output, windows: [down, across] } = conv.sweep;
+        let Sweep { batch, input, output, windows: [deep, down, across] } = conv.sweep;
+        let [depth, height, width] = conv.sweep.padded();
         let pixel = conv.in_channels;
-        let line = (input[1] + 2 * across.padding) * pixel;
-        let image = (input[0] + 2 * down.padding) * line;
-        let padded = if down.padding == 0 && across.padding == 0 {
+        let line = width * pixel;
+        let plane = height * line;
+        let padded = if [depth, height, width] == input {
             Cow::Borrowed(x)
         } else {
-            let mut padded = unfilled(batch * image);
-            let images = parallel::items_per_task(batch, image);
-            let x_line = input[1] * pixel;
-            let parts = padded.chunks_mut(images * image).zip(x.chunks(images * input[0] * x_line));
-            parallel::for_each_part(parts, |(padded, x)| {
-                for (padded, x) in padded.chunks_mut(image).zip(x.chunks(input[0] * x_line)) {
+            let mut padded = unfilled(batch * depth * plane);
+            let x_line = input[2] * pixel;
+            let x_plane = input[1] * x_line;
+            for_row_runs(&mut padded, (plane, 1), |first, run| {
+                for (number, padded) in (first..).zip(run.chunks_mut(plane)) {
                     padded.fill(E::zero());
+                    // Padding before the image wraps around, and so counts as beyond it.
+                    let position = (number % depth).wrapping_sub(deep.padding);
+                    if position >= input[0] {
+                        continue;
+                    }
+                    let x = &x[(number / depth * input[0] + position) * x_plane..][..x_plane];
                     let inside =
                         padded[down.padding * line + across.padding * pixel..].chunks_mut(line);
                     for (to, x) in inside.zip(x.chunks(x_line)) {
@@ -43,6 +49,7 @@ impl<'a, E: Element> Patches<'a, E> {
         };
         let mut taps = [
             GridAxis { len: conv.group_inputs(), step: 1 },
+            GridAxis { len: deep.size, step: deep.dilation * plane },
             GridAxis { len: down.size, step: down.dilation * line },
             GridAxis { len: across.size, step: across.dilation * pixel },
         ];
@@ -50,9 +57,10 @@ impl<'a, E: Element> Patches<'a, E> {
         Self {
             padded,
             corners: OffsetGrid::new([
-                GridAxis { len: batch, step: image },
-                GridAxis { len: output[0], step: down.stride * line },
-                GridAxis { len: output[1], step: across.stride * pixel },
+                GridAxis { len: batch, step: depth * plane },
+                GridAxis { len: output[0], step: deep.stride * plane },
+                GridAxis { len: output[1], step: down.stride * line },
+                GridAxis { len: output[2], step: across.stride * pixel },
             ]),
             taps: OffsetGrid::new(taps),
             group_channels: conv.group_inputs(),

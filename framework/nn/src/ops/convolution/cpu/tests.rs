@@ -10,9 +10,39 @@ use crate::runtime::{Isa, context};
 use crate::tests::{assert_close, cases, values};
 use crate::{Conv2d, Conv2dConfig, Rng, autograd, parallel};
 
+/// Of images that have one plane.
+fn flat_sweep(batch: usize, [height, width]: [usize; 2], window: Window) -> Sweep {
+    deepened(
+        Sweep { batch, input: [1, height, width], output: [0; 3], windows: [window; 3] },
+        1,
+        Window::IDENTITY,
+    )
+}
+
+/// The same sweep over images with this many planes.
+fn deepened(mut sweep: Sweep, depth: usize, window: Window) -> Sweep {
+    (sweep.input[0], sweep.windows[0]) = (depth, window);
+    Sweep {
+        output: [0, 1, 2].map(|axis| sweep.windows[axis].places(sweep.input[axis]).unwrap()),
+        ..sweep
+    }
+}
+
 fn sweep(batch: usize, input: [usize; 2], padding: usize) -> Sweep {
-    let window = Window { size: 3, stride: 1, padding, dilation: 1 };
-    Sweep { batch, input, output: input.map(|len| len + 2 * padding - 2), windows: [window; 2] }
+    flat_sweep(batch, input, Window { size: 3, stride: 1, padding, dilation: 1 })
+}
+
+/// The input pixel under a `tap` of the window of an output `pixel`, unless that is padding.
+fn source_of(sweep: Sweep, mut pixel: usize, mut tap: usize) -> Option<usize> {
+    let (mut source, mut step) = (0, 1);
+    for axis in (0..3).rev() {
+        let Window { size, stride, padding, dilation } = sweep.windows[axis];
+        let position =
+            (pixel % sweep.output[axis] * stride + tap % size * dilation).checked_sub(padding);
+        source += step * position.filter(|&position| position < sweep.input[axis])?;
+        (pixel, tap, step) = (pixel / sweep.output[axis], tap / size, step * sweep.input[axis]);
+    }
+    Some(pixel * step + source)
 }
 
 fn widened(values: &[f32]) -> Vec<f64> {
@@ -38,13 +68,11 @@ fn check(method: Method, seed: u64, sweep: Sweep, inputs: usize, outputs: usize,
     let mut y = widened(&bias).repeat(dy.len() / outputs);
     let mut dx = vec![0.; x.len()];
     let mut dw = vec![0.; weight.len()];
-    let taps = sweep.tap_table();
     for out in 0..y.len() {
-        let pixel = out / outputs;
-        let image = pixel / sweep.output_pixels();
-        for &(tap, source) in taps.of(pixel % sweep.output_pixels()) {
+        for tap in 0..sweep.taps() {
+            let Some(source) = source_of(sweep, out / outputs, tap) else { continue };
             for channel in 0..inputs {
-                let at_x = (image * sweep.input_pixels() + source) * inputs + channel;
+                let at_x = source * inputs + channel;
                 let at_weight = (out % outputs * inputs + channel) * sweep.taps() + tap;
                 y[out] += f64::from(x[at_x]) * f64::from(weight[at_weight]);
                 dx[at_x] += f64::from(dy[out]) * f64::from(weight[at_weight]);
@@ -97,6 +125,26 @@ proptest! {
     ) {
         check(Method::Winograd, seed, sweep(batch, input, padding), inputs, outputs, threads);
     }
+
+    #[test]
+    fn both_methods_equal_the_definition_in_three_dimensions(
+        seed: u64,
+        (batch, depth, input) in (1..3usize, 5..7usize, [3..7usize, 3..7usize]),
+        (size, dilation, padding) in (1..4usize, 1..3usize, 0..3usize),
+        (inputs, outputs, threads) in (1..20usize, 1..20usize, 1..4usize),
+    ) {
+        let deep = Window { size, stride: 1, padding: padding.min((size - 1) * dilation), dilation };
+        let flat = sweep(batch, input, seed as usize % 3);
+        check(Method::Winograd, seed, deepened(flat, depth, deep), inputs, outputs, threads);
+        let strided = Window { stride: 2, padding, ..deep };
+        check(Method::Chosen, seed, deepened(flat, depth, strided), inputs, outputs, threads);
+    }
+}
+
+#[test]
+fn blocks_of_patches_that_end_within_a_plane_equal_the_definition() {
+    let deep = Window { size: 3, stride: 1, padding: 1, dilation: 1 };
+    check(Method::Chosen, 0, deepened(sweep(2, [13, 11], 1), 7, deep), 5, 2, 2);
 }
 
 #[test]
@@ -136,8 +184,6 @@ fn a_batch_that_is_divided_by_images_equals_the_definition() {
     for (batch, side, threads) in
         [(16, 27, 2), (17, 27, 2), (23, 40, 3), (3, 60, 2), (9, 40, 1), (40, 5, 2), (0, 5, 2)]
     {
-        let output = [side + 1; 2];
-        let sweep = Sweep { batch, input: [side; 2], output, windows: [window; 2] };
-        check(Method::Chosen, 0, sweep, 2, 33, threads);
+        check(Method::Chosen, 0, flat_sweep(batch, [side; 2], window), 2, 33, threads);
     }
 }

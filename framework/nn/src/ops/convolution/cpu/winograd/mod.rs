@@ -3,6 +3,8 @@
 //!
 //! A tile of 2 × 2 outputs takes 16 multiplications for each pair of channels instead of 36. Larger
 //! tiles would save more, but they lose a digit of accuracy, and this one only adds and halves.
+//!
+//! In three dimensions, the planes under a filter count as further channels.
 
 mod planes;
 mod tiling;
@@ -15,8 +17,9 @@ use self::tiling::{OutputLines, Pixels, Tiling};
 use crate::backend::cpu::elementwise::add_or_assign;
 use crate::backend::cpu::{MAX_LANES, Packed, TILE_ROWS, ranges, transpose};
 use crate::ops::prelude::cpu::*;
-use crate::ops::window::Sweep;
+use crate::ops::window::{Sweep, Window};
 
+/// Those of one plane of a filter.
 const TAPS: usize = 9;
 
 /// The output channels that are computed at a time: the widest panel of a matrix product.
@@ -37,7 +40,7 @@ const TILE_COST: usize = 160;
 
 const FILTER_COST: usize = 1500;
 
-/// A convolution without groups, whose windows are 3 wide, undilated, and 1 apart.
+/// A convolution without groups, whose windows are 1 apart, and 3 × 3 and undilated within a plane.
 #[derive(Clone, Copy)]
 pub(crate) struct Winograd {
     sweep: Sweep,
@@ -54,17 +57,19 @@ struct Panel<T> {
 impl Winograd {
     /// `None` if the windows are others.
     pub fn new(sweep: Sweep, in_channels: usize, out_channels: usize) -> Option<Self> {
-        let fits = sweep.windows.iter().all(|window| {
+        let [deep, within_plane @ ..] = sweep.windows;
+        let fits = within_plane.iter().all(|window| {
             window.size == 3 && window.stride == 1 && window.dilation == 1 && window.padding <= 2
         });
+        let fits = fits && deep.stride == 1 && deep.padding <= (deep.size - 1) * deep.dilation;
         (fits && sweep.batch > 0).then_some(Self { sweep, in_channels, out_channels })
     }
 
     /// Whether the multiplications that it saves outweigh its transforms.
     pub fn is_quicker(self) -> bool {
         let tiles = self.tiling().tiles();
-        let pairs = self.in_channels * self.out_channels;
-        let channels = self.in_channels.next_multiple_of(MAX_LANES)
+        let pairs = self.depth_taps() * self.in_channels * self.out_channels;
+        let channels = self.depth_taps() * self.in_channels.next_multiple_of(MAX_LANES)
             + self.out_channels.next_multiple_of(MAX_LANES);
         let cost = pairs * (POINTS * tiles + FILTER_COST) + channels * tiles * TILE_COST;
         cost < self.direct_multiply_adds()
@@ -72,11 +77,20 @@ impl Winograd {
 
     /// The transformed weights, and a block of transformed tiles.
     pub fn scratch_bytes<T>(self) -> usize {
-        POINTS * self.in_channels * (self.out_channels + BLOCK_TILES) * size_of::<T>()
+        let inputs = self.depth_taps() * self.in_channels;
+        POINTS * inputs * (self.out_channels + BLOCK_TILES) * size_of::<T>()
+    }
+
+    fn depth_taps(self) -> usize {
+        self.sweep.windows[0].size
     }
 
     fn direct_multiply_adds(self) -> usize {
-        self.sweep.batch * self.sweep.output_pixels() * TAPS * self.in_channels * self.out_channels
+        self.sweep.batch
+            * self.sweep.output_pixels()
+            * self.sweep.taps()
+            * self.in_channels
+            * self.out_channels
     }
 
     fn tiling(self) -> Tiling {
@@ -84,10 +98,12 @@ impl Winograd {
     }
 
     fn input<T>(self, x: &[T]) -> Pixels<'_, T> {
+        let [deep, down, across] = self.sweep.windows;
         Pixels {
             data: x,
             size: self.sweep.input,
-            padding: self.sweep.windows.map(|window| window.padding),
+            deep,
+            padding: [down.padding, across.padding],
             pixel_len: self.in_channels,
             channels: 0..self.in_channels,
         }
@@ -116,10 +132,12 @@ impl Winograd {
             let points = (0..POINTS).map(|point| Packed::new(planes.matrix(point))).collect();
             Panel { channels, points }
         });
+        let [deep, down, across] = self.sweep.windows;
         let source = Pixels {
             data: dy,
             size: self.sweep.output,
-            padding: self.sweep.windows.map(|window| 2 - window.padding),
+            deep: Window { padding: (deep.size - 1) * deep.dilation - deep.padding, ..deep },
+            padding: [2 - down.padding, 2 - across.padding],
             pixel_len: self.out_channels,
             channels: 0..self.out_channels,
         };
@@ -127,7 +145,8 @@ impl Winograd {
         self.convolve(&source, &panels, &vec![T::zero(); self.in_channels], tiling)
     }
 
-    /// Planes with a row for each of the `filters`, and a column for each of their `channels`.
+    /// Planes with a row for each of the `filters`, and a column for each of their `channels`. The planes of a
+    /// filter follow each other along the axis that is summed over: the columns, or if it `is_turned` the rows.
     fn transform_weight<T: Real>(
         self,
         weight: &[T],
@@ -135,15 +154,23 @@ impl Winograd {
         channels: Range<usize>,
         is_turned: bool,
     ) -> Planes<T> {
-        let width = channels.len();
-        let mut planes = Planes::new(filters.len(), width);
-        let mut by_tap = unfilled(TAPS * width);
-        for (row, filter) in filters.enumerate() {
-            let by_channel = &weight[(filter * self.in_channels + channels.start) * TAPS..];
-            transpose((by_channel, TAPS), (&mut by_tap, width), width, TAPS);
-            let tap = |tap: usize| &by_tap[if is_turned { TAPS - 1 - tap } else { tap } * width..];
-            let square = array::from_fn(|down| array::from_fn(|across| tap(3 * down + across)));
-            simd!(T, |s| planes.write_row::<Filter, _, 3>(s, row, square));
+        let (width, taps, depth) = (channels.len(), self.sweep.taps(), self.depth_taps());
+        let [rows, cols] = if is_turned { [depth, 1] } else { [1, depth] };
+        let mut planes = Planes::new(rows * filters.len(), cols * width);
+        let mut by_tap = unfilled(taps * width);
+        for (index, filter) in filters.clone().enumerate() {
+            let by_channel = &weight[(filter * self.in_channels + channels.start) * taps..];
+            transpose((by_channel, taps), (&mut by_tap, width), width, taps);
+            let tap = |tap: usize| &by_tap[if is_turned { taps - 1 - tap } else { tap } * width..];
+            for plane in 0..depth {
+                let line = |down| array::from_fn(|across| tap(plane * TAPS + 3 * down + across));
+                let square = array::from_fn(line);
+                let (row, col) = match is_turned {
+                    true => (plane * filters.len() + index, 0),
+                    false => (index, plane * width),
+                };
+                simd!(T, |s| planes.write_row::<Filter, _, 3>(s, row, col..col + width, square));
+            }
         }
         planes
     }
@@ -156,7 +183,7 @@ impl Winograd {
         bias: &[T],
         tiling: Tiling,
     ) -> Vec<T> {
-        let inputs = source.channels.len();
+        let inputs = source.deep.size * source.channels.len();
         let outputs = bias.len();
         let cost = self.direct_multiply_adds() / FMAS_PER_OPERATION;
 
@@ -214,7 +241,7 @@ impl Winograd {
             self.partial_weight_gradient(x, dy, filters, tiles)
         });
         for ((filters, tiles), term) in parts.zip(terms) {
-            let dw = &mut dw[filters.start * self.in_channels * TAPS..][..term.len()];
+            let dw = &mut dw[filters.start * self.in_channels * self.sweep.taps()..][..term.len()];
             add_or_assign(dw, &term, accumulate || tiles.start > 0);
         }
     }
@@ -227,13 +254,14 @@ impl Winograd {
         filters: Range<usize>,
         tiles: Range<usize>,
     ) -> Vec<T> {
-        let inputs = self.in_channels;
+        let inputs = self.depth_taps() * self.in_channels;
         let outputs = filters.len();
         let tiling = self.tiling();
         let x = self.input(x);
         let dy = Pixels {
             data: dy,
             size: self.sweep.output,
+            deep: Window::IDENTITY,
             padding: [0; 2],
             pixel_len: self.out_channels,
             channels: filters,
@@ -258,7 +286,11 @@ impl Winograd {
         for (row, by_channel) in gradient.chunks_mut(inputs * TAPS).enumerate() {
             let taps = &mut by_tap;
             simd!(T, |s| sums.read_row::<FilterGradient, _, 3>(s, row, &zeros, places, taps));
-            transpose((&by_tap, inputs), (by_channel, TAPS), TAPS, inputs);
+            for plane in 0..self.depth_taps() {
+                let from = (&by_tap[plane * self.in_channels..], inputs);
+                let to = (&mut by_channel[plane * TAPS..], self.sweep.taps());
+                transpose(from, to, TAPS, self.in_channels);
+            }
         }
         gradient
     }

@@ -5,6 +5,8 @@
     reason = "constant ranges unroll, which keeps a tile in registers"
 )]
 
+use std::ops::Range;
+
 use crate::backend::cpu::{Aligned, MAX_LANES};
 use crate::ops::prelude::cpu::*;
 
@@ -129,17 +131,18 @@ impl<T: Real> Planes<T> {
         Matrix::dense(self.at(point), self.rows, self.channels)
     }
 
-    /// Transforms a square whose elements have a value for each channel, and makes that the `row`.
+    /// Transforms a square whose elements have a value for each channel, and makes that the `columns` of the `row`.
     #[inline(always)]
     pub fn write_row<X: Transform<N, SIDE>, S: Simd, const N: usize>(
         &mut self,
         s: S,
         row: usize,
+        columns: Range<usize>,
         square: Square<&[impl Element<Sum = T>], N>,
     ) {
         let Self { step, channels, .. } = *self;
-        let values = &mut self.values.as_mut_slice()[row * channels..];
-        spans!(s, T, channels, |at| {
+        let values = &mut self.values.as_mut_slice()[row * channels + columns.start..];
+        spans!(s, T, columns.len(), |at| {
             let mut from = [[Vector::zero(s); N]; N];
             for i in 0..N {
                 for j in 0..N {
