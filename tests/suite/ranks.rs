@@ -87,7 +87,7 @@ impl Strategy for Linked {
 }
 
 /// What `job` returns on the first rank, unless the job is aborted.
-fn on_two_ranks<T: Send>(
+pub fn on_two_ranks<T: Send>(
     builder: TrainerBuilder,
     strategy: impl Strategy + Clone + 'static,
     job: impl Fn(TrainerBuilder) -> Result<T> + Sync,

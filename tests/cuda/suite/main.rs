@@ -26,6 +26,7 @@ mod published;
 #[path = "../../suite/sharded.rs"]
 mod sharded;
 mod shards;
+mod spatial;
 mod state;
 #[path = "../../suite/stateful.rs"]
 #[allow(dead_code, reason = "the other suite uses the rest")]

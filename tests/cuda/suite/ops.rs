@@ -18,13 +18,13 @@ const CASES: u64 = 6;
 type Function<'a> = &'a dyn Fn(&[Tensor]) -> candle::Result<Tensor>;
 
 /// One draw of shapes and values.
-struct Case {
+pub struct Case {
     rng: Rng,
     device: Device,
     types: &'static [(DType, f64)],
 }
 
-fn for_cases(test: impl Fn(&mut Case)) {
+pub fn for_cases(test: impl Fn(&mut Case)) {
     let gpu = gpu();
     for seed in 0..CASES {
         test(&mut Case { rng: Rng::new(seed), device: gpu.device.clone(), types: &TYPES });
@@ -49,7 +49,12 @@ fn norm(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 impl Case {
-    fn size(&mut self, range: RangeInclusive<usize>) -> usize {
+    /// One that compares only f32.
+    pub fn in_f32(device: &Device) -> Self {
+        Self { rng: Rng::new(0), device: device.clone(), types: &TYPES[..1] }
+    }
+
+    pub fn size(&mut self, range: RangeInclusive<usize>) -> usize {
         self.rng.random_range(range)
     }
 
@@ -57,7 +62,7 @@ impl Case {
         choices[self.size(0..=choices.len() - 1)]
     }
 
-    fn flag(&mut self) -> bool {
+    pub fn flag(&mut self) -> bool {
         self.rng.random()
     }
 
@@ -71,7 +76,7 @@ impl Case {
 
     /// Compares `function` on normal random inputs of these shapes.
     #[track_caller]
-    fn check(&mut self, name: &str, shapes: &[&[usize]], function: Function) {
+    pub fn check(&mut self, name: &str, shapes: &[&[usize]], function: Function) {
         let inputs: Vec<_> =
             shapes.iter().map(|&dims| self.rng.randn(dims, CPU).unwrap()).collect();
         for &(dtype, tolerance) in self.types {
@@ -496,8 +501,7 @@ fn an_output_layer_with_any_number_of_classes_and_its_loss() {
 #[test]
 fn a_convolution_in_several_slices() {
     let gpu = gpu();
-    let mut case = Case { rng: Rng::new(0), device: gpu.device.clone(), types: &TYPES[..1] };
-    case.check("conv2d", &[&[2, 4, 153, 153], &[2, 4, 15, 15]], &|x| {
+    Case::in_f32(&gpu.device).check("conv2d", &[&[2, 4, 153, 153], &[2, 4, 15, 15]], &|x| {
         nn::Conv2d::new(x[1].clone(), None, Default::default()).forward(&x[0])
     });
 }
