@@ -1,0 +1,78 @@
+"""Times convolutions and pooling with settings for each axis, and the norms of instances and weights, beside eager
+PyTorch, forward and backward.
+
+An argument names a build of `spatial.rs` to time in place of a new one.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+
+from measure import KEEP_FREED_MEMORY
+from process import build_bench
+
+# The batch, the channels and a volume's side, as in spatial.rs.
+SIZES = [(2, 4, 6), (4, 32, 24)]
+
+
+def least_seconds(layer: nn.Module, x: Tensor) -> float:
+    wanted = [x, *layer.parameters()]
+    started, least = time.perf_counter(), float("inf")
+    while time.perf_counter() - started < 0.3:
+        start = time.perf_counter()
+        torch.autograd.grad(layer(x).sum(), wanted)
+        least = min(least, time.perf_counter() - start)
+    return least
+
+
+def times(batch: int, c: int, side: int) -> dict[str, float]:
+    features = 32 * c
+    shapes = [(batch, c, side, side, side), (batch, 1, side, side, side), (batch, c, 3 * side, 3 * side)]
+    volume, grey, image, rows = (torch.randn(shape, requires_grad=True) for shape in [*shapes, (8 * batch, features)])
+    cases: dict[str, tuple[nn.Module, Tensor]] = {
+        "conv2d, 1 × 7": (nn.Conv2d(c, c, (1, 7), padding=(0, 3)), image),
+        "conv2d, uneven": (nn.Conv2d(c, c, 3, stride=(2, 1), padding=(1, 2), dilation=(1, 2)), image),
+        "conv_transpose2d": (nn.ConvTranspose2d(c, c, (4, 3), stride=(2, 1), padding=1), image),
+        "conv3d": (nn.Conv3d(c, c, 3, padding=1), volume),
+        "conv3d, one channel": (nn.Conv3d(1, c, 3, padding=1), grey),
+        "conv3d, stride 2": (nn.Conv3d(c, 2 * c, 3, stride=2, padding=1), volume),
+        "conv3d, depthwise": (nn.Conv3d(c, c, 3, padding=1, groups=c), volume),
+        "conv_transpose3d": (nn.ConvTranspose3d(c, c // 2, 2, stride=2), volume),
+        "max_pool2d, dilated": (nn.MaxPool2d(3, stride=(2, 1), dilation=2), image),
+        "max_pool3d": (nn.MaxPool3d(2), volume),
+        "max_pool3d, overlapping": (nn.MaxPool3d(3, stride=2, padding=1), volume),
+        "avg_pool3d": (nn.AvgPool3d(2), volume),
+        "adaptive_max_pool3d": (nn.AdaptiveMaxPool3d(3), volume),
+        "adaptive_avg_pool3d": (nn.AdaptiveAvgPool3d(3), volume),
+        "adaptive_avg_pool3d, global": (nn.AdaptiveAvgPool3d(1), volume),
+        "instance_norm2d": (nn.InstanceNorm2d(c), image),
+        "instance_norm3d, affine": (nn.InstanceNorm3d(c, affine=True), volume),
+        "instance_norm3d, tracking": (nn.InstanceNorm3d(c, affine=True, track_running_stats=True), volume),
+        "weight_norm, linear": (weight_norm(nn.Linear(features, features)), rows),
+        "weight_norm, conv2d": (weight_norm(nn.Conv2d(c, c, 3)), image),
+        "spectral_norm, linear": (spectral_norm(nn.Linear(features, features)), rows),
+        "spectral_norm, conv2d": (spectral_norm(nn.Conv2d(c, c, 3)), image),
+    }
+    return {name: least_seconds(layer, x) for name, (layer, x) in cases.items()}
+
+
+def main() -> None:
+    # glibc reads them when a process starts.
+    if not KEEP_FREED_MEMORY.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_FREED_MEMORY)
+    ours = json.loads(subprocess.check_output([sys.argv[1] if sys.argv[1:] else build_bench("spatial")]))
+    theirs = [times(*size) for size in SIZES]
+    print(f"| PyTorch's time ÷ ours (our ms) | {SIZES[0]} | {SIZES[1]} |\n|---|---:|---:|")
+    for name in theirs[0]:
+        pairs = zip(ours, theirs, strict=True)
+        print(f"| {name} |", *(f"{peer[name] / own[name]:.2f} ({own[name] * 1e3:.3f}) |" for own, peer in pairs))
+
+
+if __name__ == "__main__":
+    main()
