@@ -1,5 +1,5 @@
 //! Convolutions and pooling with settings for each axis, and the norms of instances and weights, against PyTorch's
-//! values, gradients and names; see `fixtures/spatial.py`.
+//! values, gradients and names; see `fixtures/spatial_layers.py`.
 
 use std::collections::HashMap;
 
