@@ -29,6 +29,7 @@ mod recommender;
 mod sharded;
 mod shards;
 mod sparse;
+mod spatial;
 mod state;
 #[path = "../../suite/stateful.rs"]
 #[allow(dead_code, reason = "the other suite uses the rest")]
