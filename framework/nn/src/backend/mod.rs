@@ -11,8 +11,9 @@ pub(crate) mod rows;
 
 use std::cell::RefCell;
 
+use candle_core::op::BackpropOp;
 use candle_core::{
-    CpuStorage, CudaStorage, DType, Device, InplaceOp1, Layout, Result, Storage, Tensor, bail,
+    CpuStorage, CudaStorage, DType, Device, InplaceOp1, Layout, Result, Storage, Tensor, Var, bail,
 };
 use half::bf16;
 
@@ -66,6 +67,15 @@ pub fn copy(tensor: &Tensor) -> Result<Tensor> {
         }
         _ => tensor.detach().force_contiguous(),
     }
+}
+
+/// A variable with a [`copy`] of these `values`. `Var::from_tensor` would touch all of its new memory on one thread.
+pub(crate) fn variable(values: &Tensor) -> Result<Var> {
+    if !values.device().is_cpu() {
+        return Var::from_tensor(&values.detach());
+    }
+    let storage = into_storage(copy(values)?)?;
+    Var::from_tensor(&Tensor::from_storage(storage, values.shape(), BackpropOp::none(), true))
 }
 
 /// The dtype in which `dtype` is summed.

@@ -16,7 +16,7 @@ use super::store::{Entries, ParamStore};
 use super::ties::{Ties, Uses};
 use super::{adapters, init};
 use crate::backend::device::moved;
-use crate::backend::formats;
+use crate::backend::{formats, variable};
 use crate::runtime::{Rng, context, memory};
 
 /// What the Trainer does with a store, beyond building one model on it.
@@ -200,7 +200,7 @@ impl ReplicaBackend {
             entries.constants.insert(name.to_owned(), vec![held.clone()]);
             return Ok(held);
         }
-        let var = Var::from_tensor(&moved(&formats::values_of(&values, dtype)?, device)?)?;
+        let var = variable(&moved(&formats::values_of(&values, dtype)?, device)?)?;
         if let Some(kind) = buffer_kind {
             entries.buffer_kinds.insert(name.to_owned(), kind);
             entries.buffers[self.replica].push((name.to_owned(), var.clone()));

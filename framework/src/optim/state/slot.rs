@@ -6,6 +6,7 @@ use candle_core::{DType, Tensor, Var};
 
 use super::storage::Sharding;
 use crate::nn::device::moved;
+use crate::nn::internal::copy;
 use crate::nn::internal::gradients::stored_elements;
 use crate::nn::sharding::Member;
 use crate::nn::{Gradients, Parameter, flat};
@@ -150,7 +151,7 @@ impl Slot {
         for part in &mut self.parts {
             part.state.clear();
             for whole in state.values() {
-                let own = whole.read_range(part.elements.clone())?.force_contiguous()?;
+                let own = copy(&whole.read_range(part.elements.clone())?)?;
                 part.state.push(moved(&own, part.weights.device())?);
             }
         }
