@@ -47,3 +47,7 @@ struct Checkpoints;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/strategies.md")]
 struct Strategies;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/pytorch.md")]
+struct FromPyTorch;

@@ -27,9 +27,7 @@ fn least_seconds(call: Call) -> Result<f64> {
 fn times(dims @ (batch, rows, cols): (usize, usize, usize)) -> Result<serde_json::Value> {
     let mut rng = Rng::new(0);
     let (x, other) = (Var::from_tensor(&rng.randn(dims, CPU)?)?, rng.rand(dims, CPU)?);
-    let mut below = |bound: usize, shape: &[usize]| {
-        (rng.rand(shape, CPU)? * bound as f64)?.to_dtype(DType::U32)
-    };
+    let mut below = |bound: usize, shape: &[usize]| rng.randint(bound, shape, CPU);
     let (mask, ids) = (below(2, &[rows, cols])?.eq(0u32)?, below(rows, &[batch * rows])?);
     let labels = (below(cols - 1, &[batch, rows / 4])? + 1.)?;
     let lengths =

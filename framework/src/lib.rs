@@ -91,11 +91,13 @@ pub mod internal {
 
 /// What most programs need: `use candle_lightning::prelude::*;`.
 pub mod prelude {
-    pub use candle_core::{DType, Device, Module, ModuleT, Tensor};
+    pub use candle_core::{DType, Device, IndexOp, Module, ModuleT, Tensor};
 
     pub use crate::data::{DataLoader, DataModule, Dataset, InMemory};
     pub use crate::nn::VarBuilder;
-    pub use crate::optim::{Adam, AdamW, OptimizerConfig, Optimizers, ParamGroup, Sgd};
+    pub use crate::optim::{
+        Adagrad, Adam, AdamW, OptimizerConfig, Optimizers, ParamGroup, Sgd, SparseAdam,
+    };
     pub use crate::{
         Error, LightningModule, Model, Result, Run, SingleDevice, Step, Trainer, metrics, nn,
     };

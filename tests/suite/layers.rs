@@ -34,6 +34,8 @@ fn forward(case: &str, x: &[Tensor]) -> Result<Tensor> {
     let attend = |options: Attention| options.forward(&x[0], &x[1], &x[2]);
     let padded =
         Attention::new().key_padding(&Tensor::new(&[[1u8, 1, 1, 1, 0], [1, 1, 0, 0, 0]], CPU)?);
+    let is_padding = Tensor::new(&[[0u8, 0, 0, 0, 1], [0, 0, 1, 1, 1]], CPU)?;
+    let torch_padded = Attention::new().key_padding_mask(&is_padding);
     let encoder = TransformerConfig::new(4, 2).dim_feedforward(6);
     let ids = Tensor::new(&[[3u32, 2], [0, 2], [3, 0], [1, 0], [3, 1]], CPU)?.t()?;
     let scatter =
@@ -115,10 +117,18 @@ fn forward(case: &str, x: &[Tensor]) -> Result<Tensor> {
         "attention" | "attention_grouped" => attend(Attention::new()),
         "attention_causal" => ops::sdpa(&x[0], &x[1], &x[2], None, true, 0.3, 1.),
         "attention_padded" => attend(padded),
-        "multihead" => multihead_attention(4, 2, 0.5, named(OF_ATTENTION, &x[3..]))?
-            .forward(&x[0], &x[1], &x[2], &padded, false),
-        "encoder" => transformer_encoder_layer(encoder, named(OF_ENCODER, &x[1..]))?
-            .forward(&x[0], &padded, false),
+        "multihead" => multihead_attention(4, 2, 0.5, named(OF_ATTENTION, &x[3..]))?.forward(
+            &x[0],
+            &x[1],
+            &x[2],
+            &torch_padded,
+            false,
+        ),
+        "encoder" => transformer_encoder_layer(encoder, named(OF_ENCODER, &x[1..]))?.forward(
+            &x[0],
+            &torch_padded,
+            false,
+        ),
         "encoder, norm first" => {
             let config = encoder.activation(Activation::Gelu).norm_first(true);
             transformer_encoder_layer(config, named(OF_ENCODER, &x[1..]))?.forward(

@@ -150,3 +150,13 @@ fn bags_have_pytorchs_values_and_gradients() {
     check();
     context::composed(check);
 }
+
+#[test]
+fn sampled_ids_reach_every_row_of_a_large_table() -> Result<()> {
+    let ids = nn::Rng::new(0).randint(1 << 30, 1000, CPU)?.to_vec1::<u32>()?;
+    // A number that went by way of f32 would be a multiple of 64.
+    let odd = ids.iter().filter(|&id| id % 2 == 1).count();
+    assert!(ids.iter().all(|&id| id < 1 << 30) && (400..600).contains(&odd));
+    assert_fails(nn::Rng::new(0).randint(0, 1, CPU).map_err(Error::from), &["from 1 to"]);
+    Ok(())
+}

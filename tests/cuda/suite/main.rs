@@ -29,7 +29,6 @@ mod recommender;
 mod sharded;
 mod shards;
 mod sparse;
-mod spatial;
 mod state;
 #[path = "../../suite/stateful.rs"]
 #[allow(dead_code, reason = "the other suite uses the rest")]

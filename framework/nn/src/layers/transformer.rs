@@ -1,6 +1,6 @@
 //! PyTorch's `MultiheadAttention` and `TransformerEncoderLayer` with `batch_first`, under its names of weights.
 //!
-//! Masks are those of an [`Attention`]. Its `key_padding` is zero at padding, where PyTorch's `key_padding_mask` is true.
+//! Masks are those of an [`Attention`], which has PyTorch's [`key_padding_mask`](Attention::key_padding_mask) too.
 //!
 //! ```
 //! use candle_lightning_nn::{self as nn, candle::*, ops::Attention};

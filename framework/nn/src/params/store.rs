@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
+use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 use candle_nn::VarBuilder;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -148,6 +148,17 @@ impl ParamStore {
     /// The parameters, frozen ones included.
     pub fn parameters(&self) -> Vec<Parameter> {
         self.entries.lock().parameters.clone()
+    }
+
+    /// The parameter of this dotted `name`.
+    pub fn parameter(&self, name: &str) -> Result<Parameter> {
+        let entries = self.entries.lock();
+        match entries.positions.get(name) {
+            Some(&position) => Ok(entries.parameters[position].clone()),
+            None => {
+                bail!("the model has no parameter {name:?}; `parameters` lists those that it has")
+            }
+        }
     }
 
     /// The buffers of one replica. One that runs on the module of another has only those that it does not share.

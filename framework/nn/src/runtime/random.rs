@@ -1,6 +1,6 @@
 //! Seeded random numbers.
 
-use candle_core::{Device, Result, Shape, Tensor};
+use candle_core::{Device, Result, Shape, Tensor, bail};
 use rand::{Rng as _, RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
@@ -57,6 +57,21 @@ impl Rng {
     pub fn randn(&mut self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
         let shape = shape.into();
         Tensor::from_vec(self.normal(shape.elem_count()), shape, device)
+    }
+
+    /// A u32 tensor of numbers below `bound`, such as ids to sample.
+    pub fn randint(
+        &mut self,
+        bound: usize,
+        shape: impl Into<Shape>,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let Some(bound) = u32::try_from(bound).ok().filter(|&bound| bound > 0) else {
+            bail!("randint: the bound must be from 1 to {}, got {bound}", u32::MAX)
+        };
+        let shape = shape.into();
+        let numbers = (0..shape.elem_count()).map(|_| self.0.random_range(0..bound));
+        Tensor::from_vec(numbers.collect(), shape, device)
     }
 
     fn uniform(&mut self, len: usize) -> Vec<f32> {

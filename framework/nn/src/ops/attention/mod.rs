@@ -39,6 +39,8 @@ pub struct Attention {
     starts: Option<Starts>,
     mask: Option<Tensor>,
     key_padding: Option<Tensor>,
+    /// Whether that is zero at tokens, and not at padding.
+    is_padding_marked: bool,
     dropout: f32,
     softcap: Option<f64>,
 }
@@ -78,7 +80,12 @@ impl Attention {
 
     /// A (batch, keys) mask that is zero at padding, as a tokenizer's attention mask is.
     pub fn key_padding(self, is_token: &Tensor) -> Self {
-        Self { key_padding: Some(is_token.clone()), ..self }
+        Self { key_padding: Some(is_token.clone()), is_padding_marked: false, ..self }
+    }
+
+    /// PyTorch's `key_padding_mask`, which is the opposite of [`Self::key_padding`]: it is zero at the keys that count.
+    pub fn key_padding_mask(self, is_padding: &Tensor) -> Self {
+        Self { is_padding_marked: true, ..self.key_padding(is_padding) }
     }
 
     /// Drops attention weights with this probability; pass 0 outside training.
@@ -181,7 +188,8 @@ impl Attention {
                     padding.dims()
                 )
             }
-            hide_zeros(&padding.reshape((sizes.batch, 1, 1, sizes.keys))?, dtype)
+            let is_token = if self.is_padding_marked { &padding.eq(0u8)? } else { padding };
+            hide_zeros(&is_token.reshape((sizes.batch, 1, 1, sizes.keys))?, dtype)
         });
         match (mask.transpose()?, padding.transpose()?) {
             (Some(mask), Some(padding)) => mask.broadcast_add(&padding).map(Some),

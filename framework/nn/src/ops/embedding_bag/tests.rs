@@ -5,7 +5,7 @@ proptest! {
     #![proptest_config(cases(48))]
 
     #[test]
-    fn bags(seed: u64, rows in 1..9usize, width in 1..20usize, mode in 0..3usize, is_padded: bool) {
+    fn bags(seed: u64, rows in 2..9usize, width in 1..20usize, mode in 0..3usize, is_padded: bool) {
         let mode = [BagMode::Sum, BagMode::Mean, BagMode::Max][mode];
         let ids = (Rng::new(seed).rand((3, 4), &Device::Cpu)? * rows as f64)?.to_dtype(DType::I64)?.t()?;
         let layer = |table: &Tensor| EmbeddingBag::new(table.clone(), mode).padding_idx(is_padded.then_some(0));

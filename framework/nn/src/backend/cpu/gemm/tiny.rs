@@ -1,12 +1,13 @@
 //! Products so small that packing their operands would take longer than multiplying them, as a batch of a recommender's
 //! interactions or of rotations has by the thousand.
 
+use super::Start;
 use super::arithmetic::Terms;
 use super::matrix::Matrix;
-use super::{Start, has_ipu_rules};
 use crate::backend::cpu::element::{Element, with_values};
 use crate::backend::cpu::simd::{MAX_LANES, Real, Vector};
 use crate::backend::cpu::{Simd, spans};
+use crate::runtime::precision;
 
 /// The vector operations that take about as long as setting up a packed product.
 const MOST_OPERATIONS: usize = 400;
@@ -34,8 +35,9 @@ impl Tiny {
             }
             true => return None,
         };
+        let has_half_partials = precision::current().is_some_and(|half| half.half_partials);
         let rounds = Terms::current::<T>() != Terms::Exact;
-        (k > 0 && operations <= MOST_OPERATIONS && !has_ipu_rules())
+        (k > 0 && operations <= MOST_OPERATIONS && !has_half_partials)
             .then_some(Self { is_by_dots, rounds })
     }
 

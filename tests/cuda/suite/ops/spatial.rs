@@ -5,8 +5,8 @@ use candle_lightning::candle;
 use candle_lightning::nn::{ConvConfig, ConvTransposeConfig, ops};
 use candle_lightning::prelude::*;
 
+use super::{Case, for_cases};
 use crate::gpu::gpu;
-use crate::ops::{Case, for_cases};
 
 fn triple(case: &mut Case, least: usize, most: usize) -> (usize, usize, usize) {
     [(); 3].map(|()| case.size(least..=most)).into()
