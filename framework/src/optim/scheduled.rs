@@ -157,16 +157,17 @@ impl ScheduledOptimizer {
         })
     }
 
-    /// Whether the coming update takes only those rows of the `table` at `position` that were looked up.
-    pub fn takes_rows(&self, position: usize, table: &Parameter) -> bool {
+    /// Whether the coming update takes only those rows of the parameter at `position` that were looked up.
+    pub fn takes_rows(&self, position: usize, parameter: &Parameter) -> bool {
         let Some((rule, step)) = self.rule_of(position).zip(self.step(position, 1)) else {
             return false;
         };
-        !rule.needs_whole(table)
+        parameter.is_table()
+            && !rule.needs_whole(parameter)
             && match rule.sparsity(&step) {
                 Sparsity::Dense => false,
                 // The host sums the rows, and must wait for a GPU to do so. A kernel on the whole table needs no wait.
-                Sparsity::Exact => !(table.variable().device().is_cuda() && has_kernel(rule)),
+                Sparsity::Exact => !(parameter.variable().device().is_cuda() && has_kernel(rule)),
                 Sparsity::Lazy => true,
             }
     }

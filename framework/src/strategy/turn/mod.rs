@@ -78,7 +78,7 @@ impl TurnState {
         let parameters = &updater.parameters;
         let is_trained = |&at: &usize| optimizer.owns(at) && parameters[at].is_trainable();
         let trained: Vec<_> = (0..parameters.len()).filter(is_trained).collect();
-        for &position in trained.iter().filter(|&&at| parameters[at].is_table()) {
+        for &position in &trained {
             parameters[position].set_sparse(optimizer.takes_rows(position, &parameters[position]));
         }
         let (sparse, dense) = trained.iter().partition(|&&at| parameters[at].is_sparse());

@@ -92,8 +92,11 @@ fn check_memory(run: &Run, is_state_sharded: bool) -> Result<()> {
     for (position, parameter) in
         run.parameters().iter().enumerate().filter(|(at, _)| run.trains(*at))
     {
-        let mut copies = 1;
-        for optimizer in run.rates.optimizers().iter().filter(|_| !is_state_sharded) {
+        let optimizers = run.rates.optimizers();
+        let is_sparse =
+            optimizers.iter().any(|optimizer| optimizer.takes_rows(position, parameter));
+        let mut copies = usize::from(!is_sparse);
+        for optimizer in optimizers.iter().filter(|_| !is_state_sharded) {
             copies +=
                 optimizer.rule_of(position).map_or(0, |rule| rule.state_names_for(parameter).len());
         }
