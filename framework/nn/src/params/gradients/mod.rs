@@ -62,7 +62,7 @@ pub fn unwatch(gradients: &mut Gradients) -> bool {
     gradients.watcher.take().is_some()
 }
 
-/// The sums at these `positions` as they are stored, and so [compact](sparse) if they are. They are fetched from any device.
+/// The sums at these `positions` as they are stored, and so compact if they are. They are fetched from any device.
 pub fn stored(
     gradients: &mut Gradients,
     positions: Range<usize>,
