@@ -3,31 +3,16 @@
 An argument names a build of `indexing.rs` to time in place of a new one.
 """
 
-import json
-import os
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from measure import KEEP_FREED_MEMORY
-from process import build_bench
+from single_ops import compare, least_seconds
 
 # As in indexing.rs.
 SIZES = [(2, 16, 24), (32, 200, 300)]
-
-
-def least_seconds(call: Callable[[], Tensor], variables: list[Tensor]) -> float:
-    started, least = time.perf_counter(), float("inf")
-    while time.perf_counter() - started < 0.3:
-        start = time.perf_counter()
-        torch.autograd.grad(call().sum(), variables, allow_unused=True)
-        least = min(least, time.perf_counter() - start)
-    return least
 
 
 def times(batch: int, rows: int, cols: int) -> dict[str, float]:
@@ -68,16 +53,5 @@ def times(batch: int, rows: int, cols: int) -> dict[str, float]:
     return {name: least_seconds(call, [x, *weights.get(name, [])]) for name, call in calls.items()}
 
 
-def main() -> None:
-    # glibc reads them when a process starts.
-    if not KEEP_FREED_MEMORY.items() <= os.environ.items():
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_FREED_MEMORY)
-    ours = json.loads(subprocess.check_output([sys.argv[1] if sys.argv[1:] else build_bench("indexing")]))
-    theirs = [times(*size) for size in SIZES]
-    print(f"| PyTorch's time ÷ ours | {SIZES[0]} | {SIZES[1]} |\n|---|---:|---:|")
-    for name in theirs[0]:
-        print(f"| {name} |", *(f"{peer[name] / own[name]:.2f} |" for own, peer in zip(ours, theirs, strict=True)))
-
-
 if __name__ == "__main__":
-    main()
+    compare("indexing", times, SIZES)

@@ -4,31 +4,16 @@ PyTorch, forward and backward.
 An argument names a build of `spatial.rs` to time in place of a new one.
 """
 
-import json
-import os
-import subprocess
-import sys
-import time
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from measure import KEEP_FREED_MEMORY
-from process import build_bench
+from single_ops import compare, least_seconds
 
 # The batch, the channels and a volume's side, as in spatial.rs.
 SIZES = [(2, 4, 6), (4, 32, 24)]
-
-
-def least_seconds(layer: nn.Module, x: Tensor) -> float:
-    wanted = [x, *layer.parameters()]
-    started, least = time.perf_counter(), float("inf")
-    while time.perf_counter() - started < 0.3:
-        start = time.perf_counter()
-        torch.autograd.grad(layer(x).sum(), wanted)
-        least = min(least, time.perf_counter() - start)
-    return least
 
 
 def times(batch: int, c: int, side: int) -> dict[str, float]:
@@ -59,20 +44,8 @@ def times(batch: int, c: int, side: int) -> dict[str, float]:
         "spectral_norm, linear": (spectral_norm(nn.Linear(features, features)), rows),
         "spectral_norm, conv2d": (spectral_norm(nn.Conv2d(c, c, 3)), image),
     }
-    return {name: least_seconds(layer, x) for name, (layer, x) in cases.items()}
-
-
-def main() -> None:
-    # glibc reads them when a process starts.
-    if not KEEP_FREED_MEMORY.items() <= os.environ.items():
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_FREED_MEMORY)
-    ours = json.loads(subprocess.check_output([sys.argv[1] if sys.argv[1:] else build_bench("spatial")]))
-    theirs = [times(*size) for size in SIZES]
-    print(f"| PyTorch's time ÷ ours (our ms) | {SIZES[0]} | {SIZES[1]} |\n|---|---:|---:|")
-    for name in theirs[0]:
-        pairs = zip(ours, theirs, strict=True)
-        print(f"| {name} |", *(f"{peer[name] / own[name]:.2f} ({own[name] * 1e3:.3f}) |" for own, peer in pairs))
+    return {name: least_seconds(partial(layer, x), [x, *layer.parameters()]) for name, (layer, x) in cases.items()}
 
 
 if __name__ == "__main__":
-    main()
+    compare("spatial", times, SIZES)
