@@ -75,4 +75,13 @@ impl Sweep {
         let padding = |axis: usize| self.windows[axis].padding.saturating_mul(2);
         std::array::from_fn(|axis| padding(axis).saturating_add(self.input[axis]))
     }
+
+    /// [`Self::padded`], with more zeros at the end of an axis whose `output` has more places than fit in that.
+    pub fn reach(&self) -> [usize; AXES] {
+        let padded = self.padded();
+        std::array::from_fn(|axis| {
+            let Window { size, stride, dilation, .. } = self.windows[axis];
+            padded[axis].max((self.output[axis] - 1) * stride + (size - 1) * dilation + 1)
+        })
+    }
 }

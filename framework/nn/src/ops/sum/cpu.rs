@@ -47,12 +47,12 @@ impl<T: Real, E: Element<Sum = T>> Kernel<Cpu<E>> for Sum {
         let mut dx = unfilled(dy.len() * len);
         for_row_runs(&mut dx, (len * inner, 1), |first, run| {
             let rows = dy[first * inner..].chunks_exact(inner);
-            for (dx, dy) in run.chunks_exact_mut(len * inner).zip(rows) {
+            simd!(T, |_s| for (dx, dy) in run.chunks_exact_mut(len * inner).zip(rows) {
                 match *dy {
                     [dy] => dx.fill(dy),
                     _ => dx.chunks_exact_mut(inner).for_each(|dx| dx.copy_from_slice(dy)),
                 }
-            }
+            });
         });
         back.give(0, || dx)
     }

@@ -30,7 +30,7 @@ pub(super) struct Run {
 impl Conv {
     /// The bytes of scratch memory for one image: its padded copy, and the offsets of its patches.
     pub(super) fn scratch_per_image<T: Real>(&self) -> usize {
-        let padded: usize = self.sweep.padded().iter().product();
+        let padded: usize = self.sweep.reach().iter().product();
         let copied = if padded > self.sweep.input_pixels() { padded * self.in_channels } else { 0 };
         copied * size_of::<T>() + self.sweep.output_pixels() * size_of::<usize>()
     }

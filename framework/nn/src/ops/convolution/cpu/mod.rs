@@ -1,4 +1,4 @@
-//! Convolution of channels-last images, with weights in PyTorch's layout, by the quickest of three methods.
+//! Convolution of channels-last images, with weights in PyTorch's layout, by the quickest of several methods.
 
 mod depthwise;
 mod direct;
@@ -6,8 +6,10 @@ mod division;
 mod patches;
 #[cfg(test)]
 mod tests;
+mod turned;
 mod winograd;
 
+use self::turned::Turned;
 use self::winograd::Winograd;
 use super::{BIAS, Conv, Convolution, WEIGHT, WeightGradient, X};
 use crate::backend::cpu::elementwise::add_or_assign;
@@ -124,6 +126,11 @@ impl Conv {
             .filter(|winograd| winograd.is_quicker())
     }
 
+    /// Turned filters for the input's gradient, where they are quicker.
+    fn turned<T: Real>(&self) -> Option<Turned> {
+        Turned::suits::<T>(self).then(|| Turned::new(*self)).flatten()
+    }
+
     fn forward<T: Real>(
         &self,
         x: &[impl Element<Sum = T>],
@@ -160,7 +167,10 @@ impl Conv {
         self.in_precision(|| match self.winograd() {
             _ if self.is_depthwise() => depthwise::input_gradient(&self.sweep, dy, weight),
             Some(winograd) => winograd.input_gradient(dy, weight),
-            None => self.direct_input_gradient(dy, weight),
+            None => match self.turned::<T>() {
+                Some(turned) => turned.input_gradient(dy, weight),
+                None => self.direct_input_gradient(dy, weight),
+            },
         })
     }
 }

@@ -19,7 +19,7 @@ impl<'a, E: Element> Patches<'a, E> {
     /// The columns are in the order of PyTorch's weights, or with `channels_last` tap by tap.
     pub fn new(conv: &Conv, x: &'a [E], channels_last: bool) -> Self {
         let Sweep { batch, input, output, windows: [deep, down, across] } = conv.sweep;
-        let [depth, height, width] = conv.sweep.padded();
+        let [depth, height, width] = conv.sweep.reach();
         let pixel = conv.in_channels;
         let line = width * pixel;
         let plane = height * line;

@@ -1,8 +1,9 @@
-//! The direct and Winograd's convolution, and their two gradients, against their definitions.
+//! Each method of convolution, and its two gradients, against their definitions.
 
 use candle_core::{Device, Module, Var};
 use proptest::prelude::*;
 
+use super::turned::Turned;
 use super::winograd::Winograd;
 use crate::ops::convolution::Conv;
 use crate::ops::window::{Sweep, Window};
@@ -139,6 +140,55 @@ proptest! {
         let strided = Window { stride: 2, padding, ..deep };
         check(Method::Chosen, seed, deepened(flat, depth, strided), inputs, outputs, threads);
     }
+}
+
+fn any_window() -> impl Strategy<Value = Window> {
+    (1..6usize, 1..4usize, 0..3usize, 1..3usize)
+        .prop_map(|(size, stride, padding, dilation)| Window { size, stride, padding, dilation })
+}
+
+/// A window and an input for one axis, in which every phase of the stride has taps.
+fn turnable_axis() -> impl Strategy<Value = (Window, usize)> {
+    (any_window(), 3..9usize).prop_filter("a phase has no convolution", |&(window, len)| {
+        window.places(len).is_some() && {
+            let sweep = deepened(flat_sweep(1, [1, 1], Window::IDENTITY), len, window);
+            Turned::new(Conv { sweep, in_channels: 1, out_channels: 1, groups: 1 }).is_some()
+        }
+    })
+}
+
+proptest! {
+    #![proptest_config(cases(48))]
+
+    #[test]
+    fn turned_filters_give_the_gradient_that_patches_do(
+        seed: u64,
+        axes in [turnable_axis(), turnable_axis(), turnable_axis()],
+        (batch, groups, inputs, outputs) in (0..3usize, 1..3usize, 1..6usize, 1..6usize),
+    ) {
+        let sweep = Sweep {
+            batch,
+            input: axes.map(|(_, len)| len),
+            output: axes.map(|(window, len)| window.places(len).unwrap()),
+            windows: axes.map(|(window, _)| window),
+        };
+        let conv = Conv { sweep, in_channels: groups * inputs, out_channels: groups * outputs, groups };
+        let mut rng = Rng::new(seed);
+        let mut random = |len| widened(&rng.randn(len, &Device::Cpu).unwrap().to_vec1().unwrap());
+        let dy = random(batch * sweep.output_pixels() * conv.out_channels);
+        let weight = random(conv.out_channels * conv.filter_len());
+        let found = Turned::new(conv).unwrap().input_gradient(&dy, &weight);
+        assert_close("dx", &found, &conv.direct_input_gradient(&dy, &weight), 1e-12);
+    }
+}
+
+#[test]
+fn a_convolution_that_takes_turned_filters_equals_the_definition() {
+    let down = Window { size: 4, stride: 2, padding: 1, dilation: 1 };
+    let windows = [Window::IDENTITY, down, Window { size: 2, stride: 1, padding: 1, dilation: 2 }];
+    let sweep = Sweep { batch: 2, input: [1, 47, 24], output: [1, 23, 24], windows };
+    assert!(Conv { sweep, in_channels: 32, out_channels: 16, groups: 1 }.turned::<f32>().is_some());
+    check(Method::Chosen, 0, sweep, 32, 16, 2);
 }
 
 #[test]
